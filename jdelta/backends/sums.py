@@ -1,0 +1,88 @@
+"""Sums of words that are in host memory, and the scan results that every backend builds on them."""
+
+import functools
+
+import numpy as np
+
+from jdelta.backends import loops
+from jdelta.backends.base import Scan
+from jdelta.format import affine, digest
+from jdelta.format.affine import Axis, Piece
+from jdelta.format.changes import Dense, Sparse
+from jdelta.format.digest import Segment
+from jdelta.format.grid import Chunk
+
+
+def offsets(first: int, axes: list[tuple[int, int]]) -> np.ndarray:
+    """`first + index . strides` for every index, in row-major order. An axis is (extent, stride)."""
+    found = np.array([first], np.int64)
+    for extent, stride in axes:
+        found = (found[:, None] + np.arange(extent) * stride).reshape(-1)
+    return found
+
+
+def route(piece: Piece, positions: np.ndarray) -> tuple[np.ndarray | slice, np.ndarray]:
+    """Of ascending source `positions` in a chunk: the ones that a piece holds, and their places."""
+    start, stop = positions.searchsorted(np.array([piece.src, piece.flip().dst_end], np.uint32))
+    if all(axis[1:] == (1, 1) for axis in piece.axes):
+        return slice(start, stop), positions[start:stop] + np.int64(piece.dst - piece.src)
+    axes = sorted((axis for axis in piece.axes if axis.src), key=lambda axis: -axis.src)
+    table = np.array(axes, np.int64).reshape(-1, 3)
+    held, places = loops.route(positions[start:stop], piece.src, piece.dst, table)
+    held += np.uint32(start)
+    repeats = offsets(0, [(axis.extent, axis.dst) for axis in piece.axes if not axis.src])
+    if repeats.size > 1:
+        return held.repeat(repeats.size), (places[:, None] + repeats).reshape(-1)
+    return held, places
+
+
+def of_segment(words: np.ndarray, segment: Segment) -> np.ndarray:
+    """The sum of a segment whose destination is the flat array `words`."""
+    total = np.zeros(2, np.uint32)
+    piece = segment.piece
+    run = piece.axes[-1].extent if piece.axes and piece.axes[-1].dst == 1 else 1
+    for part in affine.split(piece, run << 16):  # This bounds the lists of runs.
+        *outer, inner = part.axes if run > 1 else (*part.axes, Axis(1, 1, 1))
+        starts = offsets(part.dst, [(axis.extent, axis.dst) for axis in outer])
+        positions = offsets(part.src, [(axis.extent, axis.src) for axis in outer])
+        total += loops.digest(readonly(words), starts, positions, run, inner.src, segment.key)
+    return total
+
+
+def of_piece(words: np.ndarray, name: str, piece: Piece) -> np.ndarray:
+    return digest.total(of_segment(words, segment) for segment in digest.segments(name, piece))
+
+
+def of_chunk(words: np.ndarray, chunk: Chunk) -> np.ndarray:
+    return digest.total(of_segment(words, segment) for segment in chunk_segments(chunk))
+
+
+@functools.lru_cache(1 << 15)
+def chunk_segments(chunk: Chunk) -> list[Segment]:
+    """From the tensor to the chunk. There is one, unless the chunk spans a multiple of 2**32."""
+    return digest.segments(chunk.tensor.name, affine.from_box(chunk.tensor.word_shape, chunk.box))
+
+
+def sparse_scan(
+    chunk: Chunk, total: np.ndarray, positions: np.ndarray, old: np.ndarray, new: np.ndarray
+) -> Scan:
+    """The result for a chunk whose words at `positions` went from `old` to `new`."""
+    if not positions.size:
+        return Scan(total, total, None)
+    base = total.copy()
+    for key, piece in chunk_segments(chunk):
+        held, places = route(piece.flip(), positions)
+        base -= loops.shift(old[held], new[held], places, key)
+    return Scan(total, base, Sparse(positions, old ^ new))
+
+
+def dense_scan(chunk: Chunk, total: np.ndarray, old: np.ndarray, new: np.ndarray) -> Scan:
+    """The result for a chunk whose flat words went from `old` to `new`."""
+    return Scan(total, total - of_chunk(new, chunk) + of_chunk(old, chunk), Dense(old ^ new))
+
+
+def readonly(words: np.ndarray) -> np.ndarray:
+    """A flat view. Numba compiles once for arrays that are writable and again for the others."""
+    view = words.reshape(-1).view()
+    view.flags.writeable = False
+    return view

@@ -1,0 +1,111 @@
+"""Between arrays of any dtype and their words.
+
+Floats are not safe carriers: XLA rewrites NaN payloads when it moves some of them. So values
+become unsigned integers before anything else is done to them.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jdelta.backends.base import Array, Device
+from jdelta.format.tensor import KEY_DTYPES, Tensor, item_bytes, numpy_dtype
+
+
+def is_plain(dtype: str) -> bool:
+    """Whether an element is exactly one word on a device too, so that it is patched in place."""
+    if dtype in KEY_DTYPES or dtype == "bool" or dtype.startswith("complex"):
+        return False
+    return jax.dtypes.itemsize_bits(numpy_dtype(dtype)) in (8, 16, 32)
+
+
+def jax_dtype(name: str) -> Any:
+    return jax.random.key_dtype(KEY_DTYPES[name][0]) if name in KEY_DTYPES else numpy_dtype(name)
+
+
+@contextlib.contextmanager
+def local(*, x64: bool = False) -> Iterator[None]:
+    """For work on single shards, whatever mesh, device and precision the caller has set."""
+    with jax.set_mesh(None), jax.default_device(None), jax.enable_x64(x64):
+        yield
+
+
+def place(x: Array, device: jax.Device) -> jax.Array:
+    """`x` on a device. On the default one it is not committed, so it mixes with any mesh."""
+    with local(x64=x.dtype.itemsize > 4):
+        return jax.device_put(x, None if device == jax.local_devices()[0] else device)
+
+
+def to_words(x: jax.Array) -> jax.Array:
+    """The words of `x`, for use inside `jit`. A 64-bit dtype needs `local(x64=True)`."""
+    tensor = Tensor("", str(x.dtype), x.shape)
+    if tensor.dtype in KEY_DTYPES:
+        return jax.random.key_data(x)
+    if tensor.dtype.startswith("complex"):
+        halves = [to_words(lax.real(x)), to_words(lax.imag(x))]
+        return jnp.stack(halves, x.ndim).reshape(tensor.word_shape)
+    if tensor.dtype != "bool":
+        bits = min(jax.dtypes.itemsize_bits(x.dtype), 32)
+        x = lax.bitcast_convert_type(x, numpy_dtype(f"uint{bits}"))
+    return x.astype(tensor.word)
+
+
+def from_words(words: jax.Array, dtype: str) -> jax.Array:
+    """The inverse of `to_words`."""
+    if dtype in KEY_DTYPES:
+        return jax.random.wrap_key_data(words, impl=KEY_DTYPES[dtype][0])
+    if dtype.startswith("complex"):
+        half = f"float{4 * item_bytes(dtype)}"
+        halves = jnp.split(words, 2, axis=-1)
+        return lax.complex(*(from_words(x if x.shape[-1] > 1 else x[..., 0], half) for x in halves))
+    if dtype == "bool":
+        return words != 0
+    bits = min(jax.dtypes.itemsize_bits(numpy_dtype(dtype)), 32)
+    return lax.bitcast_convert_type(words.astype(numpy_dtype(f"uint{bits}")), numpy_dtype(dtype))
+
+
+_to_words = jax.jit(to_words)
+_from_words = jax.jit(from_words, static_argnums=1)
+
+
+def on_host(x: Array) -> np.ndarray:
+    """The words of `x`, contiguous. It is a view wherever that is possible."""
+    tensor = Tensor("", str(x.dtype), x.shape)
+    if tensor.dtype in KEY_DTYPES:
+        x = on_device(x)
+    return np.asarray(x, order="C").reshape(-1).view(tensor.word).reshape(tensor.word_shape)
+
+
+def on_device(x: Array) -> jax.Array:
+    """An array that `to_words` turns into the words of `x` with no more than a bitcast."""
+    with local(x64=isinstance(x, jax.Array) and x.dtype.itemsize > 4):
+        if isinstance(x, np.ndarray):
+            return jax.device_put(on_host(x))
+        return x if is_plain(str(x.dtype)) else _to_words(x)
+
+
+def restore(words: Array, tensor: Tensor, device: Device) -> Array:
+    """The array that has these words: on `device`, or in NumPy if that is None."""
+    if device is None:
+        return np.array(words).reshape(-1).view(numpy_dtype(tensor.dtype)).reshape(tensor.shape)
+    with local(x64=tensor.words_per_element > 1):
+        return _from_words(place(words.reshape(tensor.word_shape), device), tensor.dtype)
+
+
+def blank(tensor: Tensor, device: Device) -> Array:
+    """An array whose bits are all zero."""
+    if device is None:
+        return np.zeros(tensor.shape, numpy_dtype(tensor.dtype))
+    with local(x64=tensor.words_per_element > 1), jax.default_device(device):
+        return place(_blank(tensor._replace(name="")), device)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _blank(tensor: Tensor) -> jax.Array:
+    return from_words(jnp.zeros(tensor.word_shape, tensor.word), tensor.dtype)

@@ -1,0 +1,191 @@
+"""`diff`, `apply` and `digest`: deltas between two pytrees, with no store involved."""
+
+import dataclasses
+import functools
+from typing import Any, Self
+
+import msgspec
+import numpy as np
+
+from jdelta import backends, threads
+from jdelta.backends.base import Array, Scan
+from jdelta.delta import aliases, plan, shards, tree_sums, trees
+from jdelta.delta.hosts import Hosts
+from jdelta.delta.patcher import Update
+from jdelta.delta.replica import Replica
+from jdelta.delta.scanner import Chunking
+from jdelta.delta.shards import Placed
+from jdelta.delta.trees import PyTree
+from jdelta.errors import DigestError, UsageError
+from jdelta.format import affine, codecs, envelope, parts
+from jdelta.format.digest import to_hex, tree_digest
+from jdelta.format.grid import Chunk
+from jdelta.format.manifest import Manifest, Payload
+from jdelta.format.tensor import check_same
+
+_WHAT = "the delta"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Delta:
+    """The bits that changed between two pytrees. Make one with `diff` or `Delta.from_bytes`."""
+
+    _data: bytes
+    _manifest: Manifest = dataclasses.field(compare=False)
+
+    @property
+    def changed(self) -> int:
+        """The number of elements whose bits changed."""
+        return self._manifest.changed
+
+    @property
+    def digest(self) -> str:
+        """The digest of the tree that `apply` returns."""
+        return self._manifest.digest
+
+    def to_bytes(self) -> bytes:
+        """The delta as a safetensors file."""
+        return self._data
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> Self:
+        """Reads what `to_bytes` wrote. Damage to any byte raises a `FormatError`."""
+        if not isinstance(data, bytes | bytearray | memoryview):
+            raise UsageError(f"from_bytes takes bytes, not a {type(data).__name__}")
+        data = bytes(data)
+        chunks, sealed = parts.split(data, _WHAT)
+        delta = cls(data, envelope.load(sealed, Manifest, _WHAT))
+        for chunk, payload in delta._payloads():
+            parts.check(payload, chunks[payload.offset :][: payload.size], chunk, _WHAT)
+        return delta
+
+    def __repr__(self) -> str:
+        total = sum(tensor.size for tensor in self._manifest.tensors)
+        return f"<Delta: {self.changed:,} of {total:,} elements changed, {len(self._data):,} bytes>"
+
+    def _payloads(self) -> list[tuple[Chunk, Payload]]:
+        pairs = (zip(entry.chunks, entry.payloads, strict=True) for entry in self._manifest.entries)
+        return [(chunk, payload) for pair in pairs for chunk, payload in pair if payload]
+
+    def _decode(self) -> list[Update]:
+        chunks, _ = parts.split(self._data, _WHAT)
+
+        def decode(item: tuple[Chunk, Payload]) -> Update:
+            chunk, payload = item
+            return chunk, parts.decode(payload, chunks[payload.offset :][: payload.size], chunk, _WHAT)
+
+        return threads.compute_all(decode, self._payloads())
+
+
+def diff(old: PyTree, new: PyTree, *, codec: str = "fast", backend: str | None = None) -> Delta:
+    """Finds the bits that differ between two pytrees of the same names, shapes and dtypes.
+
+    Leaves are JAX or NumPy arrays, with any sharding within this process.
+
+    >>> old = {"w": np.zeros(1000, np.float32)}
+    >>> new = {"w": np.where(np.arange(1000) == 7, -old["w"], old["w"])}
+    >>> delta = diff(old, new)
+    >>> delta.changed
+    1
+    >>> digest(apply(old, delta)) == digest(new)
+    True
+    """
+    codecs.check_name(codec)
+    before, after = (trees.arrays(trees.flatten(tree)) for tree in (old, new))
+    old_leaves, new_leaves = _local(before), _local(after)
+    check_same(*([x.tensor for x in xs.values()] for xs in (old_leaves, new_leaves)), ("old", "new"))
+    for name, leaf in new_leaves.items():
+        if old_leaves[name].boxes != leaf.boxes:
+            before[name] = shards.reshard(before[name], leaf)
+    leaves = [new_leaves[name] for name in sorted(new_leaves)]
+    chunking = Chunking(leaves, Hosts(), backends.resolve(backend))
+    old_views, new_views = chunking.views(before), chunking.views(dict(sorted(after.items())))
+    scans: dict[Chunk, Scan] = {}
+    for scanner, views in chunking.by_backend(new_views).items():
+        scans |= scanner.compare({chunk: old_views[chunk] for chunk in views}, views)
+
+    def values(chunk: Chunk) -> np.ndarray:
+        array, box = new_views[chunk]
+        shard = trees.describe("", array)
+        buffer = chunking.homes[chunk].backend.open(array, shard, donate=False)
+        return buffer.read(affine.from_box(shard.word_shape, box).flip())
+
+    def encode(chunk: Chunk) -> parts.Encoded | None:
+        change = scans[chunk].change
+        return change and parts.encode(chunk, change, functools.partial(values, chunk))
+
+    packer = parts.Packer()
+    encoded = zip(new_views, threads.compute_all(encode, new_views), strict=True)
+    payloads = {chunk: packer.add(item) for chunk, item in encoded if item}
+    bases = chunking.totals({chunk: scan.base for chunk, scan in scans.items()})
+    entries = chunking.entries({chunk: scan.sum for chunk, scan in scans.items()}, payloads)
+    manifest = Manifest(
+        tuple(msgspec.structs.replace(entry, base=to_hex([bases[entry.name]])) for entry in entries)
+    )
+    return Delta(packer.finish(envelope.dump(manifest)), manifest)
+
+
+def apply(old: PyTree, delta: Delta, *, donate: bool = False, backend: str | None = None) -> PyTree:
+    """Returns `old` with a delta applied, in the same structure and shardings.
+
+    `old` is checked before anything is written and the result afterwards, so a wrong base or a
+    damaged delta raises a `JdeltaError` and changes nothing. With `donate=True` the arrays are
+    patched in place, and `old` must not be used again. Otherwise the result shares with `old`
+    only the leaves that did not change.
+    """
+    if not isinstance(delta, Delta):
+        raise UsageError(f"apply takes a Delta, not a {type(delta).__name__}; see Delta.from_bytes")
+    tree, manifest, backend = trees.flatten(old), delta._manifest, backends.resolve(backend)
+    arrays = trees.arrays(tree)
+    leaves = _local(arrays)
+    check_same((leaf.tensor for leaf in leaves.values()), manifest.tensors, ("old", _WHAT))
+    updates = delta._decode()
+    bases = dict(zip(arrays, tree_sums.of_tree(arrays, backend), strict=True))
+    for entry in manifest.entries:
+        if to_hex([bases[entry.name]]) != entry.base:
+            raise DigestError(f"tensor {entry.name!r} is not the one that the delta was made from")
+
+    made = plan.make(manifest.tensors, None, leaves)
+    arrays = aliases.separate(arrays) if donate else arrays
+    names = [entry.name for entry in manifest.entries]
+    replica = Replica(made, made.affine, [arrays[name] for name in names], Hosts(), backend)
+
+    def result() -> PyTree:
+        pairs = zip(names, replica.arrays, strict=True)
+        return tree.rebuild({name: _as_leaf(x, tree.leaves[name]) for name, x in pairs})
+
+    try:
+        with replica.editing(donate=donate):
+            replica.apply(updates)
+            if wrong := replica.mismatches(replica.measure(manifest), manifest):
+                raise DigestError(f"{wrong[0]} has the wrong digest after applying the delta")
+    except DigestError as error:
+        error.restored = result()
+        raise
+    return result()
+
+
+def digest(tree: PyTree, *, backend: str | None = None) -> str:
+    """A hex string of every name, dtype, shape and bit, whatever the sharding or backend.
+
+    It detects faults, and does not authenticate. If the arrays span hosts, all must call it.
+    """
+    arrays = trees.arrays(trees.flatten(tree))
+    tensors = [trees.describe(name, array) for name, array in arrays.items()]
+    sums = tree_sums.of_tree(arrays, backends.resolve(backend))
+    return tree_digest(zip(tensors, sums, strict=True))
+
+
+def _local(arrays: dict[str, Array]) -> dict[str, Placed]:
+    leaves = {name: shards.placed(name, array) for name, array in arrays.items()}
+    for name, leaf in leaves.items():
+        if leaf.is_global:
+            raise UsageError(f"tensor {name!r} spans hosts; use a Publisher and a Subscriber")
+    return leaves
+
+
+def _as_leaf(array: Any, original: Any) -> Any:
+    """A scalar comes back as the kind of scalar that it was."""
+    if isinstance(original, np.generic):
+        return array[()]
+    return array.item() if isinstance(original, int | float | complex) else array

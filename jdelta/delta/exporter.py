@@ -1,0 +1,101 @@
+"""A trainer's params as the stream's tensors: `convert`, then `dtype`, a bounded batch at a time."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jdelta.backends.base import Array
+from jdelta.delta import program, shards
+from jdelta.delta.program import Convert, Program
+from jdelta.delta.shards import Placed
+from jdelta.delta.trees import Tree
+from jdelta.format.tensor import Tensor
+
+BATCH_BYTES = 128 << 20  # For each device. A larger tensor is a batch by itself.
+
+
+class Batch(NamedTuple):
+    inputs: tuple[str, ...]
+    run: Callable[..., list[Array]]
+    outputs: list[Placed]
+
+
+class Exporter:
+    """Compiled for params of one structure, and one set of shapes and shardings."""
+
+    def __init__(self, params: Tree, convert: Convert | None, dtype: np.dtype | None) -> None:
+        self.signature = signature(params)
+        self._dtype = dtype
+        self._params = {leaf.tensor.name: leaf for leaf in self.signature}
+        self._program = Program(convert, params) if convert else None
+        self._renames = self._program.renames if self._program else {n: n for n in self._params}
+        outputs = dict(self._program.tensors) if self._program else {}
+        for name, source in self._renames.items():  # Tracing narrows 64-bit dtypes; undo that.
+            outputs[name] = self._params[source].tensor._replace(name=name)
+        self.batches = [self._compile(group, params.leaves) for group in self._group(outputs)]
+        self.tensors = [leaf for batch in self.batches for leaf in batch.outputs]
+
+    def __call__(self, params: Mapping[str, Array]) -> Iterator[dict[str, Array]]:
+        for inputs, run, outputs in self.batches:
+            names = (leaf.tensor.name for leaf in outputs)
+            yield dict(zip(names, run(*(params[name] for name in inputs)), strict=True))
+
+    def _group(self, outputs: Mapping[str, Tensor]) -> list[list[Tensor]]:
+        """Batches of tensors that one call can make: all computed, or renamed on the same devices."""
+        total = sum(leaf.tensor.nbytes for leaf in self.signature)
+        held = sum(leaf.tensor.nbytes / len(leaf.boxes) for leaf in self.signature)
+        limit = BATCH_BYTES * total / held if held else math.inf
+        groups: list[list[Tensor]] = []
+        filling: dict[object, tuple[list[Tensor], int]] = {}
+        for tensor in outputs.values():
+            kind: object = "computed"
+            if tensor.name in self._renames:
+                sharding = self._params[self._renames[tensor.name]].sharding
+                kind = self._casts(tensor), sharding and _device_order(sharding)
+            nbytes = self._cast(tensor).nbytes
+            group, size = filling.get(kind, ([], 0))
+            if not group or size + nbytes > limit:
+                groups.append(group := [])
+                size = 0
+            group.append(tensor)
+            filling[kind] = group, size + nbytes
+        return groups
+
+    def _compile(self, group: list[Tensor], params: Mapping[str, Any]) -> Batch:
+        subset = None
+        if self._program and group[0].name not in self._renames:
+            subset = self._program.subset({tensor.name for tensor in group})
+        inputs = subset.inputs if subset else tuple(self._renames[t.name] for t in group)
+
+        def run(*args: Any) -> list[Any]:
+            results = program.run_exactly(subset.jaxpr, args) if subset else args
+            pairs = zip(results, group, strict=True)
+            return [x.astype(self._dtype) if self._casts(tensor) else x for x, tensor in pairs]
+
+        tensors = map(self._cast, group)
+        shardings = [self._params[name].sharding for name in inputs]
+        if not subset and not (self._casts(group[0]) and shardings[0]):  # No work for a device.
+            return Batch(inputs, run, list(map(Placed, tensors, shardings)))
+        compiled = jax.jit(run).lower(*(params[name] for name in inputs)).compile()
+        return Batch(inputs, compiled, list(map(Placed, tensors, compiled.output_shardings)))
+
+    def _casts(self, tensor: Tensor) -> bool:
+        return self._cast(tensor) != tensor
+
+    def _cast(self, tensor: Tensor) -> Tensor:
+        floating = tensor.dtype.startswith(("float", "bfloat"))
+        return tensor._replace(dtype=self._dtype.name) if floating and self._dtype is not None else tensor
+
+
+def signature(params: Tree) -> list[Placed]:
+    return [shards.placed(name, leaf) for name, leaf in params.leaves.items()]
+
+
+def _device_order(sharding: jax.sharding.Sharding) -> tuple[jax.Device, ...]:
+    """`jit` wants the same devices, in the same order, for all its arguments."""
+    if isinstance(sharding, jax.NamedSharding):
+        return tuple(sharding.mesh.devices.flat)
+    return tuple(sharding.device_set)

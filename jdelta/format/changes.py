@@ -1,0 +1,75 @@
+"""What happened to one chunk, decoded. Positions are row-major within the chunk."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Sparse(NamedTuple):
+    """XOR `masks`, none of them zero, into the words at ascending uint32 `positions`."""
+
+    positions: np.ndarray
+    masks: np.ndarray
+
+
+class Dense(NamedTuple):
+    """XOR `masks` into every word."""
+
+    masks: np.ndarray
+
+
+class Values(NamedTuple):
+    """Replace every word."""
+
+    words: np.ndarray
+
+
+Xor = Sparse | Dense
+Change = Sparse | Dense | Values
+
+
+def sparse_limit(size: int) -> int:
+    """The most changes that a chunk of `size` words may have and be stored as `Sparse`."""
+    return size // 4
+
+
+def to_sparse(change: Xor) -> Sparse:
+    if isinstance(change, Sparse):
+        return change
+    positions = np.flatnonzero(change.masks)
+    return Sparse(positions.astype(np.uint32), change.masks[positions])
+
+
+def xor_into(words: np.ndarray, change: Xor) -> None:
+    if isinstance(change, Sparse):
+        words[change.positions] ^= change.masks
+    else:
+        words ^= change.masks
+
+
+def count(change: Xor, words_per_element: int) -> int:
+    """The number of elements that changed."""
+    if words_per_element > 1:
+        return np.unique(to_sparse(change).positions // words_per_element).size
+    return int(np.count_nonzero(change.masks))
+
+
+def compose(first: Change, second: Change, size: int) -> Change:
+    """One change with the effect of both. It may reuse the memory of either."""
+    if isinstance(second, Values):
+        return second
+    if not isinstance(first, Sparse):
+        xor_into(first[0], second)
+        return first
+    if isinstance(second, Dense):
+        return compose(second, first, size)
+    if first.masks.size + second.masks.size > sparse_limit(size):
+        return compose(compose(Dense(np.zeros(size, first.masks.dtype)), first, size), second, size)
+    positions, masks = map(np.concatenate, zip(first, second, strict=True))
+    order = np.argsort(positions, kind="stable")  # Two sorted runs: this is one merge.
+    positions, masks = positions[order], masks[order]
+    twice = np.flatnonzero(positions[1:] == positions[:-1])
+    masks[twice] ^= masks[twice + 1]
+    masks[twice + 1] = 0
+    live = masks != 0
+    return Sparse(positions[live], masks[live])

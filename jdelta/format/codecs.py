@@ -1,0 +1,77 @@
+"""Codecs: a chunk's change to bytes and back."""
+
+import enum
+
+import numpy as np
+import zstandard
+
+from jdelta.errors import UsageError
+from jdelta.format import rice
+from jdelta.format.changes import Change, Dense, Sparse, Values
+from jdelta.format.grid import Chunk
+
+# Byte planes have skewed bytes but hardly any repeats. A tiny match table leaves the work to the
+# Huffman stage, which is both faster and smaller than letting zstd take chance matches.
+_PLANES = zstandard.ZstdCompressionParameters(
+    strategy=zstandard.STRATEGY_FAST, window_log=17, hash_log=6, min_match=7, write_content_size=1
+)
+
+
+class Codec(enum.IntEnum):
+    FAST = 1
+    XOR = 2
+    VALUES = 3
+
+
+def check_name(codec: str) -> None:
+    """Checks the `codec` argument of the public API."""
+    if codec != "fast":
+        raise UsageError(f"unknown codec {codec!r}; use 'fast'")
+
+
+def max_bytes(chunk: Chunk) -> int:
+    """No payload for this chunk is larger."""
+    return 2 * chunk.size * chunk.tensor.word.itemsize + 64
+
+
+def encode(change: Change) -> tuple[Codec, bytes]:
+    if isinstance(change, Sparse):
+        return Codec.FAST, rice.encode(*change)
+    return Codec.XOR if isinstance(change, Dense) else Codec.VALUES, compress_words(change[0])
+
+
+def decode(codec: Codec, data: bytes | memoryview, chunk: Chunk) -> Change:
+    """Raises a `ValueError` unless `data` is a change of this chunk."""
+    if codec == Codec.FAST:
+        return Sparse(*rice.decode(data, chunk.size, chunk.tensor.word))
+    words = decompress_words(data, chunk.size, chunk.tensor.word)
+    return Dense(words) if codec == Codec.XOR else Values(words)
+
+
+def compress_words(words: np.ndarray) -> bytes:
+    planes = np.empty((words.itemsize, words.size), np.uint8)
+    for byte, plane in enumerate(planes):
+        np.right_shift(words.reshape(-1), 8 * byte, out=plane, casting="unsafe")
+    return zstandard.ZstdCompressor(compression_params=_PLANES).compress(planes.data)
+
+
+def decompress_words(data: bytes | memoryview, size: int, word: np.dtype) -> np.ndarray:
+    planes = np.frombuffer(decompress(data, size * word.itemsize), np.uint8)
+    if planes.size != size * word.itemsize:
+        raise ValueError(f"it holds {planes.size} bytes, not {size * word.itemsize}")
+    words = planes[-size:].astype(word)
+    for plane in planes.reshape(-1, size)[-2::-1]:
+        words <<= 8
+        words |= plane
+    return words
+
+
+def decompress(data: bytes | memoryview, limit: int) -> bytes:
+    """Opens one zstd frame, having checked that it declares at most `limit` bytes."""
+    try:
+        declared = zstandard.frame_content_size(data)
+        if not 0 <= declared <= limit:
+            raise ValueError(f"it declares {declared} bytes, and the limit is {limit}")
+        return zstandard.ZstdDecompressor().decompress(data, allow_extra_data=False)
+    except zstandard.ZstdError as error:
+        raise ValueError(error) from None

@@ -1,0 +1,58 @@
+"""The parts of the digest that do not touch weights: keys, and the digest of a whole tree.
+
+A *sum* is two uint32 lanes, which add with wrap-around. The backends compute them.
+"""
+
+import struct
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from jdelta.format import affine
+from jdelta.format.affine import Piece
+from jdelta.format.tensor import Tensor
+
+# Odd multipliers with well-mixed bits. The first is 2**32 over the golden ratio.
+STEP, FIRST, SECOND = 0x9E3779B1, 0x7FEB352D, 0x846CA68B
+
+
+class Segment(NamedTuple):
+    """A piece whose source positions share their high 32 bits, which are folded into the key."""
+
+    key: tuple[int, int]
+    piece: Piece  # From the low 32 bits of a tensor's positions.
+
+
+def segments(name: str, piece: Piece) -> list[Segment]:
+    """Splits a piece of tensor `name`, so that kernels need only 32-bit arithmetic."""
+    found = []
+    for high in range(piece.src >> 32, (piece.flip().dst_end - 1 >> 32) + 1):
+        value = xxhash.xxh3_64_intdigest(name.encode(), seed=high)
+        key = (value & 0xFFFFFFFF, value >> 32)
+        for part in affine.clip_source(piece, range(high << 32, high + 1 << 32)):
+            found.append(Segment(key, part._replace(src=part.src & 0xFFFFFFFF)))
+    return found
+
+
+def total(sums: Iterable[np.ndarray]) -> np.ndarray:
+    return np.array(list(sums), np.uint32).reshape(-1, 2).sum(0, dtype=np.uint32)
+
+
+def to_hex(sums: Iterable[np.ndarray]) -> str:
+    return np.array(list(sums), "<u4").tobytes().hex()
+
+
+def from_hex(text: str) -> np.ndarray:
+    return np.frombuffer(bytes.fromhex(text), "<u4").reshape(-1, 2)
+
+
+def tree_digest(sums: Iterable[tuple[Tensor, np.ndarray]]) -> str:
+    """One hex string for a set of tensors, each given with its sum."""
+    state = xxhash.xxh3_128()
+    for (name, dtype, shape), lanes in sorted(sums, key=lambda item: item[0].name):
+        for field in (name.encode(), dtype.encode(), struct.pack(f"<{len(shape)}Q", *shape)):
+            state.update(struct.pack("<Q", len(field)) + field)
+        state.update(lanes.astype("<u4").tobytes())
+    return state.hexdigest()

@@ -1,0 +1,65 @@
+"""The envelope around every stored record: magic, format version, length and checksum."""
+
+import struct
+from typing import TypeVar
+
+import msgspec
+import xxhash
+import zstandard
+
+from jdelta.errors import FormatError, UsageError
+from jdelta.format import codecs
+
+T = TypeVar("T")
+
+FORMAT_VERSION = 1
+MAX_BYTES = 64 << 20  # Of a body, as stored and as JSON.
+_MAGIC = b"JDLT"
+_HEADER = struct.Struct("<4sIQQ")
+HEADER_BYTES = _HEADER.size
+
+
+def seal(body: bytes) -> bytes:
+    return _HEADER.pack(_MAGIC, FORMAT_VERSION, len(body), xxhash.xxh3_64_intdigest(body)) + body
+
+
+def check_version(version: int, what: str) -> None:
+    if version != FORMAT_VERSION:
+        raise FormatError(
+            f"{what} has format version {version}, and this jdelta reads version "
+            f"{FORMAT_VERSION}: upgrade jdelta"
+        )
+
+
+def body_bytes(data: bytes, what: str) -> int:
+    """The length of the body, from the first `HEADER_BYTES` of an envelope."""
+    if len(data) < HEADER_BYTES or not data.startswith(_MAGIC):
+        raise FormatError(f"{what} is damaged, or was not written by jdelta")
+    _, version, length, _ = _HEADER.unpack_from(data)
+    check_version(version, what)
+    if length > MAX_BYTES:
+        raise FormatError(f"{what} declares {length} bytes, and the limit is {MAX_BYTES}")
+    return length
+
+
+def unseal(data: bytes, what: str) -> bytes:
+    length, body = body_bytes(data, what), data[HEADER_BYTES:]
+    if len(body) != length or xxhash.xxh3_64_intdigest(body) != _HEADER.unpack_from(data)[3]:
+        raise FormatError(f"{what} is damaged: its checksum does not match")
+    return body
+
+
+def dump(record: object) -> bytes:
+    """A record as compressed JSON in an envelope."""
+    text = msgspec.json.encode(record)
+    if len(text) > MAX_BYTES:
+        raise UsageError(f"the manifest needs {len(text)} bytes, and the limit is {MAX_BYTES}")
+    return seal(zstandard.compress(text))
+
+
+def load(data: bytes, kind: type[T], what: str) -> T:
+    body = unseal(data, what)
+    try:
+        return msgspec.json.decode(codecs.decompress(body, MAX_BYTES), type=kind)
+    except (ValueError, RecursionError, msgspec.MsgspecError) as error:
+        raise FormatError(f"{what} is damaged: {error}") from None

@@ -1,0 +1,138 @@
+"""Manifests: which tensors there are, their chunks and digests, and where the changes lie.
+
+A record that decodes is consistent: each `__post_init__` rejects what its type cannot.
+"""
+
+import functools
+import itertools
+import json
+import math
+from typing import Annotated, Any
+
+import numpy as np
+from msgspec import Meta, Struct
+
+from jdelta.format import codecs, digest, grid
+from jdelta.format.codecs import Codec
+from jdelta.format.grid import Chunk
+from jdelta.format.tensor import Tensor
+
+MAX_RANK = 32
+MAX_PART_BYTES = 64 << 20
+MAX_METADATA_BYTES = 1 << 20
+
+Count = Annotated[int, Meta(ge=0, le=1 << 62)]
+Sums = Annotated[str, Meta(pattern=r"\A(?:[0-9a-f]{16})*\Z")]
+Id = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+
+
+class Payload(Struct, frozen=True, array_like=True):
+    """Where one chunk's encoded change is."""
+
+    codec: Codec
+    changed: Count  # Elements.
+    host: Count  # With `part`, this names the part.
+    part: Count
+    offset: Count  # Within the part's data.
+    size: Annotated[int, Meta(gt=0)]
+    checksum: str
+
+
+class Entry(Struct, frozen=True, dict=True, omit_defaults=True):
+    """One tensor. `sums` and `payloads` have an item for each chunk; None means unchanged."""
+
+    name: str
+    dtype: str
+    shape: Annotated[tuple[Count, ...], Meta(max_length=MAX_RANK)]
+    cuts: tuple[tuple[Count, ...], ...]
+    sums: Sums
+    payloads: tuple[Payload | None, ...]
+    base: Sums = ""  # In a `Delta`: the sum of the whole tensor before the change.
+
+    def __post_init__(self) -> None:
+        shape = self.tensor.word_shape
+        if len(self.cuts) != len(shape) or any(
+            a >= b
+            for size, cuts in zip(shape, self.cuts, strict=True)
+            for a, b in itertools.pairwise((0, *cuts, max(size, 1)))
+        ):
+            raise ValueError(f"the cuts of tensor {self.name!r} do not fit its shape")
+        count = math.prod(len(cuts) + 1 for cuts in self.cuts) if self.tensor.size else 0
+        if len(self.payloads) != count or len(self.sums) != 16 * count:
+            raise ValueError(f"tensor {self.name!r} does not list its {count} chunks")
+        if math.prod(size or 1 for size in shape) >= 1 << 58:
+            raise ValueError(f"tensor {self.name!r} is too large")
+        for chunk, payload in zip(self.chunks, self.payloads, strict=True):
+            if chunk.size > grid.MAX_CHUNK_WORDS:
+                raise ValueError(f"{chunk} is over the limit of {grid.MAX_CHUNK_WORDS} words")
+            if payload and (payload.size > codecs.max_bytes(chunk) or payload.changed > chunk.size):
+                raise ValueError(f"the payload of {chunk} is too large")
+
+    @functools.cached_property
+    def tensor(self) -> Tensor:
+        return Tensor(self.name, self.dtype, self.shape)
+
+    @functools.cached_property
+    def chunks(self) -> list[Chunk]:
+        return grid.chunks(self.tensor, self.cuts)
+
+    @property
+    def chunk_sums(self) -> np.ndarray:
+        return digest.from_hex(self.sums)
+
+    @property
+    def sum(self) -> np.ndarray:
+        return self.chunk_sums.sum(0, dtype=np.uint32)
+
+
+class Manifest(Struct, frozen=True, dict=True):
+    """A set of tensors, in order of name, and the change that leads to them."""
+
+    entries: tuple[Entry, ...]
+
+    def __post_init__(self) -> None:
+        if any(a.name >= b.name for a, b in itertools.pairwise(self.entries)):
+            raise ValueError("its tensors are not in order of name")
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return tuple(entry.tensor for entry in self.entries)
+
+    @property
+    def payloads(self) -> list[Payload]:
+        return [payload for entry in self.entries for payload in entry.payloads if payload]
+
+    @property
+    def changed(self) -> int:
+        return sum(payload.changed for payload in self.payloads)
+
+    @property
+    def digest(self) -> str:
+        return digest.tree_digest((entry.tensor, entry.sum) for entry in self.entries)
+
+
+class Commit(Manifest, frozen=True):
+    """A manifest in a stream: a version's delta, or its snapshot."""
+
+    id: Id  # Unique to the attempt that wrote it.
+    version: Count
+    parent: Id | None  # The previous version's id. None if every chunk holds its values.
+    snapshot: Count  # The latest version, up to this one, at which a snapshot was begun.
+    step: int | None
+    metadata_json: Annotated[str, Meta(max_length=MAX_METADATA_BYTES)]
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        payloads = [payload for entry in self.entries for payload in entry.payloads]
+        if self.parent is None and not all(p and p.codec == Codec.VALUES for p in payloads):
+            raise ValueError("it has no parent, yet lacks the values of some chunk")
+        if self.snapshot > self.version or (self.version == 0 and self.parent):
+            raise ValueError("it refers to a version that cannot come before it")
+        if any(p and p.offset + p.size > MAX_PART_BYTES for p in payloads):
+            raise ValueError(f"a part is over the limit of {MAX_PART_BYTES} bytes")
+        if not isinstance(self.metadata, dict):
+            raise ValueError("its metadata is not a JSON object")
+
+    @property
+    def metadata(self) -> Any:
+        return json.loads(self.metadata_json)

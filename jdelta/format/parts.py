@@ -1,0 +1,107 @@
+"""Parts: safetensors files that hold encoded chunks back to back."""
+
+import json
+import struct
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from jdelta.errors import FormatError
+from jdelta.format import changes, codecs, envelope
+from jdelta.format.changes import Change, Sparse, Values, Xor
+from jdelta.format.codecs import Codec
+from jdelta.format.grid import Chunk
+from jdelta.format.manifest import Payload
+
+# The header is padded to a fixed length, so a payload's place is known without reading it. The
+# safetensors library chooses its own padding, which is why the header is written here.
+DATA_START = 256
+
+
+class Encoded(NamedTuple):
+    codec: Codec
+    changed: int
+    data: bytes
+
+
+def encode(chunk: Chunk, change: Xor, values: Callable[[], np.ndarray]) -> Encoded:
+    """Encodes a change. A dense one may be smaller as the new words, which `values` fetches."""
+    options: list[Change] = [change] if isinstance(change, Sparse) else [change, Values(values())]
+    codec, data = min(map(codecs.encode, options), key=lambda option: len(option[1]))
+    return Encoded(codec, changes.count(change, chunk.tensor.words_per_element), data)
+
+
+def encode_values(chunk: Chunk, words: np.ndarray) -> Encoded:
+    codec, data = codecs.encode(Values(words))
+    return Encoded(codec, chunk.size // chunk.tensor.words_per_element, data)
+
+
+class Packer:
+    """Gathers one host's payloads into numbered parts. Equal payloads are stored once."""
+
+    def __init__(self, host: int = 0) -> None:
+        self.part = 0
+        self.size = 0
+        self._host = host
+        self._data: list[bytes] = []
+        self._places: dict[bytes, tuple[int, int]] = {}
+
+    def add(self, encoded: Encoded) -> Payload:
+        codec, changed, data = encoded
+        identity = xxhash.xxh3_128_digest(data)
+        if identity not in self._places:  # A tied head is the usual repeat.
+            self._places[identity] = (self.part, self.size)
+            self._data.append(data)
+            self.size += len(data)
+        part, offset = self._places[identity]
+        checksum = xxhash.xxh3_64_hexdigest(data)
+        return Payload(codec, changed, self._host, part, offset, len(data), checksum)
+
+    def finish(self, manifest: bytes = b"") -> bytes:
+        """Returns the open part, and begins the next."""
+        part = b"".join((_header(self.size, len(manifest)), *self._data, manifest))
+        self.part, self.size, self._data = self.part + 1, 0, []
+        return part
+
+
+def split(part: bytes, what: str) -> tuple[memoryview, bytes]:
+    """The payloads and the manifest of a whole part."""
+    try:
+        header = json.loads(part[8:DATA_START])
+        envelope.check_version(int(header["__metadata__"]["jdelta"]), what)
+        size = int(header["chunks"]["shape"][0])
+        rest = len(part) - DATA_START - size
+        if min(size, rest) < 0 or part[:DATA_START] != _header(size, rest):
+            raise ValueError
+    except (ValueError, TypeError, LookupError, OverflowError):
+        raise FormatError(f"{what} is truncated, damaged, or was not written by jdelta") from None
+    return memoryview(part)[DATA_START : DATA_START + size], part[DATA_START + size :]
+
+
+def check(payload: Payload, data: bytes | memoryview, chunk: Chunk, what: str) -> None:
+    if xxhash.xxh3_64_hexdigest(data) != payload.checksum:
+        raise FormatError(f"{what} is damaged at {chunk}: its checksum does not match")
+
+
+def decode(payload: Payload, data: bytes | memoryview, chunk: Chunk, what: str) -> Change:
+    """Checks and decodes one payload's bytes."""
+    check(payload, data, chunk, what)
+    try:
+        return codecs.decode(payload.codec, data, chunk)
+    except ValueError as error:
+        raise FormatError(f"{what} is damaged at {chunk}: {error}") from None
+
+
+def _header(chunks: int, manifest: int) -> bytes:
+    def tensor(start: int, size: int) -> dict[str, object]:
+        return {"dtype": "U8", "shape": [size], "data_offsets": [start, start + size]}
+
+    fields = {
+        "__metadata__": {"jdelta": str(envelope.FORMAT_VERSION)},
+        "chunks": tensor(0, chunks),
+        "manifest": tensor(chunks, manifest),
+    }
+    text = json.dumps(fields, separators=(",", ":")).encode().ljust(DATA_START - 8)
+    return struct.pack("<Q", len(text)) + text

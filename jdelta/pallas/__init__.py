@@ -1,0 +1,1 @@
+"""Mosaic GPU kernels. They read and write unsigned words only."""
