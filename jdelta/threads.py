@@ -5,6 +5,7 @@ Tasks never submit tasks to their own pool, so a pool cannot deadlock on itself.
 
 import collections
 import os
+import threading
 from collections.abc import Callable, Generator, Iterable
 from concurrent import futures
 from typing import TypeVar
@@ -14,6 +15,7 @@ B = TypeVar("B")
 
 _ALLOWED = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 CORES = min(_ALLOWED or 1, 32)
+TRANSFER_BYTES = 64 << 20
 
 _COMPUTE = futures.ThreadPoolExecutor(CORES, "jdelta-compute")
 _IO = futures.ThreadPoolExecutor(64, "jdelta-io")
@@ -21,48 +23,56 @@ _IO = futures.ThreadPoolExecutor(64, "jdelta-io")
 
 def compute(fn: Callable[[A], B], items: Iterable[A]) -> Generator[B, None, None]:
     """Like `map`, on all cores."""
-    return _map(_COMPUTE, fn, items, ahead=4 * CORES)
+    return _map(_COMPUTE, fn, items, lambda _: 1 / (2 * CORES))
 
 
 def compute_all(fn: Callable[[A], B], items: Iterable[A]) -> list[B]:
     """Like `list(map(...))`, on all cores, for results that need no memory bound."""
-    return list(_map(_COMPUTE, fn, items, ahead=1024))
+    return list(_map(_COMPUTE, fn, items, lambda _: 0))
 
 
-def transfer(fn: Callable[[A], B], items: Iterable[A]) -> Generator[B, None, None]:
-    """Like `map`, with eight requests in flight."""
-    return _map(_IO, fn, items, ahead=8)
+def transfer(
+    fn: Callable[[A], B], items: Iterable[A], nbytes: Callable[[A], int] = lambda _: 0
+) -> Generator[B, None, None]:
+    """Like `map`, with a bounded number of requests and of bytes in flight."""
+    return _map(_IO, fn, items, lambda item: max(nbytes(item) / TRANSFER_BYTES, 1 / 32))
 
 
 def _map(
-    pool: futures.Executor, fn: Callable[[A], B], items: Iterable[A], ahead: int
+    pool: futures.Executor, fn: Callable[[A], B], items: Iterable[A], share: Callable[[A], float]
 ) -> Generator[B, None, None]:
-    """Yields results in order. However it ends, no task is left running."""
-    pending: collections.deque[futures.Future[B]] = collections.deque()
+    """Yields results in order, running ahead until the tasks' shares add up to 1.
+
+    However it ends, no task is left running.
+    """
+    pending: collections.deque[tuple[futures.Future[B], float]] = collections.deque()
+    load = 0.0
 
     def take() -> B:
-        result = pending[0].result()
-        pending.popleft()
+        nonlocal load
+        result = pending[0][0].result()
+        load -= pending.popleft()[1]
         return result
 
     try:
         for item in items:
-            try:
-                pending.append(pool.submit(fn, item))
-            except RuntimeError:  # Pools refuse work once Python exits; an upload still finishes.
-                pending.append(futures.Future())
-                pending[-1].set_running_or_notify_cancel()
-                _resolve(pending[-1], fn, item)
-            if len(pending) >= ahead:
+            pending.append((_submit(pool, fn, item), share(item)))
+            load += pending[-1][1]
+            while load >= 1:
                 yield take()
         while pending:
             yield take()
     finally:
-        futures.wait([task for task in pending if not task.cancel()])
+        futures.wait([task for task, _ in pending if not task.cancel()])
 
 
-def _resolve(future: futures.Future[B], fn: Callable[[A], B], item: A) -> None:
+def _submit(pool: futures.Executor, fn: Callable[[A], B], item: A) -> futures.Future[B]:
     try:
-        future.set_result(fn(item))
-    except BaseException as error:
-        future.set_exception(error)
+        return pool.submit(fn, item)
+    except RuntimeError:
+        if threading.main_thread().is_alive():
+            raise
+    # Pools refuse work once Python is exiting, but an upload that has begun should still finish.
+    done: futures.Future[B] = futures.Future()
+    done.set_result(fn(item))
+    return done

@@ -37,12 +37,12 @@ def select(device: Device, name: str | None) -> Backend:
     return _pallas(device.client.local_devices()[0])
 
 
-def _is_nvidia(device: jax.Device) -> bool:
+def _is_nvidia(device: Device) -> bool:
     return device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
 
 
 @functools.cache
-def _pallas(device: jax.Device) -> Backend:
+def _pallas(device: Device) -> Backend:
     from jdelta.backends import pallas
 
     if not _is_nvidia(device):

@@ -1,7 +1,7 @@
 """The interface that every backend implements: scan, patch and digest."""
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
 import numpy as np
@@ -13,7 +13,7 @@ from jdelta.format.grid import Box, Chunk
 from jdelta.format.tensor import Tensor
 
 Array = jax.Array | np.ndarray
-Device = jax.Device | None  # None is host memory.
+Device: TypeAlias = Any  # A `jax.Device`, or None for host memory.
 
 
 class View(NamedTuple):

@@ -52,7 +52,7 @@ class DeviceBuffer:
         found = np.empty(piece.extents, self._tensor.word)
         with self._context():
             for index, _, window in windows(piece, self._size):
-                part = found[(*index, ...)]
+                part = found[index]
                 part[...] = np.asarray(xla.read(self._array, window)).reshape(part.shape)
         return found
 
@@ -76,7 +76,7 @@ class DeviceBuffer:
     def _update(self, program: Callable[..., jax.Array], piece: Piece, values: np.ndarray) -> None:
         with self._context():
             for index, _, window in windows(piece, self._size):
-                part = values[(*index, ...)].reshape(window.shape)
+                part = values[index].reshape(window.shape)
                 self._array = program(self._writable(), window, part)
         self._array.block_until_ready()  # Or staged values would pile up on the device.
 

@@ -64,7 +64,9 @@ class HostBuffer:
             self._owned, self._in_place = self._readable(), True
         elif device and device.platform == "cpu" and words.is_plain(self._tensor.dtype):
             with words.local():
-                shard = _take_over(shard if self._donate else jax.device_put(shard, may_alias=False))
+                shard = _take_over(
+                    shard if self._donate else jax.device_put(shard, may_alias=False)
+                )
             self._shard = shard.block_until_ready()
             memory = (ctypes.c_char * shard.nbytes).from_address(shard.unsafe_buffer_pointer())
             self._owned, self._in_place = np.frombuffer(memory, self._tensor.word), True

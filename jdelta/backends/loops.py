@@ -1,7 +1,8 @@
 """The host backend's inner loops, in Numba. They release the GIL and compile to vector code.
 
-Numba widens integer arithmetic to 64 bits, so the hash narrows each step back, and it checks signed
-indices for negatives, so the hot loops index from zero into slices.
+Numba widens integer arithmetic to 64 bits, which makes the hash five times slower, so that is
+written in LLVM's own terms. It also checks signed indices for negatives, so the hot loops index
+from zero into slices.
 """
 
 from typing import Any
@@ -37,23 +38,31 @@ def _differences(_: Any, old: Any, new: Any, start: Any) -> Any:
     return types.uint64(old, new, start), lower
 
 
-@_inline
-def _mix(word: int, position: int, key: tuple[int, int]) -> tuple[np.uint32, np.uint32]:
-    a = u32(u32(u32(word) ^ u32(u32(position) * u32(STEP) + u32(key[0]))) * u32(FIRST))
-    a = u32(a ^ u32(a >> u32(16)))
-    b = u32(u32(a ^ u32(u32(position) + u32(key[1]))) * u32(SECOND))
-    b = u32(b ^ u32(b >> u32(15)))
-    return b, u32(a * b)
+@intrinsic
+def _mix(_: Any, word: Any, base: Any, index: Any, stride: Any, key0: Any, key1: Any) -> Any:
+    """`jdelta.pallas.hashing.mix` at position `base + index * stride`, all in 32 bits."""
+
+    def lower(context: Any, ops: Any, signature: Any, args: Any) -> Any:
+        word, base, index, stride, key0, key1 = args
+        const = ir.IntType(32)
+        position = ops.add(base, ops.mul(index, stride))
+        a = ops.mul(ops.xor(word, ops.add(ops.mul(position, const(STEP)), key0)), const(FIRST))
+        a = ops.xor(a, ops.lshr(a, const(16)))
+        b = ops.mul(ops.xor(a, ops.add(position, key1)), const(SECOND))
+        b = ops.xor(b, ops.lshr(b, const(15)))
+        return context.make_tuple(ops, signature.return_type, [b, ops.mul(a, b)])
+
+    return types.UniTuple(types.uint32, 2)(*[types.uint32] * 6), lower
 
 
 @_inline
 def _add_run(
     sums: np.ndarray, words: np.ndarray, position: int, stride: int, key: tuple[int, int]
 ) -> None:
-    first, second, at = u32(0), u32(0), u32(position)
+    first, second = u32(0), u32(0)
     for i in range(words.size):
-        x, y = _mix(words[i], at, key)
-        first, second, at = u32(first + x), u32(second + y), u32(at + u32(stride))
+        x, y = _mix(words[i], position, i, stride, key[0], key[1])
+        first, second = u32(first + x), u32(second + y)
     sums[0] += first
     sums[1] += second
 
@@ -81,7 +90,8 @@ def shift(
     """How far the sum moves when the words at `positions` go from `old` to `new`."""
     first, second = u32(0), u32(0)
     for i in range(positions.size):
-        before, after = _mix(old[i], positions[i], key), _mix(new[i], positions[i], key)
+        before = _mix(old[i], positions[i], 0, 0, key[0], key[1])
+        after = _mix(new[i], positions[i], 0, 0, key[0], key[1])
         first, second = u32(first + after[0] - before[0]), u32(second + after[1] - before[1])
     return np.array([first, second], np.uint32)
 

@@ -15,6 +15,7 @@ import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jdelta.backends import slabs, words, xla
+from jdelta.backends.base import Device
 from jdelta.backends.device import XLA, Kernels
 from jdelta.backends.windows import Window
 from jdelta.format.grid import Chunk
@@ -83,10 +84,10 @@ def _interpreted(kernel: Callable[..., Any]) -> Callable[..., Any]:
 
 
 COMPILED = Kernels(scan, digest, xor)
-INTERPRETED = Kernels(*map(_interpreted, COMPILED))
+INTERPRETED = Kernels(_interpreted(scan), _interpreted(digest), _interpreted(xor))
 
 
-def check(candidate: Kernels, device: jax.Device) -> None:
+def check(candidate: Kernels, device: Device) -> None:
     """Raises unless the kernels agree with XLA on a small input of each word size."""
     rng = np.random.default_rng(0)
     for dtype in ("uint8", "uint16", "uint32"):
@@ -97,8 +98,9 @@ def check(candidate: Kernels, device: jax.Device) -> None:
         window = Window(np.array([3, 32], np.int32), (128, 128), (64, 64))
         source = rng.integers(0, 2**32, 5, np.uint32)
         cases = [(new, table), (window, source), (window, noise[:4096].reshape(64, 64))]
-        for name, ours, theirs, args in zip(Kernels._fields, candidate, XLA, cases, strict=True):
+        for name, args in zip(Kernels._fields, cases, strict=True):
+            both = getattr(candidate, name), getattr(XLA, name)
             with words.local():
-                got, want = (fn(jax.device_put(old, device), *args) for fn in (ours, theirs))
+                got, want = (fn(jax.device_put(old, device), *args) for fn in both)
             if not jax.tree.all(jax.tree.map(np.array_equal, got, want)):
                 raise RuntimeError(f"the {name} kernel differs from XLA on {dtype}")

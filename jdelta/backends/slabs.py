@@ -37,7 +37,9 @@ class Slab:
         self.device = device or jax.local_devices()[0]
         self.tensor = Tensor("", chunks[0].tensor.word.name, (blocks * BLOCK,))
         ends = itertools.accumulate(map(_blocks, chunks), initial=0)
-        self.spans = dict(zip(chunks, itertools.starmap(range, itertools.pairwise(ends)), strict=True))
+        self.spans = dict(
+            zip(chunks, itertools.starmap(range, itertools.pairwise(ends)), strict=True)
+        )
         self.table = np.zeros((blocks, 4 + 2 * rank), np.uint32)
         self.table[:, 6::2] = 1  # Unused blocks and axes must not divide by zero.
         for chunk, span in self.spans.items():
@@ -63,7 +65,9 @@ class Slab:
             index = {key: i for i, key in enumerate(shards)}
             boxes = tuple((index[id(view.array)], view.box) for view in batch)
             placed = jax.device_put([words.on_device(x) for x in shards.values()], self.device)
-            array = xla.pack(array, np.int32(self.spans[chunks[first]].start * BLOCK), placed, boxes)
+            array = xla.pack(
+                array, np.int32(self.spans[chunks[first]].start * BLOCK), placed, boxes
+            )
         return array
 
     def sums(self, array: jax.Array, kernel: ScanKernel) -> dict[Chunk, np.ndarray]:
@@ -74,14 +78,16 @@ class Slab:
         dense = [chunk for chunk in counts if counts[chunk] > changes.sparse_limit(chunk.size)]
         scans = {
             chunk: sums.dense_scan(chunk, totals[chunk], *pair)
-            for chunk, *pair in zip(dense, self.read(old, dense), self.read(new, dense), strict=True)
+            for chunk, *pair in zip(
+                dense, self.read(old, dense), self.read(new, dense), strict=True
+            )
         }
         sparse = {chunk: count for chunk, count in counts.items() if chunk not in scans}
         wanted = np.zeros(len(self.table), bool)
         for chunk in sparse:
             wanted[self.spans[chunk].start : self.spans[chunk].stop] = True
         capacity = batch_capacity(new.size)
-        skips = np.arange(0, max(sum(sparse.values()), 1), capacity, np.int32)
+        skips = np.arange(0, max(sum(sparse.values()), 1), capacity, dtype=np.int32)
         batches = [xla.compact(old, new, bitmap, wanted, skip, capacity) for skip in skips]
         found = [np.concatenate(column) for column in zip(*jax.device_get(batches), strict=True)]
         for chunk, end in zip(sparse, itertools.accumulate(sparse.values()), strict=True):
@@ -131,7 +137,9 @@ class SlabBaseline:
         return self._replace(views, lambda slab, new: slab.sums(new, self._kernel))
 
     def advance(self, views: Mapping[Chunk, View]) -> dict[Chunk, Scan]:
-        return self._replace(views, lambda slab, new: slab.scan(self._held[slab], new, self._kernel))
+        return self._replace(
+            views, lambda slab, new: slab.scan(self._held[slab], new, self._kernel)
+        )
 
     def read(self, chunk: Chunk) -> np.ndarray:
         slab = self._homes[chunk]

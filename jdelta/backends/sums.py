@@ -14,7 +14,7 @@ from jdelta.format.grid import Chunk
 
 
 def offsets(first: int, axes: list[tuple[int, int]]) -> np.ndarray:
-    """`first + index . strides` for every index, in row-major order. An axis is (extent, stride)."""
+    """`first + index . strides` for every index, row-major. An axis is (extent, stride)."""
     found = np.array([first], np.int64)
     for extent, stride in axes:
         found = (found[:, None] + np.arange(extent) * stride).reshape(-1)

@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import numpy as np
@@ -25,11 +26,11 @@ def index_dtype(size: int) -> np.dtype:
     return np.dtype(np.int32 if size < 2**31 - 2**21 else np.int64)
 
 
-def windows(piece: Piece, size: int) -> Iterator[tuple[tuple[int, ...], Piece, Window]]:
+def windows(piece: Piece, size: int) -> Iterator[tuple[Any, Piece, Window]]:
     """Cuts a tidy piece of a shard of `size` words into windows; nearly always there is one.
 
-    With each comes its index along the piece's leading axes, and its part of the piece, which has
-    an axis for each of the window's.
+    With each comes its NumPy index into an array of the piece's extents, and its part of the
+    piece, which has an axis for each of the window's.
     """
     if not piece.axes or piece.axes[-1].dst != 1:
         piece = piece._replace(axes=(*piece.axes, Axis(1, 0, 1)))
@@ -39,7 +40,7 @@ def windows(piece: Piece, size: int) -> Iterator[tuple[tuple[int, ...], Piece, W
     corner = [piece.dst % outer // stride for outer, stride in levels]
     fits = all(at + n <= end for at, n, end in zip(corner, piece.extents, view, strict=True))
     if fits and all(outer % stride == 0 for outer, stride in levels):
-        yield (), piece, Window(np.array(corner, index_dtype(size)), view, piece.extents)
+        yield (...,), piece, Window(np.array(corner, index_dtype(size)), view, piece.extents)
         return
     for i in range(piece.axes[0].extent):
         row = piece.take(0, i, i + 1)

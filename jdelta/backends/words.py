@@ -36,7 +36,7 @@ def local(*, x64: bool = False) -> Iterator[None]:
         yield
 
 
-def place(x: Array, device: jax.Device) -> jax.Array:
+def place(x: Array, device: Device) -> jax.Array:
     """`x` on a device. On the default one it is not committed, so it mixes with any mesh."""
     with local(x64=x.dtype.itemsize > 4):
         return jax.device_put(x, None if device == jax.local_devices()[0] else device)

@@ -37,4 +37,6 @@ def _spans(array: Array) -> list[tuple[int, int]]:
     if not array.size or not words.is_plain(str(array.dtype)):  # These are never patched in place.
         return []
     parts: list = list(shards.split(array).values())
-    return [(part.unsafe_buffer_pointer(), part.unsafe_buffer_pointer() + part.nbytes) for part in parts]
+    return [
+        (part.unsafe_buffer_pointer(), part.unsafe_buffer_pointer() + part.nbytes) for part in parts
+    ]

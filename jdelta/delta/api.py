@@ -55,7 +55,7 @@ class Delta:
         data = bytes(data)
         chunks, sealed = parts.split(data, _WHAT)
         delta = cls(data, envelope.load(sealed, Manifest, _WHAT))
-        for chunk, payload in delta._payloads():
+        for chunk, payload in delta._manifest.payloads.items():
             parts.check(payload, chunks[payload.offset :][: payload.size], chunk, _WHAT)
         return delta
 
@@ -63,18 +63,16 @@ class Delta:
         total = sum(tensor.size for tensor in self._manifest.tensors)
         return f"<Delta: {self.changed:,} of {total:,} elements changed, {len(self._data):,} bytes>"
 
-    def _payloads(self) -> list[tuple[Chunk, Payload]]:
-        pairs = (zip(entry.chunks, entry.payloads, strict=True) for entry in self._manifest.entries)
-        return [(chunk, payload) for pair in pairs for chunk, payload in pair if payload]
-
     def _decode(self) -> list[Update]:
         chunks, _ = parts.split(self._data, _WHAT)
 
         def decode(item: tuple[Chunk, Payload]) -> Update:
             chunk, payload = item
-            return chunk, parts.decode(payload, chunks[payload.offset :][: payload.size], chunk, _WHAT)
+            return chunk, parts.decode(
+                payload, chunks[payload.offset :][: payload.size], chunk, _WHAT
+            )
 
-        return threads.compute_all(decode, self._payloads())
+        return threads.compute_all(decode, self._manifest.payloads.items())
 
 
 def diff(old: PyTree, new: PyTree, *, codec: str = "fast", backend: str | None = None) -> Delta:
@@ -93,7 +91,8 @@ def diff(old: PyTree, new: PyTree, *, codec: str = "fast", backend: str | None =
     codecs.check_name(codec)
     before, after = (trees.arrays(trees.flatten(tree)) for tree in (old, new))
     old_leaves, new_leaves = _local(before), _local(after)
-    check_same(*([x.tensor for x in xs.values()] for xs in (old_leaves, new_leaves)), ("old", "new"))
+    tensors = [[leaf.tensor for leaf in side.values()] for side in (old_leaves, new_leaves)]
+    check_same(tensors[0], tensors[1], ("old", "new"))
     for name, leaf in new_leaves.items():
         if old_leaves[name].boxes != leaf.boxes:
             before[name] = shards.reshard(before[name], leaf)

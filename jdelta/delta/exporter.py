@@ -1,4 +1,4 @@
-"""A trainer's params as the stream's tensors: `convert`, then `dtype`, a bounded batch at a time."""
+"""A trainer's params as the stream's tensors: `convert`, then `dtype`, in bounded batches."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jdelta.backends.base import Array
+from jdelta.backends.base import Array, Device
 from jdelta.delta import program, shards
 from jdelta.delta.program import Convert, Program
 from jdelta.delta.shards import Placed
@@ -44,7 +44,7 @@ class Exporter:
             yield dict(zip(names, run(*(params[name] for name in inputs)), strict=True))
 
     def _group(self, outputs: Mapping[str, Tensor]) -> list[list[Tensor]]:
-        """Batches of tensors that one call can make: all computed, or renamed on the same devices."""
+        """Batches that one call can make: all computed, or all renamed on the same devices."""
         total = sum(leaf.tensor.nbytes for leaf in self.signature)
         held = sum(leaf.tensor.nbytes / len(leaf.boxes) for leaf in self.signature)
         limit = BATCH_BYTES * total / held if held else math.inf
@@ -87,14 +87,18 @@ class Exporter:
 
     def _cast(self, tensor: Tensor) -> Tensor:
         floating = tensor.dtype.startswith(("float", "bfloat"))
-        return tensor._replace(dtype=self._dtype.name) if floating and self._dtype is not None else tensor
+        return (
+            tensor._replace(dtype=self._dtype.name)
+            if floating and self._dtype is not None
+            else tensor
+        )
 
 
 def signature(params: Tree) -> list[Placed]:
     return [shards.placed(name, leaf) for name, leaf in params.leaves.items()]
 
 
-def _device_order(sharding: jax.sharding.Sharding) -> tuple[jax.Device, ...]:
+def _device_order(sharding: jax.sharding.Sharding) -> tuple[Device, ...]:
     """`jit` wants the same devices, in the same order, for all its arguments."""
     if isinstance(sharding, jax.NamedSharding):
         return tuple(sharding.mesh.devices.flat)

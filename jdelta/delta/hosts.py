@@ -20,7 +20,7 @@ class Hosts:
 
     def __init__(self, leaves: Iterable[Placed] = ()) -> None:
         shardings = {leaf.sharding for leaf in leaves if leaf.is_global}
-        devices = {device for sharding in shardings if sharding for device in sharding.device_set}
+        devices: set[Device] = {device for sharding in shardings if sharding for device in sharding.device_set}
         first = {d.process_index: d for d in sorted(devices, key=lambda device: -device.id)}
         self._processes = sorted(first) or [jax.process_index()]
         if jax.process_index() not in self._processes:
@@ -51,21 +51,30 @@ class Hosts:
     def any(self, flag: bool) -> bool:
         return bool(self.gather(np.array([flag])).any())
 
+    def first(self, text: str) -> str:
+        """The first host's `text`."""
+        return self._texts(text)[0]
+
+    def differ(self, text: str) -> bool:
+        return len(set(self._texts(text))) > 1
+
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
         """If the block raises on any host, it raises on all. It must hold no collective."""
         try:
             yield
         except Exception as error:
-            kind = next(k for k in type(error).__mro__ if k.__module__ in ("builtins", errors.__name__))
-            self._exchange(f"{kind.__name__} {error}")
+            kind = next(
+                k for k in type(error).__mro__ if k.__module__ in ("builtins", errors.__name__)
+            )
+            self._texts(f"{kind.__name__} {error}")
             raise
-        for host, report in enumerate(self._exchange("")):
+        for host, report in enumerate(self._texts("")):
             if report:
                 name, _, message = report.partition(" ")
                 raise getattr(errors, name, errors.JdeltaError)(f"host {host} failed: {message}")
 
-    def _exchange(self, text: str) -> list[str]:
+    def _texts(self, text: str) -> list[str]:
         data = text.encode(errors="replace")[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES)
         rows = self.gather(np.frombuffer(data, np.uint8))
         return [row.tobytes().decode(errors="ignore").strip() for row in rows]

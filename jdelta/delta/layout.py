@@ -1,4 +1,4 @@
-"""Affine leaves cut into shards: what this host holds of each source, and how often all hosts do."""
+"""Affine leaves cut into shards: what this host holds of each source, and what all hosts do."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -24,14 +24,18 @@ class Shard(NamedTuple):
 
 
 class Layout:
-    def __init__(self, leaves: Sequence[Affine], sources: Mapping[str, Tensor], hosts: Hosts) -> None:
+    def __init__(
+        self, leaves: Sequence[Affine], sources: Mapping[str, Tensor], hosts: Hosts
+    ) -> None:
         self.leaves = [leaf for leaf, _ in leaves]
         self.shards: list[Shard] = []
         self._everywhere: dict[str, list[Piece]] = {name: [] for name in sources}
         for index, (leaf, pieces) in enumerate(leaves):
             for box, devices in leaf.boxes.items():
                 shape = leaf.tensor.word_shape
-                parts = [(s, part) for s, piece in pieces for part in affine.crop(piece, shape, box)]
+                parts = [
+                    (s, part) for s, piece in pieces for part in affine.crop(piece, shape, box)
+                ]
                 for device in filter(shards.is_local, devices):
                     self.shards.append(Shard(index, device, leaf.shard(box), parts))
                 holders = len(devices) * (1 if leaf.is_global else hosts.count)
@@ -40,7 +44,9 @@ class Layout:
                         repeat = affine.Axis(holders, 0, 0)
                         self._everywhere[source].append(part._replace(axes=(repeat, *part.axes)))
         self._copies: dict[str | Chunk, int | None] = {
-            name: affine.copies(pieces, max(sources[name].size, 1) * sources[name].words_per_element)
+            name: affine.copies(
+                pieces, max(sources[name].size, 1) * sources[name].words_per_element
+            )
             for name, pieces in self._everywhere.items()
         }
 
@@ -56,6 +62,8 @@ class Layout:
             return self._copies[name]
         if chunk not in self._copies:
             pieces = self._everywhere[name]
-            parts = [part for piece in pieces for part in affine.crop_source(piece, shape, chunk.box)]
+            parts = [
+                part for piece in pieces for part in affine.crop_source(piece, shape, chunk.box)
+            ]
             self._copies[chunk] = affine.copies(parts, chunk.size)
         return self._copies[chunk]

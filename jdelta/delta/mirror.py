@@ -52,10 +52,10 @@ class Mirror:
         self.tensors = tuple(stream)
         self.plan = made = plan.make(stream, convert, like.leaves if like else None)
         self._names = [leaf.tensor.name for leaf, _ in made.affine]
-        self._own: dict[str, Array] = {}
+        self.own: dict[str, Array] = {}
         if like:
             self._tree = like.tree
-            self._own = _own_leaves(made, like)
+            self.own = _own_leaves(made, like)
         else:
             flat = trees.flatten(dict.fromkeys(self._names, 0))
             self._tree = made.program.outputs if made.program else flat
@@ -66,14 +66,14 @@ class Mirror:
     @property
     def params(self) -> PyTree:
         affine = dict(zip(self._names, self.replica.arrays, strict=False))
-        return self._tree.rebuild(self._own | affine | self._residuals.arrays)
+        return self._tree.rebuild(self.own | affine | self._residuals.arrays)
 
     def start_from(self, values: Mapping[str, Array]) -> bool:
         """Takes the caller's arrays as the affine leaves. Returns whether that is all of them."""
         given = {name: values[name] for name in self._names if not is_gone(values.get(name))}
         # The leaves that are left alone may be tied to ones that are not.
-        apart = aliases.separate(self._own | given)
-        self._own = {name: apart[name] for name in self._own}
+        apart = aliases.separate(self.own | given)
+        self.own = {name: apart[name] for name in self.own}
         self.replica.arrays[: len(self._names)] = [apart.get(name) for name in self._names]
         return all(array is not None for array in self.replica.arrays)
 
@@ -81,12 +81,14 @@ class Mirror:
         """Brings the residual leaves up to date with the replica, which is being edited."""
         if self.plan.residual:
             sources = self.replica.current()[len(self._names) :]
-            self._residuals.refresh(dict(zip(self._residuals.sources, sources, strict=True)), manifest)
+            self._residuals.refresh(
+                dict(zip(self._residuals.sources, sources, strict=True)), manifest
+            )
 
 
 def _own_leaves(made: plan.Plan, like: Like) -> dict[str, Any]:
     """The leaves of `like` that the stream does not give, which keep their values."""
-    given = {item.leaf.tensor.name for item in (*made.affine, *made.residual)}
+    given = {leaf.tensor.name for items in (made.affine, made.residual) for leaf, _ in items}
     own = [name for name in like.leaves if name not in given]
     origin = "convert's result" if made.program else "the stream"
     for name in own:

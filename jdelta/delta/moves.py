@@ -20,7 +20,7 @@ Pieces = list[tuple[Source, Piece]]
 _MAX_CONSTANT = 1 << 20  # Elements in a constant that is worth computing while tracing.
 _MAX_PIECES = 4096  # Unless they are large, more pieces cost more than recomputing does.
 _COPIES = frozenset(
-    "copy device_put mesh_cast name reshard sharding_constraint squeeze stop_gradient".split()
+    "copy device_put mesh_cast name reshard sharding_constraint stop_gradient".split()
 )
 
 
@@ -53,9 +53,9 @@ def follow(
         avals: list[Any] = [var.aval for var in eqn.outvars]
         shapes = [getattr(aval, "shape", ()) for aval in avals]
         small = sum(map(math.prod, shapes)) <= _MAX_CONSTANT and not eqn.effects
-        if small and eqn.primitive.name not in _COPIES - {"squeeze"}:
-            if all(operand.known is not None for operand in operands):
-                return list(map(constant, program.bind(eqn, [x.known for x in operands]), avals))
+        known = [operand.known for operand in operands]
+        if small and eqn.primitive.name not in _COPIES and all(x is not None for x in known):
+            return list(map(constant, program.bind(eqn, known), avals))
         try:
             results = _move(eqn, operands, shapes)
             return [Value(s, _bounded(r, s)) for s, r in zip(shapes, results, strict=True)]
@@ -87,7 +87,7 @@ def _move(
         if isinstance(operand.pieces, str):
             raise NotAffineError(operand.pieces)
     if name == "convert_element_type":
-        before, after = (var.aval.dtype for var in (*eqn.invars, *eqn.outvars))  # type: ignore[attr-defined]
+        before, after = map(program.dtype_of, (*eqn.invars, *eqn.outvars))
         if before != after:
             raise NotAffineError(f"a cast from {before} to {after}")
     if name in _COPIES or name == "convert_element_type":
@@ -97,6 +97,8 @@ def _move(
     x, shape = operands[0], shapes[0]
     steps = affine.strides(shape)
     match name:
+        case "squeeze":
+            return [_pieces(x)]
         case "reshape":
             order = params["dimensions"]
             return [_pieces(x) if order is None else _transpose(x, order)]

@@ -1,6 +1,6 @@
 """The receiving side: carries a chunk's change to every buffer that holds some of it, and back."""
 
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from jdelta.format.affine import Piece
 from jdelta.format.changes import Change, Dense, Sparse, Values
 from jdelta.format.grid import Chunk
 
-Slot = Hashable  # Names a buffer.
+Slot = int | Chunk  # Names a buffer: a shard by its number, or a copy of a chunk.
 Update = tuple[Chunk, Change]
 
 
@@ -89,7 +89,9 @@ class Patcher:
             buffer.xor(piece, masks)
             log += entries
         if points:
-            merged = points[0] if len(points) == 1 else map(np.concatenate, zip(*points, strict=True))
+            merged = (
+                points[0] if len(points) == 1 else map(np.concatenate, zip(*points, strict=True))
+            )
             entry = _Points(*merged)
             if entry.masks.size:
                 buffer.patch(*entry)

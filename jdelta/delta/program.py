@@ -89,6 +89,10 @@ def interpret(
     return [read(atom) for atom in body.outvars]
 
 
+def dtype_of(atom: Any) -> str:
+    return str(atom.aval.dtype)
+
+
 def bind(eqn: core.JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
     with eqn.ctx.manager:
         results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
@@ -99,14 +103,12 @@ def run_exactly(jaxpr: core.ClosedJaxpr, args: Sequence[jax.Array]) -> list[jax.
     """Runs a jaxpr, moving floats as words, since XLA may rewrite the NaNs that it moves."""
 
     def apply(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
-        dtype = getattr(eqn.outvars[0].aval, "dtype", None) if eqn.outvars else None
-        if eqn.primitive.name not in MOVES or not words.is_plain(str(dtype)):
+        dtype = dtype_of(eqn.invars[0]) if eqn.primitive.name in MOVES else ""
+        if "float" not in dtype or not words.is_plain(dtype):
             return bind(eqn, operands)
-        if not jnp.issubdtype(dtype, jnp.floating):
-            return bind(eqn, operands)
-        pairs = zip(operands, eqn.invars, strict=True)
-        moved = [words.to_words(jnp.asarray(x)) if v.aval.dtype == dtype else x for x, v in pairs]
-        return [words.from_words(result, str(dtype)) for result in bind(eqn, moved)]
+        pairs = zip(operands, map(dtype_of, eqn.invars), strict=True)
+        moved = [words.to_words(jnp.asarray(x, dtype)) if kind == dtype else x for x, kind in pairs]
+        return [words.from_words(result, dtype) for result in bind(eqn, moved)]
 
     return interpret(jaxpr, args, lambda value, _: value, apply)
 

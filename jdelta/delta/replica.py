@@ -8,7 +8,7 @@ pieces against the spare. Constants, such as padding, are checked like pieces of
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
@@ -18,6 +18,7 @@ from jdelta import backends
 from jdelta.backends import sums, words
 from jdelta.backends.base import Array, Buffer, Device
 from jdelta.delta import shards, tree_sums
+from jdelta.delta.host_copy import chunk_pieces, host_buffer
 from jdelta.delta.hosts import Hosts
 from jdelta.delta.layout import Layout
 from jdelta.delta.patcher import Patcher, Routes, Slot, Update
@@ -25,9 +26,9 @@ from jdelta.delta.plan import Affine, Plan
 from jdelta.format import affine, digest, grid
 from jdelta.format.affine import Axis, Piece
 from jdelta.format.changes import Change, Values
+from jdelta.format.digest import Segment
 from jdelta.format.grid import Chunk
 from jdelta.format.manifest import Manifest
-from jdelta.format.tensor import Tensor
 
 _CONSTANTS = "the constants of convert"
 
@@ -51,7 +52,7 @@ class Replica:
         self._shard_routes = self._routes = Routes(layout.pieces())
         self._constants: dict[Slot, list[tuple[Piece, Change]]] = {}
         self._constant_sum = np.zeros(2, np.uint32)
-        self._tasks = []
+        self._tasks: list[tuple[int, int, Segment]] = []
         for slot, shard in enumerate(layout.shards):
             for source, piece in shard.pieces:
                 name, row = (source, self._rows[source]) if isinstance(source, str) else ("", -1)
@@ -62,10 +63,12 @@ class Replica:
                     self._constant_sum += sums.of_piece(constant, "", _in_source(piece))
 
     @contextlib.contextmanager
-    def editing(self, *, donate: bool) -> Iterator[None]:
+    def editing(self, *, donate: bool, undo: bool = True) -> Iterator[None]:
         """If the block raises, every patch is undone. Either way `arrays` is up to date after."""
         spares = dict(self._spares)
         self._patcher = self._open(donate)
+        if not undo:
+            self._patcher.blank |= self._patcher.buffers.keys()
         try:
             yield
         except BaseException:
@@ -126,7 +129,9 @@ class Replica:
         found = []
         for entry in manifest.entries:
             copies = np.array([self._layout.copies(c) or 0 for c in entry.chunks], np.uint32)
-            if (measured[self._rows[entry.name]] != digest.total(copies[:, None] * entry.chunk_sums)).any():
+            if (
+                measured[self._rows[entry.name]] != digest.total(copies[:, None] * entry.chunk_sums)
+            ).any():
                 found.append(f"tensor {entry.name!r}")
         return [*found, _CONSTANTS] if measured[-1].any() else found
 
@@ -165,17 +170,6 @@ class Replica:
 
 def is_gone(array: Any) -> bool:
     return array is None or (isinstance(array, jax.Array) and array.is_deleted())
-
-
-def host_buffer(flat: np.ndarray) -> Buffer:
-    """A buffer that patches `flat` itself."""
-    return backends.HOST.open(flat, Tensor("", flat.dtype.name, flat.shape), donate=True)
-
-
-def chunk_pieces(chunks: Iterable[Chunk]) -> Iterator[tuple[str, Slot, Piece]]:
-    """Routes to buffers that each hold one chunk, and are named by it."""
-    for chunk in chunks:
-        yield chunk.tensor.name, chunk, affine.from_box(chunk.tensor.word_shape, chunk.box)
 
 
 def _in_source(piece: Piece) -> Piece:

@@ -1,4 +1,4 @@
-"""Residual leaves: computed from sources that are kept, and again only when one of those changes."""
+"""Residual leaves: computed from kept sources, and again only when one of those changes."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence

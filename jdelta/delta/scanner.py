@@ -49,6 +49,10 @@ class Chunking:
                     box = grid.relative(chunk.box, shard)
                     self.homes[chunk] = Home(device, box, backends.select(device, backend))
 
+    def same_as(self, other: "Chunking") -> bool:
+        """Whether a baseline that was made for one serves the other."""
+        return self.cuts == other.cuts and list(self.homes.items()) == list(other.homes.items())
+
     def views(self, arrays: Mapping[str, Array]) -> dict[Chunk, View]:
         """This host's chunks of some of the tensors."""
         found = {}

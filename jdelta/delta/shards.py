@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.sharding import Sharding, SingleDeviceSharding
 
 from jdelta.backends import words
@@ -85,7 +86,7 @@ def reshard(array: Array, target: Placed) -> Array:
     """Moves an array that this host holds in full. It goes by way of words, so it stays exact."""
     flat = words.on_host(array)
     shards = {
-        device: words.restore(flat[(*grid.slices(box), ...)], target.shard(box), device)
+        device: words.restore(np.asarray(flat[grid.slices(box)]), target.shard(box), device)
         for box, devices in target.boxes.items()
         for device in filter(is_local, devices)
     }
@@ -97,7 +98,8 @@ def _boxes(shape: Shape, word_shape: Shape, sharding: Sharding | None) -> dict[B
     if sharding is None:
         return {grid.whole(word_shape): [None]}
     found: dict[Box, list[Device]] = {}
-    for device, index in sorted(sharding.devices_indices_map(shape).items(), key=lambda x: x[0].id):
-        box = tuple(range(size)[part] for size, part in zip(shape, index, strict=True))
+    indices: Mapping[Device, Any] = sharding.devices_indices_map(shape)
+    for device in sorted(indices, key=lambda device: device.id):
+        box = tuple(range(size)[part] for size, part in zip(shape, indices[device], strict=True))
         found.setdefault(box + grid.whole(word_shape[len(shape) :]), []).append(device)
     return found

@@ -36,16 +36,18 @@ def of_tree(arrays: Mapping[str, Array], backend: str | None) -> np.ndarray:
     """Each tensor's sum, from one copy of each shard. A collective, if the arrays are global."""
     leaves = [shards.placed(name, array) for name, array in arrays.items()]
     hosts = Hosts(leaves)
-    tasks = []
+    tasks: list[Task] = []
     for row, (leaf, array) in enumerate(zip(leaves, arrays.values(), strict=True)):
-        ours = {b: ds[:1] for b, ds in leaf.boxes.items() if hosts.owner(leaf, ds[0]) == hosts.index}
+        ours = {
+            b: ds[:1] for b, ds in leaf.boxes.items() if hosts.owner(leaf, ds[0]) == hosts.index
+        }
         tasks += _tasks(row, leaf, array, ours, backend)
     return hosts.sum(add_up(tasks, len(leaves)))
 
 
 def of_local_shards(arrays: Sequence[Array], backend: str | None) -> np.ndarray:
     """For each array, the total over every copy of every shard on this host."""
-    tasks = []
+    tasks: list[Task] = []
     for row, array in enumerate(arrays):
         leaf = shards.placed("", array)
         tasks += _tasks(row, leaf, array, leaf.boxes, backend)
@@ -59,5 +61,7 @@ def _tasks(
     for box, devices in boxes.items() if leaf.tensor.size else ():
         piece = affine.from_box(leaf.tensor.word_shape, box)
         for device in filter(shards.is_local, devices):
-            buffer = backends.select(device, backend).open(parts[device], leaf.shard(box), donate=False)
+            buffer = backends.select(device, backend).open(
+                parts[device], leaf.shard(box), donate=False
+            )
             yield from ((row, buffer, segment) for segment in segments(leaf.tensor.name, piece))

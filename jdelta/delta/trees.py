@@ -1,5 +1,6 @@
 """Pytrees as named tensors."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -39,7 +40,7 @@ def flatten(tree: PyTree) -> Tree:
             if name in leaves:
                 raise UsageError(f"two leaves are both named {name!r}; rename one")
             leaves[name] = leaf
-    return Tree(leaves, jax.tree.structure(tree).unflatten)
+    return Tree(leaves, functools.partial(jax.tree.unflatten, jax.tree.structure(tree)))
 
 
 def arrays(tree: Tree) -> dict[str, Array]:

@@ -10,7 +10,8 @@ from jdelta.format.tensor import Shape, Tensor
 Box = tuple[range, ...]
 Cuts = tuple[tuple[int, ...], ...]  # For each axis, where its chunks start, 0 left out.
 
-MAX_CHUNK_WORDS = 1 << 22
+MAX_CHUNK_WORDS = 1 << 22  # What readers accept.
+TARGET_CHUNK_WORDS = MAX_CHUNK_WORDS  # What writers aim for.
 _ALIGN = 128  # Cuts fall on multiples of this within a shard, which suits the kernels' tiles.
 
 
@@ -75,7 +76,7 @@ def cut(tensor: Tensor, shards: Iterable[Box]) -> Cuts:
     steps = [max(map(len, axis)) for axis in axes]
     stack = range(len(tensor.shape) - 2)
     matrix = range(len(stack), len(tensor.shape))
-    while math.prod(steps) > MAX_CHUNK_WORDS:
+    while math.prod(steps) > TARGET_CHUNK_WORDS:
         # Take a stack of matrices apart first; then head for squares.
         axis = next((i for i in stack if steps[i] > 1), max(matrix, key=steps.__getitem__))
         unit = _ALIGN if steps[axis] > 4 * _ALIGN else 1

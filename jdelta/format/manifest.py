@@ -7,7 +7,7 @@ import functools
 import itertools
 import json
 import math
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from msgspec import Meta, Struct
@@ -23,6 +23,7 @@ MAX_METADATA_BYTES = 1 << 20
 
 Count = Annotated[int, Meta(ge=0, le=1 << 62)]
 Sums = Annotated[str, Meta(pattern=r"\A(?:[0-9a-f]{16})*\Z")]
+Kind = Literal["version", "snapshot"]
 Id = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 
 
@@ -94,17 +95,19 @@ class Manifest(Struct, frozen=True, dict=True):
         if any(a.name >= b.name for a, b in itertools.pairwise(self.entries)):
             raise ValueError("its tensors are not in order of name")
 
-    @property
+    @functools.cached_property
     def tensors(self) -> tuple[Tensor, ...]:
         return tuple(entry.tensor for entry in self.entries)
 
-    @property
-    def payloads(self) -> list[Payload]:
-        return [payload for entry in self.entries for payload in entry.payloads if payload]
+    @functools.cached_property
+    def payloads(self) -> dict[Chunk, Payload]:
+        """Of the chunks that changed."""
+        pairs = (zip(entry.chunks, entry.payloads, strict=True) for entry in self.entries)
+        return {chunk: payload for pair in pairs for chunk, payload in pair if payload}
 
     @property
     def changed(self) -> int:
-        return sum(payload.changed for payload in self.payloads)
+        return sum(payload.changed for payload in self.payloads.values())
 
     @property
     def digest(self) -> str:
@@ -114,6 +117,7 @@ class Manifest(Struct, frozen=True, dict=True):
 class Commit(Manifest, frozen=True):
     """A manifest in a stream: a version's delta, or its snapshot."""
 
+    kind: Kind
     id: Id  # Unique to the attempt that wrote it.
     version: Count
     parent: Id | None  # The previous version's id. None if every chunk holds its values.
@@ -126,7 +130,8 @@ class Commit(Manifest, frozen=True):
         payloads = [payload for entry in self.entries for payload in entry.payloads]
         if self.parent is None and not all(p and p.codec == Codec.VALUES for p in payloads):
             raise ValueError("it has no parent, yet lacks the values of some chunk")
-        if self.snapshot > self.version or (self.version == 0 and self.parent):
+        first = self.version == 0 or self.kind == "snapshot"
+        if self.snapshot > self.version or (first and self.parent):
             raise ValueError("it refers to a version that cannot come before it")
         if any(p and p.offset + p.size > MAX_PART_BYTES for p in payloads):
             raise ValueError(f"a part is over the limit of {MAX_PART_BYTES} bytes")
@@ -136,3 +141,13 @@ class Commit(Manifest, frozen=True):
     @property
     def metadata(self) -> Any:
         return json.loads(self.metadata_json)
+
+    def follows(self, previous: "Commit") -> bool:
+        return self.parent == previous.id and self.tensors == previous.tensors
+
+    def __str__(self) -> str:
+        return describe(self.kind, self.version)
+
+
+def describe(kind: Kind, version: int) -> str:
+    return f"version {version}" if kind == "version" else f"the snapshot of version {version}"

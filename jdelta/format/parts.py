@@ -66,18 +66,26 @@ class Packer:
         return part
 
 
-def split(part: bytes, what: str) -> tuple[memoryview, bytes]:
-    """The payloads and the manifest of a whole part."""
+def sizes(start: bytes, what: str) -> tuple[int, int]:
+    """The bytes of payloads and of manifest in a part, from its first `DATA_START` bytes."""
     try:
-        header = json.loads(part[8:DATA_START])
+        header = json.loads(start[8:DATA_START])
         envelope.check_version(int(header["__metadata__"]["jdelta"]), what)
-        size = int(header["chunks"]["shape"][0])
-        rest = len(part) - DATA_START - size
-        if min(size, rest) < 0 or part[:DATA_START] != _header(size, rest):
+        chunks, manifest = (int(header[name]["shape"][0]) for name in ("chunks", "manifest"))
+        if min(chunks, manifest) < 0 or start[:DATA_START] != _header(chunks, manifest):
             raise ValueError
     except (ValueError, TypeError, LookupError, OverflowError):
-        raise FormatError(f"{what} is truncated, damaged, or was not written by jdelta") from None
-    return memoryview(part)[DATA_START : DATA_START + size], part[DATA_START + size :]
+        raise FormatError(f"{what} is damaged, or was not written by jdelta") from None
+    return chunks, manifest
+
+
+def split(part: bytes, what: str) -> tuple[memoryview, bytes]:
+    """The payloads and the manifest of a whole part."""
+    chunks, manifest = sizes(part, what)
+    end = DATA_START + chunks
+    if len(part) != end + manifest:
+        raise FormatError(f"{what} has {len(part)} bytes, and should have {end + manifest}")
+    return memoryview(part)[DATA_START:end], part[end:]
 
 
 def check(payload: Payload, data: bytes | memoryview, chunk: Chunk, what: str) -> None:

@@ -8,12 +8,15 @@ Bits fill little-endian 64-bit words from the lowest up. The decoder trusts noth
 cursor before each read, and every value before it is used.
 """
 
+from typing import Any
+
 import numpy as np
 from numba import njit
 from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 
 _jit = njit(nogil=True, cache=True)
 _inline = njit(inline="always")
+_signed: Any = np.int64  # Numba would make a float of a signed plus an unsigned integer.
 
 _PARAMETER_BITS = 5
 _MAX_PARAMETER = 22
@@ -35,7 +38,7 @@ def decode(data: bytes | memoryview, size: int, word: np.dtype) -> tuple[np.ndar
 
 @_inline
 def _bit_length(value: int) -> int:
-    return 64 - np.int64(leading_zeros(np.uint64(value)))
+    return 64 - leading_zeros(_signed(value))
 
 
 @_inline
@@ -54,7 +57,7 @@ def _peek(words: np.ndarray, at: int) -> np.uint64:
 
 @_inline
 def _get(words: np.ndarray, at: int, bits: int) -> int:
-    return np.int64(_peek(words, at)) & (1 << bits) - 1
+    return _signed(_peek(words, at)) & (1 << bits) - 1
 
 
 @_jit
@@ -96,7 +99,7 @@ def _get_rice(words: np.ndarray, at: int, end: int, count: int) -> tuple[np.ndar
             if base >= end:
                 raise ValueError("the bits end early")
             window = _peek(words, base)
-        one = base + np.int64(trailing_zeros(window))
+        one = base + _signed(trailing_zeros(window))
         window &= window - np.uint64(1)
         values[i] = min((one - at) << k | _get(words, low + i * k, k), 1 << 31)
         at = one + 1
@@ -111,7 +114,7 @@ def _encode(positions: np.ndarray, masks: np.ndarray) -> tuple[np.ndarray, int]:
     tails = np.empty(count, np.int64)
     tailed, previous, previous_tailed = 0, -1, -1
     for i in range(count):
-        mask = np.int64(masks[i])
+        mask = _signed(masks[i])
         width = _bit_length(mask)
         length = _bit_length(mask ^ (1 << width) - 1)
         gaps[i], runs[i] = positions[i] - previous - 1, width - length - 1
@@ -151,7 +154,7 @@ def _decode(words: np.ndarray, end: int, size: int, bits: int) -> tuple[np.ndarr
     index = -1
     for i in range(tailed):
         index += skips[i] + 1
-        length = np.int64(lengths[i])
+        length = _signed(lengths[i])
         if index >= count or at + length > end or _bit_length(masks[index]) + length >= bits:
             raise ValueError("a mask is malformed")
         masks[index] = masks[index] << length + 1 | _get(words, at, length)

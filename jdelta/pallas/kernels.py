@@ -65,7 +65,7 @@ def digest(
     words: jax.Array,  # word[height, width]
     corner: jax.Array,  # int32[2]: the window's first row, and its first column over COLUMNS
     source: jax.Array,  # uint32[5]: the key; the corner's position; the row and column strides
-    shape: tuple[int, int],  # Of the window, in whole tiles.
+    shape: Sequence[int],  # Of the window, in whole tiles.
 ) -> jax.Array:
     """The sum of a window of `words`, uint32[2]."""
     blocks, steps, locate = _walk(shape, words.dtype)

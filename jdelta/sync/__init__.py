@@ -1,0 +1,1 @@
+"""Streams: versions that travel from a publisher to subscribers through a store."""

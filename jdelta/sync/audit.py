@@ -1,0 +1,107 @@
+"""Listing a stream's versions, and replaying it to find what is damaged."""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from jdelta import threads
+from jdelta.delta.host_copy import HostCopy
+from jdelta.errors import DigestError, FormatError
+from jdelta.format.head import Head
+from jdelta.format.manifest import Commit
+from jdelta.sync import reader
+from jdelta.sync.stream import Stream, stored_bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class Version:
+    """A line of the log. If the manifest is damaged, only `version` and `error` are known."""
+
+    version: int
+    step: int | None = None
+    changed: int | None = None
+    elements: int | None = None
+    bytes: int | None = None
+    snapshot: bool = False
+    digest: str | None = None
+    metadata: dict[str, Any] | None = None
+    error: str | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    version: int
+    readable: bool  # Whether a new subscriber can reach it.
+    damage: list[str]
+
+
+def log(stream: Stream, last: int | None = None) -> Iterator[Version]:
+    head = stream.existing()
+
+    def describe(version: int) -> Version:
+        try:
+            commit = stream.version(head.id, version)
+            snapshot = stream.snapshot(head.id, commit) is not None
+        except FormatError as error:
+            return Version(version, error=str(error))
+        elements, size = sum(tensor.size for tensor in commit.tensors), stored_bytes(commit)
+        return Version(
+            version,
+            commit.step,
+            commit.changed,
+            elements,
+            size,
+            snapshot,
+            commit.digest,
+            commit.metadata,
+        )
+
+    return threads.transfer(describe, range(head.oldest, head.newest + 1)[-(last or 0) :])
+
+
+def verify(stream: Stream) -> Iterator[Verdict]:
+    """Reads every kept object, and checks every version's digests in host memory."""
+    head = stream.existing()
+    copy: HostCopy | None = None
+    previous: Commit | None = None
+    for version in range(head.oldest, head.newest + 1):
+        damage: list[str] = []
+        try:
+            commit = stream.version(head.id, version)
+        except FormatError as error:
+            copy = previous = None
+            yield Verdict(version, False, [str(error)])
+            continue
+        if commit.parent and previous and not commit.follows(previous):
+            damage.append(f"{commit} does not follow from the stored {previous}")
+            copy = None
+        copy = _replay(stream, head, commit, copy, damage)
+        try:
+            snapshot = stream.snapshot(head.id, commit) if commit.parent else None
+            if snapshot and snapshot.digest != commit.digest:
+                raise FormatError(f"{snapshot} does not hold {commit}")
+            copy = (snapshot and _replay(stream, head, snapshot, None, damage)) or copy
+        except FormatError as error:
+            damage.append(str(error))
+        if copy is None and version == head.oldest and not damage:
+            damage.append(f"the snapshot of version {version} is missing")
+        previous = commit
+        yield Verdict(version, copy is not None, damage)
+
+
+def _replay(
+    stream: Stream, head: Head, commit: Commit, copy: HostCopy | None, damage: list[str]
+) -> HostCopy | None:
+    """The weights after `commit`, if they can be had. Without a base it is still read through."""
+    if commit.parent is None:
+        copy = HostCopy(commit.payloads)
+    try:
+        for batch in reader.updates(stream.store, head.id, [commit], lambda _: True):
+            if copy:
+                copy.apply(batch)
+        if copy:
+            copy.check(commit, copy.totals(commit))
+    except (FormatError, DigestError) as error:
+        damage.append(str(error))
+        return None
+    return copy

@@ -1,0 +1,47 @@
+"""The names of a stream's objects. They are made of numbers and ids alone."""
+
+import re
+import secrets
+import time
+
+from jdelta.format.manifest import Kind
+
+HEAD = "head"
+KINDS: tuple[Kind, ...] = ("version", "snapshot")
+
+OBJECT = re.compile(
+    r"(?P<stream>[0-9a-f]{32})/(?P<kind>version|snapshot)s/(?P<version>[0-9]{12})/"
+    r"(?:manifest|(?P<attempt>[0-9a-f]{32})/(?P<host>[0-9]{1,19})"
+    r"(?:(?P<part>-[0-9]{1,19}\.safetensors)|\.(?P<note>done|failed)))"
+)
+
+
+def new_id() -> str:
+    """Unique, and it starts with the time, from which collection learns an upload's age."""
+    return f"{int(time.time()):010x}{secrets.token_hex(11)}"
+
+
+def age(attempt: str) -> float:
+    return time.time() - int(attempt[:10], 16)
+
+
+def folder(stream: str, kind: Kind, version: int) -> str:
+    return f"{stream}/{kind}s/{version:012d}/"
+
+
+def manifest(stream: str, kind: Kind, version: int) -> str:
+    return f"{folder(stream, kind, version)}manifest"
+
+
+def attempt(stream: str, kind: Kind, version: int, attempt: str) -> str:
+    """The prefix of everything that one attempt to commit writes before its manifest."""
+    return f"{folder(stream, kind, version)}{attempt}/"
+
+
+def part(prefix: str, host: int, number: int) -> str:
+    return f"{prefix}{host}-{number}.safetensors"
+
+
+def news(version: int, seconds: float) -> str:
+    """Not an object: a relay answers it as soon as `version` exists, or after `seconds`."""
+    return f"news/{version}/{int(1000 * seconds)}"

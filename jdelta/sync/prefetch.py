@@ -1,0 +1,83 @@
+"""Downloading and decoding a version in the background, ahead of the sync that patches it in."""
+
+import threading
+from concurrent.futures import Future
+from typing import NamedTuple
+
+from jdelta.delta.patcher import Update
+from jdelta.errors import WaitError
+from jdelta.format.head import Head
+from jdelta.format.manifest import Commit
+from jdelta.sync import reader, routes
+from jdelta.sync.reader import Wants
+from jdelta.sync.routes import Router
+from jdelta.sync.stream import Stream
+
+
+class Fetched(NamedTuple):
+    """The decoded way from the version with id `base` to `target`."""
+
+    head: Head
+    base: str
+    target: Commit
+    batches: list[list[Update]]
+    afresh: bool  # Whether it begins with a snapshot.
+
+    def leads(self, start: Commit, end: Commit) -> bool:
+        """Whether it is on the way between two versions."""
+        return self.base == start.id and self.target.version <= end.version
+
+
+class Prefetch:
+    """Waits for a version and fetches it. `future` gives its number, or None if it did not."""
+
+    def __init__(
+        self, stream: Stream, version: int | None, stream_id: str, held: Commit, wants: Wants
+    ) -> None:
+        self.version = version
+        self.future: Future[int | None] = Future()
+        self.future.set_running_or_notify_cancel()
+        self._stream, self._stream_id, self._held, self._wants = stream, stream_id, held, wants
+        self._fetched: Fetched | None = None
+        self._stopped = False
+        self._downloading = threading.Lock()
+        threading.Thread(target=self._run, name="jdelta-prefetch").start()
+
+    def finish(self) -> Fetched | None:
+        """Waits for a download that has begun, but not for a version that has yet to appear."""
+        if self.version is None:
+            self.future.exception()
+        with self._downloading:
+            self._stopped = True
+            return self._fetched
+
+    def _run(self) -> None:
+        try:
+            head = self._wait()
+            with self._downloading:
+                if head and head.id == self._stream_id and not self._stopped:
+                    self._fetched = self._fetch(head)
+            self.future.set_result(self._fetched.target.version if self._fetched else None)
+        except Exception as error:
+            self.future.set_exception(error)
+
+    def _wait(self) -> Head | None:
+        if self.version is None:
+            return self._stream.latest()
+        while not self._stopped and threading.main_thread().is_alive():
+            try:
+                return self._stream.wait(self.version, timeout=1.0)
+            except WaitError:
+                continue
+        return None
+
+    def _fetch(self, head: Head) -> Fetched | None:
+        version = head.newest if self.version is None else self.version
+        if version == self._held.version:
+            return None
+        target = self._stream.version(head.id, version)
+        if target.tensors != self._held.tensors:
+            return None
+        route = Router(self._stream, head, target, self._wants).route(self._held)
+        batches = list(reader.updates(self._stream.store, head.id, route, self._wants))
+        return Fetched(head, self._held.id, target, batches, routes.starts_afresh(route))

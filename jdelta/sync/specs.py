@@ -1,0 +1,91 @@
+"""From a URL to a tensorstore spec."""
+
+import os
+import pathlib
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+import tensorstore as ts
+
+from jdelta.errors import UsageError
+
+Url = str | os.PathLike[str] | Mapping[str, Any] | ts.KvStore.Spec | ts.KvStore
+
+TOKEN_VARIABLE = "JDELTA_RELAY_TOKEN"
+
+# The default is 32 retries over a quarter of an hour. A relay gets fewest: there are others.
+_RETRIES = {
+    "s3": {"max_retries": 6, "initial_delay": "0.1s", "max_delay": "4s"},
+    "gcs": {"max_retries": 6, "initial_delay": "0.1s", "max_delay": "4s"},
+    "http": {"max_retries": 2, "initial_delay": "0.05s", "max_delay": "0.2s"},
+}
+
+
+def make(url: str | os.PathLike[str] | Mapping[str, Any] | ts.KvStore.Spec) -> dict[str, Any]:
+    if isinstance(url, ts.KvStore.Spec):
+        spec = url.to_json()
+    elif isinstance(url, Mapping):
+        spec = dict(url)
+    elif isinstance(url, str | os.PathLike) and os.fspath(url):
+        spec = _parse(os.fspath(url))
+    else:
+        raise UsageError(f"a stream's URL is a path, a URL or a tensorstore spec, not {url!r}")
+    if spec.get("path"):  # It is a prefix, so "run" alone would mix with "run2".
+        spec["path"] = f"{str(spec['path']).rstrip('/')}/"
+    driver = spec.get("driver")
+    if driver == "s3":
+        spec.setdefault("use_conditional_write", True)
+    if driver in _RETRIES:
+        spec["context"] = {f"{driver}_request_retries": _RETRIES[driver], **spec.get("context", {})}
+    return spec
+
+
+def describe(spec: Mapping[str, Any]) -> str:
+    """A name for messages, with no credentials in it."""
+    driver, path = spec.get("driver"), spec.get("path", "")
+    if driver == "http":
+        url = urlsplit(str(spec.get("base_url")))
+        return f"{url.scheme}://{url.netloc.rpartition('@')[2]}{url.path}{path}"
+    if "bucket" in spec:
+        return f"{'gs' if driver == 'gcs' else driver}://{spec['bucket']}/{path}"
+    return path if driver == "file" else f"{driver}://{path}"
+
+
+def _parse(url: str) -> dict[str, Any]:
+    scheme, found, rest = url.partition("://")
+    if not found or scheme == "file":
+        path = pathlib.Path(unquote(rest) if found else url).expanduser().resolve()
+        if path.exists() and not path.is_dir():
+            raise UsageError(f"{path} is a file, and a stream is a folder")
+        return {"driver": "file", "path": str(path)}
+    bucket, _, path_in_bucket = rest.partition("/")
+    if scheme == "gs":
+        return {"driver": "gcs", "bucket": bucket, "path": path_in_bucket}
+    if scheme == "s3":
+        return {"driver": "s3", "bucket": bucket, "path": path_in_bucket, **_aws_settings()}
+    if scheme in ("http", "https"):
+        token = os.environ.get(TOKEN_VARIABLE)
+        headers = [f"Authorization: Bearer {token}"] if token else []
+        path_on_host = {"path": f"/{path_in_bucket}"}
+        return {
+            "driver": "http",
+            "base_url": f"{scheme}://{bucket}",
+            "headers": headers,
+            **path_on_host,
+        }
+    raise UsageError(f"cannot open {url!r}: use a path, file://, s3://, gs:// or a relay's http://")
+
+
+def _aws_settings() -> dict[str, Any]:
+    """The usual variables, which the S3 driver does not read by itself."""
+    env = os.environ
+    settings: dict[str, Any] = {}
+    if region := env.get("AWS_REGION") or env.get("AWS_DEFAULT_REGION"):
+        settings["aws_region"] = region
+    if endpoint := env.get("AWS_ENDPOINT_URL_S3") or env.get("AWS_ENDPOINT_URL"):
+        settings["endpoint"] = endpoint.rstrip("/")
+        settings.setdefault("aws_region", "us-east-1")
+    if env.get("AWS_ACCESS_KEY_ID"):
+        settings["aws_credentials"] = {"type": "environment"}
+    return settings

@@ -1,0 +1,23 @@
+"""The shape of the relay tree."""
+
+from collections.abc import Sequence
+
+from jdelta.errors import UsageError
+
+
+def relay_parents(relays: Sequence[str], index: int, store: str, *, fanout: int = 2) -> list[str]:
+    """The upstreams for relay `index`, in the order to try them: its ancestors, then the store.
+
+    Relay 0 is the root, and relay `i` feeds `fanout * i + 1` to `fanout * i + fanout`. Every
+    upstream is nearer the store than the relay is, so failing over can never form a loop.
+
+    >>> relay_parents(["http://a", "http://b", "http://c", "http://d"], 3, "s3://bucket/run")
+    ['http://b', 'http://a', 's3://bucket/run']
+    """
+    if not 0 <= index < len(relays) or fanout < 1:
+        raise UsageError(f"there is no relay {index} among {len(relays)} with a fanout of {fanout}")
+    parents = []
+    while index:
+        index = (index - 1) // fanout
+        parents.append(relays[index])
+    return [*parents, store]

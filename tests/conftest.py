@@ -1,0 +1,59 @@
+import os
+
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ.pop("JDELTA_BACKEND", None)
+
+import hypothesis
+import jax
+import numpy as np
+import pytest
+
+from jdelta.backends import slabs
+from jdelta.format import grid
+from jdelta.sync import upload
+from tests.servers import minio, relays, s3_url  # noqa: F401
+
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
+
+HAS_PALLAS = jax.__version_info__ >= (0, 11, 2)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """With JDELTA_NO_SKIP set, as in CI on the newest jax, a skipped test fails."""
+    report = yield
+    if report.skipped and os.environ.get("JDELTA_NO_SKIP"):
+        report.outcome, report.longrepr = "failed", f"may not be skipped: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(params=["host", "xla", "pallas"])
+def backend(request):
+    if request.param == "pallas" and not HAS_PALLAS:
+        pytest.skip("the GPU interpreter needs jax 0.11.2")
+    return request.param
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    """Makes small tensors span many chunks, parts and slabs."""
+    monkeypatch.setattr(grid, "TARGET_CHUNK_WORDS", 256)
+    monkeypatch.setattr(upload, "PART_BYTES", 1024)
+    monkeypatch.setattr(slabs, "SLAB_BYTES", 1 << 17)

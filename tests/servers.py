@@ -1,0 +1,123 @@
+"""Real servers on loopback: MinIO and jdelta's relay."""
+
+import contextlib
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+import uuid
+
+import pytest
+
+_direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def get(url, **headers):
+    with _direct.open(urllib.request.Request(url, headers=headers), timeout=30) as response:
+        return response.read()
+
+
+def wait_for(condition, what, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+    return found
+
+
+def answers(url):
+    try:
+        get(url)
+    except OSError as error:
+        return getattr(error, "code", None) == 401
+    return True
+
+
+@contextlib.contextmanager
+def run_minio(folder):
+    """Yields the AWS variables that lead to it. It has one bucket, "streams"."""
+    (folder / "streams").mkdir(parents=True)
+    address = f"127.0.0.1:{free_port()}"
+    quiet = {f"MINIO_{name}": "off" for name in ("UPDATE", "BROWSER", "CALLHOME_ENABLE")}
+    login = {"MINIO_ROOT_USER": "dummy", "MINIO_ROOT_PASSWORD": "dummydummy"}
+    command = ["minio", "server", "--quiet", "--address", address, str(folder)]
+    with subprocess.Popen(command, env=os.environ | quiet | login) as server:
+        try:
+            wait_for(lambda: answers(f"http://{address}/minio/health/cluster"), "MinIO")
+            yield {
+                "AWS_ENDPOINT_URL": f"http://{address}",
+                "AWS_ENDPOINT_URL_S3": f"http://{address}",
+                "AWS_REGION": "us-east-1",
+                "AWS_ACCESS_KEY_ID": "dummy",
+                "AWS_SECRET_ACCESS_KEY": "dummydummy",
+                "AWS_EC2_METADATA_DISABLED": "true",
+            }
+        finally:
+            server.kill()
+
+
+@pytest.fixture(scope="session")
+def minio(tmp_path_factory):
+    if not shutil.which("minio"):
+        pytest.skip("needs the minio server on PATH (conda-forge: minio-server)")
+    with run_minio(tmp_path_factory.mktemp("minio")) as variables:
+        yield variables
+
+
+@pytest.fixture
+def s3_url(minio, monkeypatch):
+    monkeypatch.delenv("AWS_SESSION_TOKEN", raising=False)
+    for name, value in minio.items():
+        monkeypatch.setenv(name, value)
+    return f"s3://streams/{uuid.uuid4().hex}"
+
+
+class Relay:
+    """A `jdelta relay` process."""
+
+    def __init__(self, *arguments, port=None):
+        port = port or free_port()
+        self.url = f"http://127.0.0.1:{port}"
+        command = [
+            sys.executable,
+            "-m",
+            "jdelta",
+            "relay",
+            *map(str, arguments),
+            "--port",
+            str(port),
+        ]
+        self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+
+    def ready(self):
+        wait_for(lambda: answers(f"{self.url}/stats"), "the relay")
+        return self
+
+    def stats(self):
+        return json.loads(get(f"{self.url}/stats"))
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
+@pytest.fixture
+def relays():
+    started = []
+
+    def start(*arguments):
+        started.append(Relay(*arguments))
+        return started[-1].ready()
+
+    yield start
+    for relay in started:
+        relay.kill()
