@@ -5,7 +5,6 @@ Tasks never submit tasks to their own pool, so a pool cannot deadlock on itself.
 
 import collections
 import os
-import threading
 from collections.abc import Callable, Generator, Iterable
 from concurrent import futures
 from typing import TypeVar
@@ -69,8 +68,8 @@ def _map(
 def _submit(pool: futures.Executor, fn: Callable[[A], B], item: A) -> futures.Future[B]:
     try:
         return pool.submit(fn, item)
-    except RuntimeError:
-        if threading.main_thread().is_alive():
+    except RuntimeError as error:
+        if not str(error).startswith("cannot schedule"):
             raise
     # Pools refuse work once Python is exiting, but an upload that has begun should still finish.
     done: futures.Future[B] = futures.Future()

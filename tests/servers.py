@@ -1,12 +1,14 @@
 """Real servers on loopback: MinIO and jdelta's relay."""
 
 import contextlib
+import http.server
 import json
 import os
 import shutil
 import socket
 import subprocess
 import sys
+import threading
 import time
 import urllib.request
 import uuid
@@ -40,6 +42,17 @@ def answers(url):
     except OSError as error:
         return getattr(error, "code", None) == 401
     return True
+
+
+@contextlib.contextmanager
+def serve(handler):
+    """Yields the port of a small HTTP server."""
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever).start()
+        try:
+            yield server.server_port
+        finally:
+            server.shutdown()
 
 
 @contextlib.contextmanager

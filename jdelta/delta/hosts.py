@@ -20,7 +20,9 @@ class Hosts:
 
     def __init__(self, leaves: Iterable[Placed] = ()) -> None:
         shardings = {leaf.sharding for leaf in leaves if leaf.is_global}
-        devices: set[Device] = {device for sharding in shardings if sharding for device in sharding.device_set}
+        devices: set[Device] = {
+            device for sharding in shardings if sharding for device in sharding.device_set
+        }
         first = {d.process_index: d for d in sorted(devices, key=lambda device: -device.id)}
         self._processes = sorted(first) or [jax.process_index()]
         if jax.process_index() not in self._processes:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import Sharding, SingleDeviceSharding
+from jax.sharding import Sharding
 
 from jdelta.backends import words
 from jdelta.backends.base import Array, Device
@@ -54,7 +54,11 @@ def placed(name: str, leaf: Any) -> Placed:
 
 
 def default_sharding() -> Sharding:
-    return SingleDeviceSharding(jax.local_devices()[0])
+    return jax.sharding.make_single_device_sharding(jax.local_devices()[0])
+
+
+def _is_one_piece(sharding: Sharding) -> bool:
+    return sharding.num_devices == 1 and not isinstance(sharding, jax.NamedSharding)
 
 
 def is_local(device: Device) -> bool:
@@ -65,7 +69,7 @@ def split(array: Array) -> dict[Device, Array]:
     """This host's shards. They share their memory with `array`."""
     if not isinstance(array, jax.Array):
         return {None: array}
-    if isinstance(array.sharding, SingleDeviceSharding):
+    if _is_one_piece(array.sharding):
         (device,) = array.devices()
         return {device: array if array.committed else words.place(array, device)}
     with words.local(x64=array.dtype.itemsize > 4):
@@ -73,7 +77,7 @@ def split(array: Array) -> dict[Device, Array]:
 
 
 def join(leaf: Placed, shards: Mapping[Device, Array]) -> Array:
-    if leaf.sharding is None or isinstance(leaf.sharding, SingleDeviceSharding):
+    if leaf.sharding is None or _is_one_piece(leaf.sharding):
         (only,) = shards.values()
         return only
     with words.local(x64=leaf.tensor.words_per_element > 1):

@@ -19,9 +19,9 @@ class Version:
 
     version: int
     step: int | None = None
-    changed: int | None = None
-    elements: int | None = None
-    bytes: int | None = None
+    changed: int = 0
+    elements: int = 0
+    bytes: int = 0
     snapshot: bool = False
     digest: str | None = None
     metadata: dict[str, Any] | None = None

@@ -25,8 +25,12 @@ def age(attempt: str) -> float:
     return time.time() - int(attempt[:10], 16)
 
 
+def shelf(stream: str, kind: Kind) -> str:
+    return f"{stream}/{kind}s/"
+
+
 def folder(stream: str, kind: Kind, version: int) -> str:
-    return f"{stream}/{kind}s/{version:012d}/"
+    return f"{shelf(stream, kind)}{version:012d}/"
 
 
 def manifest(stream: str, kind: Kind, version: int) -> str:

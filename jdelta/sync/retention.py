@@ -35,7 +35,7 @@ def collect(stream: Stream, keep: int | None, grace: float = GRACE_SECONDS) -> C
         # Readers and publishers must learn that versions are going before any is gone.
         head = stream.raise_head(head._replace(oldest=_new_oldest(stream, head, keep)))
     for kind in keys.KINDS if head.oldest else ():
-        stream.store.delete(keys.folder(head.id, kind, 0), keys.folder(head.id, kind, head.oldest))
+        stream.store.delete(keys.shelf(head.id, kind), keys.folder(head.id, kind, head.oldest))
     abandoned = _abandoned(stream, head, grace)
     for _ in threads.transfer(stream.store.delete, abandoned):
         pass

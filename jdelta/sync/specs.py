@@ -34,8 +34,8 @@ def make(url: str | os.PathLike[str] | Mapping[str, Any] | ts.KvStore.Spec) -> d
     if spec.get("path"):  # It is a prefix, so "run" alone would mix with "run2".
         spec["path"] = f"{str(spec['path']).rstrip('/')}/"
     driver = spec.get("driver")
-    if driver == "s3":
-        spec.setdefault("use_conditional_write", True)
+    if driver == "s3":  # Or the driver looks and then writes, which two publishers can both do.
+        spec["use_conditional_write"] = True
     if driver in _RETRIES:
         spec["context"] = {f"{driver}_request_retries": _RETRIES[driver], **spec.get("context", {})}
     return spec

@@ -1,0 +1,3 @@
+from jdelta.cli import main
+
+main()

@@ -1,0 +1,29 @@
+"""The `jdelta` command. Each command imports what it needs when it runs, so that help is fast."""
+
+import logging
+import sys
+
+import typer
+
+from jdelta.cli import relay, streams, train
+from jdelta.errors import JdeltaError
+
+app = typer.Typer(
+    help="Bit-exact delta weight sync and fast rollouts for RL on JAX.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (train.train, streams.log, streams.verify, streams.gc, relay.relay):
+    app.command()(command)
+
+
+def main() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("jdelta: %(message)s"))
+    logging.getLogger("jdelta").addHandler(handler)
+    try:
+        app(prog_name="jdelta")
+    except JdeltaError as error:
+        sys.exit(f"jdelta: {error}")
