@@ -1,0 +1,73 @@
+"""A decoder's shape, from a Hugging Face `config.json`."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Self
+
+from jdelta.errors import UsageError
+from jdelta.models.rope import Rope
+
+ARCHITECTURES = ("llama", "qwen2", "qwen3")
+
+
+@dataclasses.dataclass(frozen=True)
+class Config:
+    vocab: int
+    width: int
+    mlp_width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_width: int
+    context: int
+    norm_eps: float
+    rope: Rope
+    tied: bool
+    qkv_bias: bool
+    out_bias: bool
+    mlp_bias: bool
+    qk_norm: bool
+
+    @property
+    def group(self) -> int:
+        """Query heads for each key and value head."""
+        return self.heads // self.kv_heads
+
+    @classmethod
+    def from_hf(cls, hf: Mapping[str, Any]) -> Self:
+        kind = hf.get("model_type")
+        if kind not in ARCHITECTURES:
+            name = (hf.get("architectures") or [kind])[0]
+            raise UsageError(
+                f"the architecture {name} (model_type {kind!r}) is not supported; jdelta loads "
+                "Llama, Qwen2 and Qwen3"
+            )
+        unsupported = {
+            "hidden_act": hf.get("hidden_act", "silu") != "silu",
+            "use_sliding_window": hf.get("use_sliding_window"),
+            "quantization_config": hf.get("quantization_config"),
+        }
+        for key in filter(unsupported.get, unsupported):
+            raise UsageError(f"config.json has {key}={hf[key]!r}, which is not supported")
+        try:
+            heads, bias = hf["num_attention_heads"], kind != "qwen2" and hf.get("attention_bias")
+            default_width = 128 if kind == "qwen3" else hf["hidden_size"] // heads
+            return cls(
+                vocab=hf["vocab_size"],
+                width=hf["hidden_size"],
+                mlp_width=hf["intermediate_size"],
+                layers=hf["num_hidden_layers"],
+                heads=heads,
+                kv_heads=hf.get("num_key_value_heads") or heads,
+                head_width=hf.get("head_dim") or default_width,
+                context=hf["max_position_embeddings"],
+                norm_eps=hf.get("rms_norm_eps", 1e-6),
+                rope=Rope.from_hf(hf),
+                tied=bool(hf.get("tie_word_embeddings")),
+                qkv_bias=kind == "qwen2" or bool(bias),
+                out_bias=bool(bias),
+                mlp_bias=kind == "llama" and bool(hf.get("mlp_bias")),
+                qk_norm=kind == "qwen3",
+            )
+        except KeyError as error:
+            raise UsageError(f"config.json lacks {error}") from None

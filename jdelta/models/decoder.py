@@ -1,0 +1,127 @@
+"""The decoder. Products run in the weights' dtype, and everything between them in float32."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jdelta.models import attention, rope
+from jdelta.models.attention import KV
+from jdelta.models.config import Config
+from jdelta.models.rope import Rotation
+
+Params = Mapping[str, Any]  # See `layout.py`.
+Attend = Callable[[jax.Array, KV], jax.Array]  # From queries and the new keys and values.
+
+
+class Layer(nnx.Module):
+    """One decoder layer, or all of them stacked along a leading axis.
+
+    Its parameters are those of `layout.layer_fields`. A bias or a norm may be absent.
+    """
+
+    def __init__(self, config: Config, params: Params) -> None:
+        self.config = config
+        for name, value in params.items():
+            setattr(self, name, nnx.Param(value))
+
+    def __call__(self, x: jax.Array, rotation: Rotation, attend: Attend) -> tuple[jax.Array, KV]:
+        """`x` is float32[batch, tokens, width]. Also returns the tokens' keys and values."""
+        config, (batch, tokens, _) = self.config, x.shape
+        qkv = self._linear("qkv", self._norm("attention_norm", x))
+        qkv = qkv.reshape(batch, tokens, config.kv_heads, config.group + 2, config.head_width)
+        q, k, v = jnp.split(qkv, [config.group, config.group + 1], axis=3)
+        q = rope.rotate(self._norm("q_norm", q), rotation)
+        k = rope.rotate(self._norm("k_norm", k), rotation)
+        new = KV(*(y[:, :, :, 0].swapaxes(1, 2) for y in (k, v)))
+        mixed = attend(q.transpose(0, 2, 3, 1, 4), new).transpose(0, 3, 1, 2, 4)
+        x += self._linear("out", mixed.reshape(batch, tokens, -1))
+        pairs = self._linear("gate_up", self._norm("mlp_norm", x)).reshape(batch, tokens, -1, 2)
+        return x + self._linear("down", jax.nn.silu(pairs[..., 0]) * pairs[..., 1]), new
+
+    def _linear(self, name: str, x: jax.Array) -> jax.Array:
+        y, bias = linear(x, getattr(self, name)[...]), getattr(self, f"{name}_bias", None)
+        return y if bias is None else y + _along_last(bias[...], y)
+
+    def _norm(self, name: str, x: jax.Array) -> jax.Array:
+        scale = getattr(self, name, None)
+        return x if scale is None else rms_norm(x, scale[...], self.config.norm_eps)
+
+
+class Decoder(nnx.Module):
+    """A Llama, Qwen2 or Qwen3 model around the given arrays, which it does not copy.
+
+    Stacked layers run as a `scan`, which suits training. A list of layers is unrolled, which
+    decodes faster.
+    """
+
+    def __init__(self, config: Config, params: Params) -> None:
+        self.config = config
+        self.embed = nnx.Param(params["embed"])
+        self.norm = nnx.Param(params["norm"])
+        self.head = None if config.tied else nnx.Param(params["head"])
+        layers = params["layers"]
+        stacked = isinstance(layers, Mapping)
+        self.layers: Any = Layer(config, layers) if stacked else nnx.List(Layer(config, p) for p in layers)
+
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        """Logits, float32[batch, tokens, vocab], for sequences that start at position 0."""
+        visible = attention.causal(tokens.shape[1])
+        positions = jnp.arange(tokens.shape[1])[None]
+        return self.logits(self.features(tokens, positions, lambda q, new: attention.attend(q, new, visible)))
+
+    def features(self, tokens: jax.Array, positions: jax.Array, attend: Attend) -> jax.Array:
+        """Hidden states after the final norm, with no cache."""
+        if not isinstance(self.layers, Layer):
+            return self.decode(tokens, positions, [attend] * self.config.layers)[0]
+        rotation = self.config.rope.at(positions, self.config.head_width)
+
+        def step(x: jax.Array, layer: Layer) -> tuple[jax.Array, None]:
+            return layer(x, rotation, attend)[0], None
+
+        return self._final_norm(jax.lax.scan(step, self.embeddings(tokens), self.layers)[0])
+
+    def decode(
+        self, tokens: jax.Array, positions: jax.Array, attends: Sequence[Attend]
+    ) -> tuple[jax.Array, list[KV]]:
+        """Like `features`, with a cache for each unrolled layer, and each one's new entries."""
+        rotation = self.config.rope.at(positions, self.config.head_width)
+        x, entries = self.embeddings(tokens), []
+        for layer, attend in zip(self.layers, attends, strict=True):
+            x, new = layer(x, rotation, attend)
+            entries.append(new)
+        return self._final_norm(x), entries
+
+    def embeddings(self, tokens: jax.Array) -> jax.Array:
+        return self.embed[...][tokens].astype(jnp.float32)
+
+    @property
+    def head_weight(self) -> jax.Array:
+        return (self.embed if self.head is None else self.head)[...]
+
+    def logits(self, features: jax.Array) -> jax.Array:
+        return linear(features, self.head_weight)
+
+    def _final_norm(self, x: jax.Array) -> jax.Array:
+        return rms_norm(x, self.norm[...], self.config.norm_eps)
+
+
+def linear(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """`x @ weight.T`, in float32."""
+    rows = x.reshape(-1, x.shape[-1]).astype(weight.dtype)
+    count = len(rows)
+    if count == 1 and weight.dtype != jnp.float32 and jax.default_backend() == "cpu":
+        # For a single row, XLA's CPU backend first converts all the weights: ten times slower.
+        rows = jax.lax.optimization_barrier(jnp.concatenate([rows, rows]))
+    y = jnp.einsum("ti,oi->to", rows, weight, preferred_element_type=jnp.float32)
+    return y[:count].reshape(*x.shape[:-1], -1)
+
+
+def rms_norm(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * _along_last(scale, x)
+
+
+def _along_last(vector: jax.Array, x: jax.Array) -> jax.Array:
+    return jnp.broadcast_to(vector.astype(x.dtype), x.shape)

@@ -1,0 +1,173 @@
+"""The decoder's parameters: their shapes, their place on a mesh, and their Hugging Face names.
+
+Q, K and V are fused head by head, and gate and up row by row, so that cutting a fused weight over
+the tensor-parallel axis keeps everything that belongs together on one device.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+
+from jdelta.errors import UsageError
+from jdelta.models.config import Config
+from jdelta.models.decoder import Params
+
+
+class Field(NamedTuple):
+    """A parameter. Its first axis is `blocks` runs, each with some rows of every source in turn."""
+
+    sources: dict[str, int]  # Hugging Face name, and rows in each run.
+    blocks: int
+    columns: tuple[int, ...]
+    axes: tuple[str | None, ...]  # Logical names.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.blocks * sum(self.sources.values()), *self.columns)
+
+    def source_shape(self, name: str) -> tuple[int, ...]:
+        return (self.blocks * self.sources[name], *self.columns)
+
+    def fuse(self, tensors: Mapping[str, Any], prefix: str) -> Any:
+        parts = [tensors[prefix + name] for name in self.sources]
+        if len(parts) == 1:
+            return parts[0]
+        runs = [part.reshape(self.blocks, -1, *self.columns) for part in parts]
+        return _module(parts[0]).concatenate(runs, axis=1).reshape(self.shape)
+
+    def split(self, fused: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+        runs, start = fused.reshape(self.blocks, -1, *self.columns), 0
+        for name, rows in self.sources.items():
+            yield prefix + name, runs[:, start : start + rows].reshape(self.source_shape(name))
+            start += rows
+
+
+def layer_fields(c: Config) -> dict[str, Field]:
+    head = c.head_width
+    qkv = {"self_attn.q_proj": c.group * head, "self_attn.k_proj": head, "self_attn.v_proj": head}
+    products = {
+        "qkv": (Field(qkv, c.kv_heads, (c.width,), ("heads", "width")), c.qkv_bias),
+        "out": (Field({"self_attn.o_proj": c.width}, 1, (c.heads * head,), ("width", "heads")), c.out_bias),
+        "gate_up": (
+            Field({"mlp.gate_proj": 1, "mlp.up_proj": 1}, c.mlp_width, (c.width,), ("mlp", "width")),
+            c.mlp_bias,
+        ),
+        "down": (Field({"mlp.down_proj": c.width}, 1, (c.mlp_width,), ("width", "mlp")), c.mlp_bias),
+    }
+    fields = {
+        "attention_norm": _vector("input_layernorm", c.width),
+        "mlp_norm": _vector("post_attention_layernorm", c.width),
+    }
+    if c.qk_norm:
+        fields |= {name: _vector(f"self_attn.{name}", head) for name in ("q_norm", "k_norm")}
+    for name, ((sources, blocks, columns, axes), has_bias) in products.items():
+        fields[name] = Field({f"{k}.weight": n for k, n in sources.items()}, blocks, columns, axes)
+        if has_bias:
+            biases = {f"{k}.bias": n for k, n in sources.items()}
+            fields[f"{name}_bias"] = Field(biases, blocks, (), axes[:1])
+    return fields
+
+
+def outer_fields(c: Config) -> dict[str, Field]:
+    names = {"embed": "model.embed_tokens.weight"} | ({} if c.tied else {"head": "lm_head.weight"})
+    tables = {k: Field({n: c.vocab}, 1, (c.width,), ("vocab", "width")) for k, n in names.items()}
+    return tables | {"norm": _vector("model.norm", c.width)}
+
+
+def hf_shapes(config: Config) -> dict[str, tuple[int, ...]]:
+    groups = [("", outer_fields(config))]
+    groups += [(_prefix(i), layer_fields(config)) for i in range(config.layers)]
+    return {
+        prefix + name: field.source_shape(name)
+        for prefix, fields in groups
+        for field in fields.values()
+        for name in field.sources
+    }
+
+
+def from_hf(
+    config: Config,
+    tensors: Mapping[str, Any],
+    *,
+    stacked: bool,
+    finish: Callable[[Any, Field], Any] = lambda x, _: x,
+) -> Params:
+    """Params from Hugging Face tensors. Each goes through `finish` before the next is made."""
+
+    def make(field: Field, prefixes: list[str] | str) -> Any:
+        if isinstance(prefixes, str):
+            return field.fuse(tensors, prefixes)
+        layers = [field.fuse(tensors, prefix) for prefix in prefixes]
+        return _module(layers[0]).stack(layers)
+
+    return _build(config, stacked, lambda field, prefixes: finish(make(field, prefixes), field))
+
+
+def to_hf(config: Config, params: Params) -> dict[str, Any]:
+    """The inverse of `from_hf`."""
+    found = [field.split(params[name], "") for name, field in outer_fields(config).items()]
+    layers = params["layers"]
+    for i in range(config.layers):
+        for name, field in layer_fields(config).items():
+            fused = layers[name][i] if isinstance(layers, Mapping) else layers[i][name]
+            found.append(field.split(fused, _prefix(i)))
+    return {name: tensor for pairs in found for name, tensor in pairs}
+
+
+def abstract(config: Config, dtype: DTypeLike, mesh: Mesh, *, stacked: bool) -> Params:
+    def make(field: Field, prefixes: list[str] | str) -> jax.ShapeDtypeStruct:
+        shape = field.shape if isinstance(prefixes, str) else (len(prefixes), *field.shape)
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(config, mesh, field.axes, len(shape)))
+
+    return _build(config, stacked, make)
+
+
+def sharding(config: Config, mesh: Mesh, axes: tuple[str | None, ...], rank: int) -> NamedSharding:
+    """Maps logical axes, the last of `rank`, to the mesh. One that does not divide is not cut."""
+    rules = {
+        "width": ("fsdp", config.width),
+        "heads": ("tp", config.kv_heads),
+        "mlp": ("tp", config.mlp_width),
+        "vocab": ("tp", config.vocab),
+    }
+    cut = {axis: name for axis, (name, size) in rules.items() if size % mesh.shape[name] == 0}
+    spec = [None] * (rank - len(axes)) + [axis and cut.get(axis) for axis in axes]
+    return NamedSharding(mesh, PartitionSpec(*spec))
+
+
+def make_mesh(fsdp: int = 1, tp: int = 1, *, last: bool = False) -> Mesh:
+    """A mesh over this host's first devices, or its last."""
+    devices, count = jax.local_devices(), math.prod((fsdp, tp))
+    if min(fsdp, tp) < 1 or count > len(devices):
+        raise UsageError(f"a mesh of {fsdp} x {tp} does not fit this host's {len(devices)} devices")
+    chosen = devices[-count:] if last else devices[:count]
+    return Mesh(np.array(chosen).reshape(fsdp, tp), ("fsdp", "tp"))
+
+
+def _build(config: Config, stacked: bool, make: Callable[[Field, list[str] | str], Any]) -> Params:
+    """A tree of params. `make` gets a field and its layer's prefix, or all of them if stacked."""
+    fields, prefixes = layer_fields(config), [_prefix(i) for i in range(config.layers)]
+
+    def layer(which: list[str] | str) -> dict[str, Any]:
+        return {name: make(field, which) for name, field in fields.items()}
+
+    params = {name: make(field, "") for name, field in outer_fields(config).items()}
+    return params | {"layers": layer(prefixes) if stacked else list(map(layer, prefixes))}
+
+
+def _vector(module: str, size: int) -> Field:
+    return Field({f"{module}.weight": size}, 1, (), (None,))
+
+
+def _prefix(layer: int) -> str:
+    return f"model.layers.{layer}."
+
+
+def _module(x: Any) -> Any:
+    return np if isinstance(x, np.ndarray) else jnp
