@@ -21,13 +21,13 @@ from jdelta.backends.windows import Window
 from jdelta.format.grid import Chunk
 from jdelta.format.tensor import Tensor
 from jdelta.pallas import kernels
-from jdelta.pallas.kernels import COLUMNS
+from jdelta.pallas.tiles import Tile
 
 scan = jax.jit(kernels.scan)
 
 
 def digest(shard: jax.Array, window: Window, source: np.ndarray) -> jax.Array:
-    tiled = _tiled(window, shard.dtype)
+    tiled = as_tiles(window, shard.dtype)
     if tiled is None:
         return xla.digest(shard, window, source)
     if len(window.shape) == 1:
@@ -37,7 +37,7 @@ def digest(shard: jax.Array, window: Window, source: np.ndarray) -> jax.Array:
 
 
 def xor(shard: jax.Array, window: Window, masks: np.ndarray) -> jax.Array:
-    tiled = _tiled(window, shard.dtype)
+    tiled = as_tiles(window, shard.dtype)
     if tiled is None:
         return xla.xor(shard, window, masks)
     with words.local():
@@ -56,19 +56,20 @@ def tiled_xor(shard: jax.Array, window: Window, masks: jax.Array) -> jax.Array:
     return xla.like(shard, kernels.xor(matrix, jnp.asarray(window.corner), masks))
 
 
-def _tiled(window: Window, dtype: np.dtype) -> Window | None:
+def as_tiles(window: Window, dtype: np.dtype) -> Window | None:
     """The window as the kernels take it, with its first column counted in tiles, if it fits."""
-    rows = kernels.tile_rows(dtype)
+    tile = Tile.of_cache_lines(dtype)
     view, shape, corner = window.view, window.shape, window.corner.tolist()
-    if len(shape) == 1 and shape[0] % rows == 0:
-        width = math.gcd(view[0], corner[0], shape[0] // rows, 16 * COLUMNS)
-        view, shape, corner = ((n[0] // width, width) for n in (view, shape, corner))
-        corner = corner[0], 0
-    if len(shape) != 2 or shape[0] % rows or math.gcd(view[1], shape[1], corner[1]) % COLUMNS:
+    if len(shape) == 1:  # Fold it into rows of one tile's width.
+        if math.gcd(view[0], shape[0], corner[0]) % tile.columns:
+            return None
+        view, shape = ((n[0] // tile.columns, tile.columns) for n in (view, shape))
+        corner = corner[0] // tile.columns, 0
+    if len(shape) != 2 or shape[0] % tile.rows or max(view) >= 2**31:
         return None
-    if max(view) >= 2**31:
+    if math.gcd(view[1], shape[1], corner[1]) % tile.columns:
         return None
-    return Window(np.array([corner[0], corner[1] // COLUMNS], np.int32), view, shape)
+    return Window(np.array([corner[0], corner[1] // tile.columns], np.int32), view, shape)
 
 
 _interpreter = threading.Lock()  # It keeps its state in globals.
@@ -95,9 +96,9 @@ def check(candidate: Kernels, device: Device) -> None:
         table = slabs.Slab([chunk], device, blocks=2, rank=2).table
         old, noise = rng.integers(0, 2**32, (2, 2 * slabs.BLOCK)).astype(dtype)
         new = np.where(rng.random(old.size) < 0.1, noise, old)
-        window = Window(np.array([3, 32], np.int32), (128, 128), (64, 64))
+        window = Window(np.array([3, 128], np.int32), (64, 256), (32, 128))
         source = rng.integers(0, 2**32, 5, np.uint32)
-        cases = [(new, table), (window, source), (window, noise[:4096].reshape(64, 64))]
+        cases = [(new, table), (window, source), (window, noise[:4096].reshape(32, 128))]
         for name, args in zip(Kernels._fields, cases, strict=True):
             both = getattr(candidate, name), getattr(XLA, name)
             with words.local():

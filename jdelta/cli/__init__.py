@@ -1,6 +1,7 @@
 """The `jdelta` command. Each command imports what it needs when it runs, so that help is fast."""
 
 import logging
+import os
 import sys
 
 import typer
@@ -23,6 +24,8 @@ def main() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("jdelta: %(message)s"))
     logging.getLogger("jdelta").addHandler(handler)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         app(prog_name="jdelta")
     except JdeltaError as error:

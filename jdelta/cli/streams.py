@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from jdelta.cli.options import Json
+
 if TYPE_CHECKING:
     from jdelta.sync.stream import Stream
 
 Url = Annotated[str, typer.Argument(metavar="URL", help="The stream: a folder or a URL.")]
-Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 Timeout = Annotated[float, typer.Option(help="Seconds after which a silent store is an error.")]
 
 

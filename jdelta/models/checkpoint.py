@@ -8,7 +8,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import huggingface_hub
-import jax
 import numpy as np
 import safetensors
 from jax.sharding import Mesh
@@ -21,7 +20,7 @@ from jdelta.models.decoder import Params
 
 
 class Checkpoint:
-    """The weights are downloaded and read only by `params`."""
+    """The weights are downloaded and read only when they are asked for."""
 
     def __init__(self, model: str | os.PathLike[str]) -> None:
         self.name = os.fspath(model)
@@ -51,16 +50,13 @@ class Checkpoint:
         found += [self.tokenizer.eos_token_id] if self.has_tokenizer else []
         return frozenset(int(i) for ids in found if ids is not None for i in np.ravel(ids))
 
+    def tensors(self) -> "Tensors":
+        return Tensors(self._fetch("model*.safetensors"))
+
     def params(self, dtype: DTypeLike, mesh: Mesh, *, stacked: bool) -> Params:
-        """Loads onto `mesh` one parameter at a time."""
-        tensors = Tensors(self._fetch("model*.safetensors"))
+        tensors = self.tensors()
         tensors.check(layout.hf_shapes(self.config))
-
-        def place(x: np.ndarray, field: layout.Field) -> jax.Array:
-            sharding = layout.sharding(self.config, mesh, field.axes, x.ndim)
-            return jax.device_put(x.astype(dtype, copy=False), sharding)
-
-        return layout.from_hf(self.config, tensors, stacked=stacked, finish=place)
+        return layout.load(self.config, tensors, dtype, mesh, stacked=stacked)
 
     def _fetch(self, *patterns: str) -> pathlib.Path:
         if (folder := pathlib.Path(self.name).expanduser()).is_dir():
@@ -69,7 +65,9 @@ class Checkpoint:
             found = huggingface_hub.snapshot_download(self.name, allow_patterns=list(patterns))
         except Exception as error:  # The Hub's client has no common base for its errors.
             reason = str(error).strip().partition("\n")[0]
-            raise UsageError(f"{self.name} is not a folder, and downloading it failed: {reason}") from error
+            raise UsageError(
+                f"{self.name} is not a folder, and downloading it failed: {reason}"
+            ) from error
         return pathlib.Path(str(found))
 
 
@@ -90,12 +88,8 @@ class Tensors(Mapping[str, np.ndarray]):
             self._files |= dict.fromkeys(file.keys(), file)
 
     def check(self, shapes: Mapping[str, tuple[int, ...]]) -> None:
-        for name, shape in shapes.items():
-            found = self._files[name].get_slice(name).get_shape() if name in self._files else "missing"
-            if found != list(shape):
-                raise UsageError(
-                    f"tensor {name!r} is {found} in {self._folder}, and its config needs {list(shape)}"
-                )
+        found = {name: file.get_slice(name).get_shape() for name, file in self._files.items()}
+        layout.check_shapes(found, shapes, str(self._folder))
 
     def __getitem__(self, name: str) -> np.ndarray:
         return self._files[name].get_tensor(name)

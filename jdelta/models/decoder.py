@@ -64,13 +64,17 @@ class Decoder(nnx.Module):
         self.head = None if config.tied else nnx.Param(params["head"])
         layers = params["layers"]
         stacked = isinstance(layers, Mapping)
-        self.layers: Any = Layer(config, layers) if stacked else nnx.List(Layer(config, p) for p in layers)
+        self.layers: Any = (
+            Layer(config, layers) if stacked else nnx.List(Layer(config, p) for p in layers)
+        )
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """Logits, float32[batch, tokens, vocab], for sequences that start at position 0."""
         visible = attention.causal(tokens.shape[1])
         positions = jnp.arange(tokens.shape[1])[None]
-        return self.logits(self.features(tokens, positions, lambda q, new: attention.attend(q, new, visible)))
+        return self.logits(
+            self.features(tokens, positions, lambda q, new: attention.attend(q, new, visible))
+        )
 
     def features(self, tokens: jax.Array, positions: jax.Array, attend: Attend) -> jax.Array:
         """Hidden states after the final norm, with no cache."""

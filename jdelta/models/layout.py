@@ -5,7 +5,7 @@ the tensor-parallel axis keeps everything that belongs together on one device.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -53,12 +53,20 @@ def layer_fields(c: Config) -> dict[str, Field]:
     qkv = {"self_attn.q_proj": c.group * head, "self_attn.k_proj": head, "self_attn.v_proj": head}
     products = {
         "qkv": (Field(qkv, c.kv_heads, (c.width,), ("heads", "width")), c.qkv_bias),
-        "out": (Field({"self_attn.o_proj": c.width}, 1, (c.heads * head,), ("width", "heads")), c.out_bias),
+        "out": (
+            Field({"self_attn.o_proj": c.width}, 1, (c.heads * head,), ("width", "heads")),
+            c.out_bias,
+        ),
         "gate_up": (
-            Field({"mlp.gate_proj": 1, "mlp.up_proj": 1}, c.mlp_width, (c.width,), ("mlp", "width")),
+            Field(
+                {"mlp.gate_proj": 1, "mlp.up_proj": 1}, c.mlp_width, (c.width,), ("mlp", "width")
+            ),
             c.mlp_bias,
         ),
-        "down": (Field({"mlp.down_proj": c.width}, 1, (c.mlp_width,), ("width", "mlp")), c.mlp_bias),
+        "down": (
+            Field({"mlp.down_proj": c.width}, 1, (c.mlp_width,), ("width", "mlp")),
+            c.mlp_bias,
+        ),
     }
     fields = {
         "attention_norm": _vector("input_layernorm", c.width),
@@ -91,6 +99,17 @@ def hf_shapes(config: Config) -> dict[str, tuple[int, ...]]:
     }
 
 
+def check_shapes(
+    found: Mapping[str, Sequence[int]], wanted: Mapping[str, Sequence[int]], where: str
+) -> None:
+    for name, shape in wanted.items():
+        actual = list(found[name]) if name in found else "missing"
+        if actual != list(shape):
+            raise UsageError(
+                f"tensor {name!r} is {actual} in {where}, and the config needs {list(shape)}"
+            )
+
+
 def from_hf(
     config: Config,
     tensors: Mapping[str, Any],
@@ -109,6 +128,20 @@ def from_hf(
     return _build(config, stacked, lambda field, prefixes: finish(make(field, prefixes), field))
 
 
+def load(
+    config: Config, tensors: Mapping[str, Any], dtype: DTypeLike, mesh: Mesh, *, stacked: bool
+) -> Params:
+    """Copies Hugging Face tensors onto `mesh`, one parameter at a time."""
+
+    def place(x: Any, field: Field) -> jax.Array:
+        # `astype` copies a NumPy array, which `device_put` would otherwise alias on a CPU.
+        return jax.device_put(
+            x.astype(dtype), sharding(config, mesh, field.axes, x.ndim), may_alias=False
+        )
+
+    return from_hf(config, tensors, stacked=stacked, finish=place)
+
+
 def to_hf(config: Config, params: Params) -> dict[str, Any]:
     """The inverse of `from_hf`."""
     found = [field.split(params[name], "") for name, field in outer_fields(config).items()]
@@ -123,7 +156,9 @@ def to_hf(config: Config, params: Params) -> dict[str, Any]:
 def abstract(config: Config, dtype: DTypeLike, mesh: Mesh, *, stacked: bool) -> Params:
     def make(field: Field, prefixes: list[str] | str) -> jax.ShapeDtypeStruct:
         shape = field.shape if isinstance(prefixes, str) else (len(prefixes), *field.shape)
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding(config, mesh, field.axes, len(shape)))
+        return jax.ShapeDtypeStruct(
+            shape, dtype, sharding=sharding(config, mesh, field.axes, len(shape))
+        )
 
     return _build(config, stacked, make)
 

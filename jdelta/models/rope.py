@@ -46,7 +46,9 @@ class Rope:
         if kind == "yarn" and "mscale" not in rope:
             turns = rope.get("beta_slow", 1.0), rope.get("beta_fast", 32.0)
             gain = rope.get("attention_factor", 1 + 0.1 * math.log(max(rope["factor"], 1)))
-            return cls(theta, kind, rope["factor"], original, *turns, gain, rope.get("truncate", True))
+            return cls(
+                theta, kind, rope["factor"], original, *turns, gain, rope.get("truncate", True)
+            )
         raise UsageError(f"the rope scaling {dict(given)} is not supported")
 
     def frequencies(self, head_width: int) -> np.ndarray:

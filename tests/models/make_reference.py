@@ -22,12 +22,26 @@ SHAPE = {
     "bos_token_id": 1,
     "eos_token_id": [2, 3],
 }
-LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 512}
-YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 1024}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "rope_theta": 5e5,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 512,
+}
+YARN = {
+    "rope_type": "yarn",
+    "rope_theta": 1e6,
+    "factor": 4.0,
+    "original_max_position_embeddings": 1024,
+}
 LINEAR = {"rope_type": "linear", "rope_theta": 1e4, "factor": 2.0}
 CONFIGS = {
     "llama3": transformers.LlamaConfig(**SHAPE, head_dim=16, rope_parameters=LLAMA3),
-    "llama-biased": transformers.LlamaConfig(**SHAPE, attention_bias=True, mlp_bias=True, rope_parameters=LINEAR),
+    "llama-biased": transformers.LlamaConfig(
+        **SHAPE, attention_bias=True, mlp_bias=True, rope_parameters=LINEAR
+    ),
     "qwen2": transformers.Qwen2Config(**SHAPE, tie_word_embeddings=True, rope_parameters=YARN),
     "qwen3": transformers.Qwen3Config(**SHAPE, head_dim=16, rope_theta=1e6),
 }

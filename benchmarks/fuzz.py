@@ -1,0 +1,198 @@
+"""Feeds mutated deltas and streams to the readers, with Numba's bounds checks on.
+
+Checksums are recomputed, so the decoders really see the damage. Each input must raise a
+`JdeltaError` and leave the old weights, or give exactly the new ones.
+
+    python -m benchmarks.fuzz --count 100000
+"""
+
+import argparse
+import collections
+import faulthandler
+import json
+import logging
+import os
+import pathlib
+import random
+import tempfile
+import time
+
+os.environ["NUMBA_BOUNDSCHECK"] = "1"
+# Numba's cache does not tell code with bounds checks from code without.
+os.environ["NUMBA_CACHE_DIR"] = str(
+    pathlib.Path(tempfile.gettempdir(), f"jdelta-fuzz-{os.getuid()}")
+)
+
+import ml_dtypes
+import numpy as np
+import tensorstore as ts
+import xxhash
+import zstandard
+
+import jdelta
+from jdelta.format import envelope, grid, parts
+from jdelta.format.codecs import Codec
+
+VALUES = [
+    0,
+    1,
+    2,
+    3,
+    -1,
+    255,
+    2**22 + 1,
+    2**31,
+    2**32,
+    2**62,
+    2**64,
+    0.5,
+    None,
+    True,
+    "",
+    "../x",
+    "float64",
+    "int4",
+    "object",
+    "key<fry>",
+    [],
+    [0],
+    {},
+    "0" * 16,
+]
+
+
+def weights(rng):
+    """Two versions whose delta uses every codec and word size."""
+    old = {
+        "a": rng.integers(0, 2**16, (16, 24), np.uint16).view(ml_dtypes.bfloat16),
+        "b": rng.integers(0, 2**32, 90, np.uint32).view(np.float32),
+        "c": rng.integers(0, 2**8, (3, 40), np.uint8),
+        "d": rng.integers(0, 2**62, 30),
+        "e": rng.integers(0, 2**8, 60, np.uint8),
+    }
+    new = {name: x.copy() for name, x in old.items()}
+    for name in "abc":
+        data = new[name].reshape(-1).view(np.uint8)
+        data[rng.integers(data.size, size=12)] += rng.integers(1, 9, 12, np.uint8)
+    return old, new | {"d": old["d"] ^ 1 ^ 1 << 40, "e": old["e"] * 0}
+
+
+def mutate_bytes(rng, data):
+    data = bytearray(data)
+    for _ in range(rng.choice([1, 1, 2, 8])):
+        at, size = rng.randrange(len(data) or 1), rng.choice([1, 1, 4, 32])
+        flipped = bytes(x ^ 1 << rng.randrange(8) for x in data[at : at + 1])
+        replacement = rng.choice(
+            [flipped, flipped, b"", bytes(size), b"\xff" * size, rng.randbytes(size)]
+        )
+        data[at : at + rng.choice([1, len(replacement), size])] = replacement
+    return bytes(data)
+
+
+def mutate_json(rng, node):
+    key = rng.choice(list(node) if isinstance(node, dict) else range(len(node)))
+    if isinstance(node, dict) and rng.random() < 0.7:
+        key = "entries" if "entries" in node else key
+    value = node[key]
+    if value and isinstance(value, dict | list) and rng.random() < 0.9:
+        mutate_json(rng, value)
+    elif isinstance(value, int) and rng.random() < 0.6:
+        node[key] = value + rng.choice([-8, -2, -1, 1, 2, 8])
+    elif rng.random() < 0.15:
+        del node[key]
+    else:
+        node[key] = rng.choice(VALUES)
+
+
+def mutate(rng, part, sealed, standalone):
+    """A damaged part and manifest, in which every checksum is right."""
+    manifest = json.loads(zstandard.decompress(envelope.unseal(sealed, "")))
+    data, kind = bytes(parts.split(part, "")[0]), rng.random()
+    if kind < 0.6:
+        payloads = [p for entry in manifest["entries"] for p in entry["payloads"] if p]
+        payload, donor = rng.choice(payloads), rng.choice(payloads)
+        source = donor if rng.random() < 0.1 else payload
+        new = mutate_bytes(rng, data[source[4] :][: source[5]])
+        payload[0] = rng.choice(list(Codec)) if rng.random() < 0.1 else source[0]
+        payload[4:] = len(data), len(new), xxhash.xxh3_64_hexdigest(new)
+        data += new
+    elif kind < 0.92:
+        mutate_json(rng, manifest)
+    text = json.dumps(manifest).encode()
+    body = zstandard.compress(mutate_bytes(rng, text) if 0.92 <= kind < 0.96 else text)
+    sealed = envelope.seal(mutate_bytes(rng, body) if kind >= 0.96 else body)
+    packer = parts.Packer()
+    packer.add(parts.Encoded(Codec.FAST, 0, data))
+    return packer.finish(sealed if standalone else b""), sealed
+
+
+def check(got, want):
+    if {n: x.tobytes() for n, x in got.items()} != {n: x.tobytes() for n, x in want.items()}:
+        raise AssertionError("wrong weights")
+
+
+def delta_target(old, new):
+    data = jdelta.diff(old, new).to_bytes()
+
+    def attempt(rng):
+        mutated, _ = mutate(rng, data, parts.split(data, "")[1], standalone=True)
+        arrays = {name: x.copy() for name, x in old.items()}
+        try:
+            check(jdelta.apply(arrays, jdelta.Delta.from_bytes(mutated), donate=True), new)
+        except jdelta.JdeltaError:
+            check(arrays, old)
+            raise
+
+    return attempt
+
+
+def stream_target(old, new):
+    store = ts.KvStore.open("memory://").result()
+    with jdelta.Publisher(store) as publisher:
+        for tree in (old, new):
+            publisher.publish(tree)
+    keys = [key for key in store.list().result() if b"000000000001/" in key]
+    keys.sort(key=lambda key: key.endswith(b"manifest"))
+    originals = [store[key] for key in keys]
+    subscriber = jdelta.Subscriber(store, like=old)
+
+    def attempt(rng):
+        if subscriber.version != 0:
+            subscriber.sync(0)
+        store[keys[0]], store[keys[1]] = mutate(rng, *originals, standalone=False)
+        try:
+            subscriber.sync(1)
+        finally:
+            check(subscriber.params, [old, new][subscriber.version])
+
+    return attempt
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--count", type=int, default=100_000)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    logging.getLogger("jdelta").setLevel(logging.ERROR)
+    grid.TARGET_CHUNK_WORDS = 256
+    pair = weights(np.random.default_rng(args.seed))
+    targets = {"delta": delta_target(*pair), "stream": stream_target(*pair)}
+    outcomes, started = collections.Counter(), time.monotonic()
+    for case in range(args.count):
+        faulthandler.dump_traceback_later(120, exit=True)  # A hang is a failure too.
+        name = "stream" if case % 4 == 0 else "delta"
+        try:
+            targets[name](random.Random(f"{args.seed} {case}"))
+            outcomes[f"{name}: right weights"] += 1
+        except jdelta.JdeltaError as error:
+            outcomes[f"{name}: {type(error).__name__}"] += 1
+        except Exception as error:
+            error.add_note(f"in case {case} of seed {args.seed}")
+            raise
+    print(
+        json.dumps({"seconds": round(time.monotonic() - started), **dict(sorted(outcomes.items()))})
+    )
+
+
+if __name__ == "__main__":
+    main()

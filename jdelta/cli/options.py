@@ -1,0 +1,19 @@
+"""Options that several commands share."""
+
+from typing import Annotated
+
+import typer
+
+from jdelta.errors import UsageError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Model = Annotated[str, typer.Option(help="A name on the Hugging Face Hub, or a folder.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+
+
+def parse_mesh(text: str) -> tuple[int, int]:
+    fsdp, _, tp = text.lower().partition("x")
+    if not (fsdp.isdecimal() and tp.isdecimal()):
+        raise UsageError(f"a mesh is written FSDPxTP, such as 4x2, not {text!r}")
+    return int(fsdp), int(tp)

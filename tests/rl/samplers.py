@@ -1,0 +1,58 @@
+"""Tiny samplers, and an oracle that shares none of their caching or batching."""
+
+import functools
+import itertools
+
+import jax
+import numpy as np
+
+from jdelta.models import layout
+from jdelta.models.checkpoint import Checkpoint
+from jdelta.models.decoder import Decoder
+from jdelta.rl import Sampler
+from jdelta.rl.rollout.steps import PLAIN
+from tests.models.tiny import REFERENCE
+
+MODEL = REFERENCE / "qwen3"
+PROMPTS = [[5, 6, 7], [9], list(range(10, 80)), [40, 41] * 10]
+
+
+def tiny(model=MODEL, **options):
+    return Sampler.from_pretrained(model, **{"dtype": "float32"} | options)
+
+
+@functools.cache
+def decoder(model=MODEL):
+    checkpoint = Checkpoint(model)
+    return Decoder(
+        checkpoint.config, checkpoint.params("float32", layout.make_mesh(), stacked=True)
+    )
+
+
+def oracle_logprobs(tokens, temperature=1.0):
+    """For the token after each of `tokens`: [tokens, vocab]."""
+    padded = np.pad(tokens, (0, -len(tokens) % 256))[None]
+    logits = (
+        np.float64(jax.jit(Decoder.__call__)(decoder(), padded))[0, : len(tokens)] / temperature
+    )
+    return logits - np.log(np.exp(logits).sum(-1, keepdims=True))
+
+
+def ids(completions):
+    return [completion.token_ids for completion in completions]
+
+
+class Forced:
+    """Stands in for the tuner: takes turns among strategies, with `at` or fewer rows live."""
+
+    def __init__(self, *strategies, at=1 << 30):
+        self._turns, self._at, self.used = itertools.cycle(strategies), at, []
+
+    def choose(self, live, rows):
+        self.used.append(next(self._turns) if live <= self._at else PLAIN)
+        return self.used[-1]
+
+    def record(self, *args):
+        pass
+
+    charge = record

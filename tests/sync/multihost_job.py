@@ -1,0 +1,118 @@
+"""One process of a two-process trainer or sampler. It obeys commands on stdin, and answers in JSON."""
+
+import json
+import os
+import signal
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+import jdelta
+from jdelta.delta.replica import Replica
+from jdelta.format import grid
+from tests.sync.streams import fail, intercepted
+from tests.weights import assert_same, flip_in_memory, versions
+
+SHAPES = {
+    "q": (64, 32),
+    "k": (16, 32),
+    "embed": (50, 32),
+    "norm": (32,),
+    "shared": (64, 64),
+    "steps": (4,),
+}
+TREES = versions(np.random.default_rng(0), 12, SHAPES, 0.05)
+
+
+def convert(w, xp=jnp):
+    return {
+        "qk": xp.concatenate([w["q"], w["k"]]).T,
+        "embed": w["embed"][:44],
+        "norm": w["norm"],
+        "sign": xp.signbit(w["k"]),
+        "local": w["steps"],
+    }
+
+
+def sharded(x, mesh, *spec):
+    return jax.make_array_from_callback(
+        x.shape, NamedSharding(mesh, PartitionSpec(*spec)), x.__getitem__
+    )
+
+
+def die(verb, key):
+    if verb == "write":
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def trainer(url):
+    mesh = Mesh(np.array(jax.devices()).reshape(2, 2), ("fsdp", "tp"))
+    specs = {"q": ("fsdp", "tp"), "k": ("tp",), "embed": (None, "fsdp"), "norm": (), "shared": ()}
+    publisher = jdelta.Publisher(url, snapshot_every=4, store_timeout=8)
+
+    def publish(step, fault=None):
+        params = TREES[step] | {
+            name: sharded(TREES[step][name], mesh, *spec) for name, spec in specs.items()
+        }
+        assert jdelta.digest(params) == jdelta.digest(TREES[step])
+        hooks = {None: {}, "write": {"before": fail("write", "safetensors")}, "die": {"after": die}}
+        with intercepted(**hooks[fault]):
+            report = publisher.publish(params, step=step).result()
+        return {"version": report.version, "changed": report.changed}
+
+    return publish
+
+
+def sampler(url):
+    mesh = Mesh(np.array(jax.devices()), ("tp",))
+    specs = {"qk": (None, "tp"), "embed": ("tp",), "norm": (), "sign": ("tp",)}
+    shaped = jax.eval_shape(convert, TREES[0])
+    like = shaped | {
+        n: shaped[n].update(sharding=NamedSharding(mesh, PartitionSpec(*s)))
+        for n, s in specs.items()
+    }
+    subscriber, held = jdelta.Subscriber(url, like=like, convert=convert), {}
+
+    def sync(fault=None):
+        if fault == "flip":
+            flip_in_memory(subscriber.params["norm"], shard=1)
+        hook = {"read": fail("read", "safetensors")}
+        apply = Replica.apply
+        if fault == "patch":
+            Replica.apply = lambda self, updates: apply(self, updates[1:])
+        try:
+            with intercepted(hook.get(fault)):
+                report = subscriber.sync(timeout=60)
+            held["step"] = report.step
+            return {"version": report.version, "bytes_read": report.bytes_read}
+        finally:
+            Replica.apply = apply
+            assert_same(subscriber.params, convert(TREES[held["step"]], np))
+
+    return sync
+
+
+if __name__ == "__main__":
+    role, index, address, url = sys.argv[1:]
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)  # gloo prints.
+    grid.TARGET_CHUNK_WORDS = 256
+    jax.config.update("jax_num_cpu_devices", 2)
+    jax.config.update("jax_cpu_collectives_implementation", "gloo")
+    jax.distributed.initialize(
+        address,
+        2,
+        int(index),
+        coordinator_bind_address=address,
+        cluster_detection_method="deactivate",
+    )
+    run = {"trainer": trainer, "sampler": sampler}[role](url)
+    for line in sys.stdin:
+        try:
+            answer = run(**json.loads(line))
+        except jdelta.JdeltaError as error:
+            answer = {"error": type(error).__name__, "message": str(error)}
+        print(json.dumps(answer), file=answers)

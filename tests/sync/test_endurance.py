@@ -1,0 +1,23 @@
+"""Short, seeded forms of the fuzzer and the soak in `benchmarks/`."""
+
+import json
+import subprocess
+import sys
+
+
+def run(module, *arguments):
+    output = subprocess.check_output([sys.executable, "-m", f"benchmarks.{module}", *arguments])
+    return json.loads(output.splitlines()[-1])
+
+
+def test_mutated_deltas_and_manifests():
+    outcomes = run("fuzz", "--count", "2000")
+    for target in ("delta", "stream"):  # The damage got past the checksums, to both later guards.
+        assert outcomes[f"{target}: FormatError"] > 100
+        assert outcomes[f"{target}: DigestError"] > 10
+
+
+def test_processes_killed_at_random(minio):
+    found = run("soak", "--kills", "10")
+    assert sum(found["kills"].values()) == 10
+    assert found["syncs_checked"] >= 5
