@@ -1,5 +1,6 @@
 """The decoder. Products run in the weights' dtype, and everything between them in float32."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -115,12 +116,17 @@ class Decoder(nnx.Module):
 def linear(x: jax.Array, weight: jax.Array) -> jax.Array:
     """`x @ weight.T`, in float32."""
     rows = x.reshape(-1, x.shape[-1]).astype(weight.dtype)
-    count = len(rows)
-    if count == 1 and weight.dtype != jnp.float32 and jax.default_backend() == "cpu":
-        # For a single row, XLA's CPU backend first converts all the weights: ten times slower.
-        rows = jax.lax.optimization_barrier(jnp.concatenate([rows, rows]))
-    y = jnp.einsum("ti,oi->to", rows, weight, preferred_element_type=jnp.float32)
-    return y[:count].reshape(*x.shape[:-1], -1)
+    count, on_cpu = len(rows), jax.default_backend() == "cpu"
+    product = functools.partial(jnp.einsum, "ai,bi->ab", preferred_element_type=jnp.float32)
+    if on_cpu and 16 <= count <= 64:
+        # XLA's CPU backend repacks the right operand on every call, so make that the small one.
+        y = jax.lax.optimization_barrier(product(weight, rows)).T
+    elif on_cpu and count == 1 and weight.dtype != jnp.float32 and jax.__version_info__ < (0, 12):
+        # For a single row it first converts all the weights, which is ten times slower.
+        y = product(jax.lax.optimization_barrier(jnp.concatenate([rows, rows])), weight)[:1]
+    else:
+        y = product(rows, weight)
+    return y.reshape(*x.shape[:-1], -1)
 
 
 def rms_norm(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:

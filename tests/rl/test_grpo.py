@@ -11,9 +11,10 @@ import pytest
 import jdelta
 from jdelta.models.decoder import Decoder
 from jdelta.rl import GRPOConfig, GRPOTrainer, tasks
-from jdelta.rl.grpo import loss, rewards
+from jdelta.rl.grpo import loss, master, rewards
 from tests.rl.samplers import MODEL, PROMPTS, decoder, tiny
 from tests.servers import wait_for
+from tests.weights import assert_same
 
 
 @pytest.mark.parametrize("options", [{"temperature": 0.6}, {"top_p": 0.8}])
@@ -51,6 +52,14 @@ def test_the_gradient_is_that_of_separate_sequences(rng):
         ours,
         jax.jit(jax.grad(separately))(decoder()),
     )
+
+
+def test_dithered_master_weights_round_to_the_checkpoint_and_then_follow_without_bias(rng):
+    weights = rng.normal(size=100_000).astype(jax.numpy.bfloat16)
+    (dithered,) = master.dither([jax.numpy.array(weights, "float32")], seed=0)
+    assert_same(dithered.astype("bfloat16"), weights)
+    moved = np.float64((dithered + 1e-4).astype("bfloat16")) - np.float64(weights)
+    assert moved.mean() == pytest.approx(1e-4, rel=0.1)
 
 
 def test_advantages():

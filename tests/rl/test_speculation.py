@@ -133,10 +133,16 @@ def test_samples_with_a_bad_drafter_pass_a_chi_square_test(untrained, dtype):
         4096,
     )
     found = np.array(
-        ids(sampler.generate(prompt, n=count, max_new_tokens=2, temperature=0.3, seed=0, eos_token_ids=[]))
+        ids(
+            sampler.generate(
+                prompt, n=count, max_new_tokens=2, temperature=0.3, seed=0, eos_token_ids=[]
+            )
+        )
     )
     first = np.exp(oracle_logprobs(prompt, 0.3)[-1])
-    joint = first[:, None] * np.exp([oracle_logprobs([*prompt, token], 0.3)[-1] for token in range(96)])
+    joint = first[:, None] * np.exp(
+        [oracle_logprobs([*prompt, token], 0.3)[-1] for token in range(96)]
+    )
     seen, expected = (
         np.bincount(found[:, 0] * 96 + found[:, 1], minlength=96**2),
         count * joint.ravel(),

@@ -18,7 +18,7 @@ from jdelta.models import layout
 from jdelta.models.checkpoint import Checkpoint
 from jdelta.models.decoder import Decoder, Params
 from jdelta.rl import compilation, interrupts
-from jdelta.rl.grpo import loss, rewards
+from jdelta.rl.grpo import loss, master, rewards
 from jdelta.rl.grpo.config import GRPOConfig
 from jdelta.rl.grpo.rewards import RewardFunction
 from jdelta.rl.rollout import prompts
@@ -84,6 +84,7 @@ class GRPOTrainer:
             ) as sampler,
         ):
             params = self._checkpoint.params("float32", self._mesh, stacked=True)
+            params = master.dither(params, args.seed)
             optimizer = optax.chain(
                 optax.clip_by_global_norm(args.max_grad_norm),
                 optax.adamw(args.learning_rate, weight_decay=args.weight_decay),

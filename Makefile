@@ -1,0 +1,29 @@
+# Every target makes the virtual environment that it needs. PYTHON must be 3.11 or later.
+PYTHON ?= python3
+VENV ?= .venv
+EXTRAS ?= test,lint
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint
+
+demo: $(VENV)/.installed
+	$(BIN)/jdelta train --max-steps 8 --output-dir runs/demo-$$(date +%Y%m%d-%H%M%S)
+
+test: $(VENV)/.extras
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+lint: $(VENV)/.extras
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(VENV)/.installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jdelta needs Python 3.11 or later: set PYTHON")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable .
+	touch $@
+
+$(VENV)/.extras: $(VENV)/.installed
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable '.[$(EXTRAS)]'
+	touch $@

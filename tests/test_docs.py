@@ -1,0 +1,28 @@
+import doctest
+import pathlib
+import re
+
+import pytest
+
+from jdelta.delta import api
+from jdelta.sync import tree
+
+ROOT = pathlib.Path(__file__).parent.parent
+PAGES = ["README.md", "docs/sync.md", "docs/layouts.md", "docs/operations.md"]
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch, capsys):
+    text = (ROOT / page).read_text()
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
+    printed = capsys.readouterr().out
+    assert all(
+        shown in printed for shown in re.findall(r"```\n\n```text\n(.*?)```", text, re.DOTALL)
+    )
+
+
+@pytest.mark.parametrize("module", [api, tree])
+def test_docstring_examples(module):
+    failed, attempted = doctest.testmod(module)
+    assert failed == 0 < attempted
