@@ -27,7 +27,7 @@ HANG_SECONDS = 90
 
 
 def weights(step):
-    """1.2 million words. Each changes once in 50 steps, and a small tensor changes at every step."""
+    """1.2 million words. Each changes once in 50 steps, and a small tensor at every step."""
     index = np.arange(400_000, dtype=np.uint32)
     noise = index * np.uint32(2654435761) >> np.uint32(9)
     tensors = {f"w{k}": (noise + (step + noise + k) // 50).astype(np.uint16) for k in range(3)}

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from jdelta.cli import relay, streams, train
+from jdelta.cli import drafter, generate, relay, streams, train
 from jdelta.errors import JdeltaError
 
 app = typer.Typer(
@@ -16,8 +16,16 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (train.train, streams.log, streams.verify, streams.gc, relay.relay):
+for command in (
+    train.train,
+    generate.generate,
+    streams.log,
+    streams.verify,
+    streams.gc,
+    relay.relay,
+):
     app.command()(command)
+app.add_typer(drafter.app, name="drafter")
 
 
 def main() -> None:

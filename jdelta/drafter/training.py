@@ -87,7 +87,7 @@ def _update(
 
 
 class DrafterTrainer:
-    """Holds an fp32 drafter and its optimiser. Each `update` is short, so it is easy to interrupt."""
+    """Holds an fp32 drafter and its optimiser. Each `update` is short, and complete."""
 
     def __init__(
         self, eagle: Eagle, *, rows: int = 2, length: int = 256, steps: int = 1, seed: int = 0

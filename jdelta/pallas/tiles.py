@@ -19,7 +19,7 @@ class Tile(NamedTuple):
 
     @classmethod
     def of_bitmap_words(cls, word: np.dtype) -> Self:
-        """A row has a word for each bit of a uint32. Mosaic cannot store those from runs under 8."""
+        """A row has a word for each bit of a uint32. Storing those needs runs of 8 or more."""
         return cls(32, max(16 // word.itemsize, 8))
 
     @classmethod

@@ -26,6 +26,12 @@ class Progress:
     updates: int = 0
     agreement: float = 0.0  # Of the drafter's first choice with the policy's, on recent batches.
 
+    def __str__(self) -> str:
+        return (
+            f"{self.seconds:.0f} s, {self.tokens:,} tokens, {self.updates:,} updates, first choice "
+            f"right for {self.agreement:.0%} of training tokens"
+        )
+
 
 def warm_up(
     sampler: Sampler,

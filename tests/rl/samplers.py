@@ -2,9 +2,12 @@
 
 import functools
 import itertools
+import shutil
 
 import jax
 import numpy as np
+import tokenizers
+import transformers
 
 from jdelta.models import layout
 from jdelta.models.checkpoint import Checkpoint
@@ -19,6 +22,24 @@ PROMPTS = [[5, 6, 7], [9], list(range(10, 80)), [40, 41] * 10]
 
 def tiny(model=MODEL, **options):
     return Sampler.from_pretrained(model, **{"dtype": "float32"} | options)
+
+
+def with_tokenizer(folder):
+    """The tiny model, with a tokenizer that adds a BOS and a chat template that has its own."""
+    shutil.copytree(MODEL, folder)
+    words = ["?", "<s>", "</s>", "<end>", "user", "assistant", "hi"]
+    model = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, "?")
+    )
+    model.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    model.post_processor = tokenizers.processors.TemplateProcessing(
+        "<s> $A", special_tokens=[("<s>", 1)]
+    )
+    template = "<s> {% for m in messages %}{{ m.role }} {{ m.content }} </s> {% endfor %}assistant"
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=model, chat_template=template
+    ).save_pretrained(folder)
+    return folder
 
 
 @functools.cache

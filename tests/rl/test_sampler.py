@@ -3,13 +3,11 @@ import shutil
 
 import numpy as np
 import pytest
-import tokenizers
-import transformers
 
 import jdelta
 from jdelta.models.checkpoint import Tensors
 from jdelta.rl.rollout import steps
-from tests.rl.samplers import MODEL, PROMPTS, ids, oracle_logprobs, tiny
+from tests.rl.samplers import MODEL, PROMPTS, ids, oracle_logprobs, tiny, with_tokenizer
 from tests.sync.streams import publish
 
 
@@ -131,22 +129,9 @@ def test_no_cache_outlives_the_weights(tmp_path, dtype):
 
 
 def test_a_chat_template_with_its_own_bos(tmp_path):
-    folder, words = (
-        edited(tmp_path / "model"),
-        ["?", "<s>", "</s>", "<end>", "user", "assistant", "hi"],
+    found = tiny(with_tokenizer(tmp_path / "model")).generate(
+        [[{"role": "user", "content": "hi"}], "hi hi"], max_new_tokens=1
     )
-    model = tokenizers.Tokenizer(
-        tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, "?")
-    )
-    model.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    model.post_processor = tokenizers.processors.TemplateProcessing(
-        "<s> $A", special_tokens=[("<s>", 1)]
-    )
-    template = "<s> {% for m in messages %}{{ m.role }} {{ m.content }} </s> {% endfor %}assistant"
-    transformers.PreTrainedTokenizerFast(
-        tokenizer_object=model, chat_template=template
-    ).save_pretrained(folder)
-    found = tiny(folder).generate([[{"role": "user", "content": "hi"}], "hi hi"], max_new_tokens=1)
     assert [c.prompt_ids for c in found] == [[1, 4, 6, 2, 5], [1, 6, 6]]
 
 

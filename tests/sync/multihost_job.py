@@ -1,4 +1,4 @@
-"""One process of a two-process trainer or sampler. It obeys commands on stdin, and answers in JSON."""
+"""One process of a two-process trainer or sampler. It obeys JSON lines on stdin."""
 
 import json
 import os

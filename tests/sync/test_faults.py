@@ -1,4 +1,4 @@
-"""Whichever store operation fails, and whether or not it took effect, no wrong weights are served."""
+"""Whichever store operation fails, before or after it takes effect, no wrong weights are served."""
 
 import contextlib
 import itertools

@@ -36,7 +36,7 @@ class Switch(Protocol):
         self, strategy: Strategy, rows: int, counts: Sequence[int], seconds: float | None
     ) -> None: ...
 
-    def charge(self, seconds: float, rows: int) -> None: ...
+    def charge(self, seconds: float) -> None: ...
 
 
 @dataclasses.dataclass
@@ -73,10 +73,11 @@ class Engine:
     eagle: Eagle | None
     ngrams: Ngrams | None
     compiled: set[object]  # The shapes whose step has run before, and so can be timed.
+    _slots: list[Row | None] = dataclasses.field(init=False, default_factory=list)
+    _cache: Cache = dataclasses.field(init=False)
 
     def run(self, rows: Iterable[Row]) -> None:
         waiting, prompt, prefix = collections.deque(rows), None, None
-        self._slots: list[Row | None] = []
         while waiting or any(self._slots):
             live = [row for row in self._slots if row]
             entering = [
@@ -112,7 +113,9 @@ class Engine:
         cache, size = self._empty(1, capacity), min(capacity, _PREFILL_CHUNK)
         for start in range(0, len(prompt) - 1, size):
             tokens = _padded([prompt[start : start + size]], size)
-            cache = steps.prefill(self.config, self.params, cache, np.int32([start]), tokens)
+            cache = steps.prefill(
+                self.config, self.params, cache, np.array([start], np.int32), tokens
+            )
         if self.ngrams:
             self.ngrams.learn(prompt, 0)
         return cache
@@ -128,7 +131,7 @@ class Engine:
         if strategy.drafter == "ngram" and all(len(window) == 1 for window in windows):
             used = PLAIN
         rows = Rows(
-            np.int32([row.cached if row else 0 for row in self._slots]),
+            np.array([row.cached if row else 0 for row in self._slots], np.int32),
             np.stack([row.key if row else live[0].key for row in self._slots]),
             _padded(windows, used.shape.depth + 1),
         )
@@ -160,7 +163,7 @@ class Engine:
         """Brings the drafter's cache to within `window` entries of the policy's."""
         while any(row and row.cached - row.drafted > window for row in self._slots):
             started = time.perf_counter()
-            starts = np.int32([row.drafted if row else 0 for row in self._slots])
+            starts = np.array([row.drafted if row else 0 for row in self._slots], np.int32)
             ahead = [row.tokens[row.drafted + 1 :] if row else [] for row in self._slots]
             tokens = _padded(ahead, _CATCH_UP_CHUNK)
             self._cache = steps.catch_up(
@@ -170,7 +173,7 @@ class Engine:
                 row.drafted = min(row.drafted + _CATCH_UP_CHUNK, row.cached)
             jax.block_until_ready(self._cache.drafted)
             if self._has_run("catch up"):
-                self.switch.charge(time.perf_counter() - started, len(self._slots))
+                self.switch.charge(time.perf_counter() - started)
 
     def _extend(self, slot: int, row: Row, tokens: list[int], logprobs: list[float]) -> None:
         before = len(row.tokens)

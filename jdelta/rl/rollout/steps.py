@@ -1,7 +1,7 @@
 """The sampler's compiled programs. Plain decoding is the step whose tree is only a root."""
 
 import functools
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -31,11 +31,11 @@ PLAIN = Strategy("none", Shape(depth=0, width=1, nodes=1))
 class Rows(NamedTuple):
     """What the host knows of each row."""
 
-    lengths: jax.Array  # int[rows]: tokens in the cache. The last one sampled is not.
-    keys: jax.Array  # uint32[rows, 2]
+    lengths: Any  # int[rows]: tokens in the cache. The last one sampled is not.
+    keys: Any  # uint32[rows, 2]
     # int[rows, depth + 1]: the last token and then its drafts. For EAGLE, the tokens after
     # position `max(length - depth - 1, 0)`, which its cache may lack.
-    tokens: jax.Array
+    tokens: Any
 
 
 class Emitted(NamedTuple):

@@ -1,8 +1,8 @@
 """The adaptive switch: a bandit that picks the strategy with the most tokens a second.
 
-It measures two things: seconds a step, for each strategy at each batch size, and tokens a row, for
-each strategy at any size. Speculation is paid for from a credit, which grows by a small share of
-all time and by some of what speculation saves. So a useless drafter costs only that share.
+It measures seconds a step for each strategy at each batch size, and tokens a row for each strategy
+at any size. It takes the best by those, and tries another only if that could plausibly win. What
+trials lose comes out of a credit of 1% of all time, so a useless drafter costs about that.
 """
 
 import collections
@@ -11,64 +11,82 @@ from collections.abc import Sequence
 
 from jdelta.rl.rollout.steps import PLAIN, Strategy
 
-_TIME_SHARE = 0.01
-_SAVINGS_SHARE = 0.05
-_OVERDRAFT_STEPS = 2  # The best strategy may run this many plain steps into debt: luck varies.
-_MEMORY = 0.99  # Of acceptance, at each step. The policy and the drafter both move.
+_TRIAL_SHARE = 0.01
+_PROOF = 6  # Rows that a strategy must have drafted for, before its steps stop being trials.
+_MEMORY = 0.998  # Of acceptance, at each step. The policy and the drafter both move.
 
 
 class Tuner:
     def __init__(self, strategies: Sequence[Strategy], threshold: int) -> None:
         """`strategies` is in the order to try them. Above `threshold` live rows, none is used."""
-        self._strategies, self._threshold = list(strategies), threshold
+        self._strategies, self._threshold = [*strategies, PLAIN], threshold
         self._seconds: dict[tuple[int, Strategy], collections.deque[float]] = {}
-        # Tokens and rows, starting from the hope that half of a draft is accepted.
-        self._yields = {s: (2.0 + s.shape.depth, 2.0) for s in [PLAIN, *strategies]}
+        self._accepted = dict.fromkeys(self._strategies, 0.0)
+        self._seen = dict.fromkeys(self._strategies, 0.0)
         self._last_used: dict[tuple[int, Strategy], int] = {}
         self._steps = 0
         self._credit = 0.0
+        self._rival: float | None = None  # During a trial: the best strategy's rate.
 
     def choose(self, live: int, rows: int) -> Strategy:
+        """For `live` sequences in a batch of `rows`."""
+        self._rival = None
         if live > self._threshold or len(self._seconds.get((rows, PLAIN), ())) < 2:
             return PLAIN
-        timed = [s for s in [PLAIN, *self._strategies] if (rows, s) in self._seconds]
-        best = max(timed, key=lambda s: self._tokens(s) / self._time(rows, s))
-        if self._credit < -_OVERDRAFT_STEPS * self._time(rows, PLAIN):
-            return PLAIN
-        # Try another only if it could win: no step is faster than a plain one.
-        needed = self._tokens(best) * self._time(rows, PLAIN) / self._time(rows, best)
-        others = [s for s in [*self._strategies, PLAIN] if s != best]
-        others = [s for s in others if s == PLAIN or s.shape.depth + 1 > needed]
-        if others and self._credit >= (0 if best == PLAIN else self._time(rows, PLAIN)):
-            return min(others, key=lambda s: self._last_used.get((rows, s), -1))
-        return best
+        times = {s: self._time(rows, s) for s in self._strategies}
+        rates = {s: self._tokens(s) / time for s, time in times.items()}
+        best = max(
+            (s for s in rates if s == PLAIN or self._seen[s] >= _PROOF), key=rates.__getitem__
+        )
+        hopeful = [
+            s
+            for s, time in times.items()
+            if s != best and (s == PLAIN or self._tokens(s, doubt=1) / time > rates[best])
+        ]
+        # A trial that looks like winning may go on for a little past the credit.
+        promising = [s for s in hopeful if self._seen[s] and rates[s] > rates[best]]
+        if promising and self._credit > -times[PLAIN]:
+            hopeful = promising
+        elif self._credit < 0 or not hopeful:
+            return best
+        self._rival = rates[best]
+        return min(hopeful, key=lambda s: self._last_used.get((rows, s), -1))
 
     def record(
         self, strategy: Strategy, rows: int, counts: Sequence[int], seconds: float | None
     ) -> None:
         """`counts` has the tokens of each live row. `seconds` is None if the step compiled."""
-        tokens, seen = self._yields[strategy]
-        self._yields[strategy] = _MEMORY * tokens + sum(counts), _MEMORY * seen + len(counts)
+        for s in self._strategies:
+            self._accepted[s] *= _MEMORY
+            self._seen[s] *= _MEMORY
+        self._accepted[strategy] += sum(counts) - len(counts)
+        self._seen[strategy] += len(counts)
         if seconds is None:
             return
         self._steps += 1
         self._last_used[rows, strategy] = self._steps
-        self._seconds.setdefault((rows, strategy), collections.deque(maxlen=7)).append(seconds)
-        saved = 0.0
-        if strategy != PLAIN and (rows, PLAIN) in self._seconds:
-            saved = statistics.fmean(counts) * self._time(rows, PLAIN) - seconds
-        self.charge(-saved - _TIME_SHARE * seconds, rows)
+        self._seconds.setdefault((rows, strategy), collections.deque(maxlen=9)).append(seconds)
+        lost = seconds - statistics.fmean(counts) / self._rival if self._rival else 0
+        self._credit = min(self._credit + _TRIAL_SHARE * seconds - lost, 0)
 
-    def charge(self, seconds: float, rows: int) -> None:
-        """Takes time that speculation lost from the credit, or adds what it saved."""
-        step = self._time(rows, PLAIN) if (rows, PLAIN) in self._seconds else 0.0
-        if seconds < 0 and self._credit > 0:  # Savings clear a debt in full, but are mostly kept.
-            seconds = max(seconds, _SAVINGS_SHARE * seconds - _TIME_SHARE * step)
-        self._credit = min(self._credit - seconds, 2 * step)
+    def charge(self, seconds: float) -> None:
+        """Counts time that the chosen strategy needed to get ready."""
+        if self._rival:
+            self._credit -= seconds
 
-    def _tokens(self, strategy: Strategy) -> float:
-        tokens, rows = self._yields[strategy]
-        return 1.0 if strategy == PLAIN else tokens / rows
+    def _tokens(self, strategy: Strategy, doubt: float = 0) -> float:
+        """A row's tokens in one step. Until proven, it counts a row with half its draft right."""
+        depth, imagined = strategy.shape.depth, self._seen[strategy] < _PROOF
+        seen = self._seen[strategy] + imagined
+        accepted = (self._accepted[strategy] + imagined * depth / 2) / seen
+        return 1 + min(accepted + doubt * depth / 2 / seen**0.5, depth)
 
     def _time(self, rows: int, strategy: Strategy) -> float:
-        return statistics.median(self._seconds[rows, strategy])
+        """As measured; or else on the line through what steps of other sizes have taken."""
+        if (rows, strategy) in self._seconds:
+            return statistics.median(self._seconds[rows, strategy])
+        sizes, times = zip(
+            *((n * s.shape.nodes, self._time(n, s)) for n, s in self._seconds), strict=True
+        )
+        slope = statistics.linear_regression(sizes, times).slope if len(set(sizes)) > 1 else 0
+        return self._time(rows, PLAIN) + max(slope, 0) * rows * (strategy.shape.nodes - 1)

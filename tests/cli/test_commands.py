@@ -5,6 +5,8 @@ import sys
 import pytest
 
 import jdelta
+from jdelta.models.checkpoint import Tensors
+from tests.rl.samplers import tiny, with_tokenizer
 from tests.sync.streams import corrupt, parts, publish
 from tests.weights import versions
 
@@ -42,3 +44,42 @@ def test_a_folder_with_no_stream_is_a_one_line_error(tmp_path, command):
 def test_help_loads_no_jax():
     script = "import sys, jdelta.cli; print({'jax', 'numpy'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_train_a_drafter_export_it_and_generate_from_a_stream(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    model = with_tokenizer(tmp_path / "model")
+    publish(tmp_path / "stream", [dict(Tensors(model))])
+    prompts = tmp_path / "prompts.jsonl"
+    prompts.write_text('{"prompt": "hi"}\r\n\r\n{"prompt": "hi hi"}', encoding="utf-8-sig")
+    arguments = ["--model", model, "--prompts", prompts, "--minutes", 0, "--max-new-tokens", 2]
+    assert "updates" in run("drafter", "train", tmp_path / "drafter", *arguments).stdout
+    assert (
+        run(
+            "drafter", "export", tmp_path / "drafter", tmp_path / "out", "--engine", "vllm"
+        ).returncode
+        == 0
+    )
+    arguments = ["--model", model, "--stream", tmp_path / "stream", "--drafter", tmp_path / "out"]
+    (found,) = json.loads(
+        run(
+            "generate",
+            "hi",
+            *arguments,
+            "--seed",
+            0,
+            "--max-new-tokens",
+            6,
+            "--dtype",
+            "float32",
+            "--json",
+        ).stdout
+    )
+    (expected,) = tiny(model).generate(
+        [{"role": "user", "content": "hi"}], seed=0, max_new_tokens=6
+    )
+    assert (found["token_ids"], found["version"]) == (expected.token_ids, 0)
+
+    prompts.write_text('{"prompt": "hi"}\n{"question": "hi"}')
+    result = run("drafter", "train", tmp_path / "other", "--prompts", prompts)
+    assert result.stderr == f'jdelta: {prompts}, line 2: expected an object with a "prompt"\n'

@@ -1,0 +1,196 @@
+"""Decoding speed on SmolLM2: beside Transformers, with each kind of speculation, and by batch size.
+
+Every figure is warm, and the contenders take turns, so that noise falls on all alike. Needs the
+`compare` extra, and a drafter:
+
+    jdelta drafter train runs/drafter
+    python -m benchmarks.rollouts runs/drafter
+"""
+
+import argparse
+import dataclasses
+import functools
+import itertools
+import json
+import statistics
+import time
+
+import numpy as np
+
+from jdelta.drafter import eagle, files
+from jdelta.rl import Sampler, tasks
+from jdelta.rl.rollout import prompts as prompting
+from jdelta.rl.rollout.sampler import CHAIN, NGRAM, TREE
+from jdelta.rl.rollout.steps import PLAIN
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STRATEGIES = {"plain": PLAIN, "ngram": NGRAM, "chain": CHAIN, "tree": TREE}
+TEMPERATURE = 0.9
+
+
+@dataclasses.dataclass
+class Always:
+    """Stands in for the tuner, and adds up what the steps took."""
+
+    strategy: object
+    tokens: int = 0
+    seconds: float = 0
+
+    def choose(self, live, rows):
+        return self.strategy
+
+    def record(self, strategy, rows, counts, seconds):
+        if seconds:
+            self.tokens, self.seconds = self.tokens + sum(counts), self.seconds + seconds
+
+    def charge(self, seconds):
+        self.seconds += seconds
+
+
+@functools.cache
+def unseen_prompts():
+    """From the stream that `jdelta drafter train` reads, far beyond where it stops."""
+    return list(itertools.islice(tasks.word_problems(0), 10_000, 10_200))
+
+
+def timed(fn, *args, **options):
+    started = time.perf_counter()
+    return fn(*args, **options), time.perf_counter() - started
+
+
+def forced(sampler, name, prompts, **options):
+    """Completions under one strategy. The n-gram drafter forgets what earlier calls showed it."""
+    sampler._switch = Always(STRATEGIES[name])
+    sampler._ngrams = type(sampler._ngrams)() if sampler._ngrams else None
+    return sampler.generate(prompts, **{"seed": 0, "temperature": TEMPERATURE} | options)
+
+
+def against_transformers(drafter):
+    """Milliseconds a step: the time for 41 tokens less that for one."""
+    import torch
+    import transformers
+
+    ours = {dtype: Sampler.from_pretrained(MODEL, dtype=dtype) for dtype in ("bfloat16", "float32")}
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    prompt = prompting.encode(ours["float32"]._checkpoint, unseen_prompts()[0], "")
+
+    def run(name, batch, count):
+        if name in ours:
+            return ours[name].generate(
+                prompt, n=batch, max_new_tokens=count, temperature=TEMPERATURE, eos_token_ids=[]
+            )
+        ids, limits = (
+            torch.tensor([prompt] * batch),
+            {"min_new_tokens": count, "max_new_tokens": count},
+        )
+        return theirs.generate(
+            ids,
+            attention_mask=ids * 0 + 1,
+            do_sample=True,
+            top_k=0,
+            temperature=TEMPERATURE,
+            **limits,
+        )
+
+    found = {}
+    for batch in (1, 16):
+        times = {name: [] for name in ("transformers", *ours)}
+        for name in times:
+            run(name, batch, 1)
+        for _, name in itertools.product(range(3), times):
+            times[name].append(
+                25 * (timed(run, name, batch, 41)[1] - timed(run, name, batch, 1)[1])
+            )
+        ms = {name: statistics.median(values) for name, values in times.items()}
+        found[batch] = {
+            "ms": ms,
+            "speed_up": {name: ms["transformers"] / ms[name] for name in ours},
+        }
+    return found
+
+
+def one_at_a_time(drafter):
+    """Whole calls at batch 1, prefill included."""
+    sampler, found = Sampler.from_pretrained(MODEL, drafter=drafter), {}
+    for name in STRATEGIES:
+        forced(sampler, name, unseen_prompts()[-1], max_new_tokens=100, eos_token_ids=[])
+        found[name] = np.zeros(3)
+    for i, name in itertools.product(range(8), STRATEGIES):
+        (done,), seconds = timed(
+            forced, sampler, name, unseen_prompts()[i], max_new_tokens=190, seed=i
+        )
+        found[name] += len(done.token_ids), done.steps, seconds
+    plain = found["plain"][0] / found["plain"][2]
+    return {
+        name: {
+            "tokens_per_step": tokens / steps,
+            "tokens_per_second": tokens / seconds,
+            "speed_up": tokens / seconds / plain,
+        }
+        for name, (tokens, steps, seconds) in found.items()
+    }
+
+
+def by_batch_size(drafter):
+    """Tokens a second while decoding 32 tokens for each row."""
+    sampler, found = Sampler.from_pretrained(MODEL, drafter=drafter), {}
+    for batch, name in itertools.product((1, 2, 4, 8, 16, 32), ("plain", "chain")):
+        forced(sampler, name, unseen_prompts()[:batch], max_new_tokens=32, eos_token_ids=[])
+        found.setdefault(batch, {})[name] = sampler._switch.tokens / sampler._switch.seconds
+    return found
+
+
+def exactness(drafter):
+    """Where a completion first differs from plain decoding's in a batch of one."""
+    found = {}
+    for dtype in ("float32", "bfloat16"):
+        sampler, same, flips = Sampler.from_pretrained(MODEL, dtype=dtype, drafter=drafter), 0, 0
+        for temperature in (0, 1):
+            reference = None
+            for sampler._max_batch, name in itertools.product((1, 2), STRATEGIES):
+                done = forced(
+                    sampler, name, unseen_prompts()[:2], max_new_tokens=32, temperature=temperature
+                )
+                for ours, theirs in zip(done, reference or (), strict=False):
+                    pairs = zip(ours.token_ids, theirs.token_ids, strict=False)
+                    same += sum(1 for _ in itertools.takewhile(lambda p: p[0] == p[1], pairs))
+                    flips += ours.token_ids != theirs.token_ids
+                reference = reference or done
+        found[dtype] = {"tokens_before_a_flip": same, "flips": flips}
+    return found
+
+
+def whole_rollouts(drafter):
+    """2 prompts x 8 completions of up to 190 tokens, with the switch off and on."""
+    samplers = {name: Sampler.from_pretrained(MODEL) for name in ("off", "trained", "random")}
+    trained = files.load(drafter)[0]
+    samplers["trained"]._set_drafter(trained)
+    samplers["random"]._set_drafter(eagle.initial(trained.config, trained.vocab))
+    rates, lengths = {name: [] for name in samplers}, []
+    for seed, (name, sampler) in itertools.product(range(4), samplers.items()):
+        known, prompts = len(sampler._compiled), unseen_prompts()[20 + 2 * seed :][:2]
+        done, seconds = timed(
+            sampler.generate, prompts, n=8, max_new_tokens=190, temperature=TEMPERATURE, seed=seed
+        )
+        rates[name].append(
+            {
+                "seconds": seconds,
+                "tokens": sum(len(c.token_ids) for c in done),
+                "compiled": len(sampler._compiled) - known,
+            }
+        )
+        lengths += [len(c.token_ids) for c in done] * (name == "off")
+    return rates | {"length_deciles": np.percentile(lengths, range(0, 101, 10)).tolist()}
+
+
+if __name__ == "__main__":
+    parts = {
+        fn.__name__: fn
+        for fn in (against_transformers, one_at_a_time, by_batch_size, exactness, whole_rollouts)
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("drafter")
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    args = parser.parse_args()
+    for part in args.only:
+        print(json.dumps({part: parts[part](args.drafter)}), flush=True)

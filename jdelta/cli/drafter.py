@@ -1,0 +1,86 @@
+"""`jdelta drafter train` and `jdelta drafter export`."""
+
+import enum
+import pathlib
+from typing import Annotated
+
+import typer
+
+from jdelta.cli.options import DEFAULT_MODEL, Model
+
+app = typer.Typer(help="Train and export EAGLE drafters.", no_args_is_help=True)
+
+NewFolder = Annotated[pathlib.Path, typer.Argument(metavar="FOLDER", help="A new folder.")]
+
+
+class Engine(enum.StrEnum):
+    sglang = "sglang"
+    vllm = "vllm"
+
+
+@app.command()
+def train(
+    folder: NewFolder,
+    model: Model = DEFAULT_MODEL,
+    stream: Annotated[
+        str | None, typer.Option(help="Take the policy from this stream's newest version.")
+    ] = None,
+    prompts: Annotated[
+        pathlib.Path | None,
+        typer.Option(help="A JSONL file with a 'prompt' on each line. By default, word problems."),
+    ] = None,
+    minutes: Annotated[float, typer.Option(min=0, help="For sampling and training.")] = 10.0,
+    max_new_tokens: int = 200,
+    temperature: float = 0.9,
+    vocab: Annotated[
+        int | None, typer.Option(min=1, help="Tokens that it can draft. By default, a twelfth.")
+    ] = None,
+    seed: int = 0,
+) -> None:
+    """Train a drafter on the policy's own samples."""
+    from rich.console import Console
+
+    from jdelta.drafter import files
+    from jdelta.rl import Sampler, datasets, tasks
+    from jdelta.rl.warm_up import Progress, warm_up
+
+    files.check_free(folder)
+    rows = datasets.read_jsonl(prompts) if prompts else None
+    sampler = Sampler.from_pretrained(model, stream=stream)
+    if stream:
+        sampler.sync(timeout=0)
+    latest = Progress(0, 0)
+    with Console(stderr=True).status("sampling") as status:
+
+        def report(progress: Progress) -> None:
+            nonlocal latest
+            latest = progress
+            status.update(str(progress))
+
+        drafter = warm_up(
+            sampler,
+            [row["prompt"] for row in rows] if rows else tasks.word_problems(seed),
+            seconds=60 * minutes,
+            max_new_tokens=max_new_tokens,
+            temperature=temperature,
+            vocab=vocab,
+            seed=seed,
+            report=report,
+        )
+    files.save(drafter, sampler._checkpoint.hf_config, folder)
+    print(f"wrote {folder}: {latest}")
+
+
+@app.command()
+def export(
+    drafter: Annotated[str, typer.Argument(metavar="DRAFTER", help="A drafter's folder.")],
+    folder: NewFolder,
+    engine: Annotated[
+        Engine, typer.Option(help="SGLang needs an fc.bias; vLLM has none.")
+    ] = Engine.sglang,
+) -> None:
+    """Write a drafter in bf16, as SGLang or vLLM loads it."""
+    from jdelta.drafter import files
+
+    files.save(*files.load(drafter), folder, engine.value)
+    print(f"wrote {folder}")

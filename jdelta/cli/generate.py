@@ -1,0 +1,53 @@
+"""`jdelta generate`."""
+
+import dataclasses
+import json
+import sys
+from typing import Annotated
+
+import typer
+
+from jdelta.cli.options import DEFAULT_MODEL, Json, Model
+
+
+def generate(
+    prompts: Annotated[list[str], typer.Argument(metavar="PROMPT...")],
+    model: Model = DEFAULT_MODEL,
+    stream: Annotated[
+        str | None, typer.Option(help="Take the weights from this stream's newest version.")
+    ] = None,
+    drafter: Annotated[str | None, typer.Option(help="'ngram', or an EAGLE folder.")] = None,
+    chat: Annotated[bool, typer.Option(help="Send each prompt as a user's message.")] = True,
+    n: Annotated[int, typer.Option("-n", help="Completions for each prompt.")] = 1,
+    max_new_tokens: int = 256,
+    temperature: float = 1.0,
+    top_k: int | None = None,
+    top_p: float = 1.0,
+    seed: int | None = None,
+    dtype: str = "bfloat16",
+    as_json: Json = False,
+) -> None:
+    """Sample completions from a model or a stream."""
+    from jdelta.rl import Sampler
+
+    sampler = Sampler.from_pretrained(model, dtype=dtype, drafter=drafter, stream=stream)
+    if stream:
+        sampler.sync(timeout=0)
+    completions = sampler.generate(
+        [[{"role": "user", "content": text}] if chat else text for text in prompts],
+        n=n,
+        max_new_tokens=max_new_tokens,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        seed=seed,
+    )
+    if as_json:
+        rows = [dataclasses.asdict(completion) for completion in completions]
+        print(json.dumps([{k: v for k, v in row.items() if k != "hidden_states"} for row in rows]))
+        return
+    print(*(completion.text for completion in completions), sep="\n---\n")
+    if drafter:
+        tokens = sum(len(completion.token_ids) for completion in completions)
+        steps = sum(completion.steps for completion in completions)
+        print(f"{tokens} tokens in {steps} steps", file=sys.stderr)

@@ -1,0 +1,1 @@
+from tests.rl.conftest import standard_promotion  # noqa: F401
