@@ -44,17 +44,20 @@ class Exporter:
             yield dict(zip(names, run(*(params[name] for name in inputs)), strict=True))
 
     def _group(self, outputs: Mapping[str, Tensor]) -> list[list[Tensor]]:
-        """Batches that one call can make: all computed, or all renamed on the same devices."""
+        """Batches that one call can make: all computed or all renamed, on the same devices."""
         total = sum(leaf.tensor.nbytes for leaf in self.signature)
         held = sum(leaf.tensor.nbytes / len(leaf.boxes) for leaf in self.signature)
         limit = BATCH_BYTES * total / held if held else math.inf
         groups: list[list[Tensor]] = []
         filling: dict[object, tuple[list[Tensor], int]] = {}
+        devices = {n: x.sharding and _device_order(x.sharding) for n, x in self._params.items()}
+        scattered = len(set(devices.values())) > 1
         for tensor in outputs.values():
             kind: object = "computed"
             if tensor.name in self._renames:
-                sharding = self._params[self._renames[tensor.name]].sharding
-                kind = self._casts(tensor), sharding and _device_order(sharding)
+                kind = self._casts(tensor), devices[self._renames[tensor.name]]
+            elif self._program and scattered:
+                kind = frozenset(map(devices.get, self._program.subset({tensor.name}).inputs))
             nbytes = self._cast(tensor).nbytes
             group, size = filling.get(kind, ([], 0))
             if not group or size + nbytes > limit:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -86,7 +86,8 @@ def make(
         if not isinstance(pieces, str):
             # With x64 off, tracing narrows 64-bit dtypes. What is only moved need not be narrowed.
             dtypes = {sources[s].dtype if isinstance(s, str) else tensor.dtype for s, _ in pieces}
-            if len(dtypes) <= 1:
+            asked = like[tensor.name].tensor.dtype if like and tensor.name in like else None
+            if len(dtypes) <= 1 and (dtypes <= {tensor.dtype} or asked != tensor.dtype):
                 tensor = tensor._replace(dtype=min(dtypes, default=tensor.dtype))
                 wide = [(source, piece.widen(tensor.words_per_element)) for source, piece in pieces]
                 affine.append(Affine(placed(tensor), wide))
@@ -106,13 +107,18 @@ def _trace(convert: Convert, stream: Sequence[Tensor]) -> tuple[Program, jax.sha
     """Traces without a mesh if it can, which leaves the placing of residual sources open."""
     mesh = jax.sharding.get_mesh()
     with jax.set_mesh(None):
-        inputs = {t.name: jax.ShapeDtypeStruct(t.shape, words.jax_dtype(t.dtype)) for t in stream}
+        inputs = {t.name: jax.ShapeDtypeStruct(t.shape, _traced_dtype(t)) for t in stream}
         try:
-            return Program(convert, trees.flatten(inputs)), None
+            program = Program(convert, trees.flatten(inputs))
+            return program, program.explicit_mesh
         except UsageError:
             if mesh.empty:
                 raise
     return Program(convert, trees.flatten(inputs)), mesh
+
+
+def _traced_dtype(tensor: Tensor) -> Any:
+    return jax.dtypes.canonicalize_dtype(words.jax_dtype(tensor.dtype), allow_extended_dtype=True)
 
 
 def _origin(pieces: Pieces) -> str:

@@ -55,6 +55,13 @@ class Program:
         outputs = zip(self.tensors, map(id, self.jaxpr.jaxpr.outvars), strict=True)
         return {name: names[var] for name, var in outputs if var in names}
 
+    @property
+    def explicit_mesh(self) -> jax.sharding.Mesh | None:
+        """That of the arrays that `convert` closes over, if their sharding is in their type."""
+        shardings = (getattr(x, "sharding", None) for x in self.jaxpr.consts)
+        meshes: Iterator[Any] = (s.mesh for s in shardings if isinstance(s, jax.NamedSharding))
+        return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+
     def subset(self, outputs: Collection[str]) -> Subset:
         """The subset returns its outputs in the program's order."""
         jaxpr, used = partial_eval.dce_jaxpr(self.jaxpr.jaxpr, [n in outputs for n in self.tensors])

@@ -64,9 +64,13 @@ class Replica:
 
     @contextlib.contextmanager
     def editing(self, *, donate: bool, undo: bool = True) -> Iterator[None]:
-        """If the block raises, every patch is undone. Either way `arrays` is up to date after."""
+        """If the block raises, every patch is undone. Either way `arrays` is up to date after.
+
+        Entering it is a collective.
+        """
         spares = dict(self._spares)
-        self._patcher = self._open(donate)
+        with self._hosts.together():
+            self._patcher = self._open(donate)
         if not undo:
             self._patcher.blank |= self._patcher.buffers.keys()
         try:

@@ -11,7 +11,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jdelta.backends import words
 from jdelta.backends.base import Array
-from jdelta.delta import program, shards, tree_sums
+from jdelta.delta import aliases, program, shards, tree_sums
 from jdelta.delta.hosts import Hosts
 from jdelta.delta.plan import Plan
 from jdelta.delta.replica import is_gone
@@ -77,8 +77,9 @@ class Residuals:
             ]
         groups = list(self._groups)
         for i in np.flatnonzero(self._hosts.gather(np.array(stale)).any(0)):
-            arrays = self._compute(groups[i], [sources[source] for source in groups[i].sources])
-            checksum = self._checksum(arrays)
+            with self._hosts.together():
+                arrays = self._compute(groups[i], [sources[s] for s in groups[i].sources])
+                checksum = self._checksum(arrays)
             groups[i] = dataclasses.replace(
                 groups[i], arrays=arrays, made_from=stamps[i], checksum=checksum
             )
@@ -86,6 +87,9 @@ class Residuals:
 
     def _compute(self, group: _Group, sources: list[Any]) -> list[Array]:
         """Runs operation by operation, as calling `convert` would, so the rounding is the same."""
+        sources = list(map(_narrowed, sources, group.jaxpr.in_avals))
+        if any(any(eqn.params.get("donated_invars", ())) for eqn in group.jaxpr.eqns):
+            sources = list(map(aliases.copy, sources))
         if self._mesh:
             sources = jax.device_put(sources, NamedSharding(self._mesh, PartitionSpec()))
         with jax.set_mesh(self._mesh):
@@ -109,6 +113,12 @@ def _beside(source: Tensor, leaf: Placed) -> Placed:
     axis = next((k for k, size in enumerate(source.shape) if size % mesh.size == 0), None)
     spec = () if axis is None else (*[None] * axis, mesh.axis_names)
     return Placed(source, NamedSharding(mesh, PartitionSpec(*spec)))
+
+
+def _narrowed(x: jax.Array, traced: Any) -> jax.Array:
+    """With x64 off, `convert` was traced on 32 bits of a 64-bit source."""
+    with words.local(x64=True):
+        return x if x.dtype == traced.dtype else x.astype(traced.dtype)
 
 
 def _replicated(x: jax.Array) -> jax.Array:

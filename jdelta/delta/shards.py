@@ -45,6 +45,8 @@ def placed(name: str, leaf: Any) -> Placed:
     sharding = getattr(leaf, "sharding", None)
     if sharding is None and isinstance(leaf, jax.ShapeDtypeStruct):
         sharding = default_sharding()
+    if sharding and sharding.memory_kind == "pinned_host":
+        raise UsageError(f"tensor {name!r} is offloaded to pinned_host; put it on a device first")
     if isinstance(sharding, jax.NamedSharding) and not isinstance(sharding.mesh, jax.sharding.Mesh):
         mesh = jax.sharding.get_mesh()  # `jax.eval_shape` gives only abstract meshes.
         if mesh.abstract_mesh != sharding.mesh:

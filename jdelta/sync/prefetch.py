@@ -34,7 +34,7 @@ class Prefetch:
     def __init__(
         self, stream: Stream, version: int | None, stream_id: str, held: Commit, wants: Wants
     ) -> None:
-        self.version = version
+        self._version = version
         self.future: Future[int | None] = Future()
         self.future.set_running_or_notify_cancel()
         self._stream, self._stream_id, self._held, self._wants = stream, stream_id, held, wants
@@ -43,9 +43,17 @@ class Prefetch:
         self._downloading = threading.Lock()
         threading.Thread(target=self._run, name="jdelta-prefetch").start()
 
+    def serves(self, version: int | None) -> bool:
+        """Whether asking for `version` now would only repeat this work."""
+        if version != self._version:
+            return False
+        if version is not None and self._fetched:
+            return True
+        return not (self._stopped or self.future.done())
+
     def finish(self) -> Fetched | None:
         """Waits for a download that has begun, but not for a version that has yet to appear."""
-        if self.version is None:
+        if self._version is None:
             self.future.exception()
         with self._downloading:
             self._stopped = True
@@ -62,17 +70,17 @@ class Prefetch:
             self.future.set_exception(error)
 
     def _wait(self) -> Head | None:
-        if self.version is None:
+        if self._version is None:
             return self._stream.latest()
         while not self._stopped and threading.main_thread().is_alive():
             try:
-                return self._stream.wait(self.version, timeout=1.0)
+                return self._stream.wait(self._version, timeout=1.0)
             except WaitError:
                 continue
         return None
 
     def _fetch(self, head: Head) -> Fetched | None:
-        version = head.newest if self.version is None else self.version
+        version = head.newest if self._version is None else self._version
         if version == self._held.version:
             return None
         target = self._stream.version(head.id, version)

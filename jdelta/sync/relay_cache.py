@@ -25,6 +25,9 @@ class Shared:
         self._pool = ThreadPoolExecutor(threads, "jdelta-relay")
         self._running: dict[Hashable, asyncio.Future[Any]] = {}
 
+    def __contains__(self, name: Hashable) -> bool:
+        return name in self._running
+
     def start(self, name: Hashable, fn: Callable[[], T]) -> asyncio.Future[T]:
         """The call goes on for the others if this caller gives up."""
         if name not in self._running:
@@ -106,7 +109,11 @@ class Cache:
                 loop.call_soon_threadsafe(self._remember, name, data)
             return data
 
-        return await self._calls.start(name, fetch)
+        joined = name in self._calls
+        data = await self._calls.start(name, fetch)
+        if data is None and joined:  # That call may have looked before the object was written.
+            return await self._calls.start(name, fetch)
+        return data
 
     def _remember(self, name: tuple[str, range], data: bytes) -> None:
         self._forget(name)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import tensorstore as ts
 
 from jdelta.errors import FormatError, StoreError, UsageError
-from jdelta.sync import specs
+from jdelta.sync import keys, specs
 from jdelta.sync.specs import Url
 
 DEFAULT_TIMEOUT = 60.0
@@ -58,8 +58,8 @@ class Store:
         urls: Sequence[Any] = url if isinstance(url, list | tuple) else [url]
         if not urls:
             raise UsageError("the list of URLs is empty")
-        if not timeout > 0:
-            raise UsageError(f"the store's timeout must be positive, not {timeout}")
+        if not (isinstance(timeout, int | float) and timeout > 0):
+            raise UsageError(f"the store's timeout must be a positive number, not {timeout!r}")
         self.timeout = timeout
         self.bytes_read = 0
         self._endpoints = [Endpoint(url, timeout) for url in urls]
@@ -79,7 +79,7 @@ class Store:
 
     def read_stamped(self, key: str, span: range | None = None) -> Stamped:
         part = None if span is None else slice(span.start, span.stop)
-        first, problems = self._endpoints.index(self._current), []
+        first, problems, missing = self._endpoints.index(self._current), [], None
         for endpoint in self._endpoints[first:] + self._endpoints[:first]:
             try:
                 found = endpoint.request("read", key, lambda kv: kv.read(key, byte_range=part))
@@ -87,12 +87,26 @@ class Store:
                 problems.append(str(error))
                 continue
             data = found.value if found.state == "value" else None
+            if data is None and key == keys.HEAD:  # This one may lead to the wrong folder.
+                missing = missing or Stamped(None, found.stamp.generation)
+                continue
             with self._lock:
                 self.bytes_read += len(data or b"")
-                if problems:
+                if problems or missing:
                     self._current = endpoint
             return Stamped(data, found.stamp.generation)
+        if missing:
+            return missing
         raise StoreError("; ".join(problems))
+
+    def fail_over(self, tried: int) -> bool:
+        """Turns to the next URL, unless there are no more than have been `tried`."""
+        if tried >= len(self._endpoints):
+            return False
+        with self._lock:
+            following = self._endpoints.index(self._current) + 1
+            self._current = self._endpoints[following % len(self._endpoints)]
+        return True
 
     def write(self, key: str, data: bytes, generation: bytes | None = None) -> bool:
         """With a `generation`, writes only if the object still has it, and says whether it did."""
@@ -121,8 +135,8 @@ class Store:
 
     def delete(self, start: str, stop: str | None = None) -> None:
         """Deletes from `start` up to `stop`, or else everything that begins with `start`."""
-        keys = ts.KvStore.KeyRange(start, stop) if stop else _under(start)
-        self._current.request("delete", start, lambda kv: kv.delete_range(keys))
+        span = ts.KvStore.KeyRange(start, stop) if stop else _under(start)
+        self._current.request("delete", start, lambda kv: kv.delete_range(span))
 
     def check_writable(self) -> None:
         if len(self._endpoints) > 1 or self.is_relay:

@@ -39,6 +39,11 @@ class Stream:
             low += step * self._exists(head.id, low + step)
         return head._replace(newest=low)
 
+    def is_still(self, known: Head) -> bool:
+        """Whether the stream has been neither deleted nor replaced."""
+        head = self.head()
+        return head is not None and head.id == known.id
+
     def existing(self) -> Head:
         head = self.latest()
         if head is None:

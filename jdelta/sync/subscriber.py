@@ -1,6 +1,7 @@
 """The subscriber: follows a stream, patching its params in place."""
 
 import dataclasses
+import itertools
 import threading
 import time
 from collections.abc import Sequence
@@ -119,7 +120,7 @@ class Subscriber:
                 nothing.set_result(None)
                 return nothing
             running = self._prefetch
-            if running and running.version == version and not running.future.done():
+            if running and running.serves(version):
                 return running.future
             if running:
                 running.finish()
@@ -138,9 +139,17 @@ class Subscriber:
         with self._lock:
             fetched = self._prefetch.finish() if self._prefetch else None
             before = self._stream.store.bytes_read
-            head, target = self._resolve(version, timeout, fetched)
-            self._prefetch, started = None, time.perf_counter()
-            self._move(head, target, fetched)
+            for attempt in itertools.count(1):
+                head = None
+                try:
+                    head, target = self._resolve(version, timeout, fetched)
+                    self._prefetch, started = None, time.perf_counter()
+                    self._move(head, target, fetched)
+                    break
+                except FormatError as error:
+                    if not self._can_retry(attempt, head):
+                        raise
+                    logger.warning("%s; trying again from %s", error, self._stream.store)
             counted, self._counted = self._counted, self._stream.store.bytes_read
             return SyncReport(
                 version=target.version,
@@ -152,12 +161,24 @@ class Subscriber:
                 paused=time.perf_counter() - started,
             )
 
+    def _can_retry(self, attempt: int, head: Head | None) -> bool:
+        """Whether retention overtook the last attempt, or another URL may have what it lacked."""
+        with self._hosts.together():
+            now = head and self._stream.head()
+            overtaken = bool(head and now and now.oldest > head.oldest)
+            again = overtaken or self._stream.store.fail_over(attempt)
+        return self._hosts.any(again)
+
     def _resolve(
         self, version: int | None, timeout: float | None, fetched: Fetched | None
     ) -> tuple[Head, Commit]:
         """The version that all hosts will move to."""
         with self._hosts.together():
-            if fetched and fetched.target.version == version:
+            if (
+                fetched
+                and fetched.target.version == version
+                and self._stream.is_still(fetched.head)
+            ):
                 head = fetched.head
             else:
                 head = self._stream.wait(version or 0, timeout)
@@ -205,9 +226,10 @@ class Subscriber:
     ) -> None:
         """Patches and checks. If that fails from what was held, it starts again from a snapshot."""
         target = router.target
-        if any(map(is_gone, replica.arrays)) or not replica.can_follow(target):
-            held = None
-        replica.add_spares(target)
+        with self._hosts.together():
+            if any(map(is_gone, replica.arrays)) or not replica.can_follow(target):
+                held = None
+            replica.add_spares(target)
         while True:
             with self._hosts.together():
                 afresh = False

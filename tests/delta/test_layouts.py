@@ -10,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import jdelta
 from jdelta.delta import exporter, residual
+from tests.sync.streams import publish
 from tests.weights import (
     abstract,
     assert_same,
@@ -330,3 +331,48 @@ def test_the_publishers_convert_keeps_nan_payloads(tmp_path):
     with jdelta.Publisher(tmp_path, convert=convert) as publisher:
         report = publisher.publish(put(tree, mesh(), "x", "y")).result()
     assert report.digest == jdelta.digest(on_words(convert, tree))
+
+
+def test_convert_may_close_over_an_explicitly_sharded_adapter(tmp_path, rng):
+    trees, on = versions(rng, 2, {"w": (8, 16)}), mesh(explicit=True)
+    adapter = put(np.ones((8, 16), jnp.bfloat16), on, "x", "y")
+    merge = lambda w: {"w": jnp.nan_to_num(w["w"]) + adapter}
+    publish(tmp_path, trees)
+    subscriber = jdelta.Subscriber(tmp_path, like={"w": adapter}, convert=merge)
+    for version, tree in enumerate(trees):
+        subscriber.sync(version)
+        assert_same(subscriber.params, merge(tree))
+
+
+def test_a_convert_that_donates_leaves_the_sources_alone(tmp_path):
+    trees = [{"w": np.float32([1, 2, i])} for i in range(3)]
+    publish(tmp_path, trees)
+    double = jax.jit(lambda w: {"w": 2 * w["w"]}, donate_argnums=0)
+    subscriber = jdelta.Subscriber(tmp_path, convert=double)
+    for version in range(3):
+        report = subscriber.sync(version)
+        assert subscriber.params["w"].tolist() == [2, 4, 2 * version]
+    assert report.version == 2
+    assert subscriber.sync().bytes_read < 100
+
+
+def test_computing_on_64_bit_tensors(tmp_path):
+    publish(tmp_path, [{"n": np.arange(4), "x": np.linspace(0, 1, 4)}])
+    convert = lambda w: {"n": w["n"] + 1, "x": w["x"].astype("float32")}
+    expected = {"n": jnp.arange(1, 5), "x": jnp.asarray(np.linspace(0, 1, 4))}
+    subscriber = jdelta.Subscriber(tmp_path, like=expected, convert=convert)
+    subscriber.sync()
+    assert_same(subscriber.params, expected)
+
+
+def test_a_publisher_converts_leaves_that_are_on_different_devices(tmp_path):
+    params = {name: put(np.float32([1, 2]), mesh((2,), start=2 * i)) for i, name in enumerate("ab")}
+    double = lambda tree: jax.tree.map(lambda x: 2 * x, tree)
+    (report,) = publish(tmp_path, [params], convert=double)
+    assert report.digest == jdelta.digest(double(params))
+
+
+def test_an_offloaded_array_is_a_clear_error():
+    x = put(np.ones(4, np.float32), mesh((2,)))
+    with pytest.raises(jdelta.UsageError, match="'w' is offloaded"):
+        jdelta.digest({"w": jax.device_put(x, x.sharding.with_memory_kind("pinned_host"))})

@@ -241,21 +241,22 @@ def test_adopting_a_tied_head(tmp_path, rng):
     assert_same(subscriber.params, tie(trees[2]) | {"frozen": trees[0]["embed"]})
 
 
-def test_after_a_prefetch_sync_reads_nothing(tmp_path, rng):
+def test_after_a_prefetch_sync_reads_only_the_head(tmp_path, rng):
     trees = versions(rng, 6)
     publish(tmp_path, trees[:3])
     assert jdelta.Subscriber(tmp_path).prefetch().result() is None
     subscriber = at(tmp_path, 0)
     assert subscriber.prefetch().result() == 2
     assert_same(subscriber.params, trees[0])
-    with intercepted(fail("read")):
-        report = subscriber.sync(2)
-    assert report.bytes_read == 0 < report.bytes_prefetched
+    with intercepted() as seen:
+        assert subscriber.sync(2).bytes_prefetched > 0
+    assert seen == [("read", "head")]
     assert_same(subscriber.params, trees[2])
 
     future = subscriber.prefetch(3)
     publish(tmp_path, trees[3:5])
     assert future.result(60) == 3
+    assert subscriber.prefetch(3) is future
     with intercepted() as seen:
         assert subscriber.sync().version == 4
     assert parts_read(seen) == {"v4"}
@@ -274,6 +275,34 @@ def test_a_prefetch_that_fails_or_is_not_needed_does_no_harm(tmp_path, rng):
         future = subscriber.prefetch(ahead)
         if ahead == 3:
             assert future.result() == 3
+
+
+def test_a_prefetch_does_not_outlive_its_stream(tmp_path, rng):
+    publish(path := tmp_path / "run", versions(rng, 2))
+    subscriber = at(path, 0)
+    assert subscriber.prefetch(1).result() == 1
+    shutil.rmtree(path)
+    publish(path, trees := versions(rng, 2))
+    subscriber.sync(1)
+    assert_same(subscriber.params, trees[1])
+
+
+def test_retention_may_overtake_a_slow_load(tmp_path, rng):
+    trees, pending = versions(rng, 6), [True]
+    publish(tmp_path, trees[:2])
+
+    def overtake(verb, key):
+        if key.endswith("safetensors") and pending and pending.pop():
+            publish(tmp_path, trees[2:], snapshot_every=2, keep=1)
+
+    with intercepted(overtake):
+        assert_same(at(tmp_path, None).params, trees[5])
+
+
+def test_the_next_url_makes_up_for_damage_or_no_stream(tmp_path, rng):
+    publish(tmp_path / "good", trees := versions(rng, 2))
+    corrupt(parts(shutil.copytree(tmp_path / "good", tmp_path / "bad"), 1)[0])
+    assert_same(at([tmp_path / name for name in ("none", "bad", "good")], 1).params, trees[1])
 
 
 def test_finding_the_newest_of_ten_thousand(tmp_path, rng):
