@@ -33,32 +33,8 @@ import jdelta
 from jdelta.format import envelope, grid, parts
 from jdelta.format.codecs import Codec
 
-VALUES = [
-    0,
-    1,
-    2,
-    3,
-    -1,
-    255,
-    2**22 + 1,
-    2**31,
-    2**32,
-    2**62,
-    2**64,
-    0.5,
-    None,
-    True,
-    "",
-    "../x",
-    "float64",
-    "int4",
-    "object",
-    "key<fry>",
-    [],
-    [0],
-    {},
-    "0" * 16,
-]
+VALUES = [0, 1, 2, 3, 4, -1, 255, 2**22 + 1, 2**31, 2**32, 2**62, 2**64, 0.5, None, True]
+VALUES += ["", "../x", "float64", "int4", "object", "key<fry>", [], [0], {}, "0" * 16]
 
 
 def weights(rng):
@@ -131,8 +107,8 @@ def check(got, want):
         raise AssertionError("wrong weights")
 
 
-def delta_target(old, new):
-    data = jdelta.diff(old, new).to_bytes()
+def delta_target(old, new, codec):
+    data = jdelta.diff(old, new, codec=codec).to_bytes()
 
     def attempt(rng):
         mutated, _ = mutate(rng, data, parts.split(data, "")[1], standalone=True)
@@ -146,9 +122,9 @@ def delta_target(old, new):
     return attempt
 
 
-def stream_target(old, new):
+def stream_target(old, new, codec):
     store = ts.KvStore.open("memory://").result()
-    with jdelta.Publisher(store) as publisher:
+    with jdelta.Publisher(store, codec=codec) as publisher:
         for tree in (old, new):
             publisher.publish(tree)
     keys = [key for key in store.list().result() if b"000000000001/" in key]
@@ -176,13 +152,14 @@ def main():
     logging.getLogger("jdelta").setLevel(logging.ERROR)
     grid.TARGET_CHUNK_WORDS = 256
     pair = weights(np.random.default_rng(args.seed))
-    targets = {"delta": delta_target(*pair), "stream": stream_target(*pair)}
+    makers = {"delta": delta_target, "stream": stream_target}
+    targets = {name: [make(*pair, "fast"), make(*pair, "compact")] for name, make in makers.items()}
     outcomes, started = collections.Counter(), time.monotonic()
     for case in range(args.count):
         faulthandler.dump_traceback_later(120, exit=True)  # A hang is a failure too.
         name = "stream" if case % 4 == 0 else "delta"
         try:
-            targets[name](random.Random(f"{args.seed} {case}"))
+            targets[name][case // 4 % 2](random.Random(f"{args.seed} {case}"))
             outcomes[f"{name}: right weights"] += 1
         except jdelta.JdeltaError as error:
             outcomes[f"{name}: {type(error).__name__}"] += 1

@@ -1,4 +1,4 @@
-"""The size of a whole `fast` delta, beside NeMo-DCR's encoding of the same changes.
+"""The size of a whole delta in each codec, beside NeMo-DCR's encoding of the same changes.
 
 NeMo-DCR's is re-implemented from its description: gaps less one as uint16 (uint32 if one does not
 fit) and XOR masks, each under zstd level 1. It is counted without any header.
@@ -15,25 +15,7 @@ import numpy as np
 import zstandard
 
 import jdelta
-from jdelta.models.checkpoint import Checkpoint
-
-
-def from_stream(url):
-    subscriber = jdelta.Subscriber(url)
-    newest = subscriber.sync(timeout=0).version
-    for version in range(max(newest - 5, 0), newest + 1):
-        subscriber.sync(version)
-        yield {name: np.array(x) for name, x in subscriber.params.items()}
-
-
-def from_masks(path):
-    masks, tensors = np.load(path), Checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct").tensors()
-    tree = {key[2:]: tensors[key[2:]] for key in masks if key.startswith("0/")}
-    for step in range(len(masks) // len(tree)):
-        tree = {
-            n: (x.view(np.uint16) ^ masks[f"{step}/{n}"]).view(x.dtype) for n, x in tree.items()
-        }
-        yield tree
+from benchmarks import traces
 
 
 def nemo_dcr_bytes(old, new):
@@ -47,24 +29,20 @@ def nemo_dcr_bytes(old, new):
     return sum(len(zstandard.compress(b"".join(column), 1)) for column in (gaps, masks))
 
 
+def compare(trees):
+    """Bits for each changed weight, and the ratios to NeMo-DCR's."""
+    rows = []
+    for old, new in itertools.pairwise(trees):
+        deltas = [jdelta.diff(old, new, codec=codec) for codec in ("fast", "compact")]
+        sizes = [nemo_dcr_bytes(old, new), *(len(delta.to_bytes()) for delta in deltas)]
+        rows.append([deltas[0].changed, sum(x.size for x in new.values()), *sizes])
+    changed, elements, *sizes = np.sum(rows, axis=0)
+    bits = dict(zip(("NeMo-DCR", "fast", "compact"), 8 * np.array(sizes) / changed, strict=True))
+    ratios = {codec: bits[codec] / bits["NeMo-DCR"] for codec in ("fast", "compact")}
+    return {"changed": changed / elements, "bits": bits, "ratios": ratios}
+
+
 if __name__ == "__main__":
     for source in sys.argv[1:]:
-        trees = from_masks(source) if source.endswith(".npz") else from_stream(source)
-        rows = []
-        for old, new in itertools.pairwise(trees):
-            delta = jdelta.diff(old, new)
-            rows.append(
-                (
-                    delta.changed,
-                    sum(x.size for x in new.values()),
-                    len(delta.to_bytes()),
-                    nemo_dcr_bytes(old, new),
-                )
-            )
-        changed, size, ours, theirs = np.sum(rows, axis=0)
-        bits = {"fast_bits": 8 * ours / changed, "nemo_dcr_bits": 8 * theirs / changed}
-        print(
-            json.dumps(
-                {"source": source, "changed": changed / size, **bits, "ratio": ours / theirs}
-            )
-        )
+        trees = traces.from_masks(source) if source.endswith(".npz") else traces.from_stream(source, 6)
+        print(json.dumps({"source": source} | compare(trees)))

@@ -1,11 +1,8 @@
-"""Bit-exact delta weight sync for JAX.
+"""Bit-exact delta weight sync for JAX."""
 
-Names are imported on first use, so that the command line starts without loading JAX.
-"""
+from typing import TYPE_CHECKING
 
-import importlib
-from typing import TYPE_CHECKING, Any
-
+from jdelta import lazy
 from jdelta.errors import (
     ConflictError,
     DigestError,
@@ -19,7 +16,9 @@ from jdelta.errors import (
 
 if TYPE_CHECKING:
     from jdelta.delta.api import Delta, apply, diff, digest
-    from jdelta.sync.publisher import Publisher, PublishReport
+    from jdelta.interop.measure import Measurement, measure
+    from jdelta.sync.publisher import Publisher
+    from jdelta.sync.report import PublishReport
     from jdelta.sync.subscriber import Subscriber, SyncReport
     from jdelta.sync.tree import relay_parents
 
@@ -29,6 +28,7 @@ __all__ = [
     "DigestError",
     "FormatError",
     "JdeltaError",
+    "Measurement",
     "MismatchError",
     "PublishReport",
     "Publisher",
@@ -40,21 +40,21 @@ __all__ = [
     "apply",
     "diff",
     "digest",
+    "measure",
     "relay_parents",
 ]
 
-_MODULES = {
-    **dict.fromkeys(["Delta", "apply", "diff", "digest"], "delta.api"),
-    **dict.fromkeys(["Publisher", "PublishReport"], "sync.publisher"),
-    **dict.fromkeys(["Subscriber", "SyncReport"], "sync.subscriber"),
-    "relay_parents": "sync.tree",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _MODULES:
-        raise AttributeError(f"module 'jdelta' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"jdelta.{_MODULES[name]}"), name)
+__getattr__ = lazy.exports(
+    __name__,
+    {
+        "delta.api": ["Delta", "apply", "diff", "digest"],
+        "interop.measure": ["Measurement", "measure"],
+        "sync.publisher": ["Publisher"],
+        "sync.report": ["PublishReport"],
+        "sync.subscriber": ["Subscriber", "SyncReport"],
+        "sync.tree": ["relay_parents"],
+    },
+)
 
 
 def __dir__() -> list[str]:

@@ -80,3 +80,13 @@ def flip_in_memory(array, shard=0, byte=0):
     """Damages a live JAX array behind JAX's back, as a stray write would."""
     data = array.block_until_ready().addressable_shards[shard].data
     ctypes.c_uint8.from_address(data.unsafe_buffer_pointer() + byte).value ^= 1
+
+
+def trained(rng, count, shapes=None, dtype="bfloat16", rate=1e-4):
+    """Versions of normal weights that take small steps, as rounded from master weights."""
+    shapes = shapes or {"a": (40, 48), "b": (304,), "c": (4, 8, 16)}
+    master, found = {name: rng.normal(size=shape) for name, shape in shapes.items()}, []
+    for _ in range(count):
+        found.append({name: x.astype(jnp.dtype(dtype)) for name, x in master.items()})
+        master = {name: x + rng.normal(0, rate, x.shape) for name, x in master.items()}
+    return found

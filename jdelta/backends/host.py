@@ -83,7 +83,7 @@ class HostBaseline:
         views = _on_host(views)
 
         def fill(chunk: Chunk) -> np.ndarray:
-            self._words[chunk] = _copy(views[chunk])
+            self._words[chunk] = flat_copy(views[chunk])
             return sums.of_chunk(self._words[chunk], chunk)
 
         return dict(zip(views, threads.compute_all(fill, views), strict=True))
@@ -93,12 +93,12 @@ class HostBaseline:
 
         def advance(chunk: Chunk) -> Scan:
             held, shape = self._words[chunk], grid.extents(chunk.box)
-            scan = _scan(chunk, View(held.reshape(shape), grid.whole(shape)), views[chunk])
-            if isinstance(scan.change, Sparse):
-                self.patch(chunk, scan.change)
-            elif scan.change:
-                changes.xor_into(held, scan.change)
-            return scan
+            found = scan(chunk, View(held.reshape(shape), grid.whole(shape)), views[chunk])
+            if isinstance(found.change, Sparse):
+                self.patch(chunk, found.change)
+            elif found.change:
+                changes.xor_into(held, found.change)
+            return found
 
         return dict(zip(views, threads.compute_all(advance, views), strict=True))
 
@@ -115,7 +115,7 @@ class HostBackend:
 
     def compare(self, old: Mapping[Chunk, View], new: Mapping[Chunk, View]) -> dict[Chunk, Scan]:
         old, new = _on_host(old), _on_host(new)
-        scans = threads.compute_all(lambda chunk: _scan(chunk, old[chunk], new[chunk]), new)
+        scans = threads.compute_all(lambda chunk: scan(chunk, old[chunk], new[chunk]), new)
         return dict(zip(new, scans, strict=True))
 
     def baseline(self, chunks: Mapping[Chunk, Device]) -> HostBaseline:
@@ -129,11 +129,12 @@ def _on_host(views: Mapping[Chunk, View]) -> dict[Chunk, View]:
     return {chunk: View(fetched[id(array)], box) for chunk, (array, box) in views.items()}
 
 
-def _copy(view: View) -> np.ndarray:
+def flat_copy(view: View) -> np.ndarray:
     return np.array(view.array[grid.slices(view.box)], order="C").reshape(-1)
 
 
-def _scan(chunk: Chunk, old: View, new: View) -> Scan:
+def scan(chunk: Chunk, old: View, new: View) -> Scan:
+    """Compares two views over words in host memory."""
     shape, extents = chunk.tensor.word_shape, grid.extents(chunk.box)
     # From the last axis that the chunk does not span on, its words are contiguous everywhere.
     inner = max((k for k in range(len(shape)) if extents[k] < shape[k]), default=0)
@@ -147,9 +148,9 @@ def _scan(chunk: Chunk, old: View, new: View) -> Scan:
     segments, limit = sums.chunk_segments(chunk), changes.sparse_limit(chunk.size)
     flat = [sums.readonly(np.asarray(view.array)) for view in (old, new)]
     length = math.prod(extents[inner:])
-    total, *found = loops.scan(*flat, np.stack(runs), length, segments[0].key, limit)
+    total, *listed = loops.scan(*flat, np.stack(runs), length, segments[0].key, limit)
     if len(segments) > 1:
-        total = sums.of_chunk(_copy(new), chunk)
-    if found[0].size > limit:
-        return sums.dense_scan(chunk, total, _copy(old), _copy(new))
-    return sums.sparse_scan(chunk, total, *found)
+        total = sums.of_chunk(flat_copy(new), chunk)
+    if listed[0].size > limit:
+        return sums.dense_scan(chunk, total, flat_copy(old), flat_copy(new))
+    return sums.sparse_scan(chunk, total, *listed)

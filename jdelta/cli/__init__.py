@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from jdelta.cli import drafter, generate, relay, streams, train
+from jdelta.cli import drafter, folders, generate, relay, streams, train
 from jdelta.errors import JdeltaError
 
 app = typer.Typer(
@@ -18,7 +18,11 @@ app = typer.Typer(
 )
 for command in (
     train.train,
+    train.worker,
     generate.generate,
+    folders.publish,
+    folders.checkout,
+    folders.measure,
     streams.log,
     streams.verify,
     streams.gc,

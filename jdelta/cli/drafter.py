@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from jdelta.cli.options import DEFAULT_MODEL, Model
+from jdelta.cli.options import Model
+from jdelta.rl.recipe import DEFAULT_MODEL
 
 app = typer.Typer(help="Train and export EAGLE drafters.", no_args_is_help=True)
 
@@ -27,8 +28,11 @@ def train(
     ] = None,
     prompts: Annotated[
         pathlib.Path | None,
-        typer.Option(help="A JSONL file with a 'prompt' on each line. By default, word problems."),
+        typer.Option(
+            help="A JSONL, JSON or CSV file with a 'prompt' column. By default, word problems."
+        ),
     ] = None,
+    chat: Annotated[bool, typer.Option(help="Send each text prompt as a user's message.")] = False,
     minutes: Annotated[float, typer.Option(min=0, help="For sampling and training.")] = 10.0,
     max_new_tokens: int = 200,
     temperature: float = 0.9,
@@ -41,14 +45,16 @@ def train(
     from rich.console import Console
 
     from jdelta.drafter import files
-    from jdelta.rl import Sampler, datasets, tasks
+    from jdelta.models.checkpoint import Checkpoint
+    from jdelta.rl import datasets, tasks
+    from jdelta.rl.rollout.policy import Policy
     from jdelta.rl.warm_up import Progress, warm_up
 
     files.check_free(folder)
-    rows = datasets.read_jsonl(prompts) if prompts else None
-    sampler = Sampler.from_pretrained(model, stream=stream)
+    rows = datasets.read(prompts, chat) if prompts else None
+    policy = Policy(Checkpoint(model), stream=stream)
     if stream:
-        sampler.sync(timeout=0)
+        policy.sync(timeout=0)
     latest = Progress(0, 0)
     with Console(stderr=True).status("sampling") as status:
 
@@ -58,7 +64,7 @@ def train(
             status.update(str(progress))
 
         drafter = warm_up(
-            sampler,
+            policy,
             [row["prompt"] for row in rows] if rows else tasks.word_problems(seed),
             seconds=60 * minutes,
             max_new_tokens=max_new_tokens,
@@ -67,7 +73,7 @@ def train(
             seed=seed,
             report=report,
         )
-    files.save(drafter, sampler._checkpoint.hf_config, folder)
+    files.save(drafter, policy.checkpoint.hf_config, folder)
     print(f"wrote {folder}: {latest}")
 
 

@@ -7,7 +7,8 @@ from typing import Annotated
 
 import typer
 
-from jdelta.cli.options import DEFAULT_MODEL, Json, Model
+from jdelta.cli.options import Json, Model
+from jdelta.rl.recipe import DEFAULT_MODEL
 
 
 def generate(

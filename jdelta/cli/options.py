@@ -6,9 +6,8 @@ import typer
 
 from jdelta.errors import UsageError
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
 Model = Annotated[str, typer.Option(help="A name on the Hugging Face Hub, or a folder.")]
+Url = Annotated[str, typer.Argument(metavar="URL", help="The stream: a folder or a URL.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 

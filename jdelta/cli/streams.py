@@ -7,12 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from jdelta.cli.options import Json
+from jdelta.cli.options import Json, Url
 
 if TYPE_CHECKING:
     from jdelta.sync.stream import Stream
 
-Url = Annotated[str, typer.Argument(metavar="URL", help="The stream: a folder or a URL.")]
 Timeout = Annotated[float, typer.Option(help="Seconds after which a silent store is an error.")]
 
 

@@ -1,62 +1,77 @@
-"""`jdelta train`."""
+"""`jdelta train` and `jdelta worker`."""
 
+import dataclasses
+import inspect
+import pathlib
+import socket
+import typing
 from typing import Annotated, Any
 
 import typer
 
-from jdelta.cli.options import DEFAULT_MODEL, Model, parse_mesh
+from jdelta.cli.options import parse_mesh
+from jdelta.rl import recipe
 
-_HEADER = "step  reward  changed      sent  of a full copy  trainer/sampler paused   time  digest"
 
+def train(config: pathlib.Path | None, resume: bool, **flags: Any) -> None:
+    """Train with GRPO, on your own prompts and rewards or on built-in sums.
 
-def train(
-    model: Model = DEFAULT_MODEL,
-    output_dir: Annotated[str, typer.Option(help="The run's folder.")] = "runs/grpo",
-    stream: Annotated[
-        str | None, typer.Option(help="Where to publish. By default, in the run's folder.")
-    ] = None,
-    max_steps: int = 25,
-    learning_rate: float = 1e-5,
-    per_device_train_batch_size: Annotated[int, typer.Option(help="Completions in a step.")] = 16,
-    num_generations: Annotated[int, typer.Option(help="Completions for each prompt.")] = 8,
-    max_completion_length: int = 32,
-    seed: int = 42,
-    mesh: Annotated[str, typer.Option(help="The trainer's mesh: FSDPxTP.")] = "1x1",
-    sampler_mesh: Annotated[str, typer.Option(help="The sampler's mesh.")] = "1x1",
-) -> None:
-    """Train with GRPO on a built-in arithmetic task.
-
-    The sampler is a separate process, whose weights come only through the stream.
+    Rollouts come from separate workers, whose weights come only through the stream.
     """
-    from jdelta.rl import GRPOConfig, GRPOTrainer, tasks
+    task, args = recipe.load(config, {k: v for k, v in flags.items() if v not in (None, [], ())})
+    rows, rewards = task.rows(), task.rewards()
 
-    args = GRPOConfig(
-        output_dir=output_dir,
-        stream=stream,
-        max_steps=max_steps,
-        learning_rate=learning_rate,
-        per_device_train_batch_size=per_device_train_batch_size,
-        num_generations=num_generations,
-        max_completion_length=max_completion_length,
-        seed=seed,
-        mesh=parse_mesh(mesh),
-        sampler_mesh=parse_mesh(sampler_mesh),
+    from jdelta.cli.view import View
+    from jdelta.rl import GRPOTrainer
+
+    view = View(args.max_steps)
+    trainer = GRPOTrainer(task.model, rewards, args, rows, on_step=view.show)
+    with view:
+        trainer.train(resume)
+    print(f"the model, the metrics and a figure are in {args.output_dir}")
+
+
+def _flag(name: str, kind: Any, default: Any, option: Any) -> inspect.Parameter:
+    annotation = Annotated[kind, option]
+    return inspect.Parameter(
+        name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
     )
-    trainer = GRPOTrainer(model, tasks.arithmetic_reward, args, tasks.arithmetic(), on_step=_show)
-    print(_HEADER, flush=True)
-    trainer.train()
 
 
-def _show(metrics: dict[str, Any]) -> None:
-    from rich.filesize import decimal
+def _setting_flag(field: dataclasses.Field) -> inspect.Parameter:
+    """None stands for a flag that was not given. The recipe converts and checks the text."""
+    kinds, meaning = typing.get_args(field.type) or [field.type], field.metadata["help"]
+    kind, metavar, default = str, getattr(kinds[0], "__name__", "").upper(), field.default
+    if field.type is bool:
+        kind, metavar = bool, ""  # type: ignore[assignment]
+    elif field.name.endswith("mesh"):
+        metavar, default = "FSDPxTP", "1x1"
+    elif field.name.startswith("reward"):
+        kind, metavar = list[str], "TEXT" if field.name == "reward" else "FLOAT"  # type: ignore[assignment]
+    elif typing.get_origin(field.type) is typing.Literal:
+        metavar = "|".join(map(str, kinds))
+    shown = "" if default in (None, ()) else f"  [default: {default}]"
+    option = typer.Option(help=meaning + shown, metavar=metavar or None, show_default=False)
+    return _flag(field.name, kind | None, None, option)
 
-    sync = {name.removeprefix("sync/"): value for name, value in metrics.items()}
-    share = f"{sync['bytes'] / sync['full_bytes']:.2%} of {sync['full_bytes'] / 1e6:,.0f} MB"
-    paused = f"{sync['trainer_paused']:.2f} s / {sync['sampler_paused']:.2f} s"
-    check = "match" if sync["trainer_digest"] == sync["sampler_digest"] else "DIFFER"
-    print(
-        f"{metrics['step']:4}  {metrics['reward']:6.3f}  {sync['changed']:7.2%}  "
-        f"{decimal(sync['bytes']):>8} {share:>15}  {paused:>22} {metrics['step_time']:4.0f} s  "
-        f"{sync['sampler_digest'][:8]} {check}",
-        flush=True,
-    )
+
+train.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+    [
+        _flag("config", pathlib.Path | None, None, typer.Option(help="Settings, in TOML.")),
+        _flag("resume", bool, False, typer.Option("--resume", help="Go on from the checkpoint.")),
+        *map(_setting_flag, recipe.FIELDS.values()),
+    ]
+)
+train.__annotations__ = {}
+
+
+def worker(
+    url: Annotated[str, typer.Argument(metavar="URL", help="The run's --url, or else its folder.")],
+    mesh: Annotated[str | None, typer.Option(help="FSDPxTP. By default, the run's.")] = None,
+    max_batch: Annotated[int, typer.Option(min=1, help="Sequences to decode at once.")] = 64,
+) -> None:
+    """Sample rollouts for a run, from anywhere that reaches its store, until it ends."""
+    from jdelta.rl.workers import worker
+
+    name = worker.new_name(socket.gethostname())
+    worker.serve(url, name, parse_mesh(mesh) if mesh else None, max_batch)

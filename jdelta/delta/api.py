@@ -11,7 +11,7 @@ from jdelta import backends, threads
 from jdelta.backends.base import Array, Scan
 from jdelta.delta import aliases, plan, shards, tree_sums, trees
 from jdelta.delta.hosts import Hosts
-from jdelta.delta.patcher import Update
+from jdelta.delta.patcher import Bases, Update
 from jdelta.delta.replica import Replica
 from jdelta.delta.scanner import Chunking
 from jdelta.delta.shards import Placed
@@ -39,6 +39,12 @@ class Delta:
         return self._manifest.changed
 
     @property
+    def changed_by_tensor(self) -> dict[str, int]:
+        """That number for each tensor."""
+        entries = self._manifest.entries
+        return {entry.name: sum(p.changed for p in entry.payloads if p) for entry in entries}
+
+    @property
     def digest(self) -> str:
         """The digest of the tree that `apply` returns."""
         return self._manifest.digest
@@ -63,14 +69,14 @@ class Delta:
         total = sum(tensor.size for tensor in self._manifest.tensors)
         return f"<Delta: {self.changed:,} of {total:,} elements changed, {len(self._data):,} bytes>"
 
-    def _decode(self) -> list[Update]:
+    def _decode(self, base: Bases) -> list[Update]:
         chunks, _ = parts.split(self._data, _WHAT)
 
         def decode(item: tuple[Chunk, Payload]) -> Update:
             chunk, payload = item
-            return chunk, parts.decode(
-                payload, chunks[payload.offset :][: payload.size], chunk, _WHAT
-            )
+            read = base(chunk) if payload.codec == codecs.Codec.COMPACT else None
+            data = chunks[payload.offset :][: payload.size]
+            return chunk, parts.decode(payload, data, chunk, _WHAT, read() if read else None)
 
         return threads.compute_all(decode, self._manifest.payloads.items())
 
@@ -78,7 +84,8 @@ class Delta:
 def diff(old: PyTree, new: PyTree, *, codec: str = "fast", backend: str | None = None) -> Delta:
     """Finds the bits that differ between two pytrees of the same names, shapes and dtypes.
 
-    Leaves are JAX or NumPy arrays, with any sharding within this process.
+    Leaves are JAX or NumPy arrays, with any sharding within this process. The "compact" codec is
+    smaller than "fast", and brings all of every changed tensor to the host at both ends.
 
     >>> old = {"w": np.zeros(1000, np.float32)}
     >>> new = {"w": np.where(np.arange(1000) == 7, -old["w"], old["w"])}
@@ -88,7 +95,7 @@ def diff(old: PyTree, new: PyTree, *, codec: str = "fast", backend: str | None =
     >>> digest(apply(old, delta)) == digest(new)
     True
     """
-    codecs.check_name(codec)
+    codec_name = codecs.checked_name(codec)
     before, after = (trees.arrays(trees.flatten(tree)) for tree in (old, new))
     old_leaves, new_leaves = _local(before), _local(after)
     tensors = [[leaf.tensor for leaf in side.values()] for side in (old_leaves, new_leaves)]
@@ -111,7 +118,7 @@ def diff(old: PyTree, new: PyTree, *, codec: str = "fast", backend: str | None =
 
     def encode(chunk: Chunk) -> parts.Encoded | None:
         change = scans[chunk].change
-        return change and parts.encode(chunk, change, functools.partial(values, chunk))
+        return change and parts.encode(chunk, change, functools.partial(values, chunk), codec_name)
 
     packer = parts.Packer()
     encoded = zip(new_views, threads.compute_all(encode, new_views), strict=True)
@@ -138,7 +145,6 @@ def apply(old: PyTree, delta: Delta, *, donate: bool = False, backend: str | Non
     arrays = trees.arrays(tree)
     leaves = _local(arrays)
     check_same((leaf.tensor for leaf in leaves.values()), manifest.tensors, ("old", _WHAT))
-    updates = delta._decode()
     bases = dict(zip(arrays, tree_sums.of_tree(arrays, backend), strict=True))
     for entry in manifest.entries:
         if to_hex([bases[entry.name]]) != entry.base:
@@ -148,6 +154,7 @@ def apply(old: PyTree, delta: Delta, *, donate: bool = False, backend: str | Non
     arrays = aliases.separate(arrays) if donate else arrays
     names = [entry.name for entry in manifest.entries]
     replica = Replica(made, made.affine, [arrays[name] for name in names], Hosts(), backend)
+    updates = delta._decode(replica.bases())
 
     def result() -> PyTree:
         pairs = zip(names, replica.arrays, strict=True)

@@ -58,7 +58,7 @@ class Exporter:
                 kind = self._casts(tensor), devices[self._renames[tensor.name]]
             elif self._program and scattered:
                 kind = frozenset(map(devices.get, self._program.subset({tensor.name}).inputs))
-            nbytes = self._cast(tensor).nbytes
+            nbytes = tensor.cast(self._dtype).nbytes
             group, size = filling.get(kind, ([], 0))
             if not group or size + nbytes > limit:
                 groups.append(group := [])
@@ -78,7 +78,7 @@ class Exporter:
             pairs = zip(results, group, strict=True)
             return [x.astype(self._dtype) if self._casts(tensor) else x for x, tensor in pairs]
 
-        tensors = map(self._cast, group)
+        tensors = (tensor.cast(self._dtype) for tensor in group)
         shardings = [self._params[name].sharding for name in inputs]
         if not subset and not (self._casts(group[0]) and shardings[0]):  # No work for a device.
             return Batch(inputs, run, list(map(Placed, tensors, shardings)))
@@ -86,15 +86,7 @@ class Exporter:
         return Batch(inputs, compiled, list(map(Placed, tensors, compiled.output_shardings)))
 
     def _casts(self, tensor: Tensor) -> bool:
-        return self._cast(tensor) != tensor
-
-    def _cast(self, tensor: Tensor) -> Tensor:
-        floating = tensor.dtype.startswith(("float", "bfloat"))
-        return (
-            tensor._replace(dtype=self._dtype.name)
-            if floating and self._dtype is not None
-            else tensor
-        )
+        return tensor.cast(self._dtype) != tensor
 
 
 def signature(params: Tree) -> list[Placed]:

@@ -7,7 +7,7 @@ import numpy as np
 from jdelta import backends, threads
 from jdelta.backends import sums
 from jdelta.backends.base import Buffer, View
-from jdelta.delta.patcher import Patcher, Routes, Slot, Update
+from jdelta.delta.patcher import Bases, Patcher, Routes, Slot, Update
 from jdelta.errors import DigestError
 from jdelta.format import affine, digest, grid
 from jdelta.format.affine import Piece
@@ -22,26 +22,26 @@ class HostCopy:
     """Starts blank, and takes updates from any grid. Nothing can be undone."""
 
     def __init__(self, chunks: Iterable[Chunk]) -> None:
-        self._words = {chunk: np.zeros(chunk.size, chunk.tensor.word) for chunk in chunks}
-        self._routes = Routes(chunk_pieces(self._words))
+        self.words = {chunk: np.zeros(chunk.size, chunk.tensor.word) for chunk in chunks}
+        self._buffers: dict[Slot, Buffer] = {c: host_buffer(x) for c, x in self.words.items()}
+        self._routes = Routes(chunk_pieces(self.words))
 
     def wants(self, chunk: Chunk) -> bool:
         return bool(self._routes(chunk))
 
     def apply(self, updates: Sequence[Update]) -> None:
-        slots = {slot for chunk, _ in updates for slot, _ in self._routes(chunk)}
-        buffers: dict[Slot, Buffer] = {
-            slot: host_buffer(words) for slot, words in self._words.items() if slot in slots
-        }
-        Patcher(buffers, blank=buffers).apply(updates, self._routes)
+        Patcher(self._buffers, blank=self._buffers).apply(updates, self._routes)
+
+    def bases(self) -> Bases:
+        return self._routes.bases(self._buffers)
 
     def totals(self, manifest: Manifest) -> np.ndarray:
         """For each of the manifest's tensors, the sum of the chunks that are here."""
         by_name: dict[str, list[np.ndarray]] = {entry.name: [] for entry in manifest.entries}
         found = threads.compute_all(
-            lambda item: sums.of_chunk(item[1], item[0]), self._words.items()
+            lambda item: sums.of_chunk(item[1], item[0]), self.words.items()
         )
-        for chunk, value in zip(self._words, found, strict=True):
+        for chunk, value in zip(self.words, found, strict=True):
             by_name[chunk.tensor.name].append(value)
         return np.array([digest.total(values) for values in by_name.values()]).reshape(-1, 2)
 
@@ -54,10 +54,11 @@ class HostCopy:
 
     def drain(self) -> Iterator[dict[Chunk, View]]:
         """Hands the chunks over in order, a few at a time, and forgets them."""
-        chunks = list(self._words)
+        chunks = list(self.words)
+        self._buffers.clear()
         for start in range(0, len(chunks), _BATCH_CHUNKS):
             shapes = {c: grid.extents(c.box) for c in chunks[start : start + _BATCH_CHUNKS]}
-            yield {c: View(self._words.pop(c).reshape(s), grid.whole(s)) for c, s in shapes.items()}
+            yield {c: View(self.words.pop(c).reshape(s), grid.whole(s)) for c, s in shapes.items()}
 
 
 def host_buffer(flat: np.ndarray) -> Buffer:

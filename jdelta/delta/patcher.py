@@ -1,6 +1,7 @@
 """The receiving side: carries a chunk's change to every buffer that holds some of it, and back."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ from jdelta.format.grid import Chunk
 
 Slot = int | Chunk  # Names a buffer: a shard by its number, or a copy of a chunk.
 Update = tuple[Chunk, Change]
+# For a chunk that is held whole, a function that reads a copy of its flat words.
+Bases = Callable[[Chunk], Callable[[], np.ndarray] | None]
 
 
 class Routes:
@@ -23,6 +26,7 @@ class Routes:
     def __init__(self, pieces: Iterable[tuple[str, Slot, Piece]]) -> None:
         self._pieces: dict[str, list[tuple[Slot, Piece]]] = {}
         self._found: dict[Chunk, list[tuple[Slot, Piece]]] = {}
+        self._covers: dict[Chunk, list[tuple[Slot, Piece]]] = {}
         for name, slot, piece in pieces:
             self._pieces.setdefault(name, []).append((slot, piece))
 
@@ -35,6 +39,32 @@ class Routes:
                 for part in affine.crop_source(piece, chunk.tensor.word_shape, chunk.box)
             ]
         return self._found[chunk]
+
+    def cover(self, chunk: Chunk) -> list[tuple[Slot, Piece]]:
+        """Pieces that between them hold every word of the chunk; or none, if it is not all here."""
+        if chunk not in self._covers:
+            distinct: dict[object, tuple[Slot, Piece]] = {}
+            for slot, piece in self(chunk):
+                once = piece._replace(axes=tuple(axis for axis in piece.axes if axis.src))
+                footprint = sorted((axis.src, axis.extent) for axis in once.axes)
+                distinct.setdefault((once.src, *footprint), (slot, once))
+            found = [item for item in distinct.values() if item[1].size == chunk.size][:1]
+            found = found or list(distinct.values())
+            covered = affine.copies([piece for _, piece in found], chunk.size)
+            self._covers[chunk] = found if covered else []
+        return self._covers[chunk]
+
+    def bases(self, buffers: Mapping[Slot, Buffer]) -> Bases:
+        def read(chunk: Chunk) -> np.ndarray:
+            (slot, piece), *others = pieces = self.cover(chunk)
+            if not others and all(axis.src == 1 for axis in piece.axes):
+                return buffers[slot].read(piece).reshape(-1)
+            words = np.empty(chunk.size, chunk.tensor.word)
+            for slot, piece in pieces:
+                piece.flip().view(words)[...] = buffers[slot].read(piece)
+            return words
+
+        return lambda chunk: functools.partial(read, chunk) if self.cover(chunk) else None
 
 
 class _Points(NamedTuple):

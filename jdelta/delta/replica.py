@@ -4,6 +4,9 @@ The sum of every piece on every host must equal each chunk's sum times the numbe
 are held of it. That fails for a chunk of which `convert` drops or repeats only a part. A host
 keeps a *spare* of such a chunk in its memory, checks the spare against the sender, and checks its
 pieces against the spare. Constants, such as padding, are checked like pieces of a spare.
+
+The compact codec decodes against whole chunks, so under it a host also keeps a spare of each chunk
+of which it holds only a part.
 """
 
 import contextlib
@@ -21,14 +24,14 @@ from jdelta.delta import shards, tree_sums
 from jdelta.delta.host_copy import chunk_pieces, host_buffer
 from jdelta.delta.hosts import Hosts
 from jdelta.delta.layout import Layout
-from jdelta.delta.patcher import Patcher, Routes, Slot, Update
+from jdelta.delta.patcher import Bases, Patcher, Routes, Slot, Update
 from jdelta.delta.plan import Affine, Plan
-from jdelta.format import affine, digest, grid
+from jdelta.format import affine, compact, digest, grid
 from jdelta.format.affine import Axis, Piece
 from jdelta.format.changes import Change, Values
 from jdelta.format.digest import Segment
 from jdelta.format.grid import Chunk
-from jdelta.format.manifest import Manifest
+from jdelta.format.manifest import Commit, Manifest
 
 _CONSTANTS = "the constants of convert"
 
@@ -112,6 +115,11 @@ class Replica:
     def apply(self, updates: Sequence[Update]) -> None:
         self._patcher.apply(updates, self._routes)
 
+    def bases(self) -> Bases:
+        """Reads the words as they are now, until the next `editing` begins or ends."""
+        patcher = self._patcher if hasattr(self, "_patcher") else self._open(donate=False)
+        return self._routes.bases(patcher.buffers)
+
     def write_constants(self) -> None:
         self._patcher.apply_pieces(self._constants)
 
@@ -140,19 +148,28 @@ class Replica:
         return [*found, _CONSTANTS] if measured[-1].any() else found
 
     def _spare_excess(self, chunk: Chunk) -> np.ndarray:
-        """The spare's sum, less what this host's pieces of it should add."""
+        """The spare's sum, less what this host's pieces add if the copies cannot be counted."""
         spare, (name, *_), shape = self._spares[chunk], chunk.tensor, chunk.tensor.word_shape
         extents, strides = grid.extents(chunk.box), affine.strides(shape)
         first = affine.dot((span.start for span in chunk.box), strides)
         total = sums.of_chunk(spare, chunk)
-        for _, piece in self._shard_routes(chunk):
+        for _, piece in self._shard_routes(chunk) if self._layout.copies(chunk) is None else ():
             for part in affine.move(_in_source(piece), extents, first, strides):
                 total -= sums.of_piece(spare, name, part.flip().tidy())
         return total
 
     def _needed_spares(self, manifest: Manifest) -> list[Chunk]:
-        chunks = (chunk for entry in manifest.entries for chunk in entry.chunks)
-        return [c for c in chunks if self._layout.copies(c) is None and self._shard_routes(c)]
+        routes, whole = (
+            self._shard_routes,
+            isinstance(manifest, Commit) and manifest.codec == "compact",
+        )
+        return [
+            chunk
+            for entry in manifest.entries
+            for chunk in filter(routes, entry.chunks)
+            if self._layout.copies(chunk) is None
+            or (whole and compact.serves(entry.dtype) and not routes.cover(chunk))
+        ]
 
     def _set_spares(self, spares: dict[Chunk, np.ndarray]) -> None:
         if spares.keys() != self._spares.keys():

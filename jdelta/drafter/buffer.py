@@ -40,10 +40,12 @@ class Buffer:
         while self.size > self.capacity:
             self.size -= len(self._rollouts.popleft().tokens)
 
-    def commonest(self, count: int, vocab: int) -> np.ndarray:
-        """The ids seen most. Low ids, which a tokenizer gives to common tokens, fill it up."""
-        seen = np.bincount(np.concatenate([r.tokens for r in self._rollouts]), minlength=vocab)
-        return np.sort(np.argsort(-seen, kind="stable")[:count])
+    def commonest(self, count: int, vocab: int, known: np.ndarray | None = None) -> np.ndarray:
+        """The ids seen most; then the `known`; then low ids, which tokenizers give common words."""
+        seen = 2 * np.bincount(np.concatenate([r.tokens for r in self._rollouts]), minlength=vocab)
+        if known is not None:
+            seen[known] += 1
+        return np.sort(np.argsort(-seen, kind="stable")[:count]).astype(np.int32)
 
     def batch(self, rng: np.random.Generator, rows: int, length: int) -> Batch:
         """Fills each row with random rollouts. One that is too long gives a random window."""

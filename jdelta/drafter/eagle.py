@@ -58,6 +58,11 @@ def config_for(policy: Config) -> Config:
     return dataclasses.replace(policy, layers=1, qk_norm=False)
 
 
+def default_vocab(policy: Config) -> int:
+    """How many tokens to draft from. With all of them, the head would cost more than the layer."""
+    return min(max(policy.vocab // 12, 256), policy.vocab)
+
+
 def fields(config: Config) -> dict[str, layout.Field]:
     return {k: field for k, field in layout.layer_fields(config).items() if k != "attention_norm"}
 

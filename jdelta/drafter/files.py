@@ -19,7 +19,9 @@ import safetensors.numpy
 from jdelta.drafter import eagle
 from jdelta.drafter.eagle import Eagle
 from jdelta.errors import FormatError, UsageError
-from jdelta.models.checkpoint import Checkpoint, read_json
+from jdelta.interop.hf import read_json
+from jdelta.models import layout
+from jdelta.models.checkpoint import Checkpoint
 from jdelta.models.config import Config
 
 FORMAT_VERSION = 1
@@ -46,23 +48,27 @@ def save(
     if bias.any() or engine == "sglang":  # SGLang leaves a missing bias random.
         tensors["fc.bias"] = bias
     dtype = jnp.bfloat16 if engine else np.float32
-    family = "Qwen2" if hf_config["model_type"] == "qwen2" else "Llama"
-    config = {key: value for key, value in hf_config.items() if key != "layer_types"} | {
-        "architectures": [f"{family}ForCausalLMEagle"],
-        "model_type": family.lower(),
-        "num_hidden_layers": 1,
-        "head_dim": drafter.config.head_width,
-    }
     ours = {"format": FORMAT_VERSION, "vocab": np.asarray(drafter.vocab).tolist()}
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         (new := pathlib.Path(scratch, "drafter")).mkdir()
         arrays = {name: np.array(x, dtype, order="C") for name, x in tensors.items()}
         safetensors.numpy.save_file(arrays, new / "model.safetensors", {"format": "pt"})
-        (new / "config.json").write_text(json.dumps(config, indent=2))
+        (new / "config.json").write_text(json.dumps(hf_config_for(drafter, hf_config), indent=2))
         (new / _OURS).write_text(json.dumps(ours))
         shutil.copymode(new / _OURS, new / "model.safetensors")
         new.replace(folder)
+
+
+def hf_config_for(drafter: Eagle, policy: Mapping[str, Any]) -> dict[str, Any]:
+    """A drafter's `config.json`, from its policy's."""
+    family = "Qwen2" if policy["model_type"] == "qwen2" else "Llama"
+    return {key: value for key, value in policy.items() if key != "layer_types"} | {
+        "architectures": [f"{family}ForCausalLMEagle"],
+        "model_type": family.lower(),
+        "num_hidden_layers": 1,
+        "head_dim": drafter.config.head_width,
+    }
 
 
 def load(
@@ -81,7 +87,8 @@ def load(
     tensors, fields = checkpoint.tensors(), eagle.fields(config)
     shapes = {_LAYER + n: field.source_shape(n) for field in fields.values() for n in field.sources}
     bias = {"fc.bias": (config.width,)} if "fc.bias" in tensors else {}
-    tensors.check(shapes | bias | {"fc.weight": (config.width, 2 * config.width)})
+    shapes |= bias | {"fc.weight": (config.width, 2 * config.width)}
+    layout.check_shapes(tensors.shapes, shapes, str(name))
     layer = {key: field.fuse(tensors, _LAYER) for key, field in fields.items()}
     params = {"fc": tensors["fc.weight"], "layer": layer} | (
         {"fc_bias": tensors["fc.bias"]} if bias else {}

@@ -92,12 +92,16 @@ class DrafterTrainer:
     def __init__(
         self, eagle: Eagle, *, rows: int = 2, length: int = 256, steps: int = 1, seed: int = 0
     ) -> None:
-        params = jax.tree.map(lambda x: x.astype(jnp.float32), eagle.params)
-        self.eagle = dataclasses.replace(eagle, params=params)
-        self.steps = steps
-        self._state = _OPTIMIZER.init(params)
+        self.restart_from(eagle)
+        self.steps, self.tokens = steps, rows * length
+        self._state = _OPTIMIZER.init(self.eagle.params)
         self._shape = rows, length
         self._rng = np.random.default_rng(seed)
+
+    def restart_from(self, eagle: Eagle) -> None:
+        """Takes other weights of the same shapes, and keeps the optimiser's state."""
+        params = jax.tree.map(lambda x: x.astype(jnp.float32), eagle.params)
+        self.eagle = dataclasses.replace(eagle, params=params)
 
     def update(self, buffer: Buffer, config: Config, policy: Params, rate: float) -> Metrics:
         batch = buffer.batch(self._rng, *self._shape)

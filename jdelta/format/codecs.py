@@ -1,12 +1,13 @@
 """Codecs: a chunk's change to bytes and back."""
 
 import enum
+import typing
 
 import numpy as np
 import zstandard
 
 from jdelta.errors import UsageError
-from jdelta.format import rice
+from jdelta.format import compact, fast
 from jdelta.format.changes import Change, Dense, Sparse, Values
 from jdelta.format.grid import Chunk
 
@@ -21,12 +22,17 @@ class Codec(enum.IntEnum):
     FAST = 1
     XOR = 2
     VALUES = 3
+    COMPACT = 4
 
 
-def check_name(codec: str) -> None:
+Name = typing.Literal["fast", "compact"]
+
+
+def checked_name(codec: str) -> Name:
     """Checks the `codec` argument of the public API."""
-    if codec != "fast":
-        raise UsageError(f"unknown codec {codec!r}; use 'fast'")
+    if codec not in typing.get_args(Name):
+        raise UsageError(f"unknown codec {codec!r}; use 'fast' or 'compact'")
+    return typing.cast(Name, codec)
 
 
 def max_bytes(chunk: Chunk) -> int:
@@ -36,14 +42,17 @@ def max_bytes(chunk: Chunk) -> int:
 
 def encode(change: Change) -> tuple[Codec, bytes]:
     if isinstance(change, Sparse):
-        return Codec.FAST, rice.encode(*change)
+        return Codec.FAST, fast.encode(*change)
     return Codec.XOR if isinstance(change, Dense) else Codec.VALUES, compress_words(change[0])
 
 
-def decode(codec: Codec, data: bytes | memoryview, chunk: Chunk) -> Change:
-    """Raises a `ValueError` unless `data` is a change of this chunk."""
+def decode(codec: Codec, data: bytes | memoryview, chunk: Chunk, base: np.ndarray | None) -> Change:
+    """Raises a `ValueError` unless `data` is a change of this chunk, whose old words are `base`."""
+    if codec == Codec.COMPACT:
+        assert base is not None
+        return Sparse(*compact.decode(data, base, chunk.tensor.dtype))
     if codec == Codec.FAST:
-        return Sparse(*rice.decode(data, chunk.size, chunk.tensor.word))
+        return Sparse(*fast.decode(data, chunk.size, chunk.tensor.word))
     words = decompress_words(data, chunk.size, chunk.tensor.word)
     return Dense(words) if codec == Codec.XOR else Values(words)
 

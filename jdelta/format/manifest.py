@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from msgspec import Meta, Struct
 
-from jdelta.format import codecs, digest, grid
+from jdelta.format import codecs, compact, digest, grid
 from jdelta.format.codecs import Codec
 from jdelta.format.grid import Chunk
 from jdelta.format.tensor import Tensor
@@ -68,6 +68,8 @@ class Entry(Struct, frozen=True, dict=True, omit_defaults=True):
                 raise ValueError(f"{chunk} is over the limit of {grid.MAX_CHUNK_WORDS} words")
             if payload and (payload.size > codecs.max_bytes(chunk) or payload.changed > chunk.size):
                 raise ValueError(f"the payload of {chunk} is too large")
+            if payload and payload.codec == Codec.COMPACT and not compact.serves(self.dtype):
+                raise ValueError(f"the compact codec does not serve the dtype of {chunk}")
 
     @functools.cached_property
     def tensor(self) -> Tensor:
@@ -114,7 +116,7 @@ class Manifest(Struct, frozen=True, dict=True):
         return digest.tree_digest((entry.tensor, entry.sum) for entry in self.entries)
 
 
-class Commit(Manifest, frozen=True):
+class Commit(Manifest, frozen=True, omit_defaults=True):
     """A manifest in a stream: a version's delta, or its snapshot."""
 
     kind: Kind
@@ -124,6 +126,8 @@ class Commit(Manifest, frozen=True):
     snapshot: Count  # The latest version, up to this one, at which a snapshot was begun.
     step: int | None
     metadata_json: Annotated[str, Meta(max_length=MAX_METADATA_BYTES)]
+    codec: codecs.Name = "fast"  # The publisher's, so that readers keep what the next delta needs.
+    files: Id | None = None  # Names the model's config and tokenizer files.
 
     def __post_init__(self) -> None:
         super().__post_init__()

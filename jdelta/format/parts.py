@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from jdelta.errors import FormatError
-from jdelta.format import changes, codecs, envelope
+from jdelta.format import changes, codecs, compact, envelope
 from jdelta.format.changes import Change, Sparse, Values, Xor
 from jdelta.format.codecs import Codec
 from jdelta.format.grid import Chunk
@@ -26,11 +26,18 @@ class Encoded(NamedTuple):
     data: bytes
 
 
-def encode(chunk: Chunk, change: Xor, values: Callable[[], np.ndarray]) -> Encoded:
-    """Encodes a change. A dense one may be smaller as the new words, which `values` fetches."""
+def encode(
+    chunk: Chunk, change: Xor, values: Callable[[], np.ndarray], name: codecs.Name
+) -> Encoded:
+    """`values` fetches the new words: `compact` needs them, and they may beat a dense XOR."""
+    changed = changes.count(change, chunk.tensor.words_per_element)
+    if name == "compact" and isinstance(change, Sparse) and compact.serves(chunk.tensor.dtype):
+        return Encoded(
+            Codec.COMPACT, changed, compact.encode(*change, values(), chunk.tensor.dtype)
+        )
     options: list[Change] = [change] if isinstance(change, Sparse) else [change, Values(values())]
     codec, data = min(map(codecs.encode, options), key=lambda option: len(option[1]))
-    return Encoded(codec, changes.count(change, chunk.tensor.words_per_element), data)
+    return Encoded(codec, changed, data)
 
 
 def encode_values(chunk: Chunk, words: np.ndarray) -> Encoded:
@@ -93,11 +100,12 @@ def check(payload: Payload, data: bytes | memoryview, chunk: Chunk, what: str) -
         raise FormatError(f"{what} is damaged at {chunk}: its checksum does not match")
 
 
-def decode(payload: Payload, data: bytes | memoryview, chunk: Chunk, what: str) -> Change:
-    """Checks and decodes one payload's bytes."""
-    check(payload, data, chunk, what)
+def decode(
+    payload: Payload, data: bytes | memoryview, chunk: Chunk, what: str, base: np.ndarray | None
+) -> Change:
+    """Decodes bytes that have passed `check`. `compact` needs the chunk's old words as `base`."""
     try:
-        return codecs.decode(payload.codec, data, chunk)
+        return codecs.decode(payload.codec, data, chunk, base)
     except ValueError as error:
         raise FormatError(f"{what} is damaged at {chunk}: {error}") from None
 

@@ -59,6 +59,11 @@ class Tensor(NamedTuple):
     def nbytes(self) -> int:
         return self.size * item_bytes(self.dtype)
 
+    def cast(self, dtype: np.dtype | None) -> "Tensor":
+        """With `dtype`, if there is one and this holds floats."""
+        floating = self.dtype.startswith(("float", "bfloat"))
+        return self._replace(dtype=dtype.name) if floating and dtype is not None else self
+
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
 

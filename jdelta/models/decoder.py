@@ -77,8 +77,10 @@ class Decoder(nnx.Module):
             self.features(tokens, positions, lambda q, new: attention.attend(q, new, visible))
         )
 
-    def features(self, tokens: jax.Array, positions: jax.Array, attend: Attend) -> jax.Array:
-        """Hidden states after the final norm, with no cache."""
+    def features(
+        self, tokens: jax.Array, positions: jax.Array, attend: Attend, remat: bool = False
+    ) -> jax.Array:
+        """Hidden states after the final norm, with no cache. `remat` is for stacked layers."""
         if not isinstance(self.layers, Layer):
             return self.decode(tokens, positions, [attend] * self.config.layers)[0]
         rotation = self.config.rope.at(positions, self.config.head_width)
@@ -86,7 +88,8 @@ class Decoder(nnx.Module):
         def step(x: jax.Array, layer: Layer) -> tuple[jax.Array, None]:
             return layer(x, rotation, attend)[0], None
 
-        return self._final_norm(jax.lax.scan(step, self.embeddings(tokens), self.layers)[0])
+        body = jax.checkpoint(step, prevent_cse=False) if remat else step
+        return self._final_norm(jax.lax.scan(body, self.embeddings(tokens), self.layers)[0])
 
     def decode(
         self, tokens: jax.Array, positions: jax.Array, attends: Sequence[Attend]

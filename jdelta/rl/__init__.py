@@ -1,7 +1,25 @@
 """A rollout sampler and a GRPO trainer, joined by a jdelta stream."""
 
-from jdelta.rl.grpo.config import GRPOConfig
-from jdelta.rl.grpo.trainer import GRPOTrainer
-from jdelta.rl.rollout.sampler import Completion, Sampler
+from typing import TYPE_CHECKING
+
+from jdelta import lazy
+
+if TYPE_CHECKING:
+    from jdelta.rl.grpo.config import GRPOConfig
+    from jdelta.rl.grpo.trainer import GRPOTrainer
+    from jdelta.rl.rollout.sampler import Completion, Sampler
 
 __all__ = ["Completion", "GRPOConfig", "GRPOTrainer", "Sampler"]
+
+__getattr__ = lazy.exports(
+    __name__,
+    {
+        "grpo.config": ["GRPOConfig"],
+        "grpo.trainer": ["GRPOTrainer"],
+        "rollout.sampler": ["Completion", "Sampler"],
+    },
+)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -3,20 +3,27 @@
 import dataclasses
 import itertools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+
+import jax
 
 from jdelta.drafter import eagle
 from jdelta.drafter.buffer import Buffer
 from jdelta.drafter.eagle import Eagle
 from jdelta.drafter.training import DrafterTrainer
 from jdelta.errors import UsageError
+from jdelta.models import sampling
+from jdelta.rl.rollout import prompts as prompting
+from jdelta.rl.rollout.engine import Engine, Row
+from jdelta.rl.rollout.policy import Policy
 from jdelta.rl.rollout.prompts import Prompt
-from jdelta.rl.rollout.sampler import Sampler
+from jdelta.rl.rollout.speculation import Speculation
 
-_SAMPLING_SHARE = 0.45  # Of the time.
+_SAMPLING_SHARE = 0.6  # Of the time. In a few minutes, data is scarcer than updates.
 _BUFFER_BYTES = 4 << 30
-_ROUND = 96  # Completions. The next round starts only if it should fit the budget.
+_SAMPLES = 4  # For each prompt, which is then prefilled once for several completions.
 _RATE = 3e-3
+_RAMP = 30  # Updates until the rate is reached. There are never fewer.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +41,7 @@ class Progress:
 
 
 def warm_up(
-    sampler: Sampler,
+    policy: Policy,
     prompts: Iterable[Prompt],
     *,
     seconds: float,
@@ -46,39 +53,45 @@ def warm_up(
 ) -> Eagle:
     """Samples first, and trains for the rest of the time. `prompts` are repeated if they run out.
 
-    The drafter proposes only the `vocab` commonest tokens; by default a twelfth of them all.
+    The drafter proposes only the `vocab` commonest tokens.
     """
-    started, config = time.monotonic(), sampler._checkpoint.config
-    buffer, source = Buffer(_BUFFER_BYTES // (4 * config.width)), itertools.cycle(prompts)
+    if max_new_tokens < 2:
+        raise UsageError(f"max_new_tokens must be at least 2, not {max_new_tokens}")
+    started, config = time.monotonic(), policy.config
+    buffer = Buffer(_BUFFER_BYTES // (policy.dtype.itemsize * config.width))
 
     def elapsed() -> float:
         return time.monotonic() - started
 
-    for rounds in itertools.count(1):
-        batch = list(itertools.islice(source, _ROUND))
-        options = {
-            "max_new_tokens": max_new_tokens,
-            "temperature": temperature,
-            "seed": seed + rounds,
-        }
-        for done in sampler.generate(batch, hidden_states=True, **options):  # type: ignore[arg-type]
-            assert done.hidden_states is not None
-            buffer.add(done.prompt_ids, done.token_ids, done.hidden_states)
+    def rows() -> Iterator[Row]:
+        for request, prompt in enumerate(itertools.cycle(prompts)):
+            ids = prompting.encode(policy.checkpoint, prompt, f"prompt {request}")
+            limit = min(len(ids) + max_new_tokens, config.context)
+            for sample in range(_SAMPLES):
+                yield Row(ids, sampling.sequence_key(seed, request, sample), limit, list(ids))
+
+    # The batch stays full to the end, so there is no tail to wait for or to compile.
+    how, eos = sampling.settings(temperature, None, 1, config.vocab), policy.checkpoint.eos_ids
+    batch = 32 if jax.default_backend() == "cpu" else 256
+    for count, row in enumerate(
+        Engine(policy, Speculation(policy), how, eos, batch, True).run(rows()), 1
+    ):
+        assert row.features is not None
+        buffer.add(row.prompt, row.tokens[len(row.prompt) :], row.features)
         report(Progress(elapsed(), buffer.size))
-        if elapsed() * (rounds + 0.5) / rounds > _SAMPLING_SHARE * seconds:
+        if count >= batch and elapsed() > _SAMPLING_SHARE * seconds:
             break
     if not buffer.size:
         raise UsageError("the prompts gave no completions to learn from")
 
-    ids = buffer.commonest(vocab or max(config.vocab // 12, 256), config.vocab)
+    ids = buffer.commonest(vocab or eagle.default_vocab(config), config.vocab)
     trainer = DrafterTrainer(eagle.initial(config, ids, seed), seed=seed)
-    begun, agreement = elapsed(), 0.0
-    for updates in itertools.count(1):
+    begun, agreement, updates = elapsed(), 0.0, 0
+    while updates < _RAMP or elapsed() + 2 * (elapsed() - begun) / updates < seconds:
+        updates += 1
         left = max(seconds - elapsed(), 0) / max(seconds - begun, 1e-9)
-        rate = _RATE * min(updates / 30, 1) * min(1.5 * left + 0.01, 1)
-        metrics = trainer.update(buffer, config, sampler._weights(), rate)
+        rate = _RATE * min(updates / _RAMP, 1) * min(1.5 * left + 0.01, 1)
+        metrics = trainer.update(buffer, config, policy.params, rate)
         agreement += (float(metrics.agreement) - agreement) / min(updates, 20)
         report(Progress(elapsed(), buffer.size, updates, agreement))
-        if elapsed() + (elapsed() - begun) / updates * 2 > seconds and updates >= 30:
-            return trainer.eagle
-    raise AssertionError
+    return trainer.eagle

@@ -7,9 +7,11 @@ from typing import Any
 from jdelta import threads
 from jdelta.delta.host_copy import HostCopy
 from jdelta.errors import DigestError, FormatError
+from jdelta.format.codecs import Codec
 from jdelta.format.head import Head
 from jdelta.format.manifest import Commit
-from jdelta.sync import reader
+from jdelta.sync import pins, reader, retention
+from jdelta.sync.routes import Router
 from jdelta.sync.stream import Stream, stored_bytes
 
 
@@ -56,7 +58,7 @@ def log(stream: Stream, last: int | None = None) -> Iterator[Version]:
             commit.metadata,
         )
 
-    return threads.transfer(describe, range(head.oldest, head.newest + 1)[-(last or 0) :])
+    return threads.transfer(describe, _kept(stream, head)[-(last or 0) :])
 
 
 def verify(stream: Stream) -> Iterator[Verdict]:
@@ -64,8 +66,13 @@ def verify(stream: Stream) -> Iterator[Verdict]:
     head = stream.existing()
     copy: HostCopy | None = None
     previous: Commit | None = None
-    for version in range(head.oldest, head.newest + 1):
+    versions = _kept(stream, head)
+    starts = set(versions) - {version + 1 for version in versions}
+    head = head._replace(oldest=0)
+    for version in versions:
         damage: list[str] = []
+        if version in starts:
+            copy = previous = None
         try:
             commit = stream.version(head.id, version)
         except FormatError as error:
@@ -83,24 +90,34 @@ def verify(stream: Stream) -> Iterator[Verdict]:
             copy = (snapshot and _replay(stream, head, snapshot, None, damage)) or copy
         except FormatError as error:
             damage.append(str(error))
-        if copy is None and version == head.oldest and not damage:
+        if copy is None and version in starts and not damage:
             damage.append(f"the snapshot of version {version} is missing")
         previous = commit
         yield Verdict(version, copy is not None, damage)
 
 
+def _kept(stream: Stream, head: Head) -> list[int]:
+    islands = (
+        [] if stream.store.is_relay else retention.pinned(stream, head, pins.listed(stream, head))
+    )
+    return sorted(set(range(head.oldest, head.newest + 1)).union(*islands))
+
+
 def _replay(
     stream: Stream, head: Head, commit: Commit, copy: HostCopy | None, damage: list[str]
 ) -> HostCopy | None:
-    """The weights after `commit`, if they can be had. Without a base it is still read through."""
+    """The weights after `commit`, if they can be had. Without a base, what can be read still is."""
     if commit.parent is None:
         copy = HostCopy(commit.payloads)
     try:
-        for batch in reader.updates(stream.store, head.id, [commit], lambda _: True):
-            if copy:
-                copy.apply(batch)
-        if copy:
-            copy.check(commit, copy.totals(commit))
+        if copy is None:
+            plain = {c for c, payload in commit.payloads.items() if payload.codec != Codec.COMPACT}
+            for _ in reader.updates(stream.store, head.id, [commit], plain.__contains__):
+                pass
+            return None
+        for batch in Router(stream, head, commit, copy.wants).updates([commit], copy):
+            copy.apply(batch)
+        copy.check(commit, copy.totals(commit))
     except (FormatError, DigestError) as error:
         damage.append(str(error))
         return None

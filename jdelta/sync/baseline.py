@@ -11,7 +11,7 @@ from jdelta.backends import sums as host_sums
 from jdelta.backends.base import View
 from jdelta.delta.scanner import Chunking, Scanner
 from jdelta.errors import DigestError
-from jdelta.format import changes, parts
+from jdelta.format import changes, codecs, parts
 from jdelta.format.changes import Xor
 from jdelta.format.grid import Chunk
 from jdelta.format.parts import Encoded
@@ -66,12 +66,12 @@ class Baseline:
         """Forgets the last `advance`, which was committed."""
         self._before, self._changes = self.sums, {}
 
-    def delta(self) -> Iterator[tuple[Chunk, Encoded]]:
+    def delta(self, codec: codecs.Name) -> Iterator[tuple[Chunk, Encoded]]:
         """Encodes the last `advance`. It must be consumed before the next."""
 
         def encode(chunk: Chunk) -> tuple[Chunk, Encoded]:
             return chunk, parts.encode(
-                chunk, self._changes[chunk], lambda: self._scanner.read(chunk)
+                chunk, self._changes[chunk], lambda: self._scanner.read(chunk), codec
             )
 
         return threads.compute(encode, _by_name(self._changes))

@@ -10,9 +10,10 @@ HEAD = "head"
 KINDS: tuple[Kind, ...] = ("version", "snapshot")
 
 OBJECT = re.compile(
-    r"(?P<stream>[0-9a-f]{32})/(?P<kind>version|snapshot)s/(?P<version>[0-9]{12})/"
+    r"(?P<stream>[0-9a-f]{32})/(?:files/[0-9a-f]{32}|"
+    r"(?P<kind>version|snapshot)s/(?P<version>[0-9]{12})/"
     r"(?:manifest|(?P<attempt>[0-9a-f]{32})/(?P<host>[0-9]{1,19})"
-    r"(?:(?P<part>-[0-9]{1,19}\.safetensors)|\.(?P<note>done|failed)))"
+    r"(?:(?P<part>-[0-9]{1,19}\.safetensors)|\.(?P<note>done|failed))))"
 )
 
 
@@ -44,6 +45,18 @@ def attempt(stream: str, kind: Kind, version: int, attempt: str) -> str:
 
 def part(prefix: str, host: int, number: int) -> str:
     return f"{prefix}{host}-{number}.safetensors"
+
+
+def files(stream: str, checksum: str) -> str:
+    return f"{stream}/files/{checksum}"
+
+
+def pins(stream: str) -> str:
+    return f"{stream}/pins/"
+
+
+def pin(stream: str, version: int) -> str:
+    return f"{pins(stream)}{version:012d}"
 
 
 def news(version: int, seconds: float) -> str:

@@ -8,9 +8,8 @@ from jdelta.delta.patcher import Update
 from jdelta.errors import WaitError
 from jdelta.format.head import Head
 from jdelta.format.manifest import Commit
-from jdelta.sync import reader, routes
-from jdelta.sync.reader import Wants
-from jdelta.sync.routes import Router
+from jdelta.sync import routes
+from jdelta.sync.routes import Receiver, Router
 from jdelta.sync.stream import Stream
 
 
@@ -32,12 +31,13 @@ class Prefetch:
     """Waits for a version and fetches it. `future` gives its number, or None if it did not."""
 
     def __init__(
-        self, stream: Stream, version: int | None, stream_id: str, held: Commit, wants: Wants
+        self, stream: Stream, version: int | None, stream_id: str, held: Commit, receiver: Receiver
     ) -> None:
         self._version = version
         self.future: Future[int | None] = Future()
         self.future.set_running_or_notify_cancel()
-        self._stream, self._stream_id, self._held, self._wants = stream, stream_id, held, wants
+        self._stream, self._stream_id, self._held = stream, stream_id, held
+        self._receiver = receiver
         self._fetched: Fetched | None = None
         self._stopped = False
         self._downloading = threading.Lock()
@@ -86,6 +86,9 @@ class Prefetch:
         target = self._stream.version(head.id, version)
         if target.tensors != self._held.tensors:
             return None
-        route = Router(self._stream, head, target, self._wants).route(self._held)
-        batches = list(reader.updates(self._stream.store, head.id, route, self._wants))
+        router = Router(self._stream, head, target, self._receiver.wants)
+        route = router.route(self._held)
+        if routes.starts_afresh(route) and self._held.version != version - 1:
+            return None  # It would be a second copy of the weights, so `sync` streams it.
+        batches = list(router.updates(route, self._receiver))
         return Fetched(head, self._held.id, target, batches, routes.starts_afresh(route))

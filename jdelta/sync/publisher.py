@@ -1,6 +1,7 @@
 """The publisher: turns each set of params into the next version of a stream."""
 
 import dataclasses
+import os
 import threading
 import time
 from collections.abc import Iterator, Mapping
@@ -24,42 +25,16 @@ from jdelta.format.grid import Chunk
 from jdelta.format.head import Head
 from jdelta.format.manifest import Commit
 from jdelta.format.tensor import check_same
-from jdelta.sync import arguments, keys, resume, retention
+from jdelta.sync import arguments, keys, model_files, resume, retention
 from jdelta.sync.baseline import Baseline, Bookmark
 from jdelta.sync.jobs import Job, Worker
+from jdelta.sync.report import PublishReport, Timings
 from jdelta.sync.specs import Url
 from jdelta.sync.store import DEFAULT_TIMEOUT, Store
-from jdelta.sync.stream import Stream, logger, stored_bytes
+from jdelta.sync.stream import Stream, logger
 from jdelta.sync.upload import Label, Upload
 
 _BOOKMARK_BYTES = 256 << 20  # Of masks held for a slow snapshot, before `publish` waits for it.
-
-
-@dataclasses.dataclass(frozen=True)
-class Timings:
-    """In seconds."""
-
-    paused: float
-    """Inside `publish`: waiting for the previous commit, and scanning."""
-    upload: float
-    """In the background: encoding, uploading and committing."""
-
-
-@dataclasses.dataclass(frozen=True)
-class PublishReport:
-    """One committed version. The sizes and counts are for all hosts together."""
-
-    version: int
-    step: int | None
-    digest: str
-    bytes: int
-    """What a subscriber at the previous version has to read: the manifest and the parts."""
-    full_bytes: int
-    """The size of the raw tensors."""
-    changed: int
-    """Elements whose bits changed."""
-    elements: int
-    timings: Timings
 
 
 class Publisher:
@@ -71,11 +46,12 @@ class Publisher:
         url: A path, `file://`, `s3://` or `gs://` URL, or a tensorstore spec.
         dtype: Cast floating-point tensors to this, after `convert`.
         convert: A JAX function from params to the tree that the stream holds.
-        codec: How sparse changes are encoded.
+        codec: "fast", or "compact", which is smaller and reads the whole baseline at each step.
         snapshot_every: Also store every n-th version whole, for late joiners. None: only the first.
         keep: Delete what is not needed to read the last n versions. None keeps everything.
         baseline: Where the copy of the last version lives. With "host" the devices hold no copy,
             and all weights cross to the host at each step.
+        files: A Hugging Face folder, whose config and tokenizer files go along for `checkout`.
         backend: "pallas", "xla" or "host". By default it follows the arrays.
         store_timeout: Seconds after which a silent store or host is an error.
     """
@@ -90,10 +66,11 @@ class Publisher:
         snapshot_every: int | None = 50,
         keep: int | None = None,
         baseline: Literal["device", "host"] = "device",
+        files: str | os.PathLike[str] | None = None,
         backend: str | None = None,
         store_timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
-        codecs.check_name(codec)
+        self._codec = codecs.checked_name(codec)
         if baseline not in ("device", "host"):
             raise UsageError(f"baseline is 'device' or 'host', not {baseline!r}")
         self._dtype, self._convert = arguments.float_dtype(dtype), convert
@@ -103,6 +80,7 @@ class Publisher:
             raise UsageError(
                 "keep can delete only what comes before a snapshot; set snapshot_every"
             )
+        self._files = None if files is None else model_files.pack(files)
         backend = backends.resolve(backend)
         self._backend = "host" if baseline == "host" else backend
         store = Store(url, store_timeout)
@@ -151,7 +129,10 @@ class Publisher:
             attempt = self._hosts.first(keys.new_id())
             baseline = self._scan(map(self._chunking.views, export(tree.leaves)))
             parent = self._parent.id if self._parent else None
-            label = Label("version", attempt, version, parent, snapshot, step, text)
+            files = model_files.name(self._files, self._parent)
+            label = Label(
+                "version", attempt, version, parent, snapshot, step, text, self._codec, files
+            )
             upload = Upload(self._stream, head.id, self._hosts, self._chunking, label)
             paused = time.perf_counter() - started
             self._pending = job = self._commits.submit(
@@ -276,19 +257,14 @@ class Publisher:
     def _commit(self, upload: Upload, baseline: Baseline, paused: float) -> PublishReport:
         started = time.perf_counter()
         encoded = (
-            baseline.delta() if upload.label.parent else baseline.values(Bookmark(baseline.sums))
+            baseline.delta(self._codec)
+            if upload.label.parent
+            else baseline.values(Bookmark(baseline.sums))
         )
+        if self._hosts.index == 0:
+            model_files.store(self._stream, upload.stream_id, self._files, self._parent)
         commit = upload.run(baseline.sums, encoded)
-        report = PublishReport(
-            version=commit.version,
-            step=commit.step,
-            digest=commit.digest,
-            bytes=stored_bytes(commit),
-            full_bytes=sum(tensor.nbytes for tensor in commit.tensors),
-            changed=commit.changed,
-            elements=sum(tensor.size for tensor in commit.tensors),
-            timings=Timings(paused, time.perf_counter() - started),
-        )
+        report = PublishReport.of(commit, Timings(paused, time.perf_counter() - started))
         baseline.settle()
         if commit.snapshot == commit.version:
             self._snapshot_missing = False

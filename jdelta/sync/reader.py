@@ -3,11 +3,13 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from jdelta import threads
-from jdelta.delta.patcher import Update
+from jdelta.delta.patcher import Bases, Update
 from jdelta.errors import FormatError
 from jdelta.format import changes, parts
 from jdelta.format.codecs import Codec
@@ -17,6 +19,8 @@ from jdelta.sync import keys
 from jdelta.sync.store import Store
 
 Wants = Callable[[Chunk], bool]
+# The flat words of some chunks in the version before a commit.
+Recall = Callable[[Commit, Sequence[Chunk]], Mapping[Chunk, np.ndarray]]
 
 _BATCH_BYTES = 16 * threads.CORES << 20
 _REQUEST_BYTES = 4 << 20
@@ -28,6 +32,10 @@ class DamagedCommitError(FormatError):
     def __init__(self, message: str, commit: str) -> None:
         super().__init__(message)
         self.commit = commit
+
+
+class StaleBaseError(FormatError):
+    """A sound payload does not decode against the words that are held, so those are suspect."""
 
 
 class _Step(NamedTuple):
@@ -47,11 +55,25 @@ _Batch = list[tuple[Chunk, list[_Step]]]
 
 
 def updates(
-    store: Store, stream: str, commits: Sequence[Commit], wants: Wants
+    store: Store,
+    stream: str,
+    commits: Sequence[Commit],
+    wants: Wants,
+    held: Bases = lambda _: None,
+    recall: Recall = lambda *_: {},
 ) -> Generator[list[Update], None, None]:
-    """One merged change for each chunk that is wanted; or one for each grid, if that changed."""
-    batches = list(_batches(stream, commits, wants))
-    requests = [_requests(batch) for batch in batches]
+    """One merged change for each chunk that is wanted; or one for each grid, if that changed.
+
+    The compact codec needs a chunk's old words. They come from the chunk's own history, or from
+    `held`, which has those from before the first commit, or at worst from `recall`.
+    """
+    runs = itertools.groupby(commits, lambda c: [entry.cuts for entry in c.entries])
+    batches = [
+        (run[0], batch)
+        for run in (list(same_grid) for _, same_grid in runs)
+        for batch in _batches(stream, run, wants)
+    ]
+    requests = [_requests(batch) for _, batch in batches]
 
     def fetch(request: _Request) -> memoryview:
         (commit, _, key), span = request.steps[0], request.span
@@ -65,46 +87,70 @@ def updates(
 
     fetched = threads.transfer(fetch, itertools.chain(*requests), lambda request: len(request.span))
     with contextlib.closing(fetched):
-        for batch, asked in zip(batches, requests, strict=True):
+        for (first, batch), asked in zip(batches, requests, strict=True):
             data = {
                 (key, payload): body[payload.offset - span.start :][: payload.size]
                 for (span, steps), body in zip(asked, fetched, strict=False)
                 for _, payload, key in steps
             }
-            yield threads.compute_all(functools.partial(_merge, data), batch)
+            needy = [chunk for chunk, steps in batch if _needs_base(steps)]
+            live = {c: read for c in needy if first is commits[0] and (read := held(c))}
+            rest = [chunk for chunk in needy if chunk not in live]
+            merge = functools.partial(_merge, data, live, recall(first, rest) if rest else {})
+            yield threads.compute_all(merge, batch)
 
 
-def _merge(data: dict[tuple[str, Payload], memoryview], item: tuple[Chunk, list[_Step]]) -> Update:
+def _needs_base(steps: Sequence[_Step]) -> bool:
+    codecs = [step.payload.codec for step in steps]
+    return Codec.COMPACT in codecs and codecs[0] != Codec.VALUES
+
+
+def _merge(
+    data: Mapping[tuple[str, Payload], memoryview],
+    live: Mapping[Chunk, Callable[[], np.ndarray]],
+    recalled: Mapping[Chunk, np.ndarray],
+    item: tuple[Chunk, list[_Step]],
+) -> Update:
     chunk, steps = item
-
-    def decode(step: _Step) -> changes.Change:
-        with _blaming(step.commit):
-            return parts.decode(step.payload, data[step.key, step.payload], chunk, step.key)
-
-    compose = functools.partial(changes.compose, size=chunk.size)
-    return chunk, functools.reduce(compose, map(decode, steps))
+    scratch = live[chunk]() if chunk in live else recalled.get(chunk)
+    merged: changes.Change | None = None
+    for commit, payload, key in steps:
+        with _blaming(commit):
+            parts.check(payload, data[key, payload], chunk, key)
+            base = merged.words if isinstance(merged, changes.Values) else scratch
+            try:
+                change = parts.decode(payload, data[key, payload], chunk, key, base)
+            except FormatError as error:
+                raise (
+                    StaleBaseError(f"cannot apply {commit}: {error}") if chunk in live else error
+                ) from None
+        if scratch is not None and commit is not steps[-1].commit:
+            assert not isinstance(change, changes.Values)  # That would begin the history.
+            changes.xor_into(scratch, change)
+        merged = change if merged is None else changes.compose(merged, change, chunk.size)
+    assert merged is not None
+    return chunk, merged
 
 
 def _batches(stream: str, commits: Sequence[Commit], wants: Wants) -> Iterator[_Batch]:
-    for _, same_grid in itertools.groupby(commits, lambda c: [entry.cuts for entry in c.entries]):
-        histories: dict[Chunk, list[_Step]] = {}
-        for commit in same_grid:
-            prefix = keys.attempt(stream, commit.kind, commit.version, commit.id)
-            for chunk, payload in commit.payloads.items():
-                if wants(chunk):
-                    step = _Step(commit, payload, keys.part(prefix, payload.host, payload.part))
-                    earlier = [] if payload.codec == Codec.VALUES else histories.get(chunk, [])
-                    histories[chunk] = [*earlier, step]
-        batch: _Batch = []
-        size = 0
-        for chunk, steps in histories.items():
-            if size >= _BATCH_BYTES:
-                yield batch
-                batch, size = [], 0
-            batch.append((chunk, steps))
-            decoded = min(16 * sum(step.payload.changed for step in steps), 4 * chunk.size)
-            size += decoded + sum(step.payload.size for step in steps)
-        yield batch
+    histories: dict[Chunk, list[_Step]] = {}
+    for commit in commits:
+        prefix = keys.attempt(stream, commit.kind, commit.version, commit.id)
+        for chunk, payload in commit.payloads.items():
+            if wants(chunk):
+                step = _Step(commit, payload, keys.part(prefix, payload.host, payload.part))
+                earlier = [] if payload.codec == Codec.VALUES else histories.get(chunk, [])
+                histories[chunk] = [*earlier, step]
+    batch: _Batch = []
+    size = 0
+    for chunk, steps in histories.items():
+        if size >= _BATCH_BYTES:
+            yield batch
+            batch, size = [], 0
+        batch.append((chunk, steps))
+        decoded = min(16 * sum(step.payload.changed for step in steps), 4 * chunk.size)
+        size += decoded + sum(step.payload.size for step in steps)
+    yield batch
 
 
 def _requests(batch: _Batch) -> list[_Request]:
@@ -130,5 +176,7 @@ def _requests(batch: _Batch) -> list[_Request]:
 def _blaming(commit: Commit) -> Iterator[None]:
     try:
         yield
+    except StaleBaseError:
+        raise
     except FormatError as error:
         raise DamagedCommitError(f"cannot read {commit}: {error}", commit.id) from None

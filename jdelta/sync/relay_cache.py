@@ -61,7 +61,7 @@ class Cache:
         start = await self._read(key, range(_header_bytes(key)))
         if start is None:
             return None
-        if key.endswith("manifest"):
+        if len(start) == envelope.HEADER_BYTES:
             return len(start) + envelope.body_bytes(start, key)
         size = sum(parts.sizes(start, key))
         if size > MAX_PART_BYTES:
@@ -128,4 +128,4 @@ class Cache:
 
 
 def _header_bytes(key: str) -> int:
-    return envelope.HEADER_BYTES if key.endswith("manifest") else parts.DATA_START
+    return parts.DATA_START if key.endswith(".safetensors") else envelope.HEADER_BYTES

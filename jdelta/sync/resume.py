@@ -14,7 +14,7 @@ def load(stream: Stream, head: Head, commit: Commit, chunking: Chunking, hosts: 
     """A collective. Each host reads only what overlaps its own chunks, on any old grid."""
     with hosts.together():
         copy = HostCopy(chunking.homes)
-        Router(stream, head, commit, copy.wants).follow(None, copy.apply)
+        Router(stream, head, commit, copy.wants).follow(None, copy)
         totals = copy.totals(commit)
     copy.check(commit, hosts.sum(totals))
     with hosts.together():

@@ -1,12 +1,14 @@
 """Deleting old versions and abandoned uploads, without harming a kept version or a live upload."""
 
 import dataclasses
+import re
+from collections.abc import Iterable
 
 from jdelta import threads
 from jdelta.errors import FormatError
 from jdelta.format.head import Head
 from jdelta.format.manifest import Kind
-from jdelta.sync import keys
+from jdelta.sync import keys, pins
 from jdelta.sync.stream import Stream
 
 GRACE_SECONDS = 24 * 3600.0
@@ -28,18 +30,30 @@ def trim(stream: Stream, keep: int) -> None:
 
 
 def collect(stream: Stream, keep: int | None, grace: float = GRACE_SECONDS) -> Collected:
-    """Deletes what the last `keep` versions do not need, and uploads that will never commit."""
+    """Deletes what no pin and none of the last `keep` versions needs, and abandoned uploads."""
     stream.store.check_writable()
-    before = head = stream.existing()
+    head = stream.existing()
     if keep:
         # Readers and publishers must learn that versions are going before any is gone.
         head = stream.raise_head(head._replace(oldest=_new_oldest(stream, head, keep)))
-    for kind in keys.KINDS if head.oldest else ():
-        stream.store.delete(keys.shelf(head.id, kind), keys.folder(head.id, kind, head.oldest))
+    # The head was read first, so any version that is pinned from now on is one that it keeps.
+    listed = [int(m["version"]) for m in _objects(stream, head) if m["version"]]
+    start, kept = (
+        0,
+        [
+            *pinned(stream, head, pins.sweep(stream, head, grace)),
+            range(head.oldest, head.newest + 1),
+        ],
+    )
+    for span in sorted(kept, key=lambda span: span.start):
+        for kind in keys.KINDS if start < span.start else ():
+            stream.store.delete(*(keys.folder(head.id, kind, at) for at in (start, span.start)))
+        start = max(start, span.stop)
+    deleted = {v for v in listed if v < head.oldest and not any(v in span for span in kept)}
     abandoned = _abandoned(stream, head, grace)
     for _ in threads.transfer(stream.store.delete, abandoned):
         pass
-    return Collected(head.oldest, head.newest, head.oldest - before.oldest, len(abandoned))
+    return Collected(head.oldest, head.newest, len(deleted), len(abandoned))
 
 
 def has_snapshot(stream: Stream, head: Head, version: int) -> bool:
@@ -49,25 +63,37 @@ def has_snapshot(stream: Stream, head: Head, version: int) -> bool:
         return False
 
 
+def pinned(stream: Stream, head: Head, versions: Iterable[int]) -> list[range]:
+    """What those of `versions` that are below the oldest need, in order."""
+    return [range(_start(stream, head, v, 0), v + 1) for v in sorted(versions) if v < head.oldest]
+
+
 def _new_oldest(stream: Stream, head: Head, keep: int) -> int:
-    """The latest committed snapshot from which all of the last `keep` versions follow."""
-    version = head.newest - keep + 1
-    while version > head.oldest:
+    return _start(stream, head, head.newest - keep + 1, head.oldest)
+
+
+def _start(stream: Stream, head: Head, version: int, floor: int) -> int:
+    """The latest committed snapshot from which `version` follows, or else `floor`."""
+    while version > floor:
         try:
             begun = stream.version(head.id, version).snapshot
         except FormatError:
             begun = version
-        if begun > head.oldest and has_snapshot(stream, head, begun):
+        if begun > floor and has_snapshot(stream, head, begun):
             return begun
         version = begun - 1
-    return head.oldest
+    return floor
+
+
+def _objects(stream: Stream, head: Head) -> list[re.Match[str]]:
+    return list(filter(None, map(keys.OBJECT.fullmatch, stream.store.list(f"{head.id}/"))))
 
 
 def _abandoned(stream: Stream, head: Head, grace: float) -> list[str]:
     """The prefixes of attempts that lost their commit, or are older than `grace` without one."""
     attempts: dict[tuple[Kind, int], set[str]] = {}
-    for key in stream.store.list(f"{head.id}/"):
-        if (match := keys.OBJECT.fullmatch(key)) and match["attempt"]:
+    for match in _objects(stream, head):
+        if match["attempt"]:
             kind: Kind = "version" if match["kind"] == "version" else "snapshot"
             attempts.setdefault((kind, int(match["version"])), set()).add(match["attempt"])
 

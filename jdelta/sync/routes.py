@@ -3,17 +3,30 @@
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Protocol
 
-from jdelta.delta.patcher import Update
+import numpy as np
+
+from jdelta.delta.host_copy import HostCopy
+from jdelta.delta.patcher import Bases, Update
 from jdelta.errors import FormatError
+from jdelta.format.grid import Chunk
 from jdelta.format.head import Head
 from jdelta.format.manifest import Commit
 from jdelta.sync import reader
-from jdelta.sync.reader import DamagedCommitError, Wants
+from jdelta.sync.reader import DamagedCommitError, StaleBaseError, Wants
 from jdelta.sync.stream import Stream, logger
 
 _MANIFEST_BYTES_PER_TENSOR = 32  # Roughly. It makes a long run of empty deltas cost something.
+
+
+class Receiver(Protocol):
+    def wants(self, chunk: Chunk) -> bool: ...
+
+    def bases(self) -> Bases: ...
+
+    def apply(self, updates: Sequence[Update]) -> None: ...
 
 
 @dataclasses.dataclass
@@ -25,25 +38,42 @@ class Router:
     target: Commit
     wants: Wants
     _damaged: dict[str, FormatError] = dataclasses.field(default_factory=dict)
+    _routes: dict[str | None, list[Commit]] = dataclasses.field(default_factory=dict)
 
-    def follow(self, held: Commit | None, apply: Callable[[Sequence[Update]], None]) -> bool:
-        """Feeds `apply` the way from `held`. Returns whether it began with a snapshot."""
+    def follow(self, held: Commit | None, receiver: Receiver) -> bool:
+        """Takes `receiver` from `held` to the target. Returns whether it began with a snapshot."""
         while True:
             route = self.route(held)
-            batches = reader.updates(self.stream.store, self.head.id, route, self.wants)
             try:
-                with contextlib.closing(batches):
+                with contextlib.closing(self.updates(route, receiver)) as batches:
                     for batch in batches:
                         held = None  # From here on, only a snapshot gives a clean start.
-                        apply(batch)
+                        receiver.apply(batch)
                 return starts_afresh(route)
+            except StaleBaseError as error:
+                held = None
+                logger.warning("%s; reloading from a snapshot", error)
             except DamagedCommitError as error:
-                self._damaged[error.commit] = error
+                if error.commit in self._damaged:
+                    raise
+                self._damaged[error.commit], self._routes = error, {}
                 self.route(held)  # This raises if there is no other way.
                 logger.warning("%s; going around it", error)
 
+    def updates(
+        self, route: Sequence[Commit], receiver: Receiver
+    ) -> Generator[list[Update], None, None]:
+        store, stream = self.stream.store, self.head.id
+        return reader.updates(store, stream, route, receiver.wants, receiver.bases(), self._recall)
+
     def route(self, held: Commit | None) -> list[Commit]:
         """The commits to apply, in order."""
+        start = held.id if held else None
+        if start not in self._routes:
+            self._routes[start] = self._search(held)
+        return self._routes[start]
+
+    def _search(self, held: Commit | None) -> list[Commit]:
         if held and held.id == self.target.id:
             return []
         if held and not self.head.oldest - 1 <= held.version < self.target.version:
@@ -84,6 +114,18 @@ class Router:
                 if spent > least:
                     break
         return None
+
+    def _recall(self, commit: Commit, chunks: Sequence[Chunk]) -> Mapping[Chunk, np.ndarray]:
+        """Replays some chunks from the store. Only a change of grid or of codec calls for it."""
+        copy = HostCopy(chunks)
+        try:
+            before = self.stream.version(self.head.id, commit.version - 1)
+            Router(self.stream, self.head, before, copy.wants).follow(None, copy)
+        except FormatError as error:
+            raise DamagedCommitError(
+                f"cannot read the base of {commit}: {error}", commit.id
+            ) from None
+        return copy.words
 
     def _snapshot(self, commit: Commit, problems: list[FormatError]) -> Commit | None:
         try:

@@ -85,6 +85,14 @@ class Stream:
                 delay = min(1.5 * delay, 0.1)
         return head
 
+    def reach(self, head: Head, version: int) -> Head:
+        """The head to read `version` under. What a pin needs is kept below the oldest."""
+        if version >= head.oldest:
+            return head
+        if self.store.read(keys.pin(head.id, version)) is None:
+            raise FormatError(f"version {version} is no longer kept; the oldest is {head.oldest}")
+        return head._replace(oldest=0)
+
     def find(self, stream: str, kind: Kind, version: int) -> Commit | None:
         key = keys.manifest(stream, kind, version)
         what = f"the manifest of {manifest.describe(kind, version)} ({key})"

@@ -124,8 +124,8 @@ class Subscriber:
                 return running.future
             if running:
                 running.finish()
-            wants = self._mirror.replica.wants
-            self._prefetch = Prefetch(self._stream, version, self._stream_id, self._held, wants)
+            replica = self._mirror.replica
+            self._prefetch = Prefetch(self._stream, version, self._stream_id, self._held, replica)
             return self._prefetch.future
 
     def sync(self, version: int | None = None, timeout: float | None = None) -> SyncReport:
@@ -174,24 +174,17 @@ class Subscriber:
     ) -> tuple[Head, Commit]:
         """The version that all hosts will move to."""
         with self._hosts.together():
-            if (
-                fetched
-                and fetched.target.version == version
-                and self._stream.is_still(fetched.head)
-            ):
-                head = fetched.head
-            else:
+            head = fetched.head if fetched and fetched.target.version == version else None
+            if head is None or not self._stream.is_still(head):
                 head = self._stream.wait(version or 0, timeout)
         if version is None:
             version = int(self._hosts.gather(np.array([head.newest])).min())
         with self._hosts.together():
             known = [self._held, fetched and fetched.target] if head.id == self._stream_id else []
             target = next((c for c in known if c and c.version == version), None)
-            if target is None and version < head.oldest:
-                raise FormatError(
-                    f"version {version} is no longer kept; the oldest is {head.oldest}"
-                )
-            target = target or self._stream.version(head.id, version)
+            if target is None:
+                head = self._stream.reach(head, version)
+                target = self._stream.version(head.id, version)
         if self._hosts.differ(target.id):
             raise ConflictError("the hosts see different streams or asked for different versions")
         return head, target
@@ -237,7 +230,7 @@ class Subscriber:
                     for batch in fetched.batches:
                         replica.apply(batch)
                     held, afresh = fetched.target, fetched.afresh
-                if afresh := router.follow(held, replica.apply) or afresh:
+                if afresh := router.follow(held, replica) or afresh:
                     replica.write_constants()
             wrong = replica.mismatches(replica.measure(target), target)
             if not wrong:

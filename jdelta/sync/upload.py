@@ -16,7 +16,7 @@ from jdelta import threads
 from jdelta.delta.hosts import Hosts
 from jdelta.delta.scanner import Chunking
 from jdelta.errors import ConflictError, JdeltaError, StoreError
-from jdelta.format import digest, envelope, manifest, parts
+from jdelta.format import codecs, digest, envelope, manifest, parts
 from jdelta.format.grid import Chunk
 from jdelta.format.head import Head
 from jdelta.format.manifest import Commit, Kind, Payload
@@ -37,6 +37,8 @@ class Label(NamedTuple):
     snapshot: int
     step: int | None
     metadata_json: str
+    codec: codecs.Name
+    files: str | None
 
 
 class _Record(NamedTuple):

@@ -10,6 +10,8 @@ import re
 import sys
 import tempfile
 
+os.environ.pop("XLA_FLAGS", None)  # The suite's own would turn the optimiser off,
+os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)  # and a cached program dumps no machine code.
 os.environ["JAX_PLATFORMS"] = "cpu"  # The CUDA plugin is loaded, and never opens a driver.
 
 import functools

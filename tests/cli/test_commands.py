@@ -5,7 +5,7 @@ import sys
 import pytest
 
 import jdelta
-from jdelta.models.checkpoint import Tensors
+from jdelta.interop import hf
 from tests.rl.samplers import tiny, with_tokenizer
 from tests.sync.streams import corrupt, parts, publish
 from tests.weights import versions
@@ -46,10 +46,9 @@ def test_help_loads_no_jax():
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
 
-def test_train_a_drafter_export_it_and_generate_from_a_stream(tmp_path, monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+def test_train_a_drafter_export_it_and_generate_from_a_stream(tmp_path):
     model = with_tokenizer(tmp_path / "model")
-    publish(tmp_path / "stream", [dict(Tensors(model))])
+    publish(tmp_path / "stream", [dict(hf.read(model))])
     prompts = tmp_path / "prompts.jsonl"
     prompts.write_text('{"prompt": "hi"}\r\n\r\n{"prompt": "hi hi"}', encoding="utf-8-sig")
     arguments = ["--model", model, "--prompts", prompts, "--minutes", 0, "--max-new-tokens", 2]
@@ -82,4 +81,4 @@ def test_train_a_drafter_export_it_and_generate_from_a_stream(tmp_path, monkeypa
 
     prompts.write_text('{"prompt": "hi"}\n{"question": "hi"}')
     result = run("drafter", "train", tmp_path / "other", "--prompts", prompts)
-    assert result.stderr == f'jdelta: {prompts}, line 2: expected an object with a "prompt"\n'
+    assert result.stderr.startswith(f'jdelta: {prompts}, line 2: expected one "prompt"')

@@ -30,6 +30,8 @@ if __name__ == "__main__":
     folder = FOLDER / f"v{envelope.FORMAT_VERSION}"
     folder.mkdir(parents=True)  # A released format's files are never written again.
     (folder / "delta.safetensors").write_bytes(jdelta.diff(weights(0), weights(1)).to_bytes())
+    compact = jdelta.diff(weights(0), weights(1), codec="compact")
+    (folder / "compact.safetensors").write_bytes(compact.to_bytes())
     with jdelta.Publisher(folder / "stream", snapshot_every=2) as publisher:
         for version in range(4):
             publisher.publish(weights(version), step=10 * version, metadata={"run": "golden"})

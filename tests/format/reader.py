@@ -4,6 +4,7 @@ import itertools
 import json
 import struct
 
+import ml_dtypes
 import numpy as np
 import safetensors.numpy
 import xxhash
@@ -55,24 +56,56 @@ def digest(tree):
     return xxhash.xxh3_128_hexdigest(data)
 
 
+class Bits:
+    def __init__(self, data):
+        self.stream = iter(np.unpackbits(np.frombuffer(data, np.uint8), bitorder="little").tolist())
+
+    def number(self, width):
+        return sum(next(self.stream) << i for i in range(width))
+
+    def unary(self):
+        return sum(1 for _ in itertools.takewhile(lambda bit: not bit, self.stream))
+
+    def rice(self, count):
+        k = self.number(5)
+        return [self.unary() << k | low for low in [self.number(k) for _ in range(count)]]
+
+    def count(self):
+        width = self.unary()
+        return 2**width + self.number(width) - 1
+
+    def subset(self, size):
+        others, count, flags = self.number(1), self.count(), np.zeros(size, bool)
+        if count:
+            flags[np.cumsum(np.add(self.rice(count), 1)) - 1] = True
+        return ~flags if others else flags
+
+
+def decode_compact(data, old, dtype):
+    """Returns the new words."""
+    bits, words, sign = Bits(data), old.astype(np.int64), 1 << 8 * old.itemsize - 1
+    low, total = bits.number(8), bits.count()
+    classes = np.clip((words % sign >> ml_dtypes.finfo(dtype).nmant) - low, 0, 15)
+    members = [np.flatnonzero(classes == c) for c in range(16)]
+    changes = [places[bits.subset(places.size)] for places in members]
+    assert sum(map(len, changes)) == total
+    for places in filter(len, changes):
+        down = np.array([bits.number(1) for _ in places], bool)
+        flipped, far = bits.subset(places.size), bits.subset(places.size)
+        steps = np.where(flipped, 0, 1)
+        if far.any():
+            steps[far] += np.add(bits.rice(far.sum()), 1)
+        words[places] = words[places] + np.where(down, -steps, steps) ^ np.where(flipped, sign, 0)
+    return words.astype(old.dtype)
+
+
 def decode_fast(data):
-    stream = iter(np.unpackbits(np.frombuffer(data, np.uint8), bitorder="little").tolist())
-
-    def number(width):
-        return sum(next(stream) << i for i in range(width))
-
-    def unary():
-        return sum(1 for _ in itertools.takewhile(lambda bit: not bit, stream))
-
-    def rice(count):
-        k = number(5)
-        return [unary() << k | low for low in [number(k) for _ in range(count)]]
-
-    n, t = number(23), number(23)
-    gaps, runs, skips, lengths = rice(n), rice(n), rice(t), rice(t)
+    bits = Bits(data)
+    n, t = bits.number(23), bits.number(23)
+    gaps, runs, skips, lengths = map(bits.rice, (n, n, t, t))
     masks = [2 ** (run + 1) - 1 for run in runs]
     for index, length in zip(np.cumsum(np.add(skips, 1), dtype=int) - 1, lengths, strict=True):
-        masks[index] = masks[index] << (length + 1) | number(length)
+        masks[index] = masks[index] << (length + 1) | bits.number(length)
     return np.cumsum(np.add(gaps, 1), dtype=int) - 1, masks
 
 
@@ -99,6 +132,8 @@ def apply_manifest(tree, manifest, part_data):
                 if codec == 1:
                     where, masks = decode_fast(data)
                     chunk[where] ^= np.array(masks, words.dtype)
+                elif codec == 4:
+                    chunk = decode_compact(data, chunk, entry["dtype"])
                 else:
                     chunk = decode_planes(data, words.dtype) ^ (chunk if codec == 2 else 0)
                 words[box] = chunk.reshape(words[box].shape)

@@ -8,8 +8,9 @@ import pytest
 from flax import nnx
 
 import jdelta
+from jdelta.interop import hf
 from jdelta.models import layout
-from jdelta.models.checkpoint import Checkpoint, Tensors
+from jdelta.models.checkpoint import Checkpoint
 from jdelta.models.decoder import Decoder
 from tests.models.tiny import REFERENCE, SMOL, TINY
 from tests.weights import assert_same, changed
@@ -36,7 +37,7 @@ def test_smollm2_logits_match_transformers():
 def test_the_main_jobs_layouts_are_affine(tmp_path, rng, name):
     """Stacked fp32 on one mesh, through Hugging Face names, to fused bf16 on another."""
     checkpoint = Checkpoint(REFERENCE / name)
-    config, tensors = checkpoint.config, dict(Tensors(REFERENCE / name))
+    config, tensors = checkpoint.config, dict(hf.read(REFERENCE / name))
     like = layout.abstract(config, "bfloat16", layout.make_mesh(tp=2, last=True), stacked=False)
     from_hf = functools.partial(layout.from_hf, config, stacked=False)
     subscriber = jdelta.Subscriber(tmp_path, like=like, convert=from_hf)

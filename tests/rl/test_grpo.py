@@ -1,136 +1,202 @@
+"""Whole runs of the trainer, with real workers, on a tiny model."""
+
+import dataclasses
+import json
 import os
+import pathlib
+import shutil
 import signal
 import subprocess
 import sys
+import threading
 
-import jax
 import numpy as np
 import psutil
 import pytest
 
 import jdelta
-from jdelta.models.decoder import Decoder
-from jdelta.rl import GRPOConfig, GRPOTrainer, tasks
-from jdelta.rl.grpo import loss, master, rewards
-from tests.rl.samplers import MODEL, PROMPTS, decoder, tiny
+from jdelta.drafter import files
+from jdelta.interop import hf
+from jdelta.models import layout
+from jdelta.models.checkpoint import Checkpoint
+from jdelta.rl import GRPOConfig, GRPOTrainer
+from jdelta.rl.grpo.checkpoints import Checkpoints
+from jdelta.rl.grpo.learner import Learner
+from tests.rl.samplers import MODEL, with_tokenizer
 from tests.servers import wait_for
 from tests.weights import assert_same
 
-
-@pytest.mark.parametrize("options", [{"temperature": 0.6}, {"top_p": 0.8}])
-def test_with_unchanged_weights_the_importance_ratio_is_one(options):
-    found = tiny().generate(PROMPTS, n=3, max_new_tokens=30, seed=0, **options)
-    batch = loss.collate(found, np.zeros((4, 3), np.float32))
-    ours = jax.jit(loss.logprobs)(decoder(), batch, options.get("temperature", 1))
-    assert any(c.finish_reason == "stop" for c in found)  # EOS is trained, whatever pads.
-    np.testing.assert_allclose(
-        ours[batch.mask], np.concatenate([c.logprobs for c in found]), atol=1e-3
-    )
-
-
-def test_the_gradient_is_that_of_separate_sequences(rng):
-    found = tiny().generate(PROMPTS[:2], n=2, max_new_tokens=12, seed=0)
-    advantages = np.float32(rng.normal(size=(2, 2)))
-
-    def separately(model):
-        total = 0
-        for c, advantage in zip(found, advantages.flat, strict=True):
-            table = jax.nn.log_softmax(
-                Decoder.__call__(model, np.array([c.prompt_ids + c.token_ids]))[0]
-            )
-            total += (
-                advantage
-                * table[
-                    len(c.prompt_ids) - 1 + np.arange(len(c.token_ids)), np.array(c.token_ids)
-                ].sum()
-            )
-        return -total / sum(len(c.token_ids) for c in found)
-
-    ours = jax.jit(jax.grad(loss.loss))(decoder(), loss.collate(found, advantages), 1.0)
-    jax.tree.map(
-        lambda a, b: np.testing.assert_allclose(a, b, atol=1e-4),
-        ours,
-        jax.jit(jax.grad(separately))(decoder()),
-    )
+GOLDEN = sorted((pathlib.Path(__file__).parent / "golden").glob("v*"))
+ROWS = [{"prompt": [5 + i, 6, 7], "bound": 48} for i in range(6)]
+ARGS = GRPOConfig(
+    max_steps=8,
+    learning_rate=1e-2,
+    per_device_train_batch_size=16,
+    max_completion_length=8,
+    dtype="float32",
+    save_steps=3,
+)
 
 
-def test_dithered_master_weights_round_to_the_checkpoint_and_then_follow_without_bias(rng):
-    weights = rng.normal(size=100_000).astype(jax.numpy.bfloat16)
-    (dithered,) = master.dither([jax.numpy.array(weights, "float32")], seed=0)
-    assert_same(dithered.astype("bfloat16"), weights)
-    moved = np.float64((dithered + 1e-4).astype("bfloat16")) - np.float64(weights)
-    assert moved.mean() == pytest.approx(1e-4, rel=0.1)
+def low_ids(completion_ids, bound):
+    return [np.mean(np.less(ids, most)) for ids, most in zip(completion_ids, bound, strict=True)]
 
 
-def test_advantages():
-    found = rewards.advantages(np.array([[0.35] * 8, [0, 2, *[np.nan] * 6], [np.nan] * 8]))
-    assert not found[[0, 2]].any()
-    np.testing.assert_allclose(found[1], [-0.707, 0.707, 0, 0, 0, 0, 0, 0], atol=1e-3)
+def train(folder, reward=low_ids, resume=False, on_step=lambda _: None, **options):
+    args = dataclasses.replace(ARGS, output_dir=str(folder), **options)
+    return GRPOTrainer(MODEL, reward, args, ROWS, on_step=on_step).train(resume)
 
 
-def test_the_arithmetic_reward():
-    texts = [[{"content": text}] for text in ("2 + 3 = 5.", "5 is not 15", "")]
-    assert tasks.arithmetic_reward(texts, answer=[5] * 3) == pytest.approx([0.98, -0.022, 0])
+def column(history, name="reward"):
+    return [step[name] for step in history if name in step]
 
 
-def test_training_raises_the_reward_through_a_separate_sampler(tmp_path):
-    def low_ids(prompts, completions, completion_ids, bound):
-        assert len(prompts) == len(completions) == 32
-        return [
-            np.mean(np.less(ids, limit)) for ids, limit in zip(completion_ids, bound, strict=True)
-        ]
-
-    args = GRPOConfig(
-        output_dir=str(tmp_path),
-        max_steps=20,
-        learning_rate=1e-2,
-        per_device_train_batch_size=16,
-        max_completion_length=8,
-        mesh=(2, 2),
-        sampler_mesh=(1, 2),
-    )
-    rows = [{"prompt": [5 + i, 6, 7], "bound": 48} for i in range(6)]
-    history = GRPOTrainer(MODEL, [low_ids, lambda **_: [None] * 32], args, rows).train()
-    assert history[-1]["reward"] > history[0]["reward"] + 0.25
-    assert all(step["sync/trainer_digest"] == step["sync/sampler_digest"] for step in history)
-    subscriber = jdelta.Subscriber(tmp_path / "stream")
-    assert subscriber.sync().step == 20
-    assert jdelta.digest(subscriber.params) == history[-1]["sync/sampler_digest"]
-    assert subscriber.params["model.layers.1.self_attn.k_proj.weight"].dtype == "bfloat16"
+def workers(parent=None):
+    return [
+        p for p in psutil.Process(parent).children() if "workers.local" in " ".join(p.cmdline())
+    ]
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-def test_stopping_the_trainer_leaves_no_process(tmp_path, how):
+def ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def test_faults_workers_and_speculation_do_not_change_a_run(tmp_path):
+    expected = train(tmp_path / "plain")
+    assert column(expected, "sync/sampler_digest") == column(expected, "sync/trainer_digest")
+    assert (tmp_path / "plain" / "run.png").exists()
+    assert not workers()
+    with pytest.raises(jdelta.UsageError, match="already holds a run"):
+        train(tmp_path / "plain")
+
     script = (
-        "import sys; from jdelta.rl import GRPOConfig, GRPOTrainer\n"
-        "args = GRPOConfig(output_dir=sys.argv[2], max_steps=10**6, max_completion_length=1)\n"
-        "reward = lambda prompts, **_: print('step', flush=True) or range(len(prompts))\n"
-        "GRPOTrainer(sys.argv[1], reward, args, [{'prompt': [5]}]).train()"
+        "import os, sys; from tests.rl.test_grpo import train\n"
+        "train(sys.argv[1], on_step=lambda m: m['step'] == 7 and (print(flush=True), input()))"
     )
-    command = [sys.executable, "-c", script, MODEL, tmp_path]
-    with psutil.Popen(command, stdout=subprocess.PIPE, start_new_session=True) as trainer:
-        assert trainer.stdout.readline() == b"step\n"
-        (sampler,) = trainer.children()
-        os.killpg(trainer.pid, how)
-        trainer.wait(60)
-    wait_for(
-        lambda: not sampler.is_running() or sampler.status() == psutil.STATUS_ZOMBIE, "its end"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script, tmp_path / "killed"], **pipes) as trainer:
+        trainer.stdout.readline()
+        (worker,) = workers(trainer.pid)
+        trainer.kill()
+    wait_for(lambda: ended(worker), "the worker's end")
+    resumed = train(tmp_path / "killed", resume=True)
+    for name in ("step", "reward", "grad_norm", "num_tokens", "sync/trainer_digest"):
+        assert column(resumed, name) == column(expected, name)
+    assert_same(*(dict(hf.read(tmp_path / run / "model")) for run in ("killed", "plain")))
+
+
+def test_killing_a_speculating_worker_mid_rollout_does_not_change_a_run(tmp_path, caplog):
+    def stop_one(metrics):
+        if metrics["step"] == 2:  # It gets the next order, and dies with it.
+            wait_for(
+                lambda: len(list(tmp_path.glob("b/work/*/beats/local-?.????????"))) == 2, "both"
+            )
+        if metrics["step"] == 4:
+            victim = workers()[0]
+            victim.suspend()
+            threading.Timer(1, victim.kill).start()
+
+    expected = train(tmp_path / "a", save_steps=0)
+    found = train(tmp_path / "b", on_step=stop_one, workers=2, drafter="eagle", save_steps=0)
+    assert column(found) == column(expected)
+    assert "its prompts will be sampled again" in caplog.text
+    drafter, _ = files.load(tmp_path / "b" / "drafter")
+    stream = jdelta.Subscriber(tmp_path / "b" / "drafter-stream")
+    assert stream.sync().version > 0
+    np.testing.assert_array_equal(drafter.params["fc"], np.float32(stream.params["fc"]))
+
+
+def test_a_sharded_stale_run_learns_with_a_worker_that_has_only_the_store(tmp_path, s3_url):
+    env = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
+    with subprocess.Popen([sys.executable, "-m", "jdelta", "worker", s3_url], env=env) as worker:
+        try:
+            history = train(
+                tmp_path,
+                url=s3_url,
+                workers=0,
+                max_steps=24,
+                max_staleness=1,
+                num_iterations=2,
+                per_device_train_batch_size=8,
+                gradient_accumulation_steps=2,
+                beta=0.01,
+                dtype="bfloat16",
+                mesh=(2, 2),
+                sampler_mesh=(1, 2),
+                learning_rate=5e-3,
+                vllm_importance_sampling_mode="token_truncate",
+                save_steps=0,
+            )
+            assert worker.wait(60) == 0
+        finally:
+            worker.kill()
+    assert column(history)[-1] > column(history)[0] + 0.2
+    assert column(history, "sync/version") == [0, *range(11)]
+    clipped = column(history, "clip_ratio/region_mean")
+    assert max(clipped[::2]) == history[0]["kl"] == 0 < min(max(clipped[1::2]), history[-1]["kl"])
+    assert jdelta.Subscriber(f"{s3_url}/stream").sync().digest == jdelta.digest(
+        dict(hf.read(tmp_path / "model"))
     )
+
+
+def test_the_command_on_a_task_of_ones_own_and_ctrl_c(tmp_path):
+    with_tokenizer(tmp_path / "model")
+    (tmp_path / "prompts.csv").write_text("Prompt;Word\nhi;hi\n")
+    (tmp_path / "score.py").write_text(
+        "import itertools\ncalls = itertools.count()\n"
+        "def has(completions, word):\n"
+        "    assert next(calls) < 2 or not __import__('os').path.exists('broken')\n"
+        "    return [w in c[0]['content'] for c, w in zip(completions, word)]"
+    )
+    (tmp_path / "run.toml").write_text('model = "model"\nchat = true\nmax_completion_length = 2')
+    (tmp_path / "broken").touch()
+    command = [sys.executable, "-m", "jdelta", "train", "--config", "run.toml", "--resume"]
+    command += ["--dataset", "prompts.csv", "--reward", "score.py:has", "--max-steps", "1000000"]
+    assert b"AssertionError" in subprocess.run(command, cwd=tmp_path, capture_output=True).stderr
+    (tmp_path / "broken").unlink()
+
+    def start():  # A shell's background job would inherit an ignored SIGINT.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    with subprocess.Popen(
+        command, cwd=tmp_path, stdout=subprocess.PIPE, preexec_fn=start
+    ) as trainer:
+        try:
+            line = [trainer.stdout.readline() for _ in range(2)][1].split()
+            (worker,) = workers(trainer.pid)
+            trainer.send_signal(signal.SIGINT)
+            assert trainer.wait(60) == 130
+        finally:
+            trainer.kill()
+    assert (line[0], line[-1]) == (b"3", b"match")  # The two steps before the error were kept.
+    assert ended(worker)
+    lines = (tmp_path / "runs" / "grpo" / "metrics.jsonl").read_text().splitlines()
+    assert [json.loads(line)["step"] for line in lines[:3]] == [1, 2, 3]
+
+
+@pytest.mark.parametrize("release", GOLDEN, ids=lambda path: path.name)
+def test_golden_checkpoint(release, tmp_path):
+    checkpoints = Checkpoints(shutil.copytree(release, tmp_path / "copy"), None)
+    like = Learner(Checkpoint(MODEL), ARGS, layout.make_mesh(2, 2)).state
+    state = checkpoints.restore(checkpoints.progress().step, like)
+    assert jdelta.digest(state) == (release / "digest.txt").read_text()
 
 
 @pytest.mark.parametrize(
-    ("make", "message"),
+    ("rows", "options", "message"),
     [
-        (lambda: GRPOConfig(per_device_train_batch_size=12), "multiple of num_generations"),
-        (lambda: GRPOConfig(learning_rate=float("nan")), "learning_rate must be positive"),
-        (lambda: GRPOTrainer(MODEL, len, None, [{"question": "?"}]), "row 0 .* no 'prompt'"),
-        (
-            lambda: GRPOTrainer(MODEL, len, GRPOConfig(mesh=(4, 4)), [{"prompt": "?"}]),
-            "does not fit",
-        ),
-        (lambda: rewards.score([lambda **_: 1.0], [], []), "must return a finite number"),
+        ([*ROWS, {"question": "?"}], {}, "row 6 .* no 'prompt'"),
+        ([], {}, "is empty"),
+        ("prompts.jsonl", {}, "must be rows"),
+        (ROWS, {"mesh": (4, 4)}, "does not fit"),
+        (ROWS, {"reward_weights": (1, 2)}, "must be 1 numbers"),
+        (ROWS, {"max_steps": 1.5}, "whole number"),
+        (ROWS, {"loss_type": "ppo"}, "one of dapo"),
     ],
 )
-def test_bad_input(make, message):
+def test_bad_input(rows, options, message):
     with pytest.raises(jdelta.UsageError, match=message):
-        make()
+        GRPOTrainer(MODEL, low_ids, GRPOConfig(**options), rows)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import jdelta
-from jdelta.models.checkpoint import Tensors
+from jdelta.interop import hf
 from jdelta.rl.rollout import steps
 from tests.rl.samplers import MODEL, PROMPTS, ids, oracle_logprobs, tiny, with_tokenizer
 from tests.sync.streams import publish
@@ -91,7 +91,7 @@ def test_limits(tmp_path):
 def test_a_long_prompt_and_its_hidden_states(sampler, rng):
     prompt = rng.integers(96, size=700).tolist()
     (c,) = sampler.generate(prompt, max_new_tokens=5, eos_token_ids=[], hidden_states=True)
-    logits = c.hidden_states @ np.float32(Tensors(MODEL)["lm_head.weight"]).T
+    logits = c.hidden_states @ np.float32(hf.read(MODEL)["lm_head.weight"]).T
     expected = oracle_logprobs(prompt + c.token_ids[:-1])
     np.testing.assert_allclose(logits - logits[:, :1], expected - expected[:, :1], atol=2e-3)
 
@@ -112,7 +112,7 @@ def test_twenty_prompt_lengths_compile_a_few_programs_and_a_group_prefills_once(
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 def test_no_cache_outlives_the_weights(tmp_path, dtype):
-    old = dict(Tensors(MODEL))
+    old = dict(hf.read(MODEL))
     new = old | {name: -x for name, x in old.items() if "v_proj" in name}
     publish(tmp_path, [old, new])
     following, manual = tiny(stream=tmp_path, dtype=dtype), tiny(dtype=dtype)

@@ -10,9 +10,10 @@ import scipy.stats
 from jdelta.drafter import eagle, files
 from jdelta.drafter.buffer import Buffer
 from jdelta.drafter.training import DrafterTrainer
-from jdelta.models.checkpoint import Checkpoint, Tensors
+from jdelta.interop import hf
+from jdelta.models.checkpoint import Checkpoint
 from jdelta.rl.rollout import steps
-from jdelta.rl.rollout.sampler import CHAIN, LARGE_TREE, NGRAM, TREE
+from jdelta.rl.rollout.speculation import CHAIN, LARGE_TREE, NGRAM, TREE
 from jdelta.rl.rollout.steps import PLAIN
 from tests.rl.samplers import MODEL, PROMPTS, Forced, ids, oracle_logprobs, tiny
 from tests.sync.streams import publish
@@ -40,7 +41,7 @@ def trained(tmp_path_factory, plain):
     ):
         buffer.add(c.prompt_ids, c.token_ids, c.hidden_states)
     trainer = DrafterTrainer(eagle.initial(CHECKPOINT.config, np.arange(96)), steps=2, length=128)
-    params = jax.device_get(plain._weights())
+    params = jax.device_get(plain._policy.params)
     for _ in range(300):
         trainer.update(buffer, CHECKPOINT.config, params, 1e-2)
     files.save(trainer.eagle, CHECKPOINT.hf_config, folder)
@@ -49,7 +50,7 @@ def trained(tmp_path_factory, plain):
 
 def speculating(drafter, *strategies, at=1 << 30, **options):
     sampler = tiny(drafter=drafter, **options)
-    sampler._switch = Forced(*strategies, at=at)
+    sampler._speculation.tuner = Forced(*strategies, at=at)
     return sampler
 
 
@@ -115,7 +116,7 @@ def test_switching_on_and_off_needs_no_second_prefill(plain, trained, monkeypatc
     for _ in range(2):  # The second rollout takes the batch back above the threshold.
         assert ids(sampler.generate(PROMPTS, **options)) == ids(expected)
     assert len(calls) == 2 * sum(len(prompt) > 1 for prompt in PROMPTS)
-    assert {CHAIN, TREE} < set(sampler._switch.used)
+    assert {CHAIN, TREE} < set(sampler._speculation.tuner.used)
 
 
 def test_the_real_tuner_on_a_mesh_with_top_p(plain, trained):
@@ -155,7 +156,7 @@ def test_samples_with_a_bad_drafter_pass_a_chi_square_test(untrained, dtype):
 
 def test_the_drafter_survives_syncs_and_new_params(tmp_path, trained):
     """The stream's version 1 negates the embedding's first row, and so donates the embedding."""
-    old = dict(Tensors(MODEL))
+    old = dict(hf.read(MODEL))
     embed = old["model.embed_tokens.weight"].copy()
     embed[0] = -embed[0]
     publish(

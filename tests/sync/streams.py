@@ -3,12 +3,25 @@
 import contextlib
 
 import jdelta
+from jdelta.sync import keys
 from jdelta.sync.store import Endpoint
 
 
 def publish(url, trees, **options):
     with jdelta.Publisher(url, **options) as publisher:
         return [publisher.publish(tree, step=step).result() for step, tree in enumerate(trees)]
+
+
+def parts_read(seen):
+    """Which commits' parts were read, as in "v3" and "s2"."""
+    found = [keys.OBJECT.fullmatch(key) for verb, key in seen if key.endswith(".safetensors")]
+    return {f"{match['kind'][0]}{int(match['version'])}" for match in found}
+
+
+def at(url, version, **options):
+    subscriber = jdelta.Subscriber(url, **options)
+    subscriber.sync(version)
+    return subscriber
 
 
 def folder(root, version, kind="version"):

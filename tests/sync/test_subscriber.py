@@ -11,21 +11,8 @@ import jdelta
 from jdelta.backends import host
 from jdelta.format import envelope
 from jdelta.format.manifest import Commit
-from jdelta.sync import keys
-from tests.sync.streams import corrupt, fail, folder, intercepted, parts, publish
+from tests.sync.streams import at, corrupt, fail, folder, intercepted, parts, parts_read, publish
 from tests.weights import assert_same, changed, flip_in_memory, mesh, put, versions
-
-
-def parts_read(seen):
-    """Which commits' parts were read, as in "v3" and "s2"."""
-    found = [keys.OBJECT.fullmatch(key) for verb, key in seen if key.endswith(".safetensors")]
-    return {f"{match['kind'][0]}{int(match['version'])}" for match in found}
-
-
-def at(url, version, **options):
-    subscriber = jdelta.Subscriber(url, **options)
-    subscriber.sync(version)
-    return subscriber
 
 
 @pytest.mark.parametrize(

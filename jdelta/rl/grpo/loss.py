@@ -1,74 +1,119 @@
-"""The policy-gradient loss, with each prompt run once for its whole group."""
+"""The GRPO loss, as TRL defines it. The loss type is in the batch's weights."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from jdelta.drafter.tree import take
 from jdelta.models import attention
 from jdelta.models.attention import KV
 from jdelta.models.decoder import Decoder
-from jdelta.rl.rollout.cache import bucket
-from jdelta.rl.rollout.sampler import Completion
+from jdelta.rl.grpo.batch import Batch
+from jdelta.rl.grpo.config import GRPOConfig
+
+LOGITS = 1 << 26  # The most that one device holds at once.
+_MAX_LOG_RATIO = 20.0  # Past this an exponential would swamp the gradient, and soon overflow.
 
 
-class Batch(NamedTuple):
-    """A prompt's last token is read with each completion, since it predicts their first."""
+class Sums(NamedTuple):
+    """Over the tokens in the loss."""
 
-    prompts: np.ndarray  # int32[groups, prompt length]: all but the last token.
-    prompt_lengths: np.ndarray  # int32[groups]
-    tokens: np.ndarray  # int32[groups, size, 1 + length]: that token, and the completion.
-    mask: np.ndarray  # bool[groups, size, length]: by length, since padding may equal EOS.
-    advantages: np.ndarray  # float32[groups, size]
-
-
-def collate(completions: Sequence[Completion], advantages: np.ndarray) -> Batch:
-    groups, size = advantages.shape
-    lengths = np.array([len(c.token_ids) for c in completions]).reshape(groups, size, 1)
-    prompt_lengths = np.array([len(c.prompt_ids) - 1 for c in completions[::size]], np.int32)
-    prompts = np.zeros((groups, bucket(int(prompt_lengths.max()), 16)), np.int32)
-    length = bucket(int(lengths.max()), 16)
-    tokens = np.zeros((groups, size, 1 + length), np.int32)
-    for i, completion in enumerate(completions):
-        *start, last = completion.prompt_ids
-        prompts[i // size, : len(start)] = start
-        tokens[i // size, i % size, : 1 + len(completion.token_ids)] = last, *completion.token_ids
-    return Batch(prompts, prompt_lengths, tokens, np.arange(length) < lengths, advantages)
+    tokens: jax.Array
+    loss: jax.Array
+    entropy: jax.Array
+    kl: jax.Array
+    clipped_low: jax.Array
+    clipped_high: jax.Array
+    correction: jax.Array
+    mismatch: jax.Array  # Between the trainer's log-probabilities and the sampler's.
 
 
-def logprobs(model: Decoder, batch: Batch, temperature: float) -> jax.Array:
-    """Of each completion's tokens: float32[groups, size, length]."""
-    (groups, size, length), shared = batch.mask.shape, batch.prompts.shape[1]
+def logprobs(model: Decoder, batch: Batch, args: GRPOConfig) -> tuple[jax.Array, jax.Array]:
+    """Of each packed token, and the entropy there: float32[rows, packed]."""
+    features, (rows, packed) = _features(model, batch, args), batch.targets.shape
+
+    def score(part: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        logits = model.logits(part[0]) / args.temperature
+        total = jax.nn.logsumexp(logits, -1)
+        chosen = jnp.take_along_axis(logits, part[1][..., None], -1)[..., 0]
+        entropy = total - (jnp.exp(logits - total[..., None]) * logits).sum(-1)
+        return chosen - total, jax.lax.stop_gradient(entropy)
+
+    count, logits = 1, rows // args.mesh[0] * packed * model.config.vocab
+    while logits > count * LOGITS and packed % (2 * count) == 0:
+        count *= 2
+    if count == 1:
+        return score((features, batch.targets))
+    parts = (
+        x.reshape(rows, count, -1, *x.shape[2:]).swapaxes(0, 1) for x in (features, batch.targets)
+    )
+    scores = jax.lax.map(jax.checkpoint(score), tuple(parts))
+    return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(rows, packed), scores)
+
+
+def loss(
+    model: Decoder, batch: Batch, args: GRPOConfig
+) -> tuple[jax.Array, tuple[Sums, jax.Array]]:
+    """This micro-batch's share of the step's loss, with its sums and its `old`."""
+    current, entropy = logprobs(model, batch, args)
+    live, advantages = batch.weights > 0, batch.advantages
+    old = jnp.where(jnp.isnan(batch.old), jax.lax.stop_gradient(current), batch.old)
+
+    def difference(a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.where(live, jnp.clip(a - b, -_MAX_LOG_RATIO, _MAX_LOG_RATIO), 0)
+
+    ratio = jnp.exp(difference(current, old))
+    low = 1 - args.epsilon
+    high = 1 + (args.epsilon if args.epsilon_high is None else args.epsilon_high)
+    clipped_low, clipped_high = (ratio < low) & (advantages < 0), (ratio > high) & (advantages > 0)
+    clipped = jnp.where(clipped_low, low, jnp.where(clipped_high, high, ratio))
+    mismatch = difference(old, batch.sampled)
+    correction = _correction(mismatch, batch, args)
+    terms, kl = -clipped * advantages * correction, jnp.zeros_like(ratio)
+    if args.beta:
+        gap = difference(batch.reference, current)
+        kl = (jnp.expm1(gap) - gap) * ratio
+        terms += args.beta * kl
+    total = (terms * batch.weights).sum()
+    counted = entropy, kl, clipped_low, clipped_high, correction, jnp.abs(mismatch)
+    sums = (x.sum(where=live, dtype=jnp.float32) for x in counted)
+    return total, (Sums(live.sum(dtype=jnp.float32), total, *sums), old)
+
+
+def _correction(mismatch: jax.Array, batch: Batch, args: GRPOConfig) -> jax.Array:
+    """The importance weight of each token."""
+    if not args.vllm_importance_sampling_correction:
+        return jnp.ones_like(mismatch)
+    level, _, bounding = args.vllm_importance_sampling_mode.partition("_")
+    if level == "sequence":
+        totals = take(mismatch, batch.places).sum(-1, where=batch.places >= 0)
+        mismatch = take(totals, batch.origins // batch.places.shape[2])
+    weights, most = jnp.exp(mismatch), args.vllm_importance_sampling_clip_max
+    return jnp.where(weights > most, most if bounding == "truncate" else 0, weights)
+
+
+def _features(model: Decoder, batch: Batch, args: GRPOConfig) -> jax.Array:
+    """Products run on the packed tokens. Only attention sees completions padded and apart."""
+    shared = batch.tokens.shape[1] - batch.targets.shape[1]
 
     def apart(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Splits the token axis, which is second to last, into the prompt and [size, length]."""
-        return x[..., :shared, :], x[..., shared:, :].reshape(*x.shape[:-2], size, length, -1)
+        """Splits the token axis, second to last, into the prompt and [completions, length]."""
+        rest = jax.vmap(lambda row, places: row[..., places, :])(x[..., shared:, :], batch.places)
+        return x[..., :shared, :], rest
 
     def attend(queries: jax.Array, new: KV) -> jax.Array:
         (first_q, rest_q), (first_k, rest_k), (first_v, rest_v) = map(apart, (queries, *new))
-        prefix = KV(first_k, first_v)
+        prefix, visible = KV(first_k, first_v), attention.causal(batch.places.shape[2])
 
         def one(q: jax.Array, own: KV) -> jax.Array:
-            lengths = jnp.asarray(batch.prompt_lengths)
-            return attention.attend(q, own, attention.causal(length), prefix, lengths)
+            return attention.attend(q, own, visible, prefix, batch.prompt_lengths)
 
         first = attention.attend(first_q, prefix, attention.causal(shared))
         rest = jax.vmap(one, -3, -3)(rest_q, KV(rest_k, rest_v))
-        return jnp.concatenate([first, rest.reshape(*first.shape[:-2], size * length, -1)], -2)
+        flat = rest.reshape(*first.shape[:-2], -1, first.shape[-1])
+        packed = jax.vmap(lambda row, origins: row[..., origins, :])(flat, batch.origins)
+        return jnp.concatenate([first, packed], -2)
 
-    tokens = jnp.concatenate([batch.prompts, batch.tokens[..., :-1].reshape(groups, -1)], 1)
-    later = batch.prompt_lengths[:, None] + jnp.tile(jnp.arange(length), size)[None]
-    positions = jnp.concatenate([jnp.broadcast_to(jnp.arange(shared), (groups, shared)), later], 1)
-    logits = model.logits(apart(model.features(tokens, positions, attend))[1]) / temperature
-    chosen = jnp.take_along_axis(logits, batch.tokens[..., 1:, None], -1)[..., 0]
-    return chosen - jax.nn.logsumexp(logits, -1)
-
-
-def loss(model: Decoder, batch: Batch, temperature: float) -> jax.Array:
-    """TRL's `dapo` loss for one update on fresh rollouts, where no ratio is ever clipped."""
-    current = logprobs(model, batch, temperature)
-    ratio = jnp.exp(current - jax.lax.stop_gradient(current))
-    terms = jnp.where(batch.mask, ratio * batch.advantages[..., None], 0)
-    return -terms.sum() / jnp.maximum(batch.mask.sum(dtype=jnp.float32), 1)
+    features = model.features(batch.tokens, batch.positions, attend, args.gradient_checkpointing)
+    return features[:, shared:]

@@ -1,5 +1,6 @@
 """Calling reward functions as TRL does, and turning rewards into advantages."""
 
+import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -8,38 +9,101 @@ import numpy as np
 
 from jdelta.errors import UsageError
 from jdelta.rl.rollout import prompts
-from jdelta.rl.rollout.sampler import Completion
 
 RewardFunction = Callable[..., Sequence[float | None]]
 
 
-def score(
-    functions: Sequence[RewardFunction],
-    rows: Sequence[Mapping[str, Any]],
-    completions: Sequence[Completion],
-) -> np.ndarray:
-    """The sum of the functions for each completion and its row; NaN if none gave a number."""
-    columns = dict.fromkeys(key for row in rows for key in row if key != "prompt")
-    arguments = {key: [row.get(key) for row in rows] for key in columns} | {
-        "prompts": [row["prompt"] for row in rows],
-        "completion_ids": [completion.token_ids for completion in completions],
-        "completions": [
-            [{"role": "assistant", "content": c.text}] if prompts.is_chat(row["prompt"]) else c.text
-            for row, c in zip(rows, completions, strict=True)
-        ],
-    }
-    table = np.array([_checked(fn, fn(**arguments), len(rows)) for fn in functions])
-    return np.where(np.isnan(table).all(0), np.nan, np.nansum(table, 0))
+class Rewards:
+    """Weighted reward functions."""
+
+    def __init__(
+        self, functions: RewardFunction | Sequence[RewardFunction], weights: Sequence[float] | None
+    ) -> None:
+        self._functions: list[Any] = (
+            list(functions) if isinstance(functions, list | tuple) else [functions]
+        )
+        if not self._functions or not all(map(callable, self._functions)):
+            raise UsageError("reward_funcs must be a function or a list of functions")
+        self._weights = np.array([1] * len(self._functions) if weights is None else weights, float)
+        if self._weights.shape != (len(self._functions),) or not np.isfinite(self._weights).all():
+            raise UsageError(
+                f"reward_weights must be {len(self._functions)} numbers, one for each function"
+            )
+        names = list(map(_name, self._functions))
+        self.names = [n if names.count(n) == 1 else f"{n}_{i}" for i, n in enumerate(names)]
+
+    def check(self, row: Mapping[str, Any]) -> None:
+        """Raises if a function needs a column that rows like this one lack."""
+        for fn in self._functions:
+            _bind(fn, _arguments([row], [""], [[]]))
+
+    def score(
+        self, rows: Sequence[Mapping[str, Any]], texts: Sequence[str], ids: Sequence[list[int]]
+    ) -> np.ndarray:
+        """[completions, functions], with NaN for None. `rows` has each completion's."""
+        arguments = _arguments(rows, texts, ids)
+        return np.transpose(
+            [_checked(f, f(**_bind(f, arguments)), len(rows)) for f in self._functions]
+        )
+
+    def total(self, scores: np.ndarray) -> np.ndarray:
+        """NaN where no function gave a number."""
+        return np.where(np.isnan(scores).all(1), np.nan, np.nansum(scores * self._weights, 1))
 
 
-def advantages(rewards: np.ndarray) -> np.ndarray:
+def advantages(rewards: np.ndarray, scale: str = "group") -> np.ndarray:
     """Each reward against its group's, for [groups, size]. A NaN is left out, and gets 0."""
     found = np.zeros(rewards.shape, np.float32)
     for group, out in zip(rewards, found, strict=True):
-        known = group[~np.isnan(group)]
-        if known.size and known.min() < known.max():  # The mean of equal rewards can round.
-            out[~np.isnan(group)] = (known - known.mean()) / (known.std(ddof=1) + 1e-4)
+        if spread(group):
+            divisor = (
+                1 if scale == "none" else spread(group if scale == "group" else rewards) + 1e-4
+            )
+            out[:] = np.nan_to_num(group - np.nanmean(group)) / divisor
     return found
+
+
+def spread(rewards: np.ndarray) -> float:
+    """The standard deviation without NaNs. For equal rewards it is 0, though their mean rounds."""
+    known = rewards[~np.isnan(rewards)]
+    return float(known.std(ddof=1)) if known.size and known.min() < known.max() else 0.0
+
+
+def _arguments(
+    rows: Sequence[Mapping[str, Any]], texts: Sequence[str], ids: Sequence[list[int]]
+) -> dict[str, Any]:
+    columns = dict.fromkeys(key for row in rows for key in row if key != "prompt")
+    return {key: [row.get(key) for row in rows] for key in columns} | {
+        "prompts": [row["prompt"] for row in rows],
+        "completion_ids": list(ids),
+        "completions": [
+            [{"role": "assistant", "content": text}] if prompts.is_chat(row["prompt"]) else text
+            for row, text in zip(rows, texts, strict=True)
+        ],
+    }
+
+
+def _bind(fn: RewardFunction, arguments: dict[str, Any]) -> dict[str, Any]:
+    """What the function takes. A column called `Answer` serves for the parameter `answer`."""
+    parameters = inspect.signature(fn).parameters.values()
+    loose = {"_".join(key.lower().split()): value for key, value in arguments.items()} | arguments
+    bound = dict(arguments) if any(p.kind == p.VAR_KEYWORD for p in parameters) else {}
+    for p in parameters:
+        if p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL):
+            continue
+        if p.name in loose:
+            bound[p.name] = loose[p.name]
+        elif p.default is p.empty:
+            raise UsageError(
+                f"the reward function {_name(fn)} needs {p.name!r}, and there are only "
+                f"{', '.join(arguments)}"
+            )
+    return bound
+
+
+def _name(fn: Any) -> str:
+    fn = getattr(fn, "func", fn)
+    return getattr(fn, "__name__", type(fn).__name__)
 
 
 def _checked(fn: RewardFunction, result: Any, count: int) -> list[float]:
@@ -50,6 +114,6 @@ def _checked(fn: RewardFunction, result: Any, count: int) -> list[float]:
     except (TypeError, ValueError):
         pass
     raise UsageError(
-        f"the reward function {getattr(fn, '__name__', fn)} must return a finite number or None "
-        f"for each of the {count} completions, not {str(result)[:100]}"
+        f"the reward function {_name(fn)} must return a finite number or None for each of the "
+        f"{count} completions, not {str(result)[:100]}"
     )

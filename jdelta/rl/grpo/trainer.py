@@ -1,33 +1,43 @@
-"""The GRPO trainer: fp32 master weights here, and a bf16 copy in a separate sampler."""
+"""The GRPO trainer: fp32 master weights here, and workers that follow them through a stream."""
 
+import contextlib
 import functools
 import itertools
 import os
 import pathlib
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
-import optax
-from jax.sharding import NamedSharding, PartitionSpec
 
 from jdelta.errors import DigestError, UsageError
+from jdelta.interop import checkout
 from jdelta.models import layout
 from jdelta.models.checkpoint import Checkpoint
-from jdelta.models.decoder import Decoder, Params
 from jdelta.rl import compilation, interrupts
-from jdelta.rl.grpo import loss, master, rewards
+from jdelta.rl.grpo import batch, figure, metrics, rewards
+from jdelta.rl.grpo.checkpoints import Checkpoints, Progress
 from jdelta.rl.grpo.config import GRPOConfig
-from jdelta.rl.grpo.rewards import RewardFunction
+from jdelta.rl.grpo.learner import Learner
+from jdelta.rl.grpo.metrics import Log, Metrics
+from jdelta.rl.grpo.rewards import RewardFunction, Rewards
+from jdelta.rl.grpo.rows import Row, Rows
 from jdelta.rl.rollout import prompts
-from jdelta.rl.rollout.process import SamplerProcess
-from jdelta.rl.rollout.sampler import Completion
-from jdelta.sync.publisher import Publisher, PublishReport
-from jdelta.sync.subscriber import SyncReport
+from jdelta.rl.workers import pool
+from jdelta.rl.workers.board import Board, Order
+from jdelta.rl.workers.dispatcher import Dispatcher
+from jdelta.sync.publisher import Publisher
+from jdelta.sync.report import PublishReport
 
-Metrics = dict[str, Any]
+
+class _Round(NamedTuple):
+    """Prompts that are being sampled, and the version that samples them."""
+
+    rows: list[Row]
+    prompts: list[list[int]]
+    sent: PublishReport
 
 
 class GRPOTrainer:
@@ -47,145 +57,143 @@ class GRPOTrainer:
         model: str | os.PathLike[str],
         reward_funcs: RewardFunction | Sequence[RewardFunction],
         args: GRPOConfig | None = None,
-        train_dataset: Iterable[Mapping[str, Any]] = (),
+        train_dataset: Iterable[Row] = (),
         *,
         on_step: Callable[[Metrics], None] = lambda _: None,
     ) -> None:
-        self._args = args or GRPOConfig()
-        self._rewards = [reward_funcs] if callable(reward_funcs) else list(reward_funcs)
-        if not self._rewards or not all(map(callable, self._rewards)):
-            raise UsageError("reward_funcs must be a function or a list of functions")
-        self._rows = list(train_dataset)
-        if not self._rows:
-            raise UsageError("train_dataset is empty")
-        for i, row in enumerate(self._rows):
-            if not isinstance(row, Mapping) or "prompt" not in row:
-                raise UsageError(f"row {i} of train_dataset has no 'prompt'")
+        self._args = args = args or GRPOConfig()
+        self._rows = Rows(train_dataset, args.seed)
+        self._rewards = Rewards(reward_funcs, args.reward_weights)
+        self._rewards.check(self._rows.first)
         if jax.process_count() > 1:
             raise UsageError("GRPOTrainer runs on one host; a Publisher of your own can span many")
-        self._mesh = layout.make_mesh(*self._args.mesh)
+        self._mesh = layout.make_mesh(*args.mesh)
         self._checkpoint = Checkpoint(model)
+        self._folder = pathlib.Path(args.output_dir).expanduser()
         self._on_step = on_step
 
-    def train(self) -> list[Metrics]:
-        """Starts from the model's weights, and returns each step's metrics.
+    def train(self, resume_from_checkpoint: bool = False) -> list[Metrics]:
+        """Trains to `max_steps`, writes the results, and returns every step's metrics.
 
-        The weights after every step are published, so the stream's newest version is the result.
+        With `resume_from_checkpoint` it goes on from the latest checkpoint, if there is one.
         """
-        args, config, history = self._args, self._checkpoint.config, []
-        stream = args.stream or str(pathlib.Path(args.output_dir, "stream"))
+        args, log = self._args, Log(self._folder / "metrics.jsonl")
+        self._claim_folder(log, resume_from_checkpoint)
         compilation.cache_on_disk()
-        to_hf = functools.partial(layout.to_hf, config)
-        with (
-            interrupts.never_lost(),
-            Publisher(stream, dtype="bfloat16", convert=to_hf) as publisher,
-            SamplerProcess(
-                model=self._checkpoint.name, stream=stream, mesh=args.sampler_mesh
-            ) as sampler,
-        ):
-            params = self._checkpoint.params("float32", self._mesh, stacked=True)
-            params = master.dither(params, args.seed)
-            optimizer = optax.chain(
-                optax.clip_by_global_norm(args.max_grad_norm),
-                optax.adamw(args.learning_rate, weight_decay=args.weight_decay),
+        board = Board(args.url or str(self._folder))
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(interrupts.never_lost())
+            checkpoints = Checkpoints(self._folder / "checkpoints", args.save_total_limit)
+            stack.callback(checkpoints.close)
+            progress = checkpoints.progress() or Progress(args.seed)
+            if progress.seed != args.seed:
+                raise UsageError(f"this run has the seed {progress.seed}, not {args.seed}")
+            dispatcher = stack.enter_context(pool.session(board, self._checkpoint, args))
+            learner = Learner(self._checkpoint, args, self._mesh)
+            if progress.step:
+                learner.state = checkpoints.restore(progress.step, learner.state)
+            log.rewind(progress.step)
+            publisher = Publisher(
+                board.stream_url,
+                dtype=args.dtype,
+                convert=functools.partial(layout.to_hf, self._checkpoint.config),
+                files=self._checkpoint.folder,
             )
-            state = optimizer.init(params)
-            update = self._compile(optimizer, (params, state))
-            _hand_over(publisher, sampler, params, step=0)
-            for step, indices in zip(range(1, args.max_steps + 1), self._batches(), strict=False):
+            stack.enter_context(publisher)
+            self._loop(progress, learner, publisher, dispatcher, checkpoints, log)
+        checkout.to_folder(board.stream_url, self._folder / "model", replace=True)
+        if log.history:
+            figure.save(log.history, self._folder / "run.png")
+        return log.history
+
+    def _claim_folder(self, log: Log, resume: bool) -> None:
+        if not isinstance(resume, bool):
+            raise UsageError("resume_from_checkpoint is True or False; the latest one is used")
+        begun = (log.path.is_file() and log.path.stat().st_size) or any(
+            any(self._folder.glob(f"{name}/*")) for name in ("checkpoints", "model", "drafter")
+        )
+        if begun and not resume:
+            raise UsageError(f"{self._folder} already holds a run; resume it, or choose another")
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise UsageError(f"cannot create {self._folder}: {error.strerror}") from None
+
+    def _loop(
+        self,
+        progress: Progress,
+        learner: Learner,
+        publisher: Publisher,
+        dispatcher: Dispatcher,
+        checkpoints: Checkpoints,
+        log: Log,
+    ) -> None:
+        args, rows = self._args, self._rows.starting_at(progress.position)
+        sent = publisher.publish(learner.state.params, step=progress.step).result()
+        ahead, started = None, time.perf_counter()
+        while progress.step < args.max_steps:
+            steps = range(progress.step, args.max_steps)[: args.num_iterations]
+            try:
+                current = ahead or self._submit(dispatcher, rows, progress.position, sent)
+                batches, found, tokens = self._collect(dispatcher, current)
+                position, ahead = progress.position + len(current.rows), None
+                if args.max_staleness and steps.stop < args.max_steps:
+                    ahead = self._submit(dispatcher, rows, position, sent)
+            except Exception:  # A bad row or reward function, say. The steps so far are sound.
+                if args.save_steps:
+                    checkpoints.save(learner.state, progress)
+                raise
+            progress = Progress(args.seed, steps.stop, position, progress.tokens + tokens)
+            for step, update in zip(steps, learner.learn(batches), strict=False):
+                if step + 1 == steps.stop:
+                    sent = publisher.publish(learner.state.params, step=steps.stop).result()
+                found |= metrics.of_update(update, bool(args.beta))
+                timing = {"num_tokens": progress.tokens, "step_time": time.perf_counter() - started}
                 started = time.perf_counter()
-                completions = self._sample(sampler, indices, step)
-                rows = [self._rows[i] for i in indices for _ in range(args.num_generations)]
-                scores = rewards.score(self._rewards, rows, completions)
-                advantages = rewards.advantages(scores.reshape(len(indices), -1))
-                params, state, grad_norm = update(
-                    params, state, loss.collate(completions, advantages)
+                log.add({"step": step + 1} | found | timing)
+                self._on_step(log.history[-1])
+                found = {}
+            every = args.save_steps
+            if every and (
+                steps.stop // every > steps.start // every or steps.stop == args.max_steps
+            ):
+                checkpoints.save(learner.state, progress)
+
+    def _submit(
+        self,
+        dispatcher: Dispatcher,
+        source: Iterator[tuple[int, Row]],
+        position: int,
+        sent: PublishReport,
+    ) -> _Round:
+        """A prompt's request id is its position, so any worker gives it the same completions."""
+        count = self._args.completions_per_step // self._args.num_generations
+        taken = list(itertools.islice(source, count))
+        encoded = [
+            prompts.encode(self._checkpoint, row["prompt"], f"the prompt of row {index}")
+            for index, row in taken
+        ]
+        dispatcher.submit(Order(position, sent.version, dict(enumerate(encoded, position))))
+        return _Round([row for _, row in taken], encoded, sent)
+
+    def _collect(
+        self, dispatcher: Dispatcher, current: _Round
+    ) -> tuple[list[batch.Batch], Metrics, int]:
+        """The micro-batches, the rollouts' metrics, and the number of their tokens."""
+        args, rollouts, size = self._args, dispatcher.collect(), self._args.num_generations
+        for worker, result in rollouts.results:
+            if result.sync.digest != current.sent.digest:
+                raise DigestError(
+                    f"at version {result.sync.version}, worker {worker} has {result.sync.digest} "
+                    f"and the trainer has {current.sent.digest}"
                 )
-                if not np.isfinite(grad_norm):
-                    raise UsageError(
-                        f"the gradient at step {step} is not finite; lower the learning rate"
-                    )
-                sent, got = _hand_over(publisher, sampler, params, step)
-                metrics = _rollout_metrics(scores, completions) | _sync_metrics(sent, got)
-                timing = {"grad_norm": float(grad_norm), "step_time": time.perf_counter() - started}
-                history.append({"step": step} | metrics | timing)
-                self._on_step(history[-1])
-        return history
-
-    def _batches(self) -> Iterator[list[int]]:
-        """Indices of rows, shuffled anew for each epoch."""
-        rng = np.random.default_rng(self._args.seed % 2**64)
-        order = (int(i) for _ in itertools.count() for i in rng.permutation(len(self._rows)))
-        while True:
-            yield list(itertools.islice(order, self._args.prompts_per_step))
-
-    def _sample(
-        self, sampler: SamplerProcess, indices: Sequence[int], step: int
-    ) -> list[Completion]:
-        args = self._args
-        return sampler.generate(
-            prompts=[
-                prompts.encode(self._checkpoint, self._rows[i]["prompt"], f"the prompt of row {i}")
-                for i in indices
-            ],
-            n=args.num_generations,
-            max_new_tokens=args.max_completion_length,
-            temperature=args.temperature,
-            top_k=args.top_k,
-            top_p=args.top_p,
-            seed=args.seed,
-            request_ids=[step * len(indices) + slot for slot in range(len(indices))],
-        )
-
-    def _compile(self, optimizer: optax.GradientTransformation, example: Any) -> Callable[..., Any]:
-        config, temperature = self._checkpoint.config, self._args.temperature
-        everywhere, by_group = (
-            NamedSharding(self._mesh, PartitionSpec(*s)) for s in ((), ("fsdp",))
-        )
-        kept = jax.tree.map(lambda x: x.sharding if x.ndim else everywhere, example)
-
-        def update(params: Params, state: Any, batch: loss.Batch) -> tuple[Params, Any, jax.Array]:
-            gradients = jax.grad(lambda p: loss.loss(Decoder(config, p), batch, temperature))(
-                params
-            )
-            updates, state = optimizer.update(gradients, state, params)
-            return optax.apply_updates(params, updates), state, optax.tree.norm(gradients)
-
-        compiled = jax.jit(update, out_shardings=(*kept, everywhere), donate_argnums=(0, 1))
-        return lambda *args: compiled(*jax.device_put(args, (*kept, by_group)))
-
-
-def _hand_over(
-    publisher: Publisher, sampler: SamplerProcess, params: Params, step: int
-) -> tuple[PublishReport, SyncReport]:
-    sent = publisher.publish(params, step=step).result()
-    got = sampler.sync(sent.version)
-    if got.digest != sent.digest:
-        raise DigestError(
-            f"at step {step} the sampler has {got.digest}, not the trainer's {sent.digest}"
-        )
-    return sent, got
-
-
-def _rollout_metrics(scores: np.ndarray, completions: Sequence[Completion]) -> Metrics:
-    known = scores[~np.isnan(scores)]
-    return {
-        "reward": float(known.mean()) if known.size else float("nan"),
-        "completions/mean_length": float(np.mean([len(c.token_ids) for c in completions])),
-        "completions/clipped_ratio": float(
-            np.mean([c.finish_reason == "length" for c in completions])
-        ),
-    }
-
-
-def _sync_metrics(sent: PublishReport, got: SyncReport) -> Metrics:
-    return {
-        "sync/version": sent.version,
-        "sync/changed": sent.changed / sent.elements,
-        "sync/bytes": sent.bytes,
-        "sync/full_bytes": sent.full_bytes,
-        "sync/trainer_paused": sent.timings.paused,
-        "sync/sampler_paused": got.paused,
-        "sync/trainer_digest": sent.digest,
-        "sync/sampler_digest": got.digest,
-    }
+        samples = [sample for group in rollouts.groups.values() for sample in group]
+        ids = [sample.token_ids for sample in samples]
+        texts = [prompts.decode(self._checkpoint, tokens) for tokens in ids]
+        scores = self._rewards.score([row for row in current.rows for _ in range(size)], texts, ids)
+        totals = self._rewards.total(scores).reshape(-1, size)
+        advantages = np.ravel(rewards.advantages(totals, args.scale_rewards))
+        found = metrics.of_rewards(totals, scores, self._rewards.names)
+        found |= metrics.of_rollouts(rollouts) | metrics.of_sync(current.sent, rollouts)
+        tokens = size * sum(map(len, current.prompts)) + sum(map(len, ids))
+        return batch.collate(current.prompts, samples, advantages, args), found, tokens

@@ -1,23 +1,19 @@
 """Continuous batching: finished rows leave, waiting ones enter, and the shapes follow."""
 
-import collections
 import dataclasses
+import itertools
 import time
-from collections.abc import Iterable, Sequence
-from typing import Protocol
+from collections.abc import Iterable, Iterator, Sequence
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
-from jdelta.drafter.eagle import Eagle
-from jdelta.drafter.ngram import Ngrams
-from jdelta.models.config import Config
-from jdelta.models.decoder import Params
 from jdelta.models.sampling import Sampling
 from jdelta.rl.rollout import cache as caches
 from jdelta.rl.rollout import steps
 from jdelta.rl.rollout.cache import Cache, bucket
+from jdelta.rl.rollout.policy import Policy
+from jdelta.rl.rollout.speculation import Speculation
 from jdelta.rl.rollout.steps import PLAIN, Rows, Strategy
 
 MAX_DEPTH = 8  # Of a draft. The cache always has room for one.
@@ -25,18 +21,6 @@ _LEAST_CAPACITY = 128
 _LEAST_PREFILL = 64
 _PREFILL_CHUNK = 512
 _CATCH_UP_CHUNK = 32
-
-
-class Switch(Protocol):
-    """See `Tuner`."""
-
-    def choose(self, live: int, rows: int) -> Strategy: ...
-
-    def record(
-        self, strategy: Strategy, rows: int, counts: Sequence[int], seconds: float | None
-    ) -> None: ...
-
-    def charge(self, seconds: float) -> None: ...
 
 
 @dataclasses.dataclass
@@ -60,29 +44,25 @@ class Row:
 
 @dataclasses.dataclass
 class Engine:
-    """One call's worth of sampling. Nothing that was computed from `params` outlives it."""
+    """One call's worth of sampling. Nothing that was computed from the weights outlives it."""
 
-    config: Config
-    mesh: Mesh
-    params: Params
+    policy: Policy
+    speculation: Speculation
     how: Sampling
     eos: frozenset[int]
     max_rows: int
     keep_features: bool
-    switch: Switch
-    eagle: Eagle | None
-    ngrams: Ngrams | None
-    compiled: set[object]  # The shapes whose step has run before, and so can be timed.
     _slots: list[Row | None] = dataclasses.field(init=False, default_factory=list)
     _cache: Cache = dataclasses.field(init=False)
 
-    def run(self, rows: Iterable[Row]) -> None:
-        waiting, prompt, prefix = collections.deque(rows), None, None
-        while waiting or any(self._slots):
+    def run(self, rows: Iterable[Row]) -> Iterator[Row]:
+        """Draws rows as there is room for them, and yields each when it is finished."""
+        waiting, prompt, prefix = iter(rows), None, None
+        while True:
             live = [row for row in self._slots if row]
-            entering = [
-                waiting.popleft() for _ in range(min(len(waiting), self.max_rows - len(live)))
-            ]
+            entering = list(itertools.islice(waiting, self.max_rows - len(live)))
+            if not live and not entering:
+                return
             self._resize([*live, *entering])
             for row in entering:
                 if prefix is None or row.prompt is not prompt:
@@ -91,6 +71,9 @@ class Engine:
                 self._slots[slot], self._cache = row, caches.insert(self._cache, slot, prefix)
             jax.block_until_ready(self._cache.layers[-1])  # So that the step is timed alone.
             self._step()
+            yield from (
+                row for row in live + entering if row.stopped or len(row.tokens) == row.limit
+            )
 
     def _resize(self, rows: Sequence[Row]) -> None:
         longest = max(min(len(row.tokens) + MAX_DEPTH, row.limit - 1) for row in rows)
@@ -103,9 +86,12 @@ class Engine:
             self._slots = [self._slots[slot] for slot in kept] + [None] * (count - len(kept))
 
     def _empty(self, rows: int, capacity: int) -> Cache:
-        dtype, drafter = self.params["embed"].dtype, self.eagle.config if self.eagle else None
+        eagle = self.speculation.eagle
+        dtype, drafter = self.policy.dtype, eagle.config if eagle else None
         features = self.keep_features or drafter is not None
-        return caches.empty(self.config, self.mesh, dtype, (rows, capacity), features, drafter)
+        return caches.empty(
+            self.policy.config, self.policy.mesh, dtype, (rows, capacity), features, drafter
+        )
 
     def _prefill(self, prompt: Sequence[int]) -> Cache:
         """All but the last token, which is the first step's root."""
@@ -114,15 +100,15 @@ class Engine:
         for start in range(0, len(prompt) - 1, size):
             tokens = _padded([prompt[start : start + size]], size)
             cache = steps.prefill(
-                self.config, self.params, cache, np.array([start], np.int32), tokens
+                self.policy.config, self.policy.params, cache, np.array([start], np.int32), tokens
             )
-        if self.ngrams:
-            self.ngrams.learn(prompt, 0)
+        if ngrams := self.speculation.ngrams:
+            ngrams.learn(prompt, 0)
         return cache
 
     def _step(self) -> None:
         live = [row for row in self._slots if row]
-        strategy = self.switch.choose(len(live), len(self._slots))
+        strategy = self.speculation.tuner.choose(len(live), len(self._slots))
         if strategy.drafter == "eagle":
             self._catch_up(strategy.shape.depth + 1)
         started = time.perf_counter()
@@ -135,9 +121,9 @@ class Engine:
             np.stack([row.key if row else live[0].key for row in self._slots]),
             _padded(windows, used.shape.depth + 1),
         )
-        eagle = self.eagle if used.drafter == "eagle" else None
+        eagle = self.speculation.eagle if used.drafter == "eagle" else None
         self._cache, emitted = steps.step(
-            self.config, used, self.params, eagle, self._cache, rows, self.how
+            self.policy.config, used, self.policy.params, eagle, self._cache, rows, self.how
         )
         counts = []
         for slot, (tokens, logprobs, count) in enumerate(
@@ -149,14 +135,17 @@ class Engine:
                 self._extend(slot, row, tokens[:count], logprobs[:count])
         seconds = time.perf_counter() - started
         timed = self._has_run(used)
-        self.switch.record(strategy, len(self._slots), counts, seconds if timed else None)
+        self.speculation.tuner.record(
+            strategy, len(self._slots), counts, seconds if timed else None
+        )
 
     def _window(self, row: Row, strategy: Strategy) -> list[int]:
         """See `Rows.tokens`."""
         depth = strategy.shape.depth
         if strategy.drafter == "eagle":
             return row.tokens[max(row.cached - depth, 1) :] or row.tokens * (depth + 1)
-        drafts = self.ngrams.propose(row.tokens, depth) if self.ngrams and depth else []
+        ngrams = self.speculation.ngrams
+        drafts = ngrams.propose(row.tokens, depth) if ngrams and depth else []
         return [row.tokens[-1], *drafts]
 
     def _catch_up(self, window: int) -> None:
@@ -167,13 +156,18 @@ class Engine:
             ahead = [row.tokens[row.drafted + 1 :] if row else [] for row in self._slots]
             tokens = _padded(ahead, _CATCH_UP_CHUNK)
             self._cache = steps.catch_up(
-                self.config, self.params, self.eagle, self._cache, starts, tokens
+                self.policy.config,
+                self.policy.params,
+                self.speculation.eagle,
+                self._cache,
+                starts,
+                tokens,
             )
             for row in filter(None, self._slots):
                 row.drafted = min(row.drafted + _CATCH_UP_CHUNK, row.cached)
             jax.block_until_ready(self._cache.drafted)
             if self._has_run("catch up"):
-                self.switch.charge(time.perf_counter() - started)
+                self.speculation.tuner.charge(time.perf_counter() - started)
 
     def _extend(self, slot: int, row: Row, tokens: list[int], logprobs: list[float]) -> None:
         before = len(row.tokens)
@@ -186,15 +180,15 @@ class Engine:
                 self._slots[slot] = None
                 if self.keep_features and self._cache.features is not None:
                     features = np.asarray(self._cache.features[np.int32(slot)])[0, : row.cached]
-                    row.features = features.astype(self.params["embed"].dtype)
+                    row.features = features.astype(self.policy.dtype)
                 break
-        if self.ngrams:
-            self.ngrams.learn(row.tokens, before)
+        if ngrams := self.speculation.ngrams:
+            ngrams.learn(row.tokens, before)
 
     def _has_run(self, program: object) -> bool:
         shape = program, self._cache.shape, self.how.truncates, self.keep_features
-        known = shape in self.compiled
-        self.compiled.add(shape)
+        known = shape in self.speculation.compiled
+        self.speculation.compiled.add(shape)
         return known
 
 

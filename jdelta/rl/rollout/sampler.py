@@ -1,42 +1,27 @@
 """The rollout sampler."""
 
 import dataclasses
-import functools
 import os
 import secrets
 from collections.abc import Iterable, Sequence
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
-from jdelta.delta import trees
 from jdelta.delta.trees import PyTree
 from jdelta.drafter import files
-from jdelta.drafter.eagle import Eagle, Shape
-from jdelta.drafter.ngram import Ngrams
 from jdelta.errors import UsageError
-from jdelta.models import layout, sampling
+from jdelta.models import sampling
 from jdelta.models.checkpoint import Checkpoint
-from jdelta.models.config import Config
-from jdelta.models.decoder import Params
-from jdelta.rl import compilation
 from jdelta.rl.rollout import prompts as prompting
-from jdelta.rl.rollout.engine import Engine, Row, Switch
+from jdelta.rl.rollout.engine import Engine, Row
+from jdelta.rl.rollout.policy import Policy
 from jdelta.rl.rollout.prompts import Prompt
-from jdelta.rl.rollout.steps import Strategy
-from jdelta.rl.rollout.tuner import Tuner
-from jdelta.sync import arguments
+from jdelta.rl.rollout.speculation import Speculation
 from jdelta.sync.specs import Url
-from jdelta.sync.subscriber import Subscriber, SyncReport
-
-NGRAM = Strategy("ngram", Shape(depth=3, width=1, nodes=4))
-CHAIN = Strategy("eagle", Shape(depth=3, width=1, nodes=4))
-TREE = Strategy("eagle", Shape(depth=5, width=2, nodes=8))
-# An accelerator checks many tokens in the time of one, so there a large tree pays.
-LARGE_TREE = Strategy("eagle", Shape(depth=8, width=4, nodes=32))
+from jdelta.sync.subscriber import SyncReport
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,16 +44,8 @@ class Completion:
 class Sampler:
     """Samples from a Llama, Qwen2 or Qwen3 model. Make one with `from_pretrained`."""
 
-    def __init__(
-        self, checkpoint: Checkpoint, dtype: np.dtype, mesh: Mesh, max_batch: int, speculate_at: int
-    ) -> None:
-        self._checkpoint, self._dtype, self._mesh = checkpoint, dtype, mesh
-        self._max_batch, self._speculate_at = max_batch, speculate_at
-        self._like = layout.abstract(checkpoint.config, dtype, mesh, stacked=False)
-        self._params: Params | None = None
-        self._subscriber: Subscriber | None = None
-        self._following = False
-        self._set_drafter(None)
+    def __init__(self, policy: Policy, speculation: Speculation, max_batch: int = 64) -> None:
+        self._policy, self._speculation, self._max_batch = policy, speculation, max_batch
 
     @classmethod
     def from_pretrained(
@@ -95,38 +72,20 @@ class Sampler:
         """
         if max_batch < 1:
             raise UsageError(f"max_batch must be at least 1, not {max_batch}")
-        compilation.cache_on_disk()
-        checkpoint, devices = Checkpoint(model), layout.make_mesh(*mesh, last=True)
-        self = cls(
-            checkpoint, np.dtype(arguments.float_dtype(dtype)), devices, max_batch, speculate_at
-        )
-        if drafter is not None:
-            self._set_drafter(
-                "ngram" if drafter == "ngram" else files.load(drafter, checkpoint.config)[0]
-            )
-        if stream is None:
-            self._weights()
+        policy = Policy(Checkpoint(model), dtype, mesh, stream)
+        if drafter is None or drafter == "ngram":
+            speculation = Speculation(policy, "ngram" if drafter else None, speculate_at)
         else:
-            convert = functools.partial(_from_stream, checkpoint.config, self._dtype)
-            self._subscriber = Subscriber(stream, like=self._like, convert=convert)
-        return self
+            speculation = Speculation(policy, files.load(drafter, policy.config)[0], speculate_at)
+        return cls(policy, speculation, max_batch)
 
     def sync(self, version: int | None = None, timeout: float | None = None) -> SyncReport:
         """Takes the stream's newest weights, or exactly `version`. See `Subscriber.sync`."""
-        if self._subscriber is None:
-            raise UsageError("this sampler has no stream; pass stream= to from_pretrained")
-        report = self._subscriber.sync(version, timeout)
-        self._params, self._following = None, True
-        return report
+        return self._policy.sync(version, timeout)
 
     def set_params(self, params: PyTree) -> None:
         """Takes a copy of a tree of weights with Hugging Face names and shapes."""
-        config, tensors = self._checkpoint.config, trees.arrays(trees.flatten(params))
-        layout.check_shapes(
-            {n: x.shape for n, x in tensors.items()}, layout.hf_shapes(config), "params"
-        )
-        self._params = layout.load(config, tensors, self._dtype, self._mesh, stacked=False)
-        self._following = False
+        self._policy.set_params(params)
 
     def generate(
         self,
@@ -150,7 +109,7 @@ class Sampler:
         (by default the prompt's index) and its own index among the `n`: not on the rest of the
         batch, and not on the drafter. `seed=None` draws a fresh seed.
         """
-        checkpoint, config = self._checkpoint, self._checkpoint.config
+        checkpoint, config = self._policy.checkpoint, self._policy.config
         if min(n, max_new_tokens) < 1:
             raise UsageError(
                 f"n and max_new_tokens must be at least 1, not {n} and {max_new_tokens}"
@@ -174,60 +133,22 @@ class Sampler:
             for ids, request in zip(encoded, requests, strict=True)
             for i in range(n)
         ]
-        engine = Engine(
-            config=config,
-            mesh=self._mesh,
-            params=self._weights(),
-            how=how,
-            eos=checkpoint.eos_ids if eos_token_ids is None else frozenset(eos_token_ids),
-            max_rows=self._max_batch,
-            keep_features=hidden_states,
-            switch=self._switch,
-            eagle=self._eagle,
-            ngrams=self._ngrams,
-            compiled=self._compiled,
-        )
+        eos = checkpoint.eos_ids if eos_token_ids is None else frozenset(eos_token_ids)
+        engine = Engine(self._policy, self._speculation, how, eos, self._max_batch, hidden_states)
         with jax.set_mesh(None):
-            engine.run(rows)
+            for _ in engine.run(rows):
+                pass
         return list(map(self._completion, rows))
 
     def _completion(self, row: Row) -> Completion:
         ids = row.tokens[len(row.prompt) :]
         return Completion(
-            text=prompting.decode(self._checkpoint, ids),
+            text=prompting.decode(self._policy.checkpoint, ids),
             token_ids=ids,
             logprobs=row.logprobs,
             finish_reason="stop" if row.stopped else "length",
             prompt_ids=list(row.prompt),
-            version=self._subscriber.version if self._subscriber and self._following else None,
+            version=self._policy.version,
             steps=row.steps,
             hidden_states=row.features,
         )
-
-    def _weights(self) -> Params:
-        if self._subscriber and self._following:
-            return self._subscriber.params
-        if self._params is None:
-            self._params = self._checkpoint.params(self._dtype, self._mesh, stacked=False)
-        return self._params
-
-    def _set_drafter(self, drafter: Eagle | Literal["ngram"] | None) -> None:
-        self._eagle: Eagle | None = None
-        self._ngrams = Ngrams() if drafter else None
-        self._compiled: set[Any] = set()
-        strategies = [NGRAM] if drafter else []
-        if isinstance(drafter, Eagle):
-            params = jax.tree.map(lambda x: x.astype(self._dtype), drafter.params)
-            everywhere = NamedSharding(self._mesh, PartitionSpec())
-            self._eagle = jax.device_put(dataclasses.replace(drafter, params=params), everywhere)
-            on_cpu = self._mesh.devices.flat[0].platform == "cpu"
-            shapes = [CHAIN, TREE] if on_cpu else [TREE, LARGE_TREE, CHAIN]
-            strategies = [s for s in shapes if s.shape.width <= len(drafter.vocab)] + strategies
-        self._switch: Switch = Tuner(strategies, self._speculate_at)
-
-
-def _from_stream(config: Config, dtype: np.dtype, tensors: dict[str, jax.Array]) -> Params:
-    layout.check_shapes(
-        {n: x.shape for n, x in tensors.items()}, layout.hf_shapes(config), "the stream"
-    )
-    return layout.from_hf(config, tensors, stacked=False, finish=lambda x, _: x.astype(dtype))

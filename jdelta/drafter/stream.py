@@ -1,0 +1,26 @@
+"""A drafter as a jdelta stream: its arrays in bf16, and the ids that it can draft."""
+
+from jdelta.drafter.eagle import Eagle
+from jdelta.models.config import Config
+from jdelta.sync.publisher import Publisher
+from jdelta.sync.subscriber import Subscriber
+
+
+def publish(url: str, eagle: Eagle) -> int:
+    """Adds a version after the newest, whoever wrote that, and returns its number."""
+    # Nearly every weight changes, so a snapshot costs what a delta does and few are worth keeping.
+    with Publisher(url, dtype="bfloat16", snapshot_every=2, keep=2) as publisher:
+        return publisher.publish({**eagle.params, "vocab": eagle.vocab}).result().version
+
+
+class Follower:
+    def __init__(self, url: str, config: Config) -> None:
+        self._subscriber, self._config = Subscriber(url, donate=False), config
+
+    def newest(self) -> tuple[int, Eagle]:
+        """The version and the drafter. An empty stream is a `WaitError`."""
+        version = self._subscriber.sync(timeout=0).version
+        tensors = dict(self._subscriber.params)
+        vocab, names = tensors.pop("vocab"), [n for n in tensors if n.startswith("layer.")]
+        layer = {name.removeprefix("layer."): tensors.pop(name) for name in names}
+        return version, Eagle(tensors | {"layer": layer}, vocab, self._config)

@@ -1,0 +1,120 @@
+"""What jdelta would save, from checkpoints that a user already has."""
+
+import collections
+import dataclasses
+import itertools
+import os
+import time
+import typing
+from typing import Any
+
+import numpy as np
+from jax.typing import DTypeLike
+
+from jdelta.delta import api, trees
+from jdelta.errors import UsageError
+from jdelta.format import codecs
+from jdelta.format.tensor import check_same
+from jdelta.interop import sources
+from jdelta.sync import arguments, piecewise
+from jdelta.sync.piecewise import Source
+
+
+@dataclasses.dataclass(frozen=True)
+class Measurement:
+    """Means for one step, from each checkpoint to the next. Print it."""
+
+    changed: float
+    """The share of elements whose bits changed."""
+    tensors: dict[str, float]
+    """That share in each tensor."""
+    bytes: dict[str, int]
+    """For each codec, and for a "full" copy."""
+    seconds: dict[str, float]
+    """The same: on the link, plus encoding and applying as measured here, with no overlap."""
+    link_mbps: float
+
+    def __str__(self) -> str:
+        lines = [f"{self.changed:.2%} of the elements change in a step. The most changed:"]
+        full = max(self.bytes["full"], 1)
+        most = sorted(self.tensors, key=self.tensors.__getitem__, reverse=True)[:5]
+        lines += [f"{self.tensors[name]:9.2%}  {name}" for name in most]
+        lines += ["", f"{'':8}{'bytes':>16} {'of full':>8}  at {self.link_mbps:g} Mbit/s"]
+        lines += [
+            f"{name:8}{size:16,} {size / full:8.2%}  {self.seconds[name]:.2f} s"
+            for name, size in self.bytes.items()
+        ]
+        return "\n".join(lines)
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """Returns a Matplotlib figure, and saves it if given a path."""
+        from matplotlib.figure import Figure
+
+        figure = Figure(figsize=(10, 3.5), layout="constrained")
+        left, right = figure.subplots(1, 2)
+        left.plot(100 * np.sort(list(self.tensors.values())), ".")
+        left.set(xlabel="tensors, from the least changed", ylabel="% of elements changed")
+        bars = right.barh(list(self.seconds), list(self.seconds.values()))
+        right.bar_label(bars, [f" {size / 1e6:,.1f} MB" for size in self.bytes.values()])
+        right.set(xlabel=f"seconds for one sync at {self.link_mbps:g} Mbit/s", xmargin=0.2)
+        try:
+            if path is not None:
+                figure.savefig(path, dpi=120)
+        except (OSError, ValueError) as error:
+            raise UsageError(f"cannot write {path}: {error}") from None
+        return figure
+
+
+def measure(
+    *checkpoints: Any,
+    dtype: DTypeLike | None = None,
+    select: str | None = None,
+    link_mbps: float = 1000.0,
+) -> Measurement:
+    """Measures the deltas between two or more consecutive checkpoints, in bounded memory.
+
+    Args:
+        checkpoints: Pytrees, or paths: safetensors, Hugging Face folders or Orbax checkpoints.
+        dtype: Cast floats to this first, as a `Publisher` would: "bfloat16" for fp32 checkpoints.
+        select: Only the tensors under this name, such as "params".
+        link_mbps: The link's speed, in megabits a second.
+    """
+    if len(checkpoints) < 2:
+        raise UsageError("measuring takes two or more consecutive checkpoints")
+    if not link_mbps > 0:
+        raise UsageError(f"the link's speed must be positive, not {link_mbps}")
+    found = [sources.narrow(_source(c), select, arguments.float_dtype(dtype)) for c in checkpoints]
+    for number, source in enumerate(found[1:], 2):
+        check_same(found[0].tensors, source.tensors, ("checkpoint 1", f"checkpoint {number}"))
+    tensors, steps = found[0].tensors, len(found) - 1
+    changed, sizes = collections.Counter[str](), collections.Counter[str]()
+    seconds, warm = dict.fromkeys(("full", *typing.get_args(codecs.Name)), 0.0), set[str]()
+    for group in piecewise.groups(tensors):
+        versions = ({t.name: source.load(t.name) for t in group} for source in found)
+        dtypes = {tensor.dtype for tensor in group}
+        for old, new in itertools.pairwise(versions):
+            for codec in typing.get_args(codecs.Name):
+                for _ in range(1 if dtypes <= warm else 2):  # The first run compiles.
+                    started = time.perf_counter()
+                    api.apply(old, delta := api.diff(old, new, codec=codec))
+                seconds[codec] += time.perf_counter() - started
+                sizes[codec] += len(delta.to_bytes())
+            changed.update(delta.changed_by_tensor)
+            warm |= dtypes
+    means = {"full": sum(t.nbytes for t in tensors)} | {
+        c: size // steps for c, size in sizes.items()
+    }
+    return Measurement(
+        changed=changed.total() / steps / max(sum(t.size for t in tensors), 1),
+        tensors={t.name: changed[t.name] / steps / max(t.size, 1) for t in sorted(tensors)},
+        bytes=means,
+        seconds={c: seconds[c] / steps + 8e-6 * size / link_mbps for c, size in means.items()},
+        link_mbps=link_mbps,
+    )
+
+
+def _source(checkpoint: Any) -> Source:
+    if isinstance(checkpoint, str | os.PathLike):
+        return sources.read(checkpoint)
+    arrays: dict[str, Any] = trees.arrays(trees.flatten(checkpoint))
+    return Source([trees.describe(*item) for item in arrays.items()], arrays.__getitem__)

@@ -1,0 +1,134 @@
+"""The files of TRL's Delta Weight Sync, in the dialect of its blog post.
+
+`anchors/step_N.safetensors` has whole bf16 tensors. `deltas/step_N.safetensors` has `NAME.indices`,
+ascending flat int32 positions, and `NAME.values`, the new values there. Steps count from 1.
+"""
+
+import functools
+import json
+import pathlib
+import re
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from jdelta.errors import UsageError
+from jdelta.format.tensor import Tensor, check_same
+from jdelta.interop import tensor_files
+from jdelta.interop.tensor_files import Tensors
+from jdelta.sync.piecewise import Source
+
+_ANCHOR_EVERY = 10
+
+
+def is_patches(folder: pathlib.Path) -> bool:
+    return any((folder / name).is_dir() for name in ("anchors", "deltas"))
+
+
+def listed(folder: pathlib.Path) -> dict[int, pathlib.Path]:
+    """Each step's file, in order. A step in which nothing changed may have none."""
+    paths = [path for kind in ("deltas", "anchors") for path in folder.glob(f"{kind}/*")]
+    matches = ((re.fullmatch(r"step_(\d+)\.safetensors", path.name), path) for path in paths)
+    return dict(sorted({int(match[1]): path for match, path in matches if match}.items()))
+
+
+def is_sparse(file: Tensors, path: pathlib.Path) -> bool:
+    """Refuses the dialect that it cannot read."""
+    sparse = file.metadata.get("sparse") == "True"
+    if sparse and ("encoding" in file.metadata or any(name.endswith(".idx") for name in file)):
+        raise UsageError(
+            f"{path} is in TRL's other dialect, with .idx and .val tensors and the encoding "
+            f"{file.metadata.get('encoding')!r}; jdelta reads the one with .indices and .values"
+        )
+    return sparse
+
+
+def read(folder: pathlib.Path) -> dict[int, Source]:
+    """The weights at each step, from the first anchor on."""
+    tensors: dict[str, Tensor] = {}
+    histories: dict[str, list[tuple[pathlib.Path, Tensors]]] = {}  # An anchor, and then deltas.
+    found = {}
+    for step, path in listed(folder).items():
+        file = Tensors(path)
+        if not is_sparse(file, path):  # A later anchor may leave out what has not changed.
+            theirs = {tensor.name: tensor for tensor in file.source.tensors}
+            tensors = tensors or theirs
+            ours = (tensors[name] for name in theirs if name in tensors)
+            check_same(theirs.values(), ours, (str(path), "the first anchor"))
+            histories = histories | {name: [(path, file)] for name in theirs}
+        elif tensors:
+            names = {key.rpartition(".")[0] for key in file}
+            for name in sorted(names - tensors.keys()):
+                raise UsageError(f"{path} changes the tensor {name!r}, which no anchor has")
+            histories = histories | {name: [*histories[name], (path, file)] for name in names}
+        else:
+            continue
+        found[step] = Source(list(tensors.values()), functools.partial(_replay, histories))
+    if not found:
+        raise UsageError(f"{folder} has no anchors/step_N.safetensors to start from")
+    return found
+
+
+def write(folder: pathlib.Path, step: int, new: Source, old: Source | None) -> None:
+    """Adds a step, whole or not at all. With no `old` it is an anchor, as every tenth is."""
+    for tensor in new.tensors:
+        if tensor.dtype != "bfloat16" or tensor.size >= 2**31:
+            raise UsageError(
+                f"TRL's files hold bf16 tensors of under 2**31 elements, and "
+                f"{tensor.name!r} is {tensor}"
+            )
+    if old is None or step % _ANCHOR_EVERY == 0:
+        kind, counts = "anchors", {tensor: tensor.size for tensor in new.tensors}
+        layout, arrays = list(counts), map(new.load, (tensor.name for tensor in counts))
+    else:
+        kind, counts = "deltas", {t: n for t in new.tensors if (n := _changes(t, old, new)[0].size)}
+        layout = [
+            Tensor(f"{tensor.name}.{column}", dtype, (count,))
+            for tensor, count in counts.items()
+            for column, dtype in (("indices", "int32"), ("values", "bfloat16"))
+        ]
+        arrays = _columns(list(counts), old, new)  # type: ignore[assignment]
+    changed, total = sum(counts.values()), sum(tensor.size for tensor in counts)
+    metadata = {
+        "format": "sparse_weight_patch",
+        "version": 1,
+        "sparse": kind == "deltas",
+        "model_version": step,
+        "num_changed_params": len(counts),
+        "total_changed_elements": changed,
+        "total_elements": total,
+        "sparsity": 1 - changed / max(total, 1),
+        "changed_params": json.dumps([tensor.name for tensor in counts]),
+    }
+    path = folder / kind / f"step_{step:06d}.safetensors"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = folder / f".{path.name}"
+    tensor_files.write(scratch, layout, arrays, {key: str(x) for key, x in metadata.items()})
+    scratch.replace(path)
+
+
+def _columns(tensors: Sequence[Tensor], old: Source, new: Source) -> Iterator[np.ndarray]:
+    for tensor in tensors:
+        yield from _changes(tensor, old, new)
+
+
+def _changes(tensor: Tensor, old: Source, new: Source) -> tuple[np.ndarray, np.ndarray]:
+    before, after = (side.load(tensor.name).reshape(-1).view(np.uint16) for side in (old, new))
+    indices = np.flatnonzero(before != after)
+    return indices.astype(np.int32), after[indices]
+
+
+def _replay(histories: dict[str, list[tuple[pathlib.Path, Tensors]]], name: str) -> np.ndarray:
+    (_, anchor), *deltas = histories[name]
+    array = anchor[name]
+    for path, file in deltas:
+        indices, values = (file.get(f"{name}.{column}") for column in ("indices", "values"))
+        if (
+            indices is None
+            or values is None
+            or (indices.dtype, values.dtype, indices.shape) != (np.int32, array.dtype, values.shape)
+            or not ((indices >= 0) & (indices < array.size)).all()
+        ):
+            raise UsageError(f"the indices and values of {name!r} in {path} do not fit the tensor")
+        array.reshape(-1)[indices] = values
+    return array

@@ -1,0 +1,111 @@
+"""Handlers for `CheckpointManager` and for the v1 `Checkpointer`, which share their arguments."""
+
+import asyncio
+import dataclasses
+from collections.abc import Awaitable
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+from orbax.checkpoint import v1
+
+from jdelta.backends import words
+from jdelta.delta.program import Convert
+from jdelta.delta.trees import PyTree
+from jdelta.errors import FormatError
+from jdelta.orbax import writer as writing
+from jdelta.orbax.writer import DeltaWriter
+from jdelta.sync import pins
+from jdelta.sync.subscriber import Subscriber
+
+
+class DeltaCheckpointHandler(ocp.AsyncCheckpointHandler):
+    async def async_save(self, directory: Any, args: "DeltaSave") -> list[Any]:
+        pinned = writing.begin(args.writer, args.params, directory)
+
+        async def commit() -> None:
+            writing.finish(args.writer, await asyncio.to_thread(pinned.result), directory)
+
+        return [ocp.future.CommitFutureAwaitingContractedSignals(commit())]
+
+    def save(self, directory: Any, args: "DeltaSave") -> None:
+        report = writing.begin(args.writer, args.params, directory).result()
+        writing.finish(args.writer, report, directory)
+
+    def restore(self, directory: Any, args: "DeltaRestore | None" = None) -> PyTree:
+        return _restore(str(directory), args or DeltaRestore())
+
+    def metadata(self, directory: Any) -> dict[str, jax.ShapeDtypeStruct]:
+        return _shapes(str(directory))
+
+
+@ocp.args.register_with_handler(DeltaCheckpointHandler, for_save=True)
+@dataclasses.dataclass
+class DeltaSave(ocp.args.CheckpointArgs):
+    """An item that is saved as the next version of the writer's stream."""
+
+    writer: DeltaWriter
+    params: PyTree
+
+
+@ocp.args.register_with_handler(DeltaCheckpointHandler, for_restore=True)
+@dataclasses.dataclass
+class DeltaRestore(ocp.args.CheckpointArgs):
+    """`like` and `convert` are as for a `Subscriber`, but the values in `like` are never used."""
+
+    like: PyTree = None
+    convert: Convert | None = None
+
+
+@v1.handlers.register_handler
+class DeltaCheckpointableHandler:
+    async def save(self, directory: Any, checkpointable: DeltaSave) -> Awaitable[None]:
+        writer = checkpointable.writer
+        pinned = writing.begin(writer, checkpointable.params, directory.path)
+
+        async def commit() -> None:
+            report = await asyncio.to_thread(pinned.result)
+            writing.finish(writer, report, await directory.await_creation())
+
+        return commit()
+
+    async def load(self, directory: Any, abstract_checkpointable: Any = None) -> Awaitable[PyTree]:
+        given = isinstance(abstract_checkpointable, DeltaRestore)
+        # A restore is a collective, so it cannot wait for a background thread.
+        params = _restore(str(directory), abstract_checkpointable if given else DeltaRestore())
+        return asyncio.sleep(0, params)
+
+    async def metadata(self, directory: Any) -> DeltaRestore:
+        return DeltaRestore(_shapes(str(directory)))
+
+    def is_handleable(self, checkpointable: Any) -> bool:
+        return isinstance(checkpointable, DeltaSave)
+
+    def is_abstract_handleable(self, abstract_checkpointable: Any) -> bool:
+        return isinstance(abstract_checkpointable, DeltaRestore)
+
+
+def _restore(folder: str, args: DeltaRestore) -> PyTree:
+    reference = _reference(folder)
+    pins.follow(folder, reference)
+    like = jax.tree.map(_abstract, args.like)
+    subscriber = Subscriber(pins.resolve(folder, reference.stream), like=like, convert=args.convert)
+    subscriber.sync(reference.version, timeout=0)
+    return subscriber.params
+
+
+def _abstract(leaf: Any) -> Any:
+    if isinstance(leaf, jax.Array):
+        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding)
+    return leaf
+
+
+def _shapes(folder: str) -> dict[str, jax.ShapeDtypeStruct]:
+    _, _, commit = pins.follow(folder, _reference(folder))
+    return {t.name: jax.ShapeDtypeStruct(t.shape, words.jax_dtype(t.dtype)) for t in commit.tensors}
+
+
+def _reference(folder: str) -> pins.Reference:
+    if (reference := pins.read_reference(folder)) is None:
+        raise FormatError(f"{folder} has no {pins.REFERENCE}, so it was not saved with DeltaSave")
+    return reference

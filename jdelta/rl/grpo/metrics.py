@@ -1,0 +1,106 @@
+"""A step's metrics, under TRL's names where it has them, and their file."""
+
+import dataclasses
+import json
+import math
+import pathlib
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from jdelta.rl.grpo import rewards
+from jdelta.rl.grpo.learner import Update
+from jdelta.rl.workers.dispatcher import Rollouts
+from jdelta.sync.report import PublishReport
+
+Metrics = dict[str, Any]
+
+
+def of_rewards(totals: np.ndarray, scores: np.ndarray, names: Sequence[str]) -> Metrics:
+    """`totals` is [groups, size], and `scores` is [completions, functions]."""
+    found = {
+        "reward": _mean(totals),
+        "reward_std": rewards.spread(totals),
+        "frac_reward_zero_std": float(np.mean([not rewards.spread(group) for group in totals])),
+    }
+    for name, column in zip(names, scores.T, strict=True):
+        found |= {
+            f"rewards/{name}/mean": _mean(column),
+            f"rewards/{name}/std": rewards.spread(column),
+        }
+    return found
+
+
+def of_rollouts(rollouts: Rollouts) -> Metrics:
+    samples = [sample for group in rollouts.groups.values() for sample in group]
+    lengths = [len(sample.token_ids) for sample in samples]
+    drafters = [r.drafter_version for _, r in rollouts.results if r.drafter_version is not None]
+    found: Metrics = {
+        "completions/mean_length": float(np.mean(lengths)),
+        "completions/max_length": max(lengths),
+        "completions/clipped_ratio": float(np.mean([s.finish_reason == "length" for s in samples])),
+        "rollout/seconds": rollouts.seconds,
+        "rollout/acceptance_length": sum(lengths) / sum(sample.steps for sample in samples),
+        "rollout/drafter_version": max(drafters, default=None),
+    }
+    for worker, result in rollouts.results:
+        for activity, seconds in msgspec.structs.asdict(result.seconds).items():
+            key = f"workers/{worker}/{activity}"
+            found[key] = found.get(key, 0) + seconds
+    return found
+
+
+def of_sync(sent: PublishReport, rollouts: Rollouts) -> Metrics:
+    """Of the version that made the rollouts."""
+    reports = [result.sync for _, result in rollouts.results]
+    return {
+        "sync/version": sent.version,
+        "sync/changed": sent.changed / sent.elements,
+        "sync/bytes": sent.bytes,
+        "sync/full_bytes": sent.full_bytes,
+        "sync/trainer_paused": sent.timings.paused,
+        "sync/sampler_paused": max(report.paused for report in reports),
+        "sync/trainer_digest": sent.digest,
+        "sync/sampler_digest": reports[0].digest,
+    }
+
+
+def of_update(update: Update, has_reference: bool) -> Metrics:
+    sums = update.sums
+    means = {
+        "entropy": sums.entropy,
+        "clip_ratio/low_mean": sums.clipped_low,
+        "clip_ratio/high_mean": sums.clipped_high,
+        "clip_ratio/region_mean": sums.clipped_low + sums.clipped_high,
+        "sampling/importance_sampling_ratio/mean": sums.correction,
+        "sampling/sampling_logp_difference/mean": sums.mismatch,
+    } | ({"kl": sums.kl} if has_reference else {})
+    found = {name: float(total) / max(float(sums.tokens), 1) for name, total in means.items()}
+    return {"loss": float(sums.loss), "grad_norm": update.grad_norm} | found
+
+
+@dataclasses.dataclass
+class Log:
+    """A line of JSON for each step, with null for NaN."""
+
+    path: pathlib.Path
+    history: list[Metrics] = dataclasses.field(default_factory=list)
+
+    def rewind(self, step: int) -> None:
+        """Takes up the file, less the steps after `step` and a line that was cut short."""
+        lines = self.path.read_bytes().split(b"\n")[:-1] if self.path.exists() else []
+        kept = [line + b"\n" for line in lines if line.strip() and json.loads(line)["step"] <= step]
+        self.history = list(map(json.loads, kept))
+        (scratch := self.path.with_suffix(".new")).write_bytes(b"".join(kept))
+        scratch.replace(self.path)
+
+    def add(self, metrics: Metrics) -> None:
+        self.history.append(metrics)
+        with self.path.open("ab") as file:
+            file.write(msgspec.json.encode(metrics) + b"\n")
+
+
+def _mean(values: np.ndarray) -> float:
+    return math.nan if np.isnan(values).all() else float(np.nanmean(values))

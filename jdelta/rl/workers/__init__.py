@@ -1,0 +1,1 @@
+"""Rollout workers: processes that share nothing with the trainer but a store."""

@@ -1,0 +1,97 @@
+"""Workers that the trainer starts on its own machine. They die with it, however it ends."""
+
+import logging
+import os
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+
+from jdelta.errors import JdeltaError
+from jdelta.rl.workers import worker
+from jdelta.sync.stream import logger
+
+_RESTARTS = 5  # For each worker, within the time below. More means that it cannot work.
+_RESTART_SECONDS = 600.0
+
+# The cores and the priority are set before any library starts a thread, so that all inherit them.
+# A worker on the trainer's cores yields to it, so training the drafter takes only what is left.
+_START = f"""
+import os, sys
+url, name, *cores = sys.argv[1:]
+if cores:
+    os.sched_setaffinity(0, map(int, cores))
+    os.nice(19)
+from {__name__} import main
+main(url, name)
+"""
+
+
+class LocalWorkers:
+    """`count` processes, each on its own cores or on its own `devices`, if there are enough."""
+
+    def __init__(self, url: str, count: int, devices: int) -> None:
+        self._url, self._count, self._devices = url, count, devices
+        self._processes: list[tuple[str, subprocess.Popen[bytes]]] = []
+        self._exited: set[str] = set()
+        self._deaths: list[float] = []
+        for index in range(count):
+            self._processes.append(self._start(index))
+
+    def exited(self) -> set[str]:
+        """The names of those that have died. One that was killed is replaced."""
+        for index, (name, process) in enumerate(self._processes):
+            if (status := process.poll()) is None:
+                continue
+            now = time.monotonic()
+            self._deaths = [then for then in self._deaths if now - then < _RESTART_SECONDS] + [now]
+            if status >= 0 or len(self._deaths) > _RESTARTS * self._count:
+                raise JdeltaError(f"worker {name} ended with status {status}; see its output")
+            logger.warning("worker %s was killed by signal %d; starting another", name, -status)
+            process.communicate()
+            self._exited.add(name)
+            self._processes[index] = self._start(index)
+        return self._exited
+
+    def close(self) -> None:
+        for _, process in self._processes:
+            process.kill()
+            process.communicate()
+
+    def _start(self, index: int) -> tuple[str, subprocess.Popen[bytes]]:
+        name, cores, env = worker.new_name(f"local-{index}"), [], dict(os.environ)
+        if jax.default_backend() == "cpu":
+            env["JAX_NUM_CPU_DEVICES"] = str(self._devices)
+            if hasattr(os, "sched_getaffinity"):
+                allowed = sorted(os.sched_getaffinity(0))
+                cores = _share(allowed, index, max(len(allowed) // self._count, 1))
+        else:
+            gpus = env.get("CUDA_VISIBLE_DEVICES")
+            visible = gpus.split(",") if gpus else list(map(str, range(jax.local_device_count())))
+            env["CUDA_VISIBLE_DEVICES"] = ",".join(_share(visible, index, self._devices))
+            env["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # It may share one with the trainer.
+        command = [sys.executable, "-P", "-c", _START, self._url, name, *map(str, cores)]
+        # In a group of its own, so that Ctrl-C goes to the trainer alone.
+        return name, subprocess.Popen(command, stdin=subprocess.PIPE, env=env, process_group=0)
+
+
+def _share(items: Sequence[Any], index: int, size: int) -> list[Any]:
+    """From the end, since the trainer's mesh takes the start."""
+    return sorted({items[(-1 - index * size - i) % len(items)] for i in range(size)})
+
+
+def main(url: str, name: str) -> None:
+    def follow_the_trainer() -> None:
+        os.read(0, 1)  # It returns when the trainer is gone, even if that was killed.
+        os._exit(0)
+
+    threading.Thread(target=follow_the_trainer, daemon=True).start()
+    logging.basicConfig(format=f"jdelta: worker {name}: %(message)s")
+    try:
+        worker.serve(url, name)
+    except JdeltaError as error:
+        sys.exit(f"jdelta: worker {name}: {error}")

@@ -1,0 +1,82 @@
+"""A trainer's workers, from the start of its session to the end."""
+
+import contextlib
+import pathlib
+import shutil
+import time
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import msgspec
+import numpy as np
+
+from jdelta.drafter import eagle, files, stream
+from jdelta.errors import UsageError, WaitError
+from jdelta.models.checkpoint import Checkpoint
+from jdelta.models.config import Config
+from jdelta.rl.grpo.config import GRPOConfig
+from jdelta.rl.workers.board import Board, Run
+from jdelta.rl.workers.dispatcher import Dispatcher
+from jdelta.rl.workers.local import LocalWorkers
+from jdelta.sync import keys
+
+_GRACE_SECONDS = 20.0
+
+
+@contextlib.contextmanager
+def session(board: Board, checkpoint: Checkpoint, args: GRPOConfig) -> Iterator[Dispatcher]:
+    """If the block succeeds, the run has ended, and its drafter is in the output folder.
+
+    Otherwise workers on other machines stay, and follow the trainer when it resumes.
+    """
+    kind: Literal["ngram", "eagle"] | None = "eagle"
+    if args.drafter in (None, "none", "ngram"):
+        kind = "ngram" if args.drafter == "ngram" else None
+    run = Run(
+        session=keys.new_id(),
+        hf_config=checkpoint.hf_config,
+        dtype=args.dtype,
+        mesh=args.sampler_mesh,
+        drafter=kind,
+        drafter_config=_seed_drafter(board, checkpoint, args) if kind == "eagle" else {},
+        train_drafter=args.train_drafter and kind == "eagle",
+        n=args.num_generations,
+        max_new_tokens=args.max_completion_length,
+        temperature=args.temperature,
+        top_k=args.top_k,
+        top_p=args.top_p,
+        eos_token_ids=sorted(checkpoint.eos_ids),
+        seed=args.seed,
+    )
+    board.begin(run)
+    local = LocalWorkers(board.url, args.workers, args.sampler_mesh[0] * args.sampler_mesh[1])
+    with contextlib.closing(local):
+        yield Dispatcher(board, run, args.worker_timeout, local.exited)
+        board.write_run(msgspec.structs.replace(run, ended=True))
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while run.train_drafter and board.beats() and time.monotonic() < deadline:
+            time.sleep(0.1)  # A worker shares its last updates, and then removes its beat.
+    board.clear()
+    if kind == "eagle":
+        _, drafter = stream.Follower(board.drafter_url, Config.from_hf(run.drafter_config)).newest()
+        folder = pathlib.Path(args.output_dir, "drafter").expanduser()
+        shutil.rmtree(folder, ignore_errors=True)  # The stream has its successor.
+        files.save(drafter, checkpoint.hf_config, folder)
+
+
+def _seed_drafter(board: Board, checkpoint: Checkpoint, args: GRPOConfig) -> dict[str, Any]:
+    """Publishes the first drafter, unless the run has one. Returns its `config.json`."""
+    config = checkpoint.config
+    if args.drafter == "eagle":
+        first = eagle.initial(config, np.arange(eagle.default_vocab(config)), args.seed % 2**64)
+        hf_config = files.hf_config_for(first, checkpoint.hf_config)
+    else:
+        first, hf_config = files.load(str(args.drafter), config)
+    try:
+        _, held = stream.Follower(board.drafter_url, first.config).newest()
+    except WaitError:
+        stream.publish(board.drafter_url, first)
+    else:
+        if held.params["layer"]["down"].shape != first.params["layer"]["down"].shape:
+            raise UsageError(f"{board.drafter_url} holds the drafter of another model")
+    return hf_config

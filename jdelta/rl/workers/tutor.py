@@ -1,0 +1,99 @@
+"""A worker's EAGLE drafter: trained while the worker is idle, and shared through a stream."""
+
+import dataclasses
+import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+
+from jdelta.drafter import stream
+from jdelta.drafter.buffer import Buffer
+from jdelta.drafter.training import DrafterTrainer
+from jdelta.errors import JdeltaError
+from jdelta.models.config import Config
+from jdelta.rl.rollout.policy import Policy
+from jdelta.rl.rollout.sampler import Completion
+from jdelta.sync.stream import logger
+
+_BUFFER_BYTES = 1 << 30
+_BUFFER_TOKENS = 1 << 17  # Older rollouts came from a policy that has since moved.
+_PASSES = 4  # Over the buffer in one turn. More would only memorise it.
+_RATE = 2e-3
+_RAMP = 20
+_SHARE_SECONDS = 10.0
+
+
+class Tutor:
+    """After each step one worker has the turn to train. It starts from the newest drafter."""
+
+    def __init__(self, url: str, config: Config, policy: Policy) -> None:
+        self._url, self._policy = url, policy
+        self._follower = stream.Follower(url, config)
+        self.version, self.eagle = self._follower.newest()
+        width = policy.dtype.itemsize * policy.config.width
+        self._buffer = Buffer(min(_BUFFER_BYTES // width, _BUFFER_TOKENS))
+        self._trainer: DrafterTrainer | None = None
+        self._budget = self._updates = 0
+        self._unshared_since: float | None = None
+        self._uploads = ThreadPoolExecutor(1, "jdelta-drafter")
+
+    def observe(self, completions: Iterable[Completion]) -> None:
+        for done in completions:
+            if done.hidden_states is not None:
+                self._buffer.add(done.prompt_ids, done.token_ids, done.hidden_states)
+
+    def catch_up(self) -> None:
+        """Takes what another worker has published, if anything."""
+        version, eagle = self._follower.newest()
+        if version > self.version:
+            self.version, self.eagle = version, eagle
+
+    def begin_turn(self) -> None:
+        if not self._buffer.size:
+            return
+        self.catch_up()
+        known = np.asarray(self.eagle.vocab)
+        vocab = self._buffer.commonest(known.size, self._policy.config.vocab, known)
+        eagle = dataclasses.replace(self.eagle, vocab=jax.device_put(vocab))
+        self._trainer = self._trainer or DrafterTrainer(eagle)
+        self._trainer.restart_from(eagle)
+        self._budget = -(-_PASSES * self._buffer.size // self._trainer.tokens)
+
+    def update(self) -> bool:
+        """Makes one update, if this worker has the turn and there is more to learn."""
+        if not (self._trainer and self._budget):
+            self.end_turn()
+            return False
+        self._budget, self._updates = self._budget - 1, self._updates + 1
+        rate = _RATE * min(self._updates / _RAMP, 1)
+        metrics = self._trainer.update(self._buffer, self._policy.config, self._policy.params, rate)
+        if not np.isfinite(metrics.loss):  # Its optimiser is spoilt too.
+            self._trainer = None
+            return False
+        self.eagle = self._trainer.eagle
+        self._unshared_since = self._unshared_since or time.monotonic()
+        if time.monotonic() - self._unshared_since > _SHARE_SECONDS:
+            self._share()
+        return True
+
+    def end_turn(self) -> None:
+        self._budget = 0
+        if self._unshared_since:
+            self._share()
+
+    def close(self) -> None:
+        self.end_turn()
+        self._uploads.shutdown()
+
+    def _share(self) -> None:
+        eagle, self._unshared_since = self.eagle, None
+
+        def upload() -> None:
+            try:
+                self.version = max(stream.publish(self._url, eagle), self.version)
+            except JdeltaError as error:  # The next turn's drafter will do as well.
+                logger.warning("the drafter was not shared: %s", error)
+
+        self._uploads.submit(upload)

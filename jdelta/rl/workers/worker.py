@@ -1,0 +1,155 @@
+"""The worker: samples what the trainer orders, and trains the drafter in between."""
+
+import contextlib
+import itertools
+import json
+import pathlib
+import re
+import secrets
+import tempfile
+import threading
+import time
+from collections.abc import Iterator
+
+from jdelta.errors import FormatError, StoreError
+from jdelta.models.checkpoint import Checkpoint
+from jdelta.models.config import Config
+from jdelta.rl.rollout.policy import Policy
+from jdelta.rl.rollout.sampler import Sampler
+from jdelta.rl.rollout.speculation import Speculation
+from jdelta.rl.workers.board import BEAT_SECONDS, Board, Order, Result, Run, Sample, Seconds
+from jdelta.rl.workers.tutor import Tutor
+from jdelta.sync.stream import logger
+
+_FAILURES = 3  # In a row, with no order filled between them.
+
+
+def new_name(label: str) -> str:
+    """Unique, so that a worker is never taken for one that died."""
+    return f"{re.sub('[^A-Za-z0-9]', '-', label)}.{secrets.token_hex(4)}"
+
+
+def serve(url: str, name: str, mesh: tuple[int, int] | None = None, max_batch: int = 64) -> None:
+    """Waits for a run, and works until it ends. A trainer that restarts is followed."""
+    board, failures = Board(url), 0
+    while True:
+        worker = None
+        try:
+            run = _await_run(board, url)
+            board.session = run.session
+            with tempfile.TemporaryDirectory() as model:
+                pathlib.Path(model, "config.json").write_text(json.dumps(run.hf_config))
+                policy = Policy(Checkpoint(model), run.dtype, mesh or run.mesh, board.stream_url)
+                worker = Worker(board, run, name, policy, max_batch)
+                if worker.work():
+                    return
+        except (StoreError, FormatError) as error:
+            failures = 1 if worker and worker.orders else failures + 1
+            if failures == _FAILURES:
+                raise
+            logger.warning("%s; joining again", error)
+        name = new_name(name.rpartition(".")[0])
+
+
+def _await_run(board: Board, url: str) -> Run:
+    polls = 0
+    while not (run := board.read_run()) or run.ended:
+        if (polls := polls + 1) == 2:
+            logger.warning("no run is going on in %s; waiting for one", url)
+        time.sleep(BEAT_SECONDS)
+    return run
+
+
+class Worker:
+    """Serves one session."""
+
+    def __init__(self, board: Board, run: Run, name: str, policy: Policy, max_batch: int) -> None:
+        self.orders = 0
+        self._board, self._run, self._name, self._policy = board, run, name, policy
+        self._tutor: Tutor | None = None
+        if run.drafter == "eagle":
+            self._tutor = Tutor(board.drafter_url, Config.from_hf(run.drafter_config), policy)
+            self._speculation = Speculation(policy, self._tutor.eagle)
+        else:
+            self._speculation = Speculation(policy, run.drafter)
+        self._sampler = Sampler(policy, self._speculation, max_batch)
+        self._seconds, self._mark = Seconds(), time.monotonic()
+        self._over, self._ended = threading.Event(), False
+
+    def work(self) -> bool:
+        """Returns whether the run ended, rather than being replaced."""
+        delay = 0.005
+        with self._beating():
+            while not self._over.is_set():
+                if order := self._board.take(self._name, Order):
+                    self._fill(order)
+                    delay = 0.005
+                elif self._tutor and self._tutor.update():
+                    self._seconds.training += self._lap()
+                else:
+                    time.sleep(delay := min(1.2 * delay, 0.05))
+                    self._seconds.idle += self._lap()
+        return self._ended
+
+    def _fill(self, order: Order) -> None:
+        run, tutor = self._run, self._tutor
+        if tutor and run.train_drafter:
+            tutor.end_turn()
+            tutor.catch_up()
+            self._speculation.use(tutor.eagle)
+        report = self._policy.sync(order.version, timeout=0)
+        self._policy.subscriber.prefetch(order.version + 1)
+        completions = self._sampler.generate(
+            list(order.prompts.values()),
+            request_ids=list(order.prompts),
+            n=run.n,
+            max_new_tokens=run.max_new_tokens,
+            temperature=run.temperature,
+            top_k=run.top_k,
+            top_p=run.top_p,
+            seed=run.seed,
+            eos_token_ids=run.eos_token_ids,
+            hidden_states=run.train_drafter,
+        )
+        samples = (Sample(c.token_ids, c.logprobs, c.finish_reason, c.steps) for c in completions)
+        groups = {request: list(itertools.islice(samples, run.n)) for request in order.prompts}
+        self._seconds.busy += self._lap()
+        drafter = tutor.version if tutor else None
+        self._board.put(self._name, Result(groups, report, drafter, self._seconds))
+        self._seconds, self.orders = Seconds(), self.orders + 1
+        if tutor and run.train_drafter:
+            tutor.observe(completions)
+            if self._board.claim_turn(self._name, order.position):
+                tutor.begin_turn()
+
+    def _lap(self) -> float:
+        before, self._mark = self._mark, time.monotonic()
+        return self._mark - before
+
+    @contextlib.contextmanager
+    def _beating(self) -> Iterator[None]:
+        thread = threading.Thread(target=self._beat, name="jdelta-beat")
+        thread.start()
+        try:
+            yield
+        finally:
+            self._over.set()
+            thread.join()
+            if self._tutor:
+                self._tutor.close()
+            with contextlib.suppress(StoreError):
+                self._board.forget(self._name)
+
+    def _beat(self) -> None:
+        for count in itertools.count():
+            try:
+                run = self._board.read_run()
+                if run != self._run:
+                    self._ended = bool(run and run.ended)
+                    self._over.set()
+                    return
+                self._board.beat(self._name, count)
+            except (StoreError, FormatError) as error:
+                logger.warning("%s", error)
+            if self._over.wait(BEAT_SECONDS):
+                return

@@ -1,0 +1,164 @@
+import pathlib
+import shutil
+import threading
+
+import jax
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+from orbax.checkpoint import v1
+
+import jdelta
+from jdelta.interop import checkout
+from jdelta.orbax import DeltaRestore, DeltaSave, DeltaWriter
+from jdelta.sync import audit, retention
+from jdelta.sync.store import Store
+from jdelta.sync.stream import Stream
+from tests.format import golden
+from tests.servers import wait_for
+from tests.sync.streams import fail, intercepted, publish
+from tests.weights import assert_same, mesh, put, versions
+
+GOLDEN = sorted((pathlib.Path(__file__).parent / "golden").glob("v*"))
+
+
+def save(root, trees, first=0, snapshot_every=3, **options):
+    options = ocp.CheckpointManagerOptions(**options)
+    with (
+        DeltaWriter(root / "stream", snapshot_every=snapshot_every) as writer,
+        ocp.CheckpointManager(root, options=options) as manager,
+    ):
+        for step, tree in enumerate(trees, first):
+            items = {"policy": DeltaSave(writer, tree), "other": ocp.args.JsonSave({"step": step})}
+            assert manager.save(step, args=ocp.args.Composite(**items), metrics=-abs(step - 1))
+
+
+def restore(root, step, like=None):
+    with ocp.CheckpointManager(root) as manager:
+        items = ocp.args.Composite(policy=DeltaRestore(like), other=ocp.args.JsonRestore())
+        found = manager.restore(step, args=items)
+    assert found["other"] == {"step": step}
+    return found["policy"]
+
+
+def stored(root):
+    return sorted(
+        int(path.name) for path in root.glob("stream/*/versions/*") if any(path.rglob("manifest"))
+    )
+
+
+@pytest.mark.parametrize("asynchronous", [True, False])
+def test_restart_move_and_restore_onto_another_sharding(tmp_path, rng, asynchronous):
+    trees = [{"net": tree} for tree in versions(rng, 4)]
+    save(tmp_path / "a", put(trees[:2], mesh(), "x"), enable_async_checkpointing=asynchronous)
+    root = (tmp_path / "a").rename(tmp_path / "b")
+    save(root, trees[2:], first=2)
+    like = put(trees[0], mesh((4,), start=4), "x")
+    for step, tree in enumerate(trees):
+        assert_same(found := restore(root, step, like), tree)
+        assert found["net"]["a"].sharding == like["net"]["a"].sharding
+    assert sorted(restore(root, 3)) == ["net.a", "net.b", "net.c"]
+    assert [row.step for row in audit.log(Stream(Store(root / "stream")))] == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("options", "steps", "kept"),
+    [
+        ({"max_to_keep": 2}, [9, 10], [9, 10]),
+        ({"max_to_keep": 1, "keep_period": 7}, [0, 7, 10], [0, 6, 7, 9, 10]),
+        ({"max_to_keep": 1, "best_fn": float}, [1], [0, 1, 9, 10]),
+    ],
+)
+def test_deleted_steps_free_what_no_other_needs(tmp_path, rng, options, steps, kept):
+    save(tmp_path, trees := versions(rng, 11), **options)
+    assert not {2, 3, 4, 5} & set(stored(tmp_path))  # With no call to gc.
+    retention.collect(stream := Stream(Store(tmp_path / "stream")), keep=1)
+    assert stored(tmp_path) == kept
+    assert [v.version for v in audit.verify(stream) if v.readable and not v.damage] == kept
+    for step in steps:
+        assert_same(restore(tmp_path, step), trees[step])
+
+
+def test_a_save_in_flight_is_pinned(tmp_path, rng):
+    trees, gate = versions(rng, 3), threading.Event()
+
+    class Slow(ocp.JsonCheckpointHandler):
+        def finalize(self, directory):
+            gate.wait(60)
+
+    registry = ocp.handlers.DefaultCheckpointHandlerRegistry()
+    registry.add("other", ocp.args.JsonSave, Slow())
+    with (
+        DeltaWriter(tmp_path / "stream") as writer,
+        ocp.CheckpointManager(tmp_path, handler_registry=registry) as manager,
+    ):
+        params = jax.tree.map(np.copy, trees[0])
+        items = {"policy": DeltaSave(writer, params), "other": ocp.args.JsonSave({"step": 0})}
+        manager.save(0, args=ocp.args.Composite(**items))
+        params["a"][...] = 0
+        wait_for(lambda: any(tmp_path.glob("0.*/*/jdelta.json")), "the reference")
+        publish(tmp_path / "stream", trees[1:], snapshot_every=1)
+        retention.collect(Stream(Store(tmp_path / "stream")), keep=1, grace=0)
+        assert stored(tmp_path) == [0, 2]
+        gate.set()
+    assert_same(restore(tmp_path, 0), trees[0])
+
+
+def test_a_failed_upload_fails_the_save(tmp_path, rng):
+    trees = versions(rng, 3)
+    save(tmp_path, trees[:1])
+    with intercepted(fail("write", "safetensors")), pytest.raises(jdelta.StoreError):
+        save(tmp_path, trees[1:2], first=1)
+    assert not (tmp_path / "1").exists()
+    save(tmp_path, trees[2:], first=1)
+    assert_same(restore(tmp_path, 1), trees[2])
+
+
+def test_the_v1_checkpointer(tmp_path, rng):
+    trees = versions(rng, 6)
+    policies = {
+        "preservation_policy": v1.training.preservation_policies.LatestN(2),
+        "save_decision_policy": v1.training.save_decision_policies.FixedIntervalPolicy(1),
+    }
+    with (
+        DeltaWriter(tmp_path / "stream", snapshot_every=2, codec="compact") as writer,
+        v1.training.Checkpointer(tmp_path, **policies) as checkpointer,
+    ):
+        for step, tree in enumerate(trees):
+            items = {"policy": DeltaSave(writer, tree), "other": {"x": np.arange(step + 1)}}
+            checkpointer.save_checkpointables_async(step, items)
+    retention.collect(Stream(Store(tmp_path / "stream")), keep=1)
+    assert stored(tmp_path) == [4, 5]
+    with v1.training.Checkpointer(tmp_path) as checkpointer:
+        like = DeltaRestore(put(trees[0], mesh(), "y"))
+        assert_same(checkpointer.load_checkpointables(4, {"policy": like})["policy"], trees[4])
+        found = checkpointer.load_checkpointables(5)
+    assert_same(found["policy"], trees[5])
+    assert found["other"]["x"].size == 6
+
+
+def test_a_step_alone_does_not_restore_but_its_checkout_does(tmp_path, rng):
+    save(tmp_path / "run", trees := versions(rng, 5))
+    shutil.copytree(tmp_path / "run" / "1", tmp_path / "alone" / "1")
+    with pytest.raises(jdelta.FormatError, match="does not restore alone"):
+        restore(tmp_path / "alone", 1)
+    checkout.to_folder(str(tmp_path / "run" / "1" / "policy"), tmp_path / "out", "orbax")
+    assert_same(ocp.StandardCheckpointer().restore(tmp_path / "out"), trees[1])
+
+
+def test_a_step_does_not_take_another_runs_weights(tmp_path, rng):
+    save(tmp_path, versions(rng, 1))
+    shutil.rmtree(tmp_path / "stream")
+    publish(tmp_path / "stream", versions(rng, 1))
+    with pytest.raises(jdelta.FormatError, match=r"is not what .* was saved with"):
+        restore(tmp_path, 0)
+
+
+@pytest.mark.parametrize("release", GOLDEN, ids=lambda path: path.name)
+def test_golden_checkpoints(release, tmp_path):
+    root = shutil.copytree(release, tmp_path / "root")
+    retention.collect(Stream(Store(root / "stream")), keep=1)
+    for step in range(3):
+        assert jdelta.digest(restore(root, step)) == jdelta.digest(golden.weights(step))
+    checkout.to_folder(root / "stream", tmp_path / "out")
+    assert (tmp_path / "out" / "vocab.txt").read_text() == "golden\n"

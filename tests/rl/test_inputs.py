@@ -1,0 +1,107 @@
+"""What users write: prompts, settings and reward files."""
+
+import itertools
+import json
+
+import pytest
+
+import jdelta
+from jdelta.rl import GRPOConfig, datasets, recipe
+from jdelta.rl.grpo.rows import Rows
+
+ROWS = [{"prompt": "Add 1, 2; é", "answer": 3}, {"prompt": 'Say "hi"\nnow', "answer": None}]
+TABLE = 'prompt,answer\n"Add 1, 2; é",3\n"Say ""hi""\nnow",\n'
+FILES = {
+    "a.jsonl": "\n\n".join(map(json.dumps, ROWS)),
+    "b.jsonl": "\n".join(map(json.dumps, ROWS))
+    .replace("prompt", "Prompt")
+    .replace(', "answer": null', ""),
+    "c.json": json.dumps(ROWS, indent=2, ensure_ascii=False),
+    "d.csv": TABLE,
+    "e.csv": 'sep=;\n Prompt ;answer;\n"Add 1, 2; é"; 3;\n;;\n\n"Say ""hi""\nnow"\n',
+    "f.txt": '"PROMPT"\t"answer"\nAdd 1, 2; é\t3\n"Say ""hi""\nnow"\t\n',
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize(
+    ("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r")]
+)
+def test_files_as_people_save_them(tmp_path, name, encoding, newline):
+    (tmp_path / name).write_text(FILES[name], encoding, newline=newline)
+    assert datasets.read(tmp_path / name) == ROWS
+
+
+def test_cells_keep_their_meaning(tmp_path):
+    (path := tmp_path / "a.csv").write_text('prompt,code\n12,007\n"[{""role"": ""user""}]",12')
+    assert datasets.read(path, chat=True) == [
+        {"prompt": [{"role": "user", "content": "12"}], "code": "007"},
+        {"prompt": [{"role": "user"}], "code": "12"},
+    ]
+    path.write_text("prompt\nOne, two\n")
+    assert datasets.read(path) == [{"prompt": "One, two"}]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        (
+            "a.jsonl",
+            b'{"prompt": "a"}\n\n{"prompt": "b"\n{"prompt": "c"}',
+            "line 3: this is not JSON",
+        ),
+        ("a.jsonl", b'{"prompt": "a"}\n{"question": "b"}', "line 2: .*keys are 'question'"),
+        ("a.json", b'[{"prompt": "a"}, {"prompt": ""}]', "item 2 of the array: the prompt must be"),
+        ("a.csv", b"prompt,answer\na,1\nb, c,2", "line 3: there are 3 values for 2 columns"),
+        ("a.csv", b'prompt,answer\n"a,1\nb,2', "line 2: .*check its quotes"),
+        ("a.csv", b"question,answer\na,1", 'no column is called "prompt"'),
+        ("a.csv", b"prompt\ncaf\xe9", "line 2: this is not UTF-8"),
+        ("a.csv", b"prompt\n", "has no prompts"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_line(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(jdelta.UsageError, match=f"{name}.*{message}"):
+        datasets.read(tmp_path / name)
+
+
+def test_flags_override_the_file(tmp_path):
+    (tmp_path / "score.py").write_text("def short(completions):\n    return [1]")
+    text = f'dataset = "a.csv"\nreward = "{tmp_path}/score.py:short"\n'
+    text += 'max-steps = 3\nbeta = 1\nmesh = "2x1"'
+    (path := tmp_path / "run.toml").write_text(text, "utf-8-sig", newline="\r\n")
+    task, args = recipe.load(path, {"max_steps": "7", "reward_weights": ["0.5"]})
+    assert args == GRPOConfig(max_steps=7, beta=1, mesh=(2, 1), reward_weights=(0.5,))
+    assert task.rewards()[0]([]) == [1]
+    with pytest.raises(jdelta.UsageError, match="no function 'shorts'; did you mean 'short'"):
+        recipe.Task(reward=(f"{tmp_path}/score.py:shorts",)).rewards()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("learning_rte = 1e-5", "no setting 'learning_rte'; did you mean 'learning_rate'"),
+        ("max_steps = 2.5", "max_steps cannot be 2.5"),
+        ("learning_rate = nan", "learning_rate must be positive"),
+        ("loss_type = 'ppo'", "loss_type cannot be 'ppo'"),
+        ("num_generations = 5", "multiple of num_generations"),
+        ("[grpo]\nbeta = 1", r"remove the heading \[grpo\]"),
+        ("seed = 1\nbeta: 1", "line 2"),
+    ],
+)
+def test_bad_settings(tmp_path, text, message):
+    (tmp_path / "run.toml").write_text(text)
+    with pytest.raises(jdelta.UsageError, match=message):
+        recipe.load(tmp_path / "run.toml", {})
+
+
+@pytest.mark.parametrize("kind", [list, iter])
+def test_every_epoch_has_every_row_and_any_position_can_be_resumed(kind):
+    def indices(position):
+        rows = Rows(kind([{"prompt": "?"}] * 5), seed=0).starting_at(position)
+        return [index for index, _ in itertools.islice(rows, 15 - position)]
+
+    whole = indices(0)
+    assert [sorted(whole[i : i + 5]) for i in (0, 5, 10)] == [list(range(5))] * 3
+    assert (whole[:5] == whole[5:10]) == (kind is iter)
+    assert indices(7) == whole[7:]

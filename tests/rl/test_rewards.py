@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+
+import jdelta
+from jdelta.rl import tasks
+from jdelta.rl.grpo import rewards
+from jdelta.rl.grpo.rewards import Rewards
+
+
+def test_advantages():
+    table = np.array([[0.35] * 8, [0, 2, *[np.nan] * 6], [np.nan] * 8])
+    for scale, divisor in {"group": 2**0.5, "none": 1, "batch": np.nanstd(table, ddof=1)}.items():
+        found = rewards.advantages(table, scale)
+        assert not found[[0, 2]].any()
+        np.testing.assert_allclose(found[1] * divisor, [-1, 1, 0, 0, 0, 0, 0, 0], atol=1e-3)
+
+
+def test_weighted_functions_take_the_columns_that_they_name():
+    def exact(completions, right_answer):
+        return [
+            text == answer if answer else None
+            for text, answer in zip(completions, right_answer, strict=True)
+        ]
+
+    def length(completion_ids, **columns):
+        assert columns.keys() == {"prompts", "completions", "Right Answer"}
+        return [len(ids) or float("nan") for ids in completion_ids]
+
+    both = Rewards([exact, length], [2, -0.5])
+    rows = [{"prompt": "?", "Right Answer": answer} for answer in ("4", None, None)]
+    scores = both.score(rows, ["4", "5", ""], [[1], [1, 2], []])
+    np.testing.assert_equal(both.total(scores), [1.5, -1, np.nan])
+    with pytest.raises(jdelta.UsageError, match=r"exact needs 'right_answer'.*only solution, "):
+        both.check({"prompt": "?", "solution": 4})
+
+
+@pytest.mark.parametrize("result", [1.0, [1, 2], ["good"], [float("inf")]])
+def test_a_bad_result_names_the_function(result):
+    with pytest.raises(jdelta.UsageError, match="<lambda> must return a finite number"):
+        Rewards(lambda: result, None).score([{"prompt": "?"}], [""], [[]])
+
+
+def test_the_arithmetic_reward():
+    texts = [[{"content": text}] for text in ("2 + 3 = 5.", "5 is not 15", "")]
+    assert tasks.arithmetic_reward(texts, answer=[5] * 3) == pytest.approx([0.98, -0.022, 0])
