@@ -7,7 +7,7 @@ BIN = $(VENV)/bin
 .PHONY: demo test lint
 
 demo: $(VENV)/.installed
-	$(BIN)/jdelta train --max-steps 8 --output-dir runs/demo-$$(date +%Y%m%d-%H%M%S)
+	$(BIN)/jdelta train --max-steps 6 --drafter eagle --save-steps 0 --output-dir runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: $(VENV)/.extras
 	$(BIN)/pytest --numprocesses 2 --dist worksteal

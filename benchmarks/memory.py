@@ -7,27 +7,19 @@ The publisher runs in another process. Needs Linux.
 
 import argparse
 import concurrent.futures
-import ctypes
 import functools
 import json
 import multiprocessing
-import pathlib
-import re
 import tempfile
 
 import numpy as np
 
 import jdelta
+from benchmarks import probes
 from jdelta.models import layout
 from jdelta.models.checkpoint import Checkpoint
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-def resident(field):
-    return 1024 * int(
-        re.search(rf"{field}:\s+(\d+)", pathlib.Path("/proc/self/status").read_text())[1]
-    )
 
 
 def publish(url, versions, prefix):
@@ -38,7 +30,7 @@ def publish(url, versions, prefix):
     with jdelta.Publisher(url) as publisher:
         for _ in range(versions):
             publisher.publish(tree).result()
-            held.append(resident("VmRSS"))
+            held.append(probes.resident())
             for x in tree.values():
                 x.reshape(-1).view(np.uint16)[rng.integers(x.size, size=x.size // 90)] += 1
     return held
@@ -57,11 +49,7 @@ def warm_sync(url):
     convert = functools.partial(layout.from_hf, config, stacked=False)
     subscriber, added = jdelta.Subscriber(url, like=like, convert=convert), []
     for version in range(7):
-        ctypes.CDLL(None).malloc_trim(0)  # Or memory that malloc has kept would hide the peak.
-        pathlib.Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-        before = resident("VmRSS")
-        subscriber.sync(version)
-        added.append(resident("VmHWM") - before)
+        added.append(probes.peak(subscriber.sync, version)[1])
     size = 2 * sum(np.prod(shape) for shape in layout.hf_shapes(config).values())
     return {"first_load_over_model": added[0] / size, "warm_sync_over_model": max(added[2:]) / size}
 
@@ -75,7 +63,7 @@ def drift(url, syncs):
     )
     for version in range(syncs):
         subscriber.sync(version)
-        held.append(resident("VmRSS"))
+        held.append(probes.resident())
 
     def growth(sizes):
         tenths = np.array_split(sizes, 10)

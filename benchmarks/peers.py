@@ -7,6 +7,7 @@ faster here than PyTorch's own threads.
 """
 
 import concurrent.futures
+import itertools
 import struct
 
 import numpy as np
@@ -41,7 +42,7 @@ def join(blobs):
 def split(data):
     (count,) = struct.unpack_from("<Q", data)
     ends = np.cumsum([8 * (count + 1), *struct.unpack_from(f"<{count}Q", data, 8)]).tolist()
-    return [memoryview(data)[a:b] for a, b in zip(ends, ends[1:], strict=False)]
+    return [memoryview(data)[a:b] for a, b in itertools.pairwise(ends)]
 
 
 def narrowest(x):
@@ -142,7 +143,9 @@ class Pulse:
             row_gaps = torch.diff(rows, prepend=torch.tensor([0]))
             steps = torch.diff(columns, prepend=torch.tensor([0]))
             fields = narrowest(row_gaps), narrowest(torch.where(row_gaps > 0, columns, steps))
-            return join(map(compress, [*fields, after[rows, columns].view(torch.int16).numpy().tobytes()]))
+            return join(
+                map(compress, [*fields, after[rows, columns].view(torch.int16).numpy().tobytes()])
+            )
 
         checksum = POOL.submit(self.checksum, new)
         return join([*each(one, new), checksum.result()])
@@ -186,4 +189,10 @@ class FullCopy:
         each(lambda name: floats(weights[name]).copy_(tensors[name]), weights)
 
 
-PEERS = {"NeMo-DCR": NemoDcr(), "TRL": Trl(), "slime": Slime(), "PULSE": Pulse(), "safetensors": FullCopy()}
+PEERS = {
+    "NeMo-DCR": NemoDcr(),
+    "TRL": Trl(),
+    "slime": Slime(),
+    "PULSE": Pulse(),
+    "safetensors": FullCopy(),
+}

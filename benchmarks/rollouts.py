@@ -8,43 +8,27 @@ Every figure is warm, and the contenders take turns, so that noise falls on all 
 """
 
 import argparse
-import dataclasses
 import functools
 import itertools
 import json
 import statistics
-import time
 
 import numpy as np
 
+from benchmarks.forcing import Always, Turns
+from benchmarks.probes import timed
 from jdelta.drafter import eagle, files
+from jdelta.drafter.ngram import Ngrams
+from jdelta.models.checkpoint import Checkpoint
 from jdelta.rl import Sampler, tasks
 from jdelta.rl.rollout import prompts as prompting
-from jdelta.rl.rollout.sampler import CHAIN, NGRAM, TREE
+from jdelta.rl.rollout.policy import Policy
+from jdelta.rl.rollout.speculation import CHAIN, NGRAM, TREE, Speculation
 from jdelta.rl.rollout.steps import PLAIN
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STRATEGIES = {"plain": PLAIN, "ngram": NGRAM, "chain": CHAIN, "tree": TREE}
 TEMPERATURE = 0.9
-
-
-@dataclasses.dataclass
-class Always:
-    """Stands in for the tuner, and adds up what the steps took."""
-
-    strategy: object
-    tokens: int = 0
-    seconds: float = 0
-
-    def choose(self, live, rows):
-        return self.strategy
-
-    def record(self, strategy, rows, counts, seconds):
-        if seconds:
-            self.tokens, self.seconds = self.tokens + sum(counts), self.seconds + seconds
-
-    def charge(self, seconds):
-        self.seconds += seconds
 
 
 @functools.cache
@@ -53,15 +37,9 @@ def unseen_prompts():
     return list(itertools.islice(tasks.word_problems(0), 10_000, 10_200))
 
 
-def timed(fn, *args, **options):
-    started = time.perf_counter()
-    return fn(*args, **options), time.perf_counter() - started
-
-
 def forced(sampler, name, prompts, **options):
     """Completions under one strategy. The n-gram drafter forgets what earlier calls showed it."""
-    sampler._switch = Always(STRATEGIES[name])
-    sampler._ngrams = type(sampler._ngrams)() if sampler._ngrams else None
+    sampler._speculation.tuner, sampler._speculation.ngrams = Always(STRATEGIES[name]), Ngrams()
     return sampler.generate(prompts, **{"seed": 0, "temperature": TEMPERATURE} | options)
 
 
@@ -72,7 +50,7 @@ def against_transformers(drafter):
 
     ours = {dtype: Sampler.from_pretrained(MODEL, dtype=dtype) for dtype in ("bfloat16", "float32")}
     theirs = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
-    prompt = prompting.encode(ours["float32"]._checkpoint, unseen_prompts()[0], "")
+    prompt = prompting.encode(Checkpoint(MODEL), unseen_prompts()[0], "")
 
     def run(name, batch, count):
         if name in ours:
@@ -136,7 +114,9 @@ def by_batch_size(drafter):
     sampler, found = Sampler.from_pretrained(MODEL, drafter=drafter), {}
     for batch, name in itertools.product((1, 2, 4, 8, 16, 32), ("plain", "chain")):
         forced(sampler, name, unseen_prompts()[:batch], max_new_tokens=32, eos_token_ids=[])
-        found.setdefault(batch, {})[name] = sampler._switch.tokens / sampler._switch.seconds
+        found.setdefault(batch, {})[name] = (
+            sampler._speculation.tuner.tokens / sampler._speculation.tuner.seconds
+        )
     return found
 
 
@@ -161,26 +141,22 @@ def exactness(drafter):
 
 
 def whole_rollouts(drafter):
-    """2 prompts x 8 completions of up to 190 tokens, with the switch off and on."""
-    samplers = {name: Sampler.from_pretrained(MODEL) for name in ("off", "trained", "random")}
-    trained = files.load(drafter)[0]
-    samplers["trained"]._set_drafter(trained)
-    samplers["random"]._set_drafter(eagle.initial(trained.config, trained.vocab))
-    rates, lengths = {name: [] for name in samplers}, []
-    for seed, (name, sampler) in itertools.product(range(4), samplers.items()):
-        known, prompts = len(sampler._compiled), unseen_prompts()[20 + 2 * seed :][:2]
-        done, seconds = timed(
-            sampler.generate, prompts, n=8, max_new_tokens=190, temperature=TEMPERATURE, seed=seed
+    """Seconds for a prompt's 8 completions of up to 190 tokens, with the switch off and on."""
+    policy, trained = Policy(Checkpoint(MODEL)), files.load(drafter)[0]
+    untrained = eagle.initial(trained.config, trained.vocab)
+    drafters = {"off": None, "trained": trained, "random": untrained}
+    turns = Turns({name: Speculation(policy, drafter) for name, drafter in drafters.items()})
+    found, lengths = {name: [] for name in drafters}, []
+    for seed in range(4):
+        options = {"n": 8, "max_new_tokens": 190, "temperature": TEMPERATURE, "seed": seed}
+        results = turns.run(
+            lambda s, o=options: Sampler(policy, s).generate(unseen_prompts()[20 + o["seed"]], **o)
         )
-        rates[name].append(
-            {
-                "seconds": seconds,
-                "tokens": sum(len(c.token_ids) for c in done),
-                "compiled": len(sampler._compiled) - known,
-            }
-        )
-        lengths += [len(c.token_ids) for c in done] * (name == "off")
-    return rates | {"length_deciles": np.percentile(lengths, range(0, 101, 10)).tolist()}
+        for name, (done, seconds) in results.items():
+            tokens, steps = sum(len(c.token_ids) for c in done), max(c.steps for c in done)
+            found[name].append({"seconds": seconds, "tokens": tokens, "steps": steps})
+        lengths += [len(c.token_ids) for c in results["off"][0]]
+    return found | {"length_deciles": np.percentile(lengths, range(0, 101, 10)).tolist()}
 
 
 if __name__ == "__main__":

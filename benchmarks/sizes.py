@@ -44,5 +44,7 @@ def compare(trees):
 
 if __name__ == "__main__":
     for source in sys.argv[1:]:
-        trees = traces.from_masks(source) if source.endswith(".npz") else traces.from_stream(source, 6)
+        trees = (
+            traces.from_masks(source) if source.endswith(".npz") else traces.from_stream(source, 6)
+        )
         print(json.dumps({"source": source} | compare(trees)))

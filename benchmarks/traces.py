@@ -13,7 +13,9 @@ def record(folder):
     """Trains on the built-in task for 25 steps, unless `folder` has a run. Returns its stream."""
     if not pathlib.Path(folder, "model").exists():
         task, args = recipe.load(None, {"output_dir": str(folder), "save_steps": 0})
-        GRPOTrainer(task.model, task.rewards(), args, task.rows()).train(resume_from_checkpoint=True)
+        GRPOTrainer(task.model, task.rewards(), args, task.rows()).train(
+            resume_from_checkpoint=True
+        )
     return pathlib.Path(folder, "stream")
 
 
@@ -31,7 +33,9 @@ def from_masks(path):
     masks, tensors = np.load(path), Checkpoint(recipe.DEFAULT_MODEL).tensors()
     tree = {key[2:]: tensors[key[2:]] for key in masks if key.startswith("0/")}
     for step in range(len(masks) // len(tree)):
-        tree = {n: (x.view(np.uint16) ^ masks[f"{step}/{n}"]).view(x.dtype) for n, x in tree.items()}
+        tree = {
+            n: (x.view(np.uint16) ^ masks[f"{step}/{n}"]).view(x.dtype) for n, x in tree.items()
+        }
         yield tree
 
 
@@ -48,8 +52,12 @@ def stepped(tree, share, seed=0):
     rng = np.random.default_rng(seed)
 
     def step(x, size):
-        dither = np.float32(x).view(np.int32) + rng.integers(-0x7FFF, 0x8000, x.shape, np.int32) * (x != 0)
-        moved = (dither.view(np.float32) + size * rng.standard_normal(x.shape, np.float32)).astype(x.dtype)
+        dither = np.float32(x).view(np.int32) + rng.integers(-0x7FFF, 0x8000, x.shape, np.int32) * (
+            x != 0
+        )
+        moved = (dither.view(np.float32) + size * rng.standard_normal(x.shape, np.float32)).astype(
+            x.dtype
+        )
         return moved if share < 1 else (moved.view(np.uint16) ^ (moved == x)).view(x.dtype)
 
     sample, low, high = np.concatenate([x.reshape(-1)[::499] for x in tree.values()]), -30.0, 0.0

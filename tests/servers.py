@@ -56,13 +56,13 @@ def serve(handler):
 
 
 @contextlib.contextmanager
-def run_minio(folder):
+def run_minio(folder, host="127.0.0.1", launcher=()):
     """Yields the AWS variables that lead to it. It has one bucket, "streams"."""
     (folder / "streams").mkdir(parents=True)
-    address = f"127.0.0.1:{free_port()}"
+    address = f"{host}:{free_port()}"
     quiet = {f"MINIO_{name}": "off" for name in ("UPDATE", "BROWSER", "CALLHOME_ENABLE")}
     login = {"MINIO_ROOT_USER": "dummy", "MINIO_ROOT_PASSWORD": "dummydummy"}
-    command = ["minio", "server", "--quiet", "--address", address, str(folder)]
+    command = [*launcher, "minio", "server", "--quiet", "--address", address, str(folder)]
     with subprocess.Popen(command, env=os.environ | quiet | login) as server:
         try:
             wait_for(lambda: answers(f"http://{address}/minio/health/cluster"), "MinIO")

@@ -8,7 +8,13 @@ from jdelta.delta import api
 from jdelta.sync import tree
 
 ROOT = pathlib.Path(__file__).parent.parent
-PAGES = ["README.md", "docs/sync.md", "docs/layouts.md", "docs/operations.md"]
+PAGES = [
+    "README.md",
+    "docs/sync.md",
+    "docs/layouts.md",
+    "docs/operations.md",
+    "docs/checkpoints.md",
+]
 
 
 @pytest.mark.parametrize("page", PAGES)

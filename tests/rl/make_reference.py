@@ -25,6 +25,8 @@ def padded(rows, side):
 
 def main():
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    # Or the lookup gives the padding id no gradient, and in this model that id ends every turn.
+    model.model.embed_tokens.padding_idx = None
     prompt_ids, prompt_mask = padded([prompt for prompt in PROMPTS for _ in range(2)], "left")
     ids, mask = padded(COMPLETIONS, "right")
     stored, rng = {}, np.random.default_rng(0)

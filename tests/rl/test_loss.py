@@ -97,7 +97,7 @@ def test_masked_completions_and_huge_ratios_leave_the_gradient_finite(loss_type,
     args = dataclasses.replace(ARGS, mask_truncated_completions=True, loss_type=loss_type)
     (batch,) = collate(PROMPTS, samples, np.array([1, -1] * 4), args)
     live = 3 * (8 - truncated)
-    shares = {"dapo": live > 0, "grpo": live / 24, "dr_grpo": live / (8 * 256)}
+    shares = {"dapo": min(live, 1), "grpo": live / 24, "dr_grpo": live / (8 * 256)}
     assert batch.weights.sum() == pytest.approx(shares[loss_type])
     for gap in (-100, 100):
         extreme = batch._replace(old=np.full_like(batch.old, gap), reference=batch.reference - gap)

@@ -52,7 +52,7 @@ def collate(
     }
     weights = 1 / np.maximum(divisors[args.loss_type], 1)
     owners = (prompt for prompt in prompts for _ in range(args.num_generations))
-    items = list(map(_Item, owners, samples, lengths, weights, advantages))
+    items = list(map(_Item, owners, samples, lengths.tolist(), weights, advantages))
     rows = _split(items, math.gcd(args.per_device_train_batch_size, args.num_generations))
     return list(map(_pack, _split(rows, len(rows) // args.gradient_accumulation_steps)))
 

@@ -1,4 +1,4 @@
-"""Short, seeded forms of the fuzzer and the soak in `benchmarks/`."""
+"""Short, seeded forms of the fuzzer, the soak and the GPU benchmark."""
 
 import json
 import subprocess
@@ -21,3 +21,14 @@ def test_processes_killed_at_random(minio):
     found = run("soak", "--kills", "10")
     assert sum(found["kills"].values()) == 10
     assert found["syncs_checked"] >= 5
+
+
+def test_the_gpu_benchmark_at_toy_size(tmp_path):
+    subprocess.run([sys.executable, "-m", "benchmarks.gpu", tmp_path / "out", "--toy"], check=True)
+    found = json.loads((tmp_path / "out").read_text())
+    assert (
+        set(found["conformance"]["results"].values())
+        == {found["sync"]["results"]["exact"]}
+        == {True}
+    )
+    assert len(found["decoding"]["results"]) == 2

@@ -1,0 +1,25 @@
+"""Measuring time and, on Linux, memory."""
+
+import ctypes
+import pathlib
+import re
+import time
+
+
+def timed(fn, *args, **options):
+    """The result, and the seconds that it took."""
+    started = time.perf_counter()
+    return fn(*args, **options), time.perf_counter() - started
+
+
+def resident(field="VmRSS"):
+    status = pathlib.Path("/proc/self/status").read_text()
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", status)[1])
+
+
+def peak(fn, *args, **options):
+    """The result, and the most that the call added to resident memory."""
+    ctypes.CDLL(None).malloc_trim(0)  # Or memory that malloc has kept would hide the peak.
+    pathlib.Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
+    before = resident()
+    return fn(*args, **options), resident("VmHWM") - before
