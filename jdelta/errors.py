@@ -21,7 +21,7 @@ class DigestError(JdeltaError):
     """Weights do not have the digest that they should have."""
 
     restored: object = None
-    """If `apply` had begun to write: the old tree, whose donated arrays would otherwise be lost."""
+    """From `apply`: the old tree, whose donated arrays might otherwise be lost."""
 
 
 class StoreError(JdeltaError):

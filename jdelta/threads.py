@@ -4,10 +4,11 @@ Tasks never submit tasks to their own pool, so a pool cannot deadlock on itself.
 """
 
 import collections
+import contextlib
 import os
 from collections.abc import Callable, Generator, Iterable
 from concurrent import futures
-from typing import TypeVar
+from typing import Any, TypeVar
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -27,7 +28,29 @@ def compute(fn: Callable[[A], B], items: Iterable[A]) -> Generator[B, None, None
 
 def compute_all(fn: Callable[[A], B], items: Iterable[A]) -> list[B]:
     """Like `list(map(...))`, on all cores, for results that need no memory bound."""
-    return list(_map(_COMPUTE, fn, items, lambda _: 0))
+    # Each thread draws items until none is left: a future for each would cost more than many do.
+    waiting = collections.deque(enumerate(items))
+    results: list[Any] = [None] * len(waiting)
+    failures: dict[int, BaseException] = {}
+
+    def work(_: int) -> None:
+        with contextlib.suppress(IndexError):
+            while not failures:
+                index, item = waiting.popleft()
+                try:
+                    results[index] = fn(item)
+                except BaseException as error:
+                    failures[index] = error
+
+    tasks = [_submit(_COMPUTE, work, i) for i in range(min(CORES, len(waiting)))]
+    try:
+        futures.wait(tasks)
+    finally:
+        waiting.clear()
+        futures.wait(tasks)
+    if failures:
+        raise failures[min(failures)]
+    return results
 
 
 def transfer(

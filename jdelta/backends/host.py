@@ -1,6 +1,7 @@
 """The host backend: threaded Numba loops over NumPy arrays and JAX's CPU arrays."""
 
 import ctypes
+import functools
 import math
 from collections.abc import Mapping
 
@@ -15,7 +16,7 @@ from jdelta.format.affine import Piece
 from jdelta.format.changes import Sparse
 from jdelta.format.digest import Segment
 from jdelta.format.grid import Chunk
-from jdelta.format.tensor import Tensor
+from jdelta.format.tensor import Shape, Tensor
 
 # Donation waits for the array's readers and invalidates it. If anything else still holds the
 # memory, such as a NumPy view, XLA copies. Either way nobody else can see the result's buffer.
@@ -135,22 +136,28 @@ def flat_copy(view: View) -> np.ndarray:
 
 def scan(chunk: Chunk, old: View, new: View) -> Scan:
     """Compares two views over words in host memory."""
+    table = _runs(chunk, (old.array.shape, old.box), (new.array.shape, new.box))
+    segments, limit = sums.chunk_segments(chunk), changes.sparse_limit(chunk.size)
+    flat = [sums.readonly(np.asarray(view.array)) for view in (old, new)]
+    total, base, positions, masks = loops.scan(*flat, table, segments[0].key, limit)
+    if positions.size > limit:
+        total = total if len(segments) == 1 else sums.of_chunk(flat_copy(new), chunk)
+        return sums.dense_scan(chunk, total, flat_copy(old), flat_copy(new))
+    if len(segments) > 1:  # The loop takes one key.
+        after = flat_copy(new)
+        total, changed = sums.of_chunk(after, chunk), after[positions]
+        return sums.sparse_scan(chunk, total, positions, changed ^ masks, changed)
+    return Scan(total, base, Sparse(positions, masks) if positions.size else None)
+
+
+@functools.lru_cache(1 << 15)
+def _runs(chunk: Chunk, *views: tuple[Shape, grid.Box]) -> np.ndarray:
+    """The table that `loops.scan` takes."""
     shape, extents = chunk.tensor.word_shape, grid.extents(chunk.box)
     # From the last axis that the chunk does not span on, its words are contiguous everywhere.
     inner = max((k for k in range(len(shape)) if extents[k] < shape[k]), default=0)
-
-    def starts(shape: tuple[int, ...], box: grid.Box) -> np.ndarray:
-        strides = affine.strides(shape)
-        first = affine.dot((span.start for span in box), strides)
-        return sums.offsets(first, list(zip(extents[:inner], strides, strict=False)))
-
-    runs = [starts(view.array.shape, view.box) for view in (old, new)] + [starts(shape, chunk.box)]
-    segments, limit = sums.chunk_segments(chunk), changes.sparse_limit(chunk.size)
-    flat = [sums.readonly(np.asarray(view.array)) for view in (old, new)]
-    length = math.prod(extents[inner:])
-    total, *listed = loops.scan(*flat, np.stack(runs), length, segments[0].key, limit)
-    if len(segments) > 1:
-        total = sums.of_chunk(flat_copy(new), chunk)
-    if listed[0].size > limit:
-        return sums.dense_scan(chunk, total, flat_copy(old), flat_copy(new))
-    return sums.sparse_scan(chunk, total, *listed)
+    columns = [(1, *extents[:inner], math.prod(extents[inner:]))]
+    for outer, box in ((shape, chunk.box), *views):
+        strides = affine.strides(outer)
+        columns.append((affine.dot((span.start for span in box), strides), *strides[:inner], 1))
+    return np.array(columns, np.int64).T.copy()

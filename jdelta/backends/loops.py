@@ -67,19 +67,26 @@ def _add_run(
     sums[1] += second
 
 
+@_inline
+def _start(table: np.ndarray, run: int, column: int) -> int:
+    """Where a run starts in one array.
+
+    `table` has a column of extents and then one of strides for each array. Its first row has the
+    offsets, its last describes one run, and those between are the axes along which runs repeat.
+    """
+    at = table[0, column]
+    for k in range(table.shape[0] - 2, 0, -1):
+        at, run = at + run % table[k, 0] * table[k, column], run // table[k, 0]
+    return at
+
+
 @_jit
-def digest(
-    words: np.ndarray,
-    starts: np.ndarray,  # Of each run, in `words`.
-    positions: np.ndarray,  # Of each run's first word, in its tensor.
-    length: int,
-    stride: int,  # Between the positions of neighbouring words.
-    key: tuple[int, int],
-) -> np.ndarray:
-    """The sum of equally long runs of words."""
+def digest(words: np.ndarray, table: np.ndarray, key: tuple[int, int]) -> np.ndarray:
+    """The sum of equally long runs. The arrays of `table` are the tensor and `words`."""
     sums = np.zeros(2, np.uint32)
-    for run in range(starts.size):
-        _add_run(sums, words[starts[run] : starts[run] + length], positions[run], stride, key)
+    for run in range(table[:-1, 0].prod()):
+        held = words[_start(table, run, 2) :][: table[-1, 0]]
+        _add_run(sums, held, _start(table, run, 1), table[-1, 1], key)
     return sums
 
 
@@ -98,39 +105,49 @@ def shift(
 
 @_jit
 def scan(
-    old: np.ndarray,
-    new: np.ndarray,
-    starts: np.ndarray,  # [3, runs]: where each run starts in `old`, `new` and the tensor.
-    length: int,
-    key: tuple[int, int],
-    limit: int,
+    old: np.ndarray, new: np.ndarray, table: np.ndarray, key: tuple[int, int], limit: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """The sum of the new runs, and each change's index, old word and new word.
+    """The sums of the new runs and, by way of the changes, of the old; and their indices and masks.
 
-    It stops listing changes soon after it has more than `limit`.
+    The arrays of `table` are the tensor, `old` and `new`. It stops listing changes soon after it
+    has more than `limit`.
     """
-    sums, count = np.zeros(2, np.uint32), 0
-    indices = np.empty(limit + _STRIP, np.uint32)
-    before, after = np.empty(indices.size, old.dtype), np.empty(indices.size, old.dtype)
-    for run in range(starts.shape[1]):
+    sums, moved, count, length = np.zeros(2, np.uint32), np.zeros(2, np.uint32), 0, table[-1, 0]
+    indices, masks = np.empty(limit + _STRIP, np.uint32), np.empty(limit + _STRIP, old.dtype)
+    lanes = np.empty(_STRIP + 1, np.uint16)
+    for run in range(table[:-1, 0].prod()):
+        position, olds, news = _start(table, run, 1), _start(table, run, 2), _start(table, run, 3)
         for offset in range(0, length, _STRIP):
-            size, index = min(_STRIP, length - offset), run * length + offset
-            a, b = old[starts[0, run] + offset :][:size], new[starts[1, run] + offset :][:size]
-            _add_run(sums, b, starts[2, run] + offset, 1, key)
+            size, found = min(_STRIP, length - offset), np.uint64(0)
+            a, b = old[olds + offset :][:size], new[news + offset :][:size]
+            _add_run(sums, b, position + offset, 1, key)
             if count > limit:
                 continue
-            for group in range(0, size - _GROUP + 1, _GROUP):
-                bits = _differences(a, b, group)
+            groups = size // _GROUP
+            for group in range(groups):
+                bits = _differences(a, b, group * _GROUP)
+                for _ in range(2):  # Without a branch, which at 1% changed cannot be predicted.
+                    lanes[found] = group * _GROUP + trailing_zeros(bits)
+                    found, bits = found + np.uint64(bits != 0), bits & bits - np.uint64(1)
                 while bits:
-                    i = np.uint64(group) + trailing_zeros(bits)
-                    indices[count], before[count], after[count] = index + np.int64(i), a[i], b[i]
-                    count += 1
-                    bits &= bits - np.uint64(1)
-            for j in range(size - size % _GROUP, size):
-                if a[j] != b[j]:
-                    indices[count], before[count], after[count] = index + j, a[j], b[j]
-                    count += 1
-    return sums, indices[:count].copy(), before[:count].copy(), after[:count].copy()
+                    lanes[found] = group * _GROUP + trailing_zeros(bits)
+                    found, bits = found + np.uint64(1), bits & bits - np.uint64(1)
+            for j in range(groups * _GROUP, size):
+                lanes[found] = j
+                found += np.uint64(a[j] != b[j])
+            first, second = u32(0), u32(0)
+            for i in lanes[:found]:
+                indices[count], masks[count] = run * length + offset + i, a[i] ^ b[i]
+                before = _mix(a[i], position + offset, i, 1, key[0], key[1])
+                after = _mix(b[i], position + offset, i, 1, key[0], key[1])
+                first, second = (
+                    u32(first + after[0] - before[0]),
+                    u32(second + after[1] - before[1]),
+                )
+                count += 1
+            moved[0] += first
+            moved[1] += second
+    return sums, sums - moved, indices[:count].copy(), masks[:count].copy()
 
 
 @_jit

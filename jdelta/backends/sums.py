@@ -13,7 +13,7 @@ from jdelta.format.digest import Segment
 from jdelta.format.grid import Chunk
 
 
-def offsets(first: int, axes: list[tuple[int, int]]) -> np.ndarray:
+def _offsets(first: int, axes: list[tuple[int, int]]) -> np.ndarray:
     """`first + index . strides` for every index, row-major. An axis is (extent, stride)."""
     found = np.array([first], np.int64)
     for extent, stride in axes:
@@ -23,14 +23,15 @@ def offsets(first: int, axes: list[tuple[int, int]]) -> np.ndarray:
 
 def route(piece: Piece, positions: np.ndarray) -> tuple[np.ndarray | slice, np.ndarray]:
     """Of ascending source `positions` in a chunk: the ones that a piece holds, and their places."""
-    start, stop = positions.searchsorted(np.array([piece.src, piece.flip().dst_end], np.uint32))
+    start, stop = positions.searchsorted(np.array([piece.src, piece.src_end], np.uint32))
     if all(axis[1:] == (1, 1) for axis in piece.axes):
-        return slice(start, stop), positions[start:stop] + np.int64(piece.dst - piece.src)
+        held, shift = positions[start:stop], piece.dst - piece.src
+        return slice(start, stop), held + np.int64(shift) if shift else held
     axes = sorted((axis for axis in piece.axes if axis.src), key=lambda axis: -axis.src)
     table = np.array(axes, np.int64).reshape(-1, 3)
     held, places = loops.route(positions[start:stop], piece.src, piece.dst, table)
     held += np.uint32(start)
-    repeats = offsets(0, [(axis.extent, axis.dst) for axis in piece.axes if not axis.src])
+    repeats = _offsets(0, [(axis.extent, axis.dst) for axis in piece.axes if not axis.src])
     if repeats.size > 1:
         return held.repeat(repeats.size), (places[:, None] + repeats).reshape(-1)
     return held, places
@@ -38,15 +39,13 @@ def route(piece: Piece, positions: np.ndarray) -> tuple[np.ndarray | slice, np.n
 
 def of_segment(words: np.ndarray, segment: Segment) -> np.ndarray:
     """The sum of a segment whose destination is the flat array `words`."""
-    total = np.zeros(2, np.uint32)
-    piece = segment.piece
-    run = piece.axes[-1].extent if piece.axes and piece.axes[-1].dst == 1 else 1
-    for part in affine.split(piece, run << 16):  # This bounds the lists of runs.
-        *outer, inner = part.axes if run > 1 else (*part.axes, Axis(1, 1, 1))
-        starts = offsets(part.dst, [(axis.extent, axis.dst) for axis in outer])
-        positions = offsets(part.src, [(axis.extent, axis.src) for axis in outer])
-        total += loops.digest(readonly(words), starts, positions, run, inner.src, segment.key)
-    return total
+    return loops.digest(readonly(words), _runs(segment.piece), segment.key)
+
+
+@functools.lru_cache(1 << 15)
+def _runs(piece: Piece) -> np.ndarray:
+    single = [] if piece.axes and piece.axes[-1].dst == 1 else [Axis(1, 1, 1)]
+    return np.array([(1, piece.src, piece.dst), *piece.axes, *single], np.int64)
 
 
 def of_piece(words: np.ndarray, name: str, piece: Piece) -> np.ndarray:
@@ -83,6 +82,6 @@ def dense_scan(chunk: Chunk, total: np.ndarray, old: np.ndarray, new: np.ndarray
 
 def readonly(words: np.ndarray) -> np.ndarray:
     """A flat view. Numba compiles once for arrays that are writable and again for the others."""
-    view = words.reshape(-1).view()
-    view.flags.writeable = False
+    view = words.reshape(-1)
+    view.setflags(write=False)
     return view

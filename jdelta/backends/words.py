@@ -15,9 +15,10 @@ import numpy as np
 from jax import lax
 
 from jdelta.backends.base import Array, Device
-from jdelta.format.tensor import KEY_DTYPES, Tensor, item_bytes, numpy_dtype
+from jdelta.format.tensor import KEY_DTYPES, WORDS, Tensor, dtype_name, item_bytes, numpy_dtype
 
 
+@functools.cache
 def is_plain(dtype: str) -> bool:
     """Whether an element is exactly one word on a device too, so that it is patched in place."""
     if dtype in KEY_DTYPES or dtype == "bool" or dtype.startswith("complex"):
@@ -76,7 +77,9 @@ _from_words = jax.jit(from_words, static_argnums=1)
 
 def on_host(x: Array) -> np.ndarray:
     """The words of `x`, contiguous. It is a view wherever that is possible."""
-    tensor = Tensor("", str(x.dtype), x.shape)
+    if x.dtype.itemsize <= 4:
+        return np.asarray(x, order="C").view(WORDS[x.dtype.itemsize])
+    tensor = Tensor("", dtype_name(x.dtype), x.shape)
     if tensor.dtype in KEY_DTYPES:
         x = on_device(x)
     return np.asarray(x, order="C").reshape(-1).view(tensor.word).reshape(tensor.word_shape)

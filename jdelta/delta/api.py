@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from typing import Any, Self
 
-import msgspec
 import numpy as np
 
 from jdelta import backends, threads
@@ -16,9 +15,9 @@ from jdelta.delta.replica import Replica
 from jdelta.delta.scanner import Chunking
 from jdelta.delta.shards import Placed
 from jdelta.delta.trees import PyTree
-from jdelta.errors import DigestError, UsageError
-from jdelta.format import affine, codecs, envelope, parts
-from jdelta.format.digest import to_hex, tree_digest
+from jdelta.errors import DigestError, FormatError, UsageError
+from jdelta.format import affine, codecs, envelope, grid, parts
+from jdelta.format.digest import tree_digest
 from jdelta.format.grid import Chunk
 from jdelta.format.manifest import Manifest, Payload
 from jdelta.format.tensor import check_same
@@ -61,6 +60,8 @@ class Delta:
         data = bytes(data)
         chunks, sealed = parts.split(data, _WHAT)
         delta = cls(data, envelope.load(sealed, Manifest, _WHAT))
+        if any(len(entry.base) != 16 for entry in delta._manifest.entries):
+            raise FormatError(f"{_WHAT} is damaged: it does not name its base")
         for chunk, payload in delta._manifest.payloads.items():
             parts.check(payload, chunks[payload.offset :][: payload.size], chunk, _WHAT)
         return delta
@@ -103,8 +104,8 @@ def diff(old: PyTree, new: PyTree, *, codec: str = "fast", backend: str | None =
     for name, leaf in new_leaves.items():
         if old_leaves[name].boxes != leaf.boxes:
             before[name] = shards.reshard(before[name], leaf)
-    leaves = [new_leaves[name] for name in sorted(new_leaves)]
-    chunking = Chunking(leaves, Hosts(), backends.resolve(backend))
+    leaves = tuple(new_leaves[name] for name in sorted(new_leaves))
+    chunking = _chunking(leaves, backends.resolve(backend), grid.TARGET_CHUNK_WORDS)
     old_views, new_views = chunking.views(before), chunking.views(dict(sorted(after.items())))
     scans: dict[Chunk, Scan] = {}
     for scanner, views in chunking.by_backend(new_views).items():
@@ -123,11 +124,8 @@ def diff(old: PyTree, new: PyTree, *, codec: str = "fast", backend: str | None =
     packer = parts.Packer()
     encoded = zip(new_views, threads.compute_all(encode, new_views), strict=True)
     payloads = {chunk: packer.add(item) for chunk, item in encoded if item}
-    bases = chunking.totals({chunk: scan.base for chunk, scan in scans.items()})
-    entries = chunking.entries({chunk: scan.sum for chunk, scan in scans.items()}, payloads)
-    manifest = Manifest(
-        tuple(msgspec.structs.replace(entry, base=to_hex([bases[entry.name]])) for entry in entries)
-    )
+    sums, bases = ({chunk: scan[i] for chunk, scan in scans.items()} for i in range(2))
+    manifest = Manifest(chunking.entries(sums, payloads, bases))
     return Delta(packer.finish(envelope.dump(manifest)), manifest)
 
 
@@ -145,16 +143,10 @@ def apply(old: PyTree, delta: Delta, *, donate: bool = False, backend: str | Non
     arrays = trees.arrays(tree)
     leaves = _local(arrays)
     check_same((leaf.tensor for leaf in leaves.values()), manifest.tensors, ("old", _WHAT))
-    bases = dict(zip(arrays, tree_sums.of_tree(arrays, backend), strict=True))
-    for entry in manifest.entries:
-        if to_hex([bases[entry.name]]) != entry.base:
-            raise DigestError(f"tensor {entry.name!r} is not the one that the delta was made from")
-
-    made = plan.make(manifest.tensors, None, leaves)
     arrays = aliases.separate(arrays) if donate else arrays
     names = [entry.name for entry in manifest.entries]
-    replica = Replica(made, made.affine, [arrays[name] for name in names], Hosts(), backend)
-    updates = delta._decode(replica.bases())
+    layout = _replica(tuple(leaves[name] for name in names), backend)
+    replica = layout.holding([arrays[name] for name in names])
 
     def result() -> PyTree:
         pairs = zip(names, replica.arrays, strict=True)
@@ -162,7 +154,9 @@ def apply(old: PyTree, delta: Delta, *, donate: bool = False, backend: str | Non
 
     try:
         with replica.editing(donate=donate):
-            replica.apply(updates)
+            for name in replica.wrong_bases(replica.measure(manifest), manifest):
+                raise DigestError(f"tensor {name!r} is not the one that the delta was made from")
+            replica.apply(delta._decode(replica.bases()))
             if wrong := replica.mismatches(replica.measure(manifest), manifest):
                 raise DigestError(f"{wrong[0]} has the wrong digest after applying the delta")
     except DigestError as error:
@@ -180,6 +174,18 @@ def digest(tree: PyTree, *, backend: str | None = None) -> str:
     tensors = [trees.describe(name, array) for name, array in arrays.items()]
     sums = tree_sums.of_tree(arrays, backends.resolve(backend))
     return tree_digest(zip(tensors, sums, strict=True))
+
+
+@functools.lru_cache(4)
+def _chunking(leaves: tuple[Placed, ...], backend: str | None, chunk_words: int) -> Chunking:
+    """Planning takes as long as scanning a small model, and a loop asks for the same each time."""
+    return Chunking(leaves, Hosts(), backend)
+
+
+@functools.lru_cache(4)
+def _replica(leaves: tuple[Placed, ...], backend: str | None) -> Replica:
+    made = plan.make([leaf.tensor for leaf in leaves], None, {x.tensor.name: x for x in leaves})
+    return Replica(made, made.affine, [None] * len(leaves), Hosts(), backend)
 
 
 def _local(arrays: dict[str, Array]) -> dict[str, Placed]:

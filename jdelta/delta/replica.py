@@ -10,9 +10,10 @@ of which it holds only a part.
 """
 
 import contextlib
+import copy
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import numpy as np
@@ -64,6 +65,12 @@ class Replica:
                     constant = plan.constants[source]
                     self._constants.setdefault(slot, []).append((piece, Values(constant)))
                     self._constant_sum += sums.of_piece(constant, "", _in_source(piece))
+
+    def holding(self, arrays: Sequence[Array]) -> Self:
+        """Another replica of the same layout, which is not worked out again."""
+        other = copy.copy(self)
+        other.arrays = list(arrays)
+        return other
 
     @contextlib.contextmanager
     def editing(self, *, donate: bool, undo: bool = True) -> Iterator[None]:
@@ -138,14 +145,22 @@ class Replica:
 
     def mismatches(self, measured: np.ndarray, manifest: Manifest) -> list[str]:
         """What differs between `manifest` and the weights that gave `measured`."""
-        found = []
-        for entry in manifest.entries:
-            copies = np.array([self._layout.copies(c) or 0 for c in entry.chunks], np.uint32)
-            if (
-                measured[self._rows[entry.name]] != digest.total(copies[:, None] * entry.chunk_sums)
-            ).any():
-                found.append(f"tensor {entry.name!r}")
+        pairs = [(self._rows[e.name], chunk) for e in manifest.entries for chunk in e.chunks]
+        copies = np.array([self._layout.copies(chunk) or 0 for _, chunk in pairs], np.uint32)
+        chunk_sums = digest.from_hex("".join(entry.sums for entry in manifest.entries))
+        expected = np.zeros_like(measured)
+        np.add.at(expected, [row for row, _ in pairs], copies[:, None] * chunk_sums)
+        wrong = (measured != expected).any(1)
+        found = [f"tensor {e.name!r}" for e in manifest.entries if wrong[self._rows[e.name]]]
         return [*found, _CONSTANTS] if measured[-1].any() else found
+
+    def wrong_bases(self, measured: np.ndarray, manifest: Manifest) -> list[str]:
+        """The tensors that are not what a `Delta` was made from. They must be held whole."""
+        entries = [entry for entry in manifest.entries if entry.chunks]
+        copies = np.array([self._layout.copies(e.chunks[0]) for e in entries], np.uint32)
+        expected = copies[:, None] * digest.from_hex("".join(entry.base for entry in entries))
+        wrong = (measured[[self._rows[entry.name] for entry in entries]] != expected).any(1)
+        return [entry.name for entry in itertools.compress(entries, wrong)]
 
     def _spare_excess(self, chunk: Chunk) -> np.ndarray:
         """The spare's sum, less what this host's pieces add if the copies cannot be counted."""

@@ -69,15 +69,11 @@ class Chunking:
             groups.setdefault(self.homes[chunk].backend, {})[chunk] = item
         return groups
 
-    def totals(self, sums: Mapping[Chunk, np.ndarray]) -> dict[str, np.ndarray]:
-        """Each tensor's total over the chunks that `sums` has."""
-        return {
-            name: digest.total(sums[chunk] for chunk in chunks if chunk in sums)
-            for name, chunks in self.chunks.items()
-        }
-
     def entries(
-        self, sums: Mapping[Chunk, np.ndarray], payloads: Mapping[Chunk, Payload]
+        self,
+        sums: Mapping[Chunk, np.ndarray],
+        payloads: Mapping[Chunk, Payload],
+        bases: Mapping[Chunk, np.ndarray] | None = None,
     ) -> tuple[Entry, ...]:
         return tuple(
             Entry(
@@ -85,6 +81,11 @@ class Chunking:
                 self.cuts[tensor],
                 digest.to_hex(sums[chunk] for chunk in self.chunks[tensor.name]),
                 tuple(payloads.get(chunk) for chunk in self.chunks[tensor.name]),
+                ""
+                if bases is None
+                else digest.to_hex(
+                    [digest.total(map(bases.__getitem__, self.chunks[tensor.name]))]
+                ),
             )
             for tensor in sorted(self.cuts)
         )

@@ -19,16 +19,14 @@ _TASK_WORDS = 1 << 25  # A larger piece is summed on several cores.
 Task = tuple[int, Buffer, Segment]  # The row that a segment's sum is added to.
 
 
-def segments(name: str, piece: Piece) -> Iterator[Segment]:
-    for part in affine.split(piece, _TASK_WORDS):
-        yield from digest.segments(name, part)
+def segments(name: str, piece: Piece) -> list[Segment]:
+    return [s for part in affine.split(piece, _TASK_WORDS) for s in digest.segments(name, part)]
 
 
 def add_up(tasks: Sequence[Task], rows: int) -> np.ndarray:
     totals = np.zeros((rows, 2), np.uint32)
     found = threads.compute_all(lambda task: task[1].digest(task[2]), tasks)
-    for (row, _, _), value in zip(tasks, found, strict=True):
-        totals[row] += value
+    np.add.at(totals, [row for row, _, _ in tasks], np.array(found, np.uint32).reshape(-1, 2))
     return totals
 
 

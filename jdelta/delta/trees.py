@@ -10,7 +10,7 @@ import numpy as np
 from jdelta.backends.base import Array
 from jdelta.errors import UsageError
 from jdelta.format.manifest import MAX_RANK
-from jdelta.format.tensor import Tensor, item_bytes
+from jdelta.format.tensor import Tensor, dtype_name, item_bytes
 
 PyTree = Any
 
@@ -32,7 +32,7 @@ class Tree(NamedTuple):
 def flatten(tree: PyTree) -> Tree:
     leaves: dict[str, Any] = {}
     for path, node in jax.tree.leaves_with_path(tree, is_leaf=_is_flax_box):
-        inside = jax.tree.leaves_with_path(node)
+        inside = jax.tree.leaves_with_path(node) if _is_flax_box(node) else [((), node)]
         for rest, leaf in inside:
             # A box around one array is not a level of the model, so it adds nothing to the name.
             keys = (*path, *rest) if len(inside) > 1 else path
@@ -62,7 +62,7 @@ def as_array(name: str, leaf: Any) -> Array:
 
 def describe(name: str, leaf: Any) -> Tensor:
     """The tensor of anything with a dtype and a shape."""
-    tensor = Tensor(name, str(leaf.dtype), tuple(leaf.shape))
+    tensor = Tensor(name, dtype_name(leaf.dtype), tuple(leaf.shape))
     try:
         item_bytes(tensor.dtype)
     except UsageError as error:
@@ -73,8 +73,13 @@ def describe(name: str, leaf: Any) -> Tensor:
 
 
 def _is_flax_box(node: Any) -> bool:
+    return _is_box_type(type(node))
+
+
+@functools.lru_cache(256)
+def _is_box_type(cls: type) -> bool:
     """Whether this is an NNX variable or a Linen partitioning box, without importing Flax."""
     return any(
         kind.__name__ in ("Variable", "AxisMetadata") and kind.__module__.startswith("flax.")
-        for kind in type(node).__mro__
+        for kind in cls.__mro__
     )

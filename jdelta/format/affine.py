@@ -43,6 +43,10 @@ class Piece(NamedTuple):
         """One past the last destination position."""
         return self.dst + sum((axis.extent - 1) * axis.dst for axis in self.axes) + 1
 
+    @property
+    def src_end(self) -> int:
+        return self.src + sum((axis.extent - 1) * axis.src for axis in self.axes) + 1
+
     def flip(self) -> "Piece":
         return Piece(self.dst, self.src, tuple(Axis(n, dst, src) for n, src, dst in self.axes))
 

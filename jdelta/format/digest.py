@@ -3,6 +3,7 @@
 A *sum* is two uint32 lanes, which add with wrap-around. The backends compute them.
 """
 
+import functools
 import struct
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from jdelta.format.tensor import Tensor
 
 # Odd multipliers with well-mixed bits. The first is 2**32 over the golden ratio.
 STEP, FIRST, SECOND = 0x9E3779B1, 0x7FEB352D, 0x846CA68B
+_ZERO = np.frombuffer(bytes(8), np.uint32)
 
 
 class Segment(NamedTuple):
@@ -28,7 +30,7 @@ class Segment(NamedTuple):
 def segments(name: str, piece: Piece) -> list[Segment]:
     """Splits a piece of tensor `name`, so that kernels need only 32-bit arithmetic."""
     found = []
-    for high in range(piece.src >> 32, (piece.flip().dst_end - 1 >> 32) + 1):
+    for high in range(piece.src >> 32, (piece.src_end - 1 >> 32) + 1):
         value = xxhash.xxh3_64_intdigest(name.encode(), seed=high)
         key = (value & 0xFFFFFFFF, value >> 32)
         for part in affine.clip_source(piece, range(high << 32, high + 1 << 32)):
@@ -37,7 +39,7 @@ def segments(name: str, piece: Piece) -> list[Segment]:
 
 
 def total(sums: Iterable[np.ndarray]) -> np.ndarray:
-    return np.array(list(sums), np.uint32).reshape(-1, 2).sum(0, dtype=np.uint32)
+    return functools.reduce(np.add, sums, _ZERO)
 
 
 def to_hex(sums: Iterable[np.ndarray]) -> str:

@@ -1,5 +1,6 @@
 """The chunk grid: how a tensor is cut into boxes."""
 
+import functools
 import itertools
 import math
 from collections.abc import Iterable
@@ -35,11 +36,11 @@ def whole(shape: Shape) -> Box:
 
 
 def extents(box: Box) -> Shape:
-    return tuple(len(span) for span in box)
+    return tuple(map(len, box))
 
 
 def volume(box: Box) -> int:
-    return math.prod(extents(box))
+    return math.prod(map(len, box))
 
 
 def slices(box: Box) -> tuple[slice, ...]:
@@ -60,10 +61,11 @@ def spans(size: int, cuts: Iterable[int]) -> list[range]:
     return [range(a, b) for a, b in itertools.pairwise((0, *cuts, size)) if a < b]
 
 
-def chunks(tensor: Tensor, cuts: Cuts) -> list[Chunk]:
+@functools.lru_cache(1 << 13)
+def chunks(tensor: Tensor, cuts: Cuts) -> tuple[Chunk, ...]:
     """A tensor's chunks, in row-major order of the grid."""
     axes = (spans(size, at) for size, at in zip(tensor.word_shape, cuts, strict=True))
-    return [Chunk(tensor, box) for box in itertools.product(*axes)]
+    return tuple(Chunk(tensor, box) for box in itertools.product(*axes))
 
 
 def cut(tensor: Tensor, shards: Iterable[Box]) -> Cuts:

@@ -39,7 +39,7 @@ class Payload(Struct, frozen=True, array_like=True):
     checksum: str
 
 
-class Entry(Struct, frozen=True, dict=True, omit_defaults=True):
+class Entry(Struct, frozen=True, omit_defaults=True):
     """One tensor. `sums` and `payloads` have an item for each chunk; None means unchanged."""
 
     name: str
@@ -51,32 +51,23 @@ class Entry(Struct, frozen=True, dict=True, omit_defaults=True):
     base: Sums = ""  # In a `Delta`: the sum of the whole tensor before the change.
 
     def __post_init__(self) -> None:
-        shape = self.tensor.word_shape
-        if len(self.cuts) != len(shape) or any(
-            a >= b
-            for size, cuts in zip(shape, self.cuts, strict=True)
-            for a, b in itertools.pairwise((0, *cuts, max(size, 1)))
-        ):
-            raise ValueError(f"the cuts of tensor {self.name!r} do not fit its shape")
-        count = math.prod(len(cuts) + 1 for cuts in self.cuts) if self.tensor.size else 0
+        count = _count_chunks(self.tensor, self.cuts)
         if len(self.payloads) != count or len(self.sums) != 16 * count:
             raise ValueError(f"tensor {self.name!r} does not list its {count} chunks")
-        if math.prod(size or 1 for size in shape) >= 1 << 58:
-            raise ValueError(f"tensor {self.name!r} is too large")
         for chunk, payload in zip(self.chunks, self.payloads, strict=True):
-            if chunk.size > grid.MAX_CHUNK_WORDS:
+            if (size := chunk.size) > grid.MAX_CHUNK_WORDS:
                 raise ValueError(f"{chunk} is over the limit of {grid.MAX_CHUNK_WORDS} words")
-            if payload and (payload.size > codecs.max_bytes(chunk) or payload.changed > chunk.size):
+            if payload and (payload.size > codecs.max_bytes(chunk) or payload.changed > size):
                 raise ValueError(f"the payload of {chunk} is too large")
             if payload and payload.codec == Codec.COMPACT and not compact.serves(self.dtype):
                 raise ValueError(f"the compact codec does not serve the dtype of {chunk}")
 
-    @functools.cached_property
+    @property
     def tensor(self) -> Tensor:
         return Tensor(self.name, self.dtype, self.shape)
 
-    @functools.cached_property
-    def chunks(self) -> list[Chunk]:
+    @property
+    def chunks(self) -> tuple[Chunk, ...]:
         return grid.chunks(self.tensor, self.cuts)
 
     @property
@@ -85,7 +76,23 @@ class Entry(Struct, frozen=True, dict=True, omit_defaults=True):
 
     @property
     def sum(self) -> np.ndarray:
-        return self.chunk_sums.sum(0, dtype=np.uint32)
+        sums = self.chunk_sums
+        return sums[0] if len(sums) == 1 else sums.sum(0, dtype=np.uint32)
+
+
+@functools.lru_cache(1 << 13)
+def _count_chunks(tensor: Tensor, cuts: grid.Cuts) -> int:
+    """Checks a grid without building it."""
+    shape = tensor.word_shape
+    if len(cuts) != len(shape) or any(
+        a >= b
+        for size, at in zip(shape, cuts, strict=True)
+        for a, b in itertools.pairwise((0, *at, max(size, 1)))
+    ):
+        raise ValueError(f"the cuts of tensor {tensor.name!r} do not fit its shape")
+    if math.prod(size or 1 for size in shape) >= 1 << 58:
+        raise ValueError(f"tensor {tensor.name!r} is too large")
+    return math.prod(len(at) + 1 for at in cuts) if tensor.size else 0
 
 
 class Manifest(Struct, frozen=True, dict=True):

@@ -25,6 +25,7 @@ _NUMPY_DTYPES = {
     *(f"float{bits}" for bits in (16, 32, 64)),
     *(f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)),
 }
+WORDS = {size: np.dtype(f"u{size}") for size in (1, 2, 4)}
 
 
 class Tensor(NamedTuple):
@@ -40,7 +41,7 @@ class Tensor(NamedTuple):
 
     @property
     def word(self) -> np.dtype:
-        return np.dtype(f"u{min(item_bytes(self.dtype), 4)}")
+        return WORDS[min(item_bytes(self.dtype), 4)]
 
     @property
     def words_per_element(self) -> int:
@@ -69,6 +70,12 @@ class Tensor(NamedTuple):
 
 
 @functools.cache
+def dtype_name(dtype: object) -> str:
+    """NumPy takes several microseconds to give it, which adds up over a model's tensors."""
+    return str(dtype)
+
+
+@functools.cache
 def numpy_dtype(name: str) -> np.dtype:
     """The NumPy dtype of this name. Only numbers qualify, so a name can never ask for objects."""
     if name in _NUMPY_DTYPES:
@@ -78,6 +85,7 @@ def numpy_dtype(name: str) -> np.dtype:
     raise UsageError(f"dtype {name!r} is not supported")
 
 
+@functools.cache
 def item_bytes(dtype: str) -> int:
     return 4 * KEY_DTYPES[dtype][1] if dtype in KEY_DTYPES else numpy_dtype(dtype).itemsize
 
@@ -85,7 +93,7 @@ def item_bytes(dtype: str) -> int:
 def check_same(left: Iterable[Tensor], right: Iterable[Tensor], sides: tuple[str, str]) -> None:
     """Raises a `MismatchError` that names the first tensor in which two sets differ."""
     ours, theirs = ({tensor.name: tensor for tensor in side} for side in (left, right))
-    for name in sorted(ours.keys() | theirs.keys()):
+    for name in sorted(ours.keys() | theirs.keys()) if ours != theirs else ():
         if ours.get(name) != theirs.get(name):
             found = [str(side.get(name, "missing")) for side in (ours, theirs)]
             raise MismatchError(

@@ -71,8 +71,18 @@ def sample(
     scores = logprobs + how.noise * gumbel(keys, positions, jnp.arange(logits.shape[-1]))
     if how.truncates:
         scores = jnp.where(_kept(logprobs, how), scores, -jnp.inf)
-    tokens = scores.argmax(-1).astype(jnp.int32)
+    tokens = _argmax(scores)
     return tokens, jnp.take_along_axis(logprobs, tokens[..., None], -1)[..., 0]
+
+
+def _argmax(scores: jax.Array) -> jax.Array:
+    if jax.default_backend() != "cpu":
+        return scores.argmax(-1).astype(jnp.int32)
+    # XLA's CPU argmax is a scalar loop, and takes all that is fused into it along.
+    scores = jax.lax.optimization_barrier(scores)
+    ids = jax.lax.broadcasted_iota(jnp.float32, scores.shape, scores.ndim - 1)
+    beaten = scores < scores.max(-1, keepdims=True)
+    return jnp.where(beaten, jnp.inf, ids).min(-1).astype(jnp.int32)
 
 
 def _kept(logprobs: jax.Array, how: Sampling) -> jax.Array:

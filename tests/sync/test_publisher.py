@@ -236,9 +236,8 @@ def test_a_publisher_notices_that_its_folder_was_wiped(tmp_path, rng):
 def test_a_scan_that_misses_a_change_is_not_published(tmp_path, rng, monkeypatch):
     trees, scan = versions(rng, 2), loops.scan
 
-    def faulty(*args):
-        total, *found = scan(*args)
-        return total, *(x[1:] for x in found)
+    def faulty(old, new, *rest):
+        return scan(new, new, *rest)
 
     with jdelta.Publisher(tmp_path) as publisher:
         publisher.publish(trees[0])
