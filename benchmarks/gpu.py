@@ -72,10 +72,8 @@ def conformance(toy):
         words = [
             rng.integers(0, 2**32, shape).astype(f"u{jnp.dtype(dtype).itemsize}") for _ in range(2)
         ]
-        old, new = (
-            words[0].view(dtype),
-            np.where(rng.random(shape) < share, *words[::-1]).view(dtype),
-        )
+        old = words[0].view(dtype)
+        new = np.where(rng.random(shape) < share, *words[::-1]).view(dtype)
         expected = jdelta.diff(old, new)
         for name in BACKENDS:
             try:

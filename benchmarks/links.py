@@ -51,19 +51,8 @@ def measure(stream):
         for space, address in ((near, "10.77.0.1"), (far, FAR)):
             for command in (f"addr add {address}/30 dev wan", "link set wan up", "link set lo up"):
                 sh(f"ip -n {space} {command}")
-        command = [
-            "ip",
-            "netns",
-            "exec",
-            near,
-            sys.executable,
-            "-m",
-            __name__,
-            str(stream),
-            near,
-            far,
-        ]
-        return json.loads(subprocess.check_output(command))
+        command = ["ip", "netns", "exec", near, sys.executable, "-m", __name__]
+        return json.loads(subprocess.check_output([*command, str(stream), near, far]))
 
 
 @contextlib.contextmanager
@@ -85,10 +74,8 @@ def ours(stack, codec, write, read, old):
 
 
 def theirs(method, write, read, old):
-    (up, down), weights = (
-        (ts.KvStore.open(specs.make(url)).result() for url in (write, read)),
-        speed.copy(old),
-    )
+    up, down = (ts.KvStore.open(specs.make(url)).result() for url in (write, read))
+    weights = speed.copy(old)
 
     def step(old, new):
         up["delta"] = method.encode(old, new)

@@ -56,11 +56,8 @@ def warm_sync(url):
 
 def drift(url, syncs):
     """On one layer of the model. Growth is from the second tenth of the run to the last."""
-    publisher, subscriber, held = (
-        elsewhere(url, syncs, "model.layers.0."),
-        jdelta.Subscriber(url),
-        [],
-    )
+    publisher = elsewhere(url, syncs, "model.layers.0.")
+    subscriber, held = jdelta.Subscriber(url), []
     for version in range(syncs):
         subscriber.sync(version)
         held.append(probes.resident())

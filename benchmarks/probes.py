@@ -1,4 +1,4 @@
-"""Measuring time and, on Linux, memory."""
+"""Measuring time, space and, on Linux, memory."""
 
 import ctypes
 import pathlib
@@ -23,3 +23,7 @@ def peak(fn, *args, **options):
     pathlib.Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before = resident()
     return fn(*args, **options), resident("VmHWM") - before
+
+
+def on_disk(folder):
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

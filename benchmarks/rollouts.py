@@ -57,10 +57,8 @@ def against_transformers(drafter):
             return ours[name].generate(
                 prompt, n=batch, max_new_tokens=count, temperature=TEMPERATURE, eos_token_ids=[]
             )
-        ids, limits = (
-            torch.tensor([prompt] * batch),
-            {"min_new_tokens": count, "max_new_tokens": count},
-        )
+        ids = torch.tensor([prompt] * batch)
+        limits = {"min_new_tokens": count, "max_new_tokens": count}
         return theirs.generate(
             ids,
             attention_mask=ids * 0 + 1,

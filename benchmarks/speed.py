@@ -85,7 +85,7 @@ def orbax(tree):
         _, saving = probes.timed(checkpointer.save, path, tree)
         restored, restoring = probes.timed(checkpointer.restore, path)
         check(restored, tree)
-        size = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
+        size = probes.on_disk(path)
     return {"bytes": size, "verifies": False, "encode": saving, "apply": restoring}
 
 

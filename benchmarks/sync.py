@@ -12,7 +12,7 @@ import pathlib
 
 from matplotlib.figure import Figure
 
-from benchmarks import links, projection, sizes, speed, traces
+from benchmarks import checkpoints, links, projection, sizes, speed, traces
 
 SHARES = (0.001, 0.01, 0.03, 0.05, 0.2, 1)
 TIMES = (1, 3, 10)
@@ -45,6 +45,10 @@ def scale(stream, old, new):
 
 def link(stream, old, new):
     return links.measure(stream)
+
+
+def saves(stream, old, new):
+    return checkpoints.space(stream, 20) | checkpoints.command_memory(old, new)
 
 
 def plot(results, path):
@@ -94,7 +98,7 @@ def plot(results, path):
 
 
 if __name__ == "__main__":
-    parts = {fn.__name__: fn for fn in (real, link, rates, scale)}
+    parts = {fn.__name__: fn for fn in (real, link, rates, scale, saves)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=pathlib.Path)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)

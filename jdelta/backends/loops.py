@@ -140,10 +140,8 @@ def scan(
                 indices[count], masks[count] = run * length + offset + i, a[i] ^ b[i]
                 before = _mix(a[i], position + offset, i, 1, key[0], key[1])
                 after = _mix(b[i], position + offset, i, 1, key[0], key[1])
-                first, second = (
-                    u32(first + after[0] - before[0]),
-                    u32(second + after[1] - before[1]),
-                )
+                first = u32(first + after[0] - before[0])
+                second = u32(second + after[1] - before[1])
                 count += 1
             moved[0] += first
             moved[1] += second

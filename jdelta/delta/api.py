@@ -124,7 +124,8 @@ def diff(old: PyTree, new: PyTree, *, codec: str = "fast", backend: str | None =
     packer = parts.Packer()
     encoded = zip(new_views, threads.compute_all(encode, new_views), strict=True)
     payloads = {chunk: packer.add(item) for chunk, item in encoded if item}
-    sums, bases = ({chunk: scan[i] for chunk, scan in scans.items()} for i in range(2))
+    sums = {chunk: scan.sum for chunk, scan in scans.items()}
+    bases = {chunk: scan.base for chunk, scan in scans.items()}
     manifest = Manifest(chunking.entries(sums, payloads, bases))
     return Delta(packer.finish(envelope.dump(manifest)), manifest)
 

@@ -174,10 +174,8 @@ class Replica:
         return total
 
     def _needed_spares(self, manifest: Manifest) -> list[Chunk]:
-        routes, whole = (
-            self._shard_routes,
-            isinstance(manifest, Commit) and manifest.codec == "compact",
-        )
+        routes = self._shard_routes
+        whole = isinstance(manifest, Commit) and manifest.codec == "compact"
         return [
             chunk
             for entry in manifest.entries

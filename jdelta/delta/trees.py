@@ -73,7 +73,8 @@ def describe(name: str, leaf: Any) -> Tensor:
 
 
 def _is_flax_box(node: Any) -> bool:
-    return _is_box_type(type(node))
+    cls: type = type(node)
+    return _is_box_type(cls)
 
 
 @functools.lru_cache(256)

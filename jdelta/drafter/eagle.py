@@ -131,10 +131,8 @@ def draft(
         if level + 1 < shape.depth:
             score, best = jax.lax.top_k(scores[-1], width)
             itself = jnp.broadcast_to(jnp.eye(width, dtype=bool), (batch, width, width))
-            frontier, visible = (
-                first + best,
-                jnp.concatenate([take(visible, best // width), itself], 2),
-            )
+            frontier = first + best
+            visible = jnp.concatenate([take(visible, best // width), itself], 2)
             embeddings = policy.embeddings(take(tokens[-1], best))
             feature, new = eagle(embeddings, take(feature, best // width), positions, attend)
             entries.append(new)

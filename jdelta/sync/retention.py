@@ -38,13 +38,9 @@ def collect(stream: Stream, keep: int | None, grace: float = GRACE_SECONDS) -> C
         head = stream.raise_head(head._replace(oldest=_new_oldest(stream, head, keep)))
     # The head was read first, so any version that is pinned from now on is one that it keeps.
     listed = [int(m["version"]) for m in _objects(stream, head) if m["version"]]
-    start, kept = (
-        0,
-        [
-            *pinned(stream, head, pins.sweep(stream, head, grace)),
-            range(head.oldest, head.newest + 1),
-        ],
-    )
+    kept = pinned(stream, head, pins.sweep(stream, head, grace))
+    kept.append(range(head.oldest, head.newest + 1))
+    start = 0
     for span in sorted(kept, key=lambda span: span.start):
         for kind in keys.KINDS if start < span.start else ():
             stream.store.delete(*(keys.folder(head.id, kind, at) for at in (start, span.start)))

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from jdelta.rl.rollout.sampler import CHAIN, NGRAM, TREE
+from jdelta.rl.rollout.speculation import CHAIN, NGRAM, TREE
 from jdelta.rl.rollout.steps import PLAIN
 from jdelta.rl.rollout.tuner import Tuner
 

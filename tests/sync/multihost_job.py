@@ -1,4 +1,4 @@
-"""One process of a two-process trainer or sampler. It obeys JSON lines on stdin."""
+"""One process of a two-process job. It obeys JSON lines on stdin."""
 
 import json
 import os
@@ -48,15 +48,39 @@ def die(verb, key):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def trainer(url):
+def trained(step):
     mesh = Mesh(np.array(jax.devices()).reshape(2, 2), ("fsdp", "tp"))
     specs = {"q": ("fsdp", "tp"), "k": ("tp",), "embed": (None, "fsdp"), "norm": (), "shared": ()}
-    publisher = jdelta.Publisher(url, snapshot_every=4, store_timeout=8)
+    tree = TREES[step]
+    return tree | {name: sharded(tree[name], mesh, *spec) for name, spec in specs.items()}
+
+
+def checkpointer(url):
+    import orbax.checkpoint as ocp
+
+    from jdelta.orbax import DeltaRestore, DeltaSave, DeltaWriter
+
+    writer = DeltaWriter(f"{url}/stream", snapshot_every=2)
+    manager = ocp.CheckpointManager(url, options=ocp.CheckpointManagerOptions(max_to_keep=2))
+    columns = Mesh(np.array(jax.devices()), ("tp",))
+    like = {name: sharded(TREES[0][name], columns, None, "tp") for name in ("q", "k", "shared")}
+
+    def save_and_restore(step, fault=None):
+        manager.save(step, args=ocp.args.Composite(policy=DeltaSave(writer, trained(step))))
+        manager.wait_until_finished()
+        for kept in manager.all_steps():
+            found = manager.restore(kept, args=ocp.args.Composite(policy=DeltaRestore(like)))
+            assert_same(found["policy"], {name: TREES[kept][name] for name in like})
+        return {"steps": list(manager.all_steps())}
+
+    return save_and_restore
+
+
+def trainer(url, codec="fast"):
+    publisher = jdelta.Publisher(url, codec=codec, snapshot_every=4, store_timeout=8)
 
     def publish(step, fault=None):
-        params = TREES[step] | {
-            name: sharded(TREES[step][name], mesh, *spec) for name, spec in specs.items()
-        }
+        params = trained(step)
         assert jdelta.digest(params) == jdelta.digest(TREES[step])
         hooks = {None: {}, "write": {"before": fail("write", "safetensors")}, "die": {"after": die}}
         with intercepted(**hooks[fault]):
@@ -96,7 +120,7 @@ def sampler(url):
 
 
 if __name__ == "__main__":
-    role, index, address, url = sys.argv[1:]
+    role, index, address, *arguments = sys.argv[1:]
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)  # gloo prints.
     grid.TARGET_CHUNK_WORDS = 256
@@ -109,7 +133,7 @@ if __name__ == "__main__":
         coordinator_bind_address=address,
         cluster_detection_method="deactivate",
     )
-    run = {"trainer": trainer, "sampler": sampler}[role](url)
+    run = {"trainer": trainer, "sampler": sampler, "checkpointer": checkpointer}[role](*arguments)
     for line in sys.stdin:
         try:
             answer = run(**json.loads(line))

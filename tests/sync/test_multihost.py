@@ -16,12 +16,16 @@ from tests.sync.streams import parts
 
 
 class Job:
-    def __init__(self, role, url):
+    def __init__(self, role, *arguments):
         address, pipe = f"127.0.0.1:{free_port()}", subprocess.PIPE
         command = [sys.executable, "-m", "tests.sync.multihost_job", role]
         self.hosts = [
             subprocess.Popen(
-                [*command, str(i), address, url], stdin=pipe, stdout=pipe, text=True, bufsize=1
+                [*command, str(i), address, *arguments],
+                stdin=pipe,
+                stdout=pipe,
+                text=True,
+                bufsize=1,
             )
             for i in range(2)
         ]
@@ -41,7 +45,7 @@ class Job:
 @pytest.fixture
 def start(tmp_path):
     jobs = []
-    yield lambda role: jobs.append(Job(role, tmp_path)) or jobs[-1]
+    yield lambda role, *options: jobs.append(Job(role, tmp_path, *options)) or jobs[-1]
     for job in jobs:
         job.kill()
 
@@ -83,10 +87,18 @@ def test_two_trainer_hosts_feed_two_sampler_hosts(tmp_path, start):
 
     trainer.kill()
     sampler.kill()
-    trainer, sampler = start("trainer"), start("sampler")
+    trainer, sampler = start("trainer", "compact"), start("sampler")
     assert (
         trainer(step=6) == [{"version": 4, "changed": jdelta.diff(TREES[4], TREES[6]).changed}] * 2
     )
     assert each(trainer(step=7), "version") == [5, 5]
     assert each(sampler(), "version") == [5, 5]
+    # Each sampler host now decodes against chunks of which its devices hold only a part.
+    assert each(trainer(step=8), "version") == each(sampler(), "version") == [6, 6]
     assert not any(verdict.damage for verdict in audit.verify(Stream(Store(tmp_path))))
+
+
+def test_two_hosts_save_and_restore_through_orbax(start):
+    job = start("checkpointer")
+    for step, kept in enumerate([[0], [0, 1], [1, 2], [2, 3]]):
+        assert each(job(step=step), "steps") == [kept, kept]

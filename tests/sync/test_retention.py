@@ -25,7 +25,9 @@ def test_keep_leaves_what_the_last_versions_need(tmp_path, rng):
     subscriber.sync()
     publish(tmp_path, trees[1:], keep=4, snapshot_every=3)
     assert readable(tmp_path) == list(range(6, 12))
-    assert sorted(int(path.name) for path in tmp_path.glob("*/*s/0*")) == [6, 6, 7, 8, 9, 9, 10, 11]
+    # tensorstore may leave an empty folder behind.
+    held = [path for path in tmp_path.glob("*/*s/0*") if any(x.is_file() for x in path.rglob("*"))]
+    assert sorted(int(path.name) for path in held) == [6, 6, 7, 8, 9, 9, 10, 11]
     with pytest.raises(jdelta.FormatError, match="version 5 is no longer kept; the oldest is 6"):
         subscriber.sync(5)
     subscriber.sync()

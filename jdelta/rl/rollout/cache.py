@@ -60,10 +60,8 @@ def empty(
 
 def write(array: jax.Array, start: jax.Array, new: jax.Array) -> jax.Array:
     """Puts `new` in each row from its `start` on. What would go past the end is dropped."""
-    rows, positions = (
-        jnp.arange(len(start))[:, None],
-        start[:, None] + jnp.arange(new.shape[2])[None],
-    )
+    rows = jnp.arange(len(start))[:, None]
+    positions = start[:, None] + jnp.arange(new.shape[2])[None]
     return array.at[rows, :, positions].set(new.swapaxes(1, 2).astype(array.dtype), mode="drop")
 
 
