@@ -76,8 +76,9 @@ def initial(policy: Config, vocab: np.ndarray, seed: int = 0) -> Eagle:
         return jnp.asarray(rng.normal(0, 0.02, shape), jnp.float32)
 
     layer = {name: make(name, field.shape) for name, field in fields(config).items()}
-    params = {"fc": make("fc", (config.width, 2 * config.width)), "layer": layer}
-    return Eagle(params, jnp.asarray(vocab, jnp.int32), config)
+    # Embeddings are some twenty times smaller than features, and both should count from the start.
+    fc = jnp.hstack([gain * make("fc", (config.width, config.width)) for gain in (10, 0.5)])
+    return Eagle({"fc": fc, "layer": layer}, jnp.asarray(vocab, jnp.int32), config)
 
 
 def read(

@@ -17,12 +17,23 @@ from jdelta.models.attention import KV
 from jdelta.models.config import Config
 from jdelta.models.decoder import Decoder, Params, linear
 
+# A draft's later tokens are made from its own features, so a drafter that has only learnt the next
+# token's distribution is seldom right twice in a row.
+_FEATURE_WEIGHT = 30.0
+_EMBEDDING_RATE = 4.0  # Times the others', because embeddings are far smaller than features.
+
+
+def _hasten_embeddings(updates: Params, _: Params) -> Params:
+    by_embedding, by_feature = jnp.split(updates["fc"], 2, axis=1)
+    return {**updates, "fc": jnp.hstack([_EMBEDDING_RATE * by_embedding, by_feature])}
+
+
 _OPTIMIZER = optax.chain(
     optax.clip_by_global_norm(1.0),
     optax.scale_by_adam(b1=0.9, b2=0.95),
+    optax.stateless(_hasten_embeddings),
     optax.add_decayed_weights(0.1, mask=lambda tree: jax.tree.map(lambda x: x.ndim > 1, tree)),
 )
-_FEATURE_WEIGHT = 1.0
 
 
 class Metrics(NamedTuple):

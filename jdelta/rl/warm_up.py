@@ -21,8 +21,7 @@ from jdelta.rl.rollout.speculation import Speculation
 
 _SAMPLING_SHARE = 0.6  # Of the time. In a few minutes, data is scarcer than updates.
 _BUFFER_BYTES = 4 << 30
-_SAMPLES = 4  # For each prompt, which is then prefilled once for several completions.
-_RATE = 3e-3
+_RATE = 2e-3
 _RAMP = 30  # Updates until the rate is reached. There are never fewer.
 
 
@@ -67,8 +66,7 @@ def warm_up(
         for request, prompt in enumerate(itertools.cycle(prompts)):
             ids = prompting.encode(policy.checkpoint, prompt, f"prompt {request}")
             limit = min(len(ids) + max_new_tokens, config.context)
-            for sample in range(_SAMPLES):
-                yield Row(ids, sampling.sequence_key(seed, request, sample), limit, list(ids))
+            yield Row(ids, sampling.sequence_key(seed, request, 0), limit, list(ids))
 
     # The batch stays full to the end, so there is no tail to wait for or to compile.
     how, eos = sampling.settings(temperature, None, 1, config.vocab), policy.checkpoint.eos_ids
