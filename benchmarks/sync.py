@@ -91,8 +91,8 @@ def plot(results, path):
         xlabel="copies of the model",
         ylabel="seconds",
     )
-    for axes in figure.axes:
-        axes.legend()
+    for axes, part in zip(figure.axes, ("real", "link", "rates", "scale"), strict=True):
+        axes.legend() if part in results else axes.remove()
     figure.suptitle("The peers are re-implementations")
     figure.savefig(path, dpi=100)
 

@@ -15,6 +15,7 @@ from jdelta.format import changes, digest, grid
 from jdelta.format.changes import Xor
 from jdelta.format.grid import Box, Chunk
 from jdelta.format.manifest import Entry, Payload
+from jdelta.format.tensor import Tensor
 
 T = TypeVar("T")
 
@@ -75,20 +76,13 @@ class Chunking:
         payloads: Mapping[Chunk, Payload],
         bases: Mapping[Chunk, np.ndarray] | None = None,
     ) -> tuple[Entry, ...]:
-        return tuple(
-            Entry(
-                *tensor,
-                self.cuts[tensor],
-                digest.to_hex(sums[chunk] for chunk in self.chunks[tensor.name]),
-                tuple(payloads.get(chunk) for chunk in self.chunks[tensor.name]),
-                ""
-                if bases is None
-                else digest.to_hex(
-                    [digest.total(map(bases.__getitem__, self.chunks[tensor.name]))]
-                ),
-            )
-            for tensor in sorted(self.cuts)
-        )
+        def entry(tensor: Tensor) -> Entry:
+            chunks = self.chunks[tensor.name]
+            new = digest.to_hex(sums[chunk] for chunk in chunks)
+            old = "" if bases is None else digest.to_hex([digest.total(bases[c] for c in chunks)])
+            return Entry(*tensor, self.cuts[tensor], new, tuple(map(payloads.get, chunks)), old)
+
+        return tuple(map(entry, sorted(self.cuts)))
 
 
 class Scanner:
