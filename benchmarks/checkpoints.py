@@ -30,7 +30,7 @@ def space(stream, steps):
         return {"handler_bytes": probes.on_disk(ours), "orbax_bytes": probes.on_disk(theirs)}
 
 
-def command_memory(old, new, times=5):
+def command_memory(old, new, times):
     """Peak bytes for a larger model: to publish two versions, and to check out the second."""
     with tempfile.TemporaryDirectory() as folder:
         file, url, found = pathlib.Path(folder, "model.safetensors"), f"{folder}/stream", {}

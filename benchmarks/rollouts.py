@@ -44,12 +44,13 @@ def forced(sampler, name, prompts, **options):
 
 
 def against_transformers(drafter):
-    """Milliseconds a step: the time for 41 tokens less that for one."""
+    """Milliseconds a step: the time for 41 tokens less that for one. Their faster dtype counts."""
     import torch
     import transformers
 
-    ours = {dtype: Sampler.from_pretrained(MODEL, dtype=dtype) for dtype in ("bfloat16", "float32")}
-    theirs = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    dtypes, load = ("bfloat16", "float32"), transformers.AutoModelForCausalLM.from_pretrained
+    ours = {f"jdelta {dtype}": Sampler.from_pretrained(MODEL, dtype=dtype) for dtype in dtypes}
+    theirs = {f"transformers {dtype}": load(MODEL, dtype=dtype) for dtype in dtypes}
     prompt = prompting.encode(Checkpoint(MODEL), unseen_prompts()[0], "")
 
     def run(name, batch, count):
@@ -59,7 +60,7 @@ def against_transformers(drafter):
             )
         ids = torch.tensor([prompt] * batch)
         limits = {"min_new_tokens": count, "max_new_tokens": count}
-        return theirs.generate(
+        return theirs[name].generate(
             ids,
             attention_mask=ids * 0 + 1,
             do_sample=True,
@@ -70,7 +71,7 @@ def against_transformers(drafter):
 
     found = {}
     for batch in (1, 16):
-        times = {name: [] for name in ("transformers", *ours)}
+        times = {name: [] for name in (*theirs, *ours)}
         for name in times:
             run(name, batch, 1)
         for _, name in itertools.product(range(3), times):
@@ -80,7 +81,7 @@ def against_transformers(drafter):
         ms = {name: statistics.median(values) for name, values in times.items()}
         found[batch] = {
             "ms": ms,
-            "speed_up": {name: ms["transformers"] / ms[name] for name in ours},
+            "speed_up": {name: min(map(ms.get, theirs)) / ms[name] for name in ours},
         }
     return found
 

@@ -1,6 +1,8 @@
 """Encoding and applying in memory, beside the peers. Contenders take turns; times are medians."""
 
+import contextlib
 import dataclasses
+import itertools
 import pathlib
 import statistics
 import tempfile
@@ -89,8 +91,9 @@ def orbax(tree):
     return {"bytes": size, "verifies": False, "encode": saving, "apply": restoring}
 
 
-def through_a_folder(old, new, codec, rounds):
-    """A publisher and a subscriber that go back and forth between two versions."""
+@contextlib.contextmanager
+def _linked(old, codec):
+    """Gives the size of a snapshot, and a function that publishes a tree and syncs to it."""
     with (
         tempfile.TemporaryDirectory() as url,
         jdelta.Publisher(url, codec=codec, snapshot_every=None) as publisher,
@@ -105,10 +108,18 @@ def through_a_folder(old, new, codec, rounds):
             got, syncing = probes.timed(subscriber.sync, sent.version)
             return sent.bytes, sent.timings.paused, got.paused, publishing + fetching + syncing
 
-        step(new)
-        _, memory = probes.peak(step, old)
-        rows = [step((new, old)[i % 2]) for i in range(rounds)]
-    medians = zip(
-        ("bytes", "trainer_paused", "sampler_paused", "seconds"), np.median(rows, 0), strict=True
-    )
-    return dict(medians) | {"peak_bytes": memory, "snapshot_bytes": first.bytes}
+        yield first.bytes, step
+
+
+def through_a_folder(pairs, codec, rounds):
+    """For each pair, a publisher and a subscriber go back and forth. The pairs take turns."""
+    found, steps, rows = {}, {}, {name: [] for name in pairs}
+    with contextlib.ExitStack() as stack:
+        for name, (old, new) in pairs.items():
+            size, steps[name] = stack.enter_context(_linked(old, codec))
+            steps[name](new)
+            found[name] = {"snapshot_bytes": size, "peak_bytes": probes.peak(steps[name], old)[1]}
+        for turn, name in itertools.product(range(1, rounds + 1), pairs):
+            rows[name].append(steps[name](pairs[name][turn % 2]))
+    fields = "bytes", "trainer_paused", "sampler_paused", "seconds"
+    return {n: found[n] | dict(zip(fields, np.median(rows[n], 0), strict=True)) for n in pairs}

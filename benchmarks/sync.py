@@ -19,7 +19,7 @@ TIMES = (1, 3, 10)
 
 
 def real(stream, old, new):
-    found = speed.in_memory(old, new, rounds=7) | {"Orbax": speed.orbax(new)}
+    found = speed.in_memory(old, new, rounds=15) | {"Orbax": speed.orbax(new)}
     return {
         "sizes": sizes.compare([old, new]),
         "model_bytes": sum(x.nbytes for x in new.values()),
@@ -34,13 +34,8 @@ def rates(stream, old, new):
 
 
 def scale(stream, old, new):
-    return {
-        str(times): {
-            codec: speed.through_a_folder(*pair, codec, rounds=5) for codec in speed.CODECS
-        }
-        for times in TIMES
-        for pair in [[traces.repeated(tree, times) for tree in (old, new)]]
-    }
+    pairs = {str(times): [traces.repeated(tree, times) for tree in (old, new)] for times in TIMES}
+    return {codec: speed.through_a_folder(pairs, codec, rounds=9) for codec in speed.CODECS}
 
 
 def link(stream, old, new):
@@ -48,7 +43,11 @@ def link(stream, old, new):
 
 
 def saves(stream, old, new):
-    return checkpoints.space(stream, 20) | checkpoints.command_memory(old, new)
+    return checkpoints.space(stream, 20)
+
+
+def commands(stream, old, new):
+    return [checkpoints.command_memory(old, new, times) for times in (3, 10)]
 
 
 def plot(results, path):
@@ -78,14 +77,9 @@ def plot(results, path):
     size.set(
         title="Synthetic steps", xlabel="% changed", ylabel="bytes", xscale="log", yscale="log"
     )
-    for codec in speed.CODECS:
-        found = results.get("scale", {})
-        growth.plot(
-            list(map(int, found)),
-            [row[codec]["seconds"] for row in found.values()],
-            ".-",
-            label=codec,
-        )
+    for codec, found in results.get("scale", {}).items():
+        seconds = [row["seconds"] for row in found.values()]
+        growth.plot(list(map(int, found)), seconds, ".-", label=codec)
     growth.set(
         title="A publish and a sync, through a folder",
         xlabel="copies of the model",
@@ -98,7 +92,7 @@ def plot(results, path):
 
 
 if __name__ == "__main__":
-    parts = {fn.__name__: fn for fn in (real, link, rates, scale, saves)}
+    parts = {fn.__name__: fn for fn in (real, link, rates, scale, saves, commands)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=pathlib.Path)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)

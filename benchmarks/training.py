@@ -17,7 +17,8 @@ import time
 
 import numpy as np
 
-from jdelta.rl import GRPOTrainer, recipe, tasks
+from benchmarks import rollouts, slices
+from jdelta.rl import GRPOTrainer, Sampler, recipe, tasks
 
 
 def train(folder, rows=None, reward=tasks.arithmetic_reward, on_step=lambda _: None, **settings):
@@ -129,39 +130,42 @@ def concludes(completions):
     return [bool(re.search(r"\d\W*$", completion[0]["content"])) for completion in completions]
 
 
-def long_tail(folder, drafter, steps=6):
+def tail_run(folder, options):
+    """Returns when each step ended, and the metrics."""
+    rows = [{"prompt": prompt} for prompt in itertools.islice(tasks.word_problems(1), 100)]
+    batch = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
+    sampling = {"num_generations": 4, "max_completion_length": 190, "temperature": 0.9}
+    settings, ends = {"workers": 2, "dtype": "float32"} | batch | sampling | options, []
+    history = train(folder, rows, concludes, lambda _: ends.append(time.monotonic()), **settings)
+    return ends, history
+
+
+def long_tail(folder, drafter, steps=8):
     """Two workers on word problems: with no drafter, a frozen one, and one that they train.
 
-    Both drafters start untrained. Rates are for all steps but the first, which loads and compiles.
+    In fp32 all three sample the same tokens. The last two share the machine in short slices, and
+    there is not the memory for a third. Times are for each step after the first.
     """
-    rows = [{"prompt": prompt} for prompt in itertools.islice(tasks.word_problems(1), 100)]
-    settings = {
-        "workers": 2,
-        "max_steps": steps,
-        "per_device_train_batch_size": 8,
-        "num_generations": 4,
-    }
-    settings |= {"max_completion_length": 190, "temperature": 0.9, "learning_rate": 1e-6}
-    runs = {
-        "trained": {"drafter": "eagle"},
-        "frozen": {"drafter": "eagle", "train_drafter": False},
-        "plain": {},
-    }
+    plain, frozen = {"max_steps": steps}, {"drafter": drafter, "train_drafter": False}
+    runs = {"plain": plain, "frozen": plain | frozen, "trained": plain | {"drafter": drafter}}
     found = {}
-    for name, options in runs.items():
-        history = train(folder / name, rows, concludes, **settings | options)[1:]
-        tokens = 8 * np.sum(column(history, "completions/mean_length"))
-        seconds = {key: column(history, key) for key in ("step_time", "rollout/seconds")}
-        training = sum(
-            x for step in history for key, x in step.items() if key.endswith("/training")
-        )
-        found[name] = seconds | {
-            "tokens": tokens,
-            "longest": column(history, "completions/max_length"),
-            "acceptance": column(history, "rollout/acceptance_length"),
-            "training_seconds": training,
-            "ms_per_token": {key: 1000 * sum(values) / tokens for key, values in seconds.items()},
-        }
+    for names in (["plain"], ["frozen", "trained"]):
+        results = slices.run(tail_run, [(folder / name, runs[name]) for name in names])
+        for name, ((ends, history), clock) in zip(names, results, strict=True):
+            sampled = np.add(ends[:-1], column(history[1:], "rollout/seconds"))
+            found[name] = {
+                "step_seconds": np.diff(clock(ends)).tolist(),
+                "rollout_seconds": (clock(sampled) - clock(ends[:-1])).tolist(),
+                "mean_length": column(history, "completions/mean_length"),
+                "max_length": column(history, "completions/max_length"),
+                "acceptance_length": column(history, "rollout/acceptance_length"),
+                "drafter_version": column(history, "rollout/drafter_version"),
+            }
+    for name, path in {"frozen": drafter, "trained": folder / "trained" / "drafter"}.items():
+        sampler = Sampler.from_pretrained(folder / "trained" / "model", drafter=path)
+        done = rollouts.forced(sampler, "chain", rollouts.unseen_prompts()[:16], max_new_tokens=80)
+        tokens = sum(len(completion.token_ids) for completion in done)
+        found[name]["final_tokens_per_step"] = tokens / sum(c.steps for c in done)
     return found
 
 

@@ -36,6 +36,7 @@ class Tutor:
         self._buffer = Buffer(min(_BUFFER_BYTES // width, _BUFFER_TOKENS))
         self._trainer: DrafterTrainer | None = None
         self._budget = self._updates = 0
+        self._agreement = 0.0  # With the policy's first choice, on recent batches.
         self._unshared_since: float | None = None
         self._uploads = ThreadPoolExecutor(1, "jdelta-drafter")
 
@@ -67,12 +68,14 @@ class Tutor:
             self.end_turn()
             return False
         self._budget, self._updates = self._budget - 1, self._updates + 1
-        rate = _RATE * min(self._updates / _RAMP, 1)
+        # The rate that a new drafter needs would undo what a good one knows.
+        rate = _RATE * min(self._updates / _RAMP, 1) * (1 - self._agreement) ** 2
         metrics = self._trainer.update(self._buffer, self._policy.config, self._policy.params, rate)
         if not np.isfinite(metrics.loss):  # Its optimiser is spoilt too.
             self._trainer = None
             return False
         self.eagle = self._trainer.eagle
+        self._agreement += (float(metrics.agreement) - self._agreement) / min(self._updates, _RAMP)
         self._unshared_since = self._unshared_since or time.monotonic()
         if time.monotonic() - self._unshared_since > _SHARE_SECONDS:
             self._share()
