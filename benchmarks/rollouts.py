@@ -140,8 +140,11 @@ def exactness(drafter):
 
 
 def whole_rollouts(drafter):
-    """Seconds for a prompt's 8 completions of up to 190 tokens, with the switch off and on."""
-    policy, trained = Policy(Checkpoint(MODEL)), files.load(drafter)[0]
+    """Seconds for a prompt's 8 completions of up to 190 tokens, with the switch off and on.
+
+    It is in fp32, so that all sample the same tokens.
+    """
+    policy, trained = Policy(Checkpoint(MODEL), "float32"), files.load(drafter)[0]
     untrained = eagle.initial(trained.config, trained.vocab)
     drafters = {"off": None, "trained": trained, "random": untrained}
     turns = Turns({name: Speculation(policy, drafter) for name, drafter in drafters.items()})

@@ -33,7 +33,7 @@ def column(history, name):
     return [step[name] for step in history]
 
 
-def against_trl(folder, drafter, steps=10):
+def against_trl(folder, drafter, steps=8):
     """They take turns, a step each. TRL has its fastest settings here: fp32, and no remat."""
     ours, theirs = multiprocessing.get_context("spawn").Pipe()
     peer = multiprocessing.get_context("spawn").Process(
@@ -140,7 +140,7 @@ def tail_run(folder, options):
     return ends, history
 
 
-def long_tail(folder, drafter, steps=8):
+def long_tail(folder, drafter, steps=6):
     """Two workers on word problems: with no drafter, a frozen one, and one that they train.
 
     In fp32 all three sample the same tokens. The last two share the machine in short slices, and

@@ -51,7 +51,7 @@ def count(change: Xor, words_per_element: int) -> int:
     """The number of elements that changed."""
     if words_per_element > 1:
         return np.unique(to_sparse(change).positions // words_per_element).size
-    return int(np.count_nonzero(change.masks))
+    return change.masks.size if isinstance(change, Sparse) else int(np.count_nonzero(change.masks))
 
 
 def compose(first: Change, second: Change, size: int) -> Change:
