@@ -77,8 +77,8 @@ _interpreter = threading.Lock()  # It keeps its state in globals.
 
 def _interpreted(kernel: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
-        params = plgpu.InterpretGPUParams(detect_races=True)
-        with _interpreter, plgpu.force_gpu_interpret_mode(params):
+        gpu: Any = plgpu  # Older jax, which never gets here, has neither name.
+        with _interpreter, gpu.force_gpu_interpret_mode(gpu.InterpretGPUParams(detect_races=True)):
             return jax.block_until_ready(kernel(*args))
 
     return run

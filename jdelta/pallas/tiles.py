@@ -44,7 +44,7 @@ class Tile(NamedTuple):
         return ref.at[pl.ds(row, self.rows), pl.ds(column * self.columns, self.columns)]
 
     def load(self, ref: Ref) -> jax.Array:
-        return plgpu.load(ref, layout=self.layout, optimized=False)
+        return plgpu.load(ref, layout=self.layout, optimized=False)  # type: ignore[call-arg]
 
     def coordinates(self) -> list[jax.Array]:
         """Each word's row and column, as uint32."""

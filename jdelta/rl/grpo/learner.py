@@ -85,7 +85,7 @@ class Learner:
         self.state, norm = self._apply(self.state, total)
         if not np.isfinite(norm):
             raise UsageError("the gradient is not finite; resume with a lower learning rate")
-        return Update(Sums(*np.sum(jax.device_get(found), 0, np.float64)), float(norm))
+        return Update(Sums(*np.array(jax.device_get(found), np.float64).sum(0)), float(norm))
 
 
 def _decayed(params: Params) -> Any:
