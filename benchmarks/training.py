@@ -17,7 +17,7 @@ import time
 
 import numpy as np
 
-from benchmarks import rollouts, slices
+from benchmarks import rollouts
 from jdelta.rl import GRPOTrainer, Sampler, recipe, tasks
 
 
@@ -130,42 +130,30 @@ def concludes(completions):
     return [bool(re.search(r"\d\W*$", completion[0]["content"])) for completion in completions]
 
 
-def tail_run(folder, options):
-    """Returns when each step ended, and the metrics."""
+def long_tail(folder, drafter, steps=6):
+    """Two workers on word problems: with no drafter, and with one that they train while idle.
+
+    In fp32 both runs sample the same tokens. Times are for the second half of the steps, since the
+    first half compiles. A run that `folder` has already is not repeated.
+    """
     rows = [{"prompt": prompt} for prompt in itertools.islice(tasks.word_problems(1), 100)]
     batch = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
     sampling = {"num_generations": 4, "max_completion_length": 190, "temperature": 0.9}
-    settings, ends = {"workers": 2, "dtype": "float32"} | batch | sampling | options, []
-    history = train(folder, rows, concludes, lambda _: ends.append(time.monotonic()), **settings)
-    return ends, history
-
-
-def long_tail(folder, drafter, steps=6):
-    """Two workers on word problems: with no drafter, a frozen one, and one that they train.
-
-    In fp32 all three sample the same tokens. The last two share the machine in short slices, and
-    there is not the memory for a third. Times are for each step after the first.
-    """
-    plain, frozen = {"max_steps": steps}, {"drafter": drafter, "train_drafter": False}
-    runs = {"plain": plain, "frozen": plain | frozen, "trained": plain | {"drafter": drafter}}
-    found = {}
-    for names in (["plain"], ["frozen", "trained"]):
-        results = slices.run(tail_run, [(folder / name, runs[name]) for name in names])
-        for name, ((ends, history), clock) in zip(names, results, strict=True):
-            sampled = np.add(ends[:-1], column(history[1:], "rollout/seconds"))
-            found[name] = {
-                "step_seconds": np.diff(clock(ends)).tolist(),
-                "rollout_seconds": (clock(sampled) - clock(ends[:-1])).tolist(),
-                "mean_length": column(history, "completions/mean_length"),
-                "max_length": column(history, "completions/max_length"),
-                "acceptance_length": column(history, "rollout/acceptance_length"),
-                "drafter_version": column(history, "rollout/drafter_version"),
-            }
+    settings, found = {"workers": 2, "dtype": "float32", "max_steps": steps} | batch | sampling, {}
+    for name, options in {"plain": {}, "trained": {"drafter": drafter}}.items():
+        if not (folder / name / "model").exists():
+            train(folder / name, rows, concludes, **settings | options)
+        lines = (folder / name / "metrics.jsonl").read_text().splitlines()
+        history = [json.loads(line) for line in lines[steps // 2 :]]
+        busy = [max(x for key, x in step.items() if key.endswith("/busy")) for step in history]
+        keys = "step_time", "rollout/seconds", "rollout/acceptance_length"
+        found[name] = {key: np.mean(column(history, key)) for key in keys}
+        found[name]["wait_for_a_worker"] = found[name]["rollout/seconds"] - np.mean(busy)
     for name, path in {"frozen": drafter, "trained": folder / "trained" / "drafter"}.items():
         sampler = Sampler.from_pretrained(folder / "trained" / "model", drafter=path)
-        done = rollouts.forced(sampler, "chain", rollouts.unseen_prompts()[:16], max_new_tokens=80)
+        done = rollouts.forced(sampler, "chain", rollouts.unseen_prompts()[:32], max_new_tokens=72)
         tokens = sum(len(completion.token_ids) for completion in done)
-        found[name]["final_tokens_per_step"] = tokens / sum(c.steps for c in done)
+        found[f"final tokens per step, {name}"] = tokens / sum(c.steps for c in done)
     return found
 
 

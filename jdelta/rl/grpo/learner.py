@@ -61,9 +61,8 @@ class Learner:
         @functools.partial(jax.jit, out_shardings=(shardings, everywhere), donate_argnums=0)
         def apply(state: State, gradients: Params) -> tuple[State, jax.Array]:
             updates, moments = optimizer.update(gradients, state.optimizer, state.params)
-            return State(optax.apply_updates(state.params, updates), moments), optax.tree.norm(
-                gradients
-            )
+            params = optax.apply_updates(state.params, updates)
+            return State(params, moments), optax.tree.norm(gradients)
 
         self._score, self._accumulate, self._apply = score, accumulate, apply
 

@@ -1,0 +1,97 @@
+"""How much a worker that trains the drafter slows the trainer, and a worker that is still sampling.
+
+Whole runs are too noisy to show a few per cent. So each job repeats one piece of work, while the
+drafter's training is stopped and continued in turn. Cores and priorities are those of two local
+workers. Needs Linux.
+
+    python -m benchmarks.idle
+"""
+
+import json
+import multiprocessing
+import os
+import signal
+import statistics
+
+import numpy as np
+
+from benchmarks.probes import timed
+from jdelta.drafter import eagle
+from jdelta.drafter.buffer import Buffer
+from jdelta.drafter.training import DrafterTrainer
+from jdelta.models import layout
+from jdelta.models.checkpoint import Checkpoint
+from jdelta.rl import GRPOConfig, Sampler, recipe
+from jdelta.rl.grpo.batch import collate
+from jdelta.rl.grpo.learner import Learner
+from jdelta.rl.rollout.policy import Policy
+from jdelta.rl.workers.board import Sample
+
+TOKENS = list(range(100, 132))
+
+
+def tutoring():
+    policy, buffer = Policy(Checkpoint(recipe.DEFAULT_MODEL)), Buffer(1024)
+    config = policy.config
+    features = np.random.default_rng(0).normal(size=(63, config.width))
+    buffer.add(TOKENS, TOKENS, np.float32(features))
+    trainer = DrafterTrainer(eagle.initial(config, np.arange(eagle.default_vocab(config))))
+    return lambda: trainer.update(buffer, config, policy.params, 1e-4)
+
+
+def learning():
+    args = GRPOConfig(per_device_train_batch_size=4, num_generations=4, max_completion_length=32)
+    samples = [Sample(TOKENS, [-1.0] * len(TOKENS), "length", 0)] * 4
+    learner = Learner(Checkpoint(recipe.DEFAULT_MODEL), args, layout.make_mesh())
+    return learner.learn(collate([TOKENS], samples, np.arange(4.0), args)).__next__
+
+
+def sampling():
+    sampler = Sampler.from_pretrained(recipe.DEFAULT_MODEL)
+    return lambda: sampler.generate([TOKENS[:1]], max_new_tokens=12, eos_token_ids=[])
+
+
+def serve(job, cores, pipe):
+    """Times the job once for each message. None means to repeat it for ever."""
+    if cores:
+        os.sched_setaffinity(0, cores)
+        os.nice(19)
+    work = job()
+    work()
+    pipe.send(None)
+    while pipe.recv():
+        pipe.send(timed(work)[1])
+    while True:
+        work()
+
+
+def main(pairs=16):
+    context, cores = multiprocessing.get_context("spawn"), sorted(os.sched_getaffinity(0))
+    half, processes, pipes = len(cores) // 2, {}, {}
+    try:
+        for job, own in {tutoring: cores[:half], sampling: cores[half:], learning: None}.items():
+            pipes[job], theirs = context.Pipe()
+            processes[job] = context.Process(target=serve, args=(job, own, theirs))
+            processes[job].start()
+            theirs.close()
+        for pipe in pipes.values():
+            pipe.recv()
+        pipes[tutoring].send(None)
+
+        def seconds(job, tutor):
+            os.kill(processes[tutoring].pid, tutor)
+            pipes[job].send(True)
+            return pipes[job].recv()
+
+        for job in (learning, sampling):
+            ratios = [
+                seconds(job, signal.SIGCONT) / seconds(job, signal.SIGSTOP) for _ in range(pairs)
+            ]
+            print(json.dumps({job.__name__: {"quartiles": statistics.quantiles(ratios)}}))
+    finally:
+        for process in processes.values():
+            process.kill()
+
+
+if __name__ == "__main__":
+    main()
