@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jdelta.backends import words
 from jdelta.backends.base import Array, Device
 from jdelta.delta import program, shards
 from jdelta.delta.program import Convert, Program
@@ -73,17 +74,36 @@ class Exporter:
             subset = self._program.subset({tensor.name for tensor in group})
         inputs = subset.inputs if subset else tuple(self._renames[t.name] for t in group)
 
+        shardings = [self._params[name].sharding for name in inputs]
+        # On a CPU, one loop that picks narrow floats and stores them may rewrite their NaNs. So
+        # they leave `convert` as words, and get their dtype back from a program of their own.
+        on_cpu = all(d.platform == "cpu" for s in shardings if s for d in s.device_set)
+        dtypes = [t.dtype if subset and on_cpu and self._is_fragile(t) else None for t in group]
+
         def run(*args: Any) -> list[Any]:
             results = program.run_exactly(subset.jaxpr, args) if subset else args
-            pairs = zip(results, group, strict=True)
-            return [x.astype(self._dtype) if self._casts(tensor) else x for x, tensor in pairs]
+            return [
+                words.to_words(x) if dtype else x.astype(self._dtype) if self._casts(tensor) else x
+                for x, tensor, dtype in zip(results, group, dtypes, strict=True)
+            ]
+
+        def as_floats(results: list[Any]) -> list[Any]:
+            pairs = zip(results, dtypes, strict=True)
+            return [words.from_words(x, dtype) if dtype else x for x, dtype in pairs]
 
         tensors = (tensor.cast(self._dtype) for tensor in group)
-        shardings = [self._params[name].sharding for name in inputs]
         if not subset and not (self._casts(group[0]) and shardings[0]):  # No work for a device.
             return Batch(inputs, run, list(map(Placed, tensors, shardings)))
         compiled = jax.jit(run).lower(*(params[name] for name in inputs)).compile()
-        return Batch(inputs, compiled, list(map(Placed, tensors, compiled.output_shardings)))
+        outputs = list(map(Placed, tensors, compiled.output_shardings))
+        if not any(dtypes):
+            return Batch(inputs, compiled, outputs)
+        finish = jax.jit(as_floats, out_shardings=compiled.output_shardings)
+        return Batch(inputs, lambda *args: finish(compiled(*args)), outputs)
+
+    def _is_fragile(self, tensor: Tensor) -> bool:
+        narrow = "float" in tensor.dtype and tensor.word.itemsize < 4
+        return narrow and words.is_plain(tensor.dtype) and not self._casts(tensor)
 
     def _casts(self, tensor: Tensor) -> bool:
         return tensor.cast(self._dtype) != tensor
