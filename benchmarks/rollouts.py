@@ -70,11 +70,11 @@ def against_transformers(drafter):
         )
 
     found = {}
-    for batch in (1, 16):
+    for batch, rounds in {1: 11, 16: 3}.items():
         times = {name: [] for name in (*theirs, *ours)}
         for name in times:
             run(name, batch, 1)
-        for _, name in itertools.product(range(3), times):
+        for _, name in itertools.product(range(rounds), times):
             times[name].append(
                 25 * (timed(run, name, batch, 41)[1] - timed(run, name, batch, 1)[1])
             )
