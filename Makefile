@@ -3,11 +3,14 @@ PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= test,lint
 BIN = $(VENV)/bin
+RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
 .PHONY: demo test lint
 
 demo: $(VENV)/.installed
-	$(BIN)/jdelta train --max-steps 6 --drafter eagle --save-steps 0 --output-dir runs/demo-$$(date +%Y%m%d-%H%M%S)
+	$(BIN)/jdelta train --max-steps 5 --drafter eagle --save-steps 0 --output-dir $(RUN)
+	$(BIN)/jdelta generate "What is 17 + 25?" --model $(RUN)/model --drafter $(RUN)/drafter \
+		--max-new-tokens 32 --temperature 0
 
 test: $(VENV)/.extras
 	$(BIN)/pytest --numprocesses 2 --dist worksteal

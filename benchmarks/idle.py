@@ -55,7 +55,7 @@ def serve(job, cores, pipe):
     """Times the job once for each message. None means to repeat it for ever."""
     if cores:
         os.sched_setaffinity(0, cores)
-        os.nice(19)
+        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
     work = job()
     work()
     pipe.send(None)
@@ -65,7 +65,7 @@ def serve(job, cores, pipe):
         work()
 
 
-def main(pairs=16):
+def main(pairs=24):
     context, cores = multiprocessing.get_context("spawn"), sorted(os.sched_getaffinity(0))
     half, processes, pipes = len(cores) // 2, {}, {}
     try:

@@ -18,7 +18,11 @@ import time
 import numpy as np
 
 from benchmarks import rollouts
-from jdelta.rl import GRPOTrainer, Sampler, recipe, tasks
+from jdelta.drafter import eagle, files
+from jdelta.models.checkpoint import Checkpoint
+from jdelta.rl import GRPOConfig, GRPOTrainer, Sampler, recipe, tasks
+from jdelta.rl.rollout.policy import Policy
+from jdelta.rl.rollout.speculation import Speculation
 
 
 def train(folder, rows=None, reward=tasks.arithmetic_reward, on_step=lambda _: None, **settings):
@@ -131,30 +135,41 @@ def concludes(completions):
 
 
 def long_tail(folder, drafter, steps=6):
-    """Two workers on word problems: with no drafter, and with one that they train while idle.
+    """Two workers on word problems: with no drafter, a warmed one, and a new one.
 
-    In fp32 both runs sample the same tokens. Times are for the second half of the steps, since the
-    first half compiles. A run that `folder` has already is not repeated.
+    In fp32 all sample the same tokens. Times are for the second half of the steps, since the first
+    half compiles. A run that `folder` has already is not repeated.
     """
     rows = [{"prompt": prompt} for prompt in itertools.islice(tasks.word_problems(1), 100)]
     batch = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
     sampling = {"num_generations": 4, "max_completion_length": 190, "temperature": 0.9}
-    settings, found = {"workers": 2, "dtype": "float32", "max_steps": steps} | batch | sampling, {}
-    for name, options in {"plain": {}, "trained": {"drafter": drafter}}.items():
+    settings = {"workers": 2, "dtype": "float32", "max_steps": steps} | batch | sampling
+    new = {"drafter": "eagle", "max_steps": steps // 2}
+    for name, options in {"plain": {}, "trained": {"drafter": drafter}, "new": new}.items():
         if not (folder / name / "model").exists():
             train(folder / name, rows, concludes, **settings | options)
-        lines = (folder / name / "metrics.jsonl").read_text().splitlines()
-        history = [json.loads(line) for line in lines[steps // 2 :]]
-        busy = [max(x for key, x in step.items() if key.endswith("/busy")) for step in history]
-        keys = "step_time", "rollout/seconds", "rollout/acceptance_length"
-        found[name] = {key: np.mean(column(history, key)) for key in keys}
-        found[name]["wait_for_a_worker"] = found[name]["rollout/seconds"] - np.mean(busy)
-    for name, path in {"frozen": drafter, "trained": folder / "trained" / "drafter"}.items():
-        sampler = Sampler.from_pretrained(folder / "trained" / "model", drafter=path)
-        done = rollouts.forced(sampler, "chain", rollouts.unseen_prompts()[:32], max_new_tokens=72)
-        tokens = sum(len(completion.token_ids) for completion in done)
-        found[f"final tokens per step, {name}"] = tokens / sum(c.steps for c in done)
+    found = {name: mean_times(folder / name, steps // 2) for name in ("plain", "trained")}
+    warmed = files.load(drafter)[0]
+    untrained = eagle.initial(warmed.config, np.arange(warmed.vocab.size), GRPOConfig.seed)
+    for name, frozen in {"trained": warmed, "new": untrained}.items():
+        policy = Policy(Checkpoint(folder / name / "model"))
+        pair = {"frozen": frozen, "final": files.load(folder / name / "drafter")[0]}
+        found[f"tokens per step, {name}"] = {k: acceptance(policy, x) for k, x in pair.items()}
     return found
+
+
+def mean_times(run, start):
+    history = list(map(json.loads, (run / "metrics.jsonl").read_text().splitlines()[start:]))
+    busy = [max(x for key, x in step.items() if key.endswith("/busy")) for step in history]
+    keys = "step_time", "rollout/seconds", "rollout/acceptance_length"
+    found = {key: np.mean(column(history, key)) for key in keys}
+    return found | {"wait_for_a_worker": found["rollout/seconds"] - np.mean(busy)}
+
+
+def acceptance(policy, drafter):
+    sampler = Sampler(policy, Speculation(policy, drafter))
+    done = rollouts.forced(sampler, "chain", rollouts.unseen_prompts()[:32], max_new_tokens=72)
+    return sum(len(c.token_ids) for c in done) / sum(c.steps for c in done)
 
 
 if __name__ == "__main__":
