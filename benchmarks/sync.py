@@ -47,7 +47,7 @@ def saves(stream, old, new):
 
 
 def commands(stream, old, new):
-    return [checkpoints.command_memory(old, new, times) for times in (3, 10)]
+    return [checkpoints.command_memory(old, new, times) for times in (2, 6)]
 
 
 def plot(results, path):

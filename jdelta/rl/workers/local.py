@@ -20,13 +20,15 @@ _RESTART_SECONDS = 600.0
 
 # The cores and the priority are set before any library starts a thread, so that all inherit them.
 # A worker on the trainer's cores yields to it, so training the drafter takes only what is left.
-# Being nice is not enough: the trainer's threads would still queue for a core when they wake.
+# Being nice alone is not enough: the trainer's threads would still queue for a core when they wake.
 _START = f"""
-import os, sys
+import contextlib, os, sys
 url, name, *cores = sys.argv[1:]
 if cores:
     os.sched_setaffinity(0, map(int, cores))
-    os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
+    os.nice(19)
+    with contextlib.suppress(OSError):  # Some sandboxes refuse it.
+        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
 from {__name__} import main
 main(url, name)
 """
