@@ -77,7 +77,8 @@ class Exporter:
         shardings = [self._params[name].sharding for name in inputs]
         # On a CPU, one loop that picks narrow floats and stores them may rewrite their NaNs. So
         # they leave `convert` as words, and get their dtype back from a program of their own.
-        on_cpu = all(d.platform == "cpu" for s in shardings if s for d in s.device_set)
+        devices: set[Any] = {device for s in shardings if s for device in s.device_set}
+        on_cpu = all(device.platform == "cpu" for device in devices)
         dtypes = [t.dtype if subset and on_cpu and self._is_fragile(t) else None for t in group]
 
         def run(*args: Any) -> list[Any]:
