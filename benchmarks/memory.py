@@ -18,8 +18,7 @@ import jdelta
 from benchmarks import probes
 from jdelta.models import layout
 from jdelta.models.checkpoint import Checkpoint
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from jdelta.rl.recipe import DEFAULT_MODEL as MODEL
 
 
 def publish(url, versions, prefix):

@@ -21,12 +21,12 @@ from jdelta.drafter import eagle, files
 from jdelta.drafter.ngram import Ngrams
 from jdelta.models.checkpoint import Checkpoint
 from jdelta.rl import Sampler, tasks
+from jdelta.rl.recipe import DEFAULT_MODEL as MODEL
 from jdelta.rl.rollout import prompts as prompting
 from jdelta.rl.rollout.policy import Policy
 from jdelta.rl.rollout.speculation import CHAIN, NGRAM, TREE, Speculation
 from jdelta.rl.rollout.steps import PLAIN
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STRATEGIES = {"plain": PLAIN, "ngram": NGRAM, "chain": CHAIN, "tree": TREE}
 TEMPERATURE = 0.9
 

@@ -39,9 +39,14 @@ class Source(NamedTuple):
 
 
 def groups(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    return by_size(sorted(tensors), GROUP_BYTES)
+
+
+def by_size(tensors: Iterable[Tensor], limit: int) -> Iterator[list[Tensor]]:
+    """Consecutive tensors of at most `limit` bytes together, or one that is larger."""
     group: list[Tensor] = []
-    for tensor in sorted(tensors):
-        if group and tensor.nbytes + sum(t.nbytes for t in group) > GROUP_BYTES:
+    for tensor in tensors:
+        if group and tensor.nbytes + sum(t.nbytes for t in group) > limit:
             yield group
             group = []
         group.append(tensor)
