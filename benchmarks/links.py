@@ -23,7 +23,7 @@ import tensorstore as ts
 
 import jdelta
 from benchmarks import peers, probes, speed, traces
-from jdelta.sync import specs
+from jdelta.store import specs
 from tests import servers
 
 FAR = "10.77.0.2"

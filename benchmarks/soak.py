@@ -91,9 +91,10 @@ class Role:
 
 
 def soak(kills, seed):
-    from jdelta.sync import audit, retention
-    from jdelta.sync.store import Store
-    from jdelta.sync.stream import Stream
+    from jdelta.store import retention
+    from jdelta.store.kv import Store
+    from jdelta.store.stream import Stream
+    from jdelta.sync import audit
 
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(

@@ -15,12 +15,12 @@ from jdelta.errors import (
 )
 
 if TYPE_CHECKING:
-    from jdelta.delta.api import Delta, apply, diff, digest
     from jdelta.interop.measure import Measurement, measure
+    from jdelta.store.relay_tree import relay_parents
     from jdelta.sync.publisher import Publisher
     from jdelta.sync.report import PublishReport
     from jdelta.sync.subscriber import Subscriber, SyncReport
-    from jdelta.sync.tree import relay_parents
+    from jdelta.weights.delta import Delta, apply, diff, digest
 
 __all__ = [
     "ConflictError",
@@ -47,12 +47,12 @@ __all__ = [
 __getattr__ = lazy.exports(
     __name__,
     {
-        "delta.api": ["Delta", "apply", "diff", "digest"],
+        "weights.delta": ["Delta", "apply", "diff", "digest"],
         "interop.measure": ["Measurement", "measure"],
         "sync.publisher": ["Publisher"],
         "sync.report": ["PublishReport"],
         "sync.subscriber": ["Subscriber", "SyncReport"],
-        "sync.tree": ["relay_parents"],
+        "store.relay_tree": ["relay_parents"],
     },
 )
 

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from jdelta.delta import api
-from jdelta.sync import tree
+from jdelta.store import relay_tree
+from jdelta.weights import delta
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGES = [
@@ -28,7 +28,7 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch, capsys):
     )
 
 
-@pytest.mark.parametrize("module", [api, tree])
+@pytest.mark.parametrize("module", [delta, relay_tree])
 def test_docstring_examples(module):
     failed, attempted = doctest.testmod(module)
     assert failed == 0 < attempted

@@ -27,8 +27,8 @@ def relay(
     """
     from aiohttp import web
 
-    from jdelta.sync.relay import Relay
-    from jdelta.sync.specs import TOKEN_VARIABLE
+    from jdelta.store.relay import Relay
+    from jdelta.store.specs import TOKEN_VARIABLE
 
     token = os.environ.get(TOKEN_VARIABLE)
     server = Relay(upstreams, cache_bytes=cache_mib << 20, token=token, timeout=timeout)

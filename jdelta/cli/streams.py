@@ -10,7 +10,7 @@ import typer
 from jdelta.cli.options import Json, Url
 
 if TYPE_CHECKING:
-    from jdelta.sync.stream import Stream
+    from jdelta.store.stream import Stream
 
 Timeout = Annotated[float, typer.Option(help="Seconds after which a silent store is an error.")]
 
@@ -67,7 +67,7 @@ def gc(
     timeout: Timeout = 60.0,
 ) -> None:
     """Delete abandoned uploads and, with --keep, old versions."""
-    from jdelta.sync import retention
+    from jdelta.store import retention
 
     done = retention.collect(_open(url, timeout), keep, grace * 3600)
     if as_json:
@@ -80,8 +80,8 @@ def gc(
 
 
 def _open(url: str, timeout: float) -> "Stream":
-    from jdelta.sync.store import Store
-    from jdelta.sync.stream import Stream
+    from jdelta.store.kv import Store
+    from jdelta.store.stream import Stream
 
     return Stream(Store(url, timeout))
 

@@ -14,12 +14,12 @@ from jdelta.errors import DigestError, FormatError, StoreError, UsageError, Wait
 from jdelta.format.head import Head
 from jdelta.format.manifest import Commit
 from jdelta.format.tensor import KEY_DTYPES, Tensor, numpy_dtype
-from jdelta.interop import hf, orbax_files, sources, trl
-from jdelta.sync import model_files, piecewise, pins
-from jdelta.sync.piecewise import Source
-from jdelta.sync.specs import Url
-from jdelta.sync.store import Store
-from jdelta.sync.stream import Stream, logger
+from jdelta.interop import groups, hf, orbax_files, sources, trl
+from jdelta.interop.groups import Source
+from jdelta.store import model_files, pins
+from jdelta.store.kv import Store
+from jdelta.store.specs import Url
+from jdelta.store.stream import Stream, logger
 
 Kind = Literal["hf", "orbax", "trl"]
 _Base = tuple[Commit, Source]
@@ -160,7 +160,7 @@ def _add_patches(
 def _write(
     stream: Stream, head: Head, commit: Commit, folder: pathlib.Path, kind: Kind, base: _Base | None
 ) -> None:
-    found = piecewise.read(stream, stream.reach(head, commit.version), commit, base)
+    found = groups.read(stream, stream.reach(head, commit.version), commit, base)
     tensors = list(map(_plain, commit.tensors))
     arrays = (
         words.reshape(-1).view(numpy_dtype(tensor.dtype)).reshape(tensor.shape)

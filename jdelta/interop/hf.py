@@ -10,9 +10,8 @@ import numpy as np
 
 from jdelta.errors import UsageError
 from jdelta.format.tensor import Tensor
-from jdelta.interop import tensor_files
+from jdelta.interop import groups, tensor_files
 from jdelta.interop.tensor_files import Tensors
-from jdelta.sync import piecewise
 
 SHARD_BYTES = 5 * 10**9
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -34,7 +33,7 @@ def write(
     tensors: Sequence[Tensor],
     arrays: Iterator[np.ndarray],
 ) -> None:
-    shards = list(piecewise.by_size(tensors, SHARD_BYTES)) or [[]]
+    shards = list(groups.by_size(tensors, SHARD_BYTES)) or [[]]
     homes: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05d}-of-{len(shards):05d}.safetensors" if shards[1:] else _SINGLE

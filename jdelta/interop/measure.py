@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 from jax.typing import DTypeLike
 
-from jdelta.delta import api, trees
 from jdelta.errors import UsageError
 from jdelta.format import codecs
 from jdelta.format.tensor import check_same
-from jdelta.interop import sources
-from jdelta.sync import arguments, piecewise
-from jdelta.sync.piecewise import Source
+from jdelta.interop import groups, sources
+from jdelta.interop.groups import Source
+from jdelta.layout import trees
+from jdelta.sync import arguments
+from jdelta.weights.delta import apply, diff
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,14 +90,14 @@ def measure(
     tensors, steps = found[0].tensors, len(found) - 1
     changed, sizes = collections.Counter[str](), collections.Counter[str]()
     seconds, warm = dict.fromkeys(("full", *typing.get_args(codecs.Name)), 0.0), set[str]()
-    for group in piecewise.groups(tensors):
+    for group in groups.of(tensors):
         versions = ({t.name: source.load(t.name) for t in group} for source in found)
         dtypes = {tensor.dtype for tensor in group}
         for old, new in itertools.pairwise(versions):
             for codec in typing.get_args(codecs.Name):
                 for _ in range(1 if dtypes <= warm else 2):  # The first run compiles.
                     started = time.perf_counter()
-                    api.apply(old, delta := api.diff(old, new, codec=codec))
+                    apply(old, delta := diff(old, new, codec=codec))
                 seconds[codec] += time.perf_counter() - started
                 sizes[codec] += len(delta.to_bytes())
             changed.update(delta.changed_by_tensor)

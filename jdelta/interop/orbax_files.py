@@ -9,11 +9,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jdelta.delta import trees
 from jdelta.errors import UsageError
 from jdelta.format.tensor import Tensor
-from jdelta.sync import piecewise
-from jdelta.sync.piecewise import Source
+from jdelta.interop import groups
+from jdelta.interop.groups import Source
+from jdelta.layout import trees
 
 _METADATA = "_METADATA"
 
@@ -42,9 +42,7 @@ def read(folder: pathlib.Path) -> Source:
         raise UsageError(f"cannot read {folder} as an Orbax checkpoint: {error}") from error
     arrays = {name: x for name, x in tree.leaves.items() if getattr(x, "dtype", None) is not None}
     tensors = [trees.describe(name, leaf) for name, leaf in arrays.items()]
-    mates = {
-        t.name: tuple(m.name for m in group) for group in piecewise.groups(tensors) for t in group
-    }
+    mates = {t.name: tuple(m.name for m in group) for group in groups.of(tensors) for t in group}
 
     @functools.lru_cache(1)
     def restore(names: tuple[str, ...]) -> dict[str, Any]:
@@ -65,7 +63,7 @@ def write(folder: pathlib.Path, tensors: Sequence[Tensor], arrays: Iterator[np.n
     names = {tensor.name for tensor in tensors}
     parents = {name[:i] for name in names for i, char in enumerate(name) if char == "."}
     staged = folder.resolve() / "staged"
-    for group in piecewise.groups(tensors):
+    for group in groups.of(tensors):
         tree: dict[str, Any] = {}
         for tensor, array in zip(group, arrays, strict=False):
             if not tensor.size:

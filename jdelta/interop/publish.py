@@ -6,12 +6,13 @@ import pathlib
 from collections.abc import Iterator
 
 from jdelta.format import codecs
-from jdelta.interop import sources, trl
-from jdelta.sync import arguments, model_files, piecewise
+from jdelta.interop import groups, sources, trl
+from jdelta.store import model_files
+from jdelta.store.kv import Store
+from jdelta.store.specs import Url
+from jdelta.store.stream import Stream
+from jdelta.sync import arguments
 from jdelta.sync.report import PublishReport
-from jdelta.sync.specs import Url
-from jdelta.sync.store import Store
-from jdelta.sync.stream import Stream
 
 
 def from_path(
@@ -32,7 +33,7 @@ def from_path(
     narrowed = {label: sources.narrow(source, select, cast) for label, source in found.items()}
     packed = model_files.pack(files or path) if files or model_files.read(path) else None
     stream = Stream(Store(url))
-    publish = functools.partial(piecewise.publish, stream, codec=codecs.checked_name(codec))
+    publish = functools.partial(groups.publish, stream, codec=codecs.checked_name(codec))
     stream.store.check_writable()
     stream.store.check_atomic()
     head = stream.open()

@@ -7,9 +7,9 @@ import numpy as np
 
 from jdelta.errors import UsageError
 from jdelta.interop import hf, orbax_files, trl
+from jdelta.interop.groups import Source
 from jdelta.interop.tensor_files import Tensors
-from jdelta.sync import pins
-from jdelta.sync.piecewise import Source
+from jdelta.store import pins
 
 
 def read(location: str | os.PathLike[str]) -> Source:

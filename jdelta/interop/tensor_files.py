@@ -16,7 +16,7 @@ import safetensors
 
 from jdelta.errors import UsageError
 from jdelta.format.tensor import Tensor, item_bytes, numpy_dtype
-from jdelta.sync.piecewise import Source
+from jdelta.interop.groups import Source
 
 _CODES = {
     "bool": "BOOL",

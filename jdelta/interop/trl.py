@@ -15,8 +15,8 @@ import numpy as np
 from jdelta.errors import UsageError
 from jdelta.format.tensor import Tensor, check_same
 from jdelta.interop import tensor_files
+from jdelta.interop.groups import Source
 from jdelta.interop.tensor_files import Tensors
-from jdelta.sync.piecewise import Source
 
 _ANCHOR_EVERY = 10
 

@@ -10,12 +10,12 @@ import orbax.checkpoint as ocp
 from orbax.checkpoint import v1
 
 from jdelta.backends import words
-from jdelta.delta.program import Convert
-from jdelta.delta.trees import PyTree
 from jdelta.errors import FormatError
+from jdelta.layout.program import Convert
+from jdelta.layout.trees import PyTree
 from jdelta.orbax import writer as writing
 from jdelta.orbax.writer import DeltaWriter
-from jdelta.sync import pins
+from jdelta.store import pins
 from jdelta.sync.subscriber import Subscriber
 
 

@@ -12,15 +12,15 @@ import msgspec
 from etils import epath
 from orbax.checkpoint.utils import TMP_DIR_SUFFIX
 
-from jdelta.delta.trees import PyTree
 from jdelta.errors import UsageError
-from jdelta.sync import pins
+from jdelta.layout.trees import PyTree
+from jdelta.store import pins
+from jdelta.store.kv import Store
+from jdelta.store.pins import Pin, Reference
+from jdelta.store.stream import Stream
 from jdelta.sync.jobs import Job, Worker
-from jdelta.sync.pins import Pin, Reference
 from jdelta.sync.publisher import Publisher
 from jdelta.sync.report import PublishReport
-from jdelta.sync.store import Store
-from jdelta.sync.stream import Stream
 
 
 class DeltaWriter:

@@ -5,14 +5,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from jdelta import threads
-from jdelta.delta.host_copy import HostCopy
 from jdelta.errors import DigestError, FormatError
 from jdelta.format.codecs import Codec
 from jdelta.format.head import Head
 from jdelta.format.manifest import Commit
-from jdelta.sync import pins, reader, retention
-from jdelta.sync.routes import Router
-from jdelta.sync.stream import Stream, stored_bytes
+from jdelta.store import pins, retention
+from jdelta.store.stream import Stream, stored_bytes
+from jdelta.sync import download
+from jdelta.sync.reader import Router
+from jdelta.weights.host_copy import HostCopy
 
 
 @dataclasses.dataclass(frozen=True)
@@ -112,7 +113,7 @@ def _replay(
     try:
         if copy is None:
             plain = {c for c, payload in commit.payloads.items() if payload.codec != Codec.COMPACT}
-            for _ in reader.updates(stream.store, head.id, [commit], plain.__contains__):
+            for _ in download.updates(stream.store, head.id, [commit], plain.__contains__):
                 pass
             return None
         for batch in Router(stream, head, commit, copy.wants).updates([commit], copy):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import TypeVar
 
-from jdelta.sync.stream import logger
+from jdelta.store.stream import logger
 
 T = TypeVar("T")
 

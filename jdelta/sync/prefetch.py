@@ -4,13 +4,13 @@ import threading
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from jdelta.delta.patcher import Update
 from jdelta.errors import WaitError
 from jdelta.format.head import Head
 from jdelta.format.manifest import Commit
-from jdelta.sync import routes
-from jdelta.sync.routes import Receiver, Router
-from jdelta.sync.stream import Stream
+from jdelta.store.stream import Stream
+from jdelta.sync import reader
+from jdelta.sync.reader import Receiver, Router
+from jdelta.weights.patch import Update
 
 
 class Fetched(NamedTuple):
@@ -88,7 +88,7 @@ class Prefetch:
             return None
         router = Router(self._stream, head, target, self._receiver.wants)
         route = router.route(self._held)
-        if routes.starts_afresh(route) and self._held.version != version - 1:
+        if reader.starts_afresh(route) and self._held.version != version - 1:
             return None  # It would be a second copy of the weights, so `sync` streams it.
         batches = list(router.updates(route, self._receiver))
-        return Fetched(head, self._held.id, target, batches, routes.starts_afresh(route))
+        return Fetched(head, self._held.id, target, batches, reader.starts_afresh(route))

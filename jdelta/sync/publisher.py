@@ -13,26 +13,27 @@ from jax.typing import DTypeLike
 
 from jdelta import backends
 from jdelta.backends.base import View
-from jdelta.delta import exporter, trees
-from jdelta.delta.exporter import Exporter
-from jdelta.delta.hosts import Hosts
-from jdelta.delta.program import Convert
-from jdelta.delta.scanner import Chunking
-from jdelta.delta.trees import PyTree, Tree
 from jdelta.errors import DigestError, FormatError, UsageError
 from jdelta.format import codecs
 from jdelta.format.grid import Chunk
 from jdelta.format.head import Head
 from jdelta.format.manifest import Commit
 from jdelta.format.tensor import check_same
-from jdelta.sync import arguments, keys, model_files, resume, retention
-from jdelta.sync.baseline import Baseline, Bookmark
+from jdelta.layout import exporter, trees
+from jdelta.layout.chunking import Chunking
+from jdelta.layout.exporter import Exporter
+from jdelta.layout.hosts import Hosts
+from jdelta.layout.program import Convert
+from jdelta.layout.trees import PyTree, Tree
+from jdelta.store import keys, model_files, retention
+from jdelta.store.kv import DEFAULT_TIMEOUT, Store
+from jdelta.store.specs import Url
+from jdelta.store.stream import Stream, logger
+from jdelta.sync import arguments, resume
 from jdelta.sync.jobs import Job, Worker
 from jdelta.sync.report import PublishReport, Timings
-from jdelta.sync.specs import Url
-from jdelta.sync.store import DEFAULT_TIMEOUT, Store
-from jdelta.sync.stream import Stream, logger
 from jdelta.sync.upload import Label, Upload
+from jdelta.weights.baseline import Baseline, Bookmark
 
 _BOOKMARK_BYTES = 256 << 20  # Of masks held for a slow snapshot, before `publish` waits for it.
 

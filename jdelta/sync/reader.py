@@ -1,182 +1,148 @@
-"""Downloads and decodes the changes along a run of commits, in batches of bounded size."""
+"""Routes: the commits that lead to a version with the fewest bytes, avoiding damaged ones."""
 
 import contextlib
-import functools
-import itertools
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from typing import NamedTuple
+import dataclasses
+import math
+from collections.abc import Callable, Generator, Mapping, Sequence
+from typing import Protocol
 
 import numpy as np
 
-from jdelta import threads
-from jdelta.delta.patcher import Bases, Update
 from jdelta.errors import FormatError
-from jdelta.format import changes, parts
-from jdelta.format.codecs import Codec
 from jdelta.format.grid import Chunk
-from jdelta.format.manifest import Commit, Payload
-from jdelta.sync import keys
-from jdelta.sync.store import Store
+from jdelta.format.head import Head
+from jdelta.format.manifest import Commit
+from jdelta.store.stream import Stream, logger
+from jdelta.sync import download
+from jdelta.sync.download import DamagedCommitError, StaleBaseError, Wants
+from jdelta.weights.host_copy import HostCopy
+from jdelta.weights.patch import Bases, Update
 
-Wants = Callable[[Chunk], bool]
-# The flat words of some chunks in the version before a commit.
-Recall = Callable[[Commit, Sequence[Chunk]], Mapping[Chunk, np.ndarray]]
-
-_BATCH_BYTES = 16 * threads.CORES << 20
-_REQUEST_BYTES = 4 << 20
-
-
-class DamagedCommitError(FormatError):
-    """Some part of a commit cannot be used, so a route around it may help."""
-
-    def __init__(self, message: str, commit: str) -> None:
-        super().__init__(message)
-        self.commit = commit
+_MANIFEST_BYTES_PER_TENSOR = 32  # Roughly. It makes a long run of empty deltas cost something.
 
 
-class StaleBaseError(FormatError):
-    """A sound payload does not decode against the words that are held, so those are suspect."""
+class Receiver(Protocol):
+    def wants(self, chunk: Chunk) -> bool: ...
+
+    def bases(self) -> Bases: ...
+
+    def apply(self, updates: Sequence[Update]) -> None: ...
 
 
-class _Step(NamedTuple):
-    """One payload on the way to a chunk's final state."""
+@dataclasses.dataclass
+class Router:
+    """Finds ways to `target` for a reader of the chunks that it `wants`."""
 
-    commit: Commit
-    payload: Payload
-    key: str
+    stream: Stream
+    head: Head
+    target: Commit
+    wants: Wants
+    _damaged: dict[str, FormatError] = dataclasses.field(default_factory=dict)
+    _routes: dict[str | None, list[Commit]] = dataclasses.field(default_factory=dict)
 
-
-class _Request(NamedTuple):
-    span: range  # Of the part's data.
-    steps: list[_Step]
-
-
-_Batch = list[tuple[Chunk, list[_Step]]]
-
-
-def updates(
-    store: Store,
-    stream: str,
-    commits: Sequence[Commit],
-    wants: Wants,
-    held: Bases = lambda _: None,
-    recall: Recall = lambda *_: {},
-) -> Generator[list[Update], None, None]:
-    """One merged change for each chunk that is wanted; or one for each grid, if that changed.
-
-    The compact codec needs a chunk's old words. They come from the chunk's own history, or from
-    `held`, which has those from before the first commit, or at worst from `recall`.
-    """
-    runs = itertools.groupby(commits, lambda c: [entry.cuts for entry in c.entries])
-    batches = [
-        (run[0], batch)
-        for run in (list(same_grid) for _, same_grid in runs)
-        for batch in _batches(stream, run, wants)
-    ]
-    requests = [_requests(batch) for _, batch in batches]
-
-    def fetch(request: _Request) -> memoryview:
-        (commit, _, key), span = request.steps[0], request.span
-        with _blaming(commit):
-            data = store.read(
-                key, range(parts.DATA_START + span.start, parts.DATA_START + span.stop)
-            )
-            if data is None:
-                raise FormatError(f"{key} is missing")
-        return memoryview(data)
-
-    fetched = threads.transfer(fetch, itertools.chain(*requests), lambda request: len(request.span))
-    with contextlib.closing(fetched):
-        for (first, batch), asked in zip(batches, requests, strict=True):
-            data = {
-                (key, payload): body[payload.offset - span.start :][: payload.size]
-                for (span, steps), body in zip(asked, fetched, strict=False)
-                for _, payload, key in steps
-            }
-            needy = [chunk for chunk, steps in batch if _needs_base(steps)]
-            live = {c: read for c in needy if first is commits[0] and (read := held(c))}
-            rest = [chunk for chunk in needy if chunk not in live]
-            merge = functools.partial(_merge, data, live, recall(first, rest) if rest else {})
-            yield threads.compute_all(merge, batch)
-
-
-def _needs_base(steps: Sequence[_Step]) -> bool:
-    codecs = [step.payload.codec for step in steps]
-    return Codec.COMPACT in codecs and codecs[0] != Codec.VALUES
-
-
-def _merge(
-    data: Mapping[tuple[str, Payload], memoryview],
-    live: Mapping[Chunk, Callable[[], np.ndarray]],
-    recalled: Mapping[Chunk, np.ndarray],
-    item: tuple[Chunk, list[_Step]],
-) -> Update:
-    chunk, steps = item
-    scratch = live[chunk]() if chunk in live else recalled.get(chunk)
-    merged: changes.Change | None = None
-    for commit, payload, key in steps:
-        with _blaming(commit):
-            parts.check(payload, data[key, payload], chunk, key)
-            base = merged.words if isinstance(merged, changes.Values) else scratch
+    def follow(self, held: Commit | None, receiver: Receiver) -> bool:
+        """Takes `receiver` from `held` to the target. Returns whether it began with a snapshot."""
+        while True:
+            route = self.route(held)
             try:
-                change = parts.decode(payload, data[key, payload], chunk, key, base)
-            except FormatError as error:
-                raise (
-                    StaleBaseError(f"cannot apply {commit}: {error}") if chunk in live else error
-                ) from None
-        if scratch is not None and commit is not steps[-1].commit:
-            assert not isinstance(change, changes.Values)  # That would begin the history.
-            changes.xor_into(scratch, change)
-        merged = change if merged is None else changes.compose(merged, change, chunk.size)
-    assert merged is not None
-    return chunk, merged
+                with contextlib.closing(self.updates(route, receiver)) as batches:
+                    for batch in batches:
+                        held = None  # From here on, only a snapshot gives a clean start.
+                        receiver.apply(batch)
+                return starts_afresh(route)
+            except StaleBaseError as error:
+                held = None
+                logger.warning("%s; reloading from a snapshot", error)
+            except DamagedCommitError as error:
+                if error.commit in self._damaged:
+                    raise
+                self._damaged[error.commit], self._routes = error, {}
+                self.route(held)  # This raises if there is no other way.
+                logger.warning("%s; going around it", error)
+
+    def updates(
+        self, route: Sequence[Commit], receiver: Receiver
+    ) -> Generator[list[Update], None, None]:
+        store, stream = self.stream.store, self.head.id
+        return download.updates(
+            store, stream, route, receiver.wants, receiver.bases(), self._recall
+        )
+
+    def route(self, held: Commit | None) -> list[Commit]:
+        """The commits to apply, in order."""
+        start = held.id if held else None
+        if start not in self._routes:
+            self._routes[start] = self._search(held)
+        return self._routes[start]
+
+    def _search(self, held: Commit | None) -> list[Commit]:
+        if held and held.id == self.target.id:
+            return []
+        if held and not self.head.oldest - 1 <= held.version < self.target.version:
+            held = None
+        deltas: list[Commit] = []
+        best: list[Commit] | None = None
+        spent, least = 0, math.inf
+        problems = list(self._damaged.values())
+        try:
+            for commit in self.stream.history(self.head, self.target, held.version if held else -1):
+                usable, cost = commit.id not in self._damaged, self._cost(commit)
+                if held and commit.version == held.version + 1:
+                    if usable and commit.follows(held) and spent + cost <= least:
+                        return [commit, *deltas]
+                    held = None
+                if best is None and (snapshot := self._snapshot(commit, problems)):
+                    best, least = [snapshot, *deltas], spent + self._cost(snapshot)
+                spent += cost
+                deltas.insert(0, commit)
+                if not usable or (best and (held is None or spent > least)):
+                    break
+        except FormatError as error:
+            problems.append(error)
+        if best:
+            return best
+        raise problems[0] if problems else FormatError(f"no snapshot leads to {self.target}")
+
+    def recognise(self, matches: Callable[[Commit], bool]) -> Commit | None:
+        """The newest version that `matches`, of those that are a better start than a snapshot."""
+        spent, least = 0, math.inf
+        with contextlib.suppress(FormatError):
+            for commit in self.stream.history(self.head, self.target, -1):
+                if matches(commit):
+                    return commit
+                if least == math.inf and (snapshot := self._snapshot(commit, [])):
+                    least = spent + self._cost(snapshot)
+                spent += self._cost(commit)
+                if spent > least:
+                    break
+        return None
+
+    def _recall(self, commit: Commit, chunks: Sequence[Chunk]) -> Mapping[Chunk, np.ndarray]:
+        """Replays some chunks from the store. Only a change of grid or of codec calls for it."""
+        copy = HostCopy(chunks)
+        try:
+            before = self.stream.version(self.head.id, commit.version - 1)
+            Router(self.stream, self.head, before, copy.wants).follow(None, copy)
+        except FormatError as error:
+            raise DamagedCommitError(
+                f"cannot read the base of {commit}: {error}", commit.id
+            ) from None
+        return copy.words
+
+    def _snapshot(self, commit: Commit, problems: list[FormatError]) -> Commit | None:
+        try:
+            snapshot = self.stream.snapshot(self.head.id, commit)
+            if snapshot and snapshot.digest != commit.digest:
+                raise FormatError(f"{snapshot} does not hold {commit}")
+        except FormatError as error:
+            problems.append(error)
+            return None
+        return snapshot if snapshot and snapshot.id not in self._damaged else None
+
+    def _cost(self, commit: Commit) -> int:
+        sizes = (payload.size for chunk, payload in commit.payloads.items() if self.wants(chunk))
+        return sum(sizes) + _MANIFEST_BYTES_PER_TENSOR * len(commit.entries)
 
 
-def _batches(stream: str, commits: Sequence[Commit], wants: Wants) -> Iterator[_Batch]:
-    histories: dict[Chunk, list[_Step]] = {}
-    for commit in commits:
-        prefix = keys.attempt(stream, commit.kind, commit.version, commit.id)
-        for chunk, payload in commit.payloads.items():
-            if wants(chunk):
-                step = _Step(commit, payload, keys.part(prefix, payload.host, payload.part))
-                earlier = [] if payload.codec == Codec.VALUES else histories.get(chunk, [])
-                histories[chunk] = [*earlier, step]
-    batch: _Batch = []
-    size = 0
-    for chunk, steps in histories.items():
-        if size >= _BATCH_BYTES:
-            yield batch
-            batch, size = [], 0
-        batch.append((chunk, steps))
-        decoded = min(16 * sum(step.payload.changed for step in steps), 4 * chunk.size)
-        size += decoded + sum(step.payload.size for step in steps)
-    yield batch
-
-
-def _requests(batch: _Batch) -> list[_Request]:
-    """Payloads that lie side by side in a part are fetched together."""
-    steps = (step for _, history in batch for step in history)
-    found: list[_Request] = []
-    for step in sorted(steps, key=lambda step: (step.key, step.payload.offset)):
-        start, stop = step.payload.offset, step.payload.offset + step.payload.size
-        last = found[-1] if found and found[-1].steps[0].key == step.key else None
-        if (
-            last
-            and start <= last.span.stop
-            and stop <= max(last.span.stop, last.span.start + _REQUEST_BYTES)
-        ):
-            last.steps.append(step)
-            found[-1] = last._replace(span=range(last.span.start, max(stop, last.span.stop)))
-        else:
-            found.append(_Request(range(start, stop), [step]))
-    return found
-
-
-@contextlib.contextmanager
-def _blaming(commit: Commit) -> Iterator[None]:
-    try:
-        yield
-    except StaleBaseError:
-        raise
-    except FormatError as error:
-        raise DamagedCommitError(f"cannot read {commit}: {error}", commit.id) from None
+def starts_afresh(route: Sequence[Commit]) -> bool:
+    return bool(route) and route[0].parent is None

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Self
 
 from jdelta.format.manifest import Commit
-from jdelta.sync.stream import stored_bytes
+from jdelta.store.stream import stored_bytes
 
 
 @dataclasses.dataclass(frozen=True)

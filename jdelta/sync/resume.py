@@ -1,13 +1,13 @@
 """Rebuilds a publisher's baseline from the stream, after a restart or a lost commit."""
 
-from jdelta.delta.host_copy import HostCopy
-from jdelta.delta.hosts import Hosts
-from jdelta.delta.scanner import Chunking
 from jdelta.format.head import Head
 from jdelta.format.manifest import Commit
-from jdelta.sync.baseline import Baseline
-from jdelta.sync.routes import Router
-from jdelta.sync.stream import Stream
+from jdelta.layout.chunking import Chunking
+from jdelta.layout.hosts import Hosts
+from jdelta.store.stream import Stream
+from jdelta.sync.reader import Router
+from jdelta.weights.baseline import Baseline
+from jdelta.weights.host_copy import HostCopy
 
 
 def load(stream: Stream, head: Head, commit: Commit, chunking: Chunking, hosts: Hosts) -> Baseline:

@@ -11,22 +11,22 @@ from typing import Any
 import numpy as np
 
 from jdelta import backends
-from jdelta.delta import aliases
-from jdelta.delta.hosts import Hosts
-from jdelta.delta.mirror import Like, Mirror
-from jdelta.delta.plan import Plan
-from jdelta.delta.program import Convert
-from jdelta.delta.replica import Replica, is_gone
-from jdelta.delta.trees import PyTree
 from jdelta.errors import ConflictError, DigestError, FormatError, JdeltaError, UsageError
 from jdelta.format.head import Head
 from jdelta.format.manifest import Commit
+from jdelta.layout import aliases
+from jdelta.layout.hosts import Hosts
+from jdelta.layout.plan import Plan
+from jdelta.layout.program import Convert
+from jdelta.layout.trees import PyTree
+from jdelta.store.kv import DEFAULT_TIMEOUT, Store
+from jdelta.store.specs import Url
+from jdelta.store.stream import Stream, logger
 from jdelta.sync import arguments
 from jdelta.sync.prefetch import Fetched, Prefetch
-from jdelta.sync.routes import Router
-from jdelta.sync.specs import Url
-from jdelta.sync.store import DEFAULT_TIMEOUT, Store
-from jdelta.sync.stream import Stream, logger
+from jdelta.sync.reader import Router
+from jdelta.weights.params import Like, Mirror
+from jdelta.weights.replica import Replica, is_gone
 
 
 @dataclasses.dataclass(frozen=True)

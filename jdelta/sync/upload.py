@@ -13,16 +13,16 @@ from typing import NamedTuple
 import numpy as np
 
 from jdelta import threads
-from jdelta.delta.hosts import Hosts
-from jdelta.delta.scanner import Chunking
 from jdelta.errors import ConflictError, JdeltaError, StoreError
 from jdelta.format import codecs, digest, envelope, manifest, parts
 from jdelta.format.grid import Chunk
 from jdelta.format.head import Head
 from jdelta.format.manifest import Commit, Kind, Payload
 from jdelta.format.parts import Encoded
-from jdelta.sync import keys
-from jdelta.sync.stream import Stream
+from jdelta.layout.chunking import Chunking
+from jdelta.layout.hosts import Hosts
+from jdelta.store import keys
+from jdelta.store.stream import Stream
 
 PART_BYTES = 8 << 20  # A part is closed by the payload that takes it past this.
 

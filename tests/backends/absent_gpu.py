@@ -22,13 +22,14 @@ from jax.experimental import topologies
 
 from jdelta.backends import pallas, slabs, words, xla
 from jdelta.backends.windows import Window, index_dtype, windows
-from jdelta.delta import plan, shards, tree_sums, trees
-from jdelta.delta.exporter import Exporter
-from jdelta.delta.hosts import Hosts
-from jdelta.delta.layout import Layout
-from jdelta.delta.scanner import Chunking
+from jdelta.layout import plan, shards, trees
+from jdelta.layout.chunking import Chunking
+from jdelta.layout.exporter import Exporter
+from jdelta.layout.hosts import Hosts
+from jdelta.layout.placement import Layout
 from jdelta.models import layout
 from jdelta.models.config import Config
+from jdelta.weights import tree_sums
 
 COLLECTIVE = re.compile("all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter")
 LLAMA_70B = {

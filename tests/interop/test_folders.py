@@ -12,8 +12,7 @@ import pytest
 import safetensors.numpy
 
 import jdelta
-from jdelta.interop import checkout, hf, publish
-from jdelta.sync import piecewise
+from jdelta.interop import checkout, groups, hf, publish
 from tests.models.tiny import REFERENCE
 from tests.sync import streams
 from tests.sync.streams import at, parts_read
@@ -22,7 +21,7 @@ from tests.weights import assert_same, random, trained, versions
 
 @pytest.fixture(autouse=True)
 def small_groups(monkeypatch, small_chunks):
-    monkeypatch.setattr(piecewise, "GROUP_BYTES", 4000)
+    monkeypatch.setattr(groups, "GROUP_BYTES", 4000)
 
 
 def put(source, url, **options):

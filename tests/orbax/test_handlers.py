@@ -11,9 +11,10 @@ from orbax.checkpoint import v1
 import jdelta
 from jdelta.interop import checkout
 from jdelta.orbax import DeltaRestore, DeltaSave, DeltaWriter
-from jdelta.sync import audit, retention
-from jdelta.sync.store import Store
-from jdelta.sync.stream import Stream
+from jdelta.store import retention
+from jdelta.store.kv import Store
+from jdelta.store.stream import Stream
+from jdelta.sync import audit
 from tests.format import golden
 from tests.servers import wait_for
 from tests.sync.streams import fail, intercepted, publish

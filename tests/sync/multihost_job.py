@@ -11,8 +11,8 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jdelta
-from jdelta.delta.replica import Replica
 from jdelta.format import grid
+from jdelta.weights.replica import Replica
 from tests.sync.streams import fail, intercepted
 from tests.weights import assert_same, flip_in_memory, versions
 

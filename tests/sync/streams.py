@@ -3,8 +3,8 @@
 import contextlib
 
 import jdelta
-from jdelta.sync import keys
-from jdelta.sync.store import Endpoint
+from jdelta.store import keys
+from jdelta.store.kv import Endpoint
 
 
 def publish(url, trees, **options):

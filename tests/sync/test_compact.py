@@ -5,10 +5,10 @@ import numpy as np
 import pytest
 
 import jdelta
-from jdelta.delta.replica import Replica
+from jdelta.store.kv import Store
+from jdelta.store.stream import Stream
 from jdelta.sync import audit
-from jdelta.sync.store import Store
-from jdelta.sync.stream import Stream
+from jdelta.weights.replica import Replica
 from tests.sync.streams import at, corrupt, intercepted, parts, parts_read, publish
 from tests.weights import assert_same, mesh, put, trained
 

@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 import jdelta
-from jdelta.sync import audit, retention
-from jdelta.sync.store import Store
-from jdelta.sync.stream import Stream
+from jdelta.store import retention
+from jdelta.store.kv import Store
+from jdelta.store.stream import Stream
+from jdelta.sync import audit
 from tests.sync.streams import intercepted
 from tests.weights import assert_same, changed, flip_in_memory, versions
 

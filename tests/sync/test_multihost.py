@@ -7,9 +7,9 @@ import sys
 import pytest
 
 import jdelta
+from jdelta.store.kv import Store
+from jdelta.store.stream import Stream
 from jdelta.sync import audit
-from jdelta.sync.store import Store
-from jdelta.sync.stream import Stream
 from tests.servers import free_port
 from tests.sync.multihost_job import TREES
 from tests.sync.streams import parts

@@ -7,16 +7,16 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jdelta.delta import trees
-from jdelta.delta.trees import PyTree
 from jdelta.errors import UsageError
+from jdelta.layout import trees
+from jdelta.layout.trees import PyTree
 from jdelta.models import layout
 from jdelta.models.checkpoint import Checkpoint
 from jdelta.models.config import Config
 from jdelta.models.decoder import Params
 from jdelta.rl import compilation
+from jdelta.store.specs import Url
 from jdelta.sync import arguments
-from jdelta.sync.specs import Url
 from jdelta.sync.subscriber import Subscriber, SyncReport
 
 

@@ -10,9 +10,9 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jdelta.delta.trees import PyTree
 from jdelta.drafter import files
 from jdelta.errors import UsageError
+from jdelta.layout.trees import PyTree
 from jdelta.models import sampling
 from jdelta.models.checkpoint import Checkpoint
 from jdelta.rl.rollout import prompts as prompting
@@ -20,7 +20,7 @@ from jdelta.rl.rollout.engine import Engine, Row
 from jdelta.rl.rollout.policy import Policy
 from jdelta.rl.rollout.prompts import Prompt
 from jdelta.rl.rollout.speculation import Speculation
-from jdelta.sync.specs import Url
+from jdelta.store.specs import Url
 from jdelta.sync.subscriber import SyncReport
 
 

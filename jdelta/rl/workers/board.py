@@ -15,7 +15,7 @@ from typing import Any, Literal, TypeVar
 from msgspec import Struct
 
 from jdelta.format import envelope
-from jdelta.sync.store import Store
+from jdelta.store.kv import Store
 from jdelta.sync.subscriber import SyncReport
 
 T = TypeVar("T")

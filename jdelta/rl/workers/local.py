@@ -13,7 +13,7 @@ import jax
 
 from jdelta.errors import JdeltaError
 from jdelta.rl.workers import worker
-from jdelta.sync.stream import logger
+from jdelta.store.stream import logger
 
 _RESTARTS = 5  # For each worker, within the time below. More means that it cannot work.
 _RESTART_SECONDS = 600.0

@@ -18,7 +18,7 @@ from jdelta.rl.grpo.config import GRPOConfig
 from jdelta.rl.workers.board import Board, Run
 from jdelta.rl.workers.dispatcher import Dispatcher
 from jdelta.rl.workers.local import LocalWorkers
-from jdelta.sync import keys
+from jdelta.store import keys
 
 _GRACE_SECONDS = 20.0
 

@@ -15,7 +15,7 @@ from jdelta.errors import JdeltaError
 from jdelta.models.config import Config
 from jdelta.rl.rollout.policy import Policy
 from jdelta.rl.rollout.sampler import Completion
-from jdelta.sync.stream import logger
+from jdelta.store.stream import logger
 
 _BUFFER_BYTES = 1 << 30
 _BUFFER_TOKENS = 1 << 17  # Older rollouts came from a policy that has since moved.

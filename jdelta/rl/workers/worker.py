@@ -19,7 +19,7 @@ from jdelta.rl.rollout.sampler import Sampler
 from jdelta.rl.rollout.speculation import Speculation
 from jdelta.rl.workers.board import BEAT_SECONDS, Board, Order, Result, Run, Sample, Seconds
 from jdelta.rl.workers.tutor import Tutor
-from jdelta.sync.stream import logger
+from jdelta.store.stream import logger
 
 _FAILURES = 3  # In a row, with no order filled between them.
 

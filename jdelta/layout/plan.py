@@ -1,0 +1,127 @@
+"""Plans: how each leaf of a subscriber's params follows from the stream's tensors."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jdelta.backends import words
+from jdelta.errors import UsageError
+from jdelta.format.affine import identity
+from jdelta.format.tensor import Tensor, check_same
+from jdelta.layout import moves, shards, trees
+from jdelta.layout.moves import Pieces
+from jdelta.layout.program import Convert, Program
+from jdelta.layout.shards import Placed
+
+
+class Affine(NamedTuple):
+    """A leaf that is made of pieces of sources. The pieces count words."""
+
+    leaf: Placed
+    pieces: Pieces
+
+
+class Residual(NamedTuple):
+    """A leaf that has to be computed."""
+
+    leaf: Placed
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Plan:
+    """Says for each leaf whether it is patched in place (affine) or recomputed (residual).
+
+    Print it to see why, and each kind's share of the bytes.
+    """
+
+    sources: Mapping[str, Tensor]
+    affine: Sequence[Affine]
+    residual: Sequence[Residual] = ()
+    constants: Sequence[np.ndarray] = ()
+    program: Program | None = None
+    mesh: jax.sharding.Mesh | None = None  # What `convert` was traced under.
+
+    @property
+    def affine_share(self) -> float:
+        """The share of the leaves' bytes that is patched in place."""
+        ours, rest = (sum(x.leaf.tensor.nbytes for x in xs) for xs in (self.affine, self.residual))
+        return ours / (ours + rest) if rest else 1.0
+
+    def __repr__(self) -> str:
+        rows = [(x.leaf.tensor, "affine", _origin(x.pieces)) for x in self.affine]
+        rows += [(x.leaf.tensor, "residual", f"because of {x.reason}") for x in self.residual]
+        cells = [(tensor.name, str(tensor), kind, why) for tensor, kind, why in sorted(rows)]
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
+        share = self.affine_share
+        return "\n".join([*lines, f"{share:.2%} of bytes affine, {1 - share:.2%} residual"])
+
+
+def make(
+    stream: Sequence[Tensor], convert: Convert | None, like: Mapping[str, Placed] | None
+) -> Plan:
+    """Plans the leaves that `convert` makes. Without it, the stream's tensors that `like` has."""
+    sources = {tensor.name: tensor for tensor in stream}
+
+    def placed(tensor: Tensor) -> Placed:
+        if like is None:
+            return Placed(tensor, shards.default_sharding())
+        ours = [like[tensor.name].tensor] if tensor.name in like else []
+        check_same([tensor], ours, ("the result of convert" if convert else "the stream", "like"))
+        return like[tensor.name]
+
+    if convert is None:
+        wanted = (tensor for tensor in stream if like is None or tensor.name in like)
+        return Plan(sources, [copy_of(placed(tensor)) for tensor in wanted])
+
+    program, mesh = _trace(convert, stream)
+    with jax.set_mesh(mesh):
+        values, constants = moves.follow(program.jaxpr, [sources[name] for name in program.inputs])
+    affine, residual = [], []
+    for tensor, (_, pieces, _) in zip(program.tensors.values(), values, strict=True):
+        if not isinstance(pieces, str):
+            # With x64 off, tracing narrows 64-bit dtypes. What is only moved need not be narrowed.
+            dtypes = {sources[s].dtype if isinstance(s, str) else tensor.dtype for s, _ in pieces}
+            asked = like[tensor.name].tensor.dtype if like and tensor.name in like else None
+            if len(dtypes) <= 1 and (dtypes <= {tensor.dtype} or asked != tensor.dtype):
+                tensor = tensor._replace(dtype=min(dtypes, default=tensor.dtype))
+                wide = [(source, piece.widen(tensor.words_per_element)) for source, piece in pieces]
+                affine.append(Affine(placed(tensor), wide))
+                continue
+            pieces = "a cast of 64-bit values"
+        residual.append(Residual(placed(tensor), pieces))
+    return Plan(sources, affine, residual, constants, program, mesh)
+
+
+def copy_of(leaf: Placed) -> Affine:
+    """The leaf that is the stream's tensor of the same name."""
+    size = leaf.tensor.size * leaf.tensor.words_per_element
+    return Affine(leaf, [(leaf.tensor.name, identity(size))] if size else [])
+
+
+def _trace(convert: Convert, stream: Sequence[Tensor]) -> tuple[Program, jax.sharding.Mesh | None]:
+    """Traces without a mesh if it can, which leaves the placing of residual sources open."""
+    mesh = jax.sharding.get_mesh()
+    with jax.set_mesh(None):
+        inputs = {t.name: jax.ShapeDtypeStruct(t.shape, _traced_dtype(t)) for t in stream}
+        try:
+            program = Program(convert, trees.flatten(inputs))
+            return program, program.explicit_mesh
+        except UsageError:
+            if mesh.empty:
+                raise
+    return Program(convert, trees.flatten(inputs)), mesh
+
+
+def _traced_dtype(tensor: Tensor) -> Any:
+    return jax.dtypes.canonicalize_dtype(words.jax_dtype(tensor.dtype), allow_extended_dtype=True)
+
+
+def _origin(pieces: Pieces) -> str:
+    names = list(dict.fromkeys(source for source, _ in pieces if isinstance(source, str)))
+    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+    return f"from {', '.join(names[:3])}{more}" if names else "constant"

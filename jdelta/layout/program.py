@@ -1,0 +1,126 @@
+"""A `convert` function, traced once, whose outputs can be computed a few at a time."""
+
+import functools
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend import core
+from jax.interpreters import partial_eval
+
+from jdelta.backends import words
+from jdelta.errors import JdeltaError, UsageError
+from jdelta.layout import trees
+from jdelta.layout.trees import PyTree, Tree
+
+Convert = Callable[[Any], PyTree]
+
+# Primitives that only move elements, and so mean the same on words as on floats.
+MOVES = frozenset(
+    "broadcast_in_dim concatenate dynamic_slice pad reshape slice split squeeze stack tile "
+    "transpose unstack".split()
+)
+
+
+class Subset(NamedTuple):
+    """What computes some of the outputs, and the inputs that it needs."""
+
+    inputs: tuple[str, ...]
+    jaxpr: core.ClosedJaxpr
+
+
+class Program:
+    def __init__(self, convert: Convert, inputs: Tree) -> None:
+        self.inputs = tuple(inputs.leaves)
+
+        def flat(*leaves: Any) -> list[Any]:
+            outputs = trees.flatten(convert(inputs.unflatten(leaves)))
+            self.outputs = outputs.skeleton()
+            return list(outputs.leaves.values())
+
+        try:
+            self.jaxpr = jax.make_jaxpr(flat)(*inputs.leaves.values())
+        except JdeltaError:
+            raise
+        except Exception as error:
+            raise UsageError(f"tracing convert failed: {type(error).__name__}: {error}") from error
+        avals = zip(self.outputs.leaves, self.jaxpr.out_avals, strict=True)
+        self.tensors = {name: trees.describe(name, aval) for name, aval in avals}
+
+    @functools.cached_property
+    def renames(self) -> dict[str, str]:
+        """The outputs that are an input as it is, and which."""
+        names = dict(zip(map(id, self.jaxpr.jaxpr.invars), self.inputs, strict=True))
+        outputs = zip(self.tensors, map(id, self.jaxpr.jaxpr.outvars), strict=True)
+        return {name: names[var] for name, var in outputs if var in names}
+
+    @property
+    def explicit_mesh(self) -> jax.sharding.Mesh | None:
+        """That of the arrays that `convert` closes over, if their sharding is in their type."""
+        shardings = (getattr(x, "sharding", None) for x in self.jaxpr.consts)
+        meshes: Iterator[Any] = (s.mesh for s in shardings if isinstance(s, jax.NamedSharding))
+        return next((mesh for mesh in meshes if mesh.explicit_axes), None)
+
+    def subset(self, outputs: Collection[str]) -> Subset:
+        """The subset returns its outputs in the program's order."""
+        jaxpr, used = partial_eval.dce_jaxpr(self.jaxpr.jaxpr, [n in outputs for n in self.tensors])
+        inputs = tuple(name for name, needed in zip(self.inputs, used, strict=True) if needed)
+        return Subset(inputs, core.ClosedJaxpr(jaxpr, self.jaxpr.consts))
+
+
+def interpret(
+    jaxpr: core.ClosedJaxpr,
+    args: Sequence[Any],
+    constant: Callable[[Any, Any], Any],
+    apply: Callable[[core.JaxprEqn, list[Any]], Sequence[Any]],
+) -> list[Any]:
+    """Runs a jaxpr on values of any kind, looking inside nested `jit`.
+
+    `constant` makes a value from an array and its type, and `apply` evaluates one equation.
+    """
+    body = jaxpr.jaxpr
+    env = dict(zip(body.invars, args, strict=True))
+    env |= {var: constant(x, var.aval) for var, x in zip(body.constvars, jaxpr.consts, strict=True)}
+
+    def read(atom: Any) -> Any:
+        return constant(atom.val, atom.aval) if isinstance(atom, core.Literal) else env[atom]
+
+    for eqn in body.eqns:
+        operands = [read(atom) for atom in eqn.invars]
+        if eqn.primitive is core.primitives.jit_p:
+            results: Sequence[Any] = interpret(eqn.params["jaxpr"], operands, constant, apply)
+        else:
+            results = apply(eqn, operands)
+        env.update(zip(eqn.outvars, results, strict=True))
+    return [read(atom) for atom in body.outvars]
+
+
+def dtype_of(atom: Any) -> str:
+    return str(atom.aval.dtype)
+
+
+def bind(eqn: core.JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
+    with eqn.ctx.manager:
+        results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
+    return results if eqn.primitive.multiple_results else [results]
+
+
+def run_exactly(jaxpr: core.ClosedJaxpr, args: Sequence[jax.Array]) -> list[jax.Array]:
+    """Runs a jaxpr, moving floats as words, since XLA may rewrite the NaNs that it moves."""
+
+    def apply(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
+        dtype = dtype_of(eqn.invars[0]) if eqn.primitive.name in MOVES else ""
+        if "float" not in dtype or not words.is_plain(dtype):
+            return bind(eqn, operands)
+        pairs = zip(operands, map(dtype_of, eqn.invars), strict=True)
+        moved = [words.to_words(jnp.asarray(x, dtype)) if kind == dtype else x for x, kind in pairs]
+        return [words.from_words(result, dtype) for result in bind(eqn, moved)]
+
+    return interpret(jaxpr, args, lambda value, _: value, apply)
+
+
+def primitives(jaxpr: core.Jaxpr) -> Iterator[str]:
+    yield from (eqn.primitive.name for eqn in jaxpr.eqns)
+    for inner in core.subjaxprs(jaxpr):
+        yield from primitives(inner)

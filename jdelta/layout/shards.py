@@ -1,0 +1,111 @@
+"""Where the shards of an array are, and taking arrays apart and together without moving them."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.sharding import Sharding
+
+from jdelta.backends import words
+from jdelta.backends.base import Array, Device
+from jdelta.errors import UsageError
+from jdelta.format import grid
+from jdelta.format.grid import Box
+from jdelta.format.tensor import Shape, Tensor
+from jdelta.layout import trees
+
+
+class Placed(NamedTuple):
+    """A tensor and its sharding, which is None for NumPy."""
+
+    tensor: Tensor
+    sharding: Sharding | None
+
+    @property
+    def boxes(self) -> Mapping[Box, list[Device]]:
+        """Each distinct shard, in words, and the devices of all hosts that hold it."""
+        try:
+            return _boxes(self.tensor.shape, self.tensor.word_shape, self.sharding)
+        except ValueError as error:
+            raise UsageError(f"tensor {self.tensor.name!r}: {error}") from None
+
+    @property
+    def is_global(self) -> bool:
+        """Whether other hosts hold some of it."""
+        return self.sharding is not None and not self.sharding.is_fully_addressable
+
+    def shard(self, box: Box) -> Tensor:
+        return self.tensor._replace(shape=grid.extents(box)[: len(self.tensor.shape)])
+
+
+def placed(name: str, leaf: Any) -> Placed:
+    """For an array or a `ShapeDtypeStruct`, which without a sharding means the default device."""
+    sharding = getattr(leaf, "sharding", None)
+    if sharding is None and isinstance(leaf, jax.ShapeDtypeStruct):
+        sharding = default_sharding()
+    if sharding and sharding.memory_kind == "pinned_host":
+        raise UsageError(f"tensor {name!r} is offloaded to pinned_host; put it on a device first")
+    if isinstance(sharding, jax.NamedSharding) and not isinstance(sharding.mesh, jax.sharding.Mesh):
+        mesh = jax.sharding.get_mesh()  # `jax.eval_shape` gives only abstract meshes.
+        if mesh.abstract_mesh != sharding.mesh:
+            raise UsageError(f"tensor {name!r} is sharded over an abstract mesh; give it devices")
+        sharding = default_sharding() if mesh.empty else sharding.update(mesh=mesh)
+    return Placed(trees.describe(name, leaf), sharding)
+
+
+def default_sharding() -> Sharding:
+    return jax.sharding.make_single_device_sharding(jax.local_devices()[0])
+
+
+def _is_one_piece(sharding: Sharding) -> bool:
+    return sharding.num_devices == 1 and not isinstance(sharding, jax.NamedSharding)
+
+
+def is_local(device: Device) -> bool:
+    return device is None or device.process_index == jax.process_index()
+
+
+def split(array: Array) -> dict[Device, Array]:
+    """This host's shards. They share their memory with `array`."""
+    if not isinstance(array, jax.Array):
+        return {None: array}
+    if _is_one_piece(array.sharding):
+        (device,) = array.devices()
+        return {device: array if array.committed else words.place(array, device)}
+    with words.local(x64=array.dtype.itemsize > 4):
+        return {shard.device: shard.data for shard in array.addressable_shards}
+
+
+def join(leaf: Placed, shards: Mapping[Device, Array]) -> Array:
+    if leaf.sharding is None or _is_one_piece(leaf.sharding):
+        (only,) = shards.values()
+        return only
+    with words.local(x64=leaf.tensor.words_per_element > 1):
+        shape, dtype = leaf.tensor.shape, words.jax_dtype(leaf.tensor.dtype)
+        arrays: Any = list(shards.values())
+        return jax.make_array_from_single_device_arrays(shape, leaf.sharding, arrays, dtype=dtype)
+
+
+def reshard(array: Array, target: Placed) -> Array:
+    """Moves an array that this host holds in full. It goes by way of words, so it stays exact."""
+    flat = words.on_host(array)
+    shards = {
+        device: words.restore(np.asarray(flat[grid.slices(box)]), target.shard(box), device)
+        for box, devices in target.boxes.items()
+        for device in filter(is_local, devices)
+    }
+    return join(target, shards)
+
+
+@functools.lru_cache(4096)
+def _boxes(shape: Shape, word_shape: Shape, sharding: Sharding | None) -> dict[Box, list[Device]]:
+    if sharding is None:
+        return {grid.whole(word_shape): [None]}
+    found: dict[Box, list[Device]] = {}
+    indices: Mapping[Device, Any] = sharding.devices_indices_map(shape)
+    for device in sorted(indices, key=lambda device: device.id):
+        box = tuple(range(size)[part] for size, part in zip(shape, indices[device], strict=True))
+        found.setdefault(box + grid.whole(word_shape[len(shape) :]), []).append(device)
+    return found

@@ -1,0 +1,1 @@
+"""A stream's objects in a store, their retention, and the relay. Nothing here needs JAX."""

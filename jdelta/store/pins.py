@@ -1,0 +1,101 @@
+"""Pins: a checkpoint outside a stream keeps the version that it refers to.
+
+Nobody says when a checkpoint is deleted, so a pin holds for as long as its reference can be found.
+Each side has the other's relative path, and so the two can be moved together.
+"""
+
+import os
+import posixpath
+import time
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from jdelta.errors import FormatError, JdeltaError
+from jdelta.format import envelope
+from jdelta.format.head import Head
+from jdelta.format.manifest import Commit
+from jdelta.store import keys
+from jdelta.store.kv import Store
+from jdelta.store.stream import Stream
+
+REFERENCE = "jdelta.json"
+
+
+class Reference(Struct, frozen=True):
+    """The file in the checkpoint."""
+
+    stream: str  # Relative to the file's folder.
+    version: Annotated[int, Meta(ge=0)]
+    digest: str
+    format: int = envelope.FORMAT_VERSION
+
+
+class Pin(Struct, frozen=True):
+    folders: list[str]  # Relative to the stream: every name of the reference's, in order of time.
+    pending_since: float | None  # Until the reference has been written.
+
+
+def write(stream: Stream, version: int, pin: Pin) -> None:
+    stream.store.write(keys.pin(stream.existing().id, version), envelope.dump(pin))
+
+
+def listed(stream: Stream, head: Head) -> list[int]:
+    names = (key.rpartition("/")[2] for key in stream.store.list(keys.pins(head.id)))
+    return [int(name) for name in names if name.isdecimal()]
+
+
+def sweep(stream: Stream, head: Head, grace: float) -> list[int]:
+    """Deletes the pins whose checkpoints are gone, and returns the versions of the others."""
+    live = []
+    for version in listed(stream, head):
+        if _holds(stream, key := keys.pin(head.id, version), version, grace):
+            live.append(version)
+        else:
+            stream.store.delete(key)
+    return live
+
+
+def read_reference(folder: str) -> Reference | None:
+    what, data = posixpath.join(folder, REFERENCE), Store(folder).read(REFERENCE)
+    if data is None:
+        return None
+    try:
+        envelope.check_version(msgspec.json.decode(data, type=dict).get("format", 0), what)
+        return msgspec.json.decode(data, type=Reference)
+    except msgspec.MsgspecError as error:
+        raise FormatError(f"{what} is damaged: {error}") from None
+
+
+def follow(folder: str, reference: Reference) -> tuple[Stream, Head, Commit]:
+    """The version that a reference in `folder` stands for."""
+    stream = Stream(Store(resolve(folder, reference.stream)))
+    if (head := stream.latest()) is None:
+        raise FormatError(
+            f"{folder} refers to a stream in {stream.store}, and there is none. A step does not "
+            "restore alone: move the whole root, or copy it out with jdelta checkout"
+        )
+    commit = stream.version(stream.reach(head, reference.version).id, reference.version)
+    if commit.digest != reference.digest:
+        raise FormatError(f"{commit} in {stream.store} is not what {folder} was saved with")
+    return stream, head, commit
+
+
+def resolve(base: str, relative: str) -> str:
+    """For paths and URLs alike."""
+    scheme, separator, path = base.rpartition("://")
+    path = path if scheme else os.path.realpath(os.path.expanduser(path))
+    return scheme + separator + posixpath.normpath(posixpath.join(path, relative))
+
+
+def _holds(stream: Stream, key: str, version: int, grace: float) -> bool:
+    try:
+        pin = envelope.load(stream.store.read(key) or b"", Pin, key)
+        if pin.pending_since is not None and time.time() - pin.pending_since < grace:
+            return True
+        # In order of time, so that a rename between two looks cannot hide it.
+        found = (read_reference(resolve(str(stream.store), folder)) for folder in pin.folders)
+        return any(reference and reference.version == version for reference in found)
+    except JdeltaError:  # What cannot be shown to be unused is kept.
+        return True

@@ -1,0 +1,144 @@
+"""The relay: a read-only HTTP cache in front of a store or of other relays."""
+
+import asyncio
+import contextlib
+import hmac
+from collections.abc import Awaitable, Callable, Sequence
+
+from aiohttp import web
+
+from jdelta.errors import FormatError, StoreError, WaitError
+from jdelta.format.head import Head
+from jdelta.store import keys
+from jdelta.store.kv import Store
+from jdelta.store.relay_cache import Cache, Shared
+from jdelta.store.specs import Url
+from jdelta.store.stream import Stream, logger
+
+Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
+
+_WATCH_SECONDS = 2.0
+_MAX_NEWS_SECONDS = 30.0
+
+
+class Relay:
+    def __init__(
+        self, upstreams: Sequence[Url], *, cache_bytes: int, token: str | None, timeout: float
+    ) -> None:
+        self._stream = Stream(Store(list(upstreams), timeout))
+        self._cache = Cache(self._stream.store, cache_bytes)
+        self._heads, self._watches = Shared(1), Shared(16)
+        self._token = token
+        self._stream_id = ""
+        self._bytes_out = 0
+
+    def application(self) -> web.Application:
+        app = web.Application(middlewares=[self._guard])
+        app.router.add_get("/stats", self._stats)
+        app.router.add_get(f"/{keys.HEAD}", self._head)
+        app.router.add_get("/news/{version:[0-9]{1,18}}/{millis:[0-9]{1,9}}", self._news)
+        app.router.add_get("/{key:.+}", self._object)
+        app.on_cleanup.append(self._close)
+        return app
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        given = request.headers.get("Authorization", "").encode(errors="replace")
+        if self._token and not hmac.compare_digest(given, f"Bearer {self._token}".encode()):
+            raise web.HTTPUnauthorized(text="set JDELTA_RELAY_TOKEN to this relay's token")
+        try:
+            return await handler(request)
+        except StoreError as error:
+            logger.warning("%s", error)
+            raise web.HTTPBadGateway(text="no upstream answered") from None
+        except FormatError as error:
+            logger.warning("%s", error)
+            # Clients read this status as damage to the object, and look for a way around it.
+            raise web.HTTPRequestRangeNotSatisfiable(text="the object is damaged") from None
+
+    async def _stats(self, request: web.Request) -> web.Response:
+        return web.json_response(
+            {
+                "upstream": str(self._stream.store),
+                "bytes_in": self._stream.store.bytes_read,
+                "bytes_out": self._bytes_out,
+                "bytes_cached": self._cache.nbytes,
+            }
+        )
+
+    async def _head(self, request: web.Request) -> web.StreamResponse:
+        head = await self._revalidate()
+        if head is None:
+            raise web.HTTPNotFound
+        data = head.to_bytes()
+        span, response = _response(request, len(data))
+        await self._send(request, response, data[span.start : span.stop])
+        return response
+
+    async def _news(self, request: web.Request) -> web.Response:
+        version = int(request.match_info["version"])
+        seconds = min(int(request.match_info["millis"]) / 1000, _MAX_NEWS_SECONDS)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while not await self._watches.start(version, lambda: self._watch(version)):
+                    pass
+                return web.Response()
+        raise web.HTTPNotFound
+
+    async def _object(self, request: web.Request) -> web.StreamResponse:
+        key = request.match_info["key"]
+        match = keys.OBJECT.fullmatch(key)
+        if match and match["stream"] != self._stream_id:
+            await self._revalidate()
+        ours = match and match["stream"] == self._stream_id and not match["note"]
+        size = await self._cache.size(key) if ours else None
+        if size is None:
+            raise web.HTTPNotFound
+        span, response = _response(request, size)
+        try:
+            async for data in self._cache.stream(key, span, size):
+                await self._send(request, response, data)
+        except (StoreError, FormatError, ConnectionError):
+            if not response.prepared:
+                raise
+            if request.transport:  # The status has gone out, so only a cut can say that it failed.
+                request.transport.close()
+        return response
+
+    async def _send(self, request: web.Request, response: web.StreamResponse, data: bytes) -> None:
+        await response.prepare(request)
+        if request.method != "HEAD":
+            self._bytes_out += len(data)
+            await response.write(data)
+
+    async def _revalidate(self) -> Head | None:
+        head = await self._heads.start(keys.HEAD, self._stream.head)
+        self._stream_id = head.id if head else ""
+        return head
+
+    def _watch(self, version: int) -> bool:
+        try:
+            self._stream.wait(version, _WATCH_SECONDS)
+        except WaitError:
+            return False
+        return True
+
+    async def _close(self, app: web.Application) -> None:
+        for calls in (self._cache, self._heads, self._watches):
+            calls.close()
+
+
+def _response(request: web.Request, size: int) -> tuple[range, web.StreamResponse]:
+    """The bytes that were asked for, and a response that is ready to take them."""
+    try:
+        asked = request.http_range
+    except ValueError:
+        raise web.HTTPRequestRangeNotSatisfiable from None
+    span, response = range(size)[asked], web.StreamResponse(headers={"Accept-Ranges": "bytes"})
+    if not span:
+        raise web.HTTPRequestRangeNotSatisfiable
+    if "Range" in request.headers:
+        response.set_status(web.HTTPPartialContent.status_code)
+        response.headers["Content-Range"] = f"bytes {span.start}-{span.stop - 1}/{size}"
+    response.content_length = len(span)
+    return span, response

@@ -1,0 +1,109 @@
+"""Deleting old versions and abandoned uploads, without harming a kept version or a live upload."""
+
+import dataclasses
+import re
+from collections.abc import Iterable
+
+from jdelta import threads
+from jdelta.errors import FormatError
+from jdelta.format.head import Head
+from jdelta.format.manifest import Kind
+from jdelta.store import keys, pins
+from jdelta.store.stream import Stream
+
+GRACE_SECONDS = 24 * 3600.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Collected:
+    oldest: int
+    newest: int
+    versions_deleted: int
+    uploads_deleted: int
+
+
+def trim(stream: Stream, keep: int) -> None:
+    """Collects, if that would free a version. Finding out that it would not takes no listing."""
+    head = stream.existing()
+    if _new_oldest(stream, head, keep) > head.oldest:
+        collect(stream, keep)
+
+
+def collect(stream: Stream, keep: int | None, grace: float = GRACE_SECONDS) -> Collected:
+    """Deletes what no pin and none of the last `keep` versions needs, and abandoned uploads."""
+    stream.store.check_writable()
+    head = stream.existing()
+    if keep:
+        # Readers and publishers must learn that versions are going before any is gone.
+        head = stream.raise_head(head._replace(oldest=_new_oldest(stream, head, keep)))
+    # The head was read first, so any version that is pinned from now on is one that it keeps.
+    listed = [int(m["version"]) for m in _objects(stream, head) if m["version"]]
+    kept = pinned(stream, head, pins.sweep(stream, head, grace))
+    kept.append(range(head.oldest, head.newest + 1))
+    start = 0
+    for span in sorted(kept, key=lambda span: span.start):
+        for kind in keys.KINDS if start < span.start else ():
+            stream.store.delete(*(keys.folder(head.id, kind, at) for at in (start, span.start)))
+        start = max(start, span.stop)
+    deleted = {v for v in listed if v < head.oldest and not any(v in span for span in kept)}
+    abandoned = _abandoned(stream, head, grace)
+    for _ in threads.transfer(stream.store.delete, abandoned):
+        pass
+    return Collected(head.oldest, head.newest, len(deleted), len(abandoned))
+
+
+def has_snapshot(stream: Stream, head: Head, version: int) -> bool:
+    try:
+        return stream.snapshot(head.id, stream.version(head.id, version)) is not None
+    except FormatError:
+        return False
+
+
+def pinned(stream: Stream, head: Head, versions: Iterable[int]) -> list[range]:
+    """What those of `versions` that are below the oldest need, in order."""
+    return [range(_start(stream, head, v, 0), v + 1) for v in sorted(versions) if v < head.oldest]
+
+
+def _new_oldest(stream: Stream, head: Head, keep: int) -> int:
+    return _start(stream, head, head.newest - keep + 1, head.oldest)
+
+
+def _start(stream: Stream, head: Head, version: int, floor: int) -> int:
+    """The latest committed snapshot from which `version` follows, or else `floor`."""
+    while version > floor:
+        try:
+            begun = stream.version(head.id, version).snapshot
+        except FormatError:
+            begun = version
+        if begun > floor and has_snapshot(stream, head, begun):
+            return begun
+        version = begun - 1
+    return floor
+
+
+def _objects(stream: Stream, head: Head) -> list[re.Match[str]]:
+    return list(filter(None, map(keys.OBJECT.fullmatch, stream.store.list(f"{head.id}/"))))
+
+
+def _abandoned(stream: Stream, head: Head, grace: float) -> list[str]:
+    """The prefixes of attempts that lost their commit, or are older than `grace` without one."""
+    attempts: dict[tuple[Kind, int], set[str]] = {}
+    for match in _objects(stream, head):
+        if match["attempt"]:
+            kind: Kind = "version" if match["kind"] == "version" else "snapshot"
+            attempts.setdefault((kind, int(match["version"])), set()).add(match["attempt"])
+
+    def losers(place: tuple[Kind, int]) -> list[str]:
+        try:
+            commit = stream.find(head.id, *place)
+        except FormatError:  # Its parts may be all that is left to repair it from.
+            return []
+        if commit is None and place[0] == "version" and place[1] <= head.newest:
+            return []  # It was committed, so its manifest has been lost.
+        return [
+            keys.attempt(head.id, *place, attempt)
+            for attempt in sorted(attempts[place])
+            if (attempt != commit.id if commit else keys.age(attempt) >= grace)
+        ]
+
+    return [prefix for found in threads.transfer(losers, attempts) for prefix in found]

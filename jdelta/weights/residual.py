@@ -1,0 +1,142 @@
+"""Residual leaves: computed from kept sources, and again only when one of those changes."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jdelta.backends import words
+from jdelta.backends.base import Array
+from jdelta.format.manifest import Manifest
+from jdelta.format.tensor import Tensor
+from jdelta.layout import aliases, program, shards
+from jdelta.layout.hosts import Hosts
+from jdelta.layout.plan import Plan
+from jdelta.layout.shards import Placed
+from jdelta.weights import tree_sums
+from jdelta.weights.replica import is_gone
+
+# Spreading these over devices would change the order of their additions, and so their rounding.
+_SUMMING = frozenset(
+    "conv_general_dilated cumlogsumexp cumprod cumsum dot_general reduce reduce_prod reduce_sum "
+    "reduce_window_sum scatter-add".split()
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Group:
+    """Leaves on the same devices that come from the same sources, and so share a computation."""
+
+    leaves: list[Placed]
+    sources: list[Placed]
+    jaxpr: core.ClosedJaxpr
+    arrays: Sequence[Array | None] = (None,)
+    made_from: bytes = b""  # The sources' sums when `arrays` were computed.
+    checksum: bytes = b""  # Of this host's shards of `arrays`, taken then.
+
+
+class Residuals:
+    def __init__(self, plan: Plan, hosts: Hosts, backend: str | None) -> None:
+        self._mesh, self._hosts, self._backend = plan.mesh, hosts, backend
+        self._groups = []
+        if plan.program:
+            alike: dict[object, list[Placed]] = {}
+            for leaf, _ in plan.residual:
+                devices = leaf.sharding and frozenset(leaf.sharding.device_set)
+                inputs = plan.program.subset({leaf.tensor.name}).inputs
+                alike.setdefault((inputs, devices), []).append(leaf)
+            for leaves in alike.values():
+                inputs, jaxpr = plan.program.subset({leaf.tensor.name for leaf in leaves})
+                sources = [_beside(plan.sources[name], leaves[0]) for name in inputs]
+                self._groups.append(_Group(leaves, sources, jaxpr))
+        self.sources = list(dict.fromkeys(s for group in self._groups for s in group.sources))
+
+    @property
+    def arrays(self) -> dict[str, Array | None]:
+        return {
+            leaf.tensor.name: array
+            for group in self._groups
+            for leaf, array in zip(group.leaves, group.arrays, strict=False)
+        }
+
+    def refresh(self, sources: Mapping[Placed, Array], manifest: Manifest) -> None:
+        """Recomputes the leaves that are out of date or were altered: all of them, or none."""
+        if not self._groups:
+            return
+        sums = {entry.name: entry.sum.tobytes() for entry in manifest.entries}
+        stamps = [b"".join(sums[s.tensor.name] for s in group.sources) for group in self._groups]
+        with self._hosts.together():
+            stale = [
+                group.made_from != stamp
+                or any(map(is_gone, group.arrays))
+                or group.checksum != self._checksum(group.arrays)
+                for group, stamp in zip(self._groups, stamps, strict=True)
+            ]
+        groups = list(self._groups)
+        for i in np.flatnonzero(self._hosts.gather(np.array(stale)).any(0)):
+            with self._hosts.together():
+                arrays = self._compute(groups[i], [sources[s] for s in groups[i].sources])
+                checksum = self._checksum(arrays)
+            groups[i] = dataclasses.replace(
+                groups[i], arrays=arrays, made_from=stamps[i], checksum=checksum
+            )
+        self._groups = groups
+
+    def _compute(self, group: _Group, sources: list[Any]) -> list[Array]:
+        """Runs operation by operation, as calling `convert` would, so the rounding is the same."""
+        sources = list(map(_narrowed, sources, group.jaxpr.in_avals))
+        if any(any(eqn.params.get("donated_invars", ())) for eqn in group.jaxpr.eqns):
+            sources = list(map(aliases.copy, sources))
+        if self._mesh:
+            sources = jax.device_put(sources, NamedSharding(self._mesh, PartitionSpec()))
+        with jax.set_mesh(self._mesh):
+            if not self._mesh and not _SUMMING.isdisjoint(program.primitives(group.jaxpr.jaxpr)):
+                sources = [_replicated(source) for source in sources]
+            results = core.jaxpr_as_fun(group.jaxpr)(*sources)
+        with jax.set_mesh(None):
+            return list(map(_deliver, results, group.leaves))
+
+    def _checksum(self, arrays: Sequence[Any]) -> bytes:
+        return tree_sums.of_local_shards(arrays, self._backend).tobytes()
+
+
+def _beside(source: Tensor, leaf: Placed) -> Placed:
+    """A place for a source on the devices of a leaf, spread out if its shape allows."""
+    if not isinstance(leaf.sharding, NamedSharding):
+        return Placed(source, leaf.sharding or shards.default_sharding())
+    mesh = Mesh(leaf.sharding.mesh.devices, leaf.sharding.mesh.axis_names)
+    if source.shape == leaf.tensor.shape:
+        return Placed(source, NamedSharding(mesh, leaf.sharding.spec))
+    axis = next((k for k, size in enumerate(source.shape) if size % mesh.size == 0), None)
+    spec = () if axis is None else (*[None] * axis, mesh.axis_names)
+    return Placed(source, NamedSharding(mesh, PartitionSpec(*spec)))
+
+
+def _narrowed(x: jax.Array, traced: Any) -> jax.Array:
+    """With x64 off, `convert` was traced on 32 bits of a 64-bit source."""
+    with words.local(x64=True):
+        return x if x.dtype == traced.dtype else x.astype(traced.dtype)
+
+
+def _replicated(x: jax.Array) -> jax.Array:
+    if isinstance(x.sharding, NamedSharding):
+        return _move(x, x.sharding.update(spec=PartitionSpec()))
+    return x
+
+
+def _deliver(result: Any, leaf: Placed) -> Array:
+    if leaf.sharding is None:
+        return np.array(result)
+    if leaf.sharding == shards.default_sharding() and not getattr(result, "committed", False):
+        return jax.device_put(result, may_alias=False)
+    return _move(jax.numpy.asarray(result), leaf.sharding)
+
+
+def _move(x: jax.Array, sharding: jax.sharding.Sharding) -> jax.Array:
+    """A copy with another sharding. It travels as words, which collectives do not rewrite."""
+    moved = jax.device_put(words.to_words(x), sharding, may_alias=False)
+    return jax.device_put(words.from_words(moved, str(x.dtype)), sharding)

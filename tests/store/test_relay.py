@@ -1,0 +1,150 @@
+import concurrent.futures
+import http.server
+import threading
+import urllib.error
+import urllib.request
+
+import pytest
+
+import jdelta
+from jdelta.store.relay_cache import BLOCK_BYTES
+from tests.servers import get, serve, wait_for
+from tests.sync.streams import corrupt, parts, publish
+from tests.weights import assert_same, versions
+
+SHAPES = {"a": (1000, 1000), "b": (500, 1000)}
+
+
+@pytest.fixture
+def gated(tmp_path):
+    """Serves `tmp_path` over HTTP, holding back all but the first block of a part until told."""
+    gate = threading.Event()
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            path = tmp_path / self.path.lstrip("/")
+            if not path.is_file():
+                return self.send_error(404)
+            data = path.read_bytes()
+            first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+            if first > BLOCK_BYTES:
+                gate.wait(120)
+            self.send_response(206)
+            self.send_header("Content-Range", f"bytes {first}-{last}/{len(data)}")
+            self.send_header("Content-Length", str(last + 1 - first))
+            self.end_headers()
+            return self.wfile.write(data[first : last + 1])
+
+    with serve(Handler) as port:
+        yield f"http://127.0.0.1:{port}", gate
+        gate.set()
+
+
+def status(url, **headers):
+    try:
+        get(url, **headers)
+    except urllib.error.HTTPError as error:
+        return error.code
+    return 200
+
+
+def test_sixteen_subscribers_cost_the_root_link_one_copy(tmp_path, rng, relays):
+    trees, root = versions(rng, 4, SHAPES), relays(tmp_path)
+    middles = [relays(root.url) for _ in range(2)]
+    subscribers = [jdelta.Subscriber(middles[i % 2].url) for i in range(16)]
+    sent = 0
+    with jdelta.Publisher(tmp_path) as publisher, concurrent.futures.ThreadPoolExecutor(16) as pool:
+        for version, tree in enumerate(trees):
+            waiting = [pool.submit(subscriber.sync, version, 120) for subscriber in subscribers]
+            sent += publisher.publish(tree).result().bytes
+            assert all(future.result().version == version for future in waiting)
+    for subscriber in subscribers:
+        assert_same(subscriber.params, trees[-1])
+    assert sent <= root.stats()["bytes_in"] < 1.02 * sent
+    assert root.stats()["bytes_out"] < 2.04 * sent
+    assert middles[0].stats()["bytes_out"] > 7.9 * sent
+
+
+def test_killing_a_middle_relay_mid_transfer_loses_nothing(tmp_path, rng, relays, gated):
+    (upstream, gate), trees = gated, versions(rng, 2, SHAPES)
+    publish(tmp_path, trees)
+    root = relays(upstream)
+    middle = relays(root.url)
+    leaf = relays(middle.url, root.url)
+    subscribers = [jdelta.Subscriber([middle.url, root.url]), jdelta.Subscriber(leaf.url)]
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        futures = [pool.submit(subscriber.sync) for subscriber in subscribers]
+        # The first block gets through all three relays while the rest has yet to reach the root.
+        wait_for(lambda: leaf.stats()["bytes_out"] > BLOCK_BYTES, "the first block")
+        assert root.stats()["bytes_in"] < 2 * BLOCK_BYTES
+        middle.kill()
+        gate.set()
+        assert [future.result().version for future in futures] == [1, 1]
+    for subscriber in subscribers:
+        assert_same(subscriber.params, trees[1])
+    assert leaf.stats()["upstream"].startswith(root.url)
+
+
+def test_news_is_pushed(tmp_path, rng, relays):
+    relay = relays(relays(tmp_path).url)
+    assert status(f"{relay.url}/news/0/10") == 404
+    threading.Timer(0.3, publish, (tmp_path, versions(rng, 1))).start()
+    assert status(f"{relay.url}/news/0/25000") == 200
+
+
+def test_the_cache_is_bounded(s3_url, rng, relays):
+    trees, relay = versions(rng, 2, SHAPES), relays(s3_url, "--cache-mib", 1)
+    publish(s3_url, trees)
+    subscriber = jdelta.Subscriber(relay.url)
+    subscriber.sync()
+    assert_same(subscriber.params, trees[1])
+    assert relay.stats()["bytes_cached"] <= 1 << 20 < relay.stats()["bytes_in"]
+
+
+def test_damage_upstream_is_gone_around(tmp_path, rng, relays):
+    trees = versions(rng, 4, SHAPES, 0.2)
+    publish(tmp_path, trees, snapshot_every=1)
+    corrupt(parts(tmp_path, 1)[0])
+    corrupt(parts(tmp_path, 2)[0], at=20)
+    (part,) = parts(tmp_path, 3)
+    part.write_bytes(part.read_bytes()[:-1])
+    subscriber = jdelta.Subscriber(relays(relays(tmp_path).url).url)
+    for version, tree in enumerate(trees):
+        subscriber.sync(version)
+        assert_same(subscriber.params, tree)
+
+
+def test_it_serves_only_the_stream_and_only_with_the_token(tmp_path, rng, relays, monkeypatch):
+    publish(tmp_path, trees := versions(rng, 1))
+    (tmp_path / "notes.txt").write_text("private")
+    (part,) = parts(tmp_path, 0)
+    key = str(part.relative_to(tmp_path))
+    (other := tmp_path / ("0" * 32 + key[32:])).parent.mkdir(parents=True)
+    other.write_bytes(part.read_bytes())
+    monkeypatch.setenv("JDELTA_RELAY_TOKEN", "secret")
+    relay, login = relays(tmp_path), {"Authorization": "Bearer secret"}
+    assert get(f"{relay.url}/{key}", **login) == part.read_bytes()
+    for path in ("notes.txt", f"{key[:32]}/../notes.txt", other.relative_to(tmp_path), ""):
+        assert status(f"{relay.url}/{path}", **login) == 404
+    with pytest.raises(urllib.error.HTTPError, match="405"):
+        urllib.request.urlopen(
+            urllib.request.Request(f"{relay.url}/head", b"x", login, method="PUT")
+        )
+    assert jdelta.Subscriber(relay.url).sync().digest == jdelta.digest(trees[0])
+    monkeypatch.setenv("JDELTA_RELAY_TOKEN", "guess")
+    with pytest.raises(jdelta.StoreError, match="JDELTA_RELAY_TOKEN") as caught:
+        jdelta.Subscriber(relay.url).sync()
+    assert "guess" not in str(caught.value)
+
+
+def test_each_relay_has_its_ancestors_and_then_the_store():
+    names = list("abcdefg")
+    assert [jdelta.relay_parents(names, i, "S") for i in (0, 2, 4, 5)] == [
+        ["S"],
+        ["a", "S"],
+        ["b", "a", "S"],
+        ["c", "a", "S"],
+    ]
+    assert jdelta.relay_parents(names, 4, "S", fanout=4) == ["a", "S"]
+    with pytest.raises(jdelta.UsageError, match="no relay 7"):
+        jdelta.relay_parents(names, 7, "S")
