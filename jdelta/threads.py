@@ -1,14 +1,21 @@
-"""Thread pools: one for computing, one for waiting on the store.
+"""Two thread pools, one for computing and one for waiting on the store.
+
+An interrupt may reach the main thread between any two calls. `concurrent.futures` takes locks in
+Python code, so an interrupt can leave one held for good. These pools use only locks and queues
+that are written in C, and whichever way a caller leaves, no task of its own is still running.
 
 Tasks never submit tasks to their own pool, so a pool cannot deadlock on itself.
 """
 
+import _thread
 import collections
 import contextlib
+import functools
 import os
+import queue
+import threading
 from collections.abc import Callable, Generator, Iterable
-from concurrent import futures
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -17,8 +24,98 @@ _ALLOWED = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else
 CORES = min(_ALLOWED or 1, 32)
 TRANSFER_BYTES = 64 << 20
 
-_COMPUTE = futures.ThreadPoolExecutor(CORES, "jdelta-compute")
-_IO = futures.ThreadPoolExecutor(64, "jdelta-io")
+
+class Latch:
+    """Like `threading.Event`, but safe to wait for when an interrupt may arrive. It opens once."""
+
+    def __init__(self) -> None:
+        self.is_open = False
+        self._closed = threading.Lock()
+        self._closed.acquire()
+
+    def open(self) -> None:
+        self.is_open = True
+        self._closed.release()
+
+    def wait(self) -> None:
+        with self._closed:
+            pass
+
+
+class _Task(Generic[B]):
+    """A call that runs at most once."""
+
+    _value: B
+
+    def __init__(self, fn: Callable[[], B]) -> None:
+        self._fn: Callable[[], B] | None = fn
+        self._error: BaseException | None = None
+        self._running = threading.Lock()
+        self._finished = Latch()
+
+    def run(self) -> None:
+        with self._running:
+            fn = self._fn
+            if fn is None:
+                return
+            try:
+                self._value = fn()
+            except BaseException as error:
+                self._error = error
+            self._fn = fn = None
+        self._finished.open()
+
+    def result(self) -> B:
+        self._finished.wait()
+        if self._error:
+            raise self._error
+        return self._value
+
+    def abandon(self) -> None:
+        """Waits for the call if it has begun, and otherwise makes sure that it never does."""
+        self._fn = None
+        with self._running:
+            pass
+
+
+class _Pool:
+    """Up to `size` threads, which start as they are needed."""
+
+    def __init__(self, name: str, size: int) -> None:
+        self._name = name
+        self._size = size
+        self._reset()
+        if hasattr(os, "register_at_fork"):  # A forked child has none of the threads.
+            os.register_at_fork(after_in_child=self._reset)
+
+    def submit(self, task: _Task[Any]) -> None:
+        self._tasks.put(task)
+        with contextlib.suppress(IndexError):
+            self._idle.pop()
+            return
+        if len(self._threads) < self._size:
+            try:
+                _thread.start_new_thread(self._serve, ())
+            except RuntimeError:  # Python is exiting, but an upload that has begun should finish.
+                task.run()
+
+    def _reset(self) -> None:
+        self._tasks: queue.SimpleQueue[_Task[Any]] = queue.SimpleQueue()
+        self._idle: collections.deque[None] = collections.deque(maxlen=self._size)
+        self._threads: list[int] = []
+
+    def _serve(self) -> None:
+        self._threads.append(threading.get_ident())
+        if self._threads.index(threading.get_ident()) >= self._size:
+            return  # More were started at once than there is room for.
+        threading.current_thread().name = f"jdelta-{self._name}"
+        while True:
+            self._tasks.get().run()
+            self._idle.append(None)
+
+
+_COMPUTE = _Pool("compute", CORES)
+_IO = _Pool("io", 64)
 
 
 def compute(fn: Callable[[A], B], items: Iterable[A]) -> Generator[B, None, None]:
@@ -28,12 +125,12 @@ def compute(fn: Callable[[A], B], items: Iterable[A]) -> Generator[B, None, None
 
 def compute_all(fn: Callable[[A], B], items: Iterable[A]) -> list[B]:
     """Like `list(map(...))`, on all cores, for results that need no memory bound."""
-    # Each thread draws items until none is left: a future for each would cost more than many do.
+    # Each thread draws items until none is left: a task for each would cost more than many do.
     waiting = collections.deque(enumerate(items))
     results: list[Any] = [None] * len(waiting)
     failures: dict[int, BaseException] = {}
 
-    def work(_: int) -> None:
+    def work() -> None:
         with contextlib.suppress(IndexError):
             while not failures:
                 index, item = waiting.popleft()
@@ -42,12 +139,16 @@ def compute_all(fn: Callable[[A], B], items: Iterable[A]) -> list[B]:
                 except BaseException as error:
                     failures[index] = error
 
-    tasks = [_submit(_COMPUTE, work, i) for i in range(min(CORES, len(waiting)))]
+    tasks = [_Task(work) for _ in range(min(CORES, len(waiting)))]
     try:
-        futures.wait(tasks)
+        for task in tasks:
+            _COMPUTE.submit(task)
+        for task in tasks:
+            task.result()
     finally:
         waiting.clear()
-        futures.wait(tasks)
+        for task in tasks:
+            task.abandon()
     if failures:
         raise failures[min(failures)]
     return results
@@ -60,14 +161,21 @@ def transfer(
     return _map(_IO, fn, items, lambda item: max(nbytes(item) / TRANSFER_BYTES, 1 / 32))
 
 
-def _map(
-    pool: futures.Executor, fn: Callable[[A], B], items: Iterable[A], share: Callable[[A], float]
-) -> Generator[B, None, None]:
-    """Yields results in order, running ahead until the tasks' shares add up to 1.
+def uninterrupted(fn: Callable[[], B]) -> B:
+    """Runs `fn` to its end or not at all. It runs on another thread, which gets no signals."""
+    task = _Task(fn)
+    try:
+        _IO.submit(task)
+        return task.result()
+    finally:
+        task.abandon()
 
-    However it ends, no task is left running.
-    """
-    pending: collections.deque[tuple[futures.Future[B], float]] = collections.deque()
+
+def _map(
+    pool: _Pool, fn: Callable[[A], B], items: Iterable[A], share: Callable[[A], float]
+) -> Generator[B, None, None]:
+    """Yields results in order, running ahead until the tasks' shares add up to 1."""
+    pending: collections.deque[tuple[_Task[B], float]] = collections.deque()
     load = 0.0
 
     def take() -> B:
@@ -78,23 +186,13 @@ def _map(
 
     try:
         for item in items:
-            pending.append((_submit(pool, fn, item), share(item)))
+            pending.append((_Task(functools.partial(fn, item)), share(item)))
+            pool.submit(pending[-1][0])
             load += pending[-1][1]
             while load >= 1:
                 yield take()
         while pending:
             yield take()
     finally:
-        futures.wait([task for task, _ in pending if not task.cancel()])
-
-
-def _submit(pool: futures.Executor, fn: Callable[[A], B], item: A) -> futures.Future[B]:
-    try:
-        return pool.submit(fn, item)
-    except RuntimeError as error:
-        if not str(error).startswith("cannot schedule"):
-            raise
-    # Pools refuse work once Python is exiting, but an upload that has begun should still finish.
-    done: futures.Future[B] = futures.Future()
-    done.set_result(fn(item))
-    return done
+        for task, _ in reversed(pending):
+            task.abandon()
