@@ -4,19 +4,17 @@ Numba checks signed indices for negatives, so the hot loops index from zero into
 """
 
 import numpy as np
-from numba import njit
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from jdelta.backends.intrinsics import GROUP, LANES, differences, mix, mix_vectors
+from jdelta.native import inline, jit
 
-_jit = njit(nogil=True, cache=True)
-_inline = njit(inline="always")
 u32 = np.uint32
 
 _STRIP = 2048  # Words hashed and then compared while they are in the first-level cache.
 
 
-@_inline
+@inline
 def _add_run(
     sums: np.ndarray,
     words: np.ndarray,
@@ -33,7 +31,7 @@ def _add_run(
     sums[1] += second
 
 
-@_inline
+@inline
 def _start(table: np.ndarray, run: int, column: int) -> int:
     """Where a run starts in one array.
 
@@ -46,7 +44,7 @@ def _start(table: np.ndarray, run: int, column: int) -> int:
     return at
 
 
-@_jit
+@jit
 def digest(words: np.ndarray, table: np.ndarray, key: tuple[int, int]) -> np.ndarray:
     """The sum of equally long runs. The arrays of `table` are the tensor and `words`."""
     sums = np.zeros(2, np.uint32)
@@ -56,7 +54,7 @@ def digest(words: np.ndarray, table: np.ndarray, key: tuple[int, int]) -> np.nda
     return sums
 
 
-@_jit
+@jit
 def shift(
     old: np.ndarray, new: np.ndarray, positions: np.ndarray, key: tuple[int, int]
 ) -> np.ndarray:
@@ -69,7 +67,7 @@ def shift(
     return np.array([first, second], np.uint32)
 
 
-@_jit
+@jit
 def scan(
     old: np.ndarray, new: np.ndarray, table: np.ndarray, key: tuple[int, int], limit: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
@@ -114,13 +112,13 @@ def scan(
     return sums, sums - moved, indices[:count].copy(), masks[:count].copy()
 
 
-@_jit
+@jit
 def patch(words: np.ndarray, positions: np.ndarray, masks: np.ndarray) -> None:
     for i in range(positions.size):
         words[np.uint64(positions[i])] ^= masks[i]
 
 
-@_jit
+@jit
 def route(
     positions: np.ndarray, src: int, dst: int, axes: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:

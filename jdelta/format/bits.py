@@ -7,11 +7,10 @@ cursor before each read, and every value before it is used.
 from typing import Any
 
 import numpy as np
-from numba import njit
 from numba.cpython.unsafe.numbers import leading_zeros, trailing_zeros
 
-jit = njit(nogil=True, cache=True)
-inline = njit(inline="always")
+from jdelta.native import inline, jit
+
 signed: Any = np.int64  # Numba would make a float of a signed plus an unsigned integer.
 
 _PARAMETER_BITS = 5

@@ -16,8 +16,9 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
 from jdelta.format import bits
-from jdelta.format.bits import bit_length, get, get_rice, inline, jit, put, put_rice, signed
+from jdelta.format.bits import bit_length, get, get_rice, put, put_rice, signed
 from jdelta.format.tensor import numpy_dtype
+from jdelta.native import inline, jit
 
 _CLASSES = 16  # The first and the last also take all exponents beyond them.
 _GROUP = 64  # Words classified at once.

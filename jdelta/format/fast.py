@@ -12,12 +12,12 @@ from jdelta.format.bits import (
     from_bytes,
     get,
     get_rice,
-    jit,
     put,
     put_rice,
     signed,
     to_bytes,
 )
+from jdelta.native import jit
 
 _COUNT_BITS = 23
 
