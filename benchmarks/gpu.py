@@ -22,8 +22,9 @@ import numpy as np
 import jdelta
 from benchmarks import probes
 from benchmarks.forcing import Always
-from jdelta import backends
-from jdelta.backends import slabs, xla
+from jdelta.backends import choice as backends
+from jdelta.backends.device import programs as xla
+from jdelta.backends.device import slabs
 from jdelta.drafter import eagle
 from jdelta.format import grid
 from jdelta.format.tensor import Tensor

@@ -18,7 +18,7 @@ import jax
 import numpy as np
 import pytest
 
-from jdelta.backends import slabs
+from jdelta.backends.device import slabs
 from jdelta.format import grid
 from jdelta.sync import upload
 from tests.servers import minio, relays, s3_url  # noqa: F401

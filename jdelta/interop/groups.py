@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from jdelta import threads
-from jdelta.backends import host, words
-from jdelta.backends import sums as host_sums
+from jdelta.backends import words
 from jdelta.backends.base import View
+from jdelta.backends.host import backend as host
+from jdelta.backends.host import sums as host_sums
 from jdelta.errors import DigestError, UsageError
 from jdelta.format import codecs, digest, grid, parts
 from jdelta.format.grid import Chunk

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from jdelta import backends
+from jdelta.backends import choice as backends
 from jdelta.backends.base import Array, Backend, Baseline, Device, Scan, View
 from jdelta.format import changes, digest, grid
 from jdelta.format.changes import Xor

@@ -11,7 +11,7 @@ from typing import Any, Literal, Self
 
 from jax.typing import DTypeLike
 
-from jdelta import backends
+from jdelta.backends import choice as backends
 from jdelta.backends.base import View
 from jdelta.errors import DigestError, FormatError, UsageError
 from jdelta.format import codecs

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jdelta import backends
+from jdelta.backends import choice as backends
 from jdelta.errors import ConflictError, DigestError, FormatError, JdeltaError, UsageError
 from jdelta.format.head import Head
 from jdelta.format.manifest import Commit

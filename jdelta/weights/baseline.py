@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 
 from jdelta import threads
-from jdelta.backends import sums as host_sums
 from jdelta.backends.base import View
+from jdelta.backends.host import sums as host_sums
 from jdelta.errors import DigestError
 from jdelta.format import changes, codecs, parts
 from jdelta.format.changes import Xor

@@ -6,7 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from jdelta import backends, threads
+from jdelta import threads
+from jdelta.backends import choice as backends
 from jdelta.backends.base import Array, Scan
 from jdelta.errors import DigestError, FormatError, UsageError
 from jdelta.format import affine, codecs, envelope, grid, parts

@@ -4,9 +4,10 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from jdelta import backends, threads
-from jdelta.backends import sums
+from jdelta import threads
+from jdelta.backends import choice as backends
 from jdelta.backends.base import Buffer, View
+from jdelta.backends.host import sums
 from jdelta.errors import DigestError
 from jdelta.format import affine, digest, grid
 from jdelta.format.affine import Piece

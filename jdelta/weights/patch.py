@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from jdelta import threads
-from jdelta.backends import sums
 from jdelta.backends.base import Buffer
+from jdelta.backends.host import sums
 from jdelta.format import affine, codecs
 from jdelta.format.affine import Piece
 from jdelta.format.changes import Change, Dense, Sparse, Values

@@ -18,9 +18,10 @@ from typing import Any, Self
 import jax
 import numpy as np
 
-from jdelta import backends
-from jdelta.backends import sums, words
+from jdelta.backends import choice as backends
+from jdelta.backends import words
 from jdelta.backends.base import Array, Buffer, Device
+from jdelta.backends.host import sums
 from jdelta.format import affine, compact, digest, grid
 from jdelta.format.affine import Axis, Piece
 from jdelta.format.changes import Change, Values

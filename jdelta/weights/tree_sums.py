@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from jdelta import backends, threads
+from jdelta import threads
+from jdelta.backends import choice as backends
 from jdelta.backends.base import Array, Buffer, Device
 from jdelta.format import affine, digest
 from jdelta.format.affine import Piece

@@ -20,8 +20,11 @@ import jax
 import numpy as np
 from jax.experimental import topologies
 
-from jdelta.backends import pallas, slabs, words, xla
-from jdelta.backends.windows import Window, index_dtype, windows
+from jdelta.backends import words
+from jdelta.backends.device import kernels as pallas
+from jdelta.backends.device import programs as xla
+from jdelta.backends.device import slabs
+from jdelta.backends.device.windows import Window, index_dtype, windows
 from jdelta.layout import plan, shards, trees
 from jdelta.layout.chunking import Chunking
 from jdelta.layout.exporter import Exporter

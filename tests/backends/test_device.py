@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 
 import jdelta
-from jdelta.backends import slabs, sums, xla
 from jdelta.backends.base import View
-from jdelta.backends.device import XLA, DeviceBackend
-from jdelta.backends.host import HostBackend
+from jdelta.backends.device import programs as xla
+from jdelta.backends.device import slabs
+from jdelta.backends.device.buffers import XLA, DeviceBackend
+from jdelta.backends.host import sums
+from jdelta.backends.host.backend import HostBackend
 from jdelta.format.grid import Chunk
 from jdelta.format.tensor import Tensor
 from tests.format import reader

@@ -9,10 +9,10 @@ import jax
 import numpy as np
 import pytest
 
-from jdelta import backends
-from jdelta.backends import slabs
-from jdelta.backends.device import XLA
-from jdelta.backends.windows import Window
+from jdelta.backends import choice as backends
+from jdelta.backends.device import slabs
+from jdelta.backends.device.buffers import XLA
+from jdelta.backends.device.windows import Window
 from jdelta.format.grid import Chunk
 from jdelta.format.tensor import Tensor
 from tests.format import reader
@@ -23,7 +23,7 @@ if jax.__version_info__ < (0, 11, 2):
 
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
-from jdelta.backends import pallas
+from jdelta.backends.device import kernels as pallas
 
 needs_compiler = pytest.mark.skipif(
     not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs the kernel-check extra"

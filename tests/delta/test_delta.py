@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jdelta
-from jdelta.backends import host
+from jdelta.backends.host import backend as host
 from tests.weights import assert_same, bits, changed, mesh, put, random, versions
 
 DTYPES = (

@@ -10,7 +10,7 @@ import pytest
 import tensorstore as ts
 
 import jdelta
-from jdelta.backends import loops
+from jdelta.backends.host import loops
 from tests.sync.streams import corrupt, fail, folder, intercepted, parts, publish
 from tests.weights import assert_same, bits, mesh, put, random, versions
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jdelta
-from jdelta.backends import host
+from jdelta.backends.host import backend as host
 from jdelta.format import envelope
 from jdelta.format.manifest import Commit
 from tests.sync.streams import at, corrupt, fail, folder, intercepted, parts, parts_read, publish

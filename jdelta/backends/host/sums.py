@@ -4,8 +4,8 @@ import functools
 
 import numpy as np
 
-from jdelta.backends import loops
 from jdelta.backends.base import Scan
+from jdelta.backends.host import loops
 from jdelta.format import affine, digest
 from jdelta.format.affine import Axis, Piece
 from jdelta.format.changes import Dense, Sparse

@@ -9,8 +9,9 @@ import jax
 import numpy as np
 
 from jdelta import threads
-from jdelta.backends import loops, sums, words
+from jdelta.backends import words
 from jdelta.backends.base import Array, Device, Scan, View, device_of
+from jdelta.backends.host import loops, sums
 from jdelta.format import affine, changes, grid
 from jdelta.format.affine import Piece
 from jdelta.format.changes import Sparse

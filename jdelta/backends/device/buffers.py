@@ -8,9 +8,11 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jdelta.backends import slabs, words, xla
+from jdelta.backends import words
 from jdelta.backends.base import Array, Device, Scan, View, device_of
-from jdelta.backends.windows import Window, index_dtype, windows
+from jdelta.backends.device import programs as xla
+from jdelta.backends.device import slabs
+from jdelta.backends.device.windows import Window, index_dtype, windows
 from jdelta.format import digest
 from jdelta.format.affine import Piece
 from jdelta.format.digest import Segment

@@ -6,7 +6,7 @@ Numba checks signed indices for negatives, so the hot loops index from zero into
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from jdelta.backends.intrinsics import GROUP, LANES, differences, mix, mix_vectors
+from jdelta.backends.host.intrinsics import GROUP, LANES, differences, mix, mix_vectors
 from jdelta.native import inline, jit
 
 u32 = np.uint32

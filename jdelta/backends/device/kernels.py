@@ -14,10 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jdelta.backends import slabs, words, xla
+from jdelta.backends import words
 from jdelta.backends.base import Device
-from jdelta.backends.device import XLA, Kernels
-from jdelta.backends.windows import Window
+from jdelta.backends.device import programs as xla
+from jdelta.backends.device import slabs
+from jdelta.backends.device.buffers import XLA, Kernels
+from jdelta.backends.device.windows import Window
 from jdelta.format.grid import Chunk
 from jdelta.format.tensor import Tensor
 from jdelta.pallas import kernels

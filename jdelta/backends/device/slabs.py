@@ -13,9 +13,11 @@ import jax
 import numpy as np
 
 from jdelta import threads
-from jdelta.backends import sums, words, xla
+from jdelta.backends import words
 from jdelta.backends.base import Device, Scan, View, by_device, device_of
-from jdelta.backends.windows import index_dtype
+from jdelta.backends.device import programs as xla
+from jdelta.backends.device.windows import index_dtype
+from jdelta.backends.host import sums
 from jdelta.format import affine, changes
 from jdelta.format.changes import Sparse
 from jdelta.format.grid import Chunk

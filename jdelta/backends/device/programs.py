@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jdelta.backends.windows import Window
+from jdelta.backends.device.windows import Window
 from jdelta.backends.words import from_words, to_words
 from jdelta.format import grid
 from jdelta.pallas.hashing import BLOCK, mix, mix_block

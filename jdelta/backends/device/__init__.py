@@ -1,0 +1,1 @@
+"""The `pallas` and `xla` backends, which differ only in their three kernels."""

@@ -1,0 +1,1 @@
+"""The host backend: threaded Numba loops. Only `backend.py` needs JAX."""
