@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     from jdelta.interop.measure import Measurement, measure
     from jdelta.store.relay_tree import relay_parents
     from jdelta.sync.publisher import Publisher
-    from jdelta.sync.report import PublishReport
-    from jdelta.sync.subscriber import Subscriber, SyncReport
+    from jdelta.sync.report import PublishReport, SyncReport
+    from jdelta.sync.subscriber import Subscriber
     from jdelta.weights.delta import Delta, apply, diff, digest
 
 __all__ = [
@@ -50,8 +50,8 @@ __getattr__ = lazy.exports(
         "weights.delta": ["Delta", "apply", "diff", "digest"],
         "interop.measure": ["Measurement", "measure"],
         "sync.publisher": ["Publisher"],
-        "sync.report": ["PublishReport"],
-        "sync.subscriber": ["Subscriber", "SyncReport"],
+        "sync.report": ["PublishReport", "SyncReport"],
+        "sync.subscriber": ["Subscriber"],
         "store.relay_tree": ["relay_parents"],
     },
 )

@@ -12,7 +12,5 @@ def jit(fn: Callable[..., Any]) -> Any:
     """Compiles on first use, releases the GIL, and keeps the result on disk if it can."""
     try:
         return njit(nogil=True, cache=True)(fn)
-    except (
-        RuntimeError
-    ):  # Numba refuses to cache when neither the package nor the home is writable.
+    except RuntimeError:  # Numba can write neither beside the package nor in the home folder.
         return njit(nogil=True)(fn)

@@ -1,26 +1,58 @@
-"""The interface that every backend implements: scan, patch and digest."""
+"""The interface that every backend implements. It takes many shards or chunks at once.
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+A `Scanner` holds a sender's words, and `Buffers` hold a receiver's.
+"""
 
-import jax
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
+
 import numpy as np
 
 from jdelta.format.affine import Piece
-from jdelta.format.changes import Sparse, Xor
+from jdelta.format.changes import Xor
 from jdelta.format.digest import Segment
 from jdelta.format.grid import Box, Chunk
 from jdelta.format.tensor import Tensor
 
-Array = jax.Array | np.ndarray
+if TYPE_CHECKING:
+    import jax
+
+    Array: TypeAlias = jax.Array | np.ndarray
+else:  # A reader needs this module, and no JAX.
+    Array = Any
+
 Device: TypeAlias = Any  # A `jax.Device`, or None for host memory.
+Layout: TypeAlias = Any  # A `jax.experimental.layout.Layout`, or None for row-major.
 
 
 class View(NamedTuple):
-    """Where a chunk's words are: a box, in words, of an array that is on one device."""
+    """Where a chunk's words are: a box, in words, of one of a group's shards."""
 
-    array: Array
+    shard: int
     box: Box
+
+
+class Inline(NamedTuple):
+    """Moves and casts that a scan does in its own program, so that their result is never stored.
+
+    `compute(inputs, starts)` gives a group's shards. Equal ones share a compilation.
+    """
+
+    compute: Callable[[Sequence[Any], Any], Sequence[Any]]
+    starts: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Group:
+    """Chunks that are scanned together on one device, from a list of arrays that are there.
+
+    Those inputs are the shards themselves, unless there is an `inline` computation.
+    """
+
+    device: Device
+    views: Mapping[Chunk, View]
+    inline: Inline | None = None
 
 
 class Scan(NamedTuple):
@@ -31,65 +63,88 @@ class Scan(NamedTuple):
     change: Xor | None
 
 
-class Buffer(Protocol):
-    """One shard, open for reading and patching. Its flat words are each piece's destination.
+class Scanner(Protocol):
+    """The last version of some groups' chunks, which a scan compares with the next and replaces."""
 
-    Reads may run at once on several threads. Nothing may run beside a write.
-    """
+    def scan(self, inputs: Mapping[Group, Sequence[Array]], *, compare: bool) -> None:
+        """Takes the next version of some groups. Without `compare` it finds only their sums."""
 
-    def digest(self, segment: Segment) -> np.ndarray: ...
+    def finish(self) -> Callable[[], dict[Chunk, Scan]]:
+        """Ends a round of scans. Their inputs may now be donated.
 
-    def read(self, piece: Piece) -> np.ndarray:
-        """The piece's words, in the shape of its extents."""
-
-    def write(self, piece: Piece, words: np.ndarray) -> None: ...
-
-    def xor(self, piece: Piece, masks: np.ndarray) -> None: ...
-
-    def patch(self, positions: np.ndarray, masks: np.ndarray) -> None:
-        """XORs `masks` into the words at distinct `positions`."""
-
-    def result(self) -> Array:
-        """The shard with its changes so far: the same kind of array, in the same place."""
-
-
-class Baseline(Protocol):
-    """A copy of the last version of some chunks, to compare the next one with."""
-
-    def fill(self, views: Mapping[Chunk, View]) -> dict[Chunk, np.ndarray]:
-        """Takes new words for some chunks, and returns sums.
-
-        A round of calls gives every chunk once, in the order that the baseline was made with. A
-        result may be held back until a later call of the round, but no view is.
+        Returns:
+            A function that fetches and accounts for what they found. It may be called once, on
+            any thread, before the scanner is next changed.
         """
 
-    def advance(self, views: Mapping[Chunk, View]) -> dict[Chunk, Scan]:
-        """Like `fill`, and also finds what changed."""
+    def load(self, words: dict[Chunk, np.ndarray]) -> None:
+        """Takes the flat words of all its chunks out of `words`."""
 
     def read(self, chunk: Chunk) -> np.ndarray:
-        """A copy of the chunk's flat words."""
+        """A copy of a chunk's flat words."""
 
-    def patch(self, chunk: Chunk, change: Sparse) -> None: ...
+    def xor(self, changes: Mapping[Chunk, Xor]) -> None: ...
+
+
+class Shard(NamedTuple):
+    """The part of an array that is on one device."""
+
+    tensor: Tensor  # With the shard's shape, and no name.
+    device: Device
+    layout: Layout = None
+
+
+class Points(NamedTuple):
+    """XOR `masks` into a shard's flat words at distinct `places`."""
+
+    places: np.ndarray
+    masks: np.ndarray
+
+
+# Each step of a lane happens whole or not at all, and undoes itself if it is run again. The steps
+# of one lane run in order, and lanes may run side by side.
+Step: TypeAlias = Callable[[], None]
+Lane: TypeAlias = list[Step]
+
+
+class Buffers(Protocol):
+    """Shards that are patched in place, by slot. A shard's flat words are a piece's destination.
+
+    Different slots may be read and written at once, on several threads.
+    """
+
+    def hold(self, slot: int, array: Array, *, donated: bool) -> None:
+        """Takes a slot's array. Unless it is donated, a write copies it first."""
+
+    def arrays(self, *, donated: bool) -> dict[int, Array]:
+        """Every slot's array, with its changes so far. `donated` is for the writes that follow."""
+
+    def stage(self, points: Mapping[int, Sequence[Points]], *, upload: bool) -> list[Lane]:
+        """Prepares a patch, and touches no shard. With `upload` it moves to the device now."""
+
+    def read(self, slot: int, piece: Piece) -> np.ndarray:
+        """A copy of a piece's words, in the shape of its extents."""
+
+    def write(self, slot: int, piece: Piece, values: np.ndarray) -> None: ...
+
+    def xor(self, slot: int, piece: Piece, masks: np.ndarray) -> None: ...
+
+    def sums(self) -> Callable[[], np.ndarray]:
+        """Starts to read every segment. The result waits for their sums, uint32[segments, 2]."""
 
 
 class Backend(Protocol):
-    def open(self, shard: Array, tensor: Tensor, *, donate: bool) -> Buffer:
-        """`tensor` describes the shard. A write leaves `shard` as it is, unless it is donated."""
+    on_device: bool  # Whether it runs XLA programs, so that work may be left `Inline`.
 
-    def compare(self, old: Mapping[Chunk, View], new: Mapping[Chunk, View]) -> dict[Chunk, Scan]:
-        """Finds what changed between two views of each chunk."""
+    def scanner(self, groups: Sequence[Group]) -> Scanner:
+        """A scanner that holds nothing yet."""
 
-    def baseline(self, chunks: Mapping[Chunk, Device]) -> Baseline:
-        """An empty baseline for chunks whose views will be on these devices."""
+    def compare(
+        self, group: Group, old: Sequence[Array], new: Sequence[Array]
+    ) -> dict[Chunk, Scan]:
+        """Finds what changed between two lists of inputs, and keeps no copy of either."""
 
-
-def device_of(shard: Array) -> Device:
-    return next(iter(shard.devices())) if isinstance(shard, jax.Array) else None
-
-
-def by_device(devices: Mapping[Chunk, Device]) -> Sequence[tuple[Device, list[Chunk]]]:
-    """Groups chunks that can share a slab: those on one device, with one word size."""
-    groups: dict[tuple[Device, np.dtype], list[Chunk]] = {}
-    for chunk, device in devices.items():
-        groups.setdefault((device, chunk.tensor.word), []).append(chunk)
-    return [(device, chunks) for (device, _), chunks in groups.items()]
+    def buffers(
+        self, shards: Mapping[int, Shard], segments: Sequence[tuple[int, Segment]]
+    ) -> Buffers:
+        """Buffers that hold nothing yet, for the shards of one device and the segments to sum."""

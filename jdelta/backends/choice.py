@@ -1,4 +1,4 @@
-"""Backends: one small interface, three implementations that give the same bytes."""
+"""Which backend handles an array."""
 
 import functools
 import os
@@ -6,15 +6,16 @@ import warnings
 
 import jax
 
-from jdelta.backends.base import Backend, Device
-from jdelta.backends.device.buffers import XLA, DeviceBackend
+from jdelta.backends.base import Backend, Device, Layout
+from jdelta.backends.device.backend import DeviceBackend
+from jdelta.backends.device.kernels import XLA
 from jdelta.backends.host.backend import HostBackend
 from jdelta.errors import UsageError
 
 NAMES = ("host", "pallas", "xla")
-HOST = HostBackend()
+HAS_PALLAS = jax.__version_info__ >= (0, 11, 2)
+_HOST = HostBackend()
 _XLA = DeviceBackend(XLA)
-_HAS_PALLAS = jax.__version_info__ >= (0, 11, 2)
 
 
 def resolve(name: str | None) -> str | None:
@@ -22,19 +23,22 @@ def resolve(name: str | None) -> str | None:
     name = name or os.environ.get("JDELTA_BACKEND") or None
     if name is not None and name not in NAMES:
         raise UsageError(f"unknown backend {name!r}; use one of {', '.join(NAMES)}")
-    if name == "pallas" and not _HAS_PALLAS:
+    if name == "pallas" and not HAS_PALLAS:
         raise UsageError(f"the pallas backend needs jax 0.11.2 or later; this is {jax.__version__}")
     return name
 
 
-def select(device: Device, name: str | None) -> Backend:
+def select(device: Device, name: str | None, layout: Layout = None) -> Backend:
     """The backend for an array on `device`, given a name that `resolve` returned."""
     if name == "host" or (name is None and (device is None or device.platform == "cpu")):
-        return HOST
+        return _HOST if layout is None else _XLA  # The host's loops know only row-major memory.
     device = device or jax.local_devices()[0]
-    if name == "xla" or (name is None and not (_HAS_PALLAS and _is_nvidia(device))):
+    if name == "xla" or (name is None and not (HAS_PALLAS and _is_nvidia(device))):
         return _XLA
-    return _pallas(device.client.local_devices()[0])
+    first = device.client.local_devices()[0]
+    if name is None:
+        return _pallas_or_xla(first)
+    return _pallas(first)
 
 
 def _is_nvidia(device: Device) -> bool:
@@ -43,17 +47,24 @@ def _is_nvidia(device: Device) -> bool:
 
 @functools.cache
 def _pallas(device: Device) -> Backend:
-    from jdelta.backends.device import kernels as pallas
+    from jdelta.backends.device import pallas
 
     if not _is_nvidia(device):
         return DeviceBackend(pallas.INTERPRETED)
     try:
         pallas.check(pallas.COMPILED, device)
     except Exception as error:
-        warnings.warn(
-            f"jdelta's Pallas kernels failed their check on {device.device_kind}, so it uses XLA "
-            f"instead, with the same results: {error}",
-            stacklevel=2,
-        )
-        return _XLA
+        raise UsageError(
+            f"jdelta's Pallas kernels failed their check on {device.device_kind} ({error}); "
+            "the xla backend gives the same results"
+        ) from error
     return DeviceBackend(pallas.COMPILED)
+
+
+@functools.cache
+def _pallas_or_xla(device: Device) -> Backend:
+    try:
+        return _pallas(device)
+    except UsageError as error:
+        warnings.warn(f"{error}, and is used instead", stacklevel=2)
+        return _XLA

@@ -13,8 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.layout import Format
 
-from jdelta.backends.base import Array, Device
+from jdelta.backends.base import Array, Device, Layout, Shard
 from jdelta.format.tensor import KEY_DTYPES, WORDS, Tensor, dtype_name, item_bytes, numpy_dtype
 
 
@@ -37,10 +38,10 @@ def local(*, x64: bool = False) -> Iterator[None]:
         yield
 
 
-def place(x: Array, device: Device) -> jax.Array:
-    """`x` on a device. On the default one it is not committed, so it mixes with any mesh."""
-    with local(x64=x.dtype.itemsize > 4):
-        return jax.device_put(x, None if device == jax.local_devices()[0] else device)
+def upload(arrays: Any, device: Device) -> Any:
+    """A tree's arrays on a device. On the default one they stay free to mix with any mesh."""
+    with local(x64=any(x.dtype.itemsize > 4 for x in jax.tree.leaves(arrays))):
+        return jax.device_put(arrays, None if device == jax.local_devices()[0] else device)
 
 
 def to_words(x: jax.Array) -> jax.Array:
@@ -85,28 +86,44 @@ def on_host(x: Array) -> np.ndarray:
     return np.asarray(x, order="C").reshape(-1).view(tensor.word).reshape(tensor.word_shape)
 
 
-def on_device(x: Array) -> jax.Array:
+def on_device(x: Array, device: Device = None) -> jax.Array:
     """An array that `to_words` turns into the words of `x` with no more than a bitcast."""
-    with local(x64=isinstance(x, jax.Array) and x.dtype.itemsize > 4):
-        if isinstance(x, np.ndarray):
-            return jax.device_put(on_host(x))
-        return x if is_plain(str(x.dtype)) else _to_words(x)
+    if isinstance(x, np.ndarray):
+        return upload(on_host(x), device)
+    if is_plain(dtype_name(x.dtype)):
+        return x
+    with local(x64=x.dtype.itemsize > 4):
+        return _to_words(x)
 
 
-def restore(words: Array, tensor: Tensor, device: Device) -> Array:
+def memory_order(shard: Shard) -> tuple[int, ...] | None:
+    """The axes of a shard's words as they lie in memory, or None if that is row-major."""
+    if shard.layout is None or not is_plain(shard.tensor.dtype):
+        return None
+    return tuple(shard.layout.major_to_minor)
+
+
+def restore(words: Array, tensor: Tensor, device: Device, layout: Layout = None) -> Array:
     """The array that has these words: on `device`, or in NumPy if that is None."""
     if device is None:
         return np.array(words).reshape(-1).view(numpy_dtype(tensor.dtype)).reshape(tensor.shape)
     with local(x64=tensor.words_per_element > 1):
-        return _from_words(place(words.reshape(tensor.word_shape), device), tensor.dtype)
+        placed = upload(words.reshape(tensor.word_shape), device)
+        return lay_out(_from_words(placed, tensor.dtype), layout)
 
 
-def blank(tensor: Tensor, device: Device) -> Array:
+def blank(tensor: Tensor, device: Device, layout: Layout = None) -> Array:
     """An array whose bits are all zero."""
     if device is None:
         return np.zeros(tensor.shape, numpy_dtype(tensor.dtype))
-    with local(x64=tensor.words_per_element > 1), jax.default_device(device):
-        return place(_blank(tensor._replace(name="")), device)
+    with local(x64=tensor.words_per_element > 1):
+        with jax.default_device(device):
+            zeros = _blank(tensor._replace(name=""))
+        return lay_out(upload(zeros, device), layout)
+
+
+def lay_out(x: jax.Array, layout: Layout) -> jax.Array:
+    return x if layout is None else jax.device_put(x, Format(layout, x.sharding))
 
 
 @functools.partial(jax.jit, static_argnums=0)

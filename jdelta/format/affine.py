@@ -82,6 +82,12 @@ def strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[k + 1 :]) for k in range(len(shape)))
 
 
+def transposed_strides(shape: Shape, order: Sequence[int]) -> Shape:
+    """The stride of each axis of `shape`, once the axes lie in `order`."""
+    steps = strides(tuple(shape[axis] for axis in order))
+    return tuple(steps[list(order).index(axis)] for axis in range(len(order)))
+
+
 def dot(a: Iterable[int], b: Iterable[int]) -> int:
     return sum(x * y for x, y in zip(a, b, strict=True))
 

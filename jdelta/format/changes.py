@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jdelta.format.grid import Chunk
+
 
 class Sparse(NamedTuple):
     """XOR `masks`, none of them zero, into the words at ascending uint32 `positions`."""
@@ -28,6 +30,11 @@ Xor = Sparse | Dense
 Change = Sparse | Dense | Values
 
 
+class Update(NamedTuple):
+    chunk: Chunk
+    change: Change
+
+
 def sparse_limit(size: int) -> int:
     """The most changes that a chunk of `size` words may have and be stored as `Sparse`."""
     return size // 4
@@ -38,6 +45,12 @@ def to_sparse(change: Xor) -> Sparse:
         return change
     positions = np.flatnonzero(change.masks)
     return Sparse(positions.astype(np.uint32), change.masks[positions])
+
+
+def to_dense(change: Sparse, size: int) -> Dense:
+    masks = np.zeros(size, change.masks.dtype)
+    masks[change.positions] = change.masks
+    return Dense(masks)
 
 
 def xor_into(words: np.ndarray, change: Xor) -> None:
@@ -64,7 +77,7 @@ def compose(first: Change, second: Change, size: int) -> Change:
     if isinstance(second, Dense):
         return compose(second, first, size)
     if first.masks.size + second.masks.size > sparse_limit(size):
-        return compose(compose(Dense(np.zeros(size, first.masks.dtype)), first, size), second, size)
+        return compose(to_dense(first, size), second, size)
     positions, masks = map(np.concatenate, zip(first, second, strict=True))
     order = np.argsort(positions, kind="stable")  # Two sorted runs: this is one merge.
     positions, masks = positions[order], masks[order]

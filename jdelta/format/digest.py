@@ -52,9 +52,13 @@ def from_hex(text: str) -> np.ndarray:
 
 def tree_digest(sums: Iterable[tuple[Tensor, np.ndarray]]) -> str:
     """One hex string for a set of tensors, each given with its sum."""
-    state = xxhash.xxh3_128()
-    for (name, dtype, shape), lanes in sorted(sums, key=lambda item: item[0].name):
-        for field in (name.encode(), dtype.encode(), struct.pack(f"<{len(shape)}Q", *shape)):
-            state.update(struct.pack("<Q", len(field)) + field)
-        state.update(lanes.astype("<u4").tobytes())
-    return state.hexdigest()
+    ordered = sorted(sums, key=lambda item: item[0].name)
+    fields = (_header(tensor) + lanes.astype("<u4").tobytes() for tensor, lanes in ordered)
+    return xxhash.xxh3_128_hexdigest(b"".join(fields))
+
+
+@functools.lru_cache(1 << 16)
+def _header(tensor: Tensor) -> bytes:
+    shape = struct.pack(f"<{len(tensor.shape)}Q", *tensor.shape)
+    fields = tensor.name.encode(), tensor.dtype.encode(), shape
+    return b"".join(struct.pack("<Q", len(field)) + field for field in fields)

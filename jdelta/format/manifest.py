@@ -7,6 +7,7 @@ import functools
 import itertools
 import json
 import math
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -158,6 +159,30 @@ class Commit(Manifest, frozen=True, omit_defaults=True):
 
     def __str__(self) -> str:
         return describe(self.kind, self.version)
+
+
+def entries(
+    cuts: Mapping[Tensor, grid.Cuts],
+    sums: Mapping[Chunk, np.ndarray],
+    payloads: Mapping[Chunk, Payload],
+    bases: Mapping[Chunk, np.ndarray] | None = None,
+) -> tuple[Entry, ...]:
+    """The entries of a manifest. Only that of a `Delta` has `bases`, the sums before the change."""
+
+    def entry(tensor: Tensor) -> Entry:
+        chunks = grid.chunks(tensor, cuts[tensor])
+        base = [] if bases is None else [digest.total(bases[chunk] for chunk in chunks)]
+        return Entry(
+            name=tensor.name,
+            dtype=tensor.dtype,
+            shape=tensor.shape,
+            cuts=cuts[tensor],
+            sums=digest.to_hex(sums[chunk] for chunk in chunks),
+            payloads=tuple(map(payloads.get, chunks)),
+            base=digest.to_hex(base),
+        )
+
+    return tuple(map(entry, sorted(cuts)))
 
 
 def describe(kind: Kind, version: int) -> str:

@@ -26,6 +26,14 @@ class Encoded(NamedTuple):
     data: bytes
 
 
+class Outgoing(NamedTuple):
+    """A chunk of a version that is being written."""
+
+    chunk: Chunk
+    sum: np.ndarray
+    encoded: Encoded | None  # None if it did not change.
+
+
 def encode(
     chunk: Chunk, change: Xor, values: Callable[[], np.ndarray], name: codecs.Name
 ) -> Encoded:

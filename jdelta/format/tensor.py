@@ -57,6 +57,10 @@ class Tensor(NamedTuple):
         return math.prod(self.shape)
 
     @property
+    def words(self) -> int:
+        return self.size * self.words_per_element
+
+    @property
     def nbytes(self) -> int:
         return self.size * item_bytes(self.dtype)
 

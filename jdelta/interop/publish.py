@@ -1,18 +1,34 @@
 """Publishing checkpoints that are on disk."""
 
-import functools
+import contextlib
+import itertools
 import os
 import pathlib
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping
 
-from jdelta.format import codecs
+import numpy as np
+
+from jdelta import threads
+from jdelta.backends import words
+from jdelta.backends.host import scan, sums
+from jdelta.backends.host.scan import Region
+from jdelta.errors import FormatError, UsageError
+from jdelta.format import codecs, grid, parts
+from jdelta.format.grid import Chunk, Cuts
+from jdelta.format.manifest import Commit
+from jdelta.format.parts import Outgoing
+from jdelta.format.tensor import Tensor, check_same
 from jdelta.interop import groups, sources, trl
+from jdelta.interop.groups import Source
+from jdelta.layout.hosts import ALONE
 from jdelta.store import model_files
 from jdelta.store.kv import Store
 from jdelta.store.specs import Url
 from jdelta.store.stream import Stream
 from jdelta.sync import arguments
-from jdelta.sync.report import PublishReport
+from jdelta.sync.report import PublishReport, Timings
+from jdelta.sync.writer import Draft, Tip, Writer
 
 
 def from_path(
@@ -27,26 +43,98 @@ def from_path(
     files: str | os.PathLike[str] | None = None,
 ) -> Iterator[PublishReport]:
     """One version; or for a folder of TRL's patches, one for each step that the stream lacks."""
-    path, cast = pathlib.Path(location).expanduser(), arguments.float_dtype(dtype)
+    path = pathlib.Path(location).expanduser()
+    cast = arguments.float_dtype(dtype)
     is_trl = trl.is_patches(path)
     found = dict(trl.read(path)) if is_trl else {step: sources.read(path)}
     narrowed = {label: sources.narrow(source, select, cast) for label, source in found.items()}
     packed = model_files.pack(files or path) if files or model_files.read(path) else None
-    stream = Stream(Store(url))
-    publish = functools.partial(groups.publish, stream, codec=codecs.checked_name(codec))
-    stream.store.check_writable()
-    stream.store.check_atomic()
-    head = stream.open()
-    done = (
-        stream.version(head.id, head.newest).metadata.get("trl_step", 0) if head.newest >= 0 else 0
-    )
+    name = codecs.checked_name(codec)
+    writer = Writer(Store(url), codec=name, snapshot_every=snapshot_every, files=packed)
+    done = _last_trl_step(writer.stream) if is_trl else 0
     for label, source in narrowed.items():
         if not is_trl or (label or 0) > done:
             metadata = arguments.metadata_json({"trl_step": label} if is_trl else None)
-            yield publish(
-                source,
-                snapshot_every=snapshot_every,
-                step=label,
-                metadata_json=metadata,
-                files=packed,
-            )
+            yield _publish(writer, source, step=label, metadata=metadata)
+
+
+def _last_trl_step(stream: Stream) -> int:
+    """That of the newest version whose manifest can be read."""
+    head = stream.existing()
+    for version in range(head.newest, head.oldest - 1, -1):
+        with contextlib.suppress(FormatError):
+            return stream.version(head.id, version).metadata.get("trl_step", 0)
+    return 0
+
+
+def _publish(writer: Writer, source: Source, *, step: int | None, metadata: str) -> PublishReport:
+    """Adds a version. It holds no baseline, but reads the last version back as it goes."""
+    started = time.perf_counter()
+    cuts = {tensor: grid.cut(tensor, [grid.whole(tensor.word_shape)]) for tensor in source.tensors}
+
+    def attempt(tip: Tip) -> tuple[Draft, Commit]:
+        draft = writer.draft(tip, cuts, ALONE, step, metadata)
+        if tip.parent is None:
+            return draft, writer.commit(draft, _values(source, cuts, expected=None))
+        check_same(source.tensors, tip.parent.tensors, ("the source", "the stream"))
+        olds = groups.read(writer.stream, tip.head, tip.parent)
+        return draft, writer.commit(draft, _changes(source, cuts, olds, draft.label.codec))
+
+    draft, commit = writer.at_tip(ALONE, attempt)
+    if draft.snapshot:
+        writer.snapshot(draft, _values(source, cuts, expected=commit))
+    return PublishReport.of(commit, Timings(0.0, time.perf_counter() - started))
+
+
+def _values(
+    source: Source, cuts: Mapping[Tensor, Cuts], expected: Commit | None
+) -> Iterator[Outgoing]:
+    """All of a source. A snapshot reads it a second time, and `expected` is the first."""
+    stated = {
+        chunk: total
+        for entry in (expected.entries if expected else ())
+        for chunk, total in zip(entry.chunks, entry.chunk_sums, strict=True)
+    }
+
+    def encode(item: tuple[Chunk, Region]) -> Outgoing:
+        chunk, region = item
+        flat = region.flat_copy()
+        total = sums.of_chunk(flat, chunk)
+        if (stated.get(chunk, total) != total).any():
+            raise UsageError(f"{chunk} changed in the source while it was being published")
+        return Outgoing(chunk, total, parts.encode_values(chunk, flat))
+
+    for group in groups.of(source.tensors):
+        yield from threads.compute(encode, _regions(_load(source, group), cuts).items())
+
+
+def _changes(
+    source: Source,
+    cuts: Mapping[Tensor, Cuts],
+    olds: Iterator[tuple[Tensor, np.ndarray]],
+    codec: codecs.Name,
+) -> Iterator[Outgoing]:
+    def encode(item: tuple[Chunk, Region, Region]) -> Outgoing:
+        chunk, old, new = item
+        total, _, change = scan.compare(chunk, old, new)
+        return Outgoing(chunk, total, change and parts.encode(chunk, change, new.flat_copy, codec))
+
+    for group in groups.of(source.tensors):
+        before = _regions(dict(itertools.islice(olds, len(group))), cuts)
+        after = _regions(_load(source, group), cuts)
+        yield from threads.compute(encode, [(c, before[c], after[c]) for c in after])
+        del before, after  # Let go of one group before the next is read.
+
+
+def _load(source: Source, group: list[Tensor]) -> dict[Tensor, np.ndarray]:
+    return {tensor: words.on_host(source.load(tensor.name)) for tensor in group}
+
+
+def _regions(
+    arrays: Mapping[Tensor, np.ndarray], cuts: Mapping[Tensor, Cuts]
+) -> dict[Chunk, Region]:
+    return {
+        chunk: Region(array, chunk.box)
+        for tensor, array in arrays.items()
+        for chunk in grid.chunks(tensor, cuts[tensor])
+    }

@@ -1,121 +1,213 @@
 """A trainer's params as the stream's tensors: `convert`, then `dtype`, in bounded batches."""
 
+import enum
+import functools
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jdelta.backends import words
-from jdelta.backends.base import Array, Device
+from jdelta.backends import choice, words
+from jdelta.backends.base import Array, Device, Inline
+from jdelta.backends.device import slabs
 from jdelta.format.tensor import Tensor
-from jdelta.layout import program, shards
+from jdelta.layout import shards
+from jdelta.layout.graph import Call, Computation, Graph
 from jdelta.layout.program import Convert, Program
 from jdelta.layout.shards import Placed
 from jdelta.layout.trees import Tree
 
-BATCH_BYTES = 128 << 20  # For each device. A larger tensor is a batch by itself.
+BATCH_BYTES = 128 << 20  # Of stored tensors, for each device. A larger one is a batch by itself.
 
 
 class Batch(NamedTuple):
-    inputs: tuple[str, ...]
-    run: Callable[..., list[Array]]
+    """Some of the stream's tensors, and how a scan gets them."""
+
     outputs: list[Placed]
+    inputs: tuple[str, ...]  # The params that `run` takes.
+    run: Callable[..., Sequence[Array]]  # Gives the outputs, or else what `inline` takes.
+    inline: Inline | None = None
+    compiled: Any = None  # The program that `run` launches, if there is one.
+
+
+class _Way(enum.Enum):
+    AS_IT_IS = enum.auto()  # A param is scanned where it lies. NumPy casts its own arrays.
+    INLINE = enum.auto()  # The scan's program moves and casts, straight into its slab.
+    COMPILED = enum.auto()  # A program stores the tensors, and the scan then reads them.
+
+
+class _Kind(NamedTuple):
+    """What the tensors of a batch have in common."""
+
+    way: _Way
+    devices: frozenset[tuple[Device, ...] | None]  # Of the inputs, in the order that `jit` wants.
+    on_device: bool  # Whether a device backend scans them.
 
 
 class Exporter:
-    """Compiled for params of one structure, and one set of shapes and shardings."""
+    """The batches for params of one structure, and one set of shapes and shardings."""
 
-    def __init__(self, params: Tree, convert: Convert | None, dtype: np.dtype | None) -> None:
+    def __init__(
+        self, params: Tree, convert: Convert | None, dtype: np.dtype | None, backend: str | None
+    ) -> None:
         self.signature = signature(params)
-        self._dtype = dtype
         self._params = {leaf.tensor.name: leaf for leaf in self.signature}
-        self._program = Program(convert, params) if convert else None
-        self._renames = self._program.renames if self._program else {n: n for n in self._params}
-        outputs = dict(self._program.tensors) if self._program else {}
-        for name, source in self._renames.items():  # Tracing narrows 64-bit dtypes; undo that.
-            outputs[name] = self._params[source].tensor._replace(name=name)
-        self.batches = [self._compile(group, params.leaves) for group in self._group(outputs)]
+        self._dtype = dtype
+        self._backend = backend
+        traced = Program(convert, params) if convert else None
+        self._graph = Graph(traced, self._params)
+        tensors = dict(traced.tensors) if traced else {n: x.tensor for n, x in self._params.items()}
+        for name in tensors:
+            if source := self._graph.input_of(name):  # Tracing narrows 64-bit dtypes; undo that.
+                tensors[name] = self._params[source].tensor._replace(name=name)
+        compiled: dict[object, _Compiled] = {}
+        self.batches = [
+            self._batch(kind, group, params.leaves, compiled)
+            for kind, alike in self._sort(tensors.values()).items()
+            for group in self._deal(kind, alike)
+        ]
         self.tensors = [leaf for batch in self.batches for leaf in batch.outputs]
 
-    def __call__(self, params: Mapping[str, Array]) -> Iterator[dict[str, Array]]:
-        for inputs, run, outputs in self.batches:
-            names = (leaf.tensor.name for leaf in outputs)
-            yield dict(zip(names, run(*(params[name] for name in inputs)), strict=True))
+    def _sort(self, tensors: Iterable[Tensor]) -> dict[_Kind, list[Tensor]]:
+        """Tensors that are made in the same way come together, so that batches are alike."""
+        kinds: dict[_Kind, dict[object, list[Tensor]]] = {}
+        for tensor in tensors:
+            call = self._cut([tensor])
+            alike = kinds.setdefault(self._kind(call), {})
+            alike.setdefault(self._identity(call), []).append(tensor)
+        return {kind: [t for run in alike.values() for t in run] for kind, alike in kinds.items()}
 
-    def _group(self, outputs: Mapping[str, Tensor]) -> list[list[Tensor]]:
-        """Batches that one call can make: all computed or all renamed, on the same devices."""
-        total = sum(leaf.tensor.nbytes for leaf in self.signature)
-        held = sum(leaf.tensor.nbytes / len(leaf.boxes) for leaf in self.signature)
-        limit = BATCH_BYTES * total / held if held else math.inf
-        groups: list[list[Tensor]] = []
-        filling: dict[object, tuple[list[Tensor], int]] = {}
-        devices = {n: x.sharding and _device_order(x.sharding) for n, x in self._params.items()}
-        scattered = len(set(devices.values())) > 1
-        for tensor in outputs.values():
-            kind: object = "computed"
-            if tensor.name in self._renames:
-                kind = self._casts(tensor), devices[self._renames[tensor.name]]
-            elif self._program and scattered:
-                kind = frozenset(map(devices.get, self._program.subset({tensor.name}).inputs))
+    def _kind(self, call: Call) -> _Kind:
+        inputs = [self._params[name] for name in call.inputs]
+        orders = frozenset(_device_order(leaf.sharding) for leaf in inputs)
+        devices = {device for order in orders for device in order or [None]}
+        local = [device for device in devices if shards.is_local(device)]
+        on_device = bool(local) and choice.select(local[0], self._backend).on_device
+        computation = call.computation
+        if not computation.steps or (computation.only_casts and devices == {None}):
+            return _Kind(_Way.AS_IT_IS, orders, on_device)
+        is_plain = all(words.is_plain(leaf.tensor.dtype) for leaf in inputs)
+        is_local = computation.only_casts or (len(devices) == 1 and None not in devices)
+        if on_device and is_plain and is_local and computation.is_simple:
+            return _Kind(_Way.INLINE, orders, on_device)
+        return _Kind(_Way.COMPILED, orders, on_device)
+
+    def _deal(self, kind: _Kind, tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+        """Consecutive tensors that are small and few enough for one program."""
+        is_stored = kind.way == _Way.COMPILED or not kind.on_device or None in kind.devices
+        limit = (BATCH_BYTES if is_stored else slabs.SLAB_BYTES) * self._spread
+        most = math.inf if kind.way == _Way.AS_IT_IS else slabs.SHARDS_PER_PROGRAM
+        group: list[Tensor] = []
+        size = 0
+        for tensor in tensors:
             nbytes = tensor.cast(self._dtype).nbytes
-            group, size = filling.get(kind, ([], 0))
-            if not group or size + nbytes > limit:
-                groups.append(group := [])
+            if group and (size + nbytes > limit or len(group) == most):
+                yield group
+                group = []
                 size = 0
             group.append(tensor)
-            filling[kind] = group, size + nbytes
-        return groups
+            size += nbytes
+        yield group
 
-    def _compile(self, group: list[Tensor], params: Mapping[str, Any]) -> Batch:
-        subset = None
-        if self._program and group[0].name not in self._renames:
-            subset = self._program.subset({tensor.name for tensor in group})
-        inputs = subset.inputs if subset else tuple(self._renames[t.name] for t in group)
+    @functools.cached_property
+    def _spread(self) -> float:
+        """Over how many devices a byte of the params is spread, on average."""
+        total = sum(leaf.tensor.nbytes for leaf in self.signature)
+        held = sum(leaf.tensor.nbytes / len(leaf.boxes) for leaf in self.signature)
+        return total / held if held else 1.0
 
-        shardings = [self._params[name].sharding for name in inputs]
-        # On a CPU, one loop that picks narrow floats and stores them may rewrite their NaNs. So
-        # they leave `convert` as words, and get their dtype back from a program of their own.
-        devices: set[Any] = {device for s in shardings if s for device in s.device_set}
-        on_cpu = all(device.platform == "cpu" for device in devices)
-        dtypes = [t.dtype if subset and on_cpu and self._is_fragile(t) else None for t in group]
-
-        def run(*args: Any) -> list[Any]:
-            results = program.run_exactly(subset.jaxpr, args) if subset else args
-            return [
-                words.to_words(x) if dtype else x.astype(self._dtype) if self._casts(tensor) else x
-                for x, tensor, dtype in zip(results, group, dtypes, strict=True)
+    def _batch(
+        self,
+        kind: _Kind,
+        group: list[Tensor],
+        params: Mapping[str, Any],
+        compiled: dict[object, "_Compiled"],
+    ) -> Batch:
+        tensors = [tensor.cast(self._dtype) for tensor in group]
+        sources = [self._graph.input_of(tensor.name) for tensor in group]
+        if kind.way == _Way.AS_IT_IS:
+            inputs = tuple(filter(None, sources))
+            outputs = [
+                Placed(t, self._params[n].sharding) for t, n in zip(tensors, inputs, strict=True)
             ]
+            return Batch(outputs, inputs, functools.partial(_cast_on_host, tensors))
+        call = self._cut(group)
+        if kind.way == _Way.INLINE:
+            shardings = [self._params[name].sharding for name in filter(None, sources)]
+            if not call.computation.only_casts:
+                (device,) = {device for order in kind.devices for device in order or ()}
+                shardings = [jax.sharding.make_single_device_sharding(device)] * len(group)
+            outputs = list(map(Placed, tensors, shardings))
+            return Batch(outputs, call.inputs, lambda *x: x, Inline(call.computation, call.starts))
+        identity = self._identity(call)
+        if identity not in compiled:
+            on_cpu = all(order[0].platform == "cpu" for order in kind.devices if order)
+            fragile = [t.dtype if on_cpu and self._is_fragile(t) else None for t in group]
+            inputs = tuple(params[name] for name in call.inputs)
+            compiled[identity] = _Compiled(call.computation, call.starts, inputs, fragile)
+        program = compiled[identity]
+        outputs = list(map(Placed, tensors, program.executable.output_shardings))
+        run = functools.partial(program, call.starts)
+        return Batch(outputs, call.inputs, run, compiled=program.executable)
 
-        def as_floats(results: list[Any]) -> list[Any]:
-            pairs = zip(results, dtypes, strict=True)
-            return [words.from_words(x, dtype) if dtype else x for x, dtype in pairs]
+    def _cut(self, tensors: Sequence[Tensor]) -> Call:
+        casts = {t.name: self._dtype if t.cast(self._dtype) != t else None for t in tensors}
+        return self._graph.cut(casts)
 
-        tensors = (tensor.cast(self._dtype) for tensor in group)
-        if not subset and not (self._casts(group[0]) and shardings[0]):  # No work for a device.
-            return Batch(inputs, run, list(map(Placed, tensors, shardings)))
-        compiled = jax.jit(run).lower(*(params[name] for name in inputs)).compile()
-        outputs = list(map(Placed, tensors, compiled.output_shardings))
-        if not any(dtypes):
-            return Batch(inputs, compiled, outputs)
-        finish = jax.jit(as_floats, out_shardings=compiled.output_shardings)
-        return Batch(inputs, lambda *args: finish(compiled(*args)), outputs)
+    def _identity(self, call: Call) -> object:
+        """Equal for calls that one compilation serves."""
+        inputs = (self._params[name] for name in call.inputs)
+        return call.computation, *(x._replace(tensor=x.tensor._replace(name="")) for x in inputs)
 
     def _is_fragile(self, tensor: Tensor) -> bool:
         narrow = "float" in tensor.dtype and tensor.word.itemsize < 4
-        return narrow and words.is_plain(tensor.dtype) and not self._casts(tensor)
+        return narrow and words.is_plain(tensor.dtype) and tensor.cast(self._dtype) == tensor
 
-    def _casts(self, tensor: Tensor) -> bool:
-        return tensor.cast(self._dtype) != tensor
+
+class _Compiled:
+    """A computation as a program of its own.
+
+    On a CPU, one loop that picks narrow floats and stores them may rewrite their NaNs. So each
+    output that has a `fragile` dtype leaves as words, and gets that back from a second program.
+    """
+
+    def __init__(
+        self,
+        computation: Computation,
+        starts: np.ndarray,
+        inputs: Sequence[Any],
+        fragile: Sequence[str | None],
+    ) -> None:
+        def convert(starts: jax.Array, *inputs: Any) -> list[Any]:
+            with jax.named_scope("convert"):
+                pairs = zip(computation(inputs, starts), fragile, strict=True)
+                return [words.to_words(x) if dtype else x for x, dtype in pairs]
+
+        def as_floats(results: list[Any]) -> list[Any]:
+            pairs = zip(results, fragile, strict=True)
+            return [words.from_words(x, dtype) if dtype else x for x, dtype in pairs]
+
+        self.executable = jax.jit(convert).lower(starts, *inputs).compile()
+        shardings = self.executable.output_shardings
+        self._finish = jax.jit(as_floats, out_shardings=shardings) if any(fragile) else list
+
+    def __call__(self, starts: np.ndarray, *inputs: Array) -> list[Array]:
+        return self._finish(self.executable(starts, *inputs))
 
 
 def signature(params: Tree) -> list[Placed]:
     return [shards.placed(name, leaf) for name, leaf in params.leaves.items()]
 
 
-def _device_order(sharding: jax.sharding.Sharding) -> tuple[Device, ...]:
+def _cast_on_host(tensors: Sequence[Tensor], *arrays: Any) -> list[Array]:
+    pairs = zip(tensors, arrays, strict=True)
+    return [x.astype(t.dtype, copy=False) if isinstance(x, np.ndarray) else x for t, x in pairs]
+
+
+def _device_order(sharding: jax.sharding.Sharding | None) -> tuple[Device, ...] | None:
     """`jit` wants the same devices, in the same order, for all its arguments."""
     if isinstance(sharding, jax.NamedSharding):
         return tuple(sharding.mesh.devices.flat)
-    return tuple(sharding.device_set)
+    return tuple(sharding.device_set) if sharding else None

@@ -13,8 +13,8 @@ from jdelta.format import affine, grid
 from jdelta.format.affine import Axis, Piece
 from jdelta.format.tensor import Shape, Tensor
 from jdelta.layout import program
+from jdelta.layout.placement import Source
 
-Source = str | int  # A tensor of the stream by name, or a constant by number.
 Pieces = list[tuple[Source, Piece]]
 
 _MAX_CONSTANT = 1 << 20  # Elements in a constant that is worth computing while tracing.
@@ -152,8 +152,7 @@ def _place(x: Value, offset: int, steps: Sequence[int]) -> Iterator[tuple[Source
 
 
 def _transpose(x: Value, order: Sequence[int]) -> Iterator[tuple[Source, Piece]]:
-    steps = affine.strides(tuple(x.shape[axis] for axis in order))
-    return _place(x, 0, [steps[list(order).index(axis)] for axis in range(len(order))])
+    return _place(x, 0, affine.transposed_strides(x.shape, order))
 
 
 def _slice(

@@ -1,69 +1,142 @@
-"""Affine leaves cut into shards: what this host holds of each source, and what all hosts do."""
+"""Where each word of a stream's tensors is held, and so where each change lands. It needs no JAX.
 
+A receiver's memory is a list of *slots*, each the flat words of a shard or of a chunk.
+"""
+
+import functools
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
-from jdelta.backends.base import Device
-from jdelta.format import affine
+from jdelta.format import affine, digest
 from jdelta.format.affine import Piece
+from jdelta.format.digest import Segment
 from jdelta.format.grid import Chunk
 from jdelta.format.tensor import Tensor
-from jdelta.layout import shards
-from jdelta.layout.hosts import Hosts
-from jdelta.layout.moves import Pieces
-from jdelta.layout.plan import Affine
+
+Source = str | int  # A tensor of the stream by name, or a constant by number.
 
 
-class Shard(NamedTuple):
-    """One of this host's shards."""
+class Held(NamedTuple):
+    """A piece, from the flat words of a source to those of one of this host's slots."""
 
-    leaf: int
-    device: Device
-    tensor: Tensor  # With the shard's shape.
-    pieces: Pieces  # To the shard's flat words.
+    source: Source
+    slot: int
+    piece: Piece
+    is_first: bool  # Whether it is part of the one copy of its tensor that a digest is taken of.
 
 
-class Layout:
+class Everywhere(NamedTuple):
+    """What all hosts together hold of a tensor."""
+
+    pieces: Sequence[Piece]  # With an axis that repeats each for its every holder.
+    first: Sequence[Piece]
+
+
+class Landing(NamedTuple):
+    """A piece, from the flat words of a chunk to those of a slot."""
+
+    slot: int
+    piece: Piece
+
+
+class Placement:
+    """The pieces that this host holds of some tensors, beside what all hosts hold."""
+
     def __init__(
-        self, leaves: Sequence[Affine], sources: Mapping[str, Tensor], hosts: Hosts
+        self, tensors: Iterable[Tensor], held: Sequence[Held], everywhere: Mapping[str, Everywhere]
     ) -> None:
-        self.leaves = [leaf for leaf, _ in leaves]
-        self.shards: list[Shard] = []
-        self._everywhere: dict[str, list[Piece]] = {name: [] for name in sources}
-        for index, (leaf, pieces) in enumerate(leaves):
-            for box, devices in leaf.boxes.items():
-                shape = leaf.tensor.word_shape
-                parts = [
-                    (s, part) for s, piece in pieces for part in affine.crop(piece, shape, box)
-                ]
-                for device in filter(shards.is_local, devices):
-                    self.shards.append(Shard(index, device, leaf.shard(box), parts))
-                holders = len(devices) * (1 if leaf.is_global else hosts.count)
-                for source, part in parts:
-                    if isinstance(source, str):
-                        repeat = affine.Axis(holders, 0, 0)
-                        self._everywhere[source].append(part._replace(axes=(repeat, *part.axes)))
-        self._copies: dict[str | Chunk, int | None] = {
-            name: affine.copies(
-                pieces, max(sources[name].size, 1) * sources[name].words_per_element
-            )
-            for name, pieces in self._everywhere.items()
-        }
+        self.tensors = {tensor.name: tensor for tensor in tensors}
+        self.held = held
+        self._everywhere = everywhere
+        self._by_source: dict[Source, list[Held]] = {}
+        for item in held:
+            self._by_source.setdefault(item.source, []).append(item)
+        self._landings: dict[Chunk, list[Landing]] = {}
+        self._covers: dict[Chunk, list[Landing]] = {}
+        self._copies: dict[str | Chunk, int | None] = {}
 
-    def pieces(self) -> Iterable[tuple[str, int, Piece]]:
-        """Every local piece of a tensor of the stream, with the index of its shard."""
-        for slot, shard in enumerate(self.shards):
-            yield from ((s, slot, piece) for s, piece in shard.pieces if isinstance(s, str))
+    @classmethod
+    def of_chunks(cls, tensors: Sequence[Tensor], chunks: Sequence[Chunk]) -> Self:
+        """A slot for each chunk, given that all hosts together hold each tensor once."""
+        held = [
+            Held(c.tensor.name, slot, affine.from_box(c.tensor.word_shape, c.box), is_first=True)
+            for slot, c in enumerate(chunks)
+            if c.size
+        ]
+        wholes = {t.name: [affine.identity(t.words)] if t.size else [] for t in tensors}
+        return cls(tensors, held, {name: Everywhere(x, x) for name, x in wholes.items()})
+
+    @functools.cached_property
+    def segments(self) -> list[tuple[Held, Segment]]:
+        """All that is held, in the form that is summed. A constant is keyed by the empty name."""
+        return [
+            (item, segment)
+            for item in self.held
+            for segment in digest.segments(_key_name(item.source), item.piece)
+        ]
+
+    @functools.cached_property
+    def whole(self) -> frozenset[str]:
+        """The tensors whose first pieces hold every word exactly once."""
+        return frozenset(
+            name
+            for name, tensor in self.tensors.items()
+            if not tensor.size or affine.copies(self._everywhere[name].first, tensor.words) == 1
+        )
+
+    def landings(self, chunk: Chunk) -> list[Landing]:
+        """Everywhere on this host that a chunk's words are, whatever grid it is from."""
+        if chunk not in self._landings:
+            self._landings[chunk] = [
+                Landing(item.slot, part)
+                for item in self._by_source.get(chunk.tensor.name, ())
+                for part in affine.crop_source(item.piece, chunk.tensor.word_shape, chunk.box)
+            ]
+        return self._landings[chunk]
+
+    def cover(self, chunk: Chunk) -> list[Landing]:
+        """Landings that between them hold every word of a chunk; or none, if it is not all here."""
+        if chunk not in self._covers:
+            distinct: dict[object, Landing] = {}
+            for slot, piece in self.landings(chunk):
+                once = piece._replace(axes=tuple(axis for axis in piece.axes if axis.src))
+                distinct.setdefault(_footprint(once), Landing(slot, once))
+            found = [item for item in distinct.values() if item.piece.size == chunk.size][:1]
+            found = found or list(distinct.values())
+            is_covered = affine.copies([item.piece for item in found], chunk.size)
+            self._covers[chunk] = found if is_covered else []
+        return self._covers[chunk]
 
     def copies(self, chunk: Chunk) -> int | None:
         """How often all hosts together hold each word of a chunk, or None if that varies."""
-        name, shape = chunk.tensor.name, chunk.tensor.word_shape
-        if self._copies[name] is not None:
-            return self._copies[name]
+        tensor = chunk.tensor
+        pieces = self._everywhere[tensor.name].pieces
+        if tensor.name not in self._copies:
+            self._copies[tensor.name] = affine.copies(pieces, tensor.words)
+        if self._copies[tensor.name] is not None:
+            return self._copies[tensor.name]
         if chunk not in self._copies:
-            pieces = self._everywhere[name]
-            parts = [
-                part for piece in pieces for part in affine.crop_source(piece, shape, chunk.box)
-            ]
-            self._copies[chunk] = affine.copies(parts, chunk.size)
+            parts = (affine.crop_source(piece, tensor.word_shape, chunk.box) for piece in pieces)
+            self._copies[chunk] = affine.copies([x for part in parts for x in part], chunk.size)
         return self._copies[chunk]
+
+
+def first_copy(pieces: Sequence[Piece], words: int) -> list[int]:
+    """Picks, by index, the pieces that are likeliest to hold a tensor of `words` exactly once."""
+    chosen: dict[object, int] = {}
+    missing = words
+    for index, piece in sorted(enumerate(pieces), key=lambda item: -item[1].size):
+        repeats = any(not axis.src for axis in piece.axes)
+        if piece.size <= missing and not repeats and _footprint(piece) not in chosen:
+            chosen[_footprint(piece)] = index
+            missing -= piece.size
+    return list(chosen.values())
+
+
+def _footprint(piece: Piece) -> object:
+    """Equal for pieces that read the same words in the same pattern."""
+    return piece.src, *sorted((axis.src, axis.extent) for axis in piece.axes)
+
+
+def _key_name(source: Source) -> str:
+    return source if isinstance(source, str) else ""

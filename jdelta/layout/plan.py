@@ -99,8 +99,8 @@ def make(
 
 def copy_of(leaf: Placed) -> Affine:
     """The leaf that is the stream's tensor of the same name."""
-    size = leaf.tensor.size * leaf.tensor.words_per_element
-    return Affine(leaf, [(leaf.tensor.name, identity(size))] if size else [])
+    tensor = leaf.tensor
+    return Affine(leaf, [(tensor.name, identity(tensor.words))] if tensor.size else [])
 
 
 def _trace(convert: Convert, stream: Sequence[Tensor]) -> tuple[Program, jax.sharding.Mesh | None]:

@@ -1,6 +1,6 @@
-"""A `convert` function, traced once, whose outputs can be computed a few at a time."""
+"""A `convert` function, traced once, and ways to run its equations."""
 
-import functools
+import contextlib
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -31,6 +31,8 @@ class Subset(NamedTuple):
 
 
 class Program:
+    """The jaxpr of `convert`, with the names of its inputs and the tensors that it gives."""
+
     def __init__(self, convert: Convert, inputs: Tree) -> None:
         self.inputs = tuple(inputs.leaves)
 
@@ -47,13 +49,6 @@ class Program:
             raise UsageError(f"tracing convert failed: {type(error).__name__}: {error}") from error
         avals = zip(self.outputs.leaves, self.jaxpr.out_avals, strict=True)
         self.tensors = {name: trees.describe(name, aval) for name, aval in avals}
-
-    @functools.cached_property
-    def renames(self) -> dict[str, str]:
-        """The outputs that are an input as it is, and which."""
-        names = dict(zip(map(id, self.jaxpr.jaxpr.invars), self.inputs, strict=True))
-        outputs = zip(self.tensors, map(id, self.jaxpr.jaxpr.outvars), strict=True)
-        return {name: names[var] for name, var in outputs if var in names}
 
     @property
     def explicit_mesh(self) -> jax.sharding.Mesh | None:
@@ -100,24 +95,21 @@ def dtype_of(atom: Any) -> str:
     return str(atom.aval.dtype)
 
 
-def bind(eqn: core.JaxprEqn, operands: Sequence[Any]) -> Sequence[Any]:
-    with eqn.ctx.manager:
+def bind(eqn: core.JaxprEqn, operands: Sequence[Any], in_context: bool = True) -> Sequence[Any]:
+    """Evaluates an equation. `in_context` is under the mesh that it was traced with."""
+    with eqn.ctx.manager if in_context else contextlib.nullcontext():
         results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
     return results if eqn.primitive.multiple_results else [results]
 
 
-def run_exactly(jaxpr: core.ClosedJaxpr, args: Sequence[jax.Array]) -> list[jax.Array]:
-    """Runs a jaxpr, moving floats as words, since XLA may rewrite the NaNs that it moves."""
-
-    def apply(eqn: core.JaxprEqn, operands: list[Any]) -> Sequence[Any]:
-        dtype = dtype_of(eqn.invars[0]) if eqn.primitive.name in MOVES else ""
-        if "float" not in dtype or not words.is_plain(dtype):
-            return bind(eqn, operands)
-        pairs = zip(operands, map(dtype_of, eqn.invars), strict=True)
-        moved = [words.to_words(jnp.asarray(x, dtype)) if kind == dtype else x for x, kind in pairs]
-        return [words.from_words(result, dtype) for result in bind(eqn, moved)]
-
-    return interpret(jaxpr, args, lambda value, _: value, apply)
+def bind_exactly(eqn: core.JaxprEqn, operands: Sequence[Any], in_context: bool) -> Sequence[Any]:
+    """Like `bind`, but floats move as words, since XLA may rewrite the NaNs that it moves."""
+    dtype = dtype_of(eqn.invars[0]) if eqn.primitive.name in MOVES else ""
+    if "float" not in dtype or not words.is_plain(dtype):
+        return bind(eqn, operands, in_context)
+    pairs = zip(operands, map(dtype_of, eqn.invars), strict=True)
+    moved = [words.to_words(jnp.asarray(x, dtype)) if kind == dtype else x for x, kind in pairs]
+    return [words.from_words(result, dtype) for result in bind(eqn, moved, in_context)]
 
 
 def primitives(jaxpr: core.Jaxpr) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Where the shards of an array are, and taking arrays apart and together without moving them."""
 
+import contextlib
 import functools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -9,19 +10,20 @@ import numpy as np
 from jax.sharding import Sharding
 
 from jdelta.backends import words
-from jdelta.backends.base import Array, Device
+from jdelta.backends.base import Array, Device, Layout
 from jdelta.errors import UsageError
 from jdelta.format import grid
 from jdelta.format.grid import Box
-from jdelta.format.tensor import Shape, Tensor
+from jdelta.format.tensor import Shape, Tensor, item_bytes
 from jdelta.layout import trees
 
 
 class Placed(NamedTuple):
-    """A tensor and its sharding, which is None for NumPy."""
+    """A tensor and where its words are."""
 
     tensor: Tensor
-    sharding: Sharding | None
+    sharding: Sharding | None  # None for NumPy.
+    layout: Layout = None
 
     @property
     def boxes(self) -> Mapping[Box, list[Device]]:
@@ -36,8 +38,14 @@ class Placed(NamedTuple):
         """Whether other hosts hold some of it."""
         return self.sharding is not None and not self.sharding.is_fully_addressable
 
+    @property
+    def sharded_axes(self) -> frozenset[int]:
+        shape = self.shard(next(iter(self.boxes))).shape
+        return frozenset(axis for axis, size in enumerate(shape) if size < self.tensor.shape[axis])
+
     def shard(self, box: Box) -> Tensor:
-        return self.tensor._replace(shape=grid.extents(box)[: len(self.tensor.shape)])
+        """The dtype and shape of one shard, with no name."""
+        return Tensor("", self.tensor.dtype, grid.extents(box)[: len(self.tensor.shape)])
 
 
 def placed(name: str, leaf: Any) -> Placed:
@@ -52,7 +60,18 @@ def placed(name: str, leaf: Any) -> Placed:
         if mesh.abstract_mesh != sharding.mesh:
             raise UsageError(f"tensor {name!r} is sharded over an abstract mesh; give it devices")
         sharding = default_sharding() if mesh.empty else sharding.update(mesh=mesh)
-    return Placed(trees.describe(name, leaf), sharding)
+    return Placed(trees.describe(name, leaf), sharding, _layout(leaf))
+
+
+def is_gone(array: Any) -> bool:
+    return array is None or (isinstance(array, jax.Array) and array.is_deleted())
+
+
+def _layout(leaf: Any) -> Layout:
+    """The layout that a leaf has or asks for, unless that is row-major."""
+    layout = getattr(getattr(leaf, "format", None), "layout", None)
+    order = list(getattr(layout, "major_to_minor", ()))
+    return None if order == sorted(order) else layout
 
 
 def default_sharding() -> Sharding:
@@ -73,8 +92,9 @@ def split(array: Array) -> dict[Device, Array]:
         return {None: array}
     if _is_one_piece(array.sharding):
         (device,) = array.devices()
-        return {device: array if array.committed else words.place(array, device)}
-    with words.local(x64=array.dtype.itemsize > 4):
+        is_settled = array.committed or device == jax.local_devices()[0]
+        return {device: array if is_settled else words.upload(array, device)}
+    with _precision(array.dtype.itemsize):
         return {shard.device: shard.data for shard in array.addressable_shards}
 
 
@@ -82,10 +102,17 @@ def join(leaf: Placed, shards: Mapping[Device, Array]) -> Array:
     if leaf.sharding is None or _is_one_piece(leaf.sharding):
         (only,) = shards.values()
         return only
-    with words.local(x64=leaf.tensor.words_per_element > 1):
-        shape, dtype = leaf.tensor.shape, words.jax_dtype(leaf.tensor.dtype)
-        arrays: Any = list(shards.values())
-        return jax.make_array_from_single_device_arrays(shape, leaf.sharding, arrays, dtype=dtype)
+    _, dtype, shape = leaf.tensor
+    arrays: Any = list(shards.values())
+    with _precision(item_bytes(dtype)):
+        return jax.make_array_from_single_device_arrays(
+            shape, leaf.sharding, arrays, dtype=words.jax_dtype(dtype)
+        )
+
+
+def _precision(nbytes: int) -> contextlib.AbstractContextManager[None]:
+    """What keeps elements of this size whole. Entering it takes longer than a `join` does."""
+    return words.local(x64=True) if nbytes > 4 else contextlib.nullcontext()
 
 
 def reshard(array: Array, target: Placed) -> Array:

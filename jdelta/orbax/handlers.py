@@ -96,7 +96,9 @@ def _restore(folder: str, args: DeltaRestore) -> PyTree:
 
 def _abstract(leaf: Any) -> Any:
     if isinstance(leaf, jax.Array):
-        return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf.sharding)
+        return jax.ShapeDtypeStruct(
+            leaf.shape, leaf.dtype, sharding=getattr(leaf, "format", leaf.sharding)
+        )
     return leaf
 
 

@@ -1,1 +1,5 @@
-"""Mosaic GPU kernels. They read and write unsigned words only."""
+"""Mosaic GPU kernels, and in `reference.py` the same functions in plain XLA.
+
+The kernels read and write unsigned words only. They use only what both the CUDA lowering and the
+interpreter support, so that every line can be checked without a GPU.
+"""

@@ -1,4 +1,4 @@
-"""The digest's arithmetic in plain `jax.numpy`, shared by the kernels and their XLA references."""
+"""The digest's arithmetic in plain `jax.numpy`, shared by the kernels and their references."""
 
 from collections.abc import Sequence
 
@@ -8,6 +8,7 @@ import numpy as np
 from jdelta.format.digest import FIRST, SECOND, STEP
 
 BLOCK = 8192  # Words in a block of a slab. Every chunk starts on a block.
+ROW = 32  # Words that share one uint32 of the bitmap.
 
 
 def mix(words: jax.Array, positions: jax.Array, key: Sequence[jax.Array]) -> list[jax.Array]:
@@ -19,17 +20,34 @@ def mix(words: jax.Array, positions: jax.Array, key: Sequence[jax.Array]) -> lis
     return [b, a * b]
 
 
-def mix_block(words: jax.Array, offsets: jax.Array, row: Sequence[jax.Array]) -> list[jax.Array]:
-    """`mix` for the words at `offsets` in a block of a slab. Padding adds nothing.
+def mix_runs(
+    words: jax.Array, starts: jax.Array, within: jax.Array, descriptor: Sequence[jax.Array]
+) -> list[jax.Array]:
+    """`mix` for a block of a slab. Padding adds nothing.
 
-    `row` is the block's affine descriptor: how far into its chunk the block starts; the chunk's
-    size, key and first position in its tensor; and then, innermost axis first, the stride and the
-    extent of each axis. The outermost needs no extent.
+    The block is taken as runs of words that are neighbours in their tensor too, so a position is
+    divided out once for each run. A run's length is a power of two that divides its position.
+
+    Args:
+        words: The block's words.
+        starts: For each word, where in the block its run starts.
+        within: For each word, how far into its run it is.
+        descriptor: How far into its chunk the block starts; the chunk's size, key and first
+            position in its tensor; and then, innermost axis first, the stride and the extent of
+            each of the chunk's axes. The outermost needs no extent.
+
+    Returns:
+        Each word's term in the two lanes.
     """
-    first, size, key0, key1, positions, *axes, outermost = row
-    rest = index = first + offsets
+    offset, size, key0, key1, positions, *axes, outermost_stride = descriptor
+    index = offset + starts
+    rest = index
     for stride, extent in zip(axes[::2], axes[1::2], strict=True):
         quotient = rest // extent
-        positions, rest = positions + (rest - quotient * extent) * stride, quotient
-    live = (index < size).astype(np.uint32)
-    return [lane * live for lane in mix(words, positions + rest * outermost, (key0, key1))]
+        positions += (rest - quotient * extent) * stride
+        rest = quotient
+    positions += rest * outermost_stride
+    # LLVM would move an addition inside the products above, and so repeat them for each word.
+    lanes = mix(words, positions | within, (key0, key1))
+    is_live = (index < size).astype(np.uint32)
+    return [lane * is_live for lane in lanes]

@@ -1,6 +1,6 @@
 """Tiles: what a block's 128 threads load at once, each a run of neighbouring words."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -10,7 +10,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jdelta.pallas.hashing import ROW
+from jdelta.pallas.window import LINE_BYTES, VECTOR_BYTES
+
 Ref = Any
+
+TILES_PER_BLOCK = 16  # When a window is dealt out.
 
 
 class Tile(NamedTuple):
@@ -20,12 +25,11 @@ class Tile(NamedTuple):
     @classmethod
     def of_bitmap_words(cls, word: np.dtype) -> Self:
         """A row has a word for each bit of a uint32. Storing those needs runs of 8 or more."""
-        return cls(32, max(16 // word.itemsize, 8))
+        return cls(ROW, max(VECTOR_BYTES // word.itemsize, 8))
 
     @classmethod
     def of_cache_lines(cls, word: np.dtype) -> Self:
-        """A row is 128 bytes. Mosaic refuses to store less of a line."""
-        return cls(128 // word.itemsize, 16 // word.itemsize)
+        return cls(LINE_BYTES // word.itemsize, VECTOR_BYTES // word.itemsize)
 
     @property
     def rows(self) -> int:
@@ -40,8 +44,10 @@ class Tile(NamedTuple):
         )
 
     def at(self, ref: Ref, row: jax.Array, column: jax.Array | int = 0) -> Ref:
-        """`column` counts tiles, which is how the compiler learns that it is aligned."""
-        return ref.at[pl.ds(row, self.rows), pl.ds(column * self.columns, self.columns)]
+        """The tile at a row and a column of a matrix. The column is a whole number of runs."""
+        if not isinstance(column, int):  # The product shows the compiler that it is aligned.
+            column = lax.div(column, np.int32(self.run)) * self.run
+        return ref.at[pl.ds(row, self.rows), pl.ds(column, self.columns)]
 
     def load(self, ref: Ref) -> jax.Array:
         return plgpu.load(ref, layout=self.layout, optimized=False)  # type: ignore[call-arg]
@@ -50,23 +56,46 @@ class Tile(NamedTuple):
         """Each word's row and column, as uint32."""
         shape = self.rows, self.columns
         return [
-            unsigned(plgpu.broadcasted_iota(jnp.int32, shape, d, layout=self.layout))
-            for d in (0, 1)
+            unsigned(plgpu.broadcasted_iota(jnp.int32, shape, axis, layout=self.layout))
+            for axis in (0, 1)
         ]
 
-    def totals(
-        self, step: Callable[[jax.Array], list[jax.Array]], steps: int, count: int
+    def add_lanes(
+        self, step: Callable[[jax.Array], list[jax.Array]], start: Any, stop: Any
     ) -> list[jax.Array]:
-        """Sums each of the `count` uint32 tiles that `step` returns, over all steps and words."""
+        """Sums each of the two uint32 tiles that `step` returns, over its steps and their words."""
 
-        def add(i: jax.Array, sums: list[jax.Array]) -> list[jax.Array]:
-            return [total + term for total, term in zip(sums, step(i), strict=True)]
+        def add(index: jax.Array, lanes: list[jax.Array]) -> list[jax.Array]:
+            return [lane + terms for lane, terms in zip(lanes, step(index), strict=True)]
 
         zero = plgpu.layout_cast(jnp.zeros((self.rows, self.columns), jnp.uint32), self.layout)
         # A loop, since unrolling takes all the registers.
-        sums = lax.fori_loop(np.int32(0), np.int32(steps), add, [zero] * count)
-        return [x.sum(axis=1, dtype=jnp.uint32).sum(axis=0, dtype=jnp.uint32) for x in sums]
+        lanes = lax.fori_loop(start, stop, add, [zero, zero])
+        return [x.sum(axis=1, dtype=jnp.uint32).sum(axis=0, dtype=jnp.uint32) for x in lanes]
+
+
+def launch(kernel: Callable[..., None], blocks: int, results: object) -> Callable[..., Any]:
+    return plgpu.kernel(kernel, out_type=results, grid=(blocks,), grid_names=("block",))
+
+
+def dealt(block: jax.Array, tiles: int) -> tuple[jax.Array, jax.Array]:
+    """The first of a window's `tiles` that a block takes, and the one after its last."""
+    start = block * TILES_PER_BLOCK
+    return start, lax.min(start + TILES_PER_BLOCK, np.int32(tiles))
+
+
+def unravel(index: jax.Array, counts: Sequence[int]) -> list[jax.Array]:
+    """`jnp.unravel_index`, without the checks that Mosaic cannot lower."""
+    coordinates = []
+    for count in reversed(counts[1:]):
+        coordinates.append(lax.rem(index, np.int32(count)))
+        index = lax.div(index, np.int32(count))
+    return [index, *reversed(coordinates)]
 
 
 def unsigned(x: jax.Array) -> jax.Array:
     return lax.convert_element_type(x, jnp.uint32)
+
+
+def uint32(*shape: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(shape, jnp.uint32)

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from jdelta import threads
 from jdelta.errors import ConflictError, FormatError, StoreError, UsageError, WaitError
@@ -67,14 +67,16 @@ class Stream:
                 return new
         raise StoreError(f"cannot update {keys.HEAD} in {self.store}")
 
-    def wait(self, version: int, timeout: float | None) -> Head:
-        """Like `latest`, once `version` has been committed."""
+    def wait(
+        self, version: int, timeout: float | None, give_up: Callable[[], bool] = lambda: False
+    ) -> Head:
+        """Like `latest`, once `version` has been committed. `give_up` ends it as a timeout does."""
         started, delay, warned = time.monotonic(), 0.005, False
         while (head := self.latest()) is None or head.newest < version:
             now = time.monotonic()
             left = math.inf if timeout is None else started + timeout - now
             state = f"its newest is {head.newest}" if head and head.newest >= 0 else "it is empty"
-            if left <= 0:
+            if left <= 0 or give_up():
                 raise WaitError(f"version {version} did not appear in {self.store}: {state}")
             if head is None and not warned and now - started > _PATIENCE_SECONDS:
                 logger.warning("there is no stream in %s yet; waiting for one", self.store)
@@ -116,7 +118,10 @@ class Stream:
             return commit
         if commit.snapshot != commit.version:
             return None
-        return self.find(stream, "snapshot", commit.version)
+        snapshot = self.find(stream, "snapshot", commit.version)
+        if snapshot and snapshot.digest != commit.digest:
+            raise FormatError(f"{snapshot} does not hold {commit}")
+        return snapshot
 
     def history(self, head: Head, commit: Commit, floor: int) -> Iterator[Commit]:
         """`commit` and its ancestors, as far as they are kept.

@@ -12,8 +12,9 @@ from jdelta.format.manifest import Commit
 from jdelta.store import pins, retention
 from jdelta.store.stream import Stream, stored_bytes
 from jdelta.sync import download
-from jdelta.sync.reader import Router
-from jdelta.weights.host_copy import HostCopy
+from jdelta.sync.reader import Reader
+from jdelta.weights import replica
+from jdelta.weights.replica import Replica
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,16 +48,15 @@ def log(stream: Stream, last: int | None = None) -> Iterator[Version]:
             snapshot = stream.snapshot(head.id, commit) is not None
         except FormatError as error:
             return Version(version, error=str(error))
-        elements, size = sum(tensor.size for tensor in commit.tensors), stored_bytes(commit)
         return Version(
-            version,
-            commit.step,
-            commit.changed,
-            elements,
-            size,
-            snapshot,
-            commit.digest,
-            commit.metadata,
+            version=version,
+            step=commit.step,
+            changed=commit.changed,
+            elements=sum(tensor.size for tensor in commit.tensors),
+            bytes=stored_bytes(commit),
+            snapshot=snapshot,
+            digest=commit.digest,
+            metadata=commit.metadata,
         )
 
     return threads.transfer(describe, _kept(stream, head)[-(last or 0) :])
@@ -65,7 +65,7 @@ def log(stream: Stream, last: int | None = None) -> Iterator[Version]:
 def verify(stream: Stream) -> Iterator[Verdict]:
     """Reads every kept object, and checks every version's digests in host memory."""
     head = stream.existing()
-    copy: HostCopy | None = None
+    copy: Replica | None = None
     previous: Commit | None = None
     versions = _kept(stream, head)
     starts = set(versions) - {version + 1 for version in versions}
@@ -86,8 +86,6 @@ def verify(stream: Stream) -> Iterator[Verdict]:
         copy = _replay(stream, head, commit, copy, damage)
         try:
             snapshot = stream.snapshot(head.id, commit) if commit.parent else None
-            if snapshot and snapshot.digest != commit.digest:
-                raise FormatError(f"{snapshot} does not hold {commit}")
             copy = (snapshot and _replay(stream, head, snapshot, None, damage)) or copy
         except FormatError as error:
             damage.append(str(error))
@@ -105,20 +103,18 @@ def _kept(stream: Stream, head: Head) -> list[int]:
 
 
 def _replay(
-    stream: Stream, head: Head, commit: Commit, copy: HostCopy | None, damage: list[str]
-) -> HostCopy | None:
+    stream: Stream, head: Head, commit: Commit, copy: Replica | None, damage: list[str]
+) -> Replica | None:
     """The weights after `commit`, if they can be had. Without a base, what can be read still is."""
     if commit.parent is None:
-        copy = HostCopy(commit.payloads)
+        copy = Replica.of_chunks(commit.tensors, replica.blank(commit.payloads))
     try:
-        if copy is None:
+        if copy:
+            Reader(stream, head, commit, copy).replay()
+        else:
             plain = {c for c, payload in commit.payloads.items() if payload.codec != Codec.COMPACT}
-            for _ in download.updates(stream.store, head.id, [commit], plain.__contains__):
+            for _ in download.updates(stream.store, head.id, [commit], wants=plain.__contains__):
                 pass
-            return None
-        for batch in Router(stream, head, commit, copy.wants).updates([commit], copy):
-            copy.apply(batch)
-        copy.check(commit, copy.totals(commit))
     except (FormatError, DigestError) as error:
         damage.append(str(error))
         return None

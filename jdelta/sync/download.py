@@ -11,14 +11,16 @@ import numpy as np
 from jdelta import threads
 from jdelta.errors import FormatError
 from jdelta.format import changes, parts
+from jdelta.format.changes import Update
 from jdelta.format.codecs import Codec
 from jdelta.format.grid import Chunk
 from jdelta.format.manifest import Commit, Payload
 from jdelta.store import keys
 from jdelta.store.kv import Store
-from jdelta.weights.patch import Bases, Update
 
 Wants = Callable[[Chunk], bool]
+# For a chunk that is held whole, a function that reads a copy of its flat words.
+Bases = Callable[[Chunk], Callable[[], np.ndarray] | None]
 # The flat words of some chunks in the version before a commit.
 Recall = Callable[[Commit, Sequence[Chunk]], Mapping[Chunk, np.ndarray]]
 
@@ -38,6 +40,13 @@ class StaleBaseError(FormatError):
     """A sound payload does not decode against the words that are held, so those are suspect."""
 
 
+class Batch(NamedTuple):
+    """Changes of chunks that do not overlap."""
+
+    first: Commit  # Of the run of commits, all on one grid, that they merge.
+    updates: list[Update]
+
+
 class _Step(NamedTuple):
     """One payload on the way to a chunk's final state."""
 
@@ -51,17 +60,18 @@ class _Request(NamedTuple):
     steps: list[_Step]
 
 
-_Batch = list[tuple[Chunk, list[_Step]]]
+_Histories = list[tuple[Chunk, list[_Step]]]
 
 
 def updates(
     store: Store,
     stream: str,
     commits: Sequence[Commit],
+    *,
     wants: Wants,
     held: Bases = lambda _: None,
     recall: Recall = lambda *_: {},
-) -> Generator[list[Update], None, None]:
+) -> Generator[Batch, None, None]:
     """One merged change for each chunk that is wanted; or one for each grid, if that changed.
 
     The compact codec needs a chunk's old words. They come from the chunk's own history, or from
@@ -97,7 +107,7 @@ def updates(
             live = {c: read for c in needy if first is commits[0] and (read := held(c))}
             rest = [chunk for chunk in needy if chunk not in live]
             merge = functools.partial(_merge, data, live, recall(first, rest) if rest else {})
-            yield threads.compute_all(merge, batch)
+            yield Batch(first, threads.compute_all(merge, batch))
 
 
 def _needs_base(steps: Sequence[_Step]) -> bool:
@@ -121,18 +131,18 @@ def _merge(
             try:
                 change = parts.decode(payload, data[key, payload], chunk, key, base)
             except FormatError as error:
-                raise (
-                    StaleBaseError(f"cannot apply {commit}: {error}") if chunk in live else error
-                ) from None
+                if chunk in live:
+                    raise StaleBaseError(f"cannot apply {commit}: {error}") from None
+                raise
         if scratch is not None and commit is not steps[-1].commit:
             assert not isinstance(change, changes.Values)  # That would begin the history.
             changes.xor_into(scratch, change)
         merged = change if merged is None else changes.compose(merged, change, chunk.size)
     assert merged is not None
-    return chunk, merged
+    return Update(chunk, merged)
 
 
-def _batches(stream: str, commits: Sequence[Commit], wants: Wants) -> Iterator[_Batch]:
+def _batches(stream: str, commits: Sequence[Commit], wants: Wants) -> Iterator[_Histories]:
     histories: dict[Chunk, list[_Step]] = {}
     for commit in commits:
         prefix = keys.attempt(stream, commit.kind, commit.version, commit.id)
@@ -141,7 +151,7 @@ def _batches(stream: str, commits: Sequence[Commit], wants: Wants) -> Iterator[_
                 step = _Step(commit, payload, keys.part(prefix, payload.host, payload.part))
                 earlier = [] if payload.codec == Codec.VALUES else histories.get(chunk, [])
                 histories[chunk] = [*earlier, step]
-    batch: _Batch = []
+    batch: _Histories = []
     size = 0
     for chunk, steps in histories.items():
         if size >= _BATCH_BYTES:
@@ -153,7 +163,7 @@ def _batches(stream: str, commits: Sequence[Commit], wants: Wants) -> Iterator[_
     yield batch
 
 
-def _requests(batch: _Batch) -> list[_Request]:
+def _requests(batch: _Histories) -> list[_Request]:
     """Payloads that lie side by side in a part are fetched together."""
     steps = (step for _, history in batch for step in history)
     found: list[_Request] = []

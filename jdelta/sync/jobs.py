@@ -4,31 +4,54 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import TypeVar
 
+from jdelta import threads
 from jdelta.store.stream import logger
 
 T = TypeVar("T")
 
 
 class Job(futures.Future[T]):
-    """A future that knows whether anybody has been told how it ended."""
+    """A future that knows whether anybody has been told how it ended.
 
-    seen = False
+    Waiting for it with no timeout takes none of `Future`'s locks until the work has ended, so an
+    interrupt cannot leave one held that the work still needs.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.set_running_or_notify_cancel()
+        self.ended = threads.Latch()
+        self.add_done_callback(lambda _: self.ended.open())  # Before any that asks for the result.
+        self._error: BaseException | None = None
+        self._seen = False
+
+    def run(self, fn: Callable[[], T]) -> None:
+        try:
+            result = fn()
+        except BaseException as error:
+            self._error = error
+            self.set_exception(error)
+        else:
+            self.set_result(result)
 
     def result(self, timeout: float | None = None) -> T:
         self.exception(timeout)
         return super().result()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
+        if timeout is None:
+            self.ended.wait()
         error = super().exception(timeout)
-        self.seen = True
+        self._seen = True
         return error
 
     def failed(self) -> bool:
         """Waits for the end, without counting as having been told."""
-        return super().exception() is not None
+        self.ended.wait()
+        return self._error is not None
 
     def raise_unseen(self) -> None:
-        if self.failed() and not self.seen:
+        if self.failed() and not self._seen:
             self.result()
 
 
@@ -39,19 +62,15 @@ class Worker:
         self._pool = futures.ThreadPoolExecutor(1, f"jdelta-{name}")
 
     def submit(self, what: str, fn: Callable[[], T]) -> Job[T]:
-        job: Job[T] = Job()
-        job.set_running_or_notify_cancel()
-
-        def run() -> None:
+        def logged() -> T:
             try:
-                result = fn()
+                return fn()
             except BaseException as error:
                 logger.warning("%s failed: %s", what, error)
-                job.set_exception(error)
-            else:
-                job.set_result(result)
+                raise
 
-        self._pool.submit(run)
+        job: Job[T] = Job()
+        threads.uninterrupted(lambda: self._pool.submit(job.run, logged))
         return job
 
     def close(self) -> None:

@@ -1,94 +1,59 @@
-"""Downloading and decoding a version in the background, ahead of the sync that patches it in."""
+"""The thread that waits for a version and stages it, ahead of the sync that patches it in."""
 
+import contextlib
 import threading
-from concurrent.futures import Future
-from typing import NamedTuple
+import weakref
+from collections.abc import Callable
 
+from jdelta import threads
 from jdelta.errors import WaitError
 from jdelta.format.head import Head
-from jdelta.format.manifest import Commit
 from jdelta.store.stream import Stream
-from jdelta.sync import reader
-from jdelta.sync.reader import Receiver, Router
-from jdelta.weights.patch import Update
+from jdelta.sync.jobs import Job
 
+Fetch = Callable[["Prefetch", Head], int | None]
 
-class Fetched(NamedTuple):
-    """The decoded way from the version with id `base` to `target`."""
-
-    head: Head
-    base: str
-    target: Commit
-    batches: list[list[Update]]
-    afresh: bool  # Whether it begins with a snapshot.
-
-    def leads(self, start: Commit, end: Commit) -> bool:
-        """Whether it is on the way between two versions."""
-        return self.base == start.id and self.target.version <= end.version
+_POLL_SECONDS = 1.0  # The longest that a relay is asked to hold a request.
 
 
 class Prefetch:
-    """Waits for a version and fetches it. `future` gives its number, or None if it did not."""
+    """Waits for `version`, or takes the newest, and then calls `fetch`, a subscriber's method.
 
-    def __init__(
-        self, stream: Stream, version: int | None, stream_id: str, held: Commit, receiver: Receiver
-    ) -> None:
-        self._version = version
-        self.future: Future[int | None] = Future()
-        self.future.set_running_or_notify_cancel()
-        self._stream, self._stream_id, self._held = stream, stream_id, held
-        self._receiver = receiver
-        self._fetched: Fetched | None = None
-        self._stopped = False
-        self._downloading = threading.Lock()
-        threading.Thread(target=self._run, name="jdelta-prefetch").start()
+    It holds the subscriber weakly while it waits, so one that is dropped takes its thread along.
+    `future` gives the version that was fetched, or None if there was none.
+    """
+
+    def __init__(self, stream: Stream, version: int | None, fetch: Fetch) -> None:
+        self.version = version
+        self.future: Job[int | None] = Job()
+        self.is_stopped = False  # Set to end the wait. A download that has begun goes on.
+        self._stream = stream
+        self._fetch = weakref.WeakMethod(fetch)
+        thread = threading.Thread(
+            target=self.future.run, args=[self._run], name="jdelta-prefetch", daemon=False
+        )
+        threads.uninterrupted(thread.start)
 
     def serves(self, version: int | None) -> bool:
         """Whether asking for `version` now would only repeat this work."""
-        if version != self._version:
+        if version != self.version or self.is_stopped:
             return False
-        if version is not None and self._fetched:
+        if not self.future.ended.is_open:
             return True
-        return not (self._stopped or self.future.done())
+        return version is not None and not self.future.failed() and self.future.result() == version
 
-    def finish(self) -> Fetched | None:
-        """Waits for a download that has begun, but not for a version that has yet to appear."""
-        if self._version is None:
-            self.future.exception()
-        with self._downloading:
-            self._stopped = True
-            return self._fetched
-
-    def _run(self) -> None:
-        try:
-            head = self._wait()
-            with self._downloading:
-                if head and head.id == self._stream_id and not self._stopped:
-                    self._fetched = self._fetch(head)
-            self.future.set_result(self._fetched.target.version if self._fetched else None)
-        except Exception as error:
-            self.future.set_exception(error)
+    def _run(self) -> int | None:
+        head = self._wait()
+        fetch = self._fetch()
+        return fetch(self, head) if head and fetch else None
 
     def _wait(self) -> Head | None:
-        if self._version is None:
+        if self.version is None:
             return self._stream.latest()
-        while not self._stopped and threading.main_thread().is_alive():
-            try:
-                return self._stream.wait(self._version, timeout=1.0)
-            except WaitError:
-                continue
+        while not self._is_unwanted():
+            with contextlib.suppress(WaitError):
+                return self._stream.wait(self.version, _POLL_SECONDS, give_up=self._is_unwanted)
         return None
 
-    def _fetch(self, head: Head) -> Fetched | None:
-        version = head.newest if self._version is None else self._version
-        if version == self._held.version:
-            return None
-        target = self._stream.version(head.id, version)
-        if target.tensors != self._held.tensors:
-            return None
-        router = Router(self._stream, head, target, self._receiver.wants)
-        route = router.route(self._held)
-        if reader.starts_afresh(route) and self._held.version != version - 1:
-            return None  # It would be a second copy of the weights, so `sync` streams it.
-        batches = list(router.updates(route, self._receiver))
-        return Fetched(head, self._held.id, target, batches, reader.starts_afresh(route))
+    def _is_unwanted(self) -> bool:
+        return self.is_stopped or not self._fetch() or not threading.main_thread().is_alive()

@@ -1,148 +1,176 @@
-"""Routes: the commits that lead to a version with the fewest bytes, avoiding damaged ones."""
+"""The reader: takes a replica to a version of a stream, and proves that it is there.
+
+Everything that reads a version does it through this: a subscriber, a publisher that restarts,
+`checkout` and `verify`. They differ only in the replica that they give it. It needs no JAX.
+"""
 
 import contextlib
-import dataclasses
-import math
-from collections.abc import Callable, Generator, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Generator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from jdelta.errors import FormatError
+from jdelta.errors import DigestError, FormatError
+from jdelta.format.changes import Update
 from jdelta.format.grid import Chunk
 from jdelta.format.head import Head
 from jdelta.format.manifest import Commit
+from jdelta.layout.hosts import ALONE, Hosts
 from jdelta.store.stream import Stream, logger
-from jdelta.sync import download
-from jdelta.sync.download import DamagedCommitError, StaleBaseError, Wants
-from jdelta.weights.host_copy import HostCopy
-from jdelta.weights.patch import Bases, Update
-
-_MANIFEST_BYTES_PER_TENSOR = 32  # Roughly. It makes a long run of empty deltas cost something.
-
-
-class Receiver(Protocol):
-    def wants(self, chunk: Chunk) -> bool: ...
-
-    def bases(self) -> Bases: ...
-
-    def apply(self, updates: Sequence[Update]) -> None: ...
+from jdelta.sync import download, routes
+from jdelta.sync.download import DamagedCommitError, StaleBaseError
+from jdelta.sync.routes import Router
+from jdelta.weights import replica as replicas
+from jdelta.weights.replica import Measured, Replica, Staged
 
 
-@dataclasses.dataclass
-class Router:
-    """Finds ways to `target` for a reader of the chunks that it `wants`."""
+class Prefetched(NamedTuple):
+    """The way from the version with id `base` to `target`, staged for one replica."""
 
-    stream: Stream
     head: Head
+    base: str
     target: Commit
-    wants: Wants
-    _damaged: dict[str, FormatError] = dataclasses.field(default_factory=dict)
-    _routes: dict[str | None, list[Commit]] = dataclasses.field(default_factory=dict)
+    patches: list[Staged]
 
-    def follow(self, held: Commit | None, receiver: Receiver) -> bool:
-        """Takes `receiver` from `held` to the target. Returns whether it began with a snapshot."""
+
+class Reader:
+    """Reads `target` into `replica`, downloading only the chunks that it wants.
+
+    Readers of one target may share a `router`.
+    """
+
+    def __init__(
+        self,
+        stream: Stream,
+        head: Head,
+        target: Commit,
+        replica: Replica,
+        router: Router | None = None,
+    ) -> None:
+        self._stream = stream
+        self._head = head
+        self._target = target
+        self._replica = replica
+        self._router = router or Router(stream, head, target, replica.wants)
+
+    def load(self, held: Commit | None, prefetched: Prefetched | None = None) -> Measured:
+        """Patches the replica and checks it. If that fails, it starts again from a snapshot.
+
+        It is a collective of the replica's hosts.
+
+        Args:
+            held: The version that the replica is believed to hold, if any.
+            prefetched: What `prefetch` returned. It is used if it lies on the way.
+
+        Returns:
+            The sums of the live weights, which are those of the target.
+        """
+        replica = self._replica
+        if not replica.can_follow(self._target):
+            replica.renew_spares(self._target)
+            held = None
         while True:
-            route = self.route(held)
+            with replica.hosts.together():
+                if held and prefetched and self._leads_on(held, prefetched):
+                    for staged in prefetched.patches:
+                        replica.apply(staged)
+                    held = prefetched.target
+                is_afresh = self._follow(held)
             try:
-                with contextlib.closing(self.updates(route, receiver)) as batches:
-                    for batch in batches:
+                return self.check()
+            except DigestError as error:
+                if not replica.hosts.any(not is_afresh):
+                    raise
+                logger.warning("%s; reloading from a snapshot", error)
+                held = None
+
+    def prefetch(self, held: Commit) -> Prefetched | None:
+        """Does all of `load` that leaves the weights as they are, unless that needs a snapshot."""
+        if not self._replica.can_follow(self._target):
+            return None
+        route = self._router.route(held)
+        if routes.starts_afresh(route) and held.version != self._target.version - 1:
+            return None  # It would be a second copy of the weights, so `load` streams it.
+        by_grid: dict[str, list[Update]] = {}  # Within one grid, no chunks overlap.
+        for first, updates in self._download(route):
+            by_grid.setdefault(first.id, []).extend(updates)
+        patches = [self._replica.stage(updates, ahead=True) for updates in by_grid.values()]
+        return Prefetched(self._head, held.id, self._target, patches)
+
+    def recognise(self) -> Commit | None:
+        """The version that the replica holds, if it is worth starting from. A collective."""
+        replica = self._replica
+        measured = replica.measure()
+        with replica.hosts.together():
+            held = self._router.recognise(lambda commit: not replica.mismatches(measured, commit))
+        return None if replica.hosts.differ(held.id if held else "") else held
+
+    def replay(self) -> None:
+        """Applies the target's own commit and checks the result, with no way around a fault."""
+        for _, updates in self._download([self._target]):
+            self._replica.apply(self._replica.stage(updates))
+        self.check()
+
+    def check(self) -> Measured:
+        """Reads every live word, and raises unless they are the target's. A collective."""
+        measured = self._replica.measure(self._target)
+        if wrong := self._replica.mismatches(measured, self._target):
+            raise DigestError(f"{wrong[0]} does not have its digest at {self._target}")
+        return measured
+
+    def _leads_on(self, held: Commit, prefetched: Prefetched) -> bool:
+        return prefetched.base == held.id and prefetched.target.version <= self._target.version
+
+    def _follow(self, held: Commit | None) -> bool:
+        """Patches the replica, going around damage. Returns whether it began with a snapshot."""
+        while True:
+            route = self._router.route(held)
+            try:
+                with contextlib.closing(self._download(route)) as batches:
+                    for _, updates in batches:
                         held = None  # From here on, only a snapshot gives a clean start.
-                        receiver.apply(batch)
-                return starts_afresh(route)
+                        self._replica.apply(self._replica.stage(updates))
             except StaleBaseError as error:
                 held = None
                 logger.warning("%s; reloading from a snapshot", error)
             except DamagedCommitError as error:
-                if error.commit in self._damaged:
+                if not self._router.avoid(error.commit, error):
                     raise
-                self._damaged[error.commit], self._routes = error, {}
-                self.route(held)  # This raises if there is no other way.
+                self._router.route(held)  # This raises if there is no other way.
                 logger.warning("%s; going around it", error)
+            else:
+                break
+        if routes.starts_afresh(route):
+            self._replica.write_constants()
+        return routes.starts_afresh(route)
 
-    def updates(
-        self, route: Sequence[Commit], receiver: Receiver
-    ) -> Generator[list[Update], None, None]:
-        store, stream = self.stream.store, self.head.id
+    def _download(self, route: Sequence[Commit]) -> Generator[download.Batch, None, None]:
         return download.updates(
-            store, stream, route, receiver.wants, receiver.bases(), self._recall
+            self._stream.store,
+            self._head.id,
+            route,
+            wants=self._replica.wants,
+            held=self._replica.base,
+            recall=self._recall,
         )
-
-    def route(self, held: Commit | None) -> list[Commit]:
-        """The commits to apply, in order."""
-        start = held.id if held else None
-        if start not in self._routes:
-            self._routes[start] = self._search(held)
-        return self._routes[start]
-
-    def _search(self, held: Commit | None) -> list[Commit]:
-        if held and held.id == self.target.id:
-            return []
-        if held and not self.head.oldest - 1 <= held.version < self.target.version:
-            held = None
-        deltas: list[Commit] = []
-        best: list[Commit] | None = None
-        spent, least = 0, math.inf
-        problems = list(self._damaged.values())
-        try:
-            for commit in self.stream.history(self.head, self.target, held.version if held else -1):
-                usable, cost = commit.id not in self._damaged, self._cost(commit)
-                if held and commit.version == held.version + 1:
-                    if usable and commit.follows(held) and spent + cost <= least:
-                        return [commit, *deltas]
-                    held = None
-                if best is None and (snapshot := self._snapshot(commit, problems)):
-                    best, least = [snapshot, *deltas], spent + self._cost(snapshot)
-                spent += cost
-                deltas.insert(0, commit)
-                if not usable or (best and (held is None or spent > least)):
-                    break
-        except FormatError as error:
-            problems.append(error)
-        if best:
-            return best
-        raise problems[0] if problems else FormatError(f"no snapshot leads to {self.target}")
-
-    def recognise(self, matches: Callable[[Commit], bool]) -> Commit | None:
-        """The newest version that `matches`, of those that are a better start than a snapshot."""
-        spent, least = 0, math.inf
-        with contextlib.suppress(FormatError):
-            for commit in self.stream.history(self.head, self.target, -1):
-                if matches(commit):
-                    return commit
-                if least == math.inf and (snapshot := self._snapshot(commit, [])):
-                    least = spent + self._cost(snapshot)
-                spent += self._cost(commit)
-                if spent > least:
-                    break
-        return None
 
     def _recall(self, commit: Commit, chunks: Sequence[Chunk]) -> Mapping[Chunk, np.ndarray]:
         """Replays some chunks from the store. Only a change of grid or of codec calls for it."""
-        copy = HostCopy(chunks)
+        words = replicas.blank(chunks)
         try:
-            before = self.stream.version(self.head.id, commit.version - 1)
-            Router(self.stream, self.head, before, copy.wants).follow(None, copy)
+            before = self._stream.version(self._head.id, commit.version - 1)
+            copy = Replica.of_chunks(before.tensors, words)
+            Reader(self._stream, self._head, before, copy)._follow(None)
         except FormatError as error:
-            raise DamagedCommitError(
-                f"cannot read the base of {commit}: {error}", commit.id
-            ) from None
-        return copy.words
-
-    def _snapshot(self, commit: Commit, problems: list[FormatError]) -> Commit | None:
-        try:
-            snapshot = self.stream.snapshot(self.head.id, commit)
-            if snapshot and snapshot.digest != commit.digest:
-                raise FormatError(f"{snapshot} does not hold {commit}")
-        except FormatError as error:
-            problems.append(error)
-            return None
-        return snapshot if snapshot and snapshot.id not in self._damaged else None
-
-    def _cost(self, commit: Commit) -> int:
-        sizes = (payload.size for chunk, payload in commit.payloads.items() if self.wants(chunk))
-        return sum(sizes) + _MANIFEST_BYTES_PER_TENSOR * len(commit.entries)
+            message = f"cannot read the base of {commit}: {error}"
+            raise DamagedCommitError(message, commit.id) from None
+        return words
 
 
-def starts_afresh(route: Sequence[Commit]) -> bool:
-    return bool(route) and route[0].parent is None
+def read_chunks(
+    stream: Stream, head: Head, commit: Commit, chunks: Sequence[Chunk], hosts: Hosts = ALONE
+) -> dict[Chunk, np.ndarray]:
+    """The checked, flat words of some chunks, on any grid. All hosts together ask for each once."""
+    words = replicas.blank(chunks)
+    Reader(stream, head, commit, Replica.of_chunks(commit.tensors, words, hosts)).load(None)
+    return words

@@ -1,7 +1,7 @@
-"""What a publisher reports of a version."""
+"""What publishers and subscribers report of a version."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 from jdelta.format.manifest import Commit
 from jdelta.store.stream import stored_bytes
@@ -45,3 +45,23 @@ class PublishReport:
             elements=sum(tensor.size for tensor in commit.tensors),
             timings=timings,
         )
+
+
+@dataclasses.dataclass(frozen=True)
+class SyncReport:
+    """What one `Subscriber.sync` did."""
+
+    version: int
+    step: int | None
+    metadata: dict[str, Any]
+    digest: str
+    """Of the stream's tensors, computed from the live weights. It is the publisher's.
+
+    A tensor that the weights do not hold whole counts as the stream has it.
+    """
+    bytes_read: int
+    """By this host, during the call."""
+    bytes_prefetched: int
+    """By this host, since the sync before."""
+    paused: float
+    """Seconds inside `sync`, apart from any wait for the version to exist."""

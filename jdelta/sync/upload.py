@@ -14,12 +14,12 @@ import numpy as np
 
 from jdelta import threads
 from jdelta.errors import ConflictError, JdeltaError, StoreError
-from jdelta.format import codecs, digest, envelope, manifest, parts
-from jdelta.format.grid import Chunk
+from jdelta.format import codecs, digest, envelope, grid, manifest, parts
+from jdelta.format.grid import Chunk, Cuts
 from jdelta.format.head import Head
 from jdelta.format.manifest import Commit, Kind, Payload
-from jdelta.format.parts import Encoded
-from jdelta.layout.chunking import Chunking
+from jdelta.format.parts import Outgoing
+from jdelta.format.tensor import Tensor
 from jdelta.layout.hosts import Hosts
 from jdelta.store import keys
 from jdelta.store.stream import Stream
@@ -52,29 +52,30 @@ class _Record(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Upload:
+    """One attempt at a version or a snapshot, as one of `hosts` sees it."""
+
     stream: Stream
     stream_id: str
     hosts: Hosts
-    chunking: Chunking
+    cuts: Mapping[Tensor, Cuts]
     label: Label
 
     @property
     def _prefix(self) -> str:
         return keys.attempt(self.stream_id, self.label.kind, self.label.version, self.label.id)
 
-    def run(
-        self, sums: Mapping[Chunk, np.ndarray], encoded: Iterable[tuple[Chunk, Encoded]]
-    ) -> Commit:
-        """`sums` has all of this host's chunks, and `encoded` those that changed."""
-        store, note = self.stream.store, f"{self._prefix}{self.hosts.index}"
+    def run(self, chunks: Iterable[Outgoing]) -> Commit:
+        """Uploads this host's chunks, and returns once the commit is there."""
+        store = self.stream.store
+        note = f"{self._prefix}{self.hosts.index}"
         try:
-            payloads = self._write_parts(encoded)
+            sums, payloads = self._write_parts(chunks)
             if self.hosts.index == 0:
-                return self._commit(dict(sums), payloads)
+                return self._commit(sums, payloads)
             records = [
-                _Record(name, index, digest.to_hex([sums[chunk]]), payloads.get(chunk))
-                for name, chunks in self.chunking.chunks.items()
-                for index, chunk in enumerate(chunks)
+                _Record(tensor.name, index, digest.to_hex([sums[chunk]]), payloads.get(chunk))
+                for tensor, cuts in self.cuts.items()
+                for index, chunk in enumerate(grid.chunks(tensor, cuts))
                 if chunk in sums
             ]
             store.write(f"{note}.done", envelope.dump(records))
@@ -85,12 +86,19 @@ class Upload:
                     store.write(f"{note}.failed", envelope.dump((type(error).__name__, str(error))))
             raise
 
-    def _write_parts(self, encoded: Iterable[tuple[Chunk, Encoded]]) -> dict[Chunk, Payload]:
-        packer, payloads = parts.Packer(self.hosts.index), {}
+    def _write_parts(
+        self, chunks: Iterable[Outgoing]
+    ) -> tuple[dict[Chunk, np.ndarray], dict[Chunk, Payload]]:
+        """Returns the sum of each chunk, and the payload of each that changed."""
+        packer = parts.Packer(self.hosts.index)
+        sums = {}
+        payloads = {}
 
         def finished() -> Iterator[tuple[str, bytes]]:
-            for chunk, item in encoded:
-                payloads[chunk] = packer.add(item)
+            for chunk, total, encoded in chunks:
+                sums[chunk] = total
+                if encoded:
+                    payloads[chunk] = packer.add(encoded)
                 if packer.size >= PART_BYTES:
                     yield keys.part(self._prefix, self.hosts.index, packer.part), packer.finish()
             if packer.size:
@@ -99,24 +107,23 @@ class Upload:
         write = self.stream.store.write
         for _ in threads.transfer(lambda part: write(*part), finished(), lambda part: len(part[1])):
             pass
-        return payloads
+        return sums, payloads
 
     def _commit(self, sums: dict[Chunk, np.ndarray], payloads: dict[Chunk, Payload]) -> Commit:
-        label, store = self.label, self.stream.store
         notes = [f"{self._prefix}{host}.done" for host in range(1, self.hosts.count)]
         if notes:
             for present in self._watch("every host to finish its upload"):
                 if present.issuperset(notes):
                     break
+        chunks = {tensor.name: grid.chunks(tensor, cuts) for tensor, cuts in self.cuts.items()}
         for records in threads.transfer(self._read_records, notes):
             for name, index, text, payload in records:
-                chunk = self.chunking.chunks[name][index]
-                sums[chunk] = digest.from_hex(text)[0]
+                sums[chunks[name][index]] = digest.from_hex(text)[0]
                 if payload:
-                    payloads[chunk] = payload
-        commit = Commit(self.chunking.entries(sums, payloads), *label)
-        key = keys.manifest(self.stream_id, label.kind, label.version)
-        if not store.create(key, envelope.dump(commit)):
+                    payloads[chunks[name][index]] = payload
+        commit = Commit(entries=manifest.entries(self.cuts, sums, payloads), **self.label._asdict())
+        key = keys.manifest(self.stream_id, commit.kind, commit.version)
+        if not self.stream.store.create(key, envelope.dump(commit)):
             raise self._lost()
         return self._confirm(commit)
 

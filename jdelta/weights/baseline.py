@@ -1,105 +1,267 @@
-"""A publisher's baseline: the last version on its devices, and ways back from a failure."""
+"""The baseline: a sender's copy of the last version, with which the next one is compared."""
 
 import dataclasses
+import itertools
 import threading
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from jdelta import threads
-from jdelta.backends.base import View
+from jdelta.backends import choice
+from jdelta.backends.base import Array, Backend, Group, Scan, Scanner
 from jdelta.backends.host import sums as host_sums
-from jdelta.errors import DigestError
+from jdelta.errors import DigestError, JdeltaError
 from jdelta.format import changes, codecs, parts
 from jdelta.format.changes import Xor
 from jdelta.format.grid import Chunk
-from jdelta.format.parts import Encoded
-from jdelta.layout.chunking import Chunking, Scanner
+from jdelta.format.parts import Outgoing
+from jdelta.layout import shards
+from jdelta.layout.chunking import Chunking
+from jdelta.layout.exporter import Batch, Exporter
+from jdelta.layout.processes import Processes
 
-Sums = dict[Chunk, np.ndarray]
+Sums = Mapping[Chunk, np.ndarray]
 
 
-@dataclasses.dataclass
-class Bookmark:
-    """Keeps a version readable while the baseline moves on, by holding the masks since."""
+class LostError(JdeltaError):
+    """A version can no longer be read, since a scan after it did not finish."""
 
-    sums: Sums
-    since: list[dict[Chunk, Xor]] = dataclasses.field(default_factory=list)
+
+class Findings:
+    """One version's sums, and its changes from the version before.
+
+    A device's findings are fetched and accounted for when they are first asked for, which is in
+    the background. Asking raises a `DigestError` unless the changes account for the sums.
+    """
+
+    def __init__(
+        self, collect: Sequence[Callable[[], dict[Chunk, Scan]]], before: Sums | None
+    ) -> None:
+        self._collect = collect
+        self._before = before
+        self._scans: dict[Chunk, Scan] | Exception | None = None
+        self._lock = threading.Lock()
 
     @property
-    def nbytes(self) -> int:
-        return sum(x.nbytes for found in self.since for change in found.values() for x in change)
+    def sums(self) -> Sums:
+        return {chunk: scan.sum for chunk, scan in self.scans().items()}
+
+    @property
+    def changes(self) -> dict[Chunk, Xor]:
+        return {chunk: scan.change for chunk, scan in self.scans().items() if scan.change}
+
+    def scans(self) -> dict[Chunk, Scan]:
+        with self._lock:
+            if self._scans is None:
+                try:
+                    self._scans = self._account()
+                except Exception as error:
+                    self._scans = error
+                self._collect = ()
+        if isinstance(self._scans, Exception):
+            raise self._scans
+        return self._scans
+
+    def _account(self) -> dict[Chunk, Scan]:
+        scans = dict(itertools.chain(*(collect().items() for collect in self._collect)))
+        for chunk, scan in scans.items():
+            if self._before is not None and scan.base.tobytes() != self._before[chunk].tobytes():
+                raise DigestError(
+                    f"the changes found in {chunk} do not account for its new digest, so "
+                    "nothing was published; suspect the device, or try another backend"
+                )
+        return scans
+
+
+@dataclasses.dataclass(eq=False)
+class Reading:
+    """A version that is being read whole. The masks since keep it readable meanwhile."""
+
+    since: list[Findings] = dataclasses.field(default_factory=list)
+
+
+class _Committed(NamedTuple):
+    """The baseline holds a version that is in the stream."""
+
+    id: str
+    sums: Sums
+
+
+class _Ahead(NamedTuple):
+    """The baseline holds a version whose commit is under way, or has failed."""
+
+    id: str
+    findings: Findings
+    before: _Committed | None
 
 
 class Baseline:
-    def __init__(self, chunking: Chunking, batches: Iterable[Mapping[Chunk, View]]) -> None:
-        self._scanner = Scanner(chunking)
-        self.sums = self._scanner.fill(batches)
-        self.bookmark: Bookmark | None = None
-        self._before: Sums = self.sums
-        self._changes: dict[Chunk, Xor] = {}
+    """This host's chunks of one version, on the devices that scan them.
+
+    Its state is None while its words are being changed. So whatever stops that, an error or an
+    interrupt, the baseline does not claim to hold a version that it does not.
+    """
+
+    def __init__(self, exporter: Exporter, backend: str | None) -> None:
+        self.exporter = exporter
+        self.hosts = Processes([*exporter.signature, *exporter.tensors])
+        self.chunking = Chunking(exporter.tensors, self.hosts)
+        self._groups = [self.chunking.groups(x.outputs, x.inline) for x in exporter.batches]
+        by_backend: dict[Backend, list[Group]] = {}
+        for group in itertools.chain(*self._groups):
+            by_backend.setdefault(choice.select(group.device, backend), []).append(group)
+        self._on_device = any(chosen.on_device for chosen in by_backend)
+        self.scanners = {chosen.scanner(groups): groups for chosen, groups in by_backend.items()}
+        self._homes = {
+            chunk: scanner
+            for scanner, groups in self.scanners.items()
+            for group in groups
+            for chunk in group.views
+        }
+        self._state: _Committed | _Ahead | None = None
+        self._reading: Reading | None = None
         self._lock = threading.Lock()
 
-    def advance(self, batches: Iterable[Mapping[Chunk, View]]) -> None:
-        """Takes the next version. If this raises, the baseline is of no more use."""
+    def advance(self, params: Mapping[str, Array], commit_id: str, *, compare: bool) -> Findings:
+        """Takes the next version. With `compare`, it must hold the committed one before."""
         with self._lock:
-            scans = self._scanner.advance(batches)
-            for chunk, scan in scans.items():
-                if not np.array_equal(scan.base, self.sums[chunk]):
-                    raise DigestError(
-                        f"the changes found in {chunk} do not account for its new digest, so "
-                        "nothing was published; suspect the device, or try another backend"
-                    )
-            self._before, self.sums = self.sums, {chunk: scan.sum for chunk, scan in scans.items()}
-            self._changes = {chunk: scan.change for chunk, scan in scans.items() if scan.change}
-            self._note(self._changes)
-
-    def retreat(self) -> None:
-        """Undoes the last `advance`, whose commit failed."""
-        with self._lock:
-            for chunk, change in self._changes.items():
-                self._scanner.xor(chunk, change)
-            self._note(self._changes)
-            self.sums, self._changes = self._before, {}
-
-    def settle(self) -> None:
-        """Forgets the last `advance`, which was committed."""
-        self._before, self._changes = self.sums, {}
-
-    def delta(self, codec: codecs.Name) -> Iterator[tuple[Chunk, Encoded]]:
-        """Encodes the last `advance`. It must be consumed before the next."""
-
-        def encode(chunk: Chunk) -> tuple[Chunk, Encoded]:
-            return chunk, parts.encode(
-                chunk, self._changes[chunk], lambda: self._scanner.read(chunk), codec
+            before = self._state if compare else None
+            assert isinstance(before, _Committed | None)
+            reading = self._unsettle()
+            try:
+                for batch, groups in zip(self.exporter.batches, self._groups, strict=True):
+                    self._scan(batch, groups, params, compare)
+            finally:  # The results of a round that failed must not leak into the next.
+                collect = [scanner.finish() for scanner in self.scanners]
+            findings = Findings(collect, before.sums if before else None)
+            if not self._on_device:
+                findings.scans()  # The host's loops have done the work, so a fault shows at once.
+            self._settle(
+                _Ahead(commit_id, findings, before), reading if compare else None, findings
             )
+        return findings
 
-        return threads.compute(encode, _by_name(self._changes))
+    def confirm(self) -> None:
+        """Forgets how to undo the last `advance`, which was committed."""
+        state = self._state
+        if isinstance(state, _Ahead):
+            self._state = _Committed(state.id, state.findings.sums)
 
-    def values(self, bookmark: Bookmark) -> Iterator[tuple[Chunk, Encoded]]:
-        """Encodes all of a bookmarked version."""
+    def return_to(self, commit_id: str) -> bool:
+        """Whether it holds that version, if need be after undoing an `advance` that failed."""
+        state = self._state
+        if not isinstance(state, _Ahead):
+            return state is not None and state.id == commit_id
+        if state.id == commit_id:
+            self.confirm()
+            return True
+        if state.before is None or state.before.id != commit_id:
+            return False
+        try:
+            found = state.findings.changes
+        except Exception:  # That is why its commit failed.
+            return False
+        with self._lock:
+            reading = self._unsettle()
+            for scanner in self.scanners:
+                scanner.xor({c: change for c, change in found.items() if self._homes[c] is scanner})
+            self._settle(state.before, reading, state.findings)
+        return True
+
+    def load(self, words: dict[Chunk, np.ndarray], commit_id: str) -> None:
+        """Takes a committed version out of `words`, the flat words of this host's chunks."""
+        totals = threads.compute_all(lambda chunk: host_sums.of_chunk(words[chunk], chunk), words)
+        sums = dict(zip(words, totals, strict=True))
+        with self._lock:
+            self._unsettle()
+            for scanner in self.scanners:
+                scanner.load(
+                    {c: words.pop(c) for c, home in self._homes.items() if home is scanner}
+                )
+            self._state = _Committed(commit_id, sums)
+
+    def read(self, chunk: Chunk) -> np.ndarray:
+        return self._homes[chunk].read(chunk)
+
+    def delta(self, findings: Findings, codec: codecs.Name) -> Iterator[Outgoing]:
+        """Encodes the last `advance`. It must be consumed before the next."""
+        scans = findings.scans()
+
+        def encode(chunk: Chunk) -> Outgoing:
+            total, _, change = scans[chunk]
+            encoded = change and parts.encode(chunk, change, lambda: self.read(chunk), codec)
+            return Outgoing(chunk, total, encoded)
+
+        yield from (Outgoing(c, scan.sum, None) for c, scan in scans.items() if not scan.change)
+        yield from threads.compute(encode, _by_name(findings.changes))
+
+    def begin_reading(self) -> Reading:
+        """Keeps the version of the last `advance` readable, until `end_reading`."""
+        self._reading = Reading()
+        return self._reading
+
+    def end_reading(self) -> None:
+        with self._lock:
+            self._reading = None
+
+    @property
+    def reading_bytes(self) -> int:
+        """Of the masks that are held for a reading. Ask only when no commit is under way."""
+        reading = self._reading
+        found = [findings.changes for findings in reading.since] if reading else []
+        return sum(x.nbytes for changed in found for change in changed.values() for x in change)
+
+    def values(self, findings: Findings, reading: Reading | None = None) -> Iterator[Outgoing]:
+        """Encodes all of a version. Without a `reading`, it must end before the next `advance`."""
+        sums = findings.sums
 
         def read(chunk: Chunk) -> tuple[Chunk, np.ndarray]:
             with self._lock:  # Not in the pool, which `advance` needs while it holds the lock.
-                words, since = self._scanner.read(chunk), list(bookmark.since)
-            for found in since:
-                if chunk in found:
-                    changes.xor_into(words, found[chunk])
+                if reading and self._reading is not reading:
+                    raise LostError("the publisher's copy of it was lost with an unfinished scan")
+                words = self.read(chunk)
+                since = list(reading.since) if reading else []
+            for later in since:
+                if change := later.scans()[chunk].change:
+                    changes.xor_into(words, change)
             return chunk, words
 
-        def encode(item: tuple[Chunk, np.ndarray]) -> tuple[Chunk, Encoded]:
+        def encode(item: tuple[Chunk, np.ndarray]) -> Outgoing:
             chunk, words = item
-            if not np.array_equal(host_sums.of_chunk(words, chunk), bookmark.sums[chunk]):
+            if not np.array_equal(host_sums.of_chunk(words, chunk), sums[chunk]):
                 raise DigestError(f"the publisher's copy of {chunk} does not have its digest")
-            return chunk, parts.encode_values(chunk, words)
+            return Outgoing(chunk, sums[chunk], parts.encode_values(chunk, words))
 
-        return threads.compute(encode, map(read, _by_name(bookmark.sums)))
+        yield from threads.compute(encode, map(read, _by_name(sums)))
 
-    def _note(self, found: dict[Chunk, Xor]) -> None:
-        if bookmark := self.bookmark:
-            bookmark.since.append(found)
+    def _scan(
+        self, batch: Batch, groups: list[Group], params: Mapping[str, Array], compare: bool
+    ) -> None:
+        arrays = batch.run(*(params[name] for name in batch.inputs))
+        split = [shards.split(array) for array in arrays]
+        inputs: dict[Scanner, dict[Group, list[Array]]] = {}
+        for group in groups:
+            scanner = self._homes[next(iter(group.views))]
+            inputs.setdefault(scanner, {})[group] = [found[group.device] for found in split]
+        for scanner, ours in inputs.items():
+            scanner.scan(ours, compare=compare)
+
+    def _unsettle(self) -> Reading | None:
+        """Says that the words are about to change."""
+        reading = self._reading
+        self._reading = None
+        self._state = None
+        return reading
+
+    def _settle(self, state: _Committed | _Ahead, reading: Reading | None, moved: Findings) -> None:
+        if reading:
+            reading.since.append(moved)
+        self._reading = reading
+        self._state = state
 
 
 def _by_name(chunks: Iterable[Chunk]) -> list[Chunk]:
     """The order in which subscribers read, so that their requests run together."""
-    return sorted(chunks, key=lambda chunk: chunk.tensor.name)
+    return sorted(chunks, key=lambda chunk: (chunk.tensor.name, [span.start for span in chunk.box]))

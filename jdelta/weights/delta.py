@@ -7,21 +7,21 @@ from typing import Any, Self
 import numpy as np
 
 from jdelta import threads
-from jdelta.backends import choice as backends
-from jdelta.backends.base import Array, Scan
+from jdelta.backends import choice
+from jdelta.backends.base import Array, Device, Group, Scan, Shard
 from jdelta.errors import DigestError, FormatError, UsageError
-from jdelta.format import affine, codecs, envelope, grid, parts
-from jdelta.format.digest import tree_digest
+from jdelta.format import affine, codecs, envelope, grid, manifest, parts
+from jdelta.format.changes import Update
 from jdelta.format.grid import Chunk
 from jdelta.format.manifest import Manifest, Payload
-from jdelta.format.tensor import check_same
-from jdelta.layout import aliases, plan, shards, trees
+from jdelta.format.tensor import Tensor, check_same
+from jdelta.layout import aliases, shards, trees
 from jdelta.layout.chunking import Chunking
-from jdelta.layout.hosts import Hosts
+from jdelta.layout.hosts import ALONE
+from jdelta.layout.processes import Processes
 from jdelta.layout.shards import Placed
 from jdelta.layout.trees import PyTree
-from jdelta.weights import tree_sums
-from jdelta.weights.patch import Bases, Update
+from jdelta.weights.leaves import Leaves, as_they_are
 from jdelta.weights.replica import Replica
 
 _WHAT = "the delta"
@@ -72,14 +72,16 @@ class Delta:
         total = sum(tensor.size for tensor in self._manifest.tensors)
         return f"<Delta: {self.changed:,} of {total:,} elements changed, {len(self._data):,} bytes>"
 
-    def _decode(self, base: Bases) -> list[Update]:
+    def _decode(self, replica: Replica) -> list[Update]:
         chunks, _ = parts.split(self._data, _WHAT)
 
         def decode(item: tuple[Chunk, Payload]) -> Update:
             chunk, payload = item
-            read = base(chunk) if payload.codec == codecs.Codec.COMPACT else None
+            read = replica.base(chunk) if payload.codec == codecs.Codec.COMPACT else None
             data = chunks[payload.offset :][: payload.size]
-            return chunk, parts.decode(payload, data, chunk, _WHAT, read() if read else None)
+            return Update(
+                chunk, parts.decode(payload, data, chunk, _WHAT, read() if read else None)
+            )
 
         return threads.compute_all(decode, self._manifest.payloads.items())
 
@@ -99,37 +101,45 @@ def diff(old: PyTree, new: PyTree, *, codec: str = "fast", backend: str | None =
     True
     """
     codec_name = codecs.checked_name(codec)
-    before, after = (trees.arrays(trees.flatten(tree)) for tree in (old, new))
-    old_leaves, new_leaves = _local(before), _local(after)
-    tensors = [[leaf.tensor for leaf in side.values()] for side in (old_leaves, new_leaves)]
-    check_same(tensors[0], tensors[1], ("old", "new"))
-    for name, leaf in new_leaves.items():
-        if old_leaves[name].boxes != leaf.boxes:
-            before[name] = shards.reshard(before[name], leaf)
-    leaves = tuple(new_leaves[name] for name in sorted(new_leaves))
-    chunking = _chunking(leaves, backends.resolve(backend), grid.TARGET_CHUNK_WORDS)
-    old_views, new_views = chunking.views(before), chunking.views(dict(sorted(after.items())))
+    backend = choice.resolve(backend)
+    before = trees.arrays(trees.flatten(old))
+    after = trees.arrays(trees.flatten(new))
+    old_leaves = _local(before)
+    leaves = _local(after)
+    check_same(_tensors(old_leaves), _tensors(leaves), ("old", "new"))
+    old_shards = []
+    for old_leaf, leaf in zip(old_leaves, leaves, strict=True):
+        array = before[leaf.tensor.name]
+        is_beside = old_leaf.boxes == leaf.boxes
+        old_shards.append(shards.split(array if is_beside else shards.reshard(array, leaf)))
+    new_shards = [shards.split(after[leaf.tensor.name]) for leaf in leaves]
+    chunking, groups = _chunking(leaves, grid.TARGET_CHUNK_WORDS)
     scans: dict[Chunk, Scan] = {}
-    for scanner, views in chunking.by_backend(new_views).items():
-        scans |= scanner.compare({chunk: old_views[chunk] for chunk in views}, views)
+    for group in groups:
+        scans |= choice.select(group.device, backend).compare(
+            group, old=_on(group.device, old_shards), new=_on(group.device, new_shards)
+        )
+    arrays = {leaf.tensor: found for leaf, found in zip(leaves, new_shards, strict=True)}
 
     def values(chunk: Chunk) -> np.ndarray:
-        array, box = new_views[chunk]
-        shard = trees.describe("", array)
-        buffer = chunking.homes[chunk].backend.open(array, shard, donate=False)
-        return buffer.read(affine.from_box(shard.word_shape, box).flip())
+        device, box = chunking.homes[chunk]
+        array = arrays[chunk.tensor][device]
+        shard = Shard(trees.describe("", array), device)
+        buffers = choice.select(device, backend).buffers({0: shard}, segments=())
+        buffers.hold(0, array, donated=False)
+        return buffers.read(0, affine.from_box(shard.tensor.word_shape, box).flip())
 
     def encode(chunk: Chunk) -> parts.Encoded | None:
         change = scans[chunk].change
         return change and parts.encode(chunk, change, functools.partial(values, chunk), codec_name)
 
     packer = parts.Packer()
-    encoded = zip(new_views, threads.compute_all(encode, new_views), strict=True)
+    encoded = zip(chunking.homes, threads.compute_all(encode, chunking.homes), strict=True)
     payloads = {chunk: packer.add(item) for chunk, item in encoded if item}
     sums = {chunk: scan.sum for chunk, scan in scans.items()}
     bases = {chunk: scan.base for chunk, scan in scans.items()}
-    manifest = Manifest(chunking.entries(sums, payloads, bases))
-    return Delta(packer.finish(envelope.dump(manifest)), manifest)
+    record = Manifest(manifest.entries(chunking.cuts, sums, payloads, bases))
+    return Delta(packer.finish(envelope.dump(record)), record)
 
 
 def apply(old: PyTree, delta: Delta, *, donate: bool = False, backend: str | None = None) -> PyTree:
@@ -142,28 +152,33 @@ def apply(old: PyTree, delta: Delta, *, donate: bool = False, backend: str | Non
     """
     if not isinstance(delta, Delta):
         raise UsageError(f"apply takes a Delta, not a {type(delta).__name__}; see Delta.from_bytes")
-    tree, manifest, backend = trees.flatten(old), delta._manifest, backends.resolve(backend)
+    backend = choice.resolve(backend)
+    record = delta._manifest
+    tree = trees.flatten(old)
     arrays = trees.arrays(tree)
-    leaves = _local(arrays)
-    check_same((leaf.tensor for leaf in leaves.values()), manifest.tensors, ("old", _WHAT))
+    placed = _local(arrays)
+    check_same(_tensors(placed), record.tensors, ("old", _WHAT))
     arrays = aliases.separate(arrays) if donate else arrays
-    names = [entry.name for entry in manifest.entries]
-    layout = _replica(tuple(leaves[name] for name in names), backend)
-    replica = layout.holding([arrays[name] for name in names])
+    names = [entry.name for entry in record.entries]
+    leaves = Leaves(as_they_are(placed, replicas=True), ALONE, backend)
+    leaves.hold([arrays[name] for name in names], donated=donate)
+    replica = leaves.replica
 
     def result() -> PyTree:
-        pairs = zip(names, replica.arrays, strict=True)
+        pairs = zip(names, leaves.arrays(donated=False), strict=True)
         return tree.rebuild({name: _as_leaf(x, tree.leaves[name]) for name, x in pairs})
 
+    replica.begin()
     try:
-        with replica.editing(donate=donate):
-            for name in replica.wrong_bases(replica.measure(manifest), manifest):
-                raise DigestError(f"tensor {name!r} is not the one that the delta was made from")
-            replica.apply(delta._decode(replica.bases()))
-            if wrong := replica.mismatches(replica.measure(manifest), manifest):
-                raise DigestError(f"{wrong[0]} has the wrong digest after applying the delta")
-    except DigestError as error:
-        error.restored = result()
+        if wrong := replica.wrong_bases(replica.measure(), record):
+            raise DigestError(f"tensor {wrong[0]!r} is not the one that the delta was made from")
+        replica.apply(replica.stage(delta._decode(replica)))
+        if wrong := replica.mismatches(replica.measure(), record):
+            raise DigestError(f"{wrong[0]} has the wrong digest after applying the delta")
+    except BaseException as error:
+        replica.undo()
+        if isinstance(error, DigestError):
+            error.restored = result()
         raise
     return result()
 
@@ -174,29 +189,36 @@ def digest(tree: PyTree, *, backend: str | None = None) -> str:
     It detects faults, and does not authenticate. If the arrays span hosts, all must call it.
     """
     arrays = trees.arrays(trees.flatten(tree))
-    tensors = [trees.describe(name, array) for name, array in arrays.items()]
-    sums = tree_sums.of_tree(arrays, backends.resolve(backend))
-    return tree_digest(zip(tensors, sums, strict=True))
+    placed = tuple(shards.placed(name, array) for name, array in arrays.items())
+    leaves = Leaves(as_they_are(placed, replicas=False), Processes(placed), choice.resolve(backend))
+    leaves.hold(list(arrays.values()), donated=False)
+    return leaves.replica.digest(leaves.replica.measure())
 
 
 @functools.lru_cache(4)
-def _chunking(leaves: tuple[Placed, ...], backend: str | None, chunk_words: int) -> Chunking:
+def _chunking(leaves: tuple[Placed, ...], chunk_words: int) -> tuple[Chunking, list[Group]]:
     """Planning takes as long as scanning a small model, and a loop asks for the same each time."""
-    return Chunking(leaves, Hosts(), backend)
+    chunking = Chunking(leaves, Processes())
+    return chunking, chunking.groups(leaves)
 
 
-@functools.lru_cache(4)
-def _replica(leaves: tuple[Placed, ...], backend: str | None) -> Replica:
-    made = plan.make([leaf.tensor for leaf in leaves], None, {x.tensor.name: x for x in leaves})
-    return Replica(made, made.affine, [None] * len(leaves), Hosts(), backend)
-
-
-def _local(arrays: dict[str, Array]) -> dict[str, Placed]:
-    leaves = {name: shards.placed(name, array) for name, array in arrays.items()}
-    for name, leaf in leaves.items():
+def _local(arrays: dict[str, Array]) -> tuple[Placed, ...]:
+    """The leaves, in order of name."""
+    leaves = tuple(shards.placed(name, arrays[name]) for name in sorted(arrays))
+    for leaf in leaves:
         if leaf.is_global:
+            name = leaf.tensor.name
             raise UsageError(f"tensor {name!r} spans hosts; use a Publisher and a Subscriber")
     return leaves
+
+
+def _on(device: Device, leaves: list[dict[Device, Array]]) -> list[Any]:
+    """Each leaf's shard on a device, or None if it has none there."""
+    return [found.get(device) for found in leaves]
+
+
+def _tensors(leaves: tuple[Placed, ...]) -> list[Tensor]:
+    return [leaf.tensor for leaf in leaves]
 
 
 def _as_leaf(array: Any, original: Any) -> Any:

@@ -10,12 +10,12 @@ from jdelta.backends.base import Array
 from jdelta.errors import MismatchError
 from jdelta.format.manifest import Manifest
 from jdelta.format.tensor import Tensor
-from jdelta.layout import aliases, plan, shards, trees
-from jdelta.layout.hosts import Hosts
+from jdelta.layout import aliases, plan, shards, slots, trees
+from jdelta.layout.processes import Processes
 from jdelta.layout.program import Convert
 from jdelta.layout.shards import Placed
 from jdelta.layout.trees import PyTree, Tree
-from jdelta.weights.replica import Replica, is_gone
+from jdelta.weights.leaves import Leaves
 from jdelta.weights.residual import Residuals
 
 
@@ -32,58 +32,83 @@ class Like(NamedTuple):
         values = {
             name: trees.as_array(name, leaf)
             for name, leaf in tree.leaves.items()
-            if not isinstance(leaf, jax.ShapeDtypeStruct) and not is_gone(leaf)
+            if not isinstance(leaf, jax.ShapeDtypeStruct) and not shards.is_gone(leaf)
         }
         leaves = {name: shards.placed(name, x) for name, x in (tree.leaves | values).items()}
         return cls(tree.skeleton(), leaves, values)
 
 
-class Mirror:
-    """Planned for one set of stream tensors."""
+class Params:
+    """The pytree that a subscriber serves, around the replica that a reader patches.
+
+    It is planned for one set of the stream's tensors. The replica holds the affine leaves, and
+    after them the sources from which the residual leaves are computed.
+    """
 
     def __init__(
         self,
-        stream: Sequence[Tensor],
+        tensors: Sequence[Tensor],
+        *,
         convert: Convert | None,
         like: Like | None,
-        hosts: Hosts,
+        hosts: Processes,
         backend: str | None,
+        donate: bool,
     ) -> None:
-        self.tensors = tuple(stream)
-        self.plan = made = plan.make(stream, convert, like.leaves if like else None)
-        self._names = [leaf.tensor.name for leaf, _ in made.affine]
-        self.own: dict[str, Array] = {}
+        self.tensors = tuple(tensors)
+        self.plan = plan.make(tensors, convert, like.leaves if like else None)
+        self.own = _own_leaves(self.plan, like) if like else {}
+        self._donate = donate
+        self._names = [leaf.tensor.name for leaf, _ in self.plan.affine]
         if like:
             self._tree = like.tree
-            self.own = _own_leaves(made, like)
+        elif self.plan.program:
+            self._tree = self.plan.program.outputs
         else:
-            flat = trees.flatten(dict.fromkeys(self._names, 0))
-            self._tree = made.program.outputs if made.program else flat
-        self._residuals = Residuals(made, hosts, backend)
-        leaves = [*made.affine, *map(plan.copy_of, self._residuals.sources)]
-        self.replica = Replica(made, leaves, [None] * len(leaves), hosts, backend)
+            self._tree = trees.flatten(dict.fromkeys(self._names, 0))
+        self._residuals = Residuals(self.plan, hosts, backend)
+        held = [*self.plan.affine, *map(plan.copy_of, self._residuals.sources)]
+        cut = slots.cut(held, tensors, hosts)
+        self._leaves = Leaves(cut, hosts, backend, self.plan.constants)
+        self.replica = self._leaves.replica
 
-    @property
-    def params(self) -> PyTree:
-        affine = dict(zip(self._names, self.replica.arrays, strict=False))
-        return self._tree.rebuild(self.own | affine | self._residuals.arrays)
+    def start_from(self, values: Mapping[str, Array], *, adopt: bool) -> bool:
+        """Holds the caller's arrays, if they are to be adopted or may be a whole version.
 
-    def start_from(self, values: Mapping[str, Array]) -> bool:
-        """Takes the caller's arrays as the affine leaves. Returns whether that is all of them."""
-        given = {name: values[name] for name in self._names if not is_gone(values.get(name))}
-        # The leaves that are left alone may be tied to ones that are not.
-        apart = aliases.separate(self.own | given)
-        self.own = {name: apart[name] for name in self.own}
-        self.replica.arrays[: len(self._names)] = [apart.get(name) for name in self._names]
-        return all(array is not None for array in self.replica.arrays)
+        Returns:
+            Whether they are all that the replica holds.
+        """
+        given = {name: values[name] for name in self._names if not shards.is_gone(values.get(name))}
+        sources = [None] * len(self._residuals.sources)
+        is_whole = len(given) == len(self._names) and not sources
+        if adopt:  # The leaves that are left alone may be tied to ones that are not.
+            apart = aliases.separate(self.own | given)
+            self.own = {name: apart[name] for name in self.own}
+            given = {name: apart[name] for name in given}
+        if adopt or is_whole:
+            self._leaves.hold([*map(given.get, self._names), *sources], donated=self._donate)
+        return is_whole
 
-    def refresh(self, manifest: Manifest) -> None:
-        """Brings the residual leaves up to date with the replica, which is being edited."""
-        if self.plan.residual:
-            sources = self.replica.current()[len(self._names) :]
-            self._residuals.refresh(
-                dict(zip(self._residuals.sources, sources, strict=True)), manifest
-            )
+    def part_from_caller(self, *, keep: bool) -> None:
+        """Lets go of the caller's arrays, and holds copies of them or else blanks."""
+        arrays = self._leaves.arrays(donated=False)
+        self._leaves.hold([aliases.copy(x) if keep else None for x in arrays], donated=True)
+
+    def has_lost_leaves(self) -> bool:
+        """Whether the caller has deleted or donated any."""
+        return any(map(shards.is_gone, self._leaves.latest))
+
+    def reopen(self) -> None:
+        """Prepares for a load that cannot be undone. Leaves that are lost begin blank."""
+        self.replica.keep()
+        self._leaves.hold(self._leaves.latest, donated=self._donate)
+
+    def assemble(self, manifest: Manifest) -> PyTree:
+        """The pytree, once the replica holds `manifest`. A collective, if leaves are residual."""
+        arrays = self._leaves.arrays(donated=self._donate)
+        affine = dict(zip(self._names, arrays, strict=False))
+        sources = dict(zip(self._residuals.sources, arrays[len(self._names) :], strict=True))
+        return self._tree.rebuild(self.own | affine | self._residuals.refresh(sources, manifest))
 
 
 def _own_leaves(made: plan.Plan, like: Like) -> dict[str, Any]:

@@ -1,138 +1,142 @@
-"""The receiving side: carries a chunk's change to every buffer that holds some of it, and back."""
+"""Patches: changes that have been given their places in a receiver's slots, and their undoing."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from jdelta import threads
-from jdelta.backends.base import Buffer
+from jdelta.backends.base import Buffers, Lane, Points, Step
 from jdelta.backends.host import sums
-from jdelta.format import affine, codecs
+from jdelta.format import changes, codecs
 from jdelta.format.affine import Piece
-from jdelta.format.changes import Change, Dense, Sparse, Values
-from jdelta.format.grid import Chunk
+from jdelta.format.changes import Change, Dense, Sparse, Update, Values
+from jdelta.layout.placement import Placement
 
-Slot = int | Chunk  # Names a buffer: a shard by its number, or a copy of a chunk.
-Update = tuple[Chunk, Change]
-# For a chunk that is held whole, a function that reads a copy of its flat words.
-Bases = Callable[[Chunk], Callable[[], np.ndarray] | None]
+_LISTED_WORDS = 8192  # A dense change of no more is listed, to share a launch with the sparse ones.
 
 
-class Routes:
-    """Which pieces of which buffers each chunk lands in, whatever grid it is from."""
+class Block(NamedTuple):
+    """A change of every word of a piece. The piece's source is the change's flat words."""
 
-    def __init__(self, pieces: Iterable[tuple[str, Slot, Piece]]) -> None:
-        self._pieces: dict[str, list[tuple[Slot, Piece]]] = {}
-        self._found: dict[Chunk, list[tuple[Slot, Piece]]] = {}
-        self._covers: dict[Chunk, list[tuple[Slot, Piece]]] = {}
-        for name, slot, piece in pieces:
-            self._pieces.setdefault(name, []).append((slot, piece))
-
-    def __call__(self, chunk: Chunk) -> list[tuple[Slot, Piece]]:
-        """Pieces from the chunk's own flat words to a buffer's."""
-        if chunk not in self._found:
-            self._found[chunk] = [
-                (slot, part)
-                for slot, piece in self._pieces.get(chunk.tensor.name, ())
-                for part in affine.crop_source(piece, chunk.tensor.word_shape, chunk.box)
-            ]
-        return self._found[chunk]
-
-    def cover(self, chunk: Chunk) -> list[tuple[Slot, Piece]]:
-        """Pieces that between them hold every word of the chunk; or none, if it is not all here."""
-        if chunk not in self._covers:
-            distinct: dict[object, tuple[Slot, Piece]] = {}
-            for slot, piece in self(chunk):
-                once = piece._replace(axes=tuple(axis for axis in piece.axes if axis.src))
-                footprint = sorted((axis.src, axis.extent) for axis in once.axes)
-                distinct.setdefault((once.src, *footprint), (slot, once))
-            found = [item for item in distinct.values() if item[1].size == chunk.size][:1]
-            found = found or list(distinct.values())
-            covered = affine.copies([piece for _, piece in found], chunk.size)
-            self._covers[chunk] = found if covered else []
-        return self._covers[chunk]
-
-    def bases(self, buffers: Mapping[Slot, Buffer]) -> Bases:
-        def read(chunk: Chunk) -> np.ndarray:
-            (slot, piece), *others = pieces = self.cover(chunk)
-            if not others and all(axis.src == 1 for axis in piece.axes):
-                return buffers[slot].read(piece).reshape(-1)
-            words = np.empty(chunk.size, chunk.tensor.word)
-            for slot, piece in pieces:
-                piece.flip().view(words)[...] = buffers[slot].read(piece)
-            return words
-
-        return lambda chunk: functools.partial(read, chunk) if self.cover(chunk) else None
-
-
-class _Points(NamedTuple):
-    positions: np.ndarray
-    masks: np.ndarray
-
-
-class _Block(NamedTuple):
     piece: Piece
-    masks: bytes  # Compressed: replacing recent weights with newer ones flips few bits.
-    word: np.dtype
+    change: Dense | Values
 
 
-class Patcher:
-    """Patches buffers, and keeps the masks that would undo it all."""
+class Patch(NamedTuple):
+    """Changes that do not overlap, ready to be applied."""
 
-    def __init__(self, buffers: Mapping[Slot, Buffer], blank: Iterable[Slot] = ()) -> None:
-        """Buffers that are `blank` hold nothing that is worth going back to."""
-        self.buffers = dict(buffers)
-        self.blank = set(blank)
-        self._log: dict[Slot, list[_Points | _Block]] = {}
+    points: list[Lane]
+    blocks: Mapping[int, Sequence[Block]]  # By slot.
+    is_kept: bool = False  # Whether it is in memory anyway, so that its masks can be the undo log.
 
-    def apply(self, updates: Sequence[Update], routes: Routes) -> None:
-        """The chunks must not overlap."""
-        work: dict[Slot, list[tuple[Piece, Change]]] = {}
-        for chunk, change in updates:
-            for slot, piece in routes(chunk):
-                work.setdefault(slot, []).append((piece, change))
-        self.apply_pieces(work)
 
-    def apply_pieces(self, work: Mapping[Slot, Sequence[tuple[Piece, Change]]]) -> None:
-        threads.compute_all(lambda slot: self._apply(slot, work[slot]), work)
+def stage(
+    updates: Sequence[Update], placement: Placement, buffers: Mapping[int, Buffers], ahead: bool
+) -> Patch:
+    """Works out each change's place. It touches no weights.
+
+    Args:
+        updates: Changes of chunks that do not overlap.
+        placement: Where they land.
+        buffers: What holds each slot.
+        ahead: Whether this is before the pause, so that the patch should move to the devices now.
+    """
+    sparse: dict[int, list[tuple[Piece, Sparse]]] = {}
+    blocks: dict[int, list[Block]] = {}
+    for chunk, change in updates:
+        change = _listed(change)
+        for slot, piece in placement.landings(chunk):
+            if isinstance(change, Sparse):
+                sparse.setdefault(slot, []).append((piece, change))
+            else:
+                blocks.setdefault(slot, []).append(Block(piece, change))
+    by_buffers: dict[Buffers, dict[int, list[Points]]] = {}
+    for slot, points in zip(sparse, threads.compute_all(_place, sparse.values()), strict=True):
+        if points:
+            by_buffers.setdefault(buffers[slot], {})[slot] = points
+    staged = [owner.stage(points, upload=ahead) for owner, points in by_buffers.items()]
+    return Patch([lane for lanes in staged for lane in lanes], blocks, is_kept=ahead)
+
+
+class UndoLog:
+    """The steps that would undo all that `apply` has done since the log began.
+
+    Every step runs on a pool's thread, so an interrupt cannot come between it and its record.
+    """
+
+    def __init__(self) -> None:
+        self._rounds: list[list[Lane]] = []
+
+    def begin_round(self, lanes: int) -> list[Lane]:
+        """Empty lanes for the undoing of steps that run side by side."""
+        self._rounds.append([[] for _ in range(lanes)])
+        return self._rounds[-1]
 
     def undo(self) -> None:
-        threads.compute_all(self._undo, self._log)
+        def unwind(lane: Lane) -> None:
+            while lane:
+                lane.pop()()
 
-    def _apply(self, slot: Slot, work: Sequence[tuple[Piece, Change]]) -> None:
-        buffer, undoable = self.buffers[slot], slot not in self.blank
-        log = self._log.setdefault(slot, []) if undoable else []
-        points = []
-        for piece, change in work:
-            if isinstance(change, Sparse):
-                held, positions = sums.route(piece, change.positions)
-                points.append(_Points(positions, change.masks[held]))
-                continue
+        for lanes in reversed(self._rounds):
+            threads.compute_all(unwind, lanes)
+
+
+def apply(patch: Patch, buffers: Mapping[int, Buffers], log: UndoLog | None) -> None:
+    """Without a `log`, the slots hold nothing that is worth going back to."""
+    records = log or UndoLog()
+
+    def run_points(item: tuple[Lane, Lane]) -> None:
+        steps, undo = item
+        for step in steps:
+            step()
+            undo.append(step)
+
+    def run_blocks(item: tuple[int, Lane]) -> None:
+        slot, undo = item
+        for piece, change in patch.blocks[slot]:
             bits = piece.flip().view(change[0])
-            if isinstance(change, Values) and not undoable:
-                buffer.write(piece, bits)
+            if isinstance(change, Values) and log is None:
+                buffers[slot].write(slot, piece, bits)
                 continue
-            masks = bits if isinstance(change, Dense) else bits ^ buffer.read(piece)
-            entries = [_Block(piece, codecs.compress_words(masks), masks.dtype)] if undoable else []
-            buffer.xor(piece, masks)
-            log += entries
-        if points:
-            merged = (
-                points[0] if len(points) == 1 else map(np.concatenate, zip(*points, strict=True))
-            )
-            entry = _Points(*merged)
-            if entry.masks.size:
-                buffer.patch(*entry)
-                log.append(entry)
+            is_dense = isinstance(change, Dense)
+            masks = bits if is_dense else bits ^ buffers[slot].read(slot, piece)
+            step: Step = functools.partial(buffers[slot].xor, slot, piece, masks)
+            inverse = step
+            if log is not None and not (is_dense and patch.is_kept):
+                inverse = _compressed_xor(buffers[slot], slot, piece, masks)
+            step()
+            undo.append(inverse)
 
-    def _undo(self, slot: Slot) -> None:
-        buffer, log = self.buffers[slot], self._log[slot]
-        while log:
-            entry = log.pop()
-            if isinstance(entry, _Points):
-                buffer.patch(*entry)
-            else:
-                masks = codecs.decompress_words(entry.masks, entry.piece.size, entry.word)
-                buffer.xor(entry.piece, masks.reshape(entry.piece.extents))
+    lanes = records.begin_round(len(patch.points))
+    threads.compute_all(run_points, zip(patch.points, lanes, strict=True))
+    lanes = records.begin_round(len(patch.blocks))
+    threads.compute_all(run_blocks, zip(patch.blocks, lanes, strict=True))
+
+
+def _listed(change: Change) -> Change:
+    is_small = isinstance(change, Dense) and change.masks.size <= _LISTED_WORDS
+    return changes.to_sparse(change) if isinstance(change, Dense) and is_small else change
+
+
+def _place(landed: Iterable[tuple[Piece, Sparse]]) -> list[Points]:
+    found = []
+    for piece, change in landed:
+        held, places = sums.route(piece, change.positions)
+        if places.size:
+            found.append(Points(places, change.masks[held]))
+    return found
+
+
+def _compressed_xor(owner: Buffers, slot: int, piece: Piece, masks: np.ndarray) -> Step:
+    """A step that keeps its masks compressed. Newer weights differ from recent ones in few bits."""
+    data = codecs.compress_words(masks)
+    word = masks.dtype
+
+    def step() -> None:
+        owner.xor(
+            slot, piece, codecs.decompress_words(data, piece.size, word).reshape(piece.extents)
+        )
+
+    return step

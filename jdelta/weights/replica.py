@@ -1,4 +1,4 @@
-"""Live affine leaves: patched in place, and checked against the sender's digests.
+"""The replica: a receiver's weights, patched in place and checked against the sender's digests.
 
 The sum of every piece on every host must equal each chunk's sum times the number of copies that
 are held of it. That fails for a chunk of which `convert` drops or repeats only a part. A host
@@ -7,205 +7,281 @@ pieces against the spare. Constants, such as padding, are checked like pieces of
 
 The compact codec decodes against whole chunks, so under it a host also keeps a spare of each chunk
 of which it holds only a part.
+
+Nothing here needs JAX: the weights are whatever its `Buffers` hold.
 """
 
-import contextlib
-import copy
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
-import jax
 import numpy as np
 
-from jdelta.backends import choice as backends
-from jdelta.backends import words
-from jdelta.backends.base import Array, Buffer, Device
+from jdelta.backends.base import Buffers
 from jdelta.backends.host import sums
+from jdelta.backends.host.buffers import FlatBuffers
 from jdelta.format import affine, compact, digest, grid
 from jdelta.format.affine import Axis, Piece
-from jdelta.format.changes import Change, Values
+from jdelta.format.changes import Update, Values
 from jdelta.format.digest import Segment
 from jdelta.format.grid import Chunk
 from jdelta.format.manifest import Commit, Manifest
-from jdelta.layout import shards
-from jdelta.layout.hosts import Hosts
-from jdelta.layout.placement import Layout
-from jdelta.layout.plan import Affine, Plan
-from jdelta.weights import tree_sums
-from jdelta.weights.host_copy import chunk_pieces, host_buffer
-from jdelta.weights.patch import Bases, Patcher, Routes, Slot, Update
+from jdelta.format.tensor import Tensor
+from jdelta.layout.hosts import ALONE, Hosts
+from jdelta.layout.placement import Placement, Source
+from jdelta.weights import patch
+from jdelta.weights.patch import Block, Patch, UndoLog
 
-_CONSTANTS = "the constants of convert"
+# Makes the buffers for some slots, given the segments that they are to sum.
+Opener = Callable[[Sequence[int], Sequence[tuple[int, Segment]]], Buffers]
+
+
+class Staged(NamedTuple):
+    """What `Replica.stage` prepared."""
+
+    own: Patch
+    spares: "Staged | None"
+
+
+class Measured(NamedTuple):
+    """Sums of the live weights on all hosts: a row for each tensor, and one for the constants."""
+
+    held: np.ndarray  # Over every copy.
+    first: np.ndarray  # Over one copy.
+
+
+class _Expected(NamedTuple):
+    """What a manifest asks of this replica."""
+
+    manifest: Manifest
+    held: np.ndarray
+    sums: np.ndarray  # Of each tensor, as its sender has it.
+    spares: dict[Chunk, np.ndarray]  # The chunks that need one, each with its sum.
+
+
+class _Spares(NamedTuple):
+    words: dict[Chunk, np.ndarray]
+    replica: "Replica"
 
 
 class Replica:
-    """`arrays` has an item for each leaf; None starts it blank. Patch inside `editing()`."""
+    """The weights that one host holds of a stream's tensors.
+
+    Args:
+        placement: Where each word is.
+        groups: The slots that share buffers, which are those of one device.
+        open_buffers: Makes the buffers of each group. Its caller gives them their arrays.
+        hosts: Those that hold the rest.
+        constants: The flat words of the constants that `placement` refers to.
+    """
 
     def __init__(
         self,
-        plan: Plan,
-        leaves: Sequence[Affine],
-        arrays: Sequence[Array | None],
-        hosts: Hosts,
-        backend: str | None,
+        placement: Placement,
+        groups: Sequence[Sequence[int]],
+        open_buffers: Opener,
+        hosts: Hosts = ALONE,
+        constants: Sequence[np.ndarray] = (),
     ) -> None:
-        self.arrays = list(arrays)
-        self._hosts, self._backend = hosts, backend
-        self._layout = layout = Layout(leaves, plan.sources, hosts)
-        self._rows = {name: row for row, name in enumerate(plan.sources)}
-        self._spares: dict[Chunk, np.ndarray] = {}
-        self._shard_routes = self._routes = Routes(layout.pieces())
-        self._constants: dict[Slot, list[tuple[Piece, Change]]] = {}
+        self.hosts = hosts
+        self._placement = placement
+        self._rows: dict[Source, int] = {name: row for row, name in enumerate(placement.tensors)}
+        self.buffers: list[Buffers] = []
+        self._owners: dict[int, Buffers] = {}
+        summed = []  # What each sum that the buffers return is of.
+        for slots in map(set, groups):
+            ours = [item for item in placement.segments if item[0].slot in slots]
+            self.buffers.append(open_buffers(sorted(slots), [(x.slot, s) for x, s in ours]))
+            self._owners |= dict.fromkeys(slots, self.buffers[-1])
+            summed += [held for held, _ in ours]
+        self._sum_rows = np.array([self._rows.get(x.source, -1) for x in summed], np.intp)
+        self._is_first = np.array([x.is_first for x in summed], bool)
+        self._constants: dict[int, list[Block]] = {}
         self._constant_sum = np.zeros(2, np.uint32)
-        self._tasks: list[tuple[int, int, Segment]] = []
-        for slot, shard in enumerate(layout.shards):
-            for source, piece in shard.pieces:
-                name, row = (source, self._rows[source]) if isinstance(source, str) else ("", -1)
-                self._tasks += [(row, slot, segment) for segment in tree_sums.segments(name, piece)]
-                if isinstance(source, int):
-                    constant = plan.constants[source]
-                    self._constants.setdefault(slot, []).append((piece, Values(constant)))
-                    self._constant_sum += sums.of_piece(constant, "", _in_source(piece))
+        for source, slot, piece, _ in placement.held:
+            if isinstance(source, int):
+                self._constants.setdefault(slot, []).append(Block(piece, Values(constants[source])))
+                self._constant_sum += sums.of_piece(constants[source], "", _in_source(piece))
+        self._expected: _Expected | None = None
+        self._spares: _Spares | None = None
+        self._before: _Spares | None = None  # The spares when the undo log began.
+        self._log: UndoLog | None = None
 
-    def holding(self, arrays: Sequence[Array]) -> Self:
-        """Another replica of the same layout, which is not worked out again."""
-        other = copy.copy(self)
-        other.arrays = list(arrays)
-        return other
+    @classmethod
+    def of_chunks(
+        cls, tensors: Sequence[Tensor], words: Mapping[Chunk, np.ndarray], hosts: Hosts = ALONE
+    ) -> "Replica":
+        """A replica that patches `words`, the flat words of some chunks of `tensors`, in place.
 
-    @contextlib.contextmanager
-    def editing(self, *, donate: bool, undo: bool = True) -> Iterator[None]:
-        """If the block raises, every patch is undone. Either way `arrays` is up to date after.
-
-        Entering it is a collective.
+        It can be checked if all hosts together hold each of the tensors once.
         """
-        spares = dict(self._spares)
-        with self._hosts.together():
-            self._patcher = self._open(donate)
-        if not undo:
-            self._patcher.blank |= self._patcher.buffers.keys()
-        try:
-            yield
-        except BaseException:
-            self._patcher.undo()
-            self._set_spares(spares)
-            raise
-        finally:
-            self.arrays = list(self.current())
-            del self._patcher
-
-    def current(self) -> list[Array]:
-        """The leaves as they are now."""
-        parts: list[dict[Device, Array]] = [{} for _ in self.arrays]
-        for slot, shard in enumerate(self._layout.shards):
-            parts[shard.leaf][shard.device] = self._patcher.buffers[slot].result()
-        return list(map(shards.join, self._layout.leaves, parts))
+        placement = Placement.of_chunks(tensors, list(words))
+        replica = cls(placement, [range(len(words))], lambda _, found: FlatBuffers(found), hosts)
+        for slot, flat in enumerate(words.values()):
+            replica.buffers[0].hold(slot, flat, donated=True)
+        return replica
 
     def wants(self, chunk: Chunk) -> bool:
         """Whether the chunk touches anything that this host holds."""
-        return bool(self._routes(chunk))
+        if self._placement.landings(chunk):
+            return True
+        return self._spares is not None and self._spares.replica.wants(chunk)
+
+    def base(self, chunk: Chunk) -> Callable[[], np.ndarray] | None:
+        """For a chunk that is held whole, a function that reads a copy of its flat words."""
+        if self._placement.cover(chunk):
+            return functools.partial(self._read, chunk)
+        return self._spares.replica.base(chunk) if self._spares else None
 
     def can_follow(self, manifest: Manifest) -> bool:
         """Whether deltas alone can reach `manifest`. New spares need a snapshot."""
-        return all(chunk in self._spares for chunk in self._needed_spares(manifest))
+        held = self._spares.words if self._spares else {}
+        return self._expect(manifest).spares.keys() <= held.keys()
 
-    def add_spares(self, manifest: Manifest) -> None:
-        new = {c: np.zeros(c.size, c.tensor.word) for c in self._needed_spares(manifest)}
-        new = {chunk: spare for chunk, spare in new.items() if chunk not in self._spares}
-        self._set_spares(self._spares | new)
-        self._patcher.buffers |= {chunk: host_buffer(spare) for chunk, spare in new.items()}
-        self._patcher.blank |= new.keys()
+    def renew_spares(self, manifest: Manifest) -> None:
+        """Begins the spares that `manifest` needs, blank. A snapshot must follow."""
+        self._spares = _spares(blank(self._expect(manifest).spares))
 
-    def drop_spares(self, manifest: Manifest) -> None:
-        """Keeps only those that `manifest` needs."""
-        self._set_spares({chunk: self._spares[chunk] for chunk in self._needed_spares(manifest)})
+    def stage(self, updates: Sequence[Update], *, ahead: bool = False) -> Staged:
+        """Prepares changes of chunks that do not overlap. With `ahead`, on the devices."""
+        own = patch.stage(updates, self._placement, self._owners, ahead)
+        return Staged(
+            own, self._spares.replica.stage(updates, ahead=ahead) if self._spares else None
+        )
 
-    def apply(self, updates: Sequence[Update]) -> None:
-        self._patcher.apply(updates, self._routes)
-
-    def bases(self) -> Bases:
-        """Reads the words as they are now, until the next `editing` begins or ends."""
-        patcher = self._patcher if hasattr(self, "_patcher") else self._open(donate=False)
-        return self._routes.bases(patcher.buffers)
+    def apply(self, staged: Staged) -> None:
+        patch.apply(staged.own, self._owners, self._log)
+        if self._spares and staged.spares:
+            self._spares.replica.apply(staged.spares)
 
     def write_constants(self) -> None:
-        self._patcher.apply_pieces(self._constants)
+        patch.apply(Patch(points=[], blocks=self._constants), self._owners, self._log)
 
-    def measure(self, manifest: Manifest) -> np.ndarray:
-        """Reads every live word. Returns a sum for each source, and one for the constants."""
-        with self._hosts.together():
-            buffers = self._patcher.buffers
-            tasks = [(row, buffers[slot], segment) for row, slot, segment in self._tasks]
-            totals = tree_sums.add_up(tasks, len(self._rows) + 1)
-            totals[-1] -= self._constant_sum
-            for entry in manifest.entries if self._spares else ():
-                for chunk, expected in zip(entry.chunks, entry.chunk_sums, strict=True):
-                    if chunk in self._spares:
-                        totals[self._rows[entry.name]] += self._spare_excess(chunk) - expected
-        return self._hosts.sum(totals)
+    def begin(self) -> None:
+        """From now on every patch is logged, until `undo` or `keep`."""
+        if self._spares:
+            self._spares.replica.begin()
+        self._before = self._spares
+        self._log = UndoLog()
 
-    def mismatches(self, measured: np.ndarray, manifest: Manifest) -> list[str]:
-        """What differs between `manifest` and the weights that gave `measured`."""
-        pairs = [(self._rows[e.name], chunk) for e in manifest.entries for chunk in e.chunks]
-        copies = np.array([self._layout.copies(chunk) or 0 for _, chunk in pairs], np.uint32)
-        chunk_sums = digest.from_hex("".join(entry.sums for entry in manifest.entries))
-        expected = np.zeros_like(measured)
-        np.add.at(expected, [row for row, _ in pairs], copies[:, None] * chunk_sums)
-        wrong = (measured != expected).any(1)
-        found = [f"tensor {e.name!r}" for e in manifest.entries if wrong[self._rows[e.name]]]
-        return [*found, _CONSTANTS] if measured[-1].any() else found
+    def undo(self) -> None:
+        """Goes back to where the log began, if there is one."""
+        if self._log:
+            self._log.undo()
+            self._spares = self._before
+            if self._spares:
+                self._spares.replica.undo()
+        self._log = self._before = None
 
-    def wrong_bases(self, measured: np.ndarray, manifest: Manifest) -> list[str]:
+    def keep(self, manifest: Manifest | None = None) -> None:
+        """Drops the log, and the spares that `manifest` does not need."""
+        self._log = self._before = None
+        if self._spares:
+            self._spares.replica.keep()
+            needed = self._expect(manifest).spares if manifest else self._spares.words
+            if needed.keys() != self._spares.words.keys():
+                self._spares = _spares({chunk: self._spares.words[chunk] for chunk in needed})
+
+    def measure(self, manifest: Manifest | None = None) -> Measured:
+        """Reads every live word. A collective. Spares are compared with those of `manifest`."""
+        totals = np.zeros((2, len(self._rows) + 1, 2), np.uint32)
+        held, first = totals
+        with self.hosts.together():
+            waits = [buffers.sums() for buffers in self.buffers]  # The devices work side by side.
+            found = np.concatenate([np.zeros((0, 2), np.uint32), *(wait() for wait in waits)])
+            np.add.at(held, self._sum_rows, found)
+            np.add.at(first, self._sum_rows[self._is_first], found[self._is_first])
+            held[-1] -= self._constant_sum
+            for chunk, expected in self._expect(manifest).spares.items() if manifest else ():
+                if self._spares and chunk in self._spares.words:
+                    excess = self._spare_excess(chunk, self._spares.words[chunk])
+                    held[self._rows[chunk.tensor.name]] += excess - expected
+        return Measured(*self.hosts.sum(totals))
+
+    def mismatches(self, measured: Measured, manifest: Manifest) -> list[str]:
+        """What differs between `manifest` and the weights that were measured."""
+        is_wrong = (measured.held != self._expect(manifest).held).any(axis=1)
+        labels = itertools.chain(
+            (f"tensor {n!r}" for n in self._rows), ["the constants of convert"]
+        )
+        return list(itertools.compress(labels, is_wrong)) if is_wrong.any() else []
+
+    def wrong_bases(self, measured: Measured, manifest: Manifest) -> list[str]:
         """The tensors that are not what a `Delta` was made from. They must be held whole."""
         entries = [entry for entry in manifest.entries if entry.chunks]
-        copies = np.array([self._layout.copies(e.chunks[0]) for e in entries], np.uint32)
+        copies = np.array([self._placement.copies(e.chunks[0]) for e in entries], np.uint32)
         expected = copies[:, None] * digest.from_hex("".join(entry.base for entry in entries))
-        wrong = (measured[[self._rows[entry.name] for entry in entries]] != expected).any(1)
-        return [entry.name for entry in itertools.compress(entries, wrong)]
+        held = measured.held[[self._rows[entry.name] for entry in entries]]
+        return [entry.name for entry in itertools.compress(entries, (held != expected).any(axis=1))]
 
-    def _spare_excess(self, chunk: Chunk) -> np.ndarray:
+    def digest(self, measured: Measured, manifest: Manifest | None = None) -> str:
+        """The digest of the stream's tensors, from the live words of one copy of each.
+
+        A tensor that the weights do not hold whole has no live sum, and takes that of `manifest`.
+        """
+        whole = self._placement.whole
+        stated = self._expect(manifest).sums if manifest else measured.first
+        return digest.tree_digest(
+            (tensor, measured.first[row] if name in whole else stated[row])
+            for row, (name, tensor) in enumerate(self._placement.tensors.items())
+        )
+
+    def _expect(self, manifest: Manifest) -> _Expected:
+        """It visits every chunk, so the last answer is kept: `prefetch` asks ahead of the pause."""
+        if self._expected and self._expected.manifest is manifest:
+            return self._expected
+        entries = [entry for entry in manifest.entries if entry.name in self._rows]
+        chunks = [chunk for entry in entries for chunk in entry.chunks]
+        chunk_sums = digest.from_hex("".join(entry.sums for entry in entries))
+        rows = np.array([self._rows[chunk.tensor.name] for chunk in chunks], int)
+        copies = list(map(self._placement.copies, chunks))
+        held, stated = np.zeros((2, len(self._rows) + 1, 2), np.uint32)
+        np.add.at(held, rows, np.array([n or 0 for n in copies], np.uint32)[:, None] * chunk_sums)
+        np.add.at(stated, rows, chunk_sums)
+        is_compact = isinstance(manifest, Commit) and manifest.codec == "compact"
+        spares = {
+            chunk: total
+            for chunk, count, total in zip(chunks, copies, chunk_sums, strict=True)
+            if (count is None or (is_compact and self._lacks_base(chunk)))
+            and self._placement.landings(chunk)
+        }
+        self._expected = _Expected(manifest, held, stated, spares)
+        return self._expected
+
+    def _lacks_base(self, chunk: Chunk) -> bool:
+        return compact.serves(chunk.tensor.dtype) and not self._placement.cover(chunk)
+
+    def _read(self, chunk: Chunk) -> np.ndarray:
+        (slot, piece), *others = cover = self._placement.cover(chunk)
+        if not others and all(axis.src == 1 for axis in piece.axes):
+            return self._owners[slot].read(slot, piece).reshape(-1)
+        words = np.empty(chunk.size, chunk.tensor.word)
+        for slot, piece in cover:
+            piece.flip().view(words)[...] = self._owners[slot].read(slot, piece)
+        return words
+
+    def _spare_excess(self, chunk: Chunk, spare: np.ndarray) -> np.ndarray:
         """The spare's sum, less what this host's pieces add if the copies cannot be counted."""
-        spare, (name, *_), shape = self._spares[chunk], chunk.tensor, chunk.tensor.word_shape
-        extents, strides = grid.extents(chunk.box), affine.strides(shape)
-        first = affine.dot((span.start for span in chunk.box), strides)
         total = sums.of_chunk(spare, chunk)
-        for _, piece in self._shard_routes(chunk) if self._layout.copies(chunk) is None else ():
-            for part in affine.move(_in_source(piece), extents, first, strides):
-                total -= sums.of_piece(spare, name, part.flip().tidy())
+        if self._placement.copies(chunk) is not None:
+            return total
+        strides = affine.strides(chunk.tensor.word_shape)
+        first = affine.dot((span.start for span in chunk.box), strides)
+        for _, piece in self._placement.landings(chunk):
+            for part in affine.move(_in_source(piece), grid.extents(chunk.box), first, strides):
+                total -= sums.of_piece(spare, chunk.tensor.name, part.flip().tidy())
         return total
 
-    def _needed_spares(self, manifest: Manifest) -> list[Chunk]:
-        routes = self._shard_routes
-        whole = isinstance(manifest, Commit) and manifest.codec == "compact"
-        return [
-            chunk
-            for entry in manifest.entries
-            for chunk in filter(routes, entry.chunks)
-            if self._layout.copies(chunk) is None
-            or (whole and compact.serves(entry.dtype) and not routes.cover(chunk))
-        ]
 
-    def _set_spares(self, spares: dict[Chunk, np.ndarray]) -> None:
-        if spares.keys() != self._spares.keys():
-            self._routes = Routes(itertools.chain(self._layout.pieces(), chunk_pieces(spares)))
-        self._spares = spares
-
-    def _open(self, donate: bool) -> Patcher:
-        held = [{} if x is None or is_gone(x) else shards.split(x) for x in self.arrays]
-        buffers: dict[Slot, Buffer] = {c: host_buffer(spare) for c, spare in self._spares.items()}
-        blank = set()
-        for slot, (leaf, device, tensor, _) in enumerate(self._layout.shards):
-            if not held[leaf]:
-                blank.add(slot)
-            shard = words.blank(tensor, device) if slot in blank else held[leaf][device]
-            backend = backends.select(device, self._backend)
-            buffers[slot] = backend.open(shard, tensor, donate=donate or slot in blank)
-        return Patcher(buffers, blank)
+def blank(chunks: Sequence[Chunk] | Mapping[Chunk, object]) -> dict[Chunk, np.ndarray]:
+    """Flat words for `Replica.of_chunks`, all zero."""
+    return {chunk: np.zeros(chunk.size, chunk.tensor.word) for chunk in chunks}
 
 
-def is_gone(array: Any) -> bool:
-    return array is None or (isinstance(array, jax.Array) and array.is_deleted())
+def _spares(words: dict[Chunk, np.ndarray]) -> _Spares | None:
+    tensors = list(dict.fromkeys(chunk.tensor for chunk in words))
+    return _Spares(words, Replica.of_chunks(tensors, words)) if words else None
 
 
 def _in_source(piece: Piece) -> Piece:

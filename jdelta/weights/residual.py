@@ -1,6 +1,7 @@
 """Residual leaves: computed from kept sources, and again only when one of those changes."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,11 +15,10 @@ from jdelta.backends.base import Array
 from jdelta.format.manifest import Manifest
 from jdelta.format.tensor import Tensor
 from jdelta.layout import aliases, program, shards
-from jdelta.layout.hosts import Hosts
+from jdelta.layout.hosts import ALONE, Hosts
 from jdelta.layout.plan import Plan
 from jdelta.layout.shards import Placed
-from jdelta.weights import tree_sums
-from jdelta.weights.replica import is_gone
+from jdelta.weights.leaves import Leaves, as_they_are
 
 # Spreading these over devices would change the order of their additions, and so their rounding.
 _SUMMING = frozenset(
@@ -40,8 +40,13 @@ class _Group:
 
 
 class Residuals:
+    """A subscriber's residual leaves, and the `sources` that its replica must hold for them."""
+
     def __init__(self, plan: Plan, hosts: Hosts, backend: str | None) -> None:
-        self._mesh, self._hosts, self._backend = plan.mesh, hosts, backend
+        self._mesh = plan.mesh
+        self._hosts = hosts
+        self._backend = backend
+        self._slots_of = functools.cache(functools.partial(as_they_are, replicas=True))
         self._groups = []
         if plan.program:
             alike: dict[object, list[Placed]] = {}
@@ -55,24 +60,22 @@ class Residuals:
                 self._groups.append(_Group(leaves, sources, jaxpr))
         self.sources = list(dict.fromkeys(s for group in self._groups for s in group.sources))
 
-    @property
-    def arrays(self) -> dict[str, Array | None]:
-        return {
-            leaf.tensor.name: array
-            for group in self._groups
-            for leaf, array in zip(group.leaves, group.arrays, strict=False)
-        }
+    def refresh(
+        self, sources: Mapping[Placed, Array], manifest: Manifest
+    ) -> dict[str, Array | None]:
+        """Recomputes the leaves that are out of date or were altered: all of them, or none.
 
-    def refresh(self, sources: Mapping[Placed, Array], manifest: Manifest) -> None:
-        """Recomputes the leaves that are out of date or were altered: all of them, or none."""
+        Returns:
+            Every residual leaf, by name.
+        """
         if not self._groups:
-            return
+            return {}
         sums = {entry.name: entry.sum.tobytes() for entry in manifest.entries}
         stamps = [b"".join(sums[s.tensor.name] for s in group.sources) for group in self._groups]
         with self._hosts.together():
             stale = [
                 group.made_from != stamp
-                or any(map(is_gone, group.arrays))
+                or any(map(shards.is_gone, group.arrays))
                 or group.checksum != self._checksum(group.arrays)
                 for group, stamp in zip(self._groups, stamps, strict=True)
             ]
@@ -85,6 +88,11 @@ class Residuals:
                 groups[i], arrays=arrays, made_from=stamps[i], checksum=checksum
             )
         self._groups = groups
+        return {
+            leaf.tensor.name: array
+            for group in groups
+            for leaf, array in zip(group.leaves, group.arrays, strict=True)
+        }
 
     def _compute(self, group: _Group, sources: list[Any]) -> list[Array]:
         """Runs operation by operation, as calling `convert` would, so the rounding is the same."""
@@ -101,7 +109,11 @@ class Residuals:
             return list(map(_deliver, results, group.leaves))
 
     def _checksum(self, arrays: Sequence[Any]) -> bytes:
-        return tree_sums.of_local_shards(arrays, self._backend).tobytes()
+        """Of every copy of every shard on this host."""
+        placed = tuple(shards.placed(str(index), x) for index, x in enumerate(arrays))
+        leaves = Leaves(self._slots_of(placed), ALONE, self._backend)
+        leaves.hold(arrays, donated=False)
+        return leaves.replica.measure().held.tobytes()
 
 
 def _beside(source: Tensor, leaf: Placed) -> Placed:
@@ -132,8 +144,8 @@ def _deliver(result: Any, leaf: Placed) -> Array:
     if leaf.sharding is None:
         return np.array(result)
     if leaf.sharding == shards.default_sharding() and not getattr(result, "committed", False):
-        return jax.device_put(result, may_alias=False)
-    return _move(jax.numpy.asarray(result), leaf.sharding)
+        return words.lay_out(jax.device_put(result, may_alias=False), leaf.layout)
+    return words.lay_out(_move(jax.numpy.asarray(result), leaf.sharding), leaf.layout)
 
 
 def _move(x: jax.Array, sharding: jax.sharding.Sharding) -> jax.Array:

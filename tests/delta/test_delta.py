@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jdelta
-from jdelta.backends.host import backend as host
+from jdelta.backends.host import loops
 from tests.weights import assert_same, bits, changed, mesh, put, random, versions
 
 DTYPES = (
@@ -279,8 +279,8 @@ def test_the_wrong_base_changes_nothing(backend, rng, share):
 
 def test_a_faulty_patch_is_caught_and_undone(rng, monkeypatch):
     old, new = versions(rng, 2)
-    delta, patch = jdelta.diff(old, new), host.HostBuffer.patch
-    monkeypatch.setattr(host.HostBuffer, "patch", lambda self, at, x: patch(self, at[1:], x[1:]))
+    delta, patch = jdelta.diff(old, new), loops.patch
+    monkeypatch.setattr(loops, "patch", lambda words, at, x: patch(words, at[1:], x[1:]))
     with pytest.raises(jdelta.DigestError, match="tensor 'a'") as caught:
         jdelta.apply(jax.tree.map(jnp.copy, old), delta, donate=True)
     assert_same(caught.value.restored, old)

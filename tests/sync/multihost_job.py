@@ -104,16 +104,16 @@ def sampler(url):
         if fault == "flip":
             flip_in_memory(subscriber.params["norm"], shard=1)
         hook = {"read": fail("read", "safetensors")}
-        apply = Replica.apply
+        stage = Replica.stage
         if fault == "patch":
-            Replica.apply = lambda self, updates: apply(self, updates[1:])
+            Replica.stage = lambda self, updates, **options: stage(self, updates[1:], **options)
         try:
             with intercepted(hook.get(fault)):
                 report = subscriber.sync(timeout=60)
             held["step"] = report.step
             return {"version": report.version, "bytes_read": report.bytes_read}
         finally:
-            Replica.apply = apply
+            Replica.stage = stage
             assert_same(subscriber.params, convert(TREES[held["step"]], np))
 
     return sync

@@ -8,7 +8,7 @@ import jdelta
 from jdelta.store.kv import Store
 from jdelta.store.stream import Stream
 from jdelta.sync import audit
-from jdelta.weights.replica import Replica
+from jdelta.weights import replica
 from tests.sync.streams import at, corrupt, intercepted, parts, parts_read, publish
 from tests.weights import assert_same, mesh, put, trained
 
@@ -37,10 +37,12 @@ def test_each_sync_reads_only_its_deltas(tmp_path, rng, small_chunks, name):
 
 def test_weights_that_hold_whole_chunks_need_no_copy(tmp_path, rng, monkeypatch):
     publish(tmp_path, trees := trained(rng, 2), codec="compact")
-    kept, set_spares = [], Replica._set_spares
-    monkeypatch.setattr(Replica, "_set_spares", lambda *a: (kept.extend(a[1]), set_spares(*a)))
+    kept, blank = [], replica.blank
+    monkeypatch.setattr(replica, "blank", lambda chunks: kept.extend(chunks) or blank(chunks))
     at(tmp_path, 0, like=put(trees[0], mesh(), "x")).sync()
     assert not kept
+    at(tmp_path, 0, convert=CONVERTS["sliced"])
+    assert kept
 
 
 def test_restarts_that_change_the_grid_and_the_codec(tmp_path, rng):

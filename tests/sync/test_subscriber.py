@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import jdelta
-from jdelta.backends.host import backend as host
+from jdelta.backends.host import loops
+from jdelta.backends.host.backend import HostBuffers
 from jdelta.format import envelope
 from jdelta.format.manifest import Commit
 from tests.sync.streams import at, corrupt, fail, folder, intercepted, parts, parts_read, publish
@@ -41,8 +42,8 @@ def test_it_takes_the_route_with_the_fewest_bytes(tmp_path, rng, start, end, sha
 def test_a_lagging_subscriber_patches_once(tmp_path, rng, monkeypatch):
     trees = versions(rng, 6)
     publish(tmp_path, [*trees, trees[1]])
-    subscriber, patch, sizes = at(tmp_path, 0), host.HostBuffer.patch, []
-    monkeypatch.setattr(host.HostBuffer, "patch", lambda *a: (sizes.append(a[1].size), patch(*a)))
+    subscriber, patch, sizes = at(tmp_path, 0), loops.patch, []
+    monkeypatch.setattr(loops, "patch", lambda *a: (sizes.append(a[1].size), patch(*a)))
     subscriber.sync()
     assert (len(sizes), sum(sizes)) == (3, jdelta.diff(*trees[:2]).changed)
     assert_same(subscriber.params, trees[1])
@@ -89,14 +90,14 @@ def test_donation(tmp_path, rng, backend):
 def test_a_patch_that_fails_after_the_first_tensor(tmp_path, rng, monkeypatch, error, share):
     trees = versions(rng, 2, share=share)
     publish(tmp_path, trees)
-    subscriber, writable, calls = at(tmp_path, 0), host.HostBuffer._writable, iter(range(100))
+    subscriber, writable, calls = at(tmp_path, 0), HostBuffers._writable, iter(range(100))
 
-    def second_fails(self):
+    def second_fails(self, slot):
         if next(calls) == 1:
             raise error
-        return writable(self)
+        return writable(self, slot)
 
-    monkeypatch.setattr(host.HostBuffer, "_writable", second_fails)
+    monkeypatch.setattr(HostBuffers, "_writable", second_fails)
     with pytest.raises(error):
         subscriber.sync()
     assert subscriber.version == 0

@@ -1,105 +1,237 @@
-"""The device backends. `pallas` and `xla` differ only in three kernels."""
+"""A device's shards, patched and summed a bundle at a time.
 
-import contextlib
+Staging lays changes out in the fixed batches that the programs take, so that applying them is
+only a launch for each bundle.
+"""
+
+import dataclasses
+import functools
 import math
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 
 from jdelta.backends import words
-from jdelta.backends.base import Array, Device, Scan, View, device_of
-from jdelta.backends.device import programs as xla
-from jdelta.backends.device import slabs
-from jdelta.backends.device.windows import Window, index_dtype, windows
-from jdelta.format import digest
+from jdelta.backends.base import Array, Lane, Points, Shard
+from jdelta.backends.device import patch, slabs, windows
+from jdelta.backends.device.kernels import Kernels
+from jdelta.backends.device.patch import Tables
+from jdelta.backends.device.windows import Framed
 from jdelta.format.affine import Piece
 from jdelta.format.digest import Segment
-from jdelta.format.grid import Chunk
-from jdelta.format.tensor import Tensor
+from jdelta.pallas import reference
+from jdelta.pallas.window import Window
+
+STAGED_BYTES = 2 << 30  # Of changes that wait on a device. Any more cross when they are applied.
 
 
-class Kernels(NamedTuple):
-    """Functions with the signatures of their namesakes in `xla.py`."""
+@dataclasses.dataclass(eq=False)
+class Bundle:
+    """Shards with the same shape and windows, such as one weight of every layer."""
 
-    scan: slabs.ScanKernel
-    digest: Callable[[jax.Array, Window, np.ndarray], jax.Array]
-    xor: Callable[[jax.Array, Window, np.ndarray], jax.Array]
+    shard: Shard
+    windows: tuple[Window, ...]
+    slots: list[int] = dataclasses.field(default_factory=list)
+    tables: list[list[Tables]] = dataclasses.field(default_factory=list)  # By slot and window.
+    segments: list[int] = dataclasses.field(default_factory=list)  # That each sum belongs to.
+
+    @property
+    def size(self) -> int:
+        return _size(self.shard)
+
+    @property
+    def place_dtype(self) -> np.dtype:
+        """With room for a batch's padding, which lies past the shard's end."""
+        return _index_dtype(self.size + patch.capacity(self.size))
+
+    @functools.cached_property
+    def device_tables(self) -> list[list[Tables]]:
+        return words.upload(self.tables, self.shard.device)
+
+    @functools.cached_property
+    def no_points(self) -> Points:
+        """The batch of a shard that has no changes, or no more."""
+        return words.upload(self.batches(())[0], self.shard.device)
+
+    def batches(self, points: Sequence[Points]) -> list[Points]:
+        """One shard's changes, padded to whole batches."""
+        size = patch.capacity(self.size)
+        count = sum(found.masks.size for found in points)
+        padding = -count % size if count else size
+        beyond = np.arange(self.size, self.size + padding, dtype=self.place_dtype)
+        zeros = np.zeros(padding, self.shard.tensor.word)
+        given = [found.places for found in points]
+        places = np.concatenate([*given, beyond], dtype=self.place_dtype, casting="unsafe")
+        masks = np.concatenate([*(found.masks for found in points), zeros])
+        return list(map(Points, places.reshape(-1, size), masks.reshape(-1, size)))
 
 
-XLA = Kernels(xla.scan, xla.digest, xla.xor)
+class DeviceBuffers:
+    """`Buffers` on one device."""
 
-
-class DeviceBuffer:
-    def __init__(self, shard: Array, tensor: Tensor, donate: bool, kernels: Kernels) -> None:
-        self._shard = shard
-        self._tensor = tensor
+    def __init__(
+        self, shards: Mapping[int, Shard], segments: Sequence[tuple[int, Segment]], kernels: Kernels
+    ) -> None:
+        self.bundles = _bundle(shards, segments)
+        self._shards = shards
+        self._segment_count = len(segments)
+        self._segments = np.array([i for bundle in self.bundles for i in bundle.segments], int)
         self._kernels = kernels
-        self._size = math.prod(tensor.word_shape)
-        self._array = words.on_device(shard)
-        self._converted = self._array is not shard
-        self._owned = donate and not self._converted
-        self._written = False
+        self._arrays: dict[int, Any] = {}
+        self._donated: dict[int, bool] = {}
+        # NumPy arrays, and dtypes that are not plain words, are patched as a copy of their words.
+        self._converted = {
+            slot
+            for slot, (tensor, device, _) in shards.items()
+            if device is None or not words.is_plain(tensor.dtype)
+        }
+        self._copies: dict[int, jax.Array] = {}
 
-    def digest(self, segment: Segment) -> np.ndarray:
-        found = []
-        with self._context():
-            for _, part, window in windows(segment.piece, self._size):
-                source = np.array([*segment.key, part.src, *(axis.src for axis in part.axes)])
-                found.append(self._kernels.digest(self._array, window, source.astype(np.uint32)))
-        return digest.total(jax.device_get(found))
+    def hold(self, slot: int, array: Array, *, donated: bool) -> None:
+        self._arrays[slot] = array
+        self._donated[slot] = donated
+        self._copies.pop(slot, None)
 
-    def read(self, piece: Piece) -> np.ndarray:
-        found = np.empty(piece.extents, self._tensor.word)
-        with self._context():
-            for index, _, window in windows(piece, self._size):
-                part = found[index]
-                part[...] = np.asarray(xla.read(self._array, window)).reshape(part.shape)
+    def arrays(self, *, donated: bool) -> dict[int, Array]:
+        for slot, copy in list(self._copies.items()):
+            self.hold(slot, words.restore(copy, *self._shards[slot]), donated=donated)
+        self._donated = dict.fromkeys(self._arrays, donated)
+        return dict(self._arrays)
+
+    def stage(self, points: Mapping[int, Sequence[Points]], *, upload: bool) -> list[Lane]:
+        room = STAGED_BYTES if upload else 0
+        lane: Lane = []
+        for bundle in self.bundles:
+            batches = {
+                slot: bundle.batches(points[slot]) for slot in bundle.slots if slot in points
+            }
+            for turn in range(max(map(len, batches.values()), default=0)):
+                batch = {slot: found[turn] for slot, found in batches.items() if turn < len(found)}
+                room -= sum(x.nbytes for x in jax.tree.leaves(batch))
+                if room >= 0:
+                    batch = jax.block_until_ready(words.upload(batch, bundle.shard.device))
+                lane.append(functools.partial(self._patch, bundle, batch, is_uploaded=room >= 0))
+        return [lane]
+
+    def read(self, slot: int, piece: Piece) -> np.ndarray:
+        shard = self._shards[slot]
+        array = self._readable(slot)
+        found = np.empty(piece.extents, shard.tensor.word)
+        for window, corner, _, index in _frame(piece, shard):
+            dtype = _index_dtype(max(window.view))
+            with words.local(x64=dtype == np.int64):
+                part = patch.read(array, words.memory_order(shard), window, np.array(corner, dtype))
+            found[index] = np.asarray(part).reshape(found[index].shape)
         return found
 
-    def write(self, piece: Piece, words: np.ndarray) -> None:
-        self._update(xla.write, piece, words)
+    def write(self, slot: int, piece: Piece, values: np.ndarray) -> None:
+        self._update(reference.write, slot, piece, values)
 
-    def xor(self, piece: Piece, masks: np.ndarray) -> None:
-        self._update(self._kernels.xor, piece, masks)
+    def xor(self, slot: int, piece: Piece, masks: np.ndarray) -> None:
+        self._update(self._kernels.xor, slot, piece, masks)
 
-    def patch(self, positions: np.ndarray, masks: np.ndarray) -> None:
-        with self._context():
-            self._array = slabs.patch(self._writable(), positions, masks)
+    def sums(self) -> Callable[[], np.ndarray]:
+        totals = np.zeros((self._segment_count, 2), np.uint32)
+        if not self._segment_count:
+            return lambda: totals
+        found = [self._digest(bundle) for bundle in self.bundles if bundle.windows]
+        with words.local():
+            joined = patch.join_sums(found) if len(found) > 1 else found[0]
 
-    def result(self) -> Array:
-        if not self._written:
-            return self._shard
-        if self._converted:
-            return words.restore(self._array, self._tensor, device_of(self._shard))
-        return self._array
+        def wait() -> np.ndarray:
+            np.add.at(totals, self._segments, np.asarray(joined))
+            return totals
 
-    def _update(self, program: Callable[..., jax.Array], piece: Piece, values: np.ndarray) -> None:
-        with self._context():
-            for index, _, window in windows(piece, self._size):
-                part = values[index].reshape(window.shape)
-                self._array = program(self._writable(), window, part)
-        self._array.block_until_ready()  # Or staged values would pile up on the device.
+        return wait
 
-    def _writable(self) -> jax.Array:
-        if not self._owned:
-            self._array = jax.device_put(self._array, may_alias=False)
-        self._owned = self._written = True
-        return self._array
+    def _digest(self, bundle: Bundle) -> jax.Array:
+        order = words.memory_order(bundle.shard)
+        program = patch.digest_program(self._kernels, order, bundle.windows)
+        arrays = [self._readable(slot) for slot in bundle.slots]
+        tables = bundle.device_tables
+        with words.local(x64=tables[0][0].corners.dtype == np.int64):
+            return self._kernels.launch(program, arrays, tables)
 
-    def _context(self) -> contextlib.AbstractContextManager[None]:
-        return words.local(x64=index_dtype(self._size) == np.int64)
+    def _patch(self, bundle: Bundle, batch: Mapping[int, Points], is_uploaded: bool) -> None:
+        if not is_uploaded:
+            batch = words.upload(batch, bundle.shard.device)
+        points = [batch.get(slot) or bundle.no_points for slot in bundle.slots]
+        places, masks = zip(*points, strict=True)
+        with words.local(x64=bundle.place_dtype == np.int64):
+            arrays = [self._writable(slot) for slot in bundle.slots]
+            patched = patch.patch_program(bundle.shard)(arrays, places, masks)
+        for slot, array in zip(bundle.slots, patched, strict=True):
+            self._keep(slot, array)
+
+    def _update(self, fn: Callable[..., Any], slot: int, piece: Piece, values: np.ndarray) -> None:
+        shard = self._shards[slot]
+        for window, corner, _, index in _frame(piece, shard):
+            program = patch.update_program(fn, shard, window)
+            dtype = _index_dtype(max(window.view))
+            part = values[index].reshape(window.shape)
+            with words.local(x64=dtype == np.int64):
+                array = self._writable(slot)
+                self._keep(
+                    slot, self._kernels.launch(program, array, np.array(corner, dtype), part)
+                )
+        self._readable(slot).block_until_ready()  # Or values would pile up on the device.
+
+    def _readable(self, slot: int) -> jax.Array:
+        if slot not in self._converted:
+            return self._arrays[slot]
+        if slot in self._copies:
+            return self._copies[slot]
+        return words.on_device(self._arrays[slot], self._shards[slot].device)
+
+    def _writable(self, slot: int) -> jax.Array:
+        """An array that may be donated."""
+        is_ours = slot in self._copies if slot in self._converted else self._donated[slot]
+        array = self._readable(slot)
+        return array if is_ours else jax.device_put(array, may_alias=False)
+
+    def _keep(self, slot: int, array: jax.Array) -> None:
+        if slot in self._converted:
+            self._copies[slot] = array
+        else:
+            self._arrays[slot] = array
+            self._donated[slot] = True
 
 
-class DeviceBackend(NamedTuple):
-    kernels: Kernels
+def _bundle(shards: Mapping[int, Shard], segments: Sequence[tuple[int, Segment]]) -> list[Bundle]:
+    # For each slot and window: each part's segment, corner and source.
+    parts: dict[int, dict[Window, list[tuple[int, Any, Any]]]] = {slot: {} for slot in shards}
+    for index, (slot, (key, piece)) in enumerate(segments):
+        for window, corner, part, _ in _frame(piece, shards[slot]):
+            source = (*key, part.src, *(axis.src for axis in part.axes))
+            parts[slot].setdefault(window, []).append((index, corner, source))
+    bundles: list[Bundle] = []
+    filling: dict[object, Bundle] = {}
+    for slot, ours in parts.items():
+        kind = shards[slot], *((window, len(rows)) for window, rows in ours.items())
+        if kind not in filling or len(filling[kind].slots) == slabs.SHARDS_PER_PROGRAM:
+            filling[kind] = Bundle(shards[slot], tuple(ours))
+            bundles.append(filling[kind])
+        bundle = filling[kind]
+        bundle.slots.append(slot)
+        bundle.tables.append([])
+        dtype = _index_dtype(max((max(window.view) for window in ours), default=0))
+        for rows in ours.values():
+            indices, corners, sources = zip(*rows, strict=True)
+            tables = Tables(np.array(corners, dtype), np.array(sources).astype(np.uint32))
+            bundle.tables[-1].append(tables)
+            bundle.segments += indices
+    return bundles
 
-    def open(self, shard: Array, tensor: Tensor, *, donate: bool) -> DeviceBuffer:
-        return DeviceBuffer(shard, tensor, donate, self.kernels)
 
-    def compare(self, old: Mapping[Chunk, View], new: Mapping[Chunk, View]) -> dict[Chunk, Scan]:
-        return slabs.compare(old, new, self.kernels.scan)
+def _frame(piece: Piece, shard: Shard) -> list[Framed]:
+    return list(windows.frame(piece, _size(shard), shard.tensor.word.itemsize))
 
-    def baseline(self, chunks: Mapping[Chunk, Device]) -> slabs.SlabBaseline:
-        return slabs.SlabBaseline(chunks, self.kernels.scan)
+
+def _size(shard: Shard) -> int:
+    return math.prod(shard.tensor.word_shape)
+
+
+def _index_dtype(end: int) -> np.dtype:
+    return np.dtype(np.int32 if end < 2**31 else np.int64)

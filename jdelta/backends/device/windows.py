@@ -1,48 +1,60 @@
-"""Pieces as boxes of a reshaped shard, which is the form that a device reads at full speed."""
+"""Pieces as windows of a reshaped shard, which is the form that a device reads at full speed."""
 
-import dataclasses
 from collections.abc import Iterator
-from typing import Any
-
-import jax
-import numpy as np
+from typing import Any, NamedTuple
 
 from jdelta.format.affine import Axis, Piece
-from jdelta.format.tensor import Shape
+from jdelta.pallas import window as tiles
+from jdelta.pallas.window import Window
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Window:
-    """The box of `shape` at `corner`, in a shard reshaped to `view`."""
+class Framed(NamedTuple):
+    """A part of a piece that is one window."""
 
-    corner: np.ndarray
-    view: Shape = dataclasses.field(metadata={"static": True})
-    shape: Shape = dataclasses.field(metadata={"static": True})
-
-
-def index_dtype(size: int) -> np.dtype:
-    """A type for positions in `size` words, with room for a batch's padding after them."""
-    return np.dtype(np.int32 if size < 2**31 - 2**21 else np.int64)
+    window: Window
+    corner: tuple[int, ...]
+    piece: Piece  # With an axis for each of the window's.
+    within: tuple[Any, ...]  # The index of the part, in a NumPy array of the whole piece's extents.
 
 
-def windows(piece: Piece, size: int) -> Iterator[tuple[Any, Piece, Window]]:
-    """Cuts a tidy piece of a shard of `size` words into windows; nearly always there is one.
-
-    With each comes its NumPy index into an array of the piece's extents, and its part of the
-    piece, which has an axis for each of the window's.
-    """
+def frame(piece: Piece, size: int, word_bytes: int) -> Iterator[Framed]:
+    """Cuts a tidy piece of a shard of `size` words into windows. Nearly always there is one."""
     if not piece.axes or piece.axes[-1].dst != 1:
         piece = piece._replace(axes=(*piece.axes, Axis(1, 0, 1)))
+    options = [_fit(x, size, word_bytes) for x in (_folded(piece, word_bytes), piece) if x]
+    if fitting := [option for option in options if option]:
+        yield min(fitting, key=lambda option: _waste(option.window, word_bytes))
+        return
+    for position in range(piece.axes[0].extent):
+        row = piece.take(0, position, position + 1)
+        for part in frame(row._replace(axes=row.axes[1:]), size, word_bytes):
+            yield part._replace(within=(position, *part.within))
+
+
+def _folded(piece: Piece, word_bytes: int) -> Piece | None:
+    """The piece with its last axis folded into cache lines, so that a tile is contiguous."""
+    line = tiles.LINE_BYTES // word_bytes
+    *outer, (extent, stride, _) = piece.axes
+    if extent % line or extent < tiles.TILE_ROWS * line:
+        return None
+    lines = Axis(extent // line, line * stride, line)
+    return piece._replace(axes=(*outer, lines, Axis(line, stride, 1)))
+
+
+def _fit(piece: Piece, size: int, word_bytes: int) -> Framed | None:
+    """The piece as one window, if each of its strides divides the one before."""
     strides = [axis.dst for axis in piece.axes]
     levels = list(zip((size, *strides), strides, strict=False))
+    if any(outer % stride for outer, stride in levels):
+        return None
     view = tuple(outer // stride for outer, stride in levels)
-    corner = [piece.dst % outer // stride for outer, stride in levels]
-    fits = all(at + n <= end for at, n, end in zip(corner, piece.extents, view, strict=True))
-    if fits and all(outer % stride == 0 for outer, stride in levels):
-        yield (...,), piece, Window(np.array(corner, index_dtype(size)), view, piece.extents)
-        return
-    for i in range(piece.axes[0].extent):
-        row = piece.take(0, i, i + 1)
-        for index, part, window in windows(row._replace(axes=row.axes[1:]), size):
-            yield (i, *index), part, window
+    corner = tuple(piece.dst % outer // stride for outer, stride in levels)
+    if any(at + n > end for at, n, end in zip(corner, piece.extents, view, strict=True)):
+        return None
+    aligned = corner[-1] * word_bytes % tiles.VECTOR_BYTES == 0
+    return Framed(Window(view, piece.extents, aligned), corner, piece, within=(...,))
+
+
+def _waste(window: Window, word_bytes: int) -> float:
+    axis = window.row_axis(word_bytes)
+    return 1.0 if axis is None else tiles.overlap(window.shape[axis])

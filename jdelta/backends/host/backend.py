@@ -1,164 +1,148 @@
-"""The host backend: threaded Numba loops over NumPy arrays and JAX's CPU arrays."""
+"""The host backend, for NumPy arrays and JAX's arrays on a CPU."""
 
 import ctypes
-import functools
-import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import numpy as np
 
 from jdelta import threads
 from jdelta.backends import words
-from jdelta.backends.base import Array, Device, Scan, View, device_of
-from jdelta.backends.host import loops, sums
-from jdelta.format import affine, changes, grid
-from jdelta.format.affine import Piece
-from jdelta.format.changes import Sparse
+from jdelta.backends.base import Array, Group, Scan, Shard
+from jdelta.backends.host import loops, scan, sums
+from jdelta.backends.host.buffers import FlatBuffers
+from jdelta.backends.host.scan import Region
+from jdelta.format.changes import Sparse, Xor
 from jdelta.format.digest import Segment
 from jdelta.format.grid import Chunk
-from jdelta.format.tensor import Shape, Tensor
 
 # Donation waits for the array's readers and invalidates it. If anything else still holds the
 # memory, such as a NumPy view, XLA copies. Either way nobody else can see the result's buffer.
 _take_over = jax.jit(lambda x: x, donate_argnums=0)
 
 
-class HostBuffer:
-    def __init__(self, shard: Array, tensor: Tensor, donate: bool) -> None:
-        self._shard = shard
-        self._tensor = tensor
-        self._donate = donate
-        self._owned: np.ndarray | None = None  # The flat words, once they may be written.
-        self._in_place = False
+class HostBuffers(FlatBuffers):
+    """`Buffers` of arrays of any dtype, which are patched in their own memory where possible."""
 
-    def digest(self, segment: Segment) -> np.ndarray:
-        return sums.of_segment(self._readable(), segment)
+    def __init__(
+        self, shards: Mapping[int, Shard], segments: Sequence[tuple[int, Segment]]
+    ) -> None:
+        super().__init__(segments)
+        self._shards = shards
+        self._donated: dict[int, bool] = {}
+        self._written: dict[int, np.ndarray] = {}  # The flat words of the slots being patched.
+        self._detached: set[int] = set()  # Of those, the ones that are not the array's memory.
 
-    def read(self, piece: Piece) -> np.ndarray:
-        return piece.view(self._readable()).copy()
+    def hold(self, slot: int, array: Array, *, donated: bool) -> None:
+        self._written.pop(slot, None)
+        self._detached.discard(slot)
+        self._arrays[slot] = array
+        self._donated[slot] = donated
 
-    def write(self, piece: Piece, words: np.ndarray) -> None:
-        piece.view(self._writable())[...] = words
+    def arrays(self, *, donated: bool) -> dict[int, Array]:
+        for slot, array in list(self._arrays.items()):
+            if slot in self._detached:
+                array = words.restore(self._written[slot], *self._shards[slot])
+            self.hold(slot, array, donated=donated)
+        return dict(self._arrays)
 
-    def xor(self, piece: Piece, masks: np.ndarray) -> None:
-        piece.view(self._writable())[...] ^= masks
-
-    def patch(self, positions: np.ndarray, masks: np.ndarray) -> None:
-        loops.patch(self._writable(), positions, masks)
-
-    def result(self) -> Array:
-        if self._owned is None or self._in_place:
-            return self._shard
-        return words.restore(self._owned, self._tensor, device_of(self._shard))
-
-    def _readable(self) -> np.ndarray:
+    def _readable(self, slot: int) -> np.ndarray:
+        if slot in self._written:
+            return self._written[slot]
         # Not kept: a view that is alive would turn a later donation into a copy.
-        return words.on_host(self._shard).reshape(-1) if self._owned is None else self._owned
+        return words.on_host(self._arrays[slot]).reshape(-1)
 
-    def _writable(self) -> np.ndarray:
-        if self._owned is not None:
-            return self._owned
-        shard, device = self._shard, device_of(self._shard)
-        if isinstance(shard, np.ndarray):
-            if not (self._donate and shard.flags.writeable and shard.flags.c_contiguous):
-                self._shard = np.array(shard, order="C")
-            self._owned, self._in_place = self._readable(), True
-        elif device and device.platform == "cpu" and words.is_plain(self._tensor.dtype):
+    def _writable(self, slot: int) -> np.ndarray:
+        if slot in self._written:
+            return self._written[slot]
+        array = self._arrays[slot]
+        tensor, device, _ = self._shards[slot]
+        if isinstance(array, np.ndarray):
+            if not (self._donated[slot] and array.flags.writeable and array.flags.c_contiguous):
+                self._arrays[slot] = np.array(array, order="C")
+            self._written[slot] = self._readable(slot)
+        elif device.platform == "cpu" and words.is_plain(tensor.dtype):
             with words.local():
-                shard = _take_over(
-                    shard if self._donate else jax.device_put(shard, may_alias=False)
-                )
-            self._shard = shard.block_until_ready()
-            memory = (ctypes.c_char * shard.nbytes).from_address(shard.unsafe_buffer_pointer())
-            self._owned, self._in_place = np.frombuffer(memory, self._tensor.word), True
+                array = array if self._donated[slot] else jax.device_put(array, may_alias=False)
+                self._arrays[slot] = array = _take_over(array).block_until_ready()
+            memory = (ctypes.c_char * array.nbytes).from_address(array.unsafe_buffer_pointer())
+            self._written[slot] = np.frombuffer(memory, tensor.word)
         else:
-            self._owned = self._readable().copy()
-        return self._owned
+            self._written[slot] = self._readable(slot).copy()
+            self._detached.add(slot)
+        return self._written[slot]
 
 
-class HostBaseline:
+class HostScanner:
+    """A `Scanner` that keeps each chunk's flat words, and accounts for changes as it finds them."""
+
     def __init__(self) -> None:
         self._words: dict[Chunk, np.ndarray] = {}
+        self._scans: dict[Chunk, Scan] = {}
 
-    def fill(self, views: Mapping[Chunk, View]) -> dict[Chunk, np.ndarray]:
-        views = _on_host(views)
+    def scan(self, inputs: Mapping[Group, Sequence[Array]], *, compare: bool) -> None:
+        regions: dict[Chunk, Region] = {}
+        for group, shards in inputs.items():
+            regions |= _regions(group, shards)
+        take = self._advance if compare else self._fill
+        scans = threads.compute_all(lambda chunk: take(chunk, regions[chunk]), regions)
+        self._scans.update(zip(regions, scans, strict=True))
 
-        def fill(chunk: Chunk) -> np.ndarray:
-            self._words[chunk] = flat_copy(views[chunk])
-            return sums.of_chunk(self._words[chunk], chunk)
+    def finish(self) -> Callable[[], dict[Chunk, Scan]]:
+        scans = self._scans
+        self._scans = {}
+        return lambda: scans
 
-        return dict(zip(views, threads.compute_all(fill, views), strict=True))
-
-    def advance(self, views: Mapping[Chunk, View]) -> dict[Chunk, Scan]:
-        views = _on_host(views)
-
-        def advance(chunk: Chunk) -> Scan:
-            held, shape = self._words[chunk], grid.extents(chunk.box)
-            found = scan(chunk, View(held.reshape(shape), grid.whole(shape)), views[chunk])
-            if isinstance(found.change, Sparse):
-                self.patch(chunk, found.change)
-            elif found.change:
-                changes.xor_into(held, found.change)
-            return found
-
-        return dict(zip(views, threads.compute_all(advance, views), strict=True))
+    def load(self, words: dict[Chunk, np.ndarray]) -> None:
+        self._words = dict(words)
+        words.clear()
 
     def read(self, chunk: Chunk) -> np.ndarray:
         return self._words[chunk].copy()
 
-    def patch(self, chunk: Chunk, change: Sparse) -> None:
-        loops.patch(self._words[chunk], *change)
+    def xor(self, changes: Mapping[Chunk, Xor]) -> None:
+        threads.compute_all(lambda chunk: self._xor(chunk, changes[chunk]), changes)
+
+    def _fill(self, chunk: Chunk, new: Region) -> Scan:
+        self._words[chunk] = new.flat_copy()
+        total = sums.of_chunk(self._words[chunk], chunk)
+        return Scan(total, total, None)
+
+    def _advance(self, chunk: Chunk, new: Region) -> Scan:
+        found = scan.compare(chunk, Region.of_flat(self._words[chunk], chunk), new)
+        if found.change:
+            self._xor(chunk, found.change)
+        return found
+
+    def _xor(self, chunk: Chunk, change: Xor) -> None:
+        if isinstance(change, Sparse):
+            loops.patch(self._words[chunk], change.positions, change.masks)
+        else:
+            self._words[chunk] ^= change.masks
 
 
 class HostBackend:
-    def open(self, shard: Array, tensor: Tensor, *, donate: bool) -> HostBuffer:
-        return HostBuffer(shard, tensor, donate)
+    on_device = False
 
-    def compare(self, old: Mapping[Chunk, View], new: Mapping[Chunk, View]) -> dict[Chunk, Scan]:
-        old, new = _on_host(old), _on_host(new)
-        scans = threads.compute_all(lambda chunk: scan(chunk, old[chunk], new[chunk]), new)
-        return dict(zip(new, scans, strict=True))
+    def scanner(self, groups: Sequence[Group]) -> HostScanner:
+        return HostScanner()
 
-    def baseline(self, chunks: Mapping[Chunk, Device]) -> HostBaseline:
-        return HostBaseline()
+    def compare(
+        self, group: Group, old: Sequence[Array], new: Sequence[Array]
+    ) -> dict[Chunk, Scan]:
+        before = _regions(group, old)
+        after = _regions(group, new)
+        scans = threads.compute_all(lambda c: scan.compare(c, before[c], after[c]), group.views)
+        return dict(zip(group.views, scans, strict=True))
 
-
-def _on_host(views: Mapping[Chunk, View]) -> dict[Chunk, View]:
-    """The same views over words in host memory. An array is fetched once for all its chunks."""
-    arrays = {id(view.array): view.array for view in views.values()}
-    fetched = {key: words.on_host(array) for key, array in arrays.items()}
-    return {chunk: View(fetched[id(array)], box) for chunk, (array, box) in views.items()}
-
-
-def flat_copy(view: View) -> np.ndarray:
-    return np.array(view.array[grid.slices(view.box)], order="C").reshape(-1)
+    def buffers(
+        self, shards: Mapping[int, Shard], segments: Sequence[tuple[int, Segment]]
+    ) -> HostBuffers:
+        return HostBuffers(shards, segments)
 
 
-def scan(chunk: Chunk, old: View, new: View) -> Scan:
-    """Compares two views over words in host memory."""
-    table = _runs(chunk, (old.array.shape, old.box), (new.array.shape, new.box))
-    segments, limit = sums.chunk_segments(chunk), changes.sparse_limit(chunk.size)
-    flat = [sums.readonly(np.asarray(view.array)) for view in (old, new)]
-    total, base, positions, masks = loops.scan(*flat, table, segments[0].key, limit)
-    if positions.size > limit:
-        total = total if len(segments) == 1 else sums.of_chunk(flat_copy(new), chunk)
-        return sums.dense_scan(chunk, total, flat_copy(old), flat_copy(new))
-    if len(segments) > 1:  # The loop takes one key.
-        after = flat_copy(new)
-        total, changed = sums.of_chunk(after, chunk), after[positions]
-        return sums.sparse_scan(chunk, total, positions, changed ^ masks, changed)
-    return Scan(total, base, Sparse(positions, masks) if positions.size else None)
-
-
-@functools.lru_cache(1 << 15)
-def _runs(chunk: Chunk, *views: tuple[Shape, grid.Box]) -> np.ndarray:
-    """The table that `loops.scan` takes."""
-    shape, extents = chunk.tensor.word_shape, grid.extents(chunk.box)
-    # From the last axis that the chunk does not span on, its words are contiguous everywhere.
-    inner = max((k for k in range(len(shape)) if extents[k] < shape[k]), default=0)
-    columns = [(1, *extents[:inner], math.prod(extents[inner:]))]
-    for outer, box in ((shape, chunk.box), *views):
-        strides = affine.strides(outer)
-        columns.append((affine.dot((span.start for span in box), strides), *strides[:inner], 1))
-    return np.array(columns, np.int64).T.copy()
+def _regions(group: Group, shards: Sequence[Array]) -> dict[Chunk, Region]:
+    """A shard is fetched once for all its chunks."""
+    used = {view.shard for view in group.views.values()}
+    fetched = {index: words.on_host(shards[index]) for index in used}
+    return {chunk: Region(fetched[view.shard], view.box) for chunk, view in group.views.items()}

@@ -1,14 +1,12 @@
-"""Sums of words that are in host memory, and the scan results that every backend builds on them."""
+"""Sums of words that are in host memory, and the places that a piece gives some positions."""
 
 import functools
 
 import numpy as np
 
-from jdelta.backends.base import Scan
 from jdelta.backends.host import loops
 from jdelta.format import affine, digest
 from jdelta.format.affine import Axis, Piece
-from jdelta.format.changes import Dense, Sparse
 from jdelta.format.digest import Segment
 from jdelta.format.grid import Chunk
 
@@ -60,24 +58,6 @@ def of_chunk(words: np.ndarray, chunk: Chunk) -> np.ndarray:
 def chunk_segments(chunk: Chunk) -> list[Segment]:
     """From the tensor to the chunk. There is one, unless the chunk spans a multiple of 2**32."""
     return digest.segments(chunk.tensor.name, affine.from_box(chunk.tensor.word_shape, chunk.box))
-
-
-def sparse_scan(
-    chunk: Chunk, total: np.ndarray, positions: np.ndarray, old: np.ndarray, new: np.ndarray
-) -> Scan:
-    """The result for a chunk whose words at `positions` went from `old` to `new`."""
-    if not positions.size:
-        return Scan(total, total, None)
-    base = total.copy()
-    for key, piece in chunk_segments(chunk):
-        held, places = route(piece.flip(), positions)
-        base -= loops.shift(old[held], new[held], places, key)
-    return Scan(total, base, Sparse(positions, old ^ new))
-
-
-def dense_scan(chunk: Chunk, total: np.ndarray, old: np.ndarray, new: np.ndarray) -> Scan:
-    """The result for a chunk whose flat words went from `old` to `new`."""
-    return Scan(total, total - of_chunk(new, chunk) + of_chunk(old, chunk), Dense(old ^ new))
 
 
 def readonly(words: np.ndarray) -> np.ndarray:

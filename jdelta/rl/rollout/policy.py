@@ -17,7 +17,8 @@ from jdelta.models.decoder import Params
 from jdelta.rl import compilation
 from jdelta.store.specs import Url
 from jdelta.sync import arguments
-from jdelta.sync.subscriber import Subscriber, SyncReport
+from jdelta.sync.report import SyncReport
+from jdelta.sync.subscriber import Subscriber
 
 
 class Policy:

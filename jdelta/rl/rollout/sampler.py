@@ -21,7 +21,7 @@ from jdelta.rl.rollout.policy import Policy
 from jdelta.rl.rollout.prompts import Prompt
 from jdelta.rl.rollout.speculation import Speculation
 from jdelta.store.specs import Url
-from jdelta.sync.subscriber import SyncReport
+from jdelta.sync.report import SyncReport
 
 
 @dataclasses.dataclass(frozen=True)

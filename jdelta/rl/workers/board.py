@@ -16,7 +16,7 @@ from msgspec import Struct
 
 from jdelta.format import envelope
 from jdelta.store.kv import Store
-from jdelta.sync.subscriber import SyncReport
+from jdelta.sync.report import SyncReport
 
 T = TypeVar("T")
 

@@ -1,0 +1,53 @@
+"""The JAX processes that hold some leaves. With one process, none of this touches a device."""
+
+from collections.abc import Iterable
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jdelta.backends import words
+from jdelta.backends.base import Device
+from jdelta.errors import UsageError
+from jdelta.layout.hosts import Hosts
+from jdelta.layout.shards import Placed
+
+
+class Processes(Hosts):
+    """`Hosts` that agree through JAX's collectives."""
+
+    def __init__(self, leaves: Iterable[Placed] = ()) -> None:
+        shardings = {leaf.sharding for leaf in leaves if leaf.is_global}
+        devices: set[Device] = {
+            device for sharding in shardings if sharding for device in sharding.device_set
+        }
+        first = {d.process_index: d for d in sorted(devices, key=lambda device: -device.id)}
+        self._ours = jax.process_index()
+        self._processes = sorted(first) or [self._ours]
+        if self._ours not in self._processes:
+            raise UsageError("this process holds no shard of these arrays")
+        self.count = len(self._processes)
+        self.index = self._processes.index(self._ours)
+        if self.count > 1:
+            mesh = Mesh(np.array([first[process] for process in self._processes]), "hosts")
+            self._rows = NamedSharding(mesh, PartitionSpec("hosts"))
+            self._share = jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, PartitionSpec()))
+
+    def holds(self, device: Device) -> bool:
+        """Whether a device is this host's. It is no collective."""
+        return device is None or device.process_index == self._ours
+
+    def answers_for(self, leaf: Placed, device: Device) -> bool:
+        """Whether this host speaks for a shard. It is no collective.
+
+        Each host has its own copy of a local array, and the first speaks for them all.
+        """
+        return self.holds(device) if leaf.is_global else self.index == 0
+
+    def gather(self, row: np.ndarray) -> np.ndarray:
+        if self.count == 1 or not row.size:
+            return np.stack([row] * self.count)
+        data = np.frombuffer(row.tobytes(), np.uint8)[None]  # JAX would truncate 64-bit integers.
+        with words.local():
+            rows = self._share(jax.make_array_from_process_local_data(self._rows, data))
+        return np.asarray(rows).view(row.dtype).reshape(self.count, *row.shape)

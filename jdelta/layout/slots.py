@@ -1,0 +1,90 @@
+"""Affine leaves cut into shards: the slots that this host holds, and their placement."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from jdelta.backends import words
+from jdelta.backends.base import Shard
+from jdelta.format import affine, grid
+from jdelta.format.affine import Axis, Piece
+from jdelta.format.grid import Box
+from jdelta.format.tensor import Tensor
+from jdelta.layout import placement
+from jdelta.layout.placement import Everywhere, Held, Placement, Source
+from jdelta.layout.plan import Affine
+from jdelta.layout.processes import Processes
+from jdelta.layout.shards import Placed
+
+
+class Slot(NamedTuple):
+    leaf: int
+    shard: Shard
+
+
+class Slots(NamedTuple):
+    leaves: list[Placed]
+    slots: list[Slot]
+    placement: Placement
+
+
+class _Part(NamedTuple):
+    """A piece of one distinct shard, on whichever host."""
+
+    source: Source
+    piece: Piece
+    slots: list[int]  # Those that this host has of the shard.
+    holders: int  # On all hosts.
+    first_is_ours: bool
+
+
+def cut(
+    leaves: Sequence[Affine], tensors: Iterable[Tensor], hosts: Processes, *, replicas: bool = True
+) -> Slots:
+    """Gives a slot to each of this host's shards; without `replicas`, only to each first copy."""
+    slots: list[Slot] = []
+    parts: dict[Source, list[_Part]] = {}
+    for index, (leaf, pieces) in enumerate(leaves):
+        for box, devices in leaf.boxes.items():
+            first_is_ours = hosts.answers_for(leaf, devices[0])
+            holders = len(devices) * (1 if leaf.is_global else hosts.count)
+            if not replicas:
+                devices = devices[:1] if first_is_ours else []
+                holders = 1
+            shards = [Shard(leaf.shard(box), d, leaf.layout) for d in devices if hosts.holds(d)]
+            ours = list(range(len(slots), len(slots) + len(shards)))
+            slots += [Slot(index, shard) for shard in shards]
+            for source, whole in pieces:
+                parts.setdefault(source, []).extend(
+                    _Part(source, piece, ours, holders, first_is_ours)
+                    for piece in _in_shard(whole, leaf, box)
+                )
+    return Slots([leaf for leaf, _ in leaves], slots, _place(list(tensors), parts))
+
+
+def _place(tensors: list[Tensor], parts: dict[Source, list[_Part]]) -> Placement:
+    firsts: dict[Source, set[int]] = {}
+    everywhere = {}
+    for tensor in tensors:
+        found = parts.get(tensor.name, [])
+        first = placement.first_copy([part.piece for part in found], tensor.words)
+        firsts[tensor.name] = {index for index in first if found[index].first_is_ours}
+        repeated = [p.piece._replace(axes=(Axis(p.holders, 0, 0), *p.piece.axes)) for p in found]
+        everywhere[tensor.name] = Everywhere(repeated, [found[index].piece for index in first])
+    held = [
+        Held(source, slot, part.piece, slot == part.slots[0] and index in firsts.get(source, ()))
+        for source, found in parts.items()
+        for index, part in enumerate(found)
+        for slot in part.slots
+    ]
+    return Placement(tensors, held, everywhere)
+
+
+def _in_shard(piece: Piece, leaf: Placed, box: Box) -> Iterator[Piece]:
+    """The parts of a leaf's piece that are in one shard, to its words as they lie in memory."""
+    order = words.memory_order(Shard(leaf.tensor, None, leaf.layout))
+    shape = grid.extents(box)
+    for part in affine.crop(piece, leaf.tensor.word_shape, box):
+        if order is None:
+            yield part
+        else:
+            yield from affine.move(part, shape, 0, affine.transposed_strides(shape, order))

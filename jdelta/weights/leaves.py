@@ -1,0 +1,76 @@
+"""JAX and NumPy arrays as the slots of a replica."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from jdelta.backends import choice, words
+from jdelta.backends.base import Array, Buffers, Device
+from jdelta.format.digest import Segment
+from jdelta.layout import plan, shards, slots
+from jdelta.layout.hosts import Hosts
+from jdelta.layout.processes import Processes
+from jdelta.layout.shards import Placed
+from jdelta.layout.slots import Slots
+from jdelta.weights.replica import Replica
+
+
+class Leaves:
+    """Takes affine leaves apart into the shards that `replica` patches, and joins them again.
+
+    The shards stay in their buffers between syncs, so a sync takes nothing apart.
+    """
+
+    def __init__(
+        self, cut: Slots, hosts: Hosts, backend: str | None, constants: Sequence[np.ndarray] = ()
+    ) -> None:
+        self._cut = cut
+        self._backend = backend
+        by_backend: dict[object, list[int]] = {}
+        for slot, (_, shard) in enumerate(cut.slots):
+            chosen = choice.select(shard.device, backend, shard.layout)
+            by_backend.setdefault((chosen, shard.device if chosen.on_device else None), []).append(
+                slot
+            )
+        self._groups = list(by_backend.values())
+        self.replica = Replica(cut.placement, self._groups, self._open, hosts, constants)
+        self.latest: list[Array | None] = [None] * len(cut.leaves)  # As last taken or given.
+
+    def hold(self, arrays: Sequence[Array | None], *, donated: bool) -> None:
+        """Takes an array for each leaf. One that is None, or has been deleted, begins blank."""
+        parts = [shards.split(x) if x is not None and not shards.is_gone(x) else {} for x in arrays]
+        for group, buffers in zip(self._groups, self.replica.buffers, strict=True):
+            for slot in group:
+                leaf, shard = self._cut.slots[slot]
+                if parts[leaf]:
+                    buffers.hold(slot, parts[leaf][shard.device], donated=donated)
+                else:
+                    buffers.hold(slot, words.blank(*shard), donated=True)
+        self.latest = list(arrays)
+
+    def arrays(self, *, donated: bool) -> list[Array]:
+        """The leaves as they are now. `donated` says whether the next patch may overwrite them."""
+        parts: list[dict[Device, Array]] = [{} for _ in self._cut.leaves]
+        for buffers in self.replica.buffers:
+            for slot, array in buffers.arrays(donated=donated).items():
+                leaf, shard = self._cut.slots[slot]
+                parts[leaf][shard.device] = array
+        joined = list(map(shards.join, self._cut.leaves, parts))
+        self.latest = list(joined)
+        return joined
+
+    def _open(self, group: Sequence[int], segments: Sequence[tuple[int, Segment]]) -> Buffers:
+        ours = {slot: self._cut.slots[slot].shard for slot in group}
+        _, device, layout = ours[group[0]]
+        return choice.select(device, self._backend, layout).buffers(ours, segments)
+
+
+@functools.lru_cache(16)
+def as_they_are(leaves: tuple[Placed, ...], *, replicas: bool) -> Slots:
+    """The slots of leaves that are the tensors of their own names.
+
+    Working them out takes as long as summing a small model, and a loop asks for the same each time.
+    """
+    tensors = [leaf.tensor for leaf in leaves]
+    return slots.cut(list(map(plan.copy_of, leaves)), tensors, Processes(leaves), replicas=replicas)
