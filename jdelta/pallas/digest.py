@@ -45,12 +45,12 @@ def digest(words: jax.Array, window: Window, corners: jax.Array, sources: jax.Ar
             within = dict(zip((row_axis, rank - 1), tile.coordinates(), strict=True))
             top = left = jnp.int32(0)
             position = first
-            fresh = []
+            is_fresh = jnp.uint32(1)
             for axis, count in enumerate(unravel(index, counts)):
                 start = count * tile_shape[axis]
                 if window.shape[axis] % tile_shape[axis]:
                     moved = lax.min(start, np.int32(window.shape[axis] - tile_shape[axis]))
-                    fresh.append(unsigned(within[axis] >= unsigned(start - moved)))
+                    is_fresh *= unsigned(within[axis] >= unsigned(start - moved))
                     start = moved
                 position += unsigned(start) * source_strides[axis]
                 if axis <= row_axis:
@@ -59,8 +59,8 @@ def digest(words: jax.Array, window: Window, corners: jax.Array, sources: jax.Ar
                     left += (corner[axis] + start) * strides[axis]
             for axis, offsets in within.items():
                 position += offsets * source_strides[axis]
-            lanes = mix(unsigned(tile.load(tile.at(matrix_ref, top, left))), position, (key0, key1))
-            return [functools.reduce(jnp.multiply, fresh, lane) for lane in lanes]
+            loaded = unsigned(tile.load(tile.at(matrix_ref, top, left)))
+            return mix(loaded, position, (key0, key1), counts=is_fresh)
 
         for lane, total in enumerate(tile.add_lanes(step, *dealt(part, math.prod(counts)))):
             sums_ref[block, lane] = total

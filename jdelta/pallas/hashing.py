@@ -4,18 +4,27 @@ from collections.abc import Sequence
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jdelta.format.digest import FIRST, SECOND, STEP
 
 BLOCK = 8192  # Words in a block of a slab. Every chunk starts on a block.
 ROW = 32  # Words that share one uint32 of the bitmap.
 
+_ONE = np.uint32(1)
 
-def mix(words: jax.Array, positions: jax.Array, key: Sequence[jax.Array]) -> list[jax.Array]:
-    """Each word's term in the two lanes of the sum. Everything is uint32."""
+
+def mix(
+    words: jax.Array, positions: jax.Array, key: Sequence[jax.Array], counts: ArrayLike = _ONE
+) -> list[jax.Array]:
+    """Each word's term in the two lanes of the sum. Everything is uint32.
+
+    Where `counts` is 0 rather than 1, both terms are 0. It goes into a constant factor, so a mask
+    that is the same for a run of words costs no instruction for each.
+    """
     a = (words ^ (positions * np.uint32(STEP) + key[0])) * np.uint32(FIRST)
     a ^= a >> np.uint32(16)
-    b = (a ^ (positions + key[1])) * np.uint32(SECOND)
+    b = (a ^ (positions + key[1])) * (counts * np.uint32(SECOND))
     b ^= b >> np.uint32(15)
     return [b, a * b]
 
@@ -47,7 +56,6 @@ def mix_runs(
         positions += (rest - quotient * extent) * stride
         rest = quotient
     positions += rest * outermost_stride
-    # LLVM would move an addition inside the products above, and so repeat them for each word.
-    lanes = mix(words, positions | within, (key0, key1))
     is_live = (index < size).astype(np.uint32)
-    return [lane * is_live for lane in lanes]
+    # LLVM would move an addition inside the products above, and so repeat them for each word.
+    return mix(words, positions | within, (key0, key1), counts=is_live)
