@@ -53,6 +53,7 @@ class Group:
     device: Device
     views: Mapping[Chunk, View]
     inline: Inline | None = None
+    is_temporary: bool = False  # Whether the inputs are made for the scan, and so take room too.
 
 
 class Scan(NamedTuple):

@@ -38,11 +38,13 @@ class Chunking:
                 if hosts.answers_for(leaf, device):
                     self.homes[chunk] = Home(device, grid.relative(chunk.box, shard))
 
-    def groups(self, leaves: Sequence[Placed], inline: Inline | None = None) -> list[Group]:
+    def groups(
+        self, leaves: Sequence[Placed], inline: Inline | None = None, is_temporary: bool = False
+    ) -> list[Group]:
         """This host's chunks of some of the tensors, by device. A view's shard indexes `leaves`."""
         views: dict[Device, dict[Chunk, View]] = {}
         for index, leaf in enumerate(leaves):
             for chunk in grid.chunks(leaf.tensor, self.cuts[leaf.tensor]):
                 if home := self.homes.get(chunk):
                     views.setdefault(home.device, {})[chunk] = View(index, home.box)
-        return [Group(device, found, inline) for device, found in views.items()]
+        return [Group(device, found, inline, is_temporary) for device, found in views.items()]

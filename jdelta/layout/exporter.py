@@ -10,10 +10,11 @@ import jax
 import numpy as np
 
 from jdelta.backends import choice, words
-from jdelta.backends.base import Array, Device, Inline
+from jdelta.backends.base import Array, Device, Group, Inline
 from jdelta.backends.device import slabs
 from jdelta.format.tensor import Tensor
 from jdelta.layout import shards
+from jdelta.layout.chunking import Chunking
 from jdelta.layout.graph import Call, Computation, Graph
 from jdelta.layout.program import Convert, Program
 from jdelta.layout.shards import Placed
@@ -30,6 +31,9 @@ class Batch(NamedTuple):
     run: Callable[..., Sequence[Array]]  # Gives the outputs, or else what `inline` takes.
     inline: Inline | None = None
     compiled: Any = None  # The program that `run` launches, if there is one.
+
+    def groups(self, chunking: Chunking) -> list[Group]:
+        return chunking.groups(self.outputs, self.inline, is_temporary=self.compiled is not None)
 
 
 class _Way(enum.Enum):

@@ -108,7 +108,7 @@ class Baseline:
         self.exporter = exporter
         self.hosts = Processes([*exporter.signature, *exporter.tensors])
         self.chunking = Chunking(exporter.tensors, self.hosts)
-        self._groups = [self.chunking.groups(x.outputs, x.inline) for x in exporter.batches]
+        self._groups = [batch.groups(self.chunking) for batch in exporter.batches]
         by_backend: dict[Backend, list[Group]] = {}
         for group in itertools.chain(*self._groups):
             by_backend.setdefault(choice.select(group.device, backend), []).append(group)

@@ -19,7 +19,7 @@ from jdelta.backends.device.slabs import Packing
 from jdelta.format import grid
 from jdelta.pallas.hashing import BLOCK, ROW
 
-_SPAN = 8  # The bitmap's words are counted in spans of this many, which is one sector of memory.
+_SPAN = 16  # The bitmap's words are counted in spans of this many, which memory reads at once.
 
 
 class Listed(NamedTuple):
@@ -41,6 +41,11 @@ class Scanned(NamedTuple):
 def capacity(size: int) -> int:
     """How many changes of a slab of `size` words are in a batch. A usual step fits in one."""
     return max(size // 72, 1024)
+
+
+def batch_bytes(size: int, word: np.dtype) -> int:
+    """Of the `Listed` of a slab of `size` words."""
+    return capacity(size) * (4 + 2 * word.itemsize)
 
 
 @functools.lru_cache(256)

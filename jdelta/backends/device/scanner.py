@@ -105,7 +105,10 @@ class _Found:
 
     @property
     def nbytes(self) -> int:
-        return sum(x.nbytes for x in jax.tree.leaves((self.listed, self.old)))
+        if self.old is not None:
+            return self.old.nbytes
+        slab = self.copy.slab
+        return len(self.listed) * scan.batch_bytes(slab.size, slab.word)
 
     def to_host(self) -> None:
         self.sums, self.listed, self.old = jax.device_get((self.sums, self.listed, self.old))
@@ -155,7 +158,9 @@ class _Launch(NamedTuple):
         if self.old is None or not total:
             return _Found(self.copy, block_sums, count=0, listed=[])
         size = first.positions.size
-        if total > size and total * sum(x.dtype.itemsize for x in first) > self.old.nbytes:
+        if total <= size:
+            return _Found(self.copy, block_sums, total, listed=[first])
+        if total * sum(x.dtype.itemsize for x in first) > self.old.nbytes:
             return _Found(self.copy, block_sums, total, listed=[], old=self.old)
         skips = np.arange(size, total, size, dtype=np.int32)
         more = [scan.compact(self.old, new, bitmap, skip)[1] for skip in skips]

@@ -20,7 +20,7 @@ from jdelta.format.grid import Chunk
 from jdelta.pallas.hashing import BLOCK, ROW
 
 # A scan holds two slabs beyond the baseline. Larger ones take fewer launches.
-SLAB_BYTES = 320 << 20
+SLAB_BYTES = 400 << 20
 SHARDS_PER_PROGRAM = 32  # Compiling takes longer the more there are.
 
 
@@ -53,10 +53,11 @@ def plan(group: Group) -> list[Slab]:
     for chunk, view in group.views.items():
         kind = kinds.setdefault((chunk.tensor.word, _run(chunk)), {})
         kind.setdefault(view.shard, []).append(chunk)
+    limit = SLAB_BYTES // 3 if group.is_temporary else SLAB_BYTES
     return [
         _slab(group, chunks, run)
         for (word, run), shards in kinds.items()
-        for chunks in _deal(list(shards.values()), SLAB_BYTES // word.itemsize)
+        for chunks in _deal(list(shards.values()), limit // word.itemsize)
     ]
 
 
