@@ -21,7 +21,7 @@ from jdelta.sync import download, routes
 from jdelta.sync.download import DamagedCommitError, StaleBaseError
 from jdelta.sync.routes import Router
 from jdelta.weights import replica as replicas
-from jdelta.weights.replica import Measured, Replica, Staged
+from jdelta.weights.replica import Chore, Measured, Replica, Staged
 
 
 class Prefetched(NamedTuple):
@@ -53,7 +53,12 @@ class Reader:
         self._replica = replica
         self._router = router or Router(stream, head, target, replica.wants)
 
-    def load(self, held: Commit | None, prefetched: Prefetched | None = None) -> Measured:
+    def load(
+        self,
+        held: Commit | None,
+        prefetched: Prefetched | None = None,
+        meanwhile: Chore | None = None,
+    ) -> Measured:
         """Patches the replica and checks it. If that fails, it starts again from a snapshot.
 
         It is a collective of the replica's hosts.
@@ -61,6 +66,7 @@ class Reader:
         Args:
             held: The version that the replica is believed to hold, if any.
             prefetched: What `prefetch` returned. It is used if it lies on the way.
+            meanwhile: Work for the host while the devices check the patched weights.
 
         Returns:
             The sums of the live weights, which are those of the target.
@@ -77,7 +83,7 @@ class Reader:
                     held = prefetched.target
                 is_afresh = self._follow(held)
             try:
-                return self.check()
+                return self.check(meanwhile)
             except DigestError as error:
                 if not replica.hosts.any(not is_afresh):
                     raise
@@ -111,9 +117,9 @@ class Reader:
             self._replica.apply(self._replica.stage(updates))
         self.check()
 
-    def check(self) -> Measured:
+    def check(self, meanwhile: Chore | None = None) -> Measured:
         """Reads every live word, and raises unless they are the target's. A collective."""
-        measured = self._replica.measure(self._target)
+        measured = self._replica.measure(self._target, meanwhile)
         if wrong := self._replica.mismatches(measured, self._target):
             raise DigestError(f"{wrong[0]} does not have its digest at {self._target}")
         return measured

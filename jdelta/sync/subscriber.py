@@ -288,7 +288,8 @@ class Subscriber:
                     params.reopen()
                 else:
                     replica.begin()
-            measured = Reader(self._stream, head, target, replica).load(held, prefetched)
+            reader = Reader(self._stream, head, target, replica)
+            measured = reader.load(held, prefetched, meanwhile=params.join)
             digest = replica.digest(measured, target)
             self._served = _Served(head, target, params, params.assemble(target))
         except BaseException as error:

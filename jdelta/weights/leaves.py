@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,15 @@ from jdelta.layout.processes import Processes
 from jdelta.layout.shards import Placed
 from jdelta.layout.slots import Slots
 from jdelta.weights.replica import Replica
+
+
+class _Joined(NamedTuple):
+    parts: list[dict[Device, Array]]  # For each leaf, its shards.
+    arrays: list[Array]
+
+    def is_made_of(self, parts: list[dict[Device, Array]]) -> bool:
+        pairs = zip(self.parts, parts, strict=True)
+        return all(ours[device] is theirs[device] for ours, theirs in pairs for device in ours)
 
 
 class Leaves:
@@ -30,15 +40,16 @@ class Leaves:
         by_backend: dict[object, list[int]] = {}
         for slot, (_, shard) in enumerate(cut.slots):
             chosen = choice.select(shard.device, backend, shard.layout)
-            by_backend.setdefault((chosen, shard.device if chosen.on_device else None), []).append(
-                slot
-            )
+            device = shard.device if chosen.on_device else None
+            by_backend.setdefault((chosen, device), []).append(slot)
         self._groups = list(by_backend.values())
         self.replica = Replica(cut.placement, self._groups, self._open, hosts, constants)
         self.latest: list[Array | None] = [None] * len(cut.leaves)  # As last taken or given.
+        self._joined: _Joined | None = None
 
     def hold(self, arrays: Sequence[Array | None], *, donated: bool) -> None:
         """Takes an array for each leaf. One that is None, or has been deleted, begins blank."""
+        self._joined = None
         parts = [shards.split(x) if x is not None and not shards.is_gone(x) else {} for x in arrays]
         for group, buffers in zip(self._groups, self.replica.buffers, strict=True):
             for slot in group:
@@ -56,9 +67,10 @@ class Leaves:
             for slot, array in buffers.arrays(donated=donated).items():
                 leaf, shard = self._cut.slots[slot]
                 parts[leaf][shard.device] = array
-        joined = list(map(shards.join, self._cut.leaves, parts))
-        self.latest = list(joined)
-        return joined
+        if self._joined is None or not self._joined.is_made_of(parts):
+            self._joined = _Joined(parts, list(map(shards.join, self._cut.leaves, parts)))
+        self.latest = list(self._joined.arrays)
+        return list(self._joined.arrays)
 
     def _open(self, group: Sequence[int], segments: Sequence[tuple[int, Segment]]) -> Buffers:
         ours = {slot: self._cut.slots[slot].shard for slot in group}

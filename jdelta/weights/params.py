@@ -103,9 +103,13 @@ class Params:
         self.replica.keep()
         self._leaves.hold(self._leaves.latest, donated=self._donate)
 
+    def join(self) -> list[Array]:
+        """The replica's leaves, each in one array. Until a patch, asking again costs little."""
+        return self._leaves.arrays(donated=self._donate)
+
     def assemble(self, manifest: Manifest) -> PyTree:
         """The pytree, once the replica holds `manifest`. A collective, if leaves are residual."""
-        arrays = self._leaves.arrays(donated=self._donate)
+        arrays = self.join()
         affine = dict(zip(self._names, arrays, strict=False))
         sources = dict(zip(self._residuals.sources, arrays[len(self._names) :], strict=True))
         return self._tree.rebuild(self.own | affine | self._residuals.refresh(sources, manifest))

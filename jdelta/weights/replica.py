@@ -35,6 +35,7 @@ from jdelta.weights.patch import Block, Patch, UndoLog
 
 # Makes the buffers for some slots, given the segments that they are to sum.
 Opener = Callable[[Sequence[int], Sequence[tuple[int, Segment]]], Buffers]
+Chore = Callable[[], object]
 
 
 class Staged(NamedTuple):
@@ -183,12 +184,19 @@ class Replica:
             if needed.keys() != self._spares.words.keys():
                 self._spares = _spares({chunk: self._spares.words[chunk] for chunk in needed})
 
-    def measure(self, manifest: Manifest | None = None) -> Measured:
-        """Reads every live word. A collective. Spares are compared with those of `manifest`."""
+    def measure(self, manifest: Manifest | None = None, meanwhile: Chore | None = None) -> Measured:
+        """Reads every live word. A collective.
+
+        Args:
+            manifest: What the spares are compared with.
+            meanwhile: Work for the host while the devices read.
+        """
         totals = np.zeros((2, len(self._rows) + 1, 2), np.uint32)
         held, first = totals
         with self.hosts.together():
             waits = [buffers.sums() for buffers in self.buffers]  # The devices work side by side.
+            if meanwhile:
+                meanwhile()
             found = np.concatenate([np.zeros((0, 2), np.uint32), *(wait() for wait in waits)])
             np.add.at(held, self._sum_rows, found)
             np.add.at(first, self._sum_rows[self._is_first], found[self._is_first])
