@@ -1,0 +1,95 @@
+"""The main job on random weights: a trainer's fp32 master weights, into a sampler's fused bf16."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+import jdelta
+from jdelta.models import layout
+from jdelta.models.config import Config
+
+CHANGED = 0.01  # The share of the bf16 weights that a step moves.
+
+QWEN_7B = {
+    "model_type": "qwen2",
+    "vocab_size": 152064,
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 32768,
+}
+LLAMA_70B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 8192,
+    "intermediate_size": 28672,
+    "num_hidden_layers": 80,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+}
+
+
+def narrowed(model, times):
+    """The same tensors with `times` fewer rows and columns."""
+    widths = ("vocab_size", "hidden_size", "intermediate_size")
+    return model | {name: model[name] // times for name in widths}
+
+
+class Job:
+    """A model's trainer and sampler, each on a mesh of (fsdp, tp)."""
+
+    def __init__(self, model, trainer=None, sampler=None):
+        self.config = Config.from_hf(model)
+        trainer, sampler = trainer or layout.make_mesh(), sampler or layout.make_mesh()
+        self.master = layout.abstract(self.config, "float32", trainer, stacked=True)
+        self.like = layout.abstract(self.config, "bfloat16", sampler, stacked=False)
+        self.to_stream = functools.partial(layout.to_hf, self.config)
+        self.from_stream = functools.partial(layout.from_hf, self.config, stacked=False)
+        self.weights = sum(x.size for x in jax.tree.leaves(self.master))
+
+    def publisher(self, url, **options):
+        return jdelta.Publisher(url, dtype="bfloat16", convert=self.to_stream, **options)
+
+    def subscriber(self, url, **options):
+        return jdelta.Subscriber(url, like=self.like, convert=self.from_stream, **options)
+
+    def random(self):
+        leaves, structure = jax.tree.flatten(self.master)
+        made = [
+            jax.jit(_uniform, static_argnums=0, out_shardings=x.sharding)(x.shape, np.uint32(seed))
+            for seed, x in enumerate(leaves)
+        ]
+        return jax.tree.unflatten(structure, made)
+
+
+def step(params, number, share=CHANGED):
+    """Donates fp32 or bf16 `params`, and moves a share of them by one step of bf16."""
+    seed, bound = np.uint32(1000 + number), np.uint32(share * (2**32 - 1))
+    return jax.block_until_ready(jax.tree.map(lambda x: _nudge(x, seed, bound), params))
+
+
+def _noise(shape, seed):
+    """uint32s from each element's indices. It fuses, where `jax.random` would need scratch."""
+    x = seed
+    for axis in range(len(shape)):
+        x = (x ^ lax.broadcasted_iota(jnp.uint32, shape, axis)) * np.uint32(0x2C1B3C6D)
+        x = (x ^ x >> 15) * np.uint32(0x297A2D39)
+        x ^= x >> 16
+    return x
+
+
+def _uniform(shape, seed):
+    return (_noise(shape, seed).astype(jnp.float32) / 2.0**31 - 1) * 0.035
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _nudge(x, seed, bound):
+    bits = lax.bitcast_convert_type(x, np.dtype(f"u{x.dtype.itemsize}"))
+    moves = (_noise(x.shape, seed) < bound).astype(bits.dtype) << 8 * x.dtype.itemsize - 16
+    return lax.bitcast_convert_type(bits + moves, x.dtype)
