@@ -68,7 +68,7 @@ def few_layers(model, rounds):
 
 
 def experts(layers=8, count=64):
-    """CPU-seconds, of all threads, for a first publish that unstacks three weights of each expert."""
+    """CPU-seconds for a first publish that unstacks three weights of each expert."""
 
     def unstack(params):
         places = itertools.product(params, range(layers), range(count))

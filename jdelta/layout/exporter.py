@@ -21,6 +21,8 @@ from jdelta.layout.shards import Placed
 from jdelta.layout.trees import Tree
 
 BATCH_BYTES = 128 << 20  # Of stored tensors, for each device. A larger one is a batch by itself.
+# With fewer, malloc more often returns a batch's memory to the system, and its pages fault again.
+_HOST_BATCH_TENSORS = 128
 
 
 class Batch(NamedTuple):
@@ -102,7 +104,9 @@ class Exporter:
         """Consecutive tensors that are small and few enough for one program."""
         is_stored = kind.way == _Way.COMPILED or not kind.on_device or None in kind.devices
         limit = (BATCH_BYTES if is_stored else slabs.SLAB_BYTES) * self._spread
-        most = math.inf if kind.way == _Way.AS_IT_IS else slabs.SHARDS_PER_PROGRAM
+        most: float = slabs.SHARDS_PER_PROGRAM if kind.on_device else _HOST_BATCH_TENSORS
+        if kind.way == _Way.AS_IT_IS:
+            most = math.inf
         group: list[Tensor] = []
         size = 0
         for tensor in tensors:
