@@ -16,8 +16,8 @@ from jdelta.backends.host import sums
 from jdelta.backends.host.backend import HostBackend
 from jdelta.format.grid import Chunk
 from jdelta.format.tensor import Tensor
+from tests.arrays import assert_same, changed, mesh, put, random, versions
 from tests.format import reader
-from tests.weights import assert_same, changed, mesh, put, random, versions
 
 
 @contextlib.contextmanager

@@ -6,9 +6,9 @@ import pytest
 
 import jdelta
 from jdelta.interop import hf
+from tests.arrays import versions
 from tests.rl.samplers import tiny, with_tokenizer
 from tests.sync.streams import corrupt, parts, publish
-from tests.weights import versions
 
 
 def run(*arguments):

@@ -9,8 +9,8 @@ import safetensors.numpy
 import jdelta
 from jdelta.drafter import eagle, files
 from jdelta.models.checkpoint import Checkpoint
+from tests.arrays import assert_same
 from tests.models.tiny import REFERENCE
-from tests.weights import assert_same
 
 GOLDEN = pathlib.Path(__file__).parent / "golden" / "v1"
 PROJECTIONS = [f"self_attn.{x}_proj" for x in "qkvo"] + [

@@ -7,8 +7,8 @@ import pytest
 from hypothesis import strategies
 
 import jdelta
+from tests.arrays import assert_same, changed, mesh, put, random, trained
 from tests.format import golden, reader
-from tests.weights import assert_same, changed, mesh, put, random, trained
 
 FLOATS = ["bfloat16", "float16", "float32", "float8_e4m3fn", "float8_e5m2"]
 

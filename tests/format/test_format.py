@@ -5,8 +5,8 @@ import pytest
 import safetensors.numpy
 
 import jdelta
+from tests.arrays import assert_same, changed, random
 from tests.format import golden, reader
-from tests.weights import assert_same, changed, random
 
 RELEASES = sorted(golden.FOLDER.iterdir())
 

@@ -13,10 +13,10 @@ import safetensors.numpy
 
 import jdelta
 from jdelta.interop import checkout, groups, hf, publish
+from tests.arrays import assert_same, random, trained, versions
 from tests.models.tiny import REFERENCE
 from tests.sync import streams
 from tests.sync.streams import at, parts_read
-from tests.weights import assert_same, random, trained, versions
 
 
 @pytest.fixture(autouse=True)

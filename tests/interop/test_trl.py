@@ -8,9 +8,9 @@ import safetensors.numpy
 
 import jdelta
 from jdelta.interop import checkout, publish
+from tests.arrays import assert_same, versions
 from tests.sync import streams
 from tests.sync.streams import at
-from tests.weights import assert_same, versions
 
 
 def save(folder, step, tensors, **metadata):

@@ -11,8 +11,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 import jdelta
 from jdelta.layout import exporter
 from jdelta.weights import residual
-from tests.sync.streams import publish
-from tests.weights import (
+from tests.arrays import (
     abstract,
     assert_same,
     changed,
@@ -22,6 +21,7 @@ from tests.weights import (
     random,
     versions,
 )
+from tests.sync.streams import publish
 
 
 def on_words(convert, tree):

@@ -12,8 +12,8 @@ from jdelta.interop import hf
 from jdelta.models import layout
 from jdelta.models.checkpoint import Checkpoint
 from jdelta.models.decoder import Decoder
+from tests.arrays import assert_same, changed
 from tests.models.tiny import REFERENCE, SMOL, TINY
-from tests.weights import assert_same, changed
 
 
 def logit_error(model, reference, mesh, stacked):

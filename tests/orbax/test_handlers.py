@@ -15,10 +15,10 @@ from jdelta.store import retention
 from jdelta.store.kv import Store
 from jdelta.store.stream import Stream
 from jdelta.sync import audit
+from tests.arrays import assert_same, mesh, put, versions
 from tests.format import golden
 from tests.servers import wait_for
 from tests.sync.streams import fail, intercepted, publish
-from tests.weights import assert_same, mesh, put, versions
 
 GOLDEN = sorted((pathlib.Path(__file__).parent / "golden").glob("v*"))
 

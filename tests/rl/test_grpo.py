@@ -23,9 +23,9 @@ from jdelta.models.checkpoint import Checkpoint
 from jdelta.rl import GRPOConfig, GRPOTrainer
 from jdelta.rl.grpo.checkpoints import Checkpoints
 from jdelta.rl.grpo.learner import Learner
+from tests.arrays import assert_same
 from tests.rl.samplers import MODEL, with_tokenizer
 from tests.servers import wait_for
-from tests.weights import assert_same
 
 GOLDEN = sorted((pathlib.Path(__file__).parent / "golden").glob("v*"))
 ROWS = [{"prompt": [5 + i, 6, 7], "bound": 48} for i in range(6)]

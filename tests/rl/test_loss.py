@@ -11,10 +11,10 @@ from jdelta.rl import GRPOConfig
 from jdelta.rl.grpo import loss, master
 from jdelta.rl.grpo.batch import collate
 from jdelta.rl.workers.board import Sample
+from tests.arrays import assert_same
 from tests.models.tiny import SMOL
 from tests.rl import fixed_batch
 from tests.rl.samplers import PROMPTS, decoder, tiny
-from tests.weights import assert_same
 
 ARGS = GRPOConfig(per_device_train_batch_size=8, num_generations=2, beta=0.1)
 gradient = jax.jit(jax.grad(loss.loss, has_aux=True), static_argnums=2)

@@ -8,9 +8,9 @@ import pytest
 
 import jdelta
 from jdelta.store.relay_cache import BLOCK_BYTES
+from tests.arrays import assert_same, versions
 from tests.servers import get, serve, wait_for
 from tests.sync.streams import corrupt, parts, publish
-from tests.weights import assert_same, versions
 
 SHAPES = {"a": (1000, 1000), "b": (500, 1000)}
 

@@ -8,8 +8,8 @@ from jdelta.store import retention
 from jdelta.store.kv import Store
 from jdelta.store.stream import Stream
 from jdelta.sync import audit
+from tests.arrays import assert_same, versions
 from tests.sync.streams import corrupt, fail, folder, intercepted, parts, publish
-from tests.weights import assert_same, versions
 
 
 def collect(url, keep=None, **options):

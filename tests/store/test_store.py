@@ -7,9 +7,9 @@ import jdelta
 from jdelta.store import retention, specs
 from jdelta.store.kv import Store
 from jdelta.store.stream import Stream
+from tests.arrays import assert_same, versions
 from tests.servers import free_port, serve
 from tests.sync.streams import publish
-from tests.weights import assert_same, versions
 
 
 def s3_spec(port):

@@ -13,8 +13,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import jdelta
 from jdelta.format import grid
 from jdelta.weights.replica import Replica
+from tests.arrays import assert_same, flip_in_memory, versions
 from tests.sync.streams import fail, intercepted
-from tests.weights import assert_same, flip_in_memory, versions
 
 SHAPES = {
     "q": (64, 32),

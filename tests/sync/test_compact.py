@@ -9,8 +9,8 @@ from jdelta.store.kv import Store
 from jdelta.store.stream import Stream
 from jdelta.sync import audit
 from jdelta.weights import replica
+from tests.arrays import assert_same, mesh, put, trained
 from tests.sync.streams import at, corrupt, intercepted, parts, parts_read, publish
-from tests.weights import assert_same, mesh, put, trained
 
 CONVERTS = {
     "none": lambda w: w,

@@ -15,8 +15,8 @@ from jdelta.store import retention
 from jdelta.store.kv import Store
 from jdelta.store.stream import Stream
 from jdelta.sync import audit
+from tests.arrays import assert_same, changed, flip_in_memory, versions
 from tests.sync.streams import intercepted
-from tests.weights import assert_same, changed, flip_in_memory, versions
 
 
 @contextlib.contextmanager

@@ -11,8 +11,8 @@ import tensorstore as ts
 
 import jdelta
 from jdelta.backends.host import loops
+from tests.arrays import assert_same, bits, mesh, put, random, versions
 from tests.sync.streams import corrupt, fail, folder, intercepted, parts, publish
-from tests.weights import assert_same, bits, mesh, put, random, versions
 
 
 def assert_newest(url, tree, version):

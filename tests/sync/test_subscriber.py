@@ -12,8 +12,8 @@ from jdelta.backends.host import loops
 from jdelta.backends.host.backend import HostBuffers
 from jdelta.format import envelope
 from jdelta.format.manifest import Commit
+from tests.arrays import assert_same, changed, flip_in_memory, mesh, put, versions
 from tests.sync.streams import at, corrupt, fail, folder, intercepted, parts, parts_read, publish
-from tests.weights import assert_same, changed, flip_in_memory, mesh, put, versions
 
 
 @pytest.mark.parametrize(

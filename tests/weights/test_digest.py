@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import jdelta
+from tests.arrays import mesh, put, random
 from tests.format import reader
-from tests.weights import mesh, put, random
 
 
 def test_sharding_and_backend_do_not_matter(backend, rng):

@@ -15,8 +15,8 @@ from jdelta.backends.device.buffers import XLA
 from jdelta.backends.device.windows import Window
 from jdelta.format.grid import Chunk
 from jdelta.format.tensor import Tensor
+from tests.arrays import changed, random
 from tests.format import reader
-from tests.weights import changed, random
 
 if jax.__version_info__ < (0, 11, 2):
     pytest.skip("the kernels need jax 0.11.2", allow_module_level=True)

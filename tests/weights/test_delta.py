@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import jdelta
 from jdelta.backends.host import loops
-from tests.weights import assert_same, bits, changed, mesh, put, random, versions
+from tests.arrays import assert_same, bits, changed, mesh, put, random, versions
 
 DTYPES = (
     "bfloat16 float16 float32 float64 float8_e4m3fn float8_e5m2 float8_e8m0fnu float4_e2m1fn int4 "
