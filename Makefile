@@ -5,7 +5,7 @@ EXTRAS ?= test,lint
 BIN = $(VENV)/bin
 RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo test lint
+.PHONY: demo test test-slow lint
 
 demo: $(VENV)/.installed
 	$(BIN)/jdelta train --max-steps 5 --drafter eagle --save-steps 0 --output-dir $(RUN)
@@ -13,7 +13,10 @@ demo: $(VENV)/.installed
 		--max-new-tokens 32 --temperature 0
 
 test: $(VENV)/.extras
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow'
+
+test-slow: $(VENV)/.extras
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
 
 lint: $(VENV)/.extras
 	$(BIN)/ruff check .
