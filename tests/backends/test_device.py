@@ -1,6 +1,7 @@
 """What the device backends compile and move."""
 
 import contextlib
+import itertools
 import logging
 
 import jax
@@ -8,16 +9,15 @@ import numpy as np
 import pytest
 
 import jdelta
-from jdelta.backends.base import View
-from jdelta.backends.device import programs as xla
-from jdelta.backends.device import slabs
-from jdelta.backends.device.buffers import XLA, DeviceBackend
+from jdelta.backends import choice
+from jdelta.backends.base import Group, Points, Shard, View
+from jdelta.backends.device import buffers, scan, scanner
 from jdelta.backends.host import sums
-from jdelta.backends.host.backend import HostBackend
 from jdelta.format.grid import Chunk
 from jdelta.format.tensor import Tensor
 from tests.arrays import assert_same, changed, mesh, put, random, versions
 from tests.format import reader
+from tests.sync.streams import publish
 
 
 @contextlib.contextmanager
@@ -38,21 +38,33 @@ def compilations():
         logger.setLevel(logging.NOTSET)
 
 
-def test_many_tensors_compile_no_more_scans_than_a_few(tmp_path, rng):
-    shapes, scans = [(8, 16), (64,), (4, 4, 4), (3, 5), (32, 8)], {}
-    for count in (20, 2000):
-        trees = versions(rng, 2, {f"t{i}": shapes[i % 5] for i in range(count)})
-        xla.scan.clear_cache()
-        with (
-            compilations() as names,
-            jdelta.Publisher(tmp_path / str(count), backend="xla") as publisher,
-        ):
-            for tree in jax.device_put(trees):
-                report = publisher.publish(tree).result()
-        assert report.digest == jdelta.digest(trees[-1])
-        scans[count] = sum("scan" in name for name in names)
-        assert len(names) < 30
-    assert scans == {20: 1, 2000: 1}
+def test_ten_times_the_tensors_compile_no_more(tmp_path, rng):
+    shapes = [(8, 32), (64,), (3, 5)]
+    counts = []
+    for count in (192, 1920):
+        trees = versions(rng, 2, {f"t{i}": shapes[i % 3] for i in range(count)})
+        on_device = jax.device_put(trees)
+        jax.clear_caches()
+        with compilations() as names:
+            publish(tmp_path / str(count), on_device, backend="xla")
+            subscriber = jdelta.Subscriber(tmp_path / str(count), backend="xla")
+            subscriber.sync(0)
+            subscriber.sync(1)
+        assert_same(subscriber.params, trees[-1])
+        counts.append(len(names))
+    assert 0 < counts[0] == counts[1] < 30
+
+
+@pytest.mark.parametrize("name", ["host", "xla"])
+def test_experts_that_are_unstacked_share_a_compilation(tmp_path, rng, name):
+    def unstack(tree):
+        return {f"{i}.{j}": tree["w"][i, j].T for i in range(4) for j in range(96)}
+
+    trees = versions(rng, 2, {"w": (4, 96, 32, 4)})
+    with compilations() as names:
+        reports = publish(tmp_path, jax.device_put(trees), convert=unstack, backend=name)
+    assert reports[1].digest == jdelta.digest(unstack(trees[1]))
+    assert sum("convert" in name or "scan_slab" in name for name in names) == 1
 
 
 def test_nothing_compiles_as_the_number_of_changes_drifts(tmp_path, rng):
@@ -69,10 +81,32 @@ def test_nothing_compiles_as_the_number_of_changes_drifts(tmp_path, rng):
             assert bool(names) == (len(shares) == 4)
 
 
+@pytest.mark.parametrize("room", [0, 1 << 30])
+def test_any_number_of_changes_with_any_room_for_them(tmp_path, rng, monkeypatch, room):
+    monkeypatch.setattr(scanner, "WAITING_BYTES", room)
+    monkeypatch.setattr(buffers, "STAGED_BYTES", room)
+    tree = {name: random(rng, (512, 256), "uint16") for name in "ab"}
+    batch = scan.capacity(2 * 512 * 256)
+    with (
+        jdelta.Publisher(tmp_path, backend="xla") as publisher,
+        jdelta.Subscriber(tmp_path, backend="xla") as subscriber,
+    ):
+        publisher.publish(jax.device_put(tree)).result()
+        subscriber.sync()
+        for count in (0, 1, batch - 1, batch, batch + 1, 2 * batch, 8193, 30000, 512 * 256):
+            tree = {name: x.copy() for name, x in tree.items()}
+            tree["b"].reshape(-1)[rng.permutation(512 * 256)[:count]] ^= 1
+            params = jax.tree.map(jax.numpy.array, tree)
+            future = publisher.publish(params)
+            jax.tree.map(lambda x: x.delete(), params)
+            assert future.result().changed == count
+            subscriber.prefetch().result()
+            subscriber.sync()
+            assert_same(subscriber.params, tree)
+
+
 def test_only_changes_leave_the_device(rng, monkeypatch):
-    monkeypatch.setattr(
-        slabs.Slab, "read", lambda self, array, chunks: chunks and pytest.fail("dense")
-    )
+    monkeypatch.setattr(scanner.SlabCopy, "read", lambda *_: pytest.fail("a chunk was fetched"))
     fetched, get = [], jax.device_get
     monkeypatch.setattr(jax, "device_get", lambda x: fetched.extend(jax.tree.leaves(x)) or get(x))
     old, new = jax.device_put(versions(rng, 2, {"w": (1024, 1024)}, 0.01))
@@ -80,30 +114,53 @@ def test_only_changes_leave_the_device(rng, monkeypatch):
     assert 0 < sum(x.nbytes for x in fetched) < 0.07 * old["w"].nbytes
 
 
-@pytest.mark.parametrize("implementation", [HostBackend(), DeviceBackend(XLA)])
+def test_changes_that_a_device_misses_are_not_published(tmp_path, rng, monkeypatch):
+    def dropping_one(launch):
+        found = settle(launch)
+        found.count -= 1
+        return found
+
+    trees = jax.device_put(versions(rng, 3, {"w": (64, 64)}))
+    settle = scanner._Launch.settle
+    with jdelta.Publisher(tmp_path, backend="xla") as publisher:
+        publisher.publish(trees[0]).result()
+        with monkeypatch.context() as patched:
+            patched.setattr(scanner._Launch, "settle", dropping_one)
+            with pytest.raises(jdelta.DigestError, match="do not account"):
+                publisher.publish(trees[1]).result()
+        assert publisher.publish(trees[2]).result().version == 1
+    subscriber = jdelta.Subscriber(tmp_path)
+    subscriber.sync()
+    assert_same(subscriber.params, trees[2])
+
+
+@pytest.mark.parametrize("name", ["host", "xla"])
 @pytest.mark.parametrize("first_row", [10, 61350, 122700, 10**8])
-def test_chunks_far_into_a_tensor(rng, implementation, first_row):
+def test_chunks_far_into_a_tensor(rng, name, first_row):
     """Row 61356 holds position 2**32."""
-    chunk = Chunk(
-        Tensor("w", "uint16", (10**9, 70000)),
-        (range(first_row, first_row + 20), range(47000, 47500)),
-    )
+    backend = choice.select(None, name)
+    tensor = Tensor("w", "uint16", (10**9, 70000))
+    chunk = Chunk(tensor, (range(first_row, first_row + 20), range(47000, 47500)))
     old = random(rng, (20, 500), "uint16")
     new = changed(rng, old)
-    views = ({chunk: View(x, (range(20), range(500)))} for x in (old, new))
-    scan = implementation.compare(*views)[chunk]
-    positions = np.ravel_multi_index(np.ix_(*chunk.box), chunk.tensor.shape).reshape(-1)
-    assert scan.sum.tobytes() == reader.tensor_sum("w", new, positions)
-    assert scan.base.tobytes() == reader.tensor_sum("w", old, positions)
-    buffer = implementation.open(new, Tensor("", "uint16", new.shape), donate=False)
-    parts = [buffer.digest(segment) for segment in sums.chunk_segments(chunk)]
-    assert np.sum(parts, 0, dtype=np.uint32).tobytes() == scan.sum.tobytes()
+    group = Group(None, {chunk: View(0, (range(20), range(500)))})
+    found = backend.compare(group, [old], [new])[chunk]
+    positions = np.ravel_multi_index(np.ix_(*chunk.box), tensor.shape).reshape(-1)
+    assert found.sum.tobytes() == reader.tensor_sum("w", new, positions)
+    assert found.base.tobytes() == reader.tensor_sum("w", old, positions)
+    segments = [(0, segment) for segment in sums.chunk_segments(chunk)]
+    held = backend.buffers({0: Shard(Tensor("", "uint16", new.shape), None)}, segments)
+    held.hold(0, new, donated=False)
+    assert held.sums()().sum(0, dtype=np.uint32).tobytes() == found.sum.tobytes()
 
 
 def test_a_device_patch_past_31_bit_positions():
-    tensor = Tensor("", "uint8", (32800, 65536))
-    buffer = DeviceBackend(XLA).open(jax.numpy.zeros(tensor.shape, "uint8"), tensor, donate=True)
-    places = np.array([5, 2**31 - 1, 2**31, tensor.size - 1])
-    buffer.patch(places, np.uint8([1, 2, 3, 4]))
-    got = np.asarray(buffer.result()).reshape(-1)
+    shard = Shard(Tensor("", "uint8", (32800, 65536)), jax.devices()[0])
+    held = choice.select(shard.device, "xla").buffers({0: shard}, [])
+    held.hold(0, jax.numpy.zeros(shard.tensor.shape, "uint8"), donated=True)
+    places = np.array([5, 2**31 - 1, 2**31, shard.tensor.size - 1])
+    lanes = held.stage({0: [Points(places, np.uint8([1, 2, 3, 4]))]}, upload=True)
+    for step in itertools.chain(*lanes):
+        step()
+    got = np.asarray(held.arrays(donated=True)[0]).reshape(-1)
     assert (got[places].tolist(), np.count_nonzero(got)) == ([1, 2, 3, 4], 4)

@@ -112,6 +112,20 @@ def test_a_damaged_stream_leaves_no_folder(tmp_path, rng):
     assert [path.name for path in tmp_path.iterdir()] == ["stream"]
 
 
+@pytest.mark.parametrize("damaged", ["part", "manifest"])
+def test_publishing_repairs_a_damaged_stream_as_a_publisher_does(tmp_path, rng, damaged):
+    trees = versions(rng, 3)
+    url = tmp_path / "stream"
+    streams.publish(url, trees[:2])
+    manifest = streams.folder(url, 1) / "manifest"
+    streams.corrupt(streams.parts(url, 1)[0] if damaged == "part" else manifest)
+    safetensors.numpy.save_file(trees[2], tmp_path / "next")
+    (report,) = put(tmp_path / "next", url)
+    with streams.intercepted() as seen:
+        assert_same(at(url, None).params, trees[2])
+    assert (report.version, parts_read(seen)) == (2, {"v2"})
+
+
 def test_following_reads_only_deltas_and_keeps_the_version_before(tmp_path, rng):
     trees, url, link = versions(rng, 5), tmp_path / "stream", tmp_path / "live"
     streams.publish(url, trees[:1])

@@ -1,118 +1,112 @@
-"""The Pallas kernels: interpreted with race detection, and compiled to machine code."""
+"""The Pallas kernels, interpreted with race detection, and their XLA references."""
 
-import importlib.util
-import json
-import subprocess
-import sys
+import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jdelta.backends import choice as backends
+import jdelta
+from jdelta.backends import choice
 from jdelta.backends.device import slabs
-from jdelta.backends.device.buffers import XLA
-from jdelta.backends.device.windows import Window
+from jdelta.backends.device.kernels import XLA
+from jdelta.format import digest
+from jdelta.format.affine import Piece
 from jdelta.format.grid import Chunk
 from jdelta.format.tensor import Tensor
+from jdelta.pallas.hashing import ROW
+from jdelta.pallas.window import Window
 from tests.arrays import changed, random
 from tests.format import reader
 
-if jax.__version_info__ < (0, 11, 2):
+if not choice.HAS_PALLAS:
     pytest.skip("the kernels need jax 0.11.2", allow_module_level=True)
 
 from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
-from jdelta.backends.device import kernels as pallas
+from jdelta.backends.device import pallas
 
-needs_compiler = pytest.mark.skipif(
-    not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs the kernel-check extra"
-)
+every_word = pytest.mark.parametrize("word", ["uint8", "uint16", "uint32"])
 
 
-@pytest.fixture(params=["uint8", "uint16", "uint32"])
-def word(request):
-    yield request.param
+@pytest.fixture(params=[XLA, pallas.INTERPRETED], ids=["xla", "pallas"])
+def run(request):
+    """Runs the kernel of a name. For Pallas, it must not have handed its work on to XLA."""
+
+    def launch(name, arrays, **static):
+        kernel = functools.partial(getattr(request.param, name), **static)
+        program = jax.jit(lambda arrays: kernel(**arrays))
+        is_pallas = "mpmd_map" in str(jax.make_jaxpr(program)(arrays))
+        assert is_pallas == (request.param is not XLA)
+        return jax.tree.map(np.asarray, request.param.launch(program, arrays))
+
+    yield launch
     assert not (gpu_callbacks._races and gpu_callbacks._races.races_found)  # jax 0.11 only prints.
 
 
-def compiled(sm, what):
-    command = [sys.executable, "-m", "tests.backends.absent_gpu", str(sm), what]
-    return json.loads(subprocess.check_output(command))
-
-
-def test_scan(rng, word):
-    tensor = Tensor("w", word, (7, 90, 200))
+@every_word
+def test_scan(rng, run, word):
+    tensor = Tensor("w", word, (7, 90, 224))
     chunks = [
-        Chunk(tensor, (range(1, 4), range(5, 45), range(100, 191))),
-        Chunk(tensor, (range(1), range(1), range(9))),
+        Chunk(tensor, (range(1, 4), range(5, 45), range(96, 192))),
+        Chunk(tensor, (range(1), range(1), range(32))),
     ]
-    slab = slabs.Slab(chunks, None, blocks=4, rank=3)
-    old = random(rng, (4 * slabs.BLOCK,), word)
+    sizes = [slabs.padded(chunk.size) for chunk in chunks]
+    old = random(rng, (sum(sizes),), word)
     new = changed(rng, old, 0.1)
-    bitmap, stats = map(np.asarray, pallas.INTERPRETED.scan(old, new, slab.table))
+    arrays = {"old": old, "new": new, "table": slabs.descriptors(chunks)}
+    bitmap, sums = run("scan", arrays, run=ROW)
     np.testing.assert_array_equal(bitmap.view(np.uint8), np.packbits(old != new, bitorder="little"))
-    np.testing.assert_array_equal(stats[:, 0], (old != new).reshape(4, -1).sum(1))
-    for chunk, blocks in slab.spans.items():
+    parts = zip(chunks, np.split(new, sizes[:1]), np.split(sums, [2]), strict=True)
+    for chunk, words, blocks in parts:
         positions = np.ravel_multi_index(np.ix_(*chunk.box), tensor.shape).reshape(-1)
-        expected = reader.tensor_sum(
-            "w", new[blocks.start * slabs.BLOCK :][: chunk.size], positions
-        )
-        assert stats[blocks, 1:].sum(0, dtype=np.uint32).tobytes() == expected
+        expected = reader.tensor_sum("w", words[: chunk.size], positions)
+        assert blocks.sum(0, dtype=np.uint32).tobytes() == expected
 
 
+@every_word
 @pytest.mark.parametrize(
-    "window",
-    [Window(np.int32([5, 128]), (60, 512), (48, 256)), Window(np.int32([4096]), (16384,), (8192,))],
+    ("view", "shape", "corners", "strides"),
+    [
+        ((60, 512), (48, 256), [[5, 128]], (256, 1)),
+        ((60, 512), (17, 144), [[0, 0], [43, 368]], (1, 17)),
+        ((20, 3, 256), (19, 2, 128), [[1, 1, 16]], (1, 128 * 19, 19)),
+        ((3, 40, 128), (2, 16, 128), [[1, 24, 0]], (9000, 128, 1)),
+    ],
+    ids=["whole tiles", "ragged and transposed", "fused and transposed", "stacked"],
 )
-def test_digest_and_xor(rng, word, window):
-    assert pallas.as_tiles(window, np.dtype(word))
+def test_digest(rng, run, word, view, shape, corners, strides):
+    shard = random(rng, view, word)
+    ((key, _),) = digest.segments("w", Piece(0, 0, ()))
+    firsts = [7 + 100_000 * index for index in range(len(corners))]
+    sources = np.uint32([(*key, first, *strides) for first in firsts])
+    arrays = {"words": shard, "corners": np.int32(corners), "sources": sources}
+    sums = run("digest", arrays, window=Window(view, shape, aligned=True))
+    for corner, first, total in zip(corners, firsts, sums, strict=True):
+        words = shard[tuple(slice(at, at + n) for at, n in zip(corner, shape, strict=True))]
+        positions = first + np.tensordot(strides, np.indices(shape), 1).reshape(-1)
+        assert total.tobytes() == reader.tensor_sum("w", words.copy(), positions)
+
+
+@every_word
+def test_xor(rng, run, word):
+    window = Window(view=(60, 512), shape=(48, 256), aligned=True)
     shard, masks = random(rng, window.view, word), random(rng, window.shape, word)
-    source = random(rng, (3 + len(window.shape),), "uint32")
-    expected = XLA.digest(shard, window, source)
-    np.testing.assert_array_equal(
-        pallas.INTERPRETED.digest(jax.device_put(shard), window, source), expected
-    )
-    got = pallas.INTERPRETED.xor(jax.numpy.array(shard), window, masks)
-    shard[tuple(slice(at, at + n) for at, n in zip(window.corner, window.shape, strict=True))] ^= (
-        masks
-    )
+    arrays = {"words": jnp.array(shard), "corner": np.int32([5, 128]), "masks": masks}
+    got = run("xor", arrays, window=window)
+    shard[5:53, 128:384] ^= masks
     np.testing.assert_array_equal(got, shard)
 
 
-def test_kernels_that_fail_their_check_step_aside(monkeypatch):
-    monkeypatch.setattr(backends, "_is_nvidia", lambda device: True)
-    choose = backends._pallas.__wrapped__
+def test_kernels_that_fail_their_check(monkeypatch):
+    monkeypatch.setattr(choice, "_is_nvidia", lambda device: True)
+    monkeypatch.setattr(choice, "_pallas", choice._pallas.__wrapped__)
+    device = jax.devices()[0]
     monkeypatch.setattr(pallas, "COMPILED", pallas.INTERPRETED)
-    assert choose(jax.devices()[0]).kernels == pallas.INTERPRETED
-    monkeypatch.setattr(pallas, "COMPILED", XLA._replace(xor=lambda shard, *_: shard))
+    assert choice.select(device, "pallas").kernels == pallas.INTERPRETED
+    monkeypatch.setattr(pallas, "COMPILED", XLA._replace(xor=lambda words, **_: words))
+    with pytest.raises(jdelta.UsageError, match="the xor kernel differs from XLA"):
+        jdelta.digest(jnp.ones(3), backend="pallas")
     with pytest.warns(UserWarning, match="the xor kernel differs from XLA"):
-        assert choose(jax.devices()[0]).kernels == XLA
-
-
-@needs_compiler
-@pytest.mark.parametrize("sm", [80, 90, 100])
-def test_machine_code(sm):
-    for dtype, found in compiled(sm, "kernels").items():
-        for name, arrays in (("scan", 2), ("digest", 1), ("xor", 2)):
-            kernel = found[name]
-            assert (kernel["target"], kernel["spilled"]) == (str(sm), 0), (dtype, name)
-            assert sum(".128" in load for load in kernel["loads"]) >= arrays, (dtype, name)
-            # Single words are loaded only from the descriptor, and those are 32 bits wide.
-            assert not any(".U8" in load or ".U16" in load for load in kernel["loads"]), (
-                dtype,
-                name,
-            )
-        for name in ("digest", "xor", "patch"):
-            assert found[name]["scratch"] + found[name]["output"] < 0.05 * found["bytes"], (
-                dtype,
-                name,
-            )
-
-
-@needs_compiler
-def test_a_70b_llama_on_eight_h100s():
-    found = compiled(90, "llama_70b")
-    assert (found["affine_share"], found["collectives"]) == (1, 0)
-    assert found["baseline"] < 1.05 * found["weights"]
-    assert max(found["publisher_scratch"], found["subscriber_scratch"]) < 1 << 30
+        assert choice._pallas_or_xla.__wrapped__(device).kernels == XLA

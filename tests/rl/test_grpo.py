@@ -16,6 +16,7 @@ import psutil
 import pytest
 
 import jdelta
+from jdelta.backends import choice
 from jdelta.drafter import files
 from jdelta.interop import hf
 from jdelta.models import layout
@@ -87,6 +88,17 @@ def test_faults_workers_and_speculation_do_not_change_a_run(tmp_path):
     for name in ("step", "reward", "grad_norm", "num_tokens", "sync/trainer_digest"):
         assert column(resumed, name) == column(expected, name)
     assert_same(*(dict(hf.read(tmp_path / run / "model")) for run in ("killed", "plain")))
+
+
+@pytest.mark.slow
+def test_every_backend_gives_the_same_run(tmp_path, monkeypatch):
+    found = {}
+    for name in ["host", "xla"] + ["pallas"] * choice.HAS_PALLAS:
+        monkeypatch.setenv("JDELTA_BACKEND", name)
+        history = train(tmp_path / name, max_steps=3, dtype="bfloat16", save_steps=0)
+        found[name] = column(history, "sync/sampler_digest")
+        assert found[name] == column(history, "sync/trainer_digest") == found["host"]
+    assert len(set(found["host"])) == 3
 
 
 def test_killing_a_speculating_worker_mid_rollout_does_not_change_a_run(tmp_path, caplog):

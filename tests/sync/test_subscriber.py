@@ -12,6 +12,7 @@ from jdelta.backends.host import loops
 from jdelta.backends.host.backend import HostBuffers
 from jdelta.format import envelope
 from jdelta.format.manifest import Commit
+from jdelta.weights.replica import Replica
 from tests.arrays import assert_same, changed, flip_in_memory, mesh, put, versions
 from tests.sync.streams import at, corrupt, fail, folder, intercepted, parts, parts_read, publish
 
@@ -186,7 +187,8 @@ def test_altered_weights_that_cannot_be_healed_are_not_served(tmp_path, rng):
     assert_same(subscriber.params, trees[1])
 
 
-def test_a_wrong_digest_leaves_the_old_version(tmp_path, rng, backend):
+@pytest.mark.parametrize("prefetch", [False, True])
+def test_a_wrong_digest_leaves_the_old_version(tmp_path, rng, backend, prefetch):
     trees = versions(rng, 2)
     publish(tmp_path, trees)
     path = folder(tmp_path, 1) / "manifest"
@@ -194,10 +196,21 @@ def test_a_wrong_digest_leaves_the_old_version(tmp_path, rng, backend):
     entries = (*commit.entries[:2], msgspec.structs.replace(commit.entries[2], sums="0" * 16))
     path.write_bytes(envelope.dump(msgspec.structs.replace(commit, entries=entries)))
     subscriber = at(tmp_path, 0, backend=backend)
+    if prefetch:
+        assert subscriber.prefetch().result() == 1
     with pytest.raises(jdelta.DigestError, match="tensor 'c'"):
         subscriber.sync()
     assert subscriber.version == 0
     assert_same(subscriber.params, trees[0])
+
+
+def test_the_reported_digest_is_of_the_live_weights(tmp_path, rng, monkeypatch):
+    """With the check out of the way, it must show an altered weight by itself."""
+    (sent,) = publish(tmp_path, versions(rng, 1))
+    subscriber = at(tmp_path, 0)
+    monkeypatch.setattr(Replica, "mismatches", lambda *_: [])
+    flip_in_memory(subscriber.params["a"])
+    assert subscriber.sync().digest == jdelta.digest(subscriber.params) != sent.digest
 
 
 @pytest.mark.parametrize("adopt", [False, True])

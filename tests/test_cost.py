@@ -1,0 +1,65 @@
+"""The counts of the cost model, which are exact. Its times are not tested."""
+
+import importlib.util
+import json
+import subprocess
+import sys
+
+import pytest
+
+needs_compiler = pytest.mark.skipif(
+    not importlib.util.find_spec("jax_cuda13_plugin"), reason="needs the kernel-check extra"
+)
+pytestmark = [needs_compiler, pytest.mark.slow]
+
+
+def cost(part):
+    command = [sys.executable, "-m", "benchmarks.cost", part]
+    return json.loads(subprocess.check_output(command))[part]
+
+
+@pytest.mark.parametrize("sm", [80, 90, 100])
+def test_machine_code(sm):
+    found = cost(f"sm{sm}")
+    for dtype, kernels in found.items():
+        for name, arrays in {"scan": 2, "digest": 1, "ragged digest": 1, "xor": 2}.items():
+            kernel = kernels[name]
+            assert (kernel["target"], kernel["spilled"]) == (sm, 0), (dtype, name)
+            assert sum(".128" in load for load in kernel["loads"]) >= arrays, (dtype, name)
+            # Single words are loaded only from the descriptor, and those are 32 bits wide.
+            assert not any(".U8" in x or ".U16" in x for x in kernel["loads"]), (dtype, name)
+        for name in ("digest", "ragged digest", "xor", "patch"):
+            assert kernels[name]["memory_share"] < 0.02, (dtype, name)
+        if sm == 90:
+            assert kernels["scan"]["instructions_per_word"] <= 24, dtype
+            assert kernels["digest"]["instructions_per_word"] <= 16, dtype
+
+
+def test_a_7b_qwen_on_one_h100():
+    found = cost("qwen-7b")
+    publish, sync = found["publish"], found["sync"]
+    assert (publish["launches"], sync["launches"]) == (42, 17)
+    assert 10 < publish["bytes_per_weight"] <= 11
+    assert 2 < sync["bytes_per_weight"] <= 2.3
+    assert max(publish["scratch"], sync["scratch"]) < 1 << 30
+    assert max(publish["staged"], sync["staged"]) < 1 << 30
+    assert publish["pallas_words"] >= found["weights"]
+    assert sync["pallas_words"] > 0.9999 * found["weights"]  # The biases of K and V are too small.
+
+
+def test_a_70b_llama_on_eight_h100s():
+    found = cost("llama-70b")
+    for side in (found["publish"], found["sync"]):
+        assert side["collectives"] == 0
+        assert side["held"] < 1.05 * 2 * found["weights"] / 8
+        assert side["scratch"] < 1 << 30
+
+
+def test_the_launches_and_reads_of_a_real_run():
+    """Its tensors are the 7B model's, but narrower, so some are padded or bundled otherwise."""
+    found = cost("twin")
+    counts = {
+        side: [found[side][name] for name in ("launches", "reads", "uploads")]
+        for side in ("publish", "sync")
+    }
+    assert counts == {"publish": [43, 42, 0], "sync": [18, 1, 0]}
