@@ -33,6 +33,14 @@ LLAMA_70B = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 8192,
 }
+TOY = QWEN_7B | {
+    "vocab_size": 512,
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
+}
 
 
 def narrowed(model, times):
@@ -60,12 +68,21 @@ class Job:
         return jdelta.Subscriber(url, like=self.like, convert=self.from_stream, **options)
 
     def random(self):
+        """Master weights."""
         leaves, structure = jax.tree.flatten(self.master)
         made = [
             jax.jit(_uniform, static_argnums=0, out_shardings=x.sharding)(x.shape, np.uint32(seed))
             for seed, x in enumerate(leaves)
         ]
         return jax.tree.unflatten(structure, made)
+
+    def random_tensors(self):
+        """Hugging Face tensors, in bf16."""
+        uniform = jax.jit(_uniform, static_argnums=0)
+        return {
+            name: uniform(shape, np.uint32(seed)).astype(jnp.bfloat16)
+            for seed, (name, shape) in enumerate(layout.hf_shapes(self.config).items())
+        }
 
 
 def step(params, number, share=CHANGED):

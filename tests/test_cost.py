@@ -2,6 +2,7 @@
 
 import importlib.util
 import json
+import math
 import subprocess
 import sys
 
@@ -63,3 +64,8 @@ def test_the_launches_and_reads_of_a_real_run():
         for side in ("publish", "sync")
     }
     assert counts == {"publish": [43, 42, 0], "sync": [18, 1, 0]}
+
+
+def test_the_gpu_benchmarks_loops_move_what_it_takes_them_to():
+    for name, ratio in cost("loops").items():
+        assert 0.99 < ratio < (math.inf if name.startswith("xla") else 1.02), name

@@ -4,92 +4,25 @@
     python -m benchmarks.cost PART ...   # Only some counts or measurements.
 
 It prints JSON. Counts come from compiling the real programs, and are exact. Host time is measured
-on this machine's CPU. A pause is modelled as the host's time before its first launch and after its
-last read, and in between as the longer of the host's and the device's. The store's latency is left
-out.
+on this machine's CPU, and `model.py` says how the two make a pause.
 """
 
 import argparse
+import functools
 import json
-import os
 
-os.environ["JAX_PLATFORMS"] = "cpu"
-os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # A cached program dumps no machine code.
-os.environ.pop("XLA_FLAGS", None)
-
-import jax
-import numpy as np
-
-from benchmarks import job as jobs
-from benchmarks.cost import absent, device, host, kernels
-
-# The model of an H100 SXM.
-BYTES_PER_SECOND = 3.0e12  # Of a copy, counting reads and writes.
-LANE_CYCLES_PER_SECOND = 132 * 64 * 1.755e9  # Cores, the lanes of one pipe in each, and the clock.
-KERNEL_SECONDS = 3e-6  # From one kernel's end to the next one's start.
-READ_SECONDS = 30e-6  # For a blocking read of a few bytes.
-
-
-def compiled(model, trainer, sampler):
-    """The counts of a job whose meshes have these shapes."""
-    devices = np.array(absent.gpus(90, int(np.prod(trainer))))
-    meshes = (jax.sharding.Mesh(devices.reshape(x), ("fsdp", "tp")) for x in (trainer, sampler))
-    job = jobs.Job(model, *meshes)
-    sides = {side.__name__: vars(side(job, devices[0])) for side in (device.publish, device.sync)}
-    for counts in sides.values():
-        moved = counts["xla_bytes"] + counts["pallas_bytes"]
-        counts["bytes_per_weight"] = moved * len(devices) / job.weights
-    return {"weights": job.weights} | sides
-
-
-def machine_code(sm, dtypes=("float8_e4m3fn", "bfloat16", "float32")):
-    (gpu,) = absent.gpus(sm, 1)
-    return {dtype: kernels.compile_all(gpu, dtype) for dtype in dtypes}
-
-
-def pause(counts, kernel, measured):
-    """One side's model, from its device's counts, its Pallas kernel, and its host's costs."""
-    kernel_seconds = max(
-        counts["pallas_bytes"] / BYTES_PER_SECOND,
-        counts["pallas_words"] * kernel["busiest_pipe_per_word"] / LANE_CYCLES_PER_SECOND,
-    )
-    device_seconds = (
-        kernel_seconds
-        + (counts["xla_bytes"] + counts["scattered_bytes"]) / BYTES_PER_SECOND
-        + counts["kernels"] * KERNEL_SECONDS
-        + measured["reads"] * READ_SECONDS
-    )
-    exposed = measured["exposed_seconds"]
-    overlapped = max(device_seconds, measured["seconds"] - exposed)
-    return counts | {
-        "instructions_per_word": kernel["instructions_per_word"],
-        "reads": measured["reads"],
-        "measured_host_ms": 1e3 * measured["seconds"],
-        "measured_exposed_host_ms": 1e3 * exposed,
-        "modelled_kernel_gb_per_s": counts["pallas_bytes"] / kernel_seconds / 1e9,
-        "modelled_device_ms": 1e3 * device_seconds,
-        "modelled_pause_ms": 1e3 * (exposed + overlapped),
-    }
-
-
-def pauses():
-    code = machine_code(90, ["bfloat16"])["bfloat16"]
-    counts = PARTS["qwen-7b"]()
-    measured = PARTS["twin"]()
-    return {
-        "publish": pause(counts["publish"], code["scan"], measured["publish"]),
-        "sync": pause(counts["sync"], code["digest"], measured["sync"]),
-    }
-
+from benchmarks.cost import host, loops, model
+from benchmarks.job import LLAMA_70B, QWEN_7B
 
 PARTS = {
-    "pauses": pauses,
-    "qwen-7b": lambda: compiled(jobs.QWEN_7B, trainer=(1, 1), sampler=(1, 1)),
-    "llama-70b": lambda: compiled(jobs.LLAMA_70B, trainer=(4, 2), sampler=(1, 8)),
-    "twin": lambda: host.narrow_twin(jobs.QWEN_7B, rounds=9),
-    "few-layers": lambda: host.few_layers(jobs.QWEN_7B, rounds=5),
+    "pauses": lambda: model.pauses(QWEN_7B),
+    "qwen-7b": lambda: model.compiled(QWEN_7B, trainer=(1, 1), sampler=(1, 1)),
+    "llama-70b": lambda: model.compiled(LLAMA_70B, trainer=(4, 2), sampler=(1, 8)),
+    "twin": lambda: host.narrow_twin(QWEN_7B, rounds=9),
+    "few-layers": lambda: host.few_layers(QWEN_7B, rounds=5),
     "experts": host.experts,
-    **{f"sm{sm}": lambda sm=sm: machine_code(sm) for sm in (80, 90, 100)},
+    "loops": loops.traffic,
+    **{f"sm{sm}": functools.partial(model.machine_code, sm) for sm in (80, 90, 100)},
 }
 
 if __name__ == "__main__":
@@ -100,5 +33,4 @@ if __name__ == "__main__":
     names = parser.parse_args().parts or ["pauses"]
     if unknown := set(names) - PARTS.keys():
         parser.error(f"there is no part {unknown.pop()}; use {', '.join(PARTS)}")
-    host.keep_freed_memory()
     print(json.dumps({name: PARTS[name]() for name in names}, indent=1))

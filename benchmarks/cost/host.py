@@ -1,6 +1,5 @@
 """The host's share of each pause, measured through the public API on the `xla` backend."""
 
-import ctypes
 import itertools
 import statistics
 import tempfile
@@ -15,10 +14,6 @@ from benchmarks.cost import meter
 from jdelta.backends.device import slabs
 
 NARROWER = 8
-
-_M_TRIM_THRESHOLD = -1  # From glibc's malloc.h.
-_M_MMAP_MAX = -4
-_M_ARENA_MAX = -8
 
 
 def measure(job, rounds):
@@ -89,14 +84,3 @@ def experts(layers=8, count=64):
             publisher.publish(params).result()
             found[backend] = time.process_time() - started
     return found
-
-
-def keep_freed_memory():
-    """As a GPU's allocator does, or the host would be charged for unmapping each old slab.
-
-    It must come before XLA starts its threads.
-    """
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_ARENA_MAX, 1)
-    libc.mallopt(_M_MMAP_MAX, 0)
-    libc.mallopt(_M_TRIM_THRESHOLD, -1)

@@ -1,187 +1,122 @@
-"""The kernels, a whole sync and decoding, on a GPU. It downloads nothing.
+"""The kernels, a whole sync, decoding and GRPO on a GPU, within eight minutes and with no download.
 
     python -m benchmarks.gpu results.json
-    python -m benchmarks.gpu results.json --toy     # On a CPU, only to show that it still runs.
+    python -m benchmarks.gpu results.json --only sync plain   # These get all of the time.
+    python -m benchmarks.gpu results.json --toy               # On a CPU, to show that it runs.
 
-The weights are random and have the shapes of a 7B Llama. That needs about 60 GB of GPU memory and
-12 GB of temporary disk.
+The weights are random and have the shapes of Qwen2.5-7B. That needs 70 GB of GPU memory, 40 GB on
+the host, and 15 GB of temporary disk. Each part is a process of its own that reports figures as
+it finds them, so one that fails or runs out of time loses nothing else.
 """
 
 import argparse
-import functools
-import itertools
+import contextlib
 import json
+import os
 import pathlib
-import statistics
+import signal
+import subprocess
+import sys
 import tempfile
+import time
 
-import jax
-import jax.numpy as jnp
-import numpy as np
+SECONDS = 470
+# Each part's share of the time. What one leaves over goes to the next.
+SHARES = {"conformance": 60, "kernels": 30, "sync": 180, "plain": 40, "decoding": 70, "grpo": 90}
+MODEL = "modelled"  # It needs no GPU, and runs beside the first parts.
 
-import jdelta
-from benchmarks import probes
-from benchmarks.forcing import Always
-from jdelta.backends import choice as backends
-from jdelta.backends.device import programs as xla
-from jdelta.backends.device import slabs
-from jdelta.drafter import eagle
-from jdelta.format import grid
-from jdelta.format.tensor import Tensor
-from jdelta.models import layout
-from jdelta.models.checkpoint import Checkpoint
-from jdelta.rl import Sampler
-from jdelta.rl.rollout.policy import Policy
-from jdelta.rl.rollout.speculation import LARGE_TREE, TREE, Speculation
-from jdelta.rl.rollout.steps import PLAIN
-
-_KEYS = (
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "vocab_size",
-)
-MODELS = {False: (4096, 14336, 32, 32, 8, 32768), True: (64, 128, 1, 2, 1, 256)}
-BACKENDS = ["xla", "pallas"] if jax.__version_info__ >= (0, 11, 2) else ["xla"]
+# The figures that are printed beside the modelled and the plain ones, each with its part.
+BESIDE = [
+    ("kernels", "pallas scan, GB/s"),
+    ("kernels", "pallas digest, GB/s"),
+    ("sync", "trainer paused, ms"),
+    ("sync", "sampler paused, ms"),
+    ("sync", "whole step, ms"),
+]
 
 
-def median(fn, rounds=9):
-    jax.block_until_ready(fn())
-    return statistics.median(
-        probes.timed(lambda: jax.block_until_ready(fn()))[1] for _ in range(rounds)
-    )
+class Part:
+    """A running part. Its folder is deleted however it ends."""
+
+    def __init__(self, name, toy):
+        self._folder = tempfile.TemporaryDirectory()
+        self._figures = pathlib.Path(self._folder.name, "figures.jsonl")
+        self._figures.touch()
+        self._started = time.monotonic()
+        command = [sys.executable, "-m", "benchmarks.gpu.part", name, self._figures]
+        # A trainer, a baseline and a sampler need more than JAX's default of three quarters.
+        memory = {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.3" if name == "grpo" else "0.92"}
+        env = os.environ | memory | {"TMPDIR": self._folder.name}
+        self._process = subprocess.Popen(command + ["--toy"] * toy, env=env, process_group=0)
+
+    def result(self, deadline):
+        try:
+            status = self._process.wait(max(deadline - time.monotonic(), 0))
+            error = f"ended with status {status}" if status else None
+        except subprocess.TimeoutExpired:
+            error = "ran out of time"
+        figures = dict(map(json.loads, self._figures.read_text().splitlines()))
+        return {"seconds": time.monotonic() - self._started, "error": error, "figures": figures}
+
+    def close(self):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self._folder.cleanup()
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def nudge(x, key):
-    """Moves 1% of the weights by one step."""
-    bits = jax.lax.bitcast_convert_type(x, jnp.uint16)
-    return jax.lax.bitcast_convert_type(
-        bits + jax.random.bernoulli(key, 0.01, x.shape).astype(jnp.uint16), x.dtype
-    )
+def run(names, toy):
+    """Yields each part's name and result."""
+    started = time.monotonic()
+    seconds = SECONDS / sum(SHARES[name] for name in names)
+    with contextlib.closing(Part(MODEL, toy)) as model:
+        deadline = started
+        for name in names:
+            deadline += SHARES[name] * seconds
+            with contextlib.closing(Part(name, toy)) as part:
+                result = part.result(deadline)
+            yield name, result
+        yield MODEL, model.result(deadline)
 
 
-def conformance(toy):
-    """Each device backend against the host's, on random bits. A mismatch is reported as false."""
-    rng, found = np.random.default_rng(0), {}
-    cases = itertools.product(
-        ["bfloat16", "float32", "float8_e4m3fn"], [(2048, 4096), (333, 77)], [0.01, 0.6]
-    )
-    for dtype, shape, share in [("bfloat16", (16, 64), 0.01)] if toy else cases:
-        words = [
-            rng.integers(0, 2**32, shape).astype(f"u{jnp.dtype(dtype).itemsize}") for _ in range(2)
-        ]
-        old = words[0].view(dtype)
-        new = np.where(rng.random(shape) < share, *words[::-1]).view(dtype)
-        expected = jdelta.diff(old, new)
-        for name in BACKENDS:
-            try:
-                same = jdelta.diff(*jax.device_put([old, new]), backend=name) == expected
-                patched = jdelta.apply(jax.device_put(old), expected, backend=name)
-                same &= np.asarray(patched).tobytes() == new.tobytes()
-            except jdelta.DigestError:
-                same = False
-            found[f"{name} {dtype}{list(shape)} {share:.0%}"] = same
-    if "pallas" in BACKENDS:
-        found["pallas passed its own check"] = (
-            backends.select(jax.devices()[0], "pallas").kernels.scan is not xla.scan
-        )
-    return found
+def print_beside(results):
+    def cell(part, name):
+        figure = results.get(part, {"figures": {}})["figures"].get(name)
+        return f"{'' if figure is None else format(figure, ',.1f'):>12}"
 
-
-def bandwidth(toy):
-    """Gigabytes a second of memory traffic. The digest's time includes its dispatch."""
-    tensor, device = Tensor("w", "uint16", (16, 64) if toy else (8192, 8192)), jax.devices()[0]
-    chunks = grid.chunks(tensor, grid.cut(tensor, [grid.whole(tensor.shape)]))
-    ((slab,),) = slabs.plan(dict.fromkeys(chunks, device))
-    old = jax.random.bits(jax.random.key(0), slab.tensor.shape, jnp.uint16)
-    new, table = nudge(old.copy(), jax.random.key(1)), jnp.asarray(slab.table)
-    large = jnp.zeros((16, 64) if toy else (32768, 32768), jnp.bfloat16)
-    rounds, copy = 1 if toy else 9, jax.jit(lambda x: ~x)
-    found = {"copy": 2e-9 * old.nbytes / median(lambda: copy(old), rounds)}
-    for name in BACKENDS:
-        scan = functools.partial(backends.select(device, name).kernels.scan, old, new, table)
-        found[f"{name} scan"] = 2e-9 * old.nbytes / median(scan, rounds)
-        digest = functools.partial(jdelta.digest, large, backend=name)
-        found[f"{name} digest"] = 1e-9 * large.nbytes / median(digest, rounds)
-    return found
-
-
-def sync(policy, url):
-    """The last of three steps, into the sampler's fused layout, with the default backend."""
-    shapes, keys = layout.hf_shapes(policy.config), map(jax.random.key, itertools.count())
-    params = {
-        name: 0.02 * jax.random.normal(next(keys), shape, jnp.bfloat16)
-        for name, shape in shapes.items()
-    }
-    with jdelta.Publisher(url) as publisher:
-        found = {"first publish": probes.timed(lambda: publisher.publish(params).result())[1]}
-        found["first sync"] = probes.timed(policy.sync)[1]
-        for _ in range(3):
-            params = jax.block_until_ready(
-                {name: nudge(x, next(keys)) for name, x in params.items()}
-            )
-            sent = publisher.publish(params).result()
-            _, fetching = probes.timed(lambda: policy.subscriber.prefetch().result())
-            got = policy.sync()
-    times = {
-        "trainer paused": sent.timings.paused,
-        "upload": sent.timings.upload,
-        "prefetch": fetching,
-    }
-    sizes = {"bytes": sent.bytes, "full bytes": sent.full_bytes}
-    return (
-        found
-        | times
-        | sizes
-        | {"sampler paused": got.paused, "exact": got.digest == jdelta.digest(params)}
-    )
-
-
-def decoding(policy, toy):
-    """Milliseconds for each pass.
-
-    Random weights say nothing of acceptance. Speculation wins when a pass yields more tokens than
-    the ratio of its time to a plain one's.
-    """
-    drafter = eagle.initial(policy.config, np.arange(eagle.default_vocab(policy.config)))
-    speculation, found = Speculation(policy, drafter), {}
-    strategies = {"plain": PLAIN, "tree": TREE} | ({} if toy else {"large tree": LARGE_TREE})
-    for batch, name in itertools.product([1] if toy else [1, 16], strategies):
-        speculation.tuner = forced = Always(strategies[name])
-        Sampler(policy, speculation).generate([[1, 2]], n=batch, max_new_tokens=32, seed=0)
-        found[f"{name}, batch {batch}"] = 1000 * forced.seconds / forced.steps
-    return found
+    print(f"\n{'':24}{'measured':>12}{'modelled':>12}{'plain':>12}")
+    for part, name in BESIDE:
+        print(f"{name:24}{cell(part, name)}{cell(MODEL, name)}{cell('plain', name)}")
+    print("The model is of an H100 SXM. Plain is device_get, XOR and device_put.")
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("output", type=pathlib.Path)
+    parser.add_argument("--only", nargs="+", choices=SHARES, default=list(SHARES))
     parser.add_argument("--toy", action="store_true")
     args = parser.parse_args()
-    if jax.default_backend() != "gpu" and not args.toy:
+    probe = (
+        "import jax; print(jax.default_backend(), jax.__version__, jax.devices()[0].device_kind)"
+    )
+    found = subprocess.check_output([sys.executable, "-c", probe], text=True)
+    platform, version, device = found.strip().split(maxsplit=2)
+    if platform != "gpu" and not args.toy:
         parser.error("JAX sees no GPU; add --toy to run on a CPU")
-    results = {"device": jax.devices()[0].device_kind, "jax": jax.__version__, "toy": args.toy}
-    with tempfile.TemporaryDirectory() as folder:
-        config = dict(
-            zip(_KEYS, MODELS[args.toy], strict=True),
-            model_type="llama",
-            max_position_embeddings=4096,
-        )
-        pathlib.Path(folder, "config.json").write_text(json.dumps(config))
-        policy = Policy(Checkpoint(folder), stream=(url := f"{folder}/stream"))
-        parts = [
-            (conformance, args.toy),
-            (bandwidth, args.toy),
-            (sync, policy, url),
-            (decoding, policy, args.toy),
-        ]
-        for part, *arguments in parts:
-            found, seconds = probes.timed(part, *arguments)
-            results[part.__name__] = {"seconds": seconds, "results": found}
-            args.output.write_text(json.dumps(results, indent=1))  # A late failure loses little.
+    parts = {}
+    results = {"device": device, "jax": version, "toy": args.toy, "parts": parts}
+    try:
+        args.output.write_text(json.dumps(results))
+    except OSError as error:
+        parser.error(f"cannot write {args.output}: {error.strerror}")
+    for name, result in run(args.only, args.toy):
+        parts[name] = result
+        args.output.write_text(json.dumps(results, indent=1))
+    print_beside(parts)
+    if failures := [f"{name} {part['error']}" for name, part in parts.items() if part["error"]]:
+        sys.exit("\n".join(failures))
 
 
 if __name__ == "__main__":

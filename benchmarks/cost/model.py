@@ -1,0 +1,69 @@
+"""From counts and the host's measured time to a modelled pause.
+
+A pause is the host's time before its first launch and after its last read, and in between the
+longer of the host's and the device's. The store's latency is left out.
+"""
+
+import jax
+import numpy as np
+
+from benchmarks import job as jobs
+from benchmarks.cost import absent, device, host, kernels
+
+# The model of an H100 SXM.
+BYTES_PER_SECOND = 3.0e12  # Of a copy, counting reads and writes.
+LANE_CYCLES_PER_SECOND = 132 * 64 * 1.755e9  # Cores, the lanes of one pipe in each, and the clock.
+KERNEL_SECONDS = 3e-6  # From one kernel's end to the next one's start.
+READ_SECONDS = 30e-6  # For a blocking read of a few bytes.
+
+
+def compiled(model, trainer, sampler):
+    """The counts of a job whose meshes have these shapes."""
+    devices = np.array(absent.gpus(90, int(np.prod(trainer))))
+    meshes = (jax.sharding.Mesh(devices.reshape(x), ("fsdp", "tp")) for x in (trainer, sampler))
+    job = jobs.Job(model, *meshes)
+    sides = {side.__name__: vars(side(job, devices[0])) for side in (device.publish, device.sync)}
+    for counts in sides.values():
+        moved = counts["xla_bytes"] + counts["pallas_bytes"]
+        counts["bytes_per_weight"] = moved * len(devices) / job.weights
+    return {"weights": job.weights} | sides
+
+
+def machine_code(sm, dtypes=("float8_e4m3fn", "bfloat16", "float32")):
+    (gpu,) = absent.gpus(sm, 1)
+    return {dtype: kernels.compile_all(gpu, dtype) for dtype in dtypes}
+
+
+def _pause(counts, kernel, measured):
+    """One side's model, from its device's counts, its Pallas kernel, and its host's costs."""
+    kernel_seconds = max(
+        counts["pallas_bytes"] / BYTES_PER_SECOND,
+        counts["pallas_words"] * kernel["busiest_pipe_per_word"] / LANE_CYCLES_PER_SECOND,
+    )
+    device_seconds = (
+        kernel_seconds
+        + (counts["xla_bytes"] + counts["scattered_bytes"]) / BYTES_PER_SECOND
+        + counts["kernels"] * KERNEL_SECONDS
+        + measured["reads"] * READ_SECONDS
+    )
+    exposed = measured["exposed_seconds"]
+    overlapped = max(device_seconds, measured["seconds"] - exposed)
+    return counts | {
+        "instructions_per_word": kernel["instructions_per_word"],
+        "reads": measured["reads"],
+        "measured_host_ms": 1e3 * measured["seconds"],
+        "measured_exposed_host_ms": 1e3 * exposed,
+        "modelled_kernel_gb_per_s": counts["pallas_bytes"] / kernel_seconds / 1e9,
+        "modelled_device_ms": 1e3 * device_seconds,
+        "modelled_pause_ms": 1e3 * (exposed + overlapped),
+    }
+
+
+def pauses(model):
+    code = machine_code(90, ["bfloat16"])["bfloat16"]
+    counts = compiled(model, trainer=(1, 1), sampler=(1, 1))
+    measured = host.narrow_twin(model, rounds=9)
+    return {
+        "publish": _pause(counts["publish"], code["scan"], measured["publish"]),
+        "sync": _pause(counts["sync"], code["digest"], measured["sync"]),
+    }

@@ -1,0 +1,43 @@
+"""A few GRPO steps on a small random model, with its trainer and one worker on the same device."""
+
+import json
+import pathlib
+import tempfile
+
+import jax
+import numpy as np
+import safetensors.numpy
+
+from benchmarks import job as jobs
+from jdelta.rl import GRPOConfig, GRPOTrainer
+
+MODEL = jobs.narrowed(jobs.QWEN_7B, 4) | {
+    "num_hidden_layers": 4,
+    "num_attention_heads": 7,
+    "num_key_value_heads": 1,
+}
+
+
+def even_ids(completion_ids):
+    return [np.mean(np.array(ids) % 2 == 0) for ids in completion_ids]
+
+
+def figures(toy):
+    model = jobs.TOY if toy else MODEL
+    with tempfile.TemporaryDirectory() as folder:
+        pathlib.Path(folder, "config.json").write_text(json.dumps(model))
+        tensors = jax.device_get(jobs.Job(model).random_tensors())
+        safetensors.numpy.save_file(tensors, f"{folder}/model.safetensors")
+        args = GRPOConfig(
+            output_dir=f"{folder}/run", max_steps=3, max_completion_length=16, save_steps=0
+        )
+        rows = [{"prompt": [first, 6, 7]} for first in range(8)]
+        history = GRPOTrainer(folder, even_ids, args, rows).train()
+    digests = {step["sync/sampler_digest"] for step in history}
+    assert digests == {step["sync/trainer_digest"] for step in history}
+    yield "versions that the worker matched", len(digests)
+    last = history[-1]
+    yield "changed, %", 100 * last["sync/changed"]
+    yield "trainer paused, ms", 1e3 * last["sync/trainer_paused"]
+    yield "sampler paused, ms", 1e3 * last["sync/sampler_paused"]
+    yield "rollout, s", last["rollout/seconds"]
