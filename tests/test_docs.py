@@ -32,3 +32,10 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch, capsys):
 def test_docstring_examples(module):
     failed, attempted = doctest.testmod(module)
     assert failed == 0 < attempted
+
+
+def test_the_path_of_a_weight_is_short_and_names_real_files():
+    text = (ROOT / "docs/architecture.md").read_text()
+    files = re.findall(r"^\d+\. `(.*?)`", text, re.MULTILINE)
+    assert 0 < len(files) <= 25
+    assert [name for name in files if not (ROOT / "jdelta" / name).is_file()] == []
