@@ -1,4 +1,4 @@
-"""Two thread pools, one for computing and one for waiting on the store.
+"""Thread pools, for computing and for waiting on the store.
 
 An interrupt may reach the main thread between any two calls. `concurrent.futures` takes locks in
 Python code, so an interrupt can leave one held for good. These pools use only locks and queues
@@ -89,15 +89,22 @@ class _Pool:
             os.register_at_fork(after_in_child=self._reset)
 
     def submit(self, task: _Task[Any]) -> None:
-        self._tasks.put(task)
+        # A thread is found first. An interrupt may then waste one, but never strands a task.
+        if self._find_thread():
+            self._tasks.put(task)
+        else:
+            task.run()  # Python is exiting, but an upload that has begun should finish.
+
+    def _find_thread(self) -> bool:
         with contextlib.suppress(IndexError):
             self._idle.pop()
-            return
+            return True
         if len(self._threads) < self._size:
             try:
                 _thread.start_new_thread(self._serve, ())
-            except RuntimeError:  # Python is exiting, but an upload that has begun should finish.
-                task.run()
+            except RuntimeError:
+                return False
+        return True
 
     def _reset(self) -> None:
         self._tasks: queue.SimpleQueue[_Task[Any]] = queue.SimpleQueue()
@@ -116,6 +123,7 @@ class _Pool:
 
 _COMPUTE = _Pool("compute", CORES)
 _IO = _Pool("io", 64)
+_SHELTER = _Pool("shelter", 1)  # For `uninterrupted`, which must not queue behind a slow store.
 
 
 def compute(fn: Callable[[A], B], items: Iterable[A]) -> Generator[B, None, None]:
@@ -162,10 +170,12 @@ def transfer(
 
 
 def uninterrupted(fn: Callable[[], B]) -> B:
-    """Runs `fn` to its end or not at all. It runs on another thread, which gets no signals."""
+    """Runs `fn` to its end or not at all. Only the main thread gets signals, so it runs off that."""
+    if threading.current_thread() is not threading.main_thread():
+        return fn()
     task = _Task(fn)
     try:
-        _IO.submit(task)
+        _SHELTER.submit(task)
         return task.result()
     finally:
         task.abandon()

@@ -152,6 +152,19 @@ def test_a_pool_leaves_no_task_running_and_goes_on_working(run):
     assert at > 20
 
 
+def test_pools_that_have_no_threads_yet(monkeypatch, rng):
+    trees = versions(rng, 2, SHAPES)
+    for at in itertools.count():
+        for name in ("_COMPUTE", "_IO", "_SHELTER"):
+            monkeypatch.setattr(threads, name, threads._Pool("new", getattr(threads, name)._size))
+        if not interrupted(at, threads.uninterrupted, lambda: None):
+            break
+        url = in_memory()
+        publish(url, trees)
+        assert_sound(url, trees)
+    assert at > 5
+
+
 def test_digest_in_a_forked_child():
     script = """
 import multiprocessing, numpy as np, jdelta
