@@ -33,9 +33,22 @@ def jax_dtype(name: str) -> Any:
 
 @contextlib.contextmanager
 def local(*, x64: bool = False) -> Iterator[None]:
-    """For work on single shards, whatever mesh, device and precision the caller has set."""
-    with jax.set_mesh(None), jax.default_device(None), jax.enable_x64(x64):
+    """For work on single shards, whatever mesh, device, precision and guard the caller has set."""
+    with jax.set_mesh(None), jax.default_device(None), jax.enable_x64(x64), unguarded():
         yield
+
+
+def unguarded() -> contextlib.AbstractContextManager[Any]:
+    """jdelta's transfers are all meant, so a caller's guard against stray ones is not for them."""
+    return jax.transfer_guard("allow")
+
+
+def fetch(x: Array) -> np.ndarray:
+    """Contiguous, and on a CPU a view. `device_get` would keep one, and so prevent a donation."""
+    if isinstance(x, np.ndarray):
+        return np.asarray(x, order="C")
+    with unguarded():
+        return np.asarray(x, order="C")
 
 
 def upload(arrays: Any, device: Device) -> Any:
@@ -79,11 +92,11 @@ _from_words = jax.jit(from_words, static_argnums=1)
 def on_host(x: Array) -> np.ndarray:
     """The words of `x`, contiguous. It is a view wherever that is possible."""
     if x.dtype.itemsize <= 4:
-        return np.asarray(x, order="C").view(WORDS[x.dtype.itemsize])
+        return fetch(x).view(WORDS[x.dtype.itemsize])
     tensor = Tensor("", dtype_name(x.dtype), x.shape)
     if tensor.dtype in KEY_DTYPES:
         x = on_device(x)
-    return np.asarray(x, order="C").reshape(-1).view(tensor.word).reshape(tensor.word_shape)
+    return fetch(x).reshape(-1).view(tensor.word).reshape(tensor.word_shape)
 
 
 def on_device(x: Array, device: Device = None) -> jax.Array:
@@ -106,7 +119,7 @@ def memory_order(shard: Shard) -> tuple[int, ...] | None:
 def restore(words: Array, tensor: Tensor, device: Device, layout: Layout = None) -> Array:
     """The array that has these words: on `device`, or in NumPy if that is None."""
     if device is None:
-        return np.array(words).reshape(-1).view(numpy_dtype(tensor.dtype)).reshape(tensor.shape)
+        return fetch(words).copy().reshape(-1).view(numpy_dtype(tensor.dtype)).reshape(tensor.shape)
     with local(x64=tensor.words_per_element > 1):
         placed = upload(words.reshape(tensor.word_shape), device)
         return lay_out(_from_words(placed, tensor.dtype), layout)

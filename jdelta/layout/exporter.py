@@ -202,7 +202,8 @@ class _Compiled:
         self._finish = jax.jit(as_floats, out_shardings=shardings) if any(fragile) else list
 
     def __call__(self, starts: np.ndarray, *inputs: Array) -> list[Array]:
-        return self._finish(self.executable(starts, *inputs))
+        with words.unguarded():
+            return self._finish(self.executable(starts, *inputs))
 
 
 def signature(params: Tree) -> list[Placed]:

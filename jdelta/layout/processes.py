@@ -50,4 +50,4 @@ class Processes(Hosts):
         data = np.frombuffer(row.tobytes(), np.uint8)[None]  # JAX would truncate 64-bit integers.
         with words.local():
             rows = self._share(jax.make_array_from_process_local_data(self._rows, data))
-        return np.asarray(rows).view(row.dtype).reshape(self.count, *row.shape)
+        return words.fetch(rows).view(row.dtype).reshape(self.count, *row.shape)

@@ -142,7 +142,7 @@ def _replicated(x: jax.Array) -> jax.Array:
 
 def _deliver(result: Any, leaf: Placed) -> Array:
     if leaf.sharding is None:
-        return np.array(result)
+        return words.fetch(result).copy()
     if leaf.sharding == shards.default_sharding() and not getattr(result, "committed", False):
         return words.lay_out(jax.device_put(result, may_alias=False), leaf.layout)
     return words.lay_out(_move(jax.numpy.asarray(result), leaf.sharding), leaf.layout)

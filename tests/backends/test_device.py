@@ -105,6 +105,33 @@ def test_any_number_of_changes_with_any_room_for_them(tmp_path, rng, monkeypatch
             assert_same(subscriber.params, tree)
 
 
+@pytest.fixture
+def no_stray_transfers():
+    """On every thread, as a training script sets it."""
+    jax.config.update("jax_transfer_guard", "disallow")
+    yield
+    jax.config.update("jax_transfer_guard", "allow")
+
+
+@pytest.mark.parametrize("name", ["host", "xla"])
+@pytest.mark.parametrize("devices", [1, 2])
+def test_under_a_transfer_guard(tmp_path, rng, no_stray_transfers, name, devices):
+    def unstack(tree):
+        return {str(index): x for index, x in enumerate(tree["w"])}
+
+    (tree,) = versions(rng, 1, {"w": (2, 128, 128)})
+    on = mesh((devices,))
+    with (
+        jdelta.Publisher(tmp_path, convert=unstack, codec="compact", backend=name) as publisher,
+        jdelta.Subscriber(tmp_path, backend=name) as subscriber,
+    ):
+        for share in (0, 0.01, 0.1, 1):
+            tree = changed(rng, tree, share)
+            publisher.publish(put(tree, on, None, "x")).result()
+            subscriber.sync()
+            assert_same(jax.device_get(subscriber.params), unstack(tree))
+
+
 def test_only_changes_leave_the_device(rng, monkeypatch):
     monkeypatch.setattr(scanner.SlabCopy, "read", lambda *_: pytest.fail("a chunk was fetched"))
     fetched, get = [], jax.device_get

@@ -123,7 +123,7 @@ class DeviceBuffers:
             dtype = _index_dtype(max(window.view))
             with words.local(x64=dtype == np.int64):
                 part = patch.read(array, words.memory_order(shard), window, np.array(corner, dtype))
-            found[index] = np.asarray(part).reshape(found[index].shape)
+            found[index] = words.fetch(part).reshape(found[index].shape)
         return found
 
     def write(self, slot: int, piece: Piece, values: np.ndarray) -> None:
@@ -141,7 +141,7 @@ class DeviceBuffers:
             joined = patch.join_sums(found) if len(found) > 1 else found[0]
 
         def wait() -> np.ndarray:
-            np.add.at(totals, self._segments, np.asarray(joined))
+            np.add.at(totals, self._segments, words.fetch(joined))
             return totals
 
         return wait

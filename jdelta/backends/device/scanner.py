@@ -69,7 +69,7 @@ class SlabCopy:
             blocks = scan.cut(
                 self.words, np.int32(self.slab.starts[chunk]), slabs.padded(chunk.size)
             )
-        return np.asarray(blocks)[: chunk.size].copy()
+        return words.fetch(blocks)[: chunk.size].copy()
 
     def xor(self, found: Mapping[Chunk, Xor]) -> None:
         points = []
