@@ -132,6 +132,15 @@ def test_under_a_transfer_guard(tmp_path, rng, no_stray_transfers, name, devices
             assert_same(jax.device_get(subscriber.params), unstack(tree))
 
 
+def test_without_donation_only_leaves_that_change_are_copied(rng):
+    (tree,) = versions(rng, 1, dict.fromkeys("abc", (256, 256)))
+    new = tree | {"b": changed(rng, tree["b"], 0.2)}
+    old = jax.tree.map(jax.numpy.array, tree)
+    got = jdelta.apply(old, jdelta.diff(tree, new), backend="xla")
+    assert [got[name] is old[name] for name in "abc"] == [True, False, True]
+    assert_same([old, got], [tree, new])
+
+
 def test_only_changes_leave_the_device(rng, monkeypatch):
     monkeypatch.setattr(scanner.SlabCopy, "read", lambda *_: pytest.fail("a chunk was fetched"))
     fetched, get = [], jax.device_get

@@ -157,12 +157,18 @@ class DeviceBuffers:
     def _patch(self, bundle: Bundle, batch: Mapping[int, Points], is_uploaded: bool) -> None:
         if not is_uploaded:
             batch = words.upload(batch, bundle.shard.device)
-        points = [batch.get(slot) or bundle.no_points for slot in bundle.slots]
-        places, masks = zip(*points, strict=True)
+        launches = [bundle.slots]
+        if not all(slot in batch or self._is_ours(slot) for slot in bundle.slots):
+            launches = [[slot] for slot in batch]  # Or shards with no changes would be copied.
+        program = patch.patch_program(bundle.shard)
+        patched: dict[int, jax.Array] = {}
         with words.local(x64=bundle.place_dtype == np.int64):
-            arrays = [self._writable(slot) for slot in bundle.slots]
-            patched = patch.patch_program(bundle.shard)(arrays, places, masks)
-        for slot, array in zip(bundle.slots, patched, strict=True):
+            for slots in launches:
+                points = [batch.get(slot) or bundle.no_points for slot in slots]
+                places, masks = zip(*points, strict=True)
+                arrays = program([self._writable(slot) for slot in slots], places, masks)
+                patched.update(zip(slots, arrays, strict=True))
+        for slot, array in patched.items():
             self._keep(slot, array)
 
     def _update(self, fn: Callable[..., Any], slot: int, piece: Piece, values: np.ndarray) -> None:
@@ -187,9 +193,11 @@ class DeviceBuffers:
 
     def _writable(self, slot: int) -> jax.Array:
         """An array that may be donated."""
-        is_ours = slot in self._copies if slot in self._converted else self._donated[slot]
         array = self._readable(slot)
-        return array if is_ours else jax.device_put(array, may_alias=False)
+        return array if self._is_ours(slot) else jax.device_put(array, may_alias=False)
+
+    def _is_ours(self, slot: int) -> bool:
+        return slot in self._copies if slot in self._converted else self._donated[slot]
 
     def _keep(self, slot: int, array: jax.Array) -> None:
         if slot in self._converted:
