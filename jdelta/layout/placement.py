@@ -57,14 +57,18 @@ class Placement:
 
     @classmethod
     def of_chunks(cls, tensors: Sequence[Tensor], chunks: Sequence[Chunk]) -> Self:
-        """A slot for each chunk, given that all hosts together hold each tensor once."""
+        """A slot for each of some disjoint chunks, given that all hosts hold each tensor once."""
         held = [
             Held(c.tensor.name, slot, affine.from_box(c.tensor.word_shape, c.box), is_first=True)
             for slot, c in enumerate(chunks)
             if c.size
         ]
         wholes = {t.name: [affine.identity(t.words)] if t.size else [] for t in tensors}
-        return cls(tensors, held, {name: Everywhere(x, x) for name, x in wholes.items()})
+        placement = cls(tensors, held, {name: Everywhere(x, x) for name, x in wholes.items()})
+        for item in held:  # Searching for these would be quadratic in a tensor's chunks.
+            chunk = chunks[item.slot]
+            placement._landings[chunk] = [Landing(item.slot, affine.identity(chunk.size))]
+        return placement
 
     @functools.cached_property
     def segments(self) -> list[tuple[Held, Segment]]:
