@@ -333,10 +333,12 @@ class Subscriber:
         """Undoes a failed sync, and goes on serving the previous version only if it is whole."""
         self._served = None
         head, commit, params, _ = previous
-        params.replica.undo()
         if not is_collective and self._hosts.count > 1:
+            params.replica.undo()
             return  # The other hosts are elsewhere, and checking needs them.
         try:
+            with self._hosts.together():
+                params.replica.undo()
             Reader(self._stream, head, commit, params.replica).check()
             self._served = previous._replace(tree=params.assemble(commit))
         except Exception as error:  # It must not hide the one that ended the sync.
