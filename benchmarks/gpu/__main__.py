@@ -79,20 +79,24 @@ def run(names, toy):
         yield MODEL, model.result(deadline)
 
 
-def print_beside(results):
+def print_beside(results, device):
     def cell(part, name):
         figure = results.get(part, {"figures": {}})["figures"].get(name)
         return f"{'' if figure is None else format(figure, ',.1f'):>12}"
 
     print(f"\n{'':24}{'measured':>12}{'modelled':>12}{'plain':>12}")
     for part, name in BESIDE:
-        print(f"{name:24}{cell(part, name)}{cell(MODEL, name)}{cell('plain', name)}")
-    print("The model is of an H100 SXM. Plain is device_get, XOR and device_put.")
+        if part in results:
+            print(f"{name:24}{cell(part, name)}{cell(MODEL, name)}{cell('plain', name)}")
+    print(f"Measured on {device}, and modelled for an H100 SXM.")
+    print("Plain is device_get, XOR and device_put.")
 
 
 def main():
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+        prog="python -m benchmarks.gpu",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("output", type=pathlib.Path)
     parser.add_argument("--only", nargs="+", choices=SHARES, default=list(SHARES))
@@ -114,7 +118,7 @@ def main():
     for name, result in run(args.only, args.toy):
         parts[name] = result
         args.output.write_text(json.dumps(results, indent=1))
-    print_beside(parts)
+    print_beside(parts, f"{device} at toy size" if args.toy else device)
     if failures := [f"{name} {part['error']}" for name, part in parts.items() if part["error"]]:
         sys.exit("\n".join(failures))
 

@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+import jdelta
 from benchmarks import probes
 from jdelta.backends import choice
 from jdelta.backends.device import slabs
@@ -40,7 +41,10 @@ class Case(NamedTuple):
 def figures(toy):
     backends = {"xla": XLA}
     if choice.HAS_PALLAS:
-        backends = {"pallas": choice.select(jax.devices()[0], "pallas").kernels} | backends
+        try:
+            backends["pallas"] = choice.select(jax.devices()[0], "pallas").kernels
+        except jdelta.UsageError as error:  # The conformance part fails for this.
+            yield "pallas", str(error)
     rounds = 2 if toy else ROUNDS
     for name, case in cases(backends, (32, 512) if toy else SHAPE).items():
         launch = backends.get(name.split()[0], XLA).launch
