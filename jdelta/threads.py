@@ -170,7 +170,7 @@ def transfer(
 
 
 def uninterrupted(fn: Callable[[], B]) -> B:
-    """Runs `fn` to its end or not at all. Only the main thread gets signals, so it runs off that."""
+    """Runs `fn` to its end or not at all. Only the main thread gets signals, so it uses another."""
     if threading.current_thread() is not threading.main_thread():
         return fn()
     task = _Task(fn)

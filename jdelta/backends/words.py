@@ -135,6 +135,12 @@ def blank(tensor: Tensor, device: Device, layout: Layout = None) -> Array:
         return lay_out(upload(zeros, device), layout)
 
 
+def copy(shard: Any, layout: Layout) -> jax.Array:
+    """Unless it is told the layout, jax 0.10 copies row by row and still claims the old one."""
+    target = None if layout is None else Format(layout, shard.sharding)
+    return jax.device_put(shard, target, may_alias=False)
+
+
 def lay_out(x: jax.Array, layout: Layout) -> jax.Array:
     return x if layout is None else jax.device_put(x, Format(layout, x.sharding))
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 
-import jax
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
@@ -25,9 +24,10 @@ def separate(arrays: Mapping[str, Array]) -> dict[str, Array]:
 def copy(array: Array) -> Array:
     if isinstance(array, np.ndarray):
         return array.copy()
+    leaf = shards.placed("", array)
     with words.local(x64=array.dtype.itemsize > 4):
-        parts = {d: jax.device_put(x, may_alias=False) for d, x in shards.split(array).items()}
-    return shards.join(shards.placed("", array), parts)
+        parts = {device: words.copy(x, leaf.layout) for device, x in shards.split(array).items()}
+    return shards.join(leaf, parts)
 
 
 def _spans(array: Array) -> list[tuple[int, int]]:

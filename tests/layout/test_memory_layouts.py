@@ -32,7 +32,7 @@ def assert_holds(got, want):
 
 @pytest.mark.parametrize("kind", ["abstract", "array", "adopted"])
 @pytest.mark.parametrize("convert", [None, lambda tree: {"w": jnp.abs(tree["w"])}])
-def test_a_subscriber_keeps_the_layout_of_like(tmp_path, backend, kind, convert):
+def test_a_subscriber_keeps_the_layout_of_like(tmp_path, caplog, backend, kind, convert):
     publish(tmp_path, TREES)
     like = jax.device_put(TREES[0], by_column())
     if kind == "abstract":
@@ -42,6 +42,7 @@ def test_a_subscriber_keeps_the_layout_of_like(tmp_path, backend, kind, convert)
     for version, tree in enumerate(TREES):
         subscriber.sync(version)
         assert_holds(subscriber.params["w"], (convert or dict)(tree)["w"])
+    assert "reloading" not in caplog.text
 
 
 @pytest.mark.parametrize("donate", [False, True])

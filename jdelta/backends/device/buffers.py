@@ -194,7 +194,7 @@ class DeviceBuffers:
     def _writable(self, slot: int) -> jax.Array:
         """An array that may be donated."""
         array = self._readable(slot)
-        return array if self._is_ours(slot) else jax.device_put(array, may_alias=False)
+        return array if self._is_ours(slot) else words.copy(array, self._shards[slot].layout)
 
     def _is_ours(self, slot: int) -> bool:
         return slot in self._copies if slot in self._converted else self._donated[slot]
