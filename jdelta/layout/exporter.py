@@ -22,7 +22,7 @@ from jdelta.layout.trees import Tree
 
 BATCH_BYTES = 128 << 20  # Of stored tensors, for each device. A larger one is a batch by itself.
 # With fewer, malloc more often returns a batch's memory to the system, and its pages fault again.
-_HOST_BATCH_TENSORS = 128
+_HOST_BATCH_TENSORS = 64
 
 
 class Batch(NamedTuple):
