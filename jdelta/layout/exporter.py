@@ -21,8 +21,11 @@ from jdelta.layout.shards import Placed
 from jdelta.layout.trees import Tree
 
 BATCH_BYTES = 128 << 20  # Of stored tensors, for each device. A larger one is a batch by itself.
-# With fewer, malloc more often returns a batch's memory to the system, and its pages fault again.
-_HOST_BATCH_TENSORS = 64
+# Compiling takes longer the more tensors a batch has. But on the host, malloc tends to hand a small
+# batch's memory back to the system, and its pages then fault at every step. So a batch there takes
+# more tensors, unless it has too few pages for that to matter.
+_HOST_BATCH_TENSORS = 128
+_FEW_BYTES = 8 << 20
 
 
 class Batch(NamedTuple):
@@ -104,14 +107,11 @@ class Exporter:
         """Consecutive tensors that are small and few enough for one program."""
         is_stored = kind.way == _Way.COMPILED or not kind.on_device or None in kind.devices
         limit = (BATCH_BYTES if is_stored else slabs.SLAB_BYTES) * self._spread
-        most: float = slabs.SHARDS_PER_PROGRAM if kind.on_device else _HOST_BATCH_TENSORS
-        if kind.way == _Way.AS_IT_IS:
-            most = math.inf
         group: list[Tensor] = []
         size = 0
         for tensor in tensors:
             nbytes = tensor.cast(self._dtype).nbytes
-            if group and (size + nbytes > limit or len(group) == most):
+            if group and (size + nbytes > limit or len(group) >= _most_tensors(kind, size)):
                 yield group
                 group = []
                 size = 0
@@ -208,6 +208,14 @@ class _Compiled:
 
 def signature(params: Tree) -> list[Placed]:
     return [shards.placed(name, leaf) for name, leaf in params.leaves.items()]
+
+
+def _most_tensors(kind: _Kind, nbytes: int) -> float:
+    if kind.way == _Way.AS_IT_IS:
+        return math.inf
+    if kind.on_device or nbytes < _FEW_BYTES:
+        return slabs.SHARDS_PER_PROGRAM
+    return _HOST_BATCH_TENSORS
 
 
 def _cast_on_host(tensors: Sequence[Tensor], *arrays: Any) -> list[Array]:
