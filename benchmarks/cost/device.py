@@ -102,8 +102,8 @@ def sync(job, device):
         times = 1 + len(others)
         tensor = bundle.shard.tensor
         arrays = [array(*tensor.shape, dtype=tensor.dtype)] * len(bundle.slots)
-        places = [array(patch.capacity(bundle.size), dtype=bundle.place_dtype)] * len(arrays)
-        masks = [array(patch.capacity(bundle.size), dtype=tensor.word)] * len(arrays)
+        places = array(len(arrays), patch.capacity(bundle.size), dtype=bundle.place_dtype)
+        masks = array(*places.shape, dtype=tensor.word)
         program, x64 = patch.patch_program(bundle.shard), bundle.place_dtype == np.int64
         patching = absent.build(device, program, arrays, places, masks, x64=x64)
         program = patch.digest_program(pallas.COMPILED, None, bundle.windows)
@@ -119,7 +119,7 @@ def sync(job, device):
         assert len(kernels) == len(tiled) * len(arrays)
         counts.pallas_words += times * len(arrays) * sum(tiled)
         counts.pallas_bytes += times * len(arrays) * sum(tiled) * tensor.word.itemsize
-        counts.staged += times * sum(map(_nbytes, places + masks))
+        counts.staged += times * (_nbytes(places) + _nbytes(masks))
         counts.held += times * sum(map(_nbytes, arrays))
         counts.scratch = max(counts.scratch, absent.memory(patching), absent.memory(summing))
     return counts

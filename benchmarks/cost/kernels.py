@@ -48,7 +48,7 @@ def compile_all(device, dtype):
             products = sum(instruction.startswith("IMAD") for instruction in code.loop)
             found[name]["instructions_per_word"] = len(code.loop) / words
             found[name]["busiest_pipe_per_word"] = max(products, len(code.loop) - products) / words
-    points = [array(capacity, dtype="int32")], [array(capacity, dtype=word)]
+    points = array(1, capacity, dtype="int32"), array(1, capacity, dtype=word)
     programs["patch"] = (patch.patch_program(shard), [live], *points)
     for name, program in programs.items():
         needed = absent.memory(absent.build(device, *program))

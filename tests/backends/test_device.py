@@ -132,7 +132,9 @@ def test_under_a_transfer_guard(tmp_path, rng, no_stray_transfers, name, devices
             assert_same(jax.device_get(subscriber.params), unstack(tree))
 
 
-def test_without_donation_only_leaves_that_change_are_copied(rng):
+@pytest.mark.parametrize("few_points", [0, 1 << 20], ids=["a launch each", "padded"])
+def test_without_donation_leaves_that_do_not_change_are_shared(rng, monkeypatch, few_points):
+    monkeypatch.setattr(buffers, "_FEW_POINTS", few_points)
     (tree,) = versions(rng, 1, dict.fromkeys("abc", (256, 256)))
     new = tree | {"b": changed(rng, tree["b"], 0.2)}
     old = jax.tree.map(jax.numpy.array, tree)

@@ -7,8 +7,8 @@ only a launch for each bundle.
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -25,6 +25,15 @@ from jdelta.pallas import reference
 from jdelta.pallas.window import Window
 
 STAGED_BYTES = 2 << 30  # Of changes that wait on a device. Any more cross when they are applied.
+_FEW_POINTS = 1 << 20  # Padding of no more than this costs less than further launches.
+
+
+class Batch(NamedTuple):
+    """The changes that one launch makes."""
+
+    slots: list[int]
+    changed: frozenset[int]  # The other slots have only padding.
+    points: Points  # With a row for each slot.
 
 
 @dataclasses.dataclass(eq=False)
@@ -50,22 +59,38 @@ class Bundle:
     def device_tables(self) -> list[list[Tables]]:
         return words.upload(self.tables, self.shard.device)
 
-    @functools.cached_property
-    def no_points(self) -> Points:
-        """The batch of a shard that has no changes, or no more."""
-        return words.upload(self.batches(())[0], self.shard.device)
-
-    def batches(self, points: Sequence[Points]) -> list[Points]:
-        """One shard's changes, padded to whole batches."""
+    def batches(self, points: Mapping[int, Sequence[Points]]) -> Iterator[Batch]:
+        """Its shards' changes, a launch at a time. A usual step is one launch for all of them."""
         size = patch.capacity(self.size)
-        count = sum(found.masks.size for found in points)
-        padding = -count % size if count else size
-        beyond = np.arange(self.size, self.size + padding, dtype=self.place_dtype)
-        zeros = np.zeros(padding, self.shard.tensor.word)
-        given = [found.places for found in points]
-        places = np.concatenate([*given, beyond], dtype=self.place_dtype, casting="unsafe")
-        masks = np.concatenate([*(found.masks for found in points), zeros])
-        return list(map(Points, places.reshape(-1, size), masks.reshape(-1, size)))
+        waiting = {slot: self._joined(points[slot]) for slot in self.slots if slot in points}
+        is_small = len(self.slots) * size <= _FEW_POINTS
+        while waiting:
+            if is_small or 2 * len(waiting) >= len(self.slots):
+                yield self._batch(self.slots, waiting)
+            else:  # The rest would be mostly padding.
+                yield from (self._batch([slot], waiting) for slot in waiting)
+            waiting = {
+                slot: Points(places[size:], masks[size:])
+                for slot, (places, masks) in waiting.items()
+                if masks.size > size
+            }
+
+    def _joined(self, points: Sequence[Points]) -> Points:
+        places, masks = zip(*points, strict=True)
+        joined = np.concatenate(places, dtype=self.place_dtype, casting="unsafe")
+        return Points(joined, np.concatenate(masks))
+
+    def _batch(self, slots: list[int], waiting: Mapping[int, Points]) -> Batch:
+        size = patch.capacity(self.size)
+        beyond = np.arange(self.size, self.size + size, dtype=self.place_dtype)
+        places = np.tile(beyond, (len(slots), 1))
+        masks = np.zeros(places.shape, self.shard.tensor.word)
+        for row, slot in enumerate(slots):
+            if slot in waiting:
+                count = min(waiting[slot].masks.size, size)
+                places[row, :count] = waiting[slot].places[:count]
+                masks[row, :count] = waiting[slot].masks[:count]
+        return Batch(slots, frozenset(waiting), Points(places, masks))
 
 
 class DeviceBuffers:
@@ -104,15 +129,12 @@ class DeviceBuffers:
         room = STAGED_BYTES if upload else 0
         lane: Lane = []
         for bundle in self.bundles:
-            batches = {
-                slot: bundle.batches(points[slot]) for slot in bundle.slots if slot in points
-            }
-            for turn in range(max(map(len, batches.values()), default=0)):
-                batch = {slot: found[turn] for slot, found in batches.items() if turn < len(found)}
-                room -= sum(x.nbytes for x in jax.tree.leaves(batch))
+            for batch in bundle.batches(points):
+                room -= sum(x.nbytes for x in batch.points)
                 if room >= 0:
-                    batch = jax.block_until_ready(words.upload(batch, bundle.shard.device))
-                lane.append(functools.partial(self._patch, bundle, batch, is_uploaded=room >= 0))
+                    staged = jax.block_until_ready(words.upload(batch.points, bundle.shard.device))
+                    batch = batch._replace(points=staged)
+                lane.append(functools.partial(self._patch, bundle, batch))
         return [lane]
 
     def read(self, slot: int, piece: Piece) -> np.ndarray:
@@ -154,22 +176,16 @@ class DeviceBuffers:
         with words.local(x64=tables[0][0].corners.dtype == np.int64):
             return self._kernels.launch(program, arrays, tables)
 
-    def _patch(self, bundle: Bundle, batch: Mapping[int, Points], is_uploaded: bool) -> None:
-        if not is_uploaded:
-            batch = words.upload(batch, bundle.shard.device)
-        launches = [bundle.slots]
-        if not all(slot in batch or self._is_ours(slot) for slot in bundle.slots):
-            launches = [[slot] for slot in batch]  # Or shards with no changes would be copied.
-        program = patch.patch_program(bundle.shard)
-        patched: dict[int, jax.Array] = {}
+    def _patch(self, bundle: Bundle, batch: Batch) -> None:
+        points = batch.points
+        if isinstance(points.masks, np.ndarray):
+            points = words.upload(points, bundle.shard.device)
         with words.local(x64=bundle.place_dtype == np.int64):
-            for slots in launches:
-                points = [batch.get(slot) or bundle.no_points for slot in slots]
-                places, masks = zip(*points, strict=True)
-                arrays = program([self._writable(slot) for slot in slots], places, masks)
-                patched.update(zip(slots, arrays, strict=True))
-        for slot, array in patched.items():
-            self._keep(slot, array)
+            arrays = [self._writable(slot) for slot in batch.slots]
+            patched = patch.patch_program(bundle.shard)(arrays, *points)
+        for slot, array in zip(batch.slots, patched, strict=True):
+            if slot in batch.changed or self._is_ours(slot):  # Otherwise it is a needless copy.
+                self._keep(slot, array)
 
     def _update(self, fn: Callable[..., Any], slot: int, piece: Piece, values: np.ndarray) -> None:
         shard = self._shards[slot]

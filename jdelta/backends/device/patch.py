@@ -36,7 +36,10 @@ def capacity(size: int) -> int:
 
 @functools.lru_cache(256)
 def patch_program(shard: Shard) -> Any:
-    """A jitted function that XORs masks into donated shards. A place past the end is ignored."""
+    """A jitted function that XORs a row of masks into each of some donated shards.
+
+    A place past a shard's end is ignored.
+    """
     order = words.memory_order(shard)
 
     @jax.named_scope("patch")
@@ -50,8 +53,8 @@ def patch_program(shard: Shard) -> Any:
         flat = chosen.set(patched, mode="drop", unique_indices=True, wrap_negative_indices=False)
         return _from_words(flat.reshape(held.shape), array, order)
 
-    def patch_shards(arrays: Sequence[Any], places: Sequence[Any], masks: Sequence[Any]) -> Any:
-        return list(map(patch_one, arrays, places, masks))
+    def patch_shards(arrays: Sequence[Any], places: jax.Array, masks: jax.Array) -> Any:
+        return [patch_one(array, places[row], masks[row]) for row, array in enumerate(arrays)]
 
     return _in_place(patch_shards, shard)
 
