@@ -16,10 +16,11 @@ from jdelta.format.manifest import Commit
 from jdelta.format.tensor import KEY_DTYPES, Tensor, numpy_dtype
 from jdelta.interop import groups, hf, orbax_files, sources, trl
 from jdelta.interop.groups import Source
+from jdelta.notices import logger
 from jdelta.store import model_files, pins
 from jdelta.store.kv import Store
 from jdelta.store.specs import Url
-from jdelta.store.stream import Stream, logger
+from jdelta.store.stream import Stream
 
 Kind = Literal["hf", "orbax", "trl"]
 _Base = tuple[Commit, Source]

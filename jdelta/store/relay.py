@@ -9,11 +9,12 @@ from aiohttp import web
 
 from jdelta.errors import FormatError, StoreError, WaitError
 from jdelta.format.head import Head
+from jdelta.notices import logger
 from jdelta.store import keys
 from jdelta.store.kv import Store
 from jdelta.store.relay_cache import Cache, Shared
 from jdelta.store.specs import Url
-from jdelta.store.stream import Stream, logger
+from jdelta.store.stream import Stream
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 

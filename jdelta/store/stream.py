@@ -1,6 +1,5 @@
 """A stream's head and manifests: reading them, finding the newest version, and waiting for one."""
 
-import logging
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -10,10 +9,9 @@ from jdelta.errors import ConflictError, FormatError, StoreError, UsageError, Wa
 from jdelta.format import envelope, manifest, parts
 from jdelta.format.head import HEAD_BYTES, Head
 from jdelta.format.manifest import Commit, Kind
+from jdelta.notices import logger
 from jdelta.store import keys
 from jdelta.store.kv import Store
-
-logger = logging.getLogger("jdelta")
 
 _NEWS_SECONDS = 5.0
 _PATIENCE_SECONDS = 10.0

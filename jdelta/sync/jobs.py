@@ -5,7 +5,7 @@ from concurrent import futures
 from typing import TypeVar
 
 from jdelta import threads
-from jdelta.store.stream import logger
+from jdelta.notices import logger
 
 T = TypeVar("T")
 

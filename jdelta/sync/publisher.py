@@ -20,10 +20,10 @@ from jdelta.layout import exporter, trees
 from jdelta.layout.exporter import Exporter
 from jdelta.layout.program import Convert
 from jdelta.layout.trees import PyTree, Tree
+from jdelta.notices import logger
 from jdelta.store import model_files, retention
 from jdelta.store.kv import DEFAULT_TIMEOUT, Store
 from jdelta.store.specs import Url
-from jdelta.store.stream import logger
 from jdelta.sync import arguments, reader
 from jdelta.sync.jobs import Job, Worker
 from jdelta.sync.report import PublishReport, Timings

@@ -16,7 +16,8 @@ from jdelta.format.grid import Chunk
 from jdelta.format.head import Head
 from jdelta.format.manifest import Commit
 from jdelta.layout.hosts import ALONE, Hosts
-from jdelta.store.stream import Stream, logger
+from jdelta.notices import logger
+from jdelta.store.stream import Stream
 from jdelta.sync import download, routes
 from jdelta.sync.download import DamagedCommitError, StaleBaseError
 from jdelta.sync.routes import Router

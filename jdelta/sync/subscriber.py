@@ -17,9 +17,10 @@ from jdelta.layout.plan import Plan
 from jdelta.layout.processes import Processes
 from jdelta.layout.program import Convert
 from jdelta.layout.trees import PyTree
+from jdelta.notices import logger
 from jdelta.store.kv import DEFAULT_TIMEOUT, Store
 from jdelta.store.specs import Url
-from jdelta.store.stream import Stream, logger
+from jdelta.store.stream import Stream
 from jdelta.sync import arguments
 from jdelta.sync.prefetch import Prefetch
 from jdelta.sync.reader import Prefetched, Reader

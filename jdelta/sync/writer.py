@@ -18,9 +18,10 @@ from jdelta.format.manifest import Commit
 from jdelta.format.parts import Outgoing
 from jdelta.format.tensor import Tensor
 from jdelta.layout.hosts import Hosts
+from jdelta.notices import logger
 from jdelta.store import keys, model_files, retention
 from jdelta.store.kv import Store
-from jdelta.store.stream import Stream, logger
+from jdelta.store.stream import Stream
 from jdelta.sync.upload import Label, Upload
 
 T = TypeVar("T")

@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+from jdelta.notices import logger
 from jdelta.rl.workers.board import BEAT_SECONDS, Board, Order, Result, Run, Sample
-from jdelta.store.stream import logger
 
 _ORDER_TOKENS = 1 << 20  # Of completions, which keeps a result within the limit on records.
 _PATIENCE_SECONDS = 60.0

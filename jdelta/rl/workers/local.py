@@ -12,8 +12,8 @@ from typing import Any
 import jax
 
 from jdelta.errors import JdeltaError
+from jdelta.notices import logger
 from jdelta.rl.workers import worker
-from jdelta.store.stream import logger
 
 _RESTARTS = 5  # For each worker, within the time below. More means that it cannot work.
 _RESTART_SECONDS = 600.0

@@ -13,9 +13,9 @@ from jdelta.drafter.buffer import Buffer
 from jdelta.drafter.training import DrafterTrainer
 from jdelta.errors import JdeltaError
 from jdelta.models.config import Config
+from jdelta.notices import logger
 from jdelta.rl.rollout.policy import Policy
 from jdelta.rl.rollout.sampler import Completion
-from jdelta.store.stream import logger
 
 _BUFFER_BYTES = 1 << 30
 _BUFFER_TOKENS = 1 << 17  # Older rollouts came from a policy that has since moved.

@@ -14,12 +14,12 @@ from collections.abc import Iterator
 from jdelta.errors import FormatError, StoreError
 from jdelta.models.checkpoint import Checkpoint
 from jdelta.models.config import Config
+from jdelta.notices import logger
 from jdelta.rl.rollout.policy import Policy
 from jdelta.rl.rollout.sampler import Sampler
 from jdelta.rl.rollout.speculation import Speculation
 from jdelta.rl.workers.board import BEAT_SECONDS, Board, Order, Result, Run, Sample, Seconds
 from jdelta.rl.workers.tutor import Tutor
-from jdelta.store.stream import logger
 
 _FAILURES = 3  # In a row, with no order filled between them.
 
