@@ -1,5 +1,42 @@
 """What jdelta tells its user without stopping. All of it goes to the `jdelta` logger."""
 
 import logging
+import time
 
 logger = logging.getLogger("jdelta")
+
+PATIENCE_SECONDS = 10.0  # A wait that may never end is mentioned after this long.
+
+
+class Once:
+    """Gives each warning the first time only, for what happens at every step or row."""
+
+    def __init__(self) -> None:
+        self._given: set[object] = set()
+
+    def warn(self, message: str, topic: object = None) -> None:
+        """Messages on one `topic` count as the same."""
+        if (topic or message) not in self._given:
+            self._given.add(topic or message)
+            logger.warning("%s", message)
+
+    def reset(self) -> None:
+        """The trouble is over, so it will be news if it comes again."""
+        self._given.clear()
+
+
+class Wait:
+    """A wait, which says once what it is for if it grows long."""
+
+    def __init__(self) -> None:
+        self._started = time.monotonic()
+        self._once = Once()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    def mention(self, message: str, *, is_usual: bool = False) -> None:
+        """Call it as often as is handy. A wait that `is_usual` in a healthy run gets longer."""
+        if self.seconds > PATIENCE_SECONDS * (6 if is_usual else 1):
+            self._once.warn(message, topic="the wait")

@@ -43,7 +43,7 @@ HAS_PALLAS = jax.__version_info__ >= (0, 11, 2)
 def pytest_runtest_makereport(item):
     """With JDELTA_NO_SKIP set, as in CI on the newest jax, a skipped test fails."""
     report = yield
-    if report.skipped and os.environ.get("JDELTA_NO_SKIP"):
+    if report.skipped and not hasattr(report, "wasxfail") and os.environ.get("JDELTA_NO_SKIP"):
         report.outcome, report.longrepr = "failed", f"may not be skipped: {report.longrepr[2]}"
     return report
 
@@ -53,6 +53,12 @@ def backend(request):
     if request.param == "pallas" and not HAS_PALLAS:
         pytest.skip("the GPU interpreter needs jax 0.11.2")
     return request.param
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    """Makes a wait count as long after a fraction of a second."""
+    monkeypatch.setattr("jdelta.notices.PATIENCE_SECONDS", 0.05)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
-"""Real servers on loopback: MinIO and jdelta's relay."""
+"""Real servers on loopback: MinIO and jdelta's relay; and a real disk that fills up."""
 
 import contextlib
+import http.client
 import http.server
 import json
 import os
@@ -94,6 +95,37 @@ def s3_url(minio, monkeypatch):
     return f"s3://streams/{uuid.uuid4().hex}"
 
 
+@contextlib.contextmanager
+def outages(endpoint):
+    """Yields the URL of a proxy to a server, and an event. While that is set, it answers 503."""
+    down = threading.Event()
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            if down.is_set():
+                return self.send_error(503)
+            upstream = http.client.HTTPConnection(endpoint.removeprefix("http://"))
+            with contextlib.closing(upstream), contextlib.suppress(ConnectionError):
+                upstream.request(self.command, self.path, body, dict(self.headers))
+                response = upstream.getresponse()
+                self.send_response_only(response.status)
+                for name, value in response.getheaders():
+                    if name.lower() != "transfer-encoding":
+                        self.send_header(name, value)
+                self.end_headers()
+                self.wfile.write(response.read())
+            return None
+
+        do_HEAD = do_PUT = do_DELETE = do_POST = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with serve(Handler) as port:
+        yield f"http://127.0.0.1:{port}", down
+
+
 class Relay:
     """A `jdelta relay` process."""
 
@@ -134,3 +166,13 @@ def relays():
     yield start
     for relay in started:
         relay.kill()
+
+
+def on_small_disk(folder, script):
+    """Runs a script beside `folder`, which it alone sees as an empty disk of 4 MiB."""
+    own_mounts = ["unshare", "--user", "--map-root-user", "--mount"]
+    mount = ["sh", "-c", 'mount -t tmpfs -o size=4m tmpfs "$0" && exec "$@"', folder]
+    if not shutil.which("unshare") or subprocess.run([*own_mounts, *mount, "true"]).returncode:
+        pytest.xfail("this machine allows no mount namespaces")
+    command = [*own_mounts, *mount, sys.executable, "-c", script]
+    subprocess.run(command, cwd=folder.parent, check=True)

@@ -62,3 +62,8 @@ def pin(stream: str, version: int) -> str:
 def news(version: int, seconds: float) -> str:
     """Not an object: a relay answers it as soon as `version` exists, or after `seconds`."""
     return f"news/{version}/{int(1000 * seconds)}"
+
+
+def damaged(key: str) -> str:
+    """Not an object: a relay that is asked for it drops `key` from its cache."""
+    return f"damaged/{key}"

@@ -1,17 +1,38 @@
-"""Objects in a tensorstore KvStore, with a deadline on every request."""
+"""Objects in a tensorstore KvStore. A request is retried until its deadline, and no longer."""
 
+import contextlib
+import random
 import secrets
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import tensorstore as ts
 
+from jdelta import notices
 from jdelta.errors import FormatError, StoreError, UsageError
 from jdelta.store import keys, specs
 from jdelta.store.specs import Url
 
+T = TypeVar("T")
+Send = Callable[[ts.KvStore], ts.Future]
+
 DEFAULT_TIMEOUT = 60.0
+_MAX_DELAY_SECONDS = 4.0
+
+# tensorstore raises `ValueError` for everything, so its messages are all that tell causes apart.
+_PASSING = ("ABORTED", "UNAVAILABLE", "DEADLINE_EXCEEDED")
+_FULL = ("RESOURCE_EXHAUSTED", "http_response_code='507'", "Disk quota exceeded")
+_WRONG_REGION = ("http_response_code='301'", "PermanentRedirect", "AuthorizationHeaderMalformed")
+
+
+class UnavailableError(StoreError):
+    """The store is busy, down or silent, which may pass."""
+
+
+class FullError(StoreError):
+    """The store has no room."""
 
 
 class Stamped(NamedTuple):
@@ -24,31 +45,59 @@ class Endpoint:
 
     def __init__(self, url: Url, timeout: float) -> None:
         self._timeout = timeout
+        self._warnings = notices.Once()
         spec = specs.make(url.spec() if isinstance(url, ts.KvStore) else url)
         self.name = specs.describe(spec)
         self.is_relay = spec.get("driver") == "http"
+        self._discovering: ts.KvStore | None = None  # The same, but it asks for its region.
         if isinstance(url, ts.KvStore):  # Used as it is, as it may share its context.
             self._store = url if not url.path or url.path.endswith("/") else url + "/"
         else:
-            try:
-                self._store = ts.KvStore.open(spec).result(timeout)
-            except ValueError as error:
-                raise UsageError(f"cannot open {self.name}: {_brief(error)}") from None
+            self._store = self._open(spec)
+            if spec.pop("aws_region", None):
+                self._discovering = self._open(spec)
 
-    def request(self, verb: str, key: str, send: Callable[[ts.KvStore], ts.Future]) -> Any:
-        """Every operation on a store goes through here."""
-        future = send(self._store)
+    def request(self, verb: str, key: str, send: Send) -> Any:
+        """One attempt. Every operation on a store goes through here."""
+        store = self._store
+        future = send(store)
         try:
-            return future.result(self._timeout)
+            return self._await(future)
         except (ValueError, OSError, RuntimeError) as error:
+            what = f"cannot {verb} {key} in {self.name}"
             if not future.done():  # tensorstore waits for a silent server forever.
                 future.cancel()
-                problem = f"no answer within {self._timeout:g} s"
-            elif str(error).startswith("OUT_OF_RANGE"):
-                raise FormatError(f"{key} in {self.name} is truncated") from None
-            else:
-                problem = _brief(error)
-            raise StoreError(f"cannot {verb} {key} in {self.name}: {problem}") from None
+                raise UnavailableError(f"{what}: no answer within {self._timeout:g} s") from None
+            message, reason = str(error), _brief(error)
+        if message.startswith("OUT_OF_RANGE"):
+            raise FormatError(f"{key} in {self.name} is truncated")
+        # AWS_REGION is where the program runs, which need not be where the bucket is. It is tried
+        # first, since asking takes a global endpoint that some networks cannot reach.
+        can_ask = self._discovering is not None and store is not self._discovering
+        if can_ask and any(sign in message for sign in _WRONG_REGION):
+            assert self._discovering is not None
+            self._store = self._discovering
+            return self.request(verb, key, send)
+        if any(sign in message for sign in _FULL):
+            raise FullError(f"{what}: {reason}")
+        raise (UnavailableError if message.startswith(_PASSING) else StoreError)(
+            f"{what}: {reason}"
+        )
+
+    def _await(self, future: ts.Future) -> Any:
+        if self._timeout <= 2 * notices.PATIENCE_SECONDS:
+            return future.result(self._timeout)
+        with contextlib.suppress(TimeoutError):
+            return future.result(2 * notices.PATIENCE_SECONDS)
+        message = f"{self.name} is slow to answer; waiting for up to {self._timeout:g} s"
+        self._warnings.warn(message)
+        return future.result(self._timeout - 2 * notices.PATIENCE_SECONDS)
+
+    def _open(self, spec: dict[str, Any]) -> ts.KvStore:
+        try:
+            return ts.KvStore.open(spec).result(self._timeout)
+        except ValueError as error:
+            raise UsageError(f"cannot open {self.name}: {_brief(error)}") from None
 
 
 class Store:
@@ -62,6 +111,7 @@ class Store:
             raise UsageError(f"the store's timeout must be a positive number, not {timeout!r}")
         self.timeout = timeout
         self.bytes_read = 0
+        self._warnings = notices.Once()
         self._endpoints = [Endpoint(url, timeout) for url in urls]
         self._current = self._endpoints[0]
         self._lock = threading.Lock()
@@ -78,26 +128,23 @@ class Store:
         return self.read_stamped(key, span).data
 
     def read_stamped(self, key: str, span: range | None = None) -> Stamped:
-        part = None if span is None else slice(span.start, span.stop)
-        first, problems, missing = self._endpoints.index(self._current), [], None
-        for endpoint in self._endpoints[first:] + self._endpoints[:first]:
-            try:
-                found = endpoint.request("read", key, lambda kv: kv.read(key, byte_range=part))
-            except StoreError as error:
-                problems.append(str(error))
-                continue
-            data = found.value if found.state == "value" else None
-            if data is None and key == keys.HEAD:  # This one may lead to the wrong folder.
-                missing = missing or Stamped(None, found.stamp.generation)
-                continue
-            with self._lock:
-                self.bytes_read += len(data or b"")
-                if problems or missing:
-                    self._current = endpoint
-            return Stamped(data, found.stamp.generation)
-        if missing:
-            return missing
-        raise StoreError("; ".join(problems))
+        return self._retrying(lambda: self._read_from_any(key, span))
+
+    def report_damage(self, key: str) -> None:
+        """Has the relays on the way forget an object, so that a repair can get through."""
+        if self.is_relay:
+            notice = keys.damaged(key)
+            with contextlib.suppress(StoreError, FormatError):
+                self._current.request("read", notice, lambda kv: kv.read(notice))
+
+    @contextlib.contextmanager
+    def checking(self, key: str) -> Iterator[None]:
+        """Reports `key` as damaged if the block finds it so."""
+        try:
+            yield
+        except FormatError:
+            self.report_damage(key)
+            raise
 
     def fail_over(self, tried: int) -> bool:
         """Turns to the next URL, unless there are no more than have been `tried`."""
@@ -110,9 +157,7 @@ class Store:
 
     def write(self, key: str, data: bytes, generation: bytes | None = None) -> bool:
         """With a `generation`, writes only if the object still has it, and says whether it did."""
-        stamp = self._current.request(
-            "write", key, lambda kv: kv.write(key, data, if_equal=generation)
-        )
+        stamp = self._request("write", key, lambda kv: kv.write(key, data, if_equal=generation))
         if not stamp.generation and generation is None:
             raise StoreError(f"cannot write {key} in {self}; does the bucket exist?")
         return bool(stamp.generation)
@@ -130,13 +175,13 @@ class Store:
         return found.data == data
 
     def list(self, prefix: str) -> Sequence[str]:
-        found = self._current.request("list", prefix, lambda kv: kv.list(_under(prefix)))
+        found = self._request("list", prefix, lambda kv: kv.list(_under(prefix)))
         return sorted(key.decode(errors="replace") for key in found)
 
     def delete(self, start: str, stop: str | None = None) -> None:
         """Deletes from `start` up to `stop`, or else everything that begins with `start`."""
         span = ts.KvStore.KeyRange(start, stop) if stop else _under(start)
-        self._current.request("delete", start, lambda kv: kv.delete_range(span))
+        self._request("delete", start, lambda kv: kv.delete_range(span))
 
     def check_writable(self) -> None:
         if len(self._endpoints) > 1 or self.is_relay:
@@ -156,6 +201,56 @@ class Store:
                 f"{self} overwrites an object when asked only to create it, so two publishers "
                 "could corrupt a stream; use a store with conditional writes (If-None-Match)"
             )
+
+    def _request(self, verb: str, key: str, send: Send) -> Any:
+        return self._retrying(lambda: self._current.request(verb, key, send))
+
+    def _retrying(self, attempt: Callable[[], T]) -> T:
+        """Tries again while the store is unavailable, until the timeout."""
+        started, delay, has_warned = time.monotonic(), 0.1, False
+        while True:
+            try:
+                result = attempt()
+            except UnavailableError as error:
+                waited = time.monotonic() - started
+                if waited >= self.timeout:
+                    raise
+                if waited > notices.PATIENCE_SECONDS:
+                    has_warned = True
+                    message = f"{error}; trying again for up to {self.timeout:g} s"
+                    self._warnings.warn(message, topic="an outage")
+                # At random, so that many clients do not all come back at once.
+                time.sleep(min(delay * random.uniform(0.5, 1), self.timeout - waited))
+                delay = min(2 * delay, _MAX_DELAY_SECONDS)
+            else:
+                if has_warned:
+                    self._warnings.reset()
+                return result
+
+    def _read_from_any(self, key: str, span: range | None) -> Stamped:
+        part = None if span is None else slice(span.start, span.stop)
+        first = self._endpoints.index(self._current)
+        problems: list[StoreError] = []
+        missing = None
+        for endpoint in self._endpoints[first:] + self._endpoints[:first]:
+            try:
+                found = endpoint.request("read", key, lambda kv: kv.read(key, byte_range=part))
+            except StoreError as error:
+                problems.append(error)
+                continue
+            data = found.value if found.state == "value" else None
+            if data is None and key == keys.HEAD:  # This one may lead to the wrong folder.
+                missing = missing or Stamped(None, found.stamp.generation)
+                continue
+            with self._lock:
+                self.bytes_read += len(data or b"")
+                if problems or missing:
+                    self._current = endpoint
+            return Stamped(data, found.stamp.generation)
+        if missing:
+            return missing
+        may_pass = any(isinstance(error, UnavailableError) for error in problems)
+        raise (UnavailableError if may_pass else StoreError)("; ".join(map(str, problems)))
 
 
 def _under(prefix: str) -> ts.KvStore.KeyRange:

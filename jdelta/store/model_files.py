@@ -46,7 +46,8 @@ def load(stream: Stream, stream_id: str, commit: Commit) -> dict[str, bytes]:
     if commit.files is None:
         return {}
     key = keys.files(stream_id, commit.files)
-    if (packed := stream.read_record(key, key)) is None:
-        raise FormatError(f"{key}, the config and tokenizer files of {commit}, is missing")
-    files = envelope.load(packed, dict[str, bytes], key)
+    with stream.store.checking(key):
+        if (packed := stream.read_record(key, key)) is None:
+            raise FormatError(f"{key}, the config and tokenizer files of {commit}, is missing")
+        files = envelope.load(packed, dict[str, bytes], key)
     return {name: files[name] for name in NAMES if name in files}

@@ -38,6 +38,7 @@ class Relay:
         app.router.add_get("/stats", self._stats)
         app.router.add_get(f"/{keys.HEAD}", self._head)
         app.router.add_get("/news/{version:[0-9]{1,18}}/{millis:[0-9]{1,9}}", self._news)
+        app.router.add_get(f"/{keys.damaged('{key:.+}')}", self._damaged)
         app.router.add_get("/{key:.+}", self._object)
         app.on_cleanup.append(self._close)
         return app
@@ -85,6 +86,15 @@ class Relay:
                     pass
                 return web.Response()
         raise web.HTTPNotFound
+
+    async def _damaged(self, request: web.Request) -> web.Response:
+        """Only a reader has the checksums, so it is the reader that tells a relay of damage."""
+        key = request.match_info["key"]
+        if not keys.OBJECT.fullmatch(key):
+            raise web.HTTPNotFound
+        await asyncio.to_thread(self._stream.store.report_damage, key)
+        self._cache.drop(key)
+        return web.Response()
 
     async def _object(self, request: web.Request) -> web.StreamResponse:
         key = request.match_info["key"]

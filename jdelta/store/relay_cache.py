@@ -61,12 +61,16 @@ class Cache:
         start = await self._read(key, range(_header_bytes(key)))
         if start is None:
             return None
-        if len(start) == envelope.HEADER_BYTES:
-            return len(start) + envelope.body_bytes(start, key)
-        size = sum(parts.sizes(start, key))
-        if size > MAX_PART_BYTES:
-            raise FormatError(f"{key} declares {size} bytes, and the limit is {MAX_PART_BYTES}")
-        return len(start) + size
+        try:
+            return len(start) + _body_bytes(start, key)
+        except FormatError:
+            self.drop(key)
+            raise
+
+    def drop(self, key: str) -> None:
+        """Forgets every block of an object."""
+        for name in [name for name in self._entries if name[0] == key]:
+            self._forget(name)
 
     async def stream(self, key: str, span: range, size: int) -> AsyncIterator[bytes]:
         """Yields the bytes in `span` as their blocks arrive."""
@@ -129,3 +133,12 @@ class Cache:
 
 def _header_bytes(key: str) -> int:
     return parts.DATA_START if key.endswith(".safetensors") else envelope.HEADER_BYTES
+
+
+def _body_bytes(header: bytes, key: str) -> int:
+    if len(header) == envelope.HEADER_BYTES:
+        return envelope.body_bytes(header, key)
+    size = sum(parts.sizes(header, key))
+    if size > MAX_PART_BYTES:
+        raise FormatError(f"{key} declares {size} bytes, and the limit is {MAX_PART_BYTES}")
+    return size

@@ -14,12 +14,9 @@ Url = str | os.PathLike[str] | Mapping[str, Any] | ts.KvStore.Spec | ts.KvStore
 
 TOKEN_VARIABLE = "JDELTA_RELAY_TOKEN"
 
-# The default is 32 retries over a quarter of an hour. A relay gets fewest: there are others.
-_RETRIES = {
-    "s3": {"max_retries": 6, "initial_delay": "0.1s", "max_delay": "4s"},
-    "gcs": {"max_retries": 6, "initial_delay": "0.1s", "max_delay": "4s"},
-    "http": {"max_retries": 2, "initial_delay": "0.05s", "max_delay": "0.2s"},
-}
+# tensorstore counts retries, and says nothing while it makes them. So it makes a few quick ones,
+# and `Store` goes on from there by the clock.
+_RETRIES = {"max_retries": 2, "initial_delay": "0.05s", "max_delay": "0.2s"}
 
 
 def make(url: str | os.PathLike[str] | Mapping[str, Any] | ts.KvStore.Spec) -> dict[str, Any]:
@@ -36,8 +33,8 @@ def make(url: str | os.PathLike[str] | Mapping[str, Any] | ts.KvStore.Spec) -> d
     driver = spec.get("driver")
     if driver == "s3":  # Or the driver looks and then writes, which two publishers can both do.
         spec["use_conditional_write"] = True
-    if driver in _RETRIES:
-        spec["context"] = {f"{driver}_request_retries": _RETRIES[driver], **spec.get("context", {})}
+    if driver in ("s3", "gcs", "http"):
+        spec["context"] = {f"{driver}_request_retries": _RETRIES, **spec.get("context", {})}
     return spec
 
 

@@ -9,12 +9,11 @@ from jdelta.errors import ConflictError, FormatError, StoreError, UsageError, Wa
 from jdelta.format import envelope, manifest, parts
 from jdelta.format.head import HEAD_BYTES, Head
 from jdelta.format.manifest import Commit, Kind
-from jdelta.notices import logger
+from jdelta.notices import Wait
 from jdelta.store import keys
 from jdelta.store.kv import Store
 
 _NEWS_SECONDS = 5.0
-_PATIENCE_SECONDS = 10.0
 
 
 class Stream:
@@ -66,19 +65,28 @@ class Stream:
         raise StoreError(f"cannot update {keys.HEAD} in {self.store}")
 
     def wait(
-        self, version: int, timeout: float | None, give_up: Callable[[], bool] = lambda: False
+        self,
+        version: int,
+        timeout: float | None,
+        give_up: Callable[[], bool] = lambda: False,
+        within: Wait | None = None,
     ) -> Head:
-        """Like `latest`, once `version` has been committed. `give_up` ends it as a timeout does."""
-        started, delay, warned = time.monotonic(), 0.005, False
+        """Like `latest`, once `version` has been committed.
+
+        `give_up` ends it as a timeout does. `within` is a longer wait that this is a part of.
+        """
+        started, delay, wait = time.monotonic(), 0.005, within or Wait()
         while (head := self.latest()) is None or head.newest < version:
             now = time.monotonic()
             left = math.inf if timeout is None else started + timeout - now
             state = f"its newest is {head.newest}" if head and head.newest >= 0 else "it is empty"
             if left <= 0 or give_up():
                 raise WaitError(f"version {version} did not appear in {self.store}: {state}")
-            if head is None and not warned and now - started > _PATIENCE_SECONDS:
-                logger.warning("there is no stream in %s yet; waiting for one", self.store)
-                warned = True
+            if head is None:
+                wait.mention(f"there is no stream in {self.store} yet; waiting for one")
+            else:
+                message = f"waiting for version {version} in {self.store}: {state}"
+                wait.mention(message, is_usual=True)
             news = keys.news(version, min(left, _NEWS_SECONDS, self.store.timeout / 2))
             if not (self.store.is_relay and self.store.read(news) is not None):
                 time.sleep(max(min(delay, left) - (time.monotonic() - now), 0))
@@ -96,12 +104,13 @@ class Stream:
     def find(self, stream: str, kind: Kind, version: int) -> Commit | None:
         key = keys.manifest(stream, kind, version)
         what = f"the manifest of {manifest.describe(kind, version)} ({key})"
-        data = self.read_record(key, what)
-        if data is None:
-            return None
-        commit = envelope.load(data, Commit, what)
-        if (commit.kind, commit.version) != (kind, version):
-            raise FormatError(f"{what} is that of {commit}")
+        with self.store.checking(key):
+            data = self.read_record(key, what)
+            if data is None:
+                return None
+            commit = envelope.load(data, Commit, what)
+            if (commit.kind, commit.version) != (kind, version):
+                raise FormatError(f"{what} is that of {commit}")
         return commit
 
     def version(self, stream: str, version: int) -> Commit:

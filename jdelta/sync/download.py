@@ -87,7 +87,7 @@ def updates(
 
     def fetch(request: _Request) -> memoryview:
         (commit, _, key), span = request.steps[0], request.span
-        with _blaming(commit):
+        with _blaming(commit), store.checking(key):
             data = store.read(
                 key, range(parts.DATA_START + span.start, parts.DATA_START + span.stop)
             )
@@ -106,7 +106,8 @@ def updates(
             needy = [chunk for chunk, steps in batch if _needs_base(steps)]
             live = {c: read for c in needy if first is commits[0] and (read := held(c))}
             rest = [chunk for chunk in needy if chunk not in live]
-            merge = functools.partial(_merge, data, live, recall(first, rest) if rest else {})
+            recalled = recall(first, rest) if rest else {}
+            merge = functools.partial(_merge, store, data, live, recalled)
             yield Batch(first, threads.compute_all(merge, batch))
 
 
@@ -116,6 +117,7 @@ def _needs_base(steps: Sequence[_Step]) -> bool:
 
 
 def _merge(
+    store: Store,
     data: Mapping[tuple[str, Payload], memoryview],
     live: Mapping[Chunk, Callable[[], np.ndarray]],
     recalled: Mapping[Chunk, np.ndarray],
@@ -126,7 +128,8 @@ def _merge(
     merged: changes.Change | None = None
     for commit, payload, key in steps:
         with _blaming(commit):
-            parts.check(payload, data[key, payload], chunk, key)
+            with store.checking(key):
+                parts.check(payload, data[key, payload], chunk, key)
             base = merged.words if isinstance(merged, changes.Values) else scratch
             try:
                 change = parts.decode(payload, data[key, payload], chunk, key, base)

@@ -49,7 +49,7 @@ class Publisher:
             and all weights cross to the host at each step.
         files: A Hugging Face folder, whose config and tokenizer files go along for `checkout`.
         backend: "pallas", "xla" or "host". By default it follows the arrays.
-        store_timeout: Seconds after which a silent store or host is an error.
+        store_timeout: Seconds for which a store or host that is silent or busy is tried.
     """
 
     def __init__(

@@ -59,7 +59,7 @@ class Subscriber:
         donate: Patch in place. Any `sync`, even a failed one, invalidates earlier `params`.
         adopt: Take over the arrays in `like`, which then must not be used again.
         backend: "pallas", "xla" or "host". By default it follows the arrays.
-        store_timeout: Seconds after which a silent store or relay is an error.
+        store_timeout: Seconds for which a store or relay that is silent or busy is tried.
     """
 
     def __init__(
@@ -267,11 +267,13 @@ class Subscriber:
         return head, time.perf_counter() - started
 
     def _can_retry(self, attempt: int, head: Head | None) -> bool:
-        """Whether retention overtook the last attempt, or another URL may have what it lacked."""
+        """Whether retention overtook the last attempt, or another may get what it lacked."""
+        store = self._stream.store
         with self._hosts.together():
             now = self._stream.head() if head else None
             overtaken = bool(head and now and now.oldest > head.oldest)
-            again = overtaken or self._stream.store.fail_over(attempt)
+            # A relay has been told of the damage, and will now fetch those bytes again.
+            again = overtaken or store.fail_over(attempt) or (store.is_relay and attempt == 1)
         return self._hosts.any(again)
 
     def _move(self, head: Head, target: Commit) -> str:

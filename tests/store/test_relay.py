@@ -10,7 +10,7 @@ import jdelta
 from jdelta.store.relay_cache import BLOCK_BYTES
 from tests.arrays import assert_same, versions
 from tests.servers import get, serve, wait_for
-from tests.sync.streams import corrupt, parts, publish
+from tests.sync.streams import corrupt, folder, parts, publish
 
 SHAPES = {"a": (1000, 1000), "b": (500, 1000)}
 
@@ -112,6 +112,26 @@ def test_damage_upstream_is_gone_around(tmp_path, rng, relays):
     for version, tree in enumerate(trees):
         subscriber.sync(version)
         assert_same(subscriber.params, tree)
+
+
+def test_a_repair_gets_through_relays_that_cached_the_damage(tmp_path, rng, relays):
+    trees = versions(rng, 4, SHAPES)
+    publish(tmp_path, trees)
+    url = relays(relays(tmp_path).url).url
+    subscriber = jdelta.Subscriber(url)
+    damage = [
+        (parts(tmp_path, 0)[0], -1),
+        (parts(tmp_path, 1)[0], 20),  # In its header.
+        (folder(tmp_path, 2) / "manifest", -1),
+    ]
+    for version, (path, at) in enumerate(damage):
+        corrupt(path, at)
+        with pytest.raises(jdelta.FormatError):
+            subscriber.sync(version)
+        status(f"{url}/{path.relative_to(tmp_path)}")  # Somebody else puts it back in the caches.
+        corrupt(path, at)
+        subscriber.sync(version)
+        assert_same(subscriber.params, trees[version])
 
 
 def test_it_serves_only_the_stream_and_only_with_the_token(tmp_path, rng, relays, monkeypatch):

@@ -1,5 +1,7 @@
 import http.server
+import pathlib
 import socket
+import threading
 
 import pytest
 
@@ -8,7 +10,7 @@ from jdelta.store import retention, specs
 from jdelta.store.kv import Store
 from jdelta.store.stream import Stream
 from tests.arrays import assert_same, versions
-from tests.servers import free_port, serve
+from tests.servers import free_port, outages, run_minio, serve
 from tests.sync.streams import publish
 
 
@@ -99,3 +101,66 @@ def test_a_dead_or_silent_store_is_an_error(silent):
 def test_a_gs_url_becomes_a_spec():
     spec = specs.make("gs://bucket/a/b")
     assert (spec["driver"], spec["bucket"], spec["path"]) == ("gcs", "bucket", "a/b/")
+
+
+@pytest.mark.slow
+def test_an_outage_is_waited_out_and_mentioned_once(s3_url, minio, monkeypatch, rng, caplog):
+    with outages(minio["AWS_ENDPOINT_URL"]) as (endpoint, down):
+        monkeypatch.setenv("AWS_ENDPOINT_URL_S3", endpoint)
+        with jdelta.Publisher(s3_url, store_timeout=600) as publisher:
+            down.set()
+            threading.Timer(16, down.clear).start()
+            digest = publisher.publish(versions(rng, 1)[0]).result().digest
+        assert jdelta.Subscriber(s3_url).sync().digest == digest
+    (message,) = caplog.messages
+    assert "503" in message
+    assert "trying again for up to 600 s" in message
+
+
+def test_a_silent_store_is_mentioned_before_the_timeout(impatient, caplog):
+    with socket.create_server(("127.0.0.1", 0)) as listener, pytest.raises(jdelta.StoreError):
+        jdelta.Subscriber(s3_spec(listener.getsockname()[1]), store_timeout=0.5).sync()
+    assert caplog.messages == ["s3://streams/run/ is slow to answer; waiting for up to 0.5 s"]
+
+
+def test_a_bucket_in_another_region(minio, tmp_path, monkeypatch, rng):
+    monkeypatch.setenv("MINIO_SITE_REGION", "eu-west-1")
+    with run_minio(tmp_path) as variables:
+        for name, value in (variables | {"AWS_REGION": "us-west-2"}).items():
+            monkeypatch.setenv(name, value)
+        (report,) = publish("s3://streams/run", versions(rng, 1))
+        assert jdelta.Subscriber("s3://streams/run").sync().digest == report.digest
+
+
+def test_a_redirect_to_another_region_as_aws_gives_it(monkeypatch):
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(
+                404 if "/eu-west-1/" in self.headers.get("Authorization", "") else 301
+            )
+            self.send_header("x-amz-bucket-region", "eu-west-1")
+            self.send_header("Content-Length", "0")
+            self.end_headers()
+
+        do_HEAD = do_GET
+
+    for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"):
+        monkeypatch.setenv(name, "dummy")
+    with serve(Handler) as port:
+        assert Store(s3_spec(port) | {"aws_credentials": {"type": "environment"}}).read("a") is None
+
+
+@pytest.mark.parametrize(
+    ("published", "message"), [(0, "there is no stream in"), (1, "waiting for version 5 in")]
+)
+def test_a_long_wait_says_once_what_it_is_for(tmp_path, rng, impatient, caplog, published, message):
+    if published:
+        publish(tmp_path, versions(rng, published))
+    with pytest.raises(jdelta.WaitError):
+        jdelta.Subscriber(tmp_path).sync(5, timeout=1)
+    assert [said.startswith(f"{message} {tmp_path}") for said in caplog.messages] == [True]
+
+
+def test_the_manual_gives_the_mount_option_for_nfs():
+    manual = pathlib.Path(__file__).parents[2] / "docs" / "operations.md"
+    assert "lookupcache=positive" in manual.read_text()
