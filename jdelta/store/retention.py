@@ -9,6 +9,7 @@ from jdelta.errors import FormatError
 from jdelta.format.head import Head
 from jdelta.format.manifest import Kind
 from jdelta.store import keys, pins
+from jdelta.store.kv import FullError
 from jdelta.store.stream import Stream
 
 GRACE_SECONDS = 24 * 3600.0
@@ -35,11 +36,14 @@ def collect(stream: Stream, keep: int | None, grace: float = GRACE_SECONDS) -> C
     head = stream.existing()
     if keep:
         # Readers and publishers must learn that versions are going before any is gone.
-        head = stream.raise_head(head._replace(oldest=_new_oldest(stream, head, keep)))
-    # The head was read first, so any version that is pinned from now on is one that it keeps.
+        trimmed = head._replace(oldest=_new_oldest(stream, head, keep))
+        try:
+            head = stream.raise_head(trimmed)
+        except FullError:
+            _make_room(stream, trimmed, grace)
+            head = stream.raise_head(trimmed)
     listed = [int(m["version"]) for m in _objects(stream, head) if m["version"]]
-    kept = pinned(stream, head, pins.sweep(stream, head, grace))
-    kept.append(range(head.oldest, head.newest + 1))
+    kept = _kept(stream, head, grace)
     start = 0
     for span in sorted(kept, key=lambda span: span.start):
         for kind in keys.KINDS if start < span.start else ():
@@ -62,6 +66,28 @@ def has_snapshot(stream: Stream, head: Head, version: int) -> bool:
 def pinned(stream: Stream, head: Head, versions: Iterable[int]) -> list[range]:
     """What those of `versions` that are below the oldest need, in order."""
     return [range(_start(stream, head, v, 0), v + 1) for v in sorted(versions) if v < head.oldest]
+
+
+def _kept(stream: Stream, head: Head, grace: float) -> list[range]:
+    # The head was read first, so any version that is pinned from now on is one that it keeps.
+    held = pinned(stream, head, pins.sweep(stream, head, grace))
+    return [*held, range(head.oldest, head.newest + 1)]
+
+
+def _make_room(stream: Stream, trimmed: Head, grace: float) -> None:
+    """Deletes parts that are about to go, since even writing the head takes some space.
+
+    Their manifests stay until it is written, so no number can be committed twice meanwhile.
+    """
+    kept = _kept(stream, trimmed, grace)
+    versions = {m[0]: int(m["version"]) for m in _objects(stream, trimmed) if m["part"]}
+    doomed = [
+        key
+        for key, version in versions.items()
+        if version < trimmed.oldest and not any(version in span for span in kept)
+    ]
+    for _ in threads.transfer(stream.store.delete, doomed + _abandoned(stream, trimmed, grace)):
+        pass
 
 
 def _new_oldest(stream: Stream, head: Head, keep: int) -> int:

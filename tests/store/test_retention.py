@@ -9,6 +9,7 @@ from jdelta.store.kv import Store
 from jdelta.store.stream import Stream
 from jdelta.sync import audit
 from tests.arrays import assert_same, versions
+from tests.servers import on_small_disk
 from tests.sync.streams import corrupt, fail, folder, intercepted, parts, publish
 
 
@@ -92,3 +93,28 @@ def test_verify_names_the_damage(tmp_path, rng):
     assert f"{part.relative_to(tmp_path)} is damaged at tensor 'c'" in damage[0]
     assert "the snapshot of version 6" in damage[1]
     assert "version 8 is missing" in damage[2]
+
+
+ON_A_SMALL_DISK = """
+import contextlib, shutil, sys
+from jdelta import cli
+shutil.copytree("stream", "disk/stream")
+with contextlib.suppress(OSError), open("disk/filler", "wb", buffering=0) as filler:
+    while True:
+        filler.write(bytes(4096))
+assert shutil.disk_usage("disk").free == 0
+sys.argv[1:] = ["gc", "disk/stream", "--keep", "1"]
+try:
+    cli.main()
+finally:
+    assert shutil.disk_usage("disk").free > 0
+    shutil.copytree("disk/stream", "after")
+"""
+
+
+def test_gc_frees_a_full_disk(tmp_path, rng):
+    trees = versions(rng, 5)
+    publish(tmp_path / "stream", trees, snapshot_every=3)
+    (tmp_path / "disk").mkdir()
+    on_small_disk(tmp_path / "disk", ON_A_SMALL_DISK)
+    assert readable(tmp_path / "after") == [3, 4]
