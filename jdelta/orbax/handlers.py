@@ -1,6 +1,7 @@
 """Handlers for `CheckpointManager` and for the v1 `Checkpointer`, which share their arguments."""
 
 import asyncio
+import contextlib
 import dataclasses
 from collections.abc import Awaitable
 from typing import Any
@@ -10,9 +11,10 @@ import orbax.checkpoint as ocp
 from orbax.checkpoint import v1
 
 from jdelta.backends import words
-from jdelta.errors import FormatError
+from jdelta.errors import FormatError, StoreError
 from jdelta.layout.program import Convert
 from jdelta.layout.trees import PyTree
+from jdelta.orbax import cleanup
 from jdelta.orbax import writer as writing
 from jdelta.orbax.writer import DeltaWriter
 from jdelta.store import pins
@@ -88,8 +90,11 @@ class DeltaCheckpointableHandler:
 def _restore(folder: str, args: DeltaRestore) -> PyTree:
     reference = _reference(folder)
     pins.follow(folder, reference)
+    stream = pins.resolve(folder, reference.stream)
+    with contextlib.suppress(StoreError):  # What is read-only is safe already.
+        cleanup.protect(stream)
     like = jax.tree.map(_abstract, args.like)
-    subscriber = Subscriber(pins.resolve(folder, reference.stream), like=like, convert=args.convert)
+    subscriber = Subscriber(stream, like=like, convert=args.convert)
     subscriber.sync(reference.version, timeout=0)
     return subscriber.params
 

@@ -14,6 +14,7 @@ from orbax.checkpoint.utils import TMP_DIR_SUFFIX
 
 from jdelta.errors import UsageError
 from jdelta.layout.trees import PyTree
+from jdelta.orbax import cleanup
 from jdelta.store import pins
 from jdelta.store.kv import Store
 from jdelta.store.pins import Pin, Reference
@@ -34,6 +35,7 @@ class DeltaWriter:
 
     def __init__(self, folder: str | os.PathLike[str], *, keep: int = 1, **options: Any) -> None:
         self._folder = _absolute(folder)
+        cleanup.protect(self._folder)
         self._publisher = Publisher(self._folder, keep=keep, **options)
         self._stream = Stream(Store(self._folder))
         self._pins = Worker("pin")
@@ -56,6 +58,8 @@ def begin(writer: DeltaWriter, params: PyTree, directory: Any) -> Future[Publish
     folders = [_relative(name, writer._folder) for name in names]
     if writer._last:
         writer._last.failed()  # Only as the newest is a version safe without its pin.
+    else:
+        cleanup.protect(writer._folder, folders[-1])
     label = posixpath.basename(posixpath.dirname(names[-1])).rpartition("_")[2]
     published = writer._publisher.publish(params, step=int(label) if label.isdecimal() else None)
 

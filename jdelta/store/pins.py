@@ -1,9 +1,12 @@
 """Pins: a checkpoint outside a stream keeps the version that it refers to.
 
-Nobody says when a checkpoint is deleted, so a pin holds for as long as its reference can be found.
-Each side has the other's relative path, and so the two can be moved together.
+Nobody says when a checkpoint is deleted, so collection looks for each pin's reference. Each side
+has the other's relative path, and so the two can be moved together. If they have been moved apart,
+or a disk is not mounted, every reference seems to be gone. So a missing one counts as deleted only
+if that of another step in the same root is still where it should be.
 """
 
+import contextlib
 import os
 import posixpath
 import time
@@ -46,15 +49,29 @@ def listed(stream: Stream, head: Head) -> list[int]:
     return [int(name) for name in names if name.isdecimal()]
 
 
+def read(stream: Stream, head: Head, version: int) -> Pin:
+    key = keys.pin(head.id, version)
+    return envelope.load(stream.store.read(key) or b"", Pin, key)
+
+
 def sweep(stream: Stream, head: Head, grace: float) -> list[int]:
     """Deletes the pins whose checkpoints are gone, and returns the versions of the others."""
-    live = []
-    for version in listed(stream, head):
-        if _holds(stream, key := keys.pin(head.id, version), version, grace):
-            live.append(version)
-        else:
-            stream.store.delete(key)
-    return live
+    versions = listed(stream, head)
+    missing: dict[int, str] = {}
+    roots: set[str] = set()  # Those that have been found to belong to this stream.
+    for version in versions:
+        with contextlib.suppress(JdeltaError):  # What cannot be shown to be unused is kept.
+            pin = read(stream, head, version)
+            is_pending = pin.pending_since is not None and time.time() - pin.pending_since < grace
+            references = _references(stream, pin, version)
+            if any(_leads_to(stream, folder, found) for folder, found in references.items()):
+                roots.add(_root(pin.folders[-1]))
+            elif pin.folders and not references and not is_pending:
+                missing[version] = _root(pin.folders[-1])
+    gone = {version for version, root in missing.items() if root in roots}
+    for version in gone:
+        stream.store.delete(keys.pin(head.id, version))
+    return [version for version in versions if version not in gone]
 
 
 def read_reference(folder: str) -> Reference | None:
@@ -89,13 +106,19 @@ def resolve(base: str, relative: str) -> str:
     return scheme + separator + posixpath.normpath(posixpath.join(path, relative))
 
 
-def _holds(stream: Stream, key: str, version: int, grace: float) -> bool:
-    try:
-        pin = envelope.load(stream.store.read(key) or b"", Pin, key)
-        if pin.pending_since is not None and time.time() - pin.pending_since < grace:
-            return True
-        # In order of time, so that a rename between two looks cannot hide it.
-        found = (read_reference(resolve(str(stream.store), folder)) for folder in pin.folders)
-        return any(reference and reference.version == version for reference in found)
-    except JdeltaError:  # What cannot be shown to be unused is kept.
-        return True
+def _references(stream: Stream, pin: Pin, version: int) -> dict[str, Reference]:
+    """Those to `version` that are in a pin's folders."""
+    # In order of time, so that a rename between two looks cannot hide it.
+    folders = [resolve(str(stream.store), folder) for folder in pin.folders]
+    found = {folder: read_reference(folder) for folder in folders}
+    return {folder: ref for folder, ref in found.items() if ref and ref.version == version}
+
+
+def _leads_to(stream: Stream, folder: str, reference: Reference) -> bool:
+    return resolve(resolve(folder, reference.stream), ".") == resolve(str(stream.store), ".")
+
+
+def _root(folder: str) -> str:
+    """The folder that has the steps, from the relative path of an item."""
+    step = posixpath.dirname(folder)
+    return step if posixpath.basename(step) == ".." else posixpath.dirname(step)

@@ -163,3 +163,57 @@ def test_golden_checkpoints(release, tmp_path):
         assert jdelta.digest(restore(root, step)) == jdelta.digest(golden.weights(step))
     checkout.to_folder(root / "stream", tmp_path / "out")
     assert (tmp_path / "out" / "vocab.txt").read_text() == "golden\n"
+
+
+@pytest.mark.parametrize("linked", [True, False])
+def test_a_stream_that_is_moved_away_from_its_steps_keeps_them(tmp_path, rng, linked):
+    trees, root, moved = versions(rng, 9), tmp_path / "run", tmp_path / "disk" / "stream"
+    save(root, trees[:2])
+    moved.parent.mkdir()
+    (root / "stream").rename(moved)
+    if linked:
+        (root / "stream").symlink_to(moved)
+        save(root, trees[2:], first=2)
+    else:  # As when the steps' disk is not mounted.
+        publish(moved, trees[2:], snapshot_every=3)
+        retention.collect(Stream(Store(moved)), keep=1)
+        moved.rename(root / "stream")
+    for step in range(9 if linked else 2):
+        assert_same(restore(root, step), trees[step])
+
+
+def cleaning(root):
+    options = ocp.CheckpointManagerOptions(
+        cleanup_tmp_directories=True,
+        atomicity_options=ocp.options.AtomicityOptions(ocp.options.AtomicityMode.COMMIT_FILE),
+    )
+    return ocp.CheckpointManager(root, options=options)
+
+
+@pytest.mark.parametrize("folder", ["stream", "deltas/policy"])
+def test_orbax_does_not_clean_up_the_stream(tmp_path, rng, folder):
+    trees = versions(rng, 3)
+    (tmp_path / "deltas").mkdir()
+    (tmp_path / "deltas" / "commit_success.txt").touch()  # Until a step shows where the root is.
+    for step, tree in enumerate(trees):
+        with DeltaWriter(tmp_path / folder) as writer, cleaning(tmp_path) as manager:
+            items = {"policy": DeltaSave(writer, tree), "other": ocp.args.JsonSave({"step": step})}
+            manager.save(step, args=ocp.args.Composite(**items))
+        (tmp_path / "deltas" / "commit_success.txt").unlink(missing_ok=True)
+    for step, tree in enumerate(trees):
+        assert_same(restore(tmp_path, step), tree)
+
+
+@pytest.mark.parametrize(
+    "opening", [lambda r: DeltaWriter(r / "stream").close(), lambda r: restore(r, 0)]
+)
+@pytest.mark.parametrize("release", GOLDEN, ids=lambda path: path.name)
+def test_a_released_root_is_safe_from_cleanup_once_opened(release, tmp_path, opening):
+    root = shutil.copytree(release, tmp_path / "root")
+    for step in range(3):
+        (root / str(step) / "commit_success.txt").touch()
+    opening(root)
+    with cleaning(root) as manager:  # A save waits for the cleanup.
+        manager.save(3, args=ocp.args.Composite(other=ocp.args.JsonSave({})))
+    for step in range(3):
+        assert jdelta.digest(restore(root, step)) == jdelta.digest(golden.weights(step))
