@@ -1,7 +1,9 @@
 """What jdelta tells its user without stopping. All of it goes to the `jdelta` logger."""
 
+import itertools
 import logging
 import time
+from collections.abc import Collection
 
 logger = logging.getLogger("jdelta")
 
@@ -40,3 +42,9 @@ class Wait:
         """Call it as often as is handy. A wait that `is_usual` in a healthy run gets longer."""
         if self.seconds > PATIENCE_SECONDS * (6 if is_usual else 1):
             self._once.warn(message, topic="the wait")
+
+
+def listing(names: Collection[str], most: int = 12) -> str:
+    """Names for a message. They are quoted, so that none can hold a control character."""
+    shown = ", ".join(map(repr, itertools.islice(names, most)))
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"

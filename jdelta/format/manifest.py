@@ -136,6 +136,7 @@ class Commit(Manifest, frozen=True, omit_defaults=True):
     metadata_json: Annotated[str, Meta(max_length=MAX_METADATA_BYTES)]
     codec: codecs.Name = "fast"  # The publisher's, so that readers keep what the next delta needs.
     files: Id | None = None  # Names the model's config and tokenizer files.
+    outline: Id | None = None  # Names the structure of the pytree that was published.
 
     def __post_init__(self) -> None:
         super().__post_init__()

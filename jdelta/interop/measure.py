@@ -6,6 +6,7 @@ import itertools
 import os
 import time
 import typing
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,14 @@ from jax.typing import DTypeLike
 
 from jdelta.errors import UsageError
 from jdelta.format import codecs
-from jdelta.format.tensor import check_same
+from jdelta.format.tensor import Tensor, check_same
 from jdelta.interop import groups, sources
 from jdelta.interop.groups import Source
 from jdelta.layout import trees
 from jdelta.sync import arguments
 from jdelta.weights.delta import apply, diff
+
+_MOST_SUBTREES = 12  # To print. More are the layers of one model.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,12 +37,17 @@ class Measurement:
     seconds: dict[str, float]
     """The same: on the link, plus encoding and applying as measured here, with no overlap."""
     link_mbps: float
+    subtrees: dict[str, float] = dataclasses.field(default_factory=dict)
+    """The share of changed elements under each first part of the tensors' names."""
 
     def __str__(self) -> str:
         lines = [f"{self.changed:.2%} of the elements change in a step. The most changed:"]
         full = max(self.bytes["full"], 1)
         most = sorted(self.tensors, key=self.tensors.__getitem__, reverse=True)[:5]
         lines += [f"{self.tensors[name]:9.2%}  {name}" for name in most]
+        if 1 < len(self.subtrees) <= _MOST_SUBTREES and self.subtrees.keys() != self.tensors.keys():
+            lines += ["", "By subtree. To measure only what a sampler gets, use --select NAME:"]
+            lines += [f"{share:9.2%}  {name}" for name, share in self.subtrees.items()]
         lines += ["", f"{'':8}{'bytes':>16} {'of full':>8}  at {self.link_mbps:g} Mbit/s"]
         lines += [
             f"{name:8}{size:16,} {size / full:8.2%}  {self.seconds[name]:.2f} s"
@@ -85,6 +93,7 @@ def measure(
     if not link_mbps > 0:
         raise UsageError(f"the link's speed must be positive, not {link_mbps}")
     found = [sources.narrow(_source(c), select, arguments.float_dtype(dtype)) for c in checkpoints]
+    found[1:] = [sources.conform(source, found[0].tensors) for source in found[1:]]
     for number, source in enumerate(found[1:], 2):
         check_same(found[0].tensors, source.tensors, ("checkpoint 1", f"checkpoint {number}"))
     tensors, steps = found[0].tensors, len(found) - 1
@@ -105,12 +114,20 @@ def measure(
     means = {"full": sum(t.nbytes for t in tensors)} | {
         c: size // steps for c, size in sizes.items()
     }
+    subtrees = collections.defaultdict(list)
+    for tensor in sorted(tensors):
+        subtrees[tensor.name.partition(".")[0]].append(tensor)
+
+    def share(group: Sequence[Tensor]) -> float:
+        return sum(changed[t.name] for t in group) / steps / max(sum(t.size for t in group), 1)
+
     return Measurement(
-        changed=changed.total() / steps / max(sum(t.size for t in tensors), 1),
-        tensors={t.name: changed[t.name] / steps / max(t.size, 1) for t in sorted(tensors)},
+        changed=share(tensors),
+        tensors={t.name: share([t]) for t in sorted(tensors)},
         bytes=means,
         seconds={c: seconds[c] / steps + 8e-6 * size / link_mbps for c, size in means.items()},
         link_mbps=link_mbps,
+        subtrees={name: share(group) for name, group in subtrees.items()},
     )
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from jdelta import threads
+from jdelta import notices, threads
 from jdelta.backends import words
 from jdelta.backends.host import scan, sums
 from jdelta.backends.host.scan import Region
@@ -22,7 +22,8 @@ from jdelta.format.tensor import Tensor, check_same
 from jdelta.interop import groups, sources, trl
 from jdelta.interop.groups import Source
 from jdelta.layout.hosts import ALONE
-from jdelta.store import model_files
+from jdelta.notices import logger
+from jdelta.store import attachments, model_files
 from jdelta.store.kv import Store
 from jdelta.store.specs import Url
 from jdelta.store.stream import Stream
@@ -49,6 +50,8 @@ def from_path(
     found = dict(trl.read(path)) if is_trl else {step: sources.read(path)}
     narrowed = {label: sources.narrow(source, select, cast) for label, source in found.items()}
     packed = model_files.pack(files or path) if files or model_files.read(path) else None
+    if files and (own := model_files.read(path)) and own != model_files.read(files):
+        logger.warning("the files of %s replace the source's %s", files, notices.listing(own))
     name = codecs.checked_name(codec)
     writer = Writer(Store(url), codec=name, snapshot_every=snapshot_every, files=packed)
     done = _last_trl_step(writer.stream) if is_trl else 0
@@ -70,19 +73,23 @@ def _last_trl_step(stream: Stream) -> int:
 def _publish(writer: Writer, source: Source, *, step: int | None, metadata: str) -> PublishReport:
     """Adds a version. It holds no baseline, but reads the last version back as it goes."""
     started = time.perf_counter()
-    cuts = {tensor: grid.cut(tensor, [grid.whole(tensor.word_shape)]) for tensor in source.tensors}
 
-    def attempt(tip: Tip) -> tuple[Draft, Commit]:
-        draft = writer.draft(tip, cuts, ALONE, step, metadata)
+    def attempt(tip: Tip) -> tuple[Source, Draft, Commit]:
+        ours = sources.conform(source, tip.parent.tensors) if tip.parent else source
+        cuts = {
+            tensor: grid.cut(tensor, [grid.whole(tensor.word_shape)]) for tensor in ours.tensors
+        }
+        outline = attachments.of_outline(ours.outline)
+        draft = writer.draft(tip, cuts, ALONE, step=step, metadata=metadata, outline=outline)
         if tip.parent is None:
-            return draft, writer.commit(draft, _values(source, cuts, expected=None))
-        check_same(source.tensors, tip.parent.tensors, ("the source", "the stream"))
+            return ours, draft, writer.commit(draft, _values(ours, cuts, expected=None))
+        check_same(ours.tensors, tip.parent.tensors, ("the source", "the stream"))
         olds = groups.read(writer.stream, tip.head, tip.parent)
-        return draft, writer.commit(draft, _changes(source, cuts, olds, draft.label.codec))
+        return ours, draft, writer.commit(draft, _changes(ours, cuts, olds, draft.label.codec))
 
-    draft, commit = writer.at_tip(ALONE, attempt)
+    written, draft, commit = writer.at_tip(ALONE, attempt)
     if draft.snapshot:
-        writer.snapshot(draft, _values(source, cuts, expected=commit))
+        writer.snapshot(draft, _values(written, draft.snapshot.cuts, expected=commit))
     return PublishReport.of(commit, Timings(0.0, time.perf_counter() - started))
 
 

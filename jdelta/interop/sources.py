@@ -2,18 +2,23 @@
 
 import os
 import pathlib
+from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from jdelta.errors import UsageError
-from jdelta.interop import hf, orbax_files, trl
+from jdelta.format import outline
+from jdelta.format.tensor import Tensor
+from jdelta.interop import groups, hf, orbax_files, quantized, trl
 from jdelta.interop.groups import Source
 from jdelta.interop.tensor_files import Tensors
+from jdelta.layout import equivalents
 from jdelta.store import pins
 
 
 def read(location: str | os.PathLike[str]) -> Source:
-    """From a safetensors file, a Hugging Face folder or an Orbax checkpoint."""
+    """From a safetensors file, a Hugging Face folder or an Orbax item, plain or of deltas."""
     path = pathlib.Path(location).expanduser()
     if path.is_file():
         if trl.is_sparse(file := Tensors(path), path):
@@ -23,31 +28,41 @@ def read(location: str | os.PathLike[str]) -> Source:
         raise UsageError(f"there is no file or folder {path}")
     if hf.is_model(path):
         return hf.read(path).source
-    if (path / pins.REFERENCE).exists():
-        raise UsageError(f"{path} only refers to a stream; jdelta checkout makes a folder of it")
-    if item := orbax_files.find(path):
-        return orbax_files.read(item)
-    raise UsageError(f"{path} has no model.safetensors, and is not an Orbax checkpoint")
+    item = orbax_files.find(path)
+    if item is None:
+        raise UsageError(f"{path} is not an Orbax checkpoint, and {hf.lack_of_weights(path)}")
+    if reference := pins.read_reference(str(item)):
+        stream, head, commit = pins.follow(str(item), reference)
+        return groups.as_source(stream, stream.reach(head, commit.version), commit)
+    return orbax_files.read(item)
+
+
+def conform(source: Source, tensors: Iterable[Tensor]) -> Source:
+    """With each tensor in the form that it has in `tensors`, if that is an equivalent one."""
+    return source.in_forms(equivalents.match(source.tensors, tensors))
 
 
 def narrow(source: Source, select: str | None, dtype: np.dtype | None) -> Source:
     """The tensors under the name `select`, less that prefix, with floats cast to `dtype`."""
     prefix = f"{select.rstrip('.')}." if select else ""
-    tensors = {
-        tensor.name.removeprefix(prefix): tensor.cast(dtype)
-        for tensor in source.tensors
-        if tensor.name.startswith(prefix)
-    }
-    if not tensors:
+    chosen = [tensor for tensor in source.tensors if tensor.name.startswith(prefix)]
+    if not chosen:
         tops = ", ".join(sorted({tensor.name.partition(".")[0] for tensor in source.tensors})[:8])
         raise UsageError(
             f"there are no tensors under {select!r}, only {tops}"
             if tops
             else "there are no tensors"
         )
+    if dtype is not None and (sign := quantized.sign_in_tensors(chosen)):
+        raise UsageError(
+            f"the weights are quantised: {sign}. Casting them to {dtype} would not apply their "
+            "scales, so leave out the dtype"
+        )
+    tensors = {tensor.name.removeprefix(prefix): tensor.cast(dtype) for tensor in chosen}
 
-    def load(name: str) -> np.ndarray:
+    def load(name: str) -> Any:
         array = source.load(prefix + name)
         return array if str(array.dtype) == tensors[name].dtype else array.astype(dtype)
 
-    return Source([tensor._replace(name=name) for name, tensor in tensors.items()], load)
+    renamed = [tensor._replace(name=name) for name, tensor in tensors.items()]
+    return Source(renamed, load, source.outline and outline.under(source.outline, prefix))

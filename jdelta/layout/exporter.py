@@ -13,7 +13,7 @@ from jdelta.backends import choice, words
 from jdelta.backends.base import Array, Device, Group, Inline
 from jdelta.backends.device import slabs
 from jdelta.format.tensor import Tensor
-from jdelta.layout import shards
+from jdelta.layout import equivalents, shards, trees
 from jdelta.layout.chunking import Chunking
 from jdelta.layout.graph import Call, Computation, Graph
 from jdelta.layout.program import Convert, Program
@@ -68,9 +68,11 @@ class Exporter:
         traced = Program(convert, params) if convert else None
         self._graph = Graph(traced, self._params)
         tensors = dict(traced.tensors) if traced else {n: x.tensor for n, x in self._params.items()}
-        for name in tensors:
-            if source := self._graph.input_of(name):  # Tracing narrows 64-bit dtypes; undo that.
-                tensors[name] = self._params[source].tensor._replace(name=name)
+        self._origins = {name: x for name in tensors if (x := self._graph.input_of(name))}
+        for name, source in self._origins.items():  # Tracing narrows 64-bit dtypes; undo that.
+            tensors[name] = self._params[source].tensor._replace(name=name)
+        self._converts = traced is not None
+        self.outline = traced.outline if traced else trees.outline(params)
         compiled: dict[object, _Compiled] = {}
         self.batches = [
             self._batch(kind, group, params.leaves, compiled)
@@ -78,6 +80,14 @@ class Exporter:
             for group in self._deal(kind, alike)
         ]
         self.tensors = [leaf for batch in self.batches for leaf in batch.outputs]
+
+    def forms_for(self, stream: Iterable[Tensor]) -> dict[str, Tensor]:
+        """The forms that some params must take, by name, to continue a stream of these tensors."""
+        forms = equivalents.match((leaf.tensor for leaf in self.tensors), stream)
+        if not self._converts:
+            return forms
+        origins = {name: self._origins[name] for name in forms.keys() & self._origins.keys()}
+        return {source: forms[name]._replace(name=source) for name, source in origins.items()}
 
     def _sort(self, tensors: Iterable[Tensor]) -> dict[_Kind, list[Tensor]]:
         """Tensors that are made in the same way come together, so that batches are alike."""

@@ -10,8 +10,8 @@ import numpy as np
 from jdelta.backends import words
 from jdelta.errors import UsageError
 from jdelta.format.affine import identity
-from jdelta.format.tensor import Tensor, check_same
-from jdelta.layout import moves, shards, trees
+from jdelta.format.tensor import KEY_DTYPES, Tensor, check_same
+from jdelta.layout import equivalents, moves, shards, trees
 from jdelta.layout.moves import Pieces
 from jdelta.layout.program import Convert, Program
 from jdelta.layout.shards import Placed
@@ -71,6 +71,9 @@ def make(
         if like is None:
             return Placed(tensor, shards.default_sharding())
         ours = [like[tensor.name].tensor] if tensor.name in like else []
+        if ours and ours != [tensor] and equivalents.is_interchangeable(tensor, ours[0]):
+            # It is held as the stream has it, and recast each time that it is served.
+            return Placed(tensor, shards.default_sharding() if tensor.dtype in KEY_DTYPES else None)
         check_same([tensor], ours, ("the result of convert" if convert else "the stream", "like"))
         return like[tensor.name]
 

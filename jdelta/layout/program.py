@@ -39,6 +39,7 @@ class Program:
         def flat(*leaves: Any) -> list[Any]:
             outputs = trees.flatten(convert(inputs.unflatten(leaves)))
             self.outputs = outputs.skeleton()
+            self.outline = trees.outline(outputs)
             return list(outputs.leaves.values())
 
         try:

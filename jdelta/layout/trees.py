@@ -1,15 +1,18 @@
 """Pytrees as named tensors."""
 
+import enum
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.tree_util import KeyPath
 
 from jdelta.backends.base import Array
 from jdelta.errors import UsageError
 from jdelta.format.manifest import MAX_RANK
+from jdelta.format.outline import Branch, Empty, Outline
 from jdelta.format.tensor import Tensor, dtype_name, item_bytes
 
 PyTree = Any
@@ -29,18 +32,50 @@ class Tree(NamedTuple):
         return self._replace(leaves=dict.fromkeys(self.leaves))
 
 
+class _Leaf(NamedTuple):
+    path: KeyPath
+    value: Any
+
+
 def flatten(tree: PyTree) -> Tree:
-    leaves: dict[str, Any] = {}
+    """Functions and a module's settings count as structure, so `rebuild` gives them back."""
+    found: list[_Leaf] = []
     for path, node in jax.tree.leaves_with_path(tree, is_leaf=_is_flax_box):
         inside = jax.tree.leaves_with_path(node) if _is_flax_box(node) else [((), node)]
-        for rest, leaf in inside:
-            # A box around one array is not a level of the model, so it adds nothing to the name.
-            keys = (*path, *rest) if len(inside) > 1 else path
-            name = jax.tree_util.keystr(keys, simple=True, separator=".")
+        # A box around one array is not a level of the model, so it adds nothing to the name.
+        found += [_Leaf((*path, *rest) if len(inside) > 1 else path, x) for rest, x in inside]
+    static = {place: leaf.value for place, leaf in enumerate(found) if _is_static(leaf)}
+    if len(static) == len(found):  # This is no model, so let `as_array` say what it is.
+        static = {}
+    leaves: dict[str, Any] = {}
+    for place, (path, value) in enumerate(found):
+        if place not in static:
+            name = jax.tree_util.keystr(path, simple=True, separator=".")
             if name in leaves:
                 raise UsageError(f"two leaves are both named {name!r}; rename one")
-            leaves[name] = leaf
-    return Tree(leaves, functools.partial(jax.tree.unflatten, jax.tree.structure(tree)))
+            leaves[name] = value
+    return Tree(leaves, functools.partial(_unflatten, jax.tree.structure(tree), static))
+
+
+def outline(tree: Tree) -> Outline:
+    """The tree's nodes as Orbax would save them."""
+    names = iter(tree.leaves)
+    empties: dict[type, Empty] = {dict: "Dict", list: "List", tuple: "Tuple"}
+
+    def is_end(node: Any) -> bool:
+        structure: Any = jax.tree.structure(node)
+        return structure.num_nodes == 1
+
+    branches = []
+    for path, node in jax.tree.leaves_with_path(tree.rebuild(tree.leaves), is_leaf=is_end):
+        is_tensor = bool(jax.tree.leaves(node)) and not _is_static(_Leaf(path, node))
+        branch = Branch(
+            path=tuple(map(_plain_key, path)),
+            tensor=next(names) if is_tensor else None,
+            empty=empties.get(type(node), "None"),
+        )
+        branches.append(branch)
+    return tuple(branches)
 
 
 def arrays(tree: Tree) -> dict[str, Array]:
@@ -60,6 +95,11 @@ def as_array(name: str, leaf: Any) -> Array:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
 
+def is_number(leaf: Any) -> bool:
+    """Whether it is one of Python's own, and not NumPy's."""
+    return isinstance(leaf, int | float | complex) and not isinstance(leaf, np.generic)
+
+
 def describe(name: str, leaf: Any) -> Tensor:
     """The tensor of anything with a dtype and a shape."""
     tensor = Tensor(name, dtype_name(leaf.dtype), tuple(leaf.shape))
@@ -70,6 +110,30 @@ def describe(name: str, leaf: Any) -> Tensor:
     if len(tensor.shape) > MAX_RANK:
         raise UsageError(f"tensor {name!r} has more than {MAX_RANK} axes")
     return tensor
+
+
+def _is_static(leaf: _Leaf) -> bool:
+    """Equinox keeps activations and options among a module's leaves.
+
+    A callable with no name may be a layer that is not a pytree, whose weights must not be lost.
+    """
+    value = leaf.value
+    if callable(value):
+        return hasattr(value, "__name__") or isinstance(value, functools.partial)
+    is_option = isinstance(value, str | enum.Enum | np.dtype) and not isinstance(value, int | float)
+    return is_option and any(isinstance(key, jax.tree_util.GetAttrKey) for key in leaf.path)
+
+
+def _unflatten(structure: Any, static: Mapping[int, Any], leaves: Iterable[Any]) -> PyTree:
+    leaves = list(leaves)
+    for place, value in static.items():
+        leaves.insert(place, value)
+    return jax.tree.unflatten(structure, leaves)
+
+
+def _plain_key(key: Any) -> int | str:
+    is_place = isinstance(key, jax.tree_util.SequenceKey)
+    return key.idx if is_place else jax.tree_util.keystr((key,), simple=True)
 
 
 def _is_flax_box(node: Any) -> bool:

@@ -1,22 +1,35 @@
 """A model's config and tokenizer files, which travel with a stream as one object."""
 
+import functools
 import os
 import pathlib
+import re
 
-import xxhash
-
-from jdelta.errors import FormatError, UsageError
-from jdelta.format import envelope
+from jdelta import notices
+from jdelta.errors import UsageError
 from jdelta.format.manifest import Commit
-from jdelta.store import keys
+from jdelta.notices import logger
+from jdelta.store import attachments
+from jdelta.store.attachments import Attachment
 from jdelta.store.stream import Stream
 
+QUANTIZATION = ["hf_quant_config.json", "quant_config.json", "quantize_config.json"]
 # Only these are stored or written, so no name from a stream becomes a path, and no code travels.
 NAMES = (
     "added_tokens.json chat_template.jinja chat_template.json config.json generation_config.json "
     "merges.txt preprocessor_config.json processor_config.json special_tokens_map.json "
     "spiece.model tokenizer.json tokenizer.model tokenizer_config.json vocab.json vocab.txt"
-).split()
+).split() + QUANTIZATION
+
+_WEIGHTS_OR_SETTINGS = frozenset(
+    ".bin .ckpt .gguf .h5 .jinja .json .model .msgpack .npy .npz .onnx .pkl .pt .pth .py "
+    ".safetensors .tiktoken .toml .yaml .yml".split()
+)
+# What the readers of weights account for, and a trainer's logs, which are no part of a model.
+_NOT_OTHERS = re.compile(
+    r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|jdelta\.json"
+    r"|\w+_results\.json|trainer_state\.json|training_args\.bin"
+)
 
 
 def read(folder: str | os.PathLike[str]) -> dict[str, bytes]:
@@ -24,30 +37,41 @@ def read(folder: str | os.PathLike[str]) -> dict[str, bytes]:
     return {name: (path / name).read_bytes() for name in NAMES if (path / name).is_file()}
 
 
-def pack(folder: str | os.PathLike[str]) -> bytes:
+def pack(folder: str | os.PathLike[str]) -> Attachment:
     if not (files := read(folder)):
         raise UsageError(f"{folder} is not a folder with a config.json or tokenizer files")
-    return envelope.dump(files)
-
-
-def name(packed: bytes | None, parent: Commit | None) -> str | None:
-    """What the next version refers to. With no files of its own, it has its parent's."""
-    if packed is None:
-        return parent.files if parent else None
-    return xxhash.xxh3_128_hexdigest(packed)
-
-
-def store(stream: Stream, stream_id: str, packed: bytes | None, parent: Commit | None) -> None:
-    if packed and name(packed, None) != name(None, parent):
-        stream.store.write(keys.files(stream_id, xxhash.xxh3_128_hexdigest(packed)), packed)
+    name_others(pathlib.Path(folder).expanduser())
+    return Attachment.of(files)
 
 
 def load(stream: Stream, stream_id: str, commit: Commit) -> dict[str, bytes]:
     if commit.files is None:
         return {}
-    key = keys.files(stream_id, commit.files)
-    with stream.store.checking(key):
-        if (packed := stream.read_record(key, key)) is None:
-            raise FormatError(f"{key}, the config and tokenizer files of {commit}, is missing")
-        files = envelope.load(packed, dict[str, bytes], key)
+    what = f"the config and tokenizer files of {commit}"
+    files = attachments.load(stream, stream_id, commit.files, dict[str, bytes], what)
+    if unknown := sorted(files.keys() - set(NAMES)):
+        _warn_once(
+            f"this jdelta does not write the stream's {notices.listing(unknown)}; upgrade it"
+        )
     return {name: files[name] for name in NAMES if name in files}
+
+
+def name_others(folder: pathlib.Path, used: frozenset[str] = frozenset()) -> None:
+    """Warns of the weights and settings in a model's folder that are neither read nor carried."""
+    others = []
+    for path in sorted(folder.glob("[!.]*")):
+        if path.name in used or path.name in NAMES or _NOT_OTHERS.fullmatch(path.name):
+            continue
+        files = path.glob("*") if path.is_dir() else [path]
+        if any(file.suffix in _WEIGHTS_OR_SETTINGS for file in files):
+            others.append(path.name + "/" * path.is_dir())
+    if others:
+        is_adapted = any(name.startswith("adapter_") for name in others)
+        advice = "; for the adapter to count, merge it first, as with PEFT's merge_and_unload"
+        _warn_once(f"in {folder}, jdelta leaves out {notices.listing(others)}{advice * is_adapted}")
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    """A run both loads a folder and publishes its files, and a follower reads them each time."""
+    logger.warning("%s", message)

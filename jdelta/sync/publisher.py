@@ -4,10 +4,10 @@ import functools
 import os
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from types import TracebackType
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 from jax.typing import DTypeLike
 
@@ -15,13 +15,14 @@ from jdelta import threads
 from jdelta.backends import choice
 from jdelta.errors import UsageError
 from jdelta.format import codecs
-from jdelta.format.tensor import check_same
-from jdelta.layout import exporter, trees
+from jdelta.format.tensor import Tensor, check_same
+from jdelta.layout import equivalents, exporter, trees
 from jdelta.layout.exporter import Exporter
 from jdelta.layout.program import Convert
 from jdelta.layout.trees import PyTree, Tree
 from jdelta.notices import logger
-from jdelta.store import model_files, retention
+from jdelta.store import attachments, model_files, retention
+from jdelta.store.attachments import Attachment
 from jdelta.store.kv import DEFAULT_TIMEOUT, Store
 from jdelta.store.specs import Url
 from jdelta.sync import arguments, reader
@@ -31,6 +32,14 @@ from jdelta.sync.writer import Draft, Tip, Writer
 from jdelta.weights.baseline import Baseline, Findings, LostError, Reading
 
 _READING_BYTES = 256 << 20  # Of masks held for a slow snapshot, before `publish` waits for it.
+
+
+class _Prepared(NamedTuple):
+    """Params in the forms that the stream has them in, and the baseline that can scan them."""
+
+    params: Tree
+    baseline: Baseline
+    outline: Attachment | None
 
 
 class Publisher:
@@ -83,6 +92,8 @@ class Publisher:
         store = Store(url, store_timeout)
         self._writer = Writer(store, codec=self._codec, snapshot_every=snapshot_every, files=packed)
         self._baseline: Baseline | None = None  # Until the first params show their structure.
+        self._outline: Attachment | None = None  # Of the params that it was made for.
+        self._forms: dict[str, Tensor] = {}  # Of the params that the stream holds in another.
         self._commits = Worker("commit")
         self._upkeep = Worker("upkeep")
         self._commit: Job[PublishReport] | None = None  # The latest of each.
@@ -110,12 +121,29 @@ class Publisher:
         with self._lock:
             if self._closed:
                 raise UsageError("the publisher is closed")
-            baseline = self._baseline_for(tree)
-            hosts = baseline.hosts
+            prepared = self._prepare(tree)
+            hosts = prepared.baseline.hosts
             with hosts.together():
                 self._raise_failures()
-            tip = self._writer.at_tip(hosts, functools.partial(self._catch_up, baseline))
-            draft = self._writer.draft(tip, baseline.chunking.cuts, hosts, step, metadata_json)
+
+            def catch_up(tip: Tip) -> Tip:
+                nonlocal prepared
+                if tip.parent and self._learn_forms(prepared.baseline, tip.parent.tensors):
+                    prepared = self._prepare(tree)
+                self._catch_up(prepared.baseline, tip)
+                self._outline = prepared.outline
+                return tip
+
+            tip = self._writer.at_tip(hosts, catch_up)
+            tree, baseline, outline = prepared
+            draft = self._writer.draft(
+                tip,
+                baseline.chunking.cuts,
+                hosts,
+                step=step,
+                metadata=metadata_json,
+                outline=outline,
+            )
             self._wait_for_snapshot(baseline, draft)
             with hosts.together():
                 findings = baseline.advance(tree.leaves, draft.label.id, compare=bool(draft.parent))
@@ -145,11 +173,21 @@ class Publisher:
         self._upkeep.close()
         self._baseline = None
 
-    def _baseline_for(self, params: Tree) -> Baseline:
-        """The baseline so far, or for params of a new structure or sharding an empty one."""
+    def _prepare(self, params: Tree) -> _Prepared:
+        """With the baseline so far, or for params of a new structure or sharding an empty one."""
+        params = equivalents.conform(params, self._forms) if self._forms else params
         if self._baseline and self._baseline.exporter.signature == exporter.signature(params):
-            return self._baseline
-        return Baseline(Exporter(params, self._convert, self._dtype, self._backend), self._backend)
+            return _Prepared(params, self._baseline, self._outline)
+        made = Exporter(params, self._convert, self._dtype, self._backend)
+        return _Prepared(
+            params, Baseline(made, self._backend), attachments.of_outline(made.outline)
+        )
+
+    def _learn_forms(self, baseline: Baseline, stream: Sequence[Tensor]) -> bool:
+        """Notes the params that the stream has in other forms, and says whether there are any."""
+        forms = {} if baseline is self._baseline else baseline.exporter.forms_for(stream)
+        self._forms |= forms
+        return bool(forms)
 
     def _raise_failures(self) -> None:
         """Waits for the last commit, and raises a failure that no future has shown."""
@@ -160,12 +198,12 @@ class Publisher:
             self._chores.remove(chore)
             chore.raise_unseen()
 
-    def _catch_up(self, baseline: Baseline, tip: Tip) -> Tip:
+    def _catch_up(self, baseline: Baseline, tip: Tip) -> None:
         """Makes `baseline` the publisher's, holding the version that the next one follows."""
         head, parent = tip
         if parent is None:
             self._baseline = baseline
-            return tip
+            return
         check_same(baseline.chunking.cuts, parent.tensors, ("params", "the stream"))
         hosts = baseline.hosts
         chunks = baseline.chunking.homes.keys()
@@ -179,12 +217,11 @@ class Publisher:
             with hosts.together():
                 words = {chunk: old.read(chunk) for chunk in chunks}
         else:
-            return tip
+            return
         del old  # Its memory goes before the new one's is taken.
         self._baseline = baseline
         with hosts.together():
             baseline.load(words, parent.id)
-        return tip
 
     def _wait_for_snapshot(self, baseline: Baseline, draft: Draft) -> None:
         """Back-pressure: one snapshot at a time, in bounded memory."""

@@ -308,6 +308,8 @@ class Subscriber:
         params = self._served.params if self._served else self._params
         if params and params.tensors == target.tensors:
             return params
+        if self._like and not self._convert:
+            self._like = self._like.named_as(target.tensors)
         with self._hosts.together():
             new = Params(
                 target.tensors,

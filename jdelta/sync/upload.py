@@ -39,6 +39,7 @@ class Label(NamedTuple):
     metadata_json: str
     codec: codecs.Name
     files: str | None
+    outline: str | None
 
 
 class _Record(NamedTuple):

@@ -19,7 +19,8 @@ from jdelta.format.parts import Outgoing
 from jdelta.format.tensor import Tensor
 from jdelta.layout.hosts import Hosts
 from jdelta.notices import logger
-from jdelta.store import keys, model_files, retention
+from jdelta.store import attachments, keys, retention
+from jdelta.store.attachments import Attachment
 from jdelta.store.kv import Store
 from jdelta.store.stream import Stream
 from jdelta.sync.upload import Label, Upload
@@ -40,6 +41,7 @@ class Draft(NamedTuple):
     parent: Commit | None
     version: Upload
     snapshot: Upload | None
+    attachments: list[Attachment]  # Those that the parent lacks.
 
     @property
     def label(self) -> Label:
@@ -47,10 +49,15 @@ class Draft(NamedTuple):
 
 
 class Writer:
-    """Writes one stream. `files` are a model's config and tokenizer, packed."""
+    """Writes one stream. `files` are a model's config and tokenizer."""
 
     def __init__(
-        self, store: Store, *, codec: codecs.Name, snapshot_every: int | None, files: bytes | None
+        self,
+        store: Store,
+        *,
+        codec: codecs.Name,
+        snapshot_every: int | None,
+        files: Attachment | None,
     ) -> None:
         store.check_writable()
         store.check_atomic()
@@ -80,14 +87,22 @@ class Writer:
         return attempt(tip)
 
     def draft(
-        self, tip: Tip, cuts: Mapping[Tensor, Cuts], hosts: Hosts, step: int | None, metadata: str
+        self,
+        tip: Tip,
+        cuts: Mapping[Tensor, Cuts],
+        hosts: Hosts,
+        *,
+        step: int | None,
+        metadata: str,
+        outline: Attachment | None,
     ) -> Draft:
-        """Plans the next version. A collective."""
+        """Plans the next version, which has its parent's attachments by default. A collective."""
         head, parent = tip
         version = head.newest + 1
         every = self._snapshot_every
         lacks_snapshot = hosts.any(self._lacks_snapshot)
         is_due = every is not None and (version % every == 0 or lacks_snapshot)
+        old_files, old_outline = (parent.files, parent.outline) if parent else (None, None)
         label = Label(
             kind="version",
             id=hosts.first(keys.new_id()),
@@ -97,20 +112,24 @@ class Writer:
             step=step,
             metadata_json=metadata,
             codec=self._codec,
-            files=model_files.name(self._files, parent),
+            files=self._files.checksum if self._files else old_files,
+            outline=outline.checksum if outline else old_outline,
         )
         snapshot = None
         if parent and is_due:
             whole = label._replace(kind="snapshot", id=hosts.first(keys.new_id()), parent=None)
             snapshot = Upload(self.stream, head.id, hosts, cuts, whole)
-        return Draft(parent, Upload(self.stream, head.id, hosts, cuts, label), snapshot)
+        new = [
+            x for x in (self._files, outline) if x and x.checksum not in (old_files, old_outline)
+        ]
+        return Draft(parent, Upload(self.stream, head.id, hosts, cuts, label), snapshot, new)
 
     def commit(self, draft: Draft, chunks: Iterable[Outgoing]) -> Commit:
         """Writes a version, given all of this host's chunks. It may run in the background."""
         upload = draft.version
         self._position = None  # If this fails, the version may have landed or not.
-        if upload.hosts.index == 0:
-            model_files.store(self.stream, upload.stream_id, self._files, draft.parent)
+        for attachment in draft.attachments if upload.hosts.index == 0 else ():
+            attachments.store(self.stream, upload.stream_id, attachment)
         commit = upload.run(chunks)
         if commit.snapshot == commit.version:
             self._lacks_snapshot = False

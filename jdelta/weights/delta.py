@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -15,12 +16,12 @@ from jdelta.format.changes import Update
 from jdelta.format.grid import Chunk
 from jdelta.format.manifest import Manifest, Payload
 from jdelta.format.tensor import Tensor, check_same
-from jdelta.layout import aliases, shards, trees
+from jdelta.layout import aliases, equivalents, shards, trees
 from jdelta.layout.chunking import Chunking
 from jdelta.layout.hosts import ALONE
 from jdelta.layout.processes import Processes
 from jdelta.layout.shards import Placed
-from jdelta.layout.trees import PyTree
+from jdelta.layout.trees import PyTree, Tree
 from jdelta.weights.leaves import Leaves, as_they_are
 from jdelta.weights.replica import Replica
 
@@ -102,10 +103,10 @@ def diff(old: PyTree, new: PyTree, *, codec: str = "fast", backend: str | None =
     """
     codec_name = codecs.checked_name(codec)
     backend = choice.resolve(backend)
-    before = trees.arrays(trees.flatten(old))
     after = trees.arrays(trees.flatten(new))
-    old_leaves = _local(before)
     leaves = _local(after)
+    tree, old_leaves = _conformed(trees.flatten(old), _tensors(leaves))
+    before = tree.leaves
     check_same(_tensors(old_leaves), _tensors(leaves), ("old", "new"))
     old_shards = []
     for old_leaf, leaf in zip(old_leaves, leaves, strict=True):
@@ -154,9 +155,10 @@ def apply(old: PyTree, delta: Delta, *, donate: bool = False, backend: str | Non
         raise UsageError(f"apply takes a Delta, not a {type(delta).__name__}; see Delta.from_bytes")
     backend = choice.resolve(backend)
     record = delta._manifest
-    tree = trees.flatten(old)
-    arrays = trees.arrays(tree)
-    placed = _local(arrays)
+    original = trees.flatten(old)
+    tree, placed = _conformed(original, record.tensors)
+    arrays = tree.leaves
+    originals = dict(zip(arrays, original.leaves.values(), strict=True))
     check_same(_tensors(placed), record.tensors, ("old", _WHAT))
     arrays = aliases.separate(arrays) if donate else arrays
     names = [entry.name for entry in record.entries]
@@ -166,7 +168,7 @@ def apply(old: PyTree, delta: Delta, *, donate: bool = False, backend: str | Non
 
     def result() -> PyTree:
         pairs = zip(names, leaves.arrays(donated=False), strict=True)
-        return tree.rebuild({name: _as_leaf(x, tree.leaves[name]) for name, x in pairs})
+        return tree.rebuild({name: _as_leaf(x, originals[name]) for name, x in pairs})
 
     replica.begin()
     try:
@@ -202,6 +204,16 @@ def _chunking(leaves: tuple[Placed, ...], chunk_words: int) -> tuple[Chunking, l
     return chunking, chunking.groups(leaves)
 
 
+def _conformed(tree: Tree, tensors: Sequence[Tensor]) -> tuple[Tree, tuple[Placed, ...]]:
+    """A tree of arrays, in the forms of `tensors` wherever they are equivalent, and its leaves."""
+    tree = tree._replace(leaves=trees.arrays(tree))
+    leaves = _local(tree.leaves)
+    if _tensors(leaves) == list(tensors):
+        return tree, leaves
+    tree = equivalents.conform(tree, equivalents.match(_tensors(leaves), tensors))
+    return tree, _local(tree.leaves)
+
+
 def _local(arrays: dict[str, Array]) -> tuple[Placed, ...]:
     """The leaves, in order of name."""
     leaves = tuple(shards.placed(name, arrays[name]) for name in sorted(arrays))
@@ -222,7 +234,8 @@ def _tensors(leaves: tuple[Placed, ...]) -> list[Tensor]:
 
 
 def _as_leaf(array: Any, original: Any) -> Any:
-    """A scalar comes back as the kind of scalar that it was."""
+    """A scalar comes back as the kind of scalar that it was, if it still has that kind's dtype."""
     if isinstance(original, np.generic):
         return array[()]
-    return array.item() if isinstance(original, int | float | complex) else array
+    is_number = trees.is_number(original) and np.asarray(original).dtype == array.dtype
+    return array.item() if is_number else array

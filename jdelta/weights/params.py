@@ -10,7 +10,7 @@ from jdelta.backends.base import Array
 from jdelta.errors import MismatchError
 from jdelta.format.manifest import Manifest
 from jdelta.format.tensor import Tensor
-from jdelta.layout import aliases, plan, shards, slots, trees
+from jdelta.layout import aliases, equivalents, plan, shards, slots, trees
 from jdelta.layout.processes import Processes
 from jdelta.layout.program import Convert
 from jdelta.layout.shards import Placed
@@ -25,6 +25,7 @@ class Like(NamedTuple):
     tree: Tree
     leaves: dict[str, Placed]
     values: dict[str, Array]
+    numbers: dict[str, Any]  # The leaves that were Python's own numbers, and are served as such.
 
     @classmethod
     def of(cls, like: PyTree) -> "Like":
@@ -35,7 +36,22 @@ class Like(NamedTuple):
             if not isinstance(leaf, jax.ShapeDtypeStruct) and not shards.is_gone(leaf)
         }
         leaves = {name: shards.placed(name, x) for name, x in (tree.leaves | values).items()}
-        return cls(tree.skeleton(), leaves, values)
+        numbers = {name: x for name, x in tree.leaves.items() if trees.is_number(x)}
+        return cls(tree.skeleton(), leaves, values, numbers)
+
+    def named_as(self, stream: Sequence[Tensor]) -> "Like":
+        """With the stream's name for each leaf that it has under another."""
+        forms = equivalents.match((leaf.tensor for leaf in self.leaves.values()), stream)
+
+        def renamed(items: Mapping[str, Any]) -> dict[str, Any]:
+            return {forms[name].name if name in forms else name: x for name, x in items.items()}
+
+        leaves = {
+            name: leaf._replace(tensor=leaf.tensor._replace(name=name))
+            for name, leaf in renamed(self.leaves).items()
+        }
+        tree = self.tree._replace(leaves=renamed(self.tree.leaves))
+        return Like(tree, leaves, renamed(self.values), renamed(self.numbers))
 
 
 class Params:
@@ -58,6 +74,15 @@ class Params:
         self.tensors = tuple(tensors)
         self.plan = plan.make(tensors, convert, like.leaves if like else None)
         self.own = _own_leaves(self.plan, like) if like else {}
+        self._numbers = like.numbers if like else {}
+        planned = [leaf for items in (self.plan.affine, self.plan.residual) for leaf, _ in items]
+        self._held = {leaf.tensor.name: leaf.tensor for leaf in planned}
+        # The leaves that are served in another form than they are held in.
+        self._recast = {
+            name: like.leaves[name]
+            for name, tensor in self._held.items()
+            if like and like.leaves[name].tensor != tensor
+        }
         self._donate = donate
         self._names = [leaf.tensor.name for leaf, _ in self.plan.affine]
         if like:
@@ -79,6 +104,8 @@ class Params:
             Whether they are all that the replica holds.
         """
         given = {name: values[name] for name in self._names if not shards.is_gone(values.get(name))}
+        for name in given.keys() & self._recast.keys():
+            given[name] = equivalents.recast(given[name], self._held[name], rounding=True)
         sources = [None] * len(self._residuals.sources)
         is_whole = len(given) == len(self._names) and not sources
         if adopt:  # The leaves that are left alone may be tied to ones that are not.
@@ -112,7 +139,12 @@ class Params:
         arrays = self.join()
         affine = dict(zip(self._names, arrays, strict=False))
         sources = dict(zip(self._residuals.sources, arrays[len(self._names) :], strict=True))
-        return self._tree.rebuild(self.own | affine | self._residuals.refresh(sources, manifest))
+        leaves: dict[str, Any] = self.own | affine | self._residuals.refresh(sources, manifest)
+        for name, (tensor, sharding, _) in self._recast.items():
+            leaves[name] = equivalents.recast(leaves[name], tensor, sharding, rounding=True)
+        for name, number in self._numbers.items():
+            leaves[name] = number if name in self.own else leaves[name].item()
+        return self._tree.rebuild(leaves)
 
 
 def _own_leaves(made: plan.Plan, like: Like) -> dict[str, Any]:
@@ -127,10 +159,12 @@ def _own_leaves(made: plan.Plan, like: Like) -> dict[str, Any]:
                 "its value in like if it is not meant to be synced"
             )
     unused = [] if made.program else [name for name in made.sources if name not in given]
-    if own and unused:
+    arrays = [name for name in own if name not in like.numbers]
+    if arrays and unused:
         warnings.warn(
-            f"{own[0]!r} is in like but not in the stream, so it will never be updated, while the "
-            f"stream's {unused[0]!r} is not used. If they are the same, rename it with convert.",
+            f"{arrays[0]!r} is in like but not in the stream, so it will never be updated, while "
+            f"the stream's {unused[0]!r} is not used. If they are the same, rename it with "
+            "convert.",
             stacklevel=2,
         )
     return {name: like.values[name] for name in own}

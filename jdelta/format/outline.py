@@ -1,0 +1,39 @@
+"""The shape of the pytree that a stream's tensors came from, where their names do not show it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Empty = Literal["None", "Dict", "List", "Tuple"]
+
+
+class Branch(Struct, frozen=True, array_like=True):
+    """The way from the root to one tensor, or to a node with nothing in it."""
+
+    path: tuple[int | str, ...]  # An int is a place in a sequence, and a str is any other key.
+    tensor: str | None = None
+    empty: Empty = "None"
+
+
+Outline = tuple[Branch, ...]
+
+
+def is_implied(outline: Outline) -> bool:
+    """Whether splitting the names at their dots gives as much."""
+    return all(
+        all(isinstance(key, str) for key in branch.path)
+        and branch.tensor == ".".join(map(str, branch.path))
+        for branch in outline
+    )
+
+
+def under(outline: Outline, prefix: str) -> Outline:
+    """The subtree whose tensors' names begin with `prefix`, which is empty or ends in a dot."""
+    return tuple(
+        Branch(
+            branch.path[depth:], branch.tensor and branch.tensor.removeprefix(prefix), branch.empty
+        )
+        for branch in outline
+        for depth in range(len(branch.path))
+        if "".join(f"{key}." for key in branch.path[:depth]) == prefix
+    )
