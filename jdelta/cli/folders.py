@@ -88,9 +88,10 @@ def checkout(
         raise UsageError("--follow takes the newest version, so it cannot have --version")
 
     from jdelta.interop import checkout
+    from jdelta.interop import follow as following
 
     commits = (
-        checkout.follow(url, dest, kind.value)
+        following.follow(url, dest, kind.value)
         if follow
         else [checkout.to_folder(url, dest, kind.value, version)]
     )

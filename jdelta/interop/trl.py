@@ -12,11 +12,13 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from jdelta import notices
 from jdelta.errors import UsageError
 from jdelta.format.tensor import Tensor, check_same
-from jdelta.interop import tensor_files
+from jdelta.interop import ledger, tensor_files
 from jdelta.interop.groups import Source
 from jdelta.interop.tensor_files import Tensors
+from jdelta.notices import logger
 
 _ANCHOR_EVERY = 10
 
@@ -47,7 +49,7 @@ def read(folder: pathlib.Path) -> dict[int, Source]:
     """The weights at each step, from the first anchor on."""
     tensors: dict[str, Tensor] = {}
     histories: dict[str, list[tuple[pathlib.Path, Tensors]]] = {}  # An anchor, and then deltas.
-    found = {}
+    found, skipped = {}, []
     for step, path in listed(folder).items():
         file = Tensors(path)
         if not is_sparse(file, path):  # A later anchor may leave out what has not changed.
@@ -62,10 +64,13 @@ def read(folder: pathlib.Path) -> dict[int, Source]:
                 raise UsageError(f"{path} changes the tensor {name!r}, which no anchor has")
             histories = histories | {name: [*histories[name], (path, file)] for name in names}
         else:
+            skipped.append(path.name)
             continue
         found[step] = Source(list(tensors.values()), functools.partial(_replay, histories))
     if not found:
         raise UsageError(f"{folder} has no anchors/step_N.safetensors to start from")
+    if skipped:
+        logger.warning("in %s, no anchor comes before %s", folder, notices.listing(skipped))
     return found
 
 
@@ -102,9 +107,10 @@ def write(folder: pathlib.Path, step: int, new: Source, old: Source | None) -> N
     }
     path = folder / kind / f"step_{step:06d}.safetensors"
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = folder / f".{path.name}"
-    tensor_files.write(scratch, layout, arrays, {key: str(x) for key, x in metadata.items()})
-    scratch.replace(path)
+    texts = {key: str(value) for key, value in metadata.items()}
+    with ledger.scratch(folder) as scratch:
+        tensor_files.write(scratch / path.name, layout, arrays, texts)
+        (scratch / path.name).replace(path)
 
 
 def _columns(tensors: Sequence[Tensor], old: Source, new: Source) -> Iterator[np.ndarray]:

@@ -12,7 +12,7 @@ import pytest
 import safetensors.numpy
 
 import jdelta
-from jdelta.interop import checkout, groups, hf, publish
+from jdelta.interop import checkout, follow, groups, hf, publish
 from tests.arrays import assert_same, random, trained, versions
 from tests.models.tiny import REFERENCE
 from tests.sync import streams
@@ -129,12 +129,12 @@ def test_publishing_repairs_a_damaged_stream_as_a_publisher_does(tmp_path, rng, 
 def test_following_reads_only_deltas_and_keeps_the_version_before(tmp_path, rng):
     trees, url, link = versions(rng, 5), tmp_path / "stream", tmp_path / "live"
     streams.publish(url, trees[:1])
-    following = checkout.follow(url, link)
+    following = follow.follow(url, link)
     assert next(following).version == 0
     for version in (1, 2, 3):
         before = link.resolve()
         streams.publish(url, [trees[version]])
-        following = checkout.follow(url, link) if version == 3 else following  # A restart.
+        following = follow.follow(url, link) if version == 3 else following  # A restart.
         with streams.intercepted() as seen:
             assert next(following).version == version
         assert parts_read(seen) == {f"v{version}"}
@@ -153,7 +153,7 @@ def test_following_reads_only_deltas_and_keeps_the_version_before(tmp_path, rng)
 def test_following_refuses_a_folder_of_the_users(tmp_path):
     (tmp_path / "notes.txt").write_text("")
     with pytest.raises(jdelta.UsageError, match="not made by --follow"):
-        next(checkout.follow(tmp_path / "stream", tmp_path))
+        next(follow.follow(tmp_path / "stream", tmp_path))
 
 
 def test_the_commands(tmp_path, rng):

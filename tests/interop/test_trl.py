@@ -7,7 +7,7 @@ import pytest
 import safetensors.numpy
 
 import jdelta
-from jdelta.interop import checkout, publish
+from jdelta.interop import checkout, follow, publish
 from tests.arrays import assert_same, versions
 from tests.sync import streams
 from tests.sync.streams import at
@@ -48,7 +48,7 @@ def test_writing(tmp_path, rng):
     trees, folder, url = versions(rng, 12), tmp_path / "trl", tmp_path / "stream"
     streams.publish(url, trees[:11])
     checkout.to_folder(url, folder, "trl", version=8)
-    following = checkout.follow(url, folder, "trl")
+    following = follow.follow(url, folder, "trl")
     next(following)
     streams.publish(url, trees[11:])
     next(following)
