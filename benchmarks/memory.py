@@ -43,7 +43,7 @@ def elsewhere(*args):
 def warm_sync(url):
     """The main job's sampler: fused weights, from Hugging Face names."""
     elsewhere(url, 7, "")
-    config = Checkpoint(MODEL).config
+    config = Checkpoint(MODEL, lazy=True).config
     like = layout.abstract(config, "bfloat16", layout.make_mesh(), stacked=False)
     convert = functools.partial(layout.from_hf, config, stacked=False)
     subscriber, added = jdelta.Subscriber(url, like=like, convert=convert), []

@@ -26,7 +26,9 @@ def figures(toy):
     strategies = {"plain": PLAIN, "tree": TREE} | ({} if toy else {"large tree": LARGE_TREE})
     with tempfile.TemporaryDirectory() as folder:
         pathlib.Path(folder, "config.json").write_text(json.dumps(model))
-        policy = Policy(Checkpoint(folder), stream=f"{folder}/unused")  # So it loads no weights.
+        policy = Policy(
+            Checkpoint(folder, lazy=True), stream=f"{folder}/unused"
+        )  # So it loads no weights.
         policy.set_params(jobs.Job(model).random_tensors())
         drafter = eagle.initial(policy.config, np.arange(eagle.default_vocab(policy.config)))
         speculation = Speculation(policy, drafter)

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from jdelta.cli.options import Model
+from jdelta.cli.options import Model, Revision
 from jdelta.rl.recipe import DEFAULT_MODEL
 
 app = typer.Typer(help="Train and export EAGLE drafters.", no_args_is_help=True)
@@ -40,6 +40,7 @@ def train(
         int | None, typer.Option(min=1, help="Tokens that it can draft. By default, a twelfth.")
     ] = None,
     seed: int = 0,
+    revision: Revision = None,
 ) -> None:
     """Train a drafter on the policy's own samples."""
     from rich.console import Console
@@ -52,7 +53,7 @@ def train(
 
     files.check_free(folder)
     rows = datasets.read(prompts, chat) if prompts else None
-    policy = Policy(Checkpoint(model), stream=stream)
+    policy = Policy(Checkpoint(model, revision, lazy=bool(stream)), stream=stream)
     if stream:
         policy.sync(timeout=0)
     latest = Progress(0, 0)

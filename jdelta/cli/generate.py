@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from jdelta.cli.options import Json, Model
+from jdelta.cli.options import Json, Model, Revision
 from jdelta.rl.recipe import DEFAULT_MODEL
 
 
@@ -27,11 +27,14 @@ def generate(
     seed: int | None = None,
     dtype: str = "bfloat16",
     as_json: Json = False,
+    revision: Revision = None,
 ) -> None:
     """Sample completions from a model or a stream."""
     from jdelta.rl import Sampler
 
-    sampler = Sampler.from_pretrained(model, dtype=dtype, drafter=drafter, stream=stream)
+    sampler = Sampler.from_pretrained(
+        model, dtype=dtype, drafter=drafter, stream=stream, revision=revision
+    )
     if stream:
         sampler.sync(timeout=0)
     completions = sampler.generate(

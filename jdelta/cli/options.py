@@ -7,6 +7,7 @@ import typer
 from jdelta.errors import UsageError
 
 Model = Annotated[str, typer.Option(help="A name on the Hugging Face Hub, or a folder.")]
+Revision = Annotated[str | None, typer.Option(help="The model's branch, tag or commit on the Hub.")]
 Url = Annotated[str, typer.Argument(metavar="URL", help="The stream: a folder or a URL.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 

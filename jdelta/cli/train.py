@@ -25,7 +25,9 @@ def train(config: pathlib.Path | None, resume: bool, **flags: Any) -> None:
     from jdelta.rl import GRPOTrainer
 
     view = View(args.max_steps)
-    trainer = GRPOTrainer(task.model, rewards, args, rows, on_step=view.show)
+    trainer = GRPOTrainer(
+        task.model, rewards, args, rows, on_step=view.show, revision=task.revision
+    )
     with view:
         trainer.train(resume)
     print(f"the model, the metrics and a figure are in {args.output_dir}")

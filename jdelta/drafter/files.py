@@ -88,7 +88,7 @@ def load(
     shapes = {_LAYER + n: field.source_shape(n) for field in fields.values() for n in field.sources}
     bias = {"fc.bias": (config.width,)} if "fc.bias" in tensors else {}
     shapes |= bias | {"fc.weight": (config.width, 2 * config.width)}
-    layout.check_shapes(tensors.shapes, shapes, str(name))
+    layout.check_tensors(tensors.headers, shapes, str(name))
     layer = {key: field.fuse(tensors, _LAYER) for key, field in fields.items()}
     params = {"fc": tensors["fc.weight"], "layer": layer} | (
         {"fc_bias": tensors["fc.bias"]} if bias else {}

@@ -8,24 +8,64 @@ from typing import Any
 
 import numpy as np
 
+from jdelta import notices
 from jdelta.errors import UsageError
 from jdelta.format.tensor import Tensor
 from jdelta.interop import groups, tensor_files
 from jdelta.interop.tensor_files import Tensors
+from jdelta.notices import logger
+from jdelta.store import model_files
 
 SHARD_BYTES = 5 * 10**9
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_WEIGHTS = ("safetensors", "bin", "pt", "pth", "gguf", "msgpack")
 
 
 def is_model(folder: pathlib.Path) -> bool:
     return any((folder / name).exists() for name in (_SINGLE, _INDEX))
 
 
+def weight_files(folder: pathlib.Path) -> list[str]:
+    """The names of the files that hold a model's weights, whether or not they are there."""
+    if not (folder / _INDEX).exists():
+        return [_SINGLE]
+    shards = sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))
+    if not (folder / _SINGLE).exists() or _SINGLE in shards:
+        return shards
+    if any((folder / name).exists() for name in shards):
+        raise UsageError(
+            f"{folder} has two sets of weights, {_SINGLE} and the shards that {_INDEX} lists; "
+            "remove the one that is out of date"
+        )
+    return [_SINGLE]
+
+
 def read(folder: pathlib.Path) -> Tensors:
-    names = {_SINGLE}
-    if (folder / _INDEX).exists() and not (folder / _SINGLE).exists():
-        names = set(read_json(folder / _INDEX).get("weight_map", {}).values())
-    return Tensors(*(folder / name for name in sorted(names)))
+    """A model's weights. Any others in its folder are named in a warning."""
+    if not is_model(folder):
+        raise UsageError(f"{folder} {lack_of_weights(folder)}")
+    names = weight_files(folder)
+    tensors = Tensors(*(folder / name for name in names))
+    present = [path.name for path in sorted(folder.glob("model-*-of-*.safetensors"))]
+    unread = [name for name in present if name not in names]
+    if (folder / _INDEX).exists():
+        listed = read_json(folder / _INDEX).get("weight_map", {})
+        if sorted(set(listed.values())) != names:
+            unread.append(_INDEX)
+        elif missing := [name for name in listed if name not in tensors]:
+            raise UsageError(f"the shards in {folder} lack {notices.listing(missing)}")
+    if unread:
+        logger.warning("in %s, jdelta leaves out %s", folder, notices.listing(unread))
+    model_files.name_others(folder, used=frozenset(names))
+    return tensors
+
+
+def lack_of_weights(folder: pathlib.Path) -> str:
+    """Ends a sentence about a folder that is not a model's, with what it holds instead."""
+    if (folder / "adapter_config.json").exists():
+        return "holds only an adapter; merge it into its base, as with PEFT's merge_and_unload"
+    found = [path.name for suffix in _WEIGHTS for path in sorted(folder.glob(f"*.{suffix}"))]
+    return f"has no {_SINGLE} or index" + (f", only {notices.listing(found)}" if found else "")
 
 
 def write(

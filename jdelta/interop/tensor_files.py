@@ -68,12 +68,12 @@ class Tensors(Mapping[str, np.ndarray]):
                 self._places[name] = _Place(tensor, path, start + fields["data_offsets"][0])
 
     @property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: place.tensor.shape for name, place in self._places.items()}
+    def headers(self) -> dict[str, Tensor]:
+        return {name: place.tensor for name, place in self._places.items()}
 
     @property
     def source(self) -> Source:
-        return Source([place.tensor for place in self._places.values()], self.__getitem__)
+        return Source(list(self.headers.values()), self.__getitem__)
 
     def __getitem__(self, name: str) -> np.ndarray:
         tensor, path, offset = self._places[name]

@@ -10,23 +10,50 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from jdelta.backends import words
 from jdelta.errors import UsageError
-from jdelta.interop import hf
+from jdelta.interop import hf, quantized
 from jdelta.interop.hf import read_json
 from jdelta.interop.tensor_files import Tensors
 from jdelta.models import layout
 from jdelta.models.config import Config
 from jdelta.models.decoder import Params
+from jdelta.notices import logger
+
+_EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class Checkpoint:
-    """The weights are downloaded and read only when they are asked for."""
+    """A model's config, tokenizer and weights.
 
-    def __init__(self, model: str | os.PathLike[str]) -> None:
+    Args:
+        model: A name on the Hugging Face Hub, or a folder.
+        revision: A branch, tag or commit on the Hub.
+        lazy: Download the weights only if they are asked for.
+    """
+
+    def __init__(
+        self, model: str | os.PathLike[str], revision: str | None = None, *, lazy: bool = False
+    ) -> None:
         self.name = os.fspath(model)
-        self.folder = self._fetch("*.json", "*.jinja", "*.txt", "*.model")
+        self.folder = pathlib.Path(self.name).expanduser()
+        self._commit: str | None = None  # On the Hub, so that all files are of one.
+        if not self.folder.is_dir():
+            self.folder = self._download(revision, ["*.json", "*.jinja", "*.txt", "*.model"])
+            self._commit = self.folder.name
+        elif revision is not None:
+            raise UsageError(f"{self.name} is a folder, so it has no revision {revision!r}")
+        if not (self.folder / "config.json").exists() and not hf.is_model(self.folder):
+            raise UsageError(f"{self.name} {hf.lack_of_weights(self.folder)}")
+        if sign := quantized.sign_in_folder(self.folder):
+            raise UsageError(f"{self.name} is quantised, which is not supported: {sign}")
         self.hf_config = read_json(self.folder / "config.json")
         self.config = Config.from_hf(self.hf_config)
+        is_at_hand = all((self.folder / name).exists() for name in hf.weight_files(self.folder))
+        if self.config.tied and (is_at_hand or not lazy) and self._has_own_head():
+            logger.warning("%s is said to be tied, but has its own %s, which is used", model, _HEAD)
+            self.hf_config["tie_word_embeddings"] = False
+            self.config = Config.from_hf(self.hf_config)
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -35,6 +62,12 @@ class Checkpoint:
 
         if not self.has_tokenizer:
             raise UsageError(f"{self.name} has no tokenizer files, so prompts must be token ids")
+        # Some versions rebuild a tokenizer from the class that its config names. For a byte-level
+        # one that is labelled as Llama's, that drops every space. So its file is taken as it is.
+        path = self.folder / "tokenizer.json"
+        decoder = (read_json(path).get("decoder") or {}) if path.exists() else {}
+        if decoder.get("type") == "ByteLevel":
+            return transformers.PreTrainedTokenizerFast.from_pretrained(self.folder)
         return transformers.AutoTokenizer.from_pretrained(self.folder)
 
     @property
@@ -51,21 +84,37 @@ class Checkpoint:
         return frozenset(int(i) for ids in found if ids is not None for i in np.ravel(ids))
 
     def tensors(self) -> Tensors:
-        return hf.read(self._fetch("model*.safetensors"))
+        return self._tensors
 
     def params(self, dtype: DTypeLike, mesh: Mesh, *, stacked: bool) -> Params:
         tensors = self.tensors()
-        layout.check_shapes(tensors.shapes, layout.hf_shapes(self.config), self.name)
+        headers = tensors.headers
+        if self.config.tied and not self._has_own_head():
+            headers.pop(_HEAD, None)  # It is only a copy.
+        layout.check_tensors(headers, layout.hf_shapes(self.config), self.name)
         return layout.load(self.config, tensors, dtype, mesh, stacked=stacked)
 
-    def _fetch(self, *patterns: str) -> pathlib.Path:
-        if (folder := pathlib.Path(self.name).expanduser()).is_dir():
-            return folder
+    @functools.cached_property
+    def _tensors(self) -> Tensors:
+        if self._commit:
+            self._download(self._commit, hf.weight_files(self.folder))
+        return hf.read(self.folder)
+
+    def _has_own_head(self) -> bool:
+        tensors = self.tensors()
+        if _HEAD not in tensors or _EMBEDDINGS not in tensors:
+            return False
+        head, embeddings = (words.on_host(tensors[name]) for name in (_HEAD, _EMBEDDINGS))
+        return not np.array_equal(head, embeddings)
+
+    def _download(self, revision: str | None, patterns: list[str]) -> pathlib.Path:
         try:
-            found = huggingface_hub.snapshot_download(self.name, allow_patterns=list(patterns))
+            found = huggingface_hub.snapshot_download(
+                self.name, revision=revision, allow_patterns=patterns
+            )
         except Exception as error:  # The Hub's client has no common base for its errors.
-            reason = str(error).strip().partition("\n")[0]
+            advice = " ".join(str(error).split())
             raise UsageError(
-                f"{self.name} is not a folder, and downloading it failed: {reason}"
+                f"{self.name} is not a folder, and downloading it failed: {advice}"
             ) from error
         return pathlib.Path(str(found))

@@ -8,6 +8,7 @@ from jdelta.errors import UsageError
 from jdelta.models.rope import Rope
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3")
+_QUANTIZATION = ("quantization_config", "compression_config", "quantization")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,13 +46,16 @@ class Config:
         unsupported = {
             "hidden_act": hf.get("hidden_act", "silu") != "silu",
             "use_sliding_window": hf.get("use_sliding_window"),
-            "quantization_config": hf.get("quantization_config"),
+            "layer_types": set(hf.get("layer_types") or ()) - {"full_attention"},
+            "partial_rotary_factor": hf.get("partial_rotary_factor") not in (None, 1),
+            **{key: hf.get(key) for key in _QUANTIZATION},
         }
         for key in filter(unsupported.get, unsupported):
             raise UsageError(f"config.json has {key}={hf[key]!r}, which is not supported")
         try:
             heads, bias = hf["num_attention_heads"], kind != "qwen2" and hf.get("attention_bias")
             default_width = 128 if kind == "qwen3" else hf["hidden_size"] // heads
+            rope = Rope.from_hf(hf)
             return cls(
                 vocab=hf["vocab_size"],
                 width=hf["hidden_size"],
@@ -60,9 +64,9 @@ class Config:
                 heads=heads,
                 kv_heads=hf.get("num_key_value_heads") or heads,
                 head_width=hf.get("head_dim") or default_width,
-                context=hf["max_position_embeddings"],
+                context=max(hf["max_position_embeddings"], rope.reach),
                 norm_eps=hf.get("rms_norm_eps", 1e-6),
-                rope=Rope.from_hf(hf),
+                rope=rope,
                 tied=bool(hf.get("tie_word_embeddings")),
                 qkv_bias=kind == "qwen2" or bool(bias),
                 out_bias=bool(bias),

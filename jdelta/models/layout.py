@@ -14,9 +14,13 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
+from jdelta import notices
 from jdelta.errors import UsageError
+from jdelta.interop import quantized
+from jdelta.layout import trees
 from jdelta.models.config import Config
 from jdelta.models.decoder import Params
+from jdelta.notices import logger
 
 
 class Field(NamedTuple):
@@ -99,15 +103,26 @@ def hf_shapes(config: Config) -> dict[str, tuple[int, ...]]:
     }
 
 
-def check_shapes(
-    found: Mapping[str, Sequence[int]], wanted: Mapping[str, Sequence[int]], where: str
+def check_tensors(
+    found: Mapping[str, Any], wanted: Mapping[str, Sequence[int]], where: str
 ) -> None:
+    """Raises unless the `wanted` shapes are there as plain floats, and warns of any others.
+
+    `found` has anything with a dtype and a shape.
+    """
+    tensors = {name: trees.describe(name, x) for name, x in found.items()}
+    if sign := quantized.sign_in_tensors(tensors.values()):
+        raise UsageError(f"{where} is quantised, which is not supported: {sign}")
     for name, shape in wanted.items():
-        actual = list(found[name]) if name in found else "missing"
+        actual = list(tensors[name].shape) if name in tensors else "missing"
         if actual != list(shape):
             raise UsageError(
                 f"tensor {name!r} is {actual} in {where}, and the config needs {list(shape)}"
             )
+        if "float" not in tensors[name].dtype:
+            raise UsageError(f"tensor {name!r} is {tensors[name].dtype} in {where}, not floats")
+    if unused := sorted(tensors.keys() - wanted.keys()):
+        logger.warning("the config has no use for %s in %s", notices.listing(unused), where)
 
 
 def from_hf(

@@ -38,8 +38,12 @@ class Rope:
         theta = rope.get("rope_theta", hf.get("rope_theta", 10_000.0))
         kind = rope.get("rope_type", rope.get("type", "default"))
         original = rope.get("original_max_position_embeddings", hf["max_position_embeddings"])
-        if kind in ("default", "linear"):
-            return cls(theta, kind, rope.get("factor", 1.0) if kind == "linear" else 1.0)
+        if rope.get("partial_rotary_factor", 1) != 1:
+            raise UsageError(f"the rope settings {dict(given)} rotate only part of each head")
+        if kind == "default":
+            return cls(theta)
+        if kind == "linear":
+            return cls(theta, kind, rope.get("factor", 1.0), original)
         if kind == "llama3":
             turns = rope["low_freq_factor"], rope["high_freq_factor"]
             return cls(theta, kind, rope["factor"], original, *turns)
@@ -50,6 +54,11 @@ class Rope:
                 theta, kind, rope["factor"], original, *turns, gain, rope.get("truncate", True)
             )
         raise UsageError(f"the rope scaling {dict(given)} is not supported")
+
+    @property
+    def reach(self) -> int:
+        """The positions that scaling is for. Those who add it seldom raise the config's length."""
+        return int(self.original * self.factor) if self.kind in ("linear", "yarn") else 0
 
     def frequencies(self, head_width: int) -> np.ndarray:
         index = np.arange(head_width // 2)

@@ -32,6 +32,9 @@ class Task:
     model: str = dataclasses.field(
         default=DEFAULT_MODEL, metadata={"help": "A name on the Hugging Face Hub, or a folder."}
     )
+    revision: str | None = dataclasses.field(
+        default=None, metadata={"help": "The model's branch, tag or commit on the Hub."}
+    )
     dataset: str | None = dataclasses.field(
         default=None, metadata={"help": "A JSONL, JSON or CSV file. By default, built-in sums."}
     )
