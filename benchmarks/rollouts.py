@@ -51,7 +51,7 @@ def against_transformers(drafter):
     dtypes, load = ("bfloat16", "float32"), transformers.AutoModelForCausalLM.from_pretrained
     ours = {f"jdelta {dtype}": Sampler.from_pretrained(MODEL, dtype=dtype) for dtype in dtypes}
     theirs = {f"transformers {dtype}": load(MODEL, dtype=dtype) for dtype in dtypes}
-    prompt = prompting.encode(Checkpoint(MODEL), unseen_prompts()[0], "")
+    prompt = prompting.Encoder(Checkpoint(MODEL)).encode(unseen_prompts()[0], "")
 
     def run(name, batch, count):
         if name in ours:

@@ -8,6 +8,7 @@ import typer
 
 from jdelta.cli import drafter, folders, generate, relay, streams, train
 from jdelta.errors import JdeltaError
+from jdelta.notices import logger
 
 app = typer.Typer(
     help="Bit-exact delta weight sync and fast rollouts for RL on JAX.",
@@ -35,7 +36,8 @@ app.add_typer(drafter.app, name="drafter")
 def main() -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("jdelta: %(message)s"))
-    logging.getLogger("jdelta").addHandler(handler)
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

@@ -1,7 +1,5 @@
-"""Reading prompts from JSONL, JSON or CSV, as people and their spreadsheets save them."""
+"""Reading prompts from JSONL, JSON or CSV. Python's `json` and `csv` do the parsing."""
 
-import codecs
-import contextlib
 import csv
 import io
 import json
@@ -12,11 +10,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from jdelta.errors import UsageError
+from jdelta.notices import logger
+from jdelta.rl import messages
 
 Row = dict[str, Any]
 _Numbered = Iterator[tuple[str, Any]]  # Each record after its place, such as "line 3".
 
-_DELIMITERS = ",;\t|"
+_HEADER = re.compile(r'^(.*[,;\t|])?[ "]*prompt[ "]*([,;\t|].*)?$', re.IGNORECASE | re.MULTILINE)
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 
 
@@ -27,15 +27,13 @@ def read(path: str | os.PathLike[str], chat: bool = False) -> list[Row]:
         suffix.startswith(".json") or text.lstrip().startswith(("{", "["))
     )
     try:
-        rows = [_row(*item) for item in (_json(text) if is_json else _table(text))]
+        records = _json(text) if is_json else _typed(path, dict(_table(text)))
+        rows = [_row(place, record, chat) for place, record in records]
     except ValueError as error:
         raise UsageError(f"{path}, {error}") from None
     if not rows:
         raise UsageError(f"{path} has no prompts")
     columns = dict.fromkeys(key for row in rows for key in row)
-    for row in rows:
-        if chat and isinstance(row["prompt"], str):
-            row["prompt"] = [{"role": "user", "content": row["prompt"]}]
     return [columns | row for row in rows]
 
 
@@ -43,16 +41,15 @@ def read_text(path: str | os.PathLike[str]) -> str:
     """UTF-8, 16 or 32, with or without a byte order mark, and with any line ending."""
     try:
         data = pathlib.Path(path).expanduser().read_bytes()
-        text = data.decode(json.detect_encoding(data))
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(f"{path}, line {line}: this is not UTF-8; save the file as that") from None
-    return text.lstrip(codecs.BOM_UTF8.decode()).replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _row(place: str, record: Any) -> Row:
+def _row(place: str, record: Any, chat: bool) -> Row:
     if not isinstance(record, dict):
         raise ValueError(f'{place}: expected an object with a "prompt"')
     keys = [key for key in record if _is_prompt(key)]
@@ -60,10 +57,14 @@ def _row(place: str, record: Any) -> Row:
         found = ", ".join(map(repr, record))
         raise ValueError(f'{place}: expected one "prompt", and the keys are {found}')
     prompt = record.pop(keys[0])
-    if not isinstance(prompt, str | list) or not (
-        prompt.strip() if isinstance(prompt, str) else prompt
+    if not (
+        prompt.strip() if isinstance(prompt, str) else isinstance(prompt, list | dict) and prompt
     ):
         raise ValueError(f"{place}: the prompt must be text, messages or token ids, not {prompt!r}")
+    if isinstance(prompt, str) and messages.is_written_out(prompt):
+        prompt = messages.parse(prompt, f"{place}: the prompt")
+    elif isinstance(prompt, str) and chat:
+        prompt = [{"role": "user", "content": prompt}]
     return {"prompt": prompt} | record
 
 
@@ -73,7 +74,7 @@ def _is_prompt(name: str) -> bool:
 
 def _json(text: str) -> _Numbered:
     """Any run of JSON values: objects on one line each or on many, or an array of them."""
-    decoder, blank = json.JSONDecoder(), re.compile(r"\s*")
+    decoder, blank = json.JSONDecoder(), re.compile(r"[\s\ufeff]*")
     at, line = 0, 1
     while (start := blank.match(text, at).end()) < len(text):  # type: ignore[union-attr]
         line += text.count("\n", at, start)
@@ -90,54 +91,56 @@ def _json(text: str) -> _Numbered:
 
 
 def _table(text: str) -> _Numbered:
-    skipped, delimiter, body = _find_header(text)
-    csv.field_size_limit(max(csv.field_size_limit(), len(body)))
-    reader = csv.reader(io.StringIO(body), delimiter=delimiter, skipinitialspace=True, strict=True)
-    records: dict[str, dict[str, Any]] = {}
+    """The header is the first line with a column "prompt", and only it decides the delimiter.
+
+    Sniffers that read the rows too take the commas and quotes of prose for the table's own.
+    """
+    if not (header := _HEADER.search(text.lstrip("\ufeff"))):
+        first = text.partition("\n")[0]
+        raise ValueError(f'line 1: no column is called "prompt" in {first[:80]!r}')
+    skipped = header.string.count("\n", 0, header.start())
+    lines = header.string[header.start() :].split("\n")
+    beside = (header[1] or "")[-1:] + (header[2] or "")[:1]
+    delimiter = csv.Sniffer().sniff(header[0], beside).delimiter if beside else ","
+    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
+    reader = csv.reader(
+        (f"{line}\n" for line in lines), delimiter=delimiter, skipinitialspace=True, strict=True
+    )
     place = f"line {skipped + 1}"
     try:
         names = [name.strip() for name in next(reader)]
         if repeated := [name for name in names if name and names.count(name) > 1]:
             raise ValueError(f"{place}: two columns are both called {repeated[0]!r}")
-        while (place := f"line {skipped + reader.line_num + 1}") and (
-            cells := next(reader, None)
-        ) is not None:
-            if len(names) == 1:  # With no other column, a delimiter can only be part of the text.
-                cells = cells if len(cells) < 2 else [body.split("\n")[reader.line_num - 1]]
-            cells = [cell.strip() for cell in cells]
+        place = f"line {skipped + reader.line_num + 1}"
+        for found in reader:
+            if len(names) == 1 < len(found):  # With no other column, a comma is part of the text.
+                found = [lines[reader.line_num - 1]]
+            cells = [cell.strip() for cell in found]
             if any(cells[len(names) :]):
                 raise ValueError(
                     f"{place}: there are {len(cells)} values for {len(names)} columns; put quotes "
                     f"around any that holds {delimiter!r}"
                 )
             if any(cells) and cells != names:
-                records[place] = {
-                    n: c for n, c in zip(names, cells + [""] * len(names), strict=False) if n
-                }
+                pairs = zip(names, cells + [""] * len(names), strict=False)
+                yield place, {name: cell for name, cell in pairs if name}
+            place = f"line {skipped + reader.line_num + 1}"
     except csv.Error as error:
         raise ValueError(f"{place}: {error}; check its quotes") from None
-    for name in filter(None, names):
-        _type_column(list(records.values()), name)
+
+
+def _typed(path: str | os.PathLike[str], records: dict[str, Row]) -> _Numbered:
+    """Gives cells the types that JSON would, and says so: a column is numbers only if all is."""
+    for name in [name for name in next(iter(records.values()), {}) if not _is_prompt(name)]:
+        cells = {place: record[name] for place, record in records.items() if record[name]}
+        texts = [place for place, cell in cells.items() if not _NUMBER.fullmatch(cell)]
+        for record in records.values():
+            cell = record[name]
+            record[name] = json.loads(cell) if cell and not texts else cell or None
+        if texts:
+            say = logger.warning if len(texts) < len(cells) else logger.info
+            why = f"{texts[0]} has {cells[texts[0]][:40]!r}"
+            say("%s: the column %r is text in every row, since %s", path, name, why)
+        else:
+            logger.info("%s: the column %r is numbers, since every value is one", path, name)
     yield from records.items()
-
-
-def _find_header(text: str) -> tuple[int, str, str]:
-    """The lines before the header, the delimiter, and the text from the header on."""
-    lines = text.split("\n")
-    for number, line in enumerate(lines[:20]):
-        for delimiter in _DELIMITERS:
-            if any(map(_is_prompt, line.replace('"', "").split(delimiter))):
-                return number, delimiter, "\n".join(lines[number:])
-    raise ValueError(f'line 1: no column is called "prompt" in {lines[0][:80]!r}')
-
-
-def _type_column(records: list[Row], name: str) -> None:
-    """Gives cells the types that JSON would: a column is numbers only if all of it is."""
-    cells = [record[name] for record in records]
-    numeric = all(_NUMBER.fullmatch(cell) for cell in cells if cell)
-    for record, cell in zip(records, cells, strict=True):
-        if not _is_prompt(name):
-            record[name] = json.loads(cell) if cell and numeric else cell or None
-        elif re.match(r'\[\s*\{\s*"', cell):  # Chat messages.
-            with contextlib.suppress(ValueError):
-                record[name] = json.loads(cell)

@@ -58,13 +58,14 @@ def warm_up(
         raise UsageError(f"max_new_tokens must be at least 2, not {max_new_tokens}")
     started, config = time.monotonic(), policy.config
     buffer = Buffer(_BUFFER_BYTES // (policy.dtype.itemsize * config.width))
+    encoder = prompting.Encoder(policy.checkpoint)
 
     def elapsed() -> float:
         return time.monotonic() - started
 
     def rows() -> Iterator[Row]:
         for request, prompt in enumerate(itertools.cycle(prompts)):
-            ids = prompting.encode(policy.checkpoint, prompt, f"prompt {request}")
+            ids = encoder.encode(prompt, f"prompt {request}")
             limit = min(len(ids) + max_new_tokens, config.context)
             yield Row(ids, sampling.sequence_key(seed, request, 0), limit, list(ids))
 

@@ -24,7 +24,10 @@ def tiny(model=MODEL, **options):
     return Sampler.from_pretrained(model, **{"dtype": "float32"} | options)
 
 
-def with_tokenizer(folder):
+TEMPLATE = "<s> {% for m in messages %}{{ m.role }} {{ m.content }} </s> {% endfor %}assistant"
+
+
+def with_tokenizer(folder, template=TEMPLATE, eos=None):
     """The tiny model, with a tokenizer that adds a BOS and a chat template that has its own."""
     shutil.copytree(MODEL, folder)
     words = ["?", "<s>", "</s>", "<end>", "user", "assistant", "hi"]
@@ -35,9 +38,8 @@ def with_tokenizer(folder):
     model.post_processor = tokenizers.processors.TemplateProcessing(
         "<s> $A", special_tokens=[("<s>", 1)]
     )
-    template = "<s> {% for m in messages %}{{ m.role }} {{ m.content }} </s> {% endfor %}assistant"
     transformers.PreTrainedTokenizerFast(
-        tokenizer_object=model, chat_template=template
+        tokenizer_object=model, chat_template=template, eos_token=eos
     ).save_pretrained(folder)
     return folder
 

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import tracemalloc
 
 import pytest
 
@@ -57,12 +58,26 @@ def test_cells_keep_their_meaning(tmp_path):
         ("a.csv", b"question,answer\na,1", 'no column is called "prompt"'),
         ("a.csv", b"prompt\ncaf\xe9", "line 2: this is not UTF-8"),
         ("a.csv", b"prompt\n", "has no prompts"),
+        ("a.csv", b",prompt\n0,\"[{'role': 'user', 'content': 'a'}]\"", "line 2: .*pandas"),
+        ("a.csv", b"prompt\n\"[{'content': 'a', 'role': 'user'}\n {}]\"", "line 2: .*pandas"),
+        ("a.jsonl", b"{\"prompt\": \"[{'role': 'user', 'content': 'a'}]\"}", "line 1: .*pandas"),
     ],
 )
 def test_a_bad_file_is_named_with_its_line(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(jdelta.UsageError, match=f"{name}.*{message}"):
         datasets.read(tmp_path / name)
+
+
+def test_it_says_which_type_each_column_got(tmp_path, caplog):
+    (path := tmp_path / "a.csv").write_text('prompt,answer,level,topic\na,72,1,x\nb,"1,200",2,y')
+    with caplog.at_level("INFO", "jdelta"):
+        assert [row["answer"] for row in datasets.read(path)] == ["72", "1,200"]
+    assert [(said.levelname, said.message.partition("column ")[2]) for said in caplog.records] == [
+        ("WARNING", "'answer' is text in every row, since line 3 has '1,200'"),
+        ("INFO", "'level' is numbers, since every value is one"),
+        ("INFO", "'topic' is text in every row, since line 2 has 'x'"),
+    ]
 
 
 def test_flags_override_the_file(tmp_path):
@@ -99,9 +114,26 @@ def test_bad_settings(tmp_path, text, message):
 def test_every_epoch_has_every_row_and_any_position_can_be_resumed(kind):
     def indices(position):
         rows = Rows(kind([{"prompt": "?"}] * 5), seed=0).starting_at(position)
-        return [index for index, _ in itertools.islice(rows, 15 - position)]
+        return [drawn.number for drawn in itertools.islice(rows, 15 - position)]
 
     whole = indices(0)
     assert [sorted(whole[i : i + 5]) for i in (0, 5, 10)] == [list(range(5))] * 3
     assert (whole[:5] == whole[5:10]) == (kind is iter)
     assert indices(7) == whole[7:]
+
+
+def test_an_endless_generator_takes_bounded_memory():
+    drawn = Rows(({"prompt": str(i) * 1000} for i in itertools.count()), seed=0).starting_at(0)
+    tracemalloc.start()
+    try:
+        for _ in itertools.islice(drawn, 5000):
+            pass
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_rows_that_cannot_be_pickled_are_repeated_too():
+    rows = [{"prompt": "a", "check": lambda: 1}, {"prompt": "b"}]
+    drawn = itertools.islice(Rows(iter(rows), seed=0).starting_at(0), 4)
+    assert [item.row for item in drawn] == rows * 2

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jdelta.errors import UsageError
-from jdelta.rl.rollout import prompts
+from jdelta.rl import messages
 
 RewardFunction = Callable[..., Sequence[float | None]]
 
@@ -31,6 +31,10 @@ class Rewards:
             )
         names = list(map(_name, self._functions))
         self.names = [n if names.count(n) == 1 else f"{n}_{i}" for i, n in enumerate(names)]
+
+    def describe(self) -> dict[str, str]:
+        """Each function's source by its name, where Python has it."""
+        return {name: _source(fn) for name, fn in zip(self.names, self._functions, strict=True)}
 
     def check(self, row: Mapping[str, Any]) -> None:
         """Raises if a function needs a column that rows like this one lack."""
@@ -77,7 +81,7 @@ def _arguments(
         "prompts": [row["prompt"] for row in rows],
         "completion_ids": list(ids),
         "completions": [
-            [{"role": "assistant", "content": text}] if prompts.is_chat(row["prompt"]) else text
+            [{"role": "assistant", "content": text}] if messages.is_chat(row["prompt"]) else text
             for row, text in zip(rows, texts, strict=True)
         ],
     }
@@ -104,6 +108,13 @@ def _bind(fn: RewardFunction, arguments: dict[str, Any]) -> dict[str, Any]:
 def _name(fn: Any) -> str:
     fn = getattr(fn, "func", fn)
     return getattr(fn, "__name__", type(fn).__name__)
+
+
+def _source(fn: Any) -> str:
+    try:
+        return inspect.getsource(getattr(fn, "func", fn))
+    except (OSError, TypeError):
+        return ""
 
 
 def _checked(fn: RewardFunction, result: Any, count: int) -> list[float]:

@@ -2,14 +2,28 @@
 
 import functools
 import itertools
+import json
+import pickle
+import tempfile
+import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from jdelta.errors import UsageError
+from jdelta.rl import messages
 
 Row = Mapping[str, Any]
+
+_MOST_SURVEYED = 100_000  # Rows. A dataset may make each on demand, and have billions.
+
+
+class Drawn(NamedTuple):
+    number: int  # Of the row in the dataset.
+    row: Row
+    trail: str = ""  # If the dataset cannot be indexed: a hash of all that has been drawn so far.
 
 
 class Rows:
@@ -20,26 +34,100 @@ class Rows:
             raise UsageError(f"train_dataset must be rows, not a {type(dataset).__name__}")
         self._dataset: Any = dataset
         self._seed = seed % 2**64
-        self._indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-        self._source = iter(dataset)
-        self._head = list(itertools.islice(self._source, 1))
-        if not self._head:
+        self._is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+        source = iter(dataset)
+        head = list(itertools.islice(source, 1))
+        if not head:
             raise UsageError("train_dataset is empty")
-        self.first = _checked(0, self._head[0])[1]
-        for index, row in enumerate(dataset if isinstance(dataset, list) else ()):
-            _checked(index, row)
+        self.first = _checked(0, head[0])
+        self._replay = _Replay(itertools.chain(head, source))
+        for number, row in enumerate(dataset if isinstance(dataset, list) else ()):
+            _checked(number, row)
 
-    def starting_at(self, position: int) -> Iterator[tuple[int, Row]]:
-        """Rows with their indices, without end."""
-        if self._indexed:
-            return itertools.starmap(_checked, map(self._shuffled, itertools.count(position)))
-        rows = enumerate(itertools.chain(self._head, self._source))
-        return itertools.starmap(_checked, itertools.islice(itertools.cycle(rows), position, None))
+    @property
+    def size(self) -> int | None:
+        return len(self._dataset) if self._is_indexed else None
 
-    def _shuffled(self, position: int) -> tuple[int, Row]:
+    def survey(self) -> Iterator[Drawn]:
+        """Rows that stand for the dataset: all, or of very many an even sample, or the first."""
+        if self.size is None:
+            return iter([Drawn(0, self.first)])
+        return map(self._at, range(0, self.size, -(-self.size // _MOST_SURVEYED)))
+
+    def unsurveyed(self, count: int) -> Iterator[Drawn]:
+        """The first `count` rows of the run, if the survey may have missed them."""
+        size = self.size or 0
+        return itertools.islice(self.starting_at(0), min(count, size) * (size > _MOST_SURVEYED))
+
+    def starting_at(self, position: int) -> Iterator[Drawn]:
+        """Rows without end."""
+        if self._is_indexed:
+            return map(self._shuffled, itertools.count(position))
+        return itertools.islice(self._in_order(), position, None)
+
+    def _shuffled(self, position: int) -> Drawn:
         epoch, place = divmod(position, len(self._dataset))
-        index = int(_permutation(self._seed, epoch, len(self._dataset))[place])
-        return index, self._dataset[index]
+        return self._at(int(_permutation(self._seed, epoch, len(self._dataset))[place]))
+
+    def _at(self, number: int) -> Drawn:
+        return Drawn(number, _checked(number, self._dataset[number]))
+
+    def _in_order(self) -> Iterator[Drawn]:
+        trail = xxhash.xxh3_128()
+        while True:
+            for number, found in enumerate(self._replay):
+                row = _checked(number, found)
+                trail.update(serialised(row))
+                yield Drawn(number, row, trail.hexdigest())
+
+
+def serialised(row: Row) -> bytes:
+    """Bytes that are the same for equal rows in any process. Objects count by their type alone."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, bytes):
+            return xxhash.xxh3_128_hexdigest(value)
+        return value.tolist() if hasattr(value, "tolist") else type(value).__name__
+
+    columns = sorted(row.items(), key=lambda item: str(item[0]))
+    return json.dumps(columns, default=plain, skipkeys=True).encode()
+
+
+class _Replay:
+    """An iterator that can be read many times. What it has given waits in a file, not in memory."""
+
+    def __init__(self, source: Iterator[Any]) -> None:
+        self._source = source
+        self._count = 0
+        self._unpicklable: dict[int, Any] = {}
+
+    @functools.cached_property
+    def _file(self) -> Any:
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return file
+
+    def __iter__(self) -> Iterator[Any]:
+        offset = 0
+        for number in itertools.count():
+            self._file.seek(offset)
+            if number < self._count:
+                row = self._unpicklable.get(number, pickle.load(self._file))
+            elif found := list(itertools.islice(self._source, 1)):
+                (row,) = found
+                self._file.write(self._pickled(number, row))
+                self._count += 1
+            else:
+                return
+            offset = self._file.tell()
+            yield row
+
+    def _pickled(self, number: int, row: Any) -> bytes:
+        try:
+            return pickle.dumps(row)
+        except (pickle.PicklingError, TypeError, AttributeError):
+            self._unpicklable[number] = row
+            return pickle.dumps(None)
 
 
 @functools.lru_cache(1)
@@ -47,7 +135,9 @@ def _permutation(seed: int, epoch: int, size: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(size)
 
 
-def _checked(index: int, row: Any) -> tuple[int, Row]:
+def _checked(number: int, row: Any) -> Row:
     if not isinstance(row, Mapping) or row.get("prompt") is None:
-        raise UsageError(f"row {index} of train_dataset has no 'prompt'")
-    return index, row
+        raise UsageError(f"row {number} of train_dataset has no 'prompt'")
+    if isinstance(row["prompt"], str) and messages.is_written_out(row["prompt"]):
+        return {**row, "prompt": messages.parse(row["prompt"], f"the prompt of row {number}")}
+    return row

@@ -1,58 +1,136 @@
-"""Prompts as token ids."""
+"""Prompts as token ids, with none of their text lost on the way."""
 
+import datetime
+import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from jdelta import notices
 from jdelta.errors import UsageError
 from jdelta.models.checkpoint import Checkpoint
+from jdelta.rl import messages
+from jdelta.rl.messages import Message
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | np.ndarray
+
+_LABELS = ("role", "content", "name", "tool_call_id")  # A message's other keys may hold its text.
 
 
 def as_list(prompts: Any) -> list[Prompt]:
     """A list of prompts, from that or from a single one."""
-    if isinstance(prompts, str):
-        return [prompts]
+    if isinstance(prompts, str | Mapping):
+        return [prompts]  # type: ignore[list-item]
     found = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
     return [found] if found and isinstance(found[0], Mapping | int | np.integer) else found
 
 
-def is_chat(prompt: Any) -> bool:
-    return isinstance(prompt, list | tuple) and bool(prompt) and isinstance(prompt[0], Mapping)
+class Encoder:
+    """Turns one model's prompts into ids, and its ids into text.
 
+    A chat template that prints the date gets `today`, or by default the date at each prompt.
+    """
 
-def encode(checkpoint: Checkpoint, prompt: Any, what: str) -> list[int]:
-    """A string is continued as it is. Messages go through the chat template, which has any BOS."""
-    config = checkpoint.config
-    if isinstance(prompt, str):
-        prompt = checkpoint.tokenizer(prompt, verbose=False)["input_ids"]
-    elif is_chat(prompt):
-        if not checkpoint.tokenizer.chat_template:
-            raise UsageError(f"{checkpoint.name} has no chat template; give {what} as a string")
-        if not all(isinstance(m, Mapping) and {"role", "content"} <= m.keys() for m in prompt):
-            raise UsageError(f"each message of {what} needs a 'role' and a 'content'")
-        text = checkpoint.tokenizer.apply_chat_template(
-            prompt, add_generation_prompt=True, tokenize=False
+    def __init__(self, checkpoint: Checkpoint, today: datetime.datetime | None = None) -> None:
+        self._checkpoint = checkpoint
+        # Jinja's sandbox does not let a template call `strftime` itself.
+        self._variables = {"strftime_now": lambda form: today.strftime(form)} if today else {}
+        self._mark = secrets.token_hex(8)
+        self._warnings = notices.Once()
+
+    def encode(self, prompt: Any, what: str) -> list[int]:
+        """A string is continued as it is, and so is an assistant's last message.
+
+        `what` names the prompt in errors.
+        """
+        config = self._checkpoint.config
+        if isinstance(prompt, str):
+            prompt = self._tokenize(prompt, what, add_bos=True)
+        elif messages.is_chat(prompt):
+            text = self._render_whole(messages.plain(prompt, what), what)
+            prompt = self._tokenize(text, what, add_bos=False)  # The template has any BOS.
+        try:
+            ids = np.asarray(prompt)
+        except ValueError:  # It is ragged.
+            ids = np.array(None)
+        if not ids.size:
+            raise UsageError(f"{what} is empty")
+        if (
+            ids.ndim != 1
+            or ids.dtype.kind not in "iu"
+            or ids.min() < 0
+            or ids.max() >= config.vocab
+        ):
+            raise UsageError(
+                f"{what} is not a string, chat messages, or token ids below {config.vocab}"
+            )
+        if ids.size >= config.context:
+            raise UsageError(
+                f"{what} has {ids.size} tokens, which leaves no room in a context of "
+                f"{config.context}"
+            )
+        return ids.tolist()
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Empty for a model that has no tokenizer."""
+        if not self._checkpoint.has_tokenizer:
+            return ""
+        return self._checkpoint.tokenizer.decode(ids, skip_special_tokens=True)
+
+    def _tokenize(self, text: str, what: str, *, add_bos: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise UsageError(f"{what} has a broken character, {text[error.start]!r}") from None
+        tokenizer = self._checkpoint.tokenizer
+        found = tokenizer(
+            text, add_special_tokens=add_bos, return_special_tokens_mask=True, verbose=False
         )
-        prompt = checkpoint.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-    ids = np.asarray(prompt)
-    if not ids.size:
-        raise UsageError(f"{what} is empty")
-    if ids.ndim != 1 or ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= config.vocab:
-        raise UsageError(
-            f"{what} is not a string, chat messages, or token ids below {config.vocab}"
-        )
-    if ids.size >= config.context:
-        raise UsageError(
-            f"{what} has {ids.size} tokens, which leaves no room in a context of {config.context}"
-        )
-    return ids.tolist()
+        ids, is_added = found["input_ids"], found["special_tokens_mask"]
+        # A string that has been through a template has its BOS already.
+        return ids[1:] if len(ids) > 1 and is_added[0] and ids[0] == ids[1] else ids
 
+    def _render_whole(self, chat: list[Message], what: str) -> str:
+        """Raises if the template drops a message, and warns once of each lesser loss."""
+        tokenizer = self._checkpoint.tokenizer
+        if not tokenizer.chat_template:
+            raise UsageError(
+                f"{self._checkpoint.name} has no chat template; give {what} as a string"
+            )
+        last = chat[-1]
+        if len(chat) > 1 and last == {"role": "assistant", "content": ""}:
+            chat = chat[:-1]
+        text = self._render(chat, what)
+        # The same words may be in the result by chance, so marks show where each message goes.
+        marks = [f"{self._mark}{number}." for number in range(len(chat))]
+        marked = self._render([m | {"content": x} for m, x in zip(chat, marks, strict=True)], what)
+        for index, (message, mark) in enumerate(zip(chat, marks, strict=True)):
+            where, content = f"message {index + 1} of {what}", message["content"].strip()
+            if content and mark not in marked:
+                raise UsageError(
+                    f"the chat template leaves out {where}, whose role is {message['role']!r}"
+                )
+            if content not in text:
+                self._warnings.warn(f"the chat template alters the text of {where}", "altered")
+            if tokenizer.eos_token and tokenizer.eos_token in content:
+                problem = f"{where} holds {tokenizer.eos_token}; has it been through a template?"
+                self._warnings.warn(problem, "templated")
+            for key in (key for key in message if key not in _LABELS):
+                without = {k: value for k, value in message.items() if k != key}
+                if self._render([*chat[:index], without, *chat[index + 1 :]], what) == text:
+                    self._warnings.warn(f"the chat template ignores {key!r} in {where}", key)
+        return text
 
-def decode(checkpoint: Checkpoint, ids: Sequence[int]) -> str:
-    """Empty for a model that has no tokenizer."""
-    if not checkpoint.has_tokenizer:
-        return ""
-    return checkpoint.tokenizer.decode(ids, skip_special_tokens=True)
+    def _render(self, chat: list[Message], what: str) -> str:
+        is_open = chat[-1]["role"] == "assistant" and "tool_calls" not in chat[-1]
+        try:
+            return self._checkpoint.tokenizer.apply_chat_template(
+                chat,
+                add_generation_prompt=not is_open,
+                continue_final_message=is_open,
+                tokenize=False,
+                **self._variables,
+            )
+        except Exception as error:  # A template is a program, and may raise anything.
+            raise UsageError(f"the chat template refuses {what}: {error!s:.300}") from error

@@ -46,6 +46,7 @@ class Sampler:
 
     def __init__(self, policy: Policy, speculation: Speculation, max_batch: int = 64) -> None:
         self._policy, self._speculation, self._max_batch = policy, speculation, max_batch
+        self._encoder = prompting.Encoder(policy.checkpoint)
 
     @classmethod
     def from_pretrained(
@@ -58,6 +59,7 @@ class Sampler:
         mesh: tuple[int, int] = (1, 1),
         max_batch: int = 64,
         speculate_at: int = 32,
+        revision: str | None = None,
     ) -> Self:
         """
         Args:
@@ -69,10 +71,11 @@ class Sampler:
             mesh: How many ways to cut the weights: (FSDP, tensor-parallel).
             max_batch: The most sequences to decode at once. The others wait.
             speculate_at: The drafter is used only with this many live sequences or fewer.
+            revision: The model's branch, tag or commit on the Hub.
         """
         if max_batch < 1:
             raise UsageError(f"max_batch must be at least 1, not {max_batch}")
-        policy = Policy(Checkpoint(model), dtype, mesh, stream)
+        policy = Policy(Checkpoint(model, revision, lazy=stream is not None), dtype, mesh, stream)
         if drafter is None or drafter == "ngram":
             speculation = Speculation(policy, "ngram" if drafter else None, speculate_at)
         else:
@@ -116,8 +119,7 @@ class Sampler:
             )
         how = sampling.settings(temperature, top_k, top_p, config.vocab)
         encoded = [
-            prompting.encode(checkpoint, p, f"prompt {i}")
-            for i, p in enumerate(prompting.as_list(prompts))
+            self._encoder.encode(p, f"prompt {i}") for i, p in enumerate(prompting.as_list(prompts))
         ]
         requests = range(len(encoded)) if request_ids is None else request_ids
         if len(requests) != len(encoded):
@@ -143,7 +145,7 @@ class Sampler:
     def _completion(self, row: Row) -> Completion:
         ids = row.tokens[len(row.prompt) :]
         return Completion(
-            text=prompting.decode(self._policy.checkpoint, ids),
+            text=self._encoder.decode(ids),
             token_ids=ids,
             logprobs=row.logprobs,
             finish_reason="stop" if row.stopped else "length",

@@ -1,0 +1,70 @@
+"""Chat messages, in the forms that datasets have them in, as the one form that templates take."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from jdelta.errors import UsageError
+
+Message = dict[str, Any]
+
+_WRITTEN_OUT = re.compile(r"""\s*\[?\s*\{\s*(['"])(role|content)\1\s*:""")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+
+
+def is_chat(prompt: Any) -> bool:
+    """Whether it is a sequence of messages, or one message."""
+    if isinstance(prompt, list | tuple) or (isinstance(prompt, np.ndarray) and prompt.ndim):
+        return len(prompt) > 0 and isinstance(prompt[0], Mapping)
+    return isinstance(prompt, Mapping)
+
+
+def plain(chat: Any, what: str) -> list[Message]:
+    """Messages whose content is a string. `what` names the prompt in errors."""
+    found = []
+    for number, message in enumerate([chat] if isinstance(chat, Mapping) else chat, 1):
+        where = f"message {number} of {what}"
+        keys = list(message) if isinstance(message, Mapping) else []
+        is_call = "tool_calls" in keys and message["tool_calls"] is not None
+        if "role" not in keys or not ("content" in keys or is_call):
+            raise UsageError(f"{where} needs a 'role' and a 'content', and has the keys {keys}")
+        # A table's column of messages gives each of them every key, with None where it had none.
+        given = {key: value for key, value in message.items() if value is not None}
+        content = given.get("content", "" if is_call or message["role"] == "assistant" else None)
+        found.append(given | {"role": message["role"], "content": _text(content, where)})
+    return found
+
+
+def is_written_out(text: str) -> bool:
+    """Whether a string is messages as JSON or Python writes them, rather than a prompt's text."""
+    return bool(_WRITTEN_OUT.match(text)) and bool(re.search(r"""['"]role['"]""", text))
+
+
+def parse(text: str, what: str) -> Any:
+    """Messages that are written out as JSON."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        raise UsageError(
+            f"{what} looks like chat messages, but is not JSON. pandas writes a list into a CSV "
+            "as Python's text; save the table with to_json(orient='records', lines=True) instead"
+        ) from None
+
+
+def _text(content: Any, where: str) -> str:
+    """A template that expects a string may drop a list of parts, or print it as Python would."""
+    if isinstance(content, str):
+        return content
+    if isinstance(content, int | float | np.number) and np.isfinite(float(content)):
+        return str(content)
+    if isinstance(content, list | tuple | np.ndarray):
+        return "".join(_text(part, where) for part in content)
+    if isinstance(content, Mapping):
+        if content.get("type", "text") in _TEXT_PARTS and isinstance(content.get("text"), str):
+            return content["text"]
+        kind = f"a part of type {content['type']!r}" if "type" in content else "a dict"
+        raise UsageError(f"{where} has {kind} with no text, and the model reads only text")
+    raise UsageError(f"the content of {where} is {content!r:.40}, not text")
