@@ -2,20 +2,24 @@
 
 from jdelta.drafter.eagle import Eagle
 from jdelta.models.config import Config
+from jdelta.store.kv import DEFAULT_TIMEOUT
 from jdelta.sync.publisher import Publisher
 from jdelta.sync.subscriber import Subscriber
 
 
-def publish(url: str, eagle: Eagle) -> int:
+def publish(url: str, eagle: Eagle, timeout: float = DEFAULT_TIMEOUT) -> int:
     """Adds a version after the newest, whoever wrote that, and returns its number."""
     # Nearly every weight changes, so a snapshot costs what a delta does and few are worth keeping.
-    with Publisher(url, dtype="bfloat16", snapshot_every=2, keep=2) as publisher:
+    with Publisher(
+        url, dtype="bfloat16", snapshot_every=2, keep=2, store_timeout=timeout
+    ) as publisher:
         return publisher.publish({**eagle.params, "vocab": eagle.vocab}).result().version
 
 
 class Follower:
-    def __init__(self, url: str, config: Config) -> None:
-        self._subscriber, self._config = Subscriber(url, donate=False), config
+    def __init__(self, url: str, config: Config, timeout: float = DEFAULT_TIMEOUT) -> None:
+        self._subscriber = Subscriber(url, donate=False, store_timeout=timeout)
+        self._config = config
 
     def newest(self) -> tuple[int, Eagle]:
         """The version and the drafter. An empty stream is a `WaitError`."""

@@ -51,3 +51,33 @@ def test_one_worker_gets_each_turn(tmp_path):
     board.session = "0"
     claims = [("a", 0), ("b", 0), ("b", 2), ("a", 2)]
     assert [board.claim_turn(*claim) for claim in claims] == [True, False, True, False]
+
+
+def test_a_hung_workers_prompts_go_to_another_but_a_slow_one_keeps_its_own(
+    tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr("jdelta.rl.workers.dispatcher.DEADLINE_TIMEOUTS", 0.1)
+    board, overdue = Board(str(tmp_path)), []
+    board.session = "0"
+    dispatcher = Dispatcher(
+        board, types.SimpleNamespace(n=1, max_new_tokens=1), 10, set, overdue.append
+    )
+
+    def order_for(name):
+        for other in ("hung", "slow", "free"):
+            board.beat(other, time.time_ns())
+        board.write_pulse("slow", time.time_ns())
+        return board.take(name, Order)
+
+    order_for("free")
+    dispatcher.submit(Order(0, 0, {request: [5] for request in range(3)}))
+    orders = {name: order_for(name) for name in ("hung", "slow", "free")}
+    with ThreadPoolExecutor() as pool:
+        collected = pool.submit(dispatcher.collect)
+        answer(board, "free", orders["free"], token=1)
+        assert wait_for(lambda: order_for("free"), "the order again") == orders["hung"]
+        answer(board, "free", orders["hung"], token=1)
+        answer(board, "slow", orders["slow"], token=1)
+        assert len(collected.result(60).groups) == 3
+    assert overdue == ["hung"]
+    assert "worker hung has sampled nothing" in caplog.text

@@ -71,6 +71,7 @@ class Engine:
                 self._slots[slot], self._cache = row, caches.insert(self._cache, slot, prefix)
             jax.block_until_ready(self._cache.layers[-1])  # So that the step is timed alone.
             self._step()
+            self.policy.pulse += 1
             yield from (
                 row for row in live + entering if row.stopped or len(row.tokens) == row.limit
             )
@@ -102,6 +103,7 @@ class Engine:
             cache = steps.prefill(
                 self.policy.config, self.policy.params, cache, np.array([start], np.int32), tokens
             )
+        self.policy.pulse += 1
         if ngrams := self.speculation.ngrams:
             ngrams.learn(prompt, 0)
         return cache

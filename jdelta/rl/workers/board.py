@@ -1,7 +1,9 @@
 """The records through which a trainer and its workers talk, under `work/` in a run's store.
 
     work/run                   The current session. Each start of a trainer is a new one.
+    work/SESSION/trainer       Rewritten by the trainer every second, for as long as it trains.
     work/SESSION/beats/NAME    Rewritten by a worker every second, for as long as it lives.
+    work/SESSION/pulses/NAME   Rewritten by a worker with a beat, if its sampler has moved on.
     work/SESSION/orders/NAME   Written by the trainer, and deleted by the worker that takes it.
     work/SESSION/results/NAME  Written by that worker, and deleted by the trainer.
     work/SESSION/turns/N       Created by the worker that trains the drafter after a step.
@@ -9,19 +11,27 @@
 A worker gets its next order only when its last result has been taken, so no write is ever lost.
 """
 
+import contextlib
+import itertools
 import os
+import re
+import threading
+import time
+from collections.abc import Iterator
 from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
 
+from jdelta.errors import ConflictError, FormatError, StoreError, UsageError
 from jdelta.format import envelope
-from jdelta.store.kv import Store
+from jdelta.store.kv import DEFAULT_TIMEOUT, Store
 from jdelta.sync.report import SyncReport
 
 T = TypeVar("T")
 
 BEAT_SECONDS = 1.0
 _RUN = "work/run"
+_RECORD = re.compile(r"work/[0-9a-f]{32}/(trainer|(beats|pulses|orders|results|turns)/[^/]+)")
 
 
 class Run(Struct, frozen=True):
@@ -42,6 +52,7 @@ class Run(Struct, frozen=True):
     eos_token_ids: list[int]
     seed: int
     ended: bool = False
+    store_timeout: float = DEFAULT_TIMEOUT
 
 
 class Order(Struct, frozen=True):
@@ -73,29 +84,75 @@ class Result(Struct, frozen=True):
 
 
 class Board:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, timeout: float = DEFAULT_TIMEOUT) -> None:
         self.stream_url, self.drafter_url = (
             _join(url, name) for name in ("stream", "drafter-stream")
         )
         self.url, self.session = url, ""
-        self._store = Store(url)
+        self._store = Store(url, timeout)
         self._store.check_writable()
 
     def read_run(self) -> Run | None:
         return self._load(_RUN, Run)
 
-    def begin(self, run: Run) -> None:
-        """Replaces whatever session there was."""
+    def check_free(self) -> None:
+        """Raises if a trainer is at work here, or if the records' place is somebody else's."""
+        try:
+            run = self.read_run()
+        except FormatError as error:
+            raise UsageError(f"{error}; move it away, or choose another folder or url") from None
+        key = f"work/{run.session}/trainer" if run and not run.ended else None
+        if key is None or (beat := self._load(key, int)) is None:
+            return
+        for _ in range(3):  # A trainer that was killed leaves its last beat behind.
+            time.sleep(BEAT_SECONDS)
+            if self._load(key, int) not in (beat, None):
+                raise ConflictError(f"another run is going on in {self.url}; choose another place")
+
+    @contextlib.contextmanager
+    def held(self, run: Run) -> Iterator[None]:
+        """Replaces whatever session there was, and shows other trainers that this one is live."""
         self.clear()
         self.session = run.session
+        key, over = f"work/{run.session}/trainer", threading.Event()
+
+        def beat() -> None:
+            for count in itertools.count(1):
+                is_over = over.wait(BEAT_SECONDS)
+                with contextlib.suppress(StoreError):  # The trainer's own requests will report it.
+                    if is_over:
+                        self._store.delete(key)
+                    else:
+                        self._store.write(key, envelope.dump(count))
+                if is_over:
+                    return
+
+        self._store.write(key, envelope.dump(0))
         self.write_run(run)
+        thread = threading.Thread(target=beat, name="jdelta-beat", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            over.set()
+            thread.join(BEAT_SECONDS)
+
+    def check_held(self) -> None:
+        """Raises if another trainer has begun a session, as it may if this one seemed dead."""
+        run = self.read_run()
+        if run and run.session != self.session:
+            raise ConflictError(f"another run has taken over {self.url} and its workers")
 
     def write_run(self, run: Run) -> None:
         self._store.write(_RUN, envelope.dump(run))
 
     def clear(self) -> None:
-        """Deletes the records of all sessions, whose ids are hex digits."""
-        self._store.delete("work/0", "work/g")
+        """Deletes the records of all sessions, and nothing else that is under `work/`."""
+        # A session's id begins with the time, whose first digits are zeros until 2106.
+        found = filter(_RECORD.fullmatch, self._store.list("work/00"))
+        sessions = {key.split("/")[1] for key in found}
+        for session in sessions:
+            self._store.delete(f"work/{session}/")
 
     def beat(self, worker: str, count: int) -> None:
         self._store.write(self._key("beats", worker), envelope.dump(count))
@@ -103,6 +160,12 @@ class Board:
     def beats(self) -> dict[str, int | None]:
         prefix = self._key("beats", "")
         return {key.removeprefix(prefix): self._load(key, int) for key in self._store.list(prefix)}
+
+    def write_pulse(self, worker: str, pulse: int) -> None:
+        self._store.write(self._key("pulses", worker), envelope.dump(pulse))
+
+    def read_pulse(self, worker: str) -> int | None:
+        return self._load(self._key("pulses", worker), int)
 
     def forget(self, worker: str) -> None:
         self._store.delete(self._key("beats", worker))

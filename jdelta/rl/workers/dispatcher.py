@@ -1,15 +1,16 @@
-"""The trainer's side: deals a step's prompts to live workers, and again if one of them dies."""
+"""The trainer's side: deals a step's prompts to live workers, and again if one dies or hangs."""
 
 import dataclasses
 import time
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+from jdelta import notices
 from jdelta.notices import logger
 from jdelta.rl.workers.board import BEAT_SECONDS, Board, Order, Result, Run, Sample
 
 _ORDER_TOKENS = 1 << 20  # Of completions, which keeps a result within the limit on records.
-_PATIENCE_SECONDS = 60.0
+DEADLINE_TIMEOUTS = 10  # A worker that only compiles or downloads for this long is overdue.
 
 
 class Rollouts(NamedTuple):
@@ -21,20 +22,35 @@ class Rollouts(NamedTuple):
 @dataclasses.dataclass
 class _Worker:
     beat: int | None
-    heard: float  # When `beat` last changed, by this machine's clock.
+    silent: float = 0.0  # Seconds since `beat` changed.
     order: Order | None = None
+    pulse: int | None = None
+    unchecked: float = 0.0  # Seconds since it got its order, or its pulse was seen to have moved.
+    is_overdue: bool = False
 
 
 class Dispatcher:
     """One rollout at a time: `submit`, and then `collect`.
 
-    `exited` names the workers that are known to be dead, which saves waiting for `timeout`.
+    Args:
+        timeout: Seconds without a beat after which a worker is dead.
+        exited: Names the workers that are known to be dead, which saves waiting for `timeout`.
+        on_overdue: Is told of a worker that beats, but has missed its order's deadline.
     """
 
     def __init__(
-        self, board: Board, run: Run, timeout: float, exited: Callable[[], Collection[str]]
+        self,
+        board: Board,
+        run: Run,
+        timeout: float,
+        exited: Callable[[], Collection[str]],
+        on_overdue: Callable[[str], None] = lambda _: None,
     ) -> None:
-        self._board, self._timeout, self._exited = board, timeout, exited
+        self._board = board
+        self._timeout = timeout
+        self._deadline = DEADLINE_TIMEOUTS * timeout
+        self._exited = exited
+        self._on_overdue = on_overdue
         self._most = max(_ORDER_TOKENS // (run.n * run.max_new_tokens), 1)
         self._workers: dict[str, _Worker] = {}
         self._live: list[str] = []
@@ -49,14 +65,13 @@ class Dispatcher:
         self._deal()
 
     def collect(self) -> Rollouts:
-        delay, last_attended = 0.005, time.monotonic()
+        delay, unattended = 0.005, notices.Wait()
         while not self._gather():
             self._deal()
-            if self._live:
-                last_attended = time.monotonic()
-            elif time.monotonic() - last_attended > _PATIENCE_SECONDS:
-                logger.warning("no worker is live; waiting for one to join")
-                last_attended = float("inf")
+            if any(not self._workers[name].is_overdue for name in self._live):
+                unattended = notices.Wait()
+            message = f"no worker is ready; waiting for one: jdelta worker {self._board.url}"
+            unattended.mention(message, is_usual=True)
             time.sleep(delay := min(1.2 * delay, 0.05))
         groups = {request: self._groups[request] for request in self._whole.prompts}
         return Rollouts(groups, self._results, time.monotonic() - self._submitted)
@@ -65,7 +80,7 @@ class Dispatcher:
         """Takes the results that have come. The first for a prompt is the one that counts."""
         for name, worker in self._workers.items():
             if worker.order and (result := self._board.take(name, Result)):
-                worker.order = None
+                worker.order, worker.is_overdue = None, False
                 if new := result.groups.keys() & self._whole.prompts.keys() - self._groups.keys():
                     self._groups |= {request: result.groups[request] for request in new}
                     self._results.append((name, result))
@@ -74,7 +89,8 @@ class Dispatcher:
     def _deal(self) -> None:
         if time.monotonic() - self._looked > BEAT_SECONDS / 2:
             self._take_roll()
-        orders = {name: self._workers[name].order for name in self._live}
+        ready = [name for name in self._live if not self._workers[name].is_overdue]
+        orders = {name: self._workers[name].order for name in ready}
         dealt = {request for order in orders.values() if order for request in order.prompts}
         waiting = [r for r in self._whole.prompts if r not in self._groups and r not in dealt]
         free = [name for name, order in orders.items() if not order]
@@ -82,20 +98,43 @@ class Dispatcher:
             prompts = {r: self._whole.prompts[r] for r in waiting[i :: len(free)][: self._most]}
             order = Order(self._whole.position, self._whole.version, prompts)
             self._workers[name].order = order
+            self._workers[name].unchecked = 0.0
             self._board.put(name, order)
 
     def _take_roll(self) -> None:
+        self._board.check_held()
         beats, exited, now = self._board.beats(), self._exited(), time.monotonic()
+        # Time in which the store did not answer, or nobody asked, says nothing about a worker.
+        watched = min(now - self._looked, 2 * BEAT_SECONDS)
         live = []
         for name, beat in beats.items():
-            worker = self._workers.setdefault(name, _Worker(beat, now))
-            if worker.beat != beat:
-                worker.beat, worker.heard = beat, now
-            if name in exited or now - worker.heard > self._timeout:
+            worker = self._workers.setdefault(name, _Worker(beat=None))
+            worker.silent = worker.silent + watched if worker.beat == beat else 0.0
+            worker.beat = beat
+            if name in exited or worker.silent > self._timeout:
                 self._board.forget(name)  # If it was only slow, its next beat brings it back.
             else:
                 live.append(name)
+                self._check_deadline(name, worker, watched)
         for name in set(self._live) - set(live):
-            if self._workers[name].order:
+            if self._workers[name].order and not self._workers[name].is_overdue:
                 logger.warning("worker %s is gone; its prompts will be sampled again", name)
         self._live, self._looked = live, now
+
+    def _check_deadline(self, name: str, worker: _Worker, watched: float) -> None:
+        """An order's deadline is renewed for as long as the sampler moves, however long that is."""
+        worker.unchecked += watched
+        if worker.order is None or worker.is_overdue or worker.unchecked < self._deadline:
+            return
+        pulse = self._board.read_pulse(name)
+        if pulse != worker.pulse:
+            worker.pulse, worker.unchecked = pulse, 0.0
+            return
+        logger.warning(
+            "worker %s has sampled nothing for %.0f s; its prompts will be sampled again",
+            name,
+            self._deadline,
+        )
+        worker.is_overdue = True
+        self._deadline *= 2  # It may only have been slow, and then the next would be too.
+        self._on_overdue(name)

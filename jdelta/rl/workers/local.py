@@ -1,7 +1,9 @@
 """Workers that the trainer starts on its own machine. They die with it, however it ends."""
 
+import contextlib
 import logging
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -18,17 +20,12 @@ from jdelta.rl.workers import worker
 _RESTARTS = 5  # For each worker, within the time below. More means that it cannot work.
 _RESTART_SECONDS = 600.0
 
-# The cores and the priority are set before any library starts a thread, so that all inherit them.
-# A worker on the trainer's cores yields to it, so training the drafter takes only what is left.
-# Being nice alone is not enough: the trainer's threads would still queue for a core when they wake.
+# The cores are set before any library starts a thread, so that all inherit them.
 _START = f"""
-import contextlib, os, sys
+import os, sys
 url, name, *cores = sys.argv[1:]
 if cores:
     os.sched_setaffinity(0, map(int, cores))
-    os.nice(19)
-    with contextlib.suppress(OSError):  # Some sandboxes refuse it.
-        os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
 from {__name__} import main
 main(url, name)
 """
@@ -60,9 +57,15 @@ class LocalWorkers:
             self._processes[index] = self._start(index)
         return self._exited
 
+    def replace(self, stuck: str) -> None:
+        """Kills a worker if it is one of these, so that `exited` starts another."""
+        for name, process in self._processes:
+            if name == stuck:
+                _kill(process)
+
     def close(self) -> None:
         for _, process in self._processes:
-            process.kill()
+            _kill(process)
             process.communicate()
 
     def _start(self, index: int) -> tuple[str, subprocess.Popen[bytes]]:
@@ -80,6 +83,13 @@ class LocalWorkers:
         command = [sys.executable, "-P", "-c", _START, self._url, name, *map(str, cores)]
         # In a group of its own, so that Ctrl-C goes to the trainer alone.
         return name, subprocess.Popen(command, stdin=subprocess.PIPE, env=env, process_group=0)
+
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    """With its group, which may have the process that trains its drafter."""
+    if process.returncode is None:
+        with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS, for a zombie.
+            os.killpg(process.pid, signal.SIGKILL)
 
 
 def _share(items: Sequence[Any], index: int, size: int) -> list[Any]:

@@ -1,8 +1,6 @@
 """A trainer's workers, from the start of its session to the end."""
 
 import contextlib
-import pathlib
-import shutil
 import time
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -15,6 +13,7 @@ from jdelta.errors import UsageError, WaitError
 from jdelta.models.checkpoint import Checkpoint
 from jdelta.models.config import Config
 from jdelta.rl.grpo.config import GRPOConfig
+from jdelta.rl.grpo.folder import RunFolder
 from jdelta.rl.workers.board import Board, Run
 from jdelta.rl.workers.dispatcher import Dispatcher
 from jdelta.rl.workers.local import LocalWorkers
@@ -24,7 +23,9 @@ _GRACE_SECONDS = 20.0
 
 
 @contextlib.contextmanager
-def session(board: Board, checkpoint: Checkpoint, args: GRPOConfig) -> Iterator[Dispatcher]:
+def session(
+    board: Board, checkpoint: Checkpoint, args: GRPOConfig, folder: RunFolder
+) -> Iterator[Dispatcher]:
     """If the block succeeds, the run has ended, and its drafter is in the output folder.
 
     Otherwise workers on other machines stay, and follow the trainer when it resumes.
@@ -47,21 +48,25 @@ def session(board: Board, checkpoint: Checkpoint, args: GRPOConfig) -> Iterator[
         top_p=args.top_p,
         eos_token_ids=sorted(checkpoint.eos_ids),
         seed=args.seed,
+        store_timeout=args.store_timeout,
     )
-    board.begin(run)
-    local = LocalWorkers(board.url, args.workers, args.sampler_mesh[0] * args.sampler_mesh[1])
-    with contextlib.closing(local):
-        yield Dispatcher(board, run, args.worker_timeout, local.exited)
+    devices = args.sampler_mesh[0] * args.sampler_mesh[1]
+    with (
+        board.held(run),
+        contextlib.closing(LocalWorkers(board.url, args.workers, devices)) as local,
+    ):
+        yield Dispatcher(board, run, args.worker_timeout, local.exited, local.replace)
+        board.check_held()
         board.write_run(msgspec.structs.replace(run, ended=True))
         deadline = time.monotonic() + _GRACE_SECONDS
         while run.train_drafter and board.beats() and time.monotonic() < deadline:
             time.sleep(0.1)  # A worker shares its last updates, and then removes its beat.
     board.clear()
     if kind == "eagle":
-        _, drafter = stream.Follower(board.drafter_url, Config.from_hf(run.drafter_config)).newest()
-        folder = pathlib.Path(args.output_dir, "drafter").expanduser()
-        shutil.rmtree(folder, ignore_errors=True)  # The stream has its successor.
-        files.save(drafter, checkpoint.hf_config, folder)
+        config = Config.from_hf(run.drafter_config)
+        _, drafter = stream.Follower(board.drafter_url, config, args.store_timeout).newest()
+        with folder.replacing("drafter") as new:
+            files.save(drafter, checkpoint.hf_config, new)
 
 
 def _seed_drafter(board: Board, checkpoint: Checkpoint, args: GRPOConfig) -> dict[str, Any]:
@@ -73,9 +78,9 @@ def _seed_drafter(board: Board, checkpoint: Checkpoint, args: GRPOConfig) -> dic
     else:
         first, hf_config = files.load(str(args.drafter), config)
     try:
-        _, held = stream.Follower(board.drafter_url, first.config).newest()
+        _, held = stream.Follower(board.drafter_url, first.config, args.store_timeout).newest()
     except WaitError:
-        stream.publish(board.drafter_url, first)
+        stream.publish(board.drafter_url, first, args.store_timeout)
     else:
         if held.params["layer"]["down"].shape != first.params["layer"]["down"].shape:
             raise UsageError(f"{board.drafter_url} holds the drafter of another model")

@@ -4,6 +4,7 @@ import dataclasses
 import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -13,8 +14,8 @@ from jdelta.drafter.buffer import Buffer
 from jdelta.drafter.training import DrafterTrainer
 from jdelta.errors import JdeltaError
 from jdelta.models.config import Config
+from jdelta.models.decoder import Params
 from jdelta.notices import logger
-from jdelta.rl.rollout.policy import Policy
 from jdelta.rl.rollout.sampler import Completion
 
 _BUFFER_BYTES = 1 << 30
@@ -25,15 +26,31 @@ _RAMP = 20
 _SHARE_SECONDS = 10.0
 
 
+class Subject(NamedTuple):
+    """What a tutor is to train."""
+
+    url: str  # Of the drafter's stream.
+    store_timeout: float
+    drafter: Config
+    policy: Config
+    dtype: np.dtype  # Of the policy's hidden states.
+
+
+def tables(params: Params) -> Params:
+    """All that training reads of a policy: its embeddings and its head."""
+    return {**params, "layers": []}
+
+
 class Tutor:
     """After each step one worker has the turn to train. It starts from the newest drafter."""
 
-    def __init__(self, url: str, config: Config, policy: Policy) -> None:
-        self._url, self._policy = url, policy
-        self._follower = stream.Follower(url, config)
+    def __init__(self, subject: Subject) -> None:
+        self._subject = subject
+        self._follower = stream.Follower(subject.url, subject.drafter, subject.store_timeout)
         self.version, self.eagle = self._follower.newest()
-        width = policy.dtype.itemsize * policy.config.width
+        width = subject.dtype.itemsize * subject.policy.width
         self._buffer = Buffer(min(_BUFFER_BYTES // width, _BUFFER_TOKENS))
+        self._tables: Params = {}  # The policy's, for the length of a turn.
         self._trainer: DrafterTrainer | None = None
         self._budget = self._updates = 0
         self._agreement = 0.0  # With the policy's first choice, on recent batches.
@@ -51,12 +68,13 @@ class Tutor:
         if version > self.version:
             self.version, self.eagle = version, eagle
 
-    def begin_turn(self) -> None:
+    def begin_turn(self, tables: Params) -> None:
         if not self._buffer.size:
             return
         self.catch_up()
+        self._tables = jax.device_put(tables)
         known = np.asarray(self.eagle.vocab)
-        vocab = self._buffer.commonest(known.size, self._policy.config.vocab, known)
+        vocab = self._buffer.commonest(known.size, self._subject.policy.vocab, known)
         eagle = dataclasses.replace(self.eagle, vocab=jax.device_put(vocab))
         self._trainer = self._trainer or DrafterTrainer(eagle)
         self._trainer.restart_from(eagle)
@@ -70,7 +88,7 @@ class Tutor:
         self._budget, self._updates = self._budget - 1, self._updates + 1
         # The rate that a new drafter needs would undo what a good one knows.
         rate = _RATE * min(self._updates / _RAMP, 1) * (1 - self._agreement) ** 2
-        metrics = self._trainer.update(self._buffer, self._policy.config, self._policy.params, rate)
+        metrics = self._trainer.update(self._buffer, self._subject.policy, self._tables, rate)
         if not np.isfinite(metrics.loss):  # Its optimiser is spoilt too.
             self._trainer = None
             return False
@@ -82,7 +100,7 @@ class Tutor:
         return True
 
     def end_turn(self) -> None:
-        self._budget = 0
+        self._budget, self._tables = 0, {}
         if self._unshared_since:
             self._share()
 
@@ -92,10 +110,11 @@ class Tutor:
 
     def _share(self) -> None:
         eagle, self._unshared_since = self.eagle, None
+        url, timeout = self._subject.url, self._subject.store_timeout
 
         def upload() -> None:
             try:
-                self.version = max(stream.publish(self._url, eagle), self.version)
+                self.version = max(stream.publish(url, eagle, timeout), self.version)
             except JdeltaError as error:  # The next turn's drafter will do as well.
                 logger.warning("the drafter was not shared: %s", error)
 

@@ -11,6 +11,8 @@ import threading
 import time
 from collections.abc import Iterator
 
+import jax
+
 from jdelta.errors import FormatError, StoreError
 from jdelta.models.checkpoint import Checkpoint
 from jdelta.models.config import Config
@@ -19,7 +21,8 @@ from jdelta.rl.rollout.policy import Policy
 from jdelta.rl.rollout.sampler import Sampler
 from jdelta.rl.rollout.speculation import Speculation
 from jdelta.rl.workers.board import BEAT_SECONDS, Board, Order, Result, Run, Sample, Seconds
-from jdelta.rl.workers.tutor import Tutor
+from jdelta.rl.workers.idle import IdleTutor
+from jdelta.rl.workers.tutor import Subject, Tutor, tables
 
 _FAILURES = 3  # In a row, with no order filled between them.
 
@@ -31,15 +34,22 @@ def new_name(label: str) -> str:
 
 def serve(url: str, name: str, mesh: tuple[int, int] | None = None, max_batch: int = 64) -> None:
     """Waits for a run, and works until it ends. A trainer that restarts is followed."""
-    board, failures = Board(url), 0
+    failures = 0
     while True:
         worker = None
         try:
-            run = _await_run(board, url)
+            run = _await_run(Board(url), url)
+            board = Board(url, run.store_timeout)
             board.session = run.session
             with tempfile.TemporaryDirectory() as model:
                 pathlib.Path(model, "config.json").write_text(json.dumps(run.hf_config))
-                policy = Policy(Checkpoint(model), run.dtype, mesh or run.mesh, board.stream_url)
+                policy = Policy(
+                    Checkpoint(model, lazy=True),
+                    run.dtype,
+                    mesh or run.mesh,
+                    board.stream_url,
+                    run.store_timeout,
+                )
                 worker = Worker(board, run, name, policy, max_batch)
                 if worker.work():
                     return
@@ -66,9 +76,18 @@ class Worker:
     def __init__(self, board: Board, run: Run, name: str, policy: Policy, max_batch: int) -> None:
         self.orders = 0
         self._board, self._run, self._name, self._policy = board, run, name, policy
-        self._tutor: Tutor | None = None
+        self._tutor: Tutor | IdleTutor | None = None
         if run.drafter == "eagle":
-            self._tutor = Tutor(board.drafter_url, Config.from_hf(run.drafter_config), policy)
+            subject = Subject(
+                url=board.drafter_url,
+                store_timeout=run.store_timeout,
+                drafter=Config.from_hf(run.drafter_config),
+                policy=policy.config,
+                dtype=policy.dtype,
+            )
+            # An accelerator has no idle priority, and a second process would cost it memory.
+            can_yield = run.train_drafter and jax.default_backend() == "cpu"
+            self._tutor = IdleTutor(subject) if can_yield else Tutor(subject)
             self._speculation = Speculation(policy, self._tutor.eagle)
         else:
             self._speculation = Speculation(policy, run.drafter)
@@ -120,7 +139,7 @@ class Worker:
         if tutor and run.train_drafter:
             tutor.observe(completions)
             if self._board.claim_turn(self._name, order.position):
-                tutor.begin_turn()
+                tutor.begin_turn(tables(self._policy.params))
 
     def _lap(self) -> float:
         before, self._mark = self._mark, time.monotonic()
@@ -141,6 +160,7 @@ class Worker:
                 self._board.forget(self._name)
 
     def _beat(self) -> None:
+        reported = 0
         for count in itertools.count():
             try:
                 run = self._board.read_run()
@@ -149,6 +169,9 @@ class Worker:
                     self._over.set()
                     return
                 self._board.beat(self._name, count)
+                if (pulse := self._policy.pulse) != reported:
+                    self._board.write_pulse(self._name, pulse)
+                    reported = pulse
             except (StoreError, FormatError) as error:
                 logger.warning("%s", error)
             if self._over.wait(BEAT_SECONDS):
