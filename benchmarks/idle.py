@@ -13,6 +13,7 @@ import os
 import signal
 import statistics
 
+import jax
 import numpy as np
 
 from benchmarks.probes import timed
@@ -43,7 +44,13 @@ def learning():
     args = GRPOConfig(per_device_train_batch_size=4, num_generations=4, max_completion_length=32)
     samples = [Sample(TOKENS, [-1.0] * len(TOKENS), "length", 0)] * 4
     learner = Learner(Checkpoint(recipe.DEFAULT_MODEL), args, layout.make_mesh())
-    return learner.learn(collate([TOKENS], samples, np.arange(4.0), args)).__next__
+    batches = learner.prepare(collate([TOKENS], samples, np.arange(4.0), args))
+
+    def step():
+        learner.apply(learner.gradients(batches)[0])
+        jax.block_until_ready(learner.state)
+
+    return step
 
 
 def sampling():
@@ -55,6 +62,7 @@ def serve(job, cores, pipe):
     """Times the job once for each message. None means to repeat it for ever."""
     if cores:
         os.sched_setaffinity(0, cores)
+    if job is tutoring:
         os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
     work = job()
     work()

@@ -1,6 +1,5 @@
 """Whole runs of the trainer, with real workers, on a tiny model."""
 
-import dataclasses
 import json
 import os
 import pathlib
@@ -12,7 +11,6 @@ import threading
 
 import jax
 import numpy as np
-import psutil
 import pytest
 
 import jdelta
@@ -25,45 +23,11 @@ from jdelta.rl import GRPOConfig, GRPOTrainer
 from jdelta.rl.grpo.checkpoints import Checkpoints
 from jdelta.rl.grpo.learner import Learner
 from tests.arrays import assert_same
+from tests.rl.runs import ARGS, ROWS, column, ended, low_ids, train, workers
 from tests.rl.samplers import MODEL, with_tokenizer
 from tests.servers import wait_for
 
 GOLDEN = sorted((pathlib.Path(__file__).parent / "golden").glob("v*"))
-ROWS = [{"prompt": [5 + i, 6, 7], "bound": 48} for i in range(6)]
-ARGS = GRPOConfig(
-    max_steps=8,
-    learning_rate=1e-2,
-    per_device_train_batch_size=16,
-    max_completion_length=8,
-    dtype="float32",
-    save_steps=3,
-)
-
-
-def low_ids(completion_ids, bound):
-    return [np.mean(np.less(ids, most)) for ids, most in zip(completion_ids, bound, strict=True)]
-
-
-def train(folder, reward=low_ids, resume=False, on_step=lambda _: None, **options):
-    args = dataclasses.replace(ARGS, output_dir=str(folder), **options)
-    return GRPOTrainer(MODEL, reward, args, ROWS, on_step=on_step).train(resume)
-
-
-def column(history, name="reward"):
-    return [step[name] for step in history if name in step]
-
-
-def workers(parent=None):
-    return [
-        p for p in psutil.Process(parent).children() if "workers.local" in " ".join(p.cmdline())
-    ]
-
-
-def ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_faults_workers_and_speculation_do_not_change_a_run(tmp_path):
@@ -75,7 +39,7 @@ def test_faults_workers_and_speculation_do_not_change_a_run(tmp_path):
         train(tmp_path / "plain")
 
     script = (
-        "import os, sys; from tests.rl.test_grpo import train\n"
+        "import os, sys; from tests.rl.runs import train\n"
         "train(sys.argv[1], on_step=lambda m: m['step'] == 7 and (print(flush=True), input()))"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -107,6 +71,8 @@ def test_killing_a_speculating_worker_mid_rollout_does_not_change_a_run(tmp_path
             wait_for(
                 lambda: len(list(tmp_path.glob("b/work/*/beats/local-?.????????"))) == 2, "both"
             )
+        if metrics["step"] == 3:  # At idle priority, the drafter's turn comes when this waits.
+            wait_for(lambda: any(tmp_path.glob("b/drafter-stream/*/versions/*1/manifest")), "it")
         if metrics["step"] == 4:
             victim = workers()[0]
             victim.suspend()

@@ -2,6 +2,8 @@
 
 import dataclasses
 import pathlib
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import msgspec
@@ -9,7 +11,10 @@ import orbax.checkpoint as ocp
 
 from jdelta.errors import FormatError, UsageError
 from jdelta.format import envelope
+from jdelta.rl.grpo.batch import Batch
 from jdelta.rl.grpo.learner import State
+
+_CONTENTS = {"state", "progress", "rollouts", "_CHECKPOINT_METADATA", "commit_success.txt"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,43 +25,88 @@ class Progress:
     step: int = 0
     position: int = 0  # Prompts used.
     tokens: int = 0
+    trail: str = ""  # A hash of those prompts' rows, if the dataset cannot be indexed.
+    iterations_left: int = 0  # On the last rollouts, which the checkpoint then has too.
     format: int = envelope.FORMAT_VERSION
+
+
+def is_ours(step: pathlib.Path) -> bool:
+    """Whether a folder is a checkpoint of a run, with nothing added to it."""
+    try:
+        msgspec.json.decode((step / "progress" / "metadata").read_bytes(), type=Progress)
+        return {path.name for path in step.iterdir()} <= _CONTENTS
+    except (OSError, msgspec.MsgspecError):
+        return False
+
+
+@dataclasses.dataclass
+class _KeepLatest:
+    """Orbax's policy of preservation. Its own would delete any folder that is named a number."""
+
+    folder: pathlib.Path
+    count: int | None
+
+    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
+        latest = {info.step for info in checkpoints[-(self.count or len(checkpoints)) :]}
+        return [x.step in latest or not is_ours(self.folder / str(x.step)) for x in checkpoints]
 
 
 class Checkpoints:
     def __init__(self, folder: pathlib.Path, keep: int | None) -> None:
-        self._folder = folder
-        options = ocp.CheckpointManagerOptions(max_to_keep=keep, cleanup_tmp_directories=True)
+        self.folder = folder
+        options = ocp.CheckpointManagerOptions(
+            preservation_policy=_KeepLatest(folder.resolve(), keep), cleanup_tmp_directories=True
+        )
         # Compressing fp32 state takes long and saves little.
         handlers = {
             "state": ocp.PyTreeCheckpointHandler(use_compression=False),
             "progress": ocp.JsonCheckpointHandler(),
+            "rollouts": ocp.PyTreeCheckpointHandler(),
         }
         self._manager = ocp.CheckpointManager(
             folder.resolve(), options=options, item_handlers=handlers
         )
 
-    def save(self, state: State, progress: Progress) -> None:
+    def save(self, state: State, progress: Progress, unfinished: Sequence[Batch] = ()) -> None:
         """Goes on in the background. `state` may be donated at once."""
         if progress.step > (self._manager.latest_step() or 0):
-            items = ocp.args.Composite(
-                state=ocp.args.PyTreeSave(_named(state)),
-                progress=ocp.args.JsonSave(dataclasses.asdict(progress)),
-            )
-            self._manager.save(progress.step, args=items, force=True)
+            items = {
+                "state": ocp.args.PyTreeSave(_named(state)),
+                "progress": ocp.args.JsonSave(dataclasses.asdict(progress)),
+            }
+            if unfinished:
+                batches = [batch._asdict() for batch in jax.device_get(unfinished)]
+                items["rollouts"] = ocp.args.PyTreeSave({"batches": batches})
+            self._manager.save(progress.step, args=ocp.args.Composite(**items), force=True)
+
+    def wait(self) -> None:
+        self._manager.wait_until_finished()
+
+    def latest(self) -> int | None:
+        """The last step that is wholly on disk."""
+        names = (path.name for path in self.folder.glob("*"))
+        return max((int(name) for name in names if name.isdecimal()), default=None)
 
     def progress(self) -> Progress | None:
         """Of the latest checkpoint."""
         if (step := self._manager.latest_step()) is None:
             return None
-        what = f"the checkpoint {self._folder / str(step)}"
+        what = f"the checkpoint {self.folder / str(step)}"
         try:
             items = ocp.args.Composite(progress=ocp.args.JsonRestore())
             fields = self._manager.restore(step, args=items)["progress"]
             envelope.check_version(fields["format"], what)
             return msgspec.convert(fields, Progress)
         except (OSError, ValueError, KeyError, msgspec.MsgspecError) as error:
-            raise FormatError(f"{what} is damaged: {error}") from None
+            raise FormatError(f"{what} is damaged, or is not jdelta's: {error}") from None
+
+    def unfinished(self, progress: Progress) -> list[Batch]:
+        """The micro-batches that a checkpoint between two iterations has yet to finish with."""
+        if not progress.iterations_left:
+            return []
+        items = ocp.args.Composite(rollouts=ocp.args.PyTreeRestore())
+        found = self._manager.restore(progress.step, args=items)["rollouts"]
+        return [Batch(**fields) for fields in found["batches"]]
 
     def restore(self, step: int, like: State) -> State:
         """With the shardings of `like`, whose arrays are freed first."""
@@ -67,7 +117,7 @@ class Checkpoints:
             found = self._manager.restore(step, args=ocp.args.Composite(state=how))["state"]
         except Exception as error:  # Orbax has no common base for its errors.
             raise UsageError(
-                f"the checkpoint {self._folder / str(step)} is damaged, or is of another model: "
+                f"the checkpoint {self.folder / str(step)} is damaged, or is of another model: "
                 f"{str(error)[:300]}"
             ) from error
         moments = [found["count"], found["mu"], found["nu"]]

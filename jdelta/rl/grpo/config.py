@@ -64,6 +64,7 @@ class GRPOConfig:
 
     workers: int = _setting(1, "Workers to start here. Others may join with `jdelta worker`.", 0)
     worker_timeout: float = _setting(30.0, "Seconds of silence that mean a worker is dead.", 2)
+    store_timeout: float = _positive(600.0, "Seconds for which a busy or silent store is tried.")
     max_staleness: int = _setting(0, "1 samples the next rollouts during the update.", 0)
     drafter: str | None = _setting(None, "'ngram', 'eagle' for a new one, or an EAGLE folder.")
     train_drafter: bool = _setting(True, "Idle workers train the EAGLE drafter.")
@@ -87,6 +88,10 @@ class GRPOConfig:
     @property
     def completions_per_step(self) -> int:
         return self.mesh[0] * self.per_device_train_batch_size * self.gradient_accumulation_steps
+
+
+def prompts_per_step(args: GRPOConfig) -> int:
+    return args.completions_per_step // args.num_generations
 
 
 def _check(field: dataclasses.Field, value: typing.Any) -> None:

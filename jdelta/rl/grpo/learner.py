@@ -1,7 +1,7 @@
 """The weights being trained, their optimiser, and one step of it."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -58,33 +58,46 @@ class Learner:
             gradients, (sums, old) = objective(params)
             return gradients if total is None else optax.tree.add(total, gradients), sums, old
 
-        @functools.partial(jax.jit, out_shardings=(shardings, everywhere), donate_argnums=0)
-        def apply(state: State, gradients: Params) -> tuple[State, jax.Array]:
+        @functools.partial(jax.jit, out_shardings=shardings, donate_argnums=0)
+        def apply(state: State, gradients: Params) -> State:
             updates, moments = optimizer.update(gradients, state.optimizer, state.params)
-            params = optax.apply_updates(state.params, updates)
-            return State(params, moments), optax.tree.norm(gradients)
+            return State(optax.apply_updates(state.params, updates), moments)
 
         self._score, self._accumulate, self._apply = score, accumulate, apply
+        self._norm = jax.jit(optax.tree.norm, out_shardings=everywhere)
 
-    def learn(self, micro_batches: Sequence[Batch]) -> Iterator[Update]:
-        """Takes one step on the same rollouts for each item that is drawn."""
+    def prepare(self, micro_batches: Sequence[Batch]) -> list[Batch]:
+        """Puts a round's rollouts on the devices, with the starting model's log-probabilities."""
         batches: list[Batch] = jax.device_put(list(micro_batches), self._by_row)
         if self._reference:
             batches = [b._replace(reference=self._score(self._reference, b)) for b in batches]
-        while True:
-            yield self._step(batches)
+        return batches
 
-    def _step(self, batches: list[Batch]) -> Update:
-        params, found = self.state.params, []
+    def gradients(self, batches: Sequence[Batch]) -> tuple[Params, Update, list[Batch]]:
+        """All of a step that leaves the state as it is.
+
+        Returns:
+            The gradient, which is finite; its metrics; and the batches for a further iteration.
+        """
+        params, found, scored = self.state.params, [], []
         total = jax.tree.map(jnp.zeros_like, params) if len(batches) > 1 else None
-        for i, batch in enumerate(batches):
+        for batch in batches:
             total, sums, old = self._accumulate(params, total, batch)
-            batches[i] = batch._replace(old=old)
+            scored.append(batch._replace(old=old))
             found.append(sums)
-        self.state, norm = self._apply(self.state, total)
+        norm = float(self._norm(total))
         if not np.isfinite(norm):
             raise UsageError("the gradient is not finite; resume with a lower learning rate")
-        return Update(Sums(*np.array(jax.device_get(found), np.float64).sum(0)), float(norm))
+        assert total is not None
+        return (
+            total,
+            Update(Sums(*np.array(jax.device_get(found), np.float64).sum(0)), norm),
+            scored,
+        )
+
+    def apply(self, gradients: Params) -> None:
+        """The old state is donated, so nothing may interrupt this."""
+        self.state = self._apply(self.state, gradients)
 
 
 def _decayed(params: Params) -> Any:

@@ -10,6 +10,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from jdelta.interop import ledger
+from jdelta.notices import logger
 from jdelta.rl.grpo import rewards
 from jdelta.rl.grpo.learner import Update
 from jdelta.rl.workers.dispatcher import Rollouts
@@ -89,17 +91,34 @@ class Log:
     history: list[Metrics] = dataclasses.field(default_factory=list)
 
     def rewind(self, step: int) -> None:
-        """Takes up the file, less the steps after `step` and a line that was cut short."""
-        lines = self.path.read_bytes().split(b"\n")[:-1] if self.path.exists() else []
-        kept = [line + b"\n" for line in lines if line.strip() and json.loads(line)["step"] <= step]
+        """Takes up the file as far as `step`. Its other lines move to a file beside it."""
+        lines = self.path.read_bytes().splitlines() if self.path.exists() else []
+        kept: list[bytes] = []
+        dropped: list[bytes] = []
+        for line in filter(bytes.strip, lines):
+            (kept if _step_of(line) <= step else dropped).append(line + b"\n")
         self.history = list(map(json.loads, kept))
-        (scratch := self.path.with_suffix(".new")).write_bytes(b"".join(kept))
-        scratch.replace(self.path)
+        if dropped:
+            with (aside := self.path.with_name("metrics-abandoned.jsonl")).open("ab") as file:
+                file.writelines(dropped)
+            start = (
+                f"its last checkpoint, of step {step}" if step else "the start: no step was saved"
+            )
+            logger.warning("the run goes on from %s. Later metrics are now in %s", start, aside)
+        ledger.write_whole(self.path, b"".join(kept))
 
     def add(self, metrics: Metrics) -> None:
         self.history.append(metrics)
         with self.path.open("ab") as file:
             file.write(msgspec.json.encode(metrics) + b"\n")
+
+
+def _step_of(line: bytes) -> float:
+    """Infinite for a line that was cut short."""
+    try:
+        return float(json.loads(line)["step"])
+    except (ValueError, KeyError, TypeError):
+        return math.inf
 
 
 def _mean(values: np.ndarray) -> float:

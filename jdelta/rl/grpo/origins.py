@@ -1,0 +1,87 @@
+"""What a run is made from, so that one which resumes can say what has changed."""
+
+import dataclasses
+import hashlib
+import importlib.metadata
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import xxhash
+
+from jdelta import notices, threads
+from jdelta.interop import hf
+from jdelta.models.checkpoint import Checkpoint
+from jdelta.rl.grpo.config import GRPOConfig
+from jdelta.rl.grpo.rewards import Rewards
+from jdelta.store import model_files
+
+_LIBRARIES = ("jdelta", "jax", "optax", "transformers")
+
+
+class Dataset(msgspec.Struct, frozen=True):
+    rows: int | None  # None if it cannot be indexed.
+    hash: str
+
+
+class Origins(msgspec.Struct, frozen=True):
+    model: str
+    model_files: dict[str, str]  # Hashes, by name.
+    dataset: Dataset
+    rewards: dict[str, str]  # Hashes of their source, by name.
+    settings: dict[str, Any]
+    libraries: dict[str, str]
+
+
+def gather(checkpoint: Checkpoint, dataset: Dataset, rewards: Rewards, args: GRPOConfig) -> Origins:
+    def file_hash(name: str) -> str:
+        with (checkpoint.folder / name).open("rb") as file:
+            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+    names = [*hf.weight_files(checkpoint.folder), *model_files.NAMES]
+    names = [name for name in names if (checkpoint.folder / name).is_file()]
+    settings = dataclasses.asdict(args)
+    del settings["output_dir"]
+    return Origins(
+        model=checkpoint.name,
+        model_files=dict(zip(names, threads.compute_all(file_hash, names), strict=True)),
+        dataset=dataset,
+        rewards={
+            name: xxhash.xxh3_128_hexdigest(source.encode())
+            for name, source in rewards.describe().items()
+        },
+        settings=msgspec.json.decode(msgspec.json.encode(settings, enc_hook=_plain)),
+        libraries={
+            name: found.version
+            for name in _LIBRARIES
+            for found in importlib.metadata.distributions(name=name)
+        },
+    )
+
+
+def differences(old: Origins, new: Origins) -> Iterator[str]:
+    if files := _changed(old.model_files, new.model_files):
+        yield f"the model {new.model} differs in {notices.listing(files)}"
+    if old.dataset.rows != new.dataset.rows:
+        yield f"the dataset had {_count(old.dataset)} and has {_count(new.dataset)}"
+    elif old.dataset != new.dataset:
+        yield "the dataset has other rows, or the same in another order"
+    if rewards := _changed(old.rewards, new.rewards):
+        yield f"the reward functions differ in {notices.listing(rewards)}"
+    for before, after in ((old.settings, new.settings), (old.libraries, new.libraries)):
+        for name in _changed(before, after):
+            if name in before and name in after:  # Otherwise a release has added it.
+                yield f"{name} was {before[name]!r} and is {after[name]!r}"
+
+
+def _changed(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    return [name for name in old | new if old.get(name) != new.get(name)]
+
+
+def _count(dataset: Dataset) -> str:
+    return "no length" if dataset.rows is None else f"{dataset.rows:,} rows"
+
+
+def _plain(value: Any) -> Any:
+    """A setting may be a path, or a NumPy number."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)

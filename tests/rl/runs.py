@@ -1,0 +1,47 @@
+"""Short runs of the trainer, with real workers, on a tiny model."""
+
+import dataclasses
+
+import numpy as np
+import psutil
+
+from jdelta.rl import GRPOConfig, GRPOTrainer
+from tests.rl.samplers import MODEL
+
+ROWS = [{"prompt": [5 + i, 6, 7], "bound": 48} for i in range(6)]
+ARGS = GRPOConfig(
+    max_steps=8,
+    learning_rate=1e-2,
+    per_device_train_batch_size=16,
+    max_completion_length=8,
+    dtype="float32",
+    save_steps=3,
+)
+
+
+def low_ids(completion_ids, bound):
+    return [np.mean(np.less(ids, most)) for ids, most in zip(completion_ids, bound, strict=True)]
+
+
+def train(
+    folder, reward=low_ids, resume=False, on_step=lambda _: None, rows=ROWS, model=MODEL, **options
+):
+    args = dataclasses.replace(ARGS, output_dir=str(folder), **options)
+    return GRPOTrainer(model, reward, args, rows, on_step=on_step).train(resume)
+
+
+def column(history, name="reward"):
+    return [step[name] for step in history if name in step]
+
+
+def workers(parent=None):
+    return [
+        p for p in psutil.Process(parent).children() if "workers.local" in " ".join(p.cmdline())
+    ]
+
+
+def ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
