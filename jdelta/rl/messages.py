@@ -1,11 +1,10 @@
 """Chat messages, in the forms that datasets have them in, as the one form that templates take."""
 
 import json
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
-
-import numpy as np
 
 from jdelta.errors import UsageError
 
@@ -17,7 +16,8 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 
 def is_chat(prompt: Any) -> bool:
     """Whether it is a sequence of messages, or one message."""
-    if isinstance(prompt, list | tuple) or (isinstance(prompt, np.ndarray) and prompt.ndim):
+    prompt = _unwrapped(prompt)
+    if isinstance(prompt, list | tuple):
         return len(prompt) > 0 and isinstance(prompt[0], Mapping)
     return isinstance(prompt, Mapping)
 
@@ -54,13 +54,19 @@ def parse(text: str, what: str) -> Any:
         ) from None
 
 
+def _unwrapped(value: Any) -> Any:
+    """pandas gives a Parquet file's lists as NumPy arrays."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def _text(content: Any, where: str) -> str:
     """A template that expects a string may drop a list of parts, or print it as Python would."""
+    content = _unwrapped(content)
     if isinstance(content, str):
         return content
-    if isinstance(content, int | float | np.number) and np.isfinite(float(content)):
+    if isinstance(content, int) or (isinstance(content, float) and math.isfinite(content)):
         return str(content)
-    if isinstance(content, list | tuple | np.ndarray):
+    if isinstance(content, list | tuple):
         return "".join(_text(part, where) for part in content)
     if isinstance(content, Mapping):
         if content.get("type", "text") in _TEXT_PARTS and isinstance(content.get("text"), str):

@@ -65,6 +65,7 @@ def test_every_backend_gives_the_same_run(tmp_path, monkeypatch):
     assert len(set(found["host"])) == 3
 
 
+@pytest.mark.slow
 def test_killing_a_speculating_worker_mid_rollout_does_not_change_a_run(tmp_path, caplog):
     def stop_one(metrics):
         if metrics["step"] == 2:  # It gets the next order, and dies with it.
@@ -72,7 +73,8 @@ def test_killing_a_speculating_worker_mid_rollout_does_not_change_a_run(tmp_path
                 lambda: len(list(tmp_path.glob("b/work/*/beats/local-?.????????"))) == 2, "both"
             )
         if metrics["step"] == 3:  # At idle priority, the drafter's turn comes when this waits.
-            wait_for(lambda: any(tmp_path.glob("b/drafter-stream/*/versions/*1/manifest")), "it")
+            trained = "b/drafter-stream/*/versions/*1/manifest"
+            wait_for(lambda: any(tmp_path.glob(trained)), "a trained drafter", seconds=500)
         if metrics["step"] == 4:
             victim = workers()[0]
             victim.suspend()

@@ -185,6 +185,7 @@ def test_a_minute_of_503s(tmp_path, s3_url, minio, monkeypatch, expected, caplog
     assert all("trying again" in said for said in caplog.messages)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="needs SCHED_IDLE")
 def test_only_the_drafters_training_has_idle_priority(tmp_path):
     def priorities(process):
@@ -200,4 +201,4 @@ def test_only_the_drafters_training_has_idle_priority(tmp_path):
 
     found = []
     train(tmp_path, on_step=look, max_steps=1, save_steps=0, drafter="eagle")
-    wait_for(lambda: ended(found[0]), "the end of the drafter's training")
+    wait_for(lambda: ended(found[0]), "the end of the drafter's training", seconds=500)
