@@ -123,7 +123,7 @@ def _table(text: str) -> _Numbered:
                 )
             if any(cells) and cells != names:
                 pairs = zip(names, cells + [""] * len(names), strict=False)
-                yield place, {name: cell for name, cell in pairs if name}
+                yield place, {name: cell for name, cell in pairs if name or cell}
             place = f"line {skipped + reader.line_num + 1}"
     except csv.Error as error:
         raise ValueError(f"{place}: {error}; check its quotes") from None
@@ -131,6 +131,8 @@ def _table(text: str) -> _Numbered:
 
 def _typed(path: str | os.PathLike[str], records: dict[str, Row]) -> _Numbered:
     """Gives cells the types that JSON would, and says so: a column is numbers only if all is."""
+    if unnamed := [place for place, record in records.items() if record.pop("", None)]:
+        logger.warning("%s: a column with no name is left out, from %s on", path, unnamed[0])
     for name in [name for name in next(iter(records.values()), {}) if not _is_prompt(name)]:
         cells = {place: record[name] for place, record in records.items() if record[name]}
         texts = [place for place, cell in cells.items() if not _NUMBER.fullmatch(cell)]

@@ -80,6 +80,12 @@ def test_it_says_which_type_each_column_got(tmp_path, caplog):
     ]
 
 
+def test_a_column_with_no_name_is_mentioned(tmp_path, caplog):
+    (path := tmp_path / "a.csv").write_text(",prompt,\n0,a,\n")
+    assert datasets.read(path) == [{"prompt": "a"}]
+    assert "a column with no name is left out, from line 2" in caplog.text
+
+
 def test_flags_override_the_file(tmp_path):
     (tmp_path / "score.py").write_text("def short(completions):\n    return [1]")
     text = f'dataset = "a.csv"\nreward = "{tmp_path}/score.py:short"\n'
