@@ -5,10 +5,9 @@ its root that lacks that file for an unfinished step, and deletes it.
 """
 
 import contextlib
-import itertools
 import posixpath
 
-from jdelta.errors import JdeltaError
+from jdelta.errors import JdeltaError, StoreError
 from jdelta.store import pins
 from jdelta.store.kv import Store
 from jdelta.store.stream import Stream
@@ -25,11 +24,13 @@ def protect(stream: str, item: str = "") -> None:
         item: The path of some step's item, relative to the stream. By default, a pinned one's.
     """
     Store(stream).create(_COMMIT_FILE, _TEXT)
-    names = (item or _pinned_item(Stream(Store(stream)))).split("/")
-    depth = len(list(itertools.takewhile("..".__eq__, names)))
-    if len(names) == depth + 2:  # The rest is a step and an item, so the stream is in their root.
-        for level in range(1, depth):
-            Store(pins.resolve(stream, posixpath.join(*names[:level]))).create(_COMMIT_FILE, _TEXT)
+    item = item or _pinned_item(Stream(Store(stream)))
+    root = pins.root_of(item)
+    has_step = root != posixpath.dirname(item)
+    if has_step and set(root.split("/")) == {".."}:  # The stream is somewhere inside the root.
+        while root := posixpath.dirname(root):
+            with contextlib.suppress(StoreError):  # Then Orbax cannot delete it either.
+                Store(pins.resolve(stream, root)).create(_COMMIT_FILE, _TEXT)
 
 
 def _pinned_item(stream: Stream) -> str:

@@ -1,11 +1,12 @@
 """Objects in a tensorstore KvStore. A request is retried until its deadline, and no longer."""
 
 import contextlib
+import functools
 import random
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import tensorstore as ts
@@ -175,13 +176,17 @@ class Store:
         return found.data == data
 
     def list(self, prefix: str) -> Sequence[str]:
-        found = self._request("list", prefix, lambda kv: kv.list(_under(prefix)))
+        span = ts.KvStore.KeyRange(prefix, _after(prefix))
+        found = self._request("list", prefix, lambda kv: kv.list(span))
         return sorted(key.decode(errors="replace") for key in found)
 
-    def delete(self, start: str, stop: str | None = None) -> None:
+    def delete(self, start: str, stop: str | None = None, sparing: Iterable[str] = ()) -> None:
         """Deletes from `start` up to `stop`, or else everything that begins with `start`."""
-        span = ts.KvStore.KeyRange(start, stop) if stop else _under(start)
-        self._request("delete", start, lambda kv: kv.delete_range(span))
+        stop = stop or _after(start)
+        spared = sorted(key for key in sparing if start <= key < stop)
+        lows = [start, *(f"{key}\0" for key in spared)]
+        for span in map(ts.KvStore.KeyRange, lows, [*spared, stop]):
+            self._request("delete", start, functools.partial(_delete_range, span))
 
     def check_writable(self) -> None:
         if len(self._endpoints) > 1 or self.is_relay:
@@ -253,8 +258,13 @@ class Store:
         raise (UnavailableError if may_pass else StoreError)("; ".join(map(str, problems)))
 
 
-def _under(prefix: str) -> ts.KvStore.KeyRange:
-    return ts.KvStore.KeyRange(prefix, prefix[:-1] + chr(ord(prefix[-1]) + 1))
+def _delete_range(span: ts.KvStore.KeyRange, kv: ts.KvStore) -> ts.Future:
+    return kv.delete_range(span)
+
+
+def _after(prefix: str) -> str:
+    """The first key past all that begin with `prefix`."""
+    return prefix[:-1] + chr(ord(prefix[-1]) + 1)
 
 
 def _brief(error: Exception) -> str:

@@ -19,6 +19,7 @@ from jdelta.errors import FormatError, JdeltaError
 from jdelta.format import envelope
 from jdelta.format.head import Head
 from jdelta.format.manifest import Commit
+from jdelta.notices import logger
 from jdelta.store import keys
 from jdelta.store.kv import Store
 from jdelta.store.stream import Stream
@@ -65,12 +66,21 @@ def sweep(stream: Stream, head: Head, grace: float) -> list[int]:
             is_pending = pin.pending_since is not None and time.time() - pin.pending_since < grace
             references = _references(stream, pin, version)
             if any(_leads_to(stream, folder, found) for folder, found in references.items()):
-                roots.add(_root(pin.folders[-1]))
+                roots.add(root_of(pin.folders[-1]))
             elif pin.folders and not references and not is_pending:
-                missing[version] = _root(pin.folders[-1])
+                missing[version] = root_of(pin.folders[-1])
     gone = {version for version, root in missing.items() if root in roots}
+    if unsure := sorted(missing.keys() - gone):
+        logger.info(
+            "%d pinned versions are kept, since no step was found in %s. If those checkpoints are "
+            "gone for good, delete their pins, such as %s%s",
+            len(unsure),
+            resolve(str(stream.store), missing[unsure[0]]),
+            stream.store,
+            keys.pin(head.id, unsure[0]),
+        )
     for version in gone:
-        stream.store.delete(keys.pin(head.id, version))
+        stream.store.delete(key := keys.pin(head.id, version), f"{key}\0")
     return [version for version in versions if version not in gone]
 
 
@@ -118,7 +128,8 @@ def _leads_to(stream: Stream, folder: str, reference: Reference) -> bool:
     return resolve(resolve(folder, reference.stream), ".") == resolve(str(stream.store), ".")
 
 
-def _root(folder: str) -> str:
-    """The folder that has the steps, from the relative path of an item."""
-    step = posixpath.dirname(folder)
-    return step if posixpath.basename(step) == ".." else posixpath.dirname(step)
+def root_of(item: str) -> str:
+    """The folder that has the steps, from an item's path. A step's name ends in its number."""
+    folders = item.split("/")[:-1]
+    steps = [index for index, name in enumerate(folders) if name[-1:].isdecimal()]
+    return "/".join(folders[: max(steps, default=None)])

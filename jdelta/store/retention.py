@@ -1,6 +1,7 @@
 """Deleting old versions and abandoned uploads, without harming a kept version or a live upload."""
 
 import dataclasses
+import functools
 import re
 from collections.abc import Iterable
 
@@ -42,16 +43,18 @@ def collect(stream: Stream, keep: int | None, grace: float = GRACE_SECONDS) -> C
         except FullError:
             _make_room(stream, trimmed, grace)
             head = stream.raise_head(trimmed)
-    listed = [int(m["version"]) for m in _objects(stream, head) if m["version"]]
+    objects, others = _listing(stream, head)
+    listed = [int(m["version"]) for m in objects if m["version"]]
+    delete = functools.partial(stream.store.delete, sparing=others)
     kept = _kept(stream, head, grace)
     start = 0
     for span in sorted(kept, key=lambda span: span.start):
         for kind in keys.KINDS if start < span.start else ():
-            stream.store.delete(*(keys.folder(head.id, kind, at) for at in (start, span.start)))
+            delete(*(keys.folder(head.id, kind, at) for at in (start, span.start)))
         start = max(start, span.stop)
     deleted = {v for v in listed if v < head.oldest and not any(v in span for span in kept)}
     abandoned = _abandoned(stream, head, grace)
-    for _ in threads.transfer(stream.store.delete, abandoned):
+    for _ in threads.transfer(delete, abandoned):
         pass
     return Collected(head.oldest, head.newest, len(deleted), len(abandoned))
 
@@ -80,13 +83,15 @@ def _make_room(stream: Stream, trimmed: Head, grace: float) -> None:
     Their manifests stay until it is written, so no number can be committed twice meanwhile.
     """
     kept = _kept(stream, trimmed, grace)
-    versions = {m[0]: int(m["version"]) for m in _objects(stream, trimmed) if m["part"]}
+    objects, others = _listing(stream, trimmed)
+    versions = {m[0]: int(m["version"]) for m in objects if m["part"]}
     doomed = [
         key
         for key, version in versions.items()
         if version < trimmed.oldest and not any(version in span for span in kept)
     ]
-    for _ in threads.transfer(stream.store.delete, doomed + _abandoned(stream, trimmed, grace)):
+    delete = functools.partial(stream.store.delete, sparing=others)
+    for _ in threads.transfer(delete, doomed + _abandoned(stream, trimmed, grace)):
         pass
 
 
@@ -107,14 +112,16 @@ def _start(stream: Stream, head: Head, version: int, floor: int) -> int:
     return floor
 
 
-def _objects(stream: Stream, head: Head) -> list[re.Match[str]]:
-    return list(filter(None, map(keys.OBJECT.fullmatch, stream.store.list(f"{head.id}/"))))
+def _listing(stream: Stream, head: Head) -> tuple[list[re.Match[str]], list[str]]:
+    """The stream's objects, and the other keys in its folder, which are not to be deleted."""
+    found = {key: keys.OBJECT.fullmatch(key) for key in stream.store.list(f"{head.id}/")}
+    return list(filter(None, found.values())), [key for key, match in found.items() if not match]
 
 
 def _abandoned(stream: Stream, head: Head, grace: float) -> list[str]:
     """The prefixes of attempts that lost their commit, or are older than `grace` without one."""
     attempts: dict[tuple[Kind, int], set[str]] = {}
-    for match in _objects(stream, head):
+    for match in _listing(stream, head)[0]:
         if match["attempt"]:
             kind: Kind = "version" if match["kind"] == "version" else "snapshot"
             attempts.setdefault((kind, int(match["version"])), set()).add(match["attempt"])

@@ -11,6 +11,7 @@ from orbax.checkpoint import v1
 import jdelta
 from jdelta.interop import checkout
 from jdelta.orbax import DeltaRestore, DeltaSave, DeltaWriter
+from jdelta.orbax.handlers import DeltaCheckpointHandler
 from jdelta.store import retention
 from jdelta.store.kv import Store
 from jdelta.store.stream import Stream
@@ -217,3 +218,22 @@ def test_a_released_root_is_safe_from_cleanup_once_opened(release, tmp_path, ope
         manager.save(3, args=ocp.args.Composite(other=ocp.args.JsonSave({})))
     for step in range(3):
         assert jdelta.digest(restore(root, step)) == jdelta.digest(golden.weights(step))
+
+
+@pytest.mark.parametrize("item", ["steps/step{}/ema/params", "steps/save{}"])
+def test_items_in_layouts_of_ones_own(tmp_path, rng, item, caplog):
+    stream = tmp_path / "data" / "deep" / "stream"
+    with DeltaWriter(stream, snapshot_every=1) as writer:
+        for step, tree in enumerate(versions(rng, 4)):
+            with ocp.Checkpointer(DeltaCheckpointHandler()) as checkpointer:
+                checkpointer.save(tmp_path / item.format(step), args=DeltaSave(writer, tree))
+    assert list((tmp_path / "data").rglob("commit_success.txt")) == [stream / "commit_success.txt"]
+    for step in (0, 2):
+        shutil.rmtree(tmp_path / item.format(step))
+    retention.collect(Stream(Store(stream)), keep=1)
+    assert stored(stream.parent) == [1, 3]
+    shutil.rmtree(tmp_path / "steps")
+    with caplog.at_level("INFO", "jdelta"):
+        retention.collect(Stream(Store(stream)), keep=1)
+    assert stored(stream.parent) == [1, 3]
+    assert "delete their pins" in caplog.text

@@ -118,3 +118,13 @@ def test_gc_frees_a_full_disk(tmp_path, rng):
     (tmp_path / "disk").mkdir()
     on_small_disk(tmp_path / "disk", ON_A_SMALL_DISK)
     assert readable(tmp_path / "after") == [3, 4]
+
+
+def test_gc_spares_what_is_not_the_streams(tmp_path, rng):
+    publish(tmp_path, versions(rng, 5), snapshot_every=3)
+    mine = [folder(tmp_path, 1) / "manifest.bak", parts(tmp_path, 2)[0].with_name("notes.txt")]
+    for path in mine:
+        path.write_text("mine")
+    assert collect(tmp_path, keep=1).versions_deleted == 3
+    old = [path for path in tmp_path.glob("*/versions/*[012]/**/*") if path.is_file()]
+    assert sorted(old) == mine
