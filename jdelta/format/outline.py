@@ -19,12 +19,9 @@ Outline = tuple[Branch, ...]
 
 
 def is_implied(outline: Outline) -> bool:
-    """Whether splitting the names at their dots gives as much."""
-    return all(
-        all(isinstance(key, str) for key in branch.path)
-        and branch.tensor == ".".join(map(str, branch.path))
-        for branch in outline
-    )
+    """Whether the tree is one flat dict, or else what splitting its names at their dots gives."""
+    is_flat = all(branch.path == (branch.tensor,) for branch in outline)
+    return is_flat or all(b.tensor and b.path == tuple(b.tensor.split(".")) for b in outline)
 
 
 def under(outline: Outline, prefix: str) -> Outline:

@@ -4,7 +4,9 @@ import collections
 import contextlib
 import functools
 import json
+import os
 import pathlib
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -24,7 +26,7 @@ from jdelta.notices import logger
 from jdelta.store import pins
 
 _METADATA = "_METADATA"
-_SEQUENCE_KEY = 1  # In that file, where any other key is 2.
+_SEQUENCE_KEY, _DICT_KEY = 1, 2  # In that file.
 
 
 def find(folder: pathlib.Path) -> pathlib.Path | None:
@@ -49,7 +51,8 @@ def read(folder: pathlib.Path) -> Source:
 
     checkpointer, folder = ocp.PyTreeCheckpointer(), folder.resolve()
     try:
-        tree = trees.flatten(checkpointer.metadata(folder).item_metadata.tree)
+        metadata = checkpointer.metadata(folder).item_metadata.tree
+        tree = trees.flatten(metadata)
     except Exception as error:  # Orbax has no common base for its errors.
         raise UsageError(f"cannot read {folder} as an Orbax checkpoint: {error}") from error
     arrays = {name: x for name, x in tree.leaves.items() if getattr(x, "dtype", None) is not None}
@@ -77,7 +80,7 @@ def read(folder: pathlib.Path) -> Source:
     def load(name: str) -> Any:
         return equivalents.recast(np.asarray(restore(mates[name])[name]), by_name[name])
 
-    outline = tuple(b if b.tensor in arrays else _emptied(b) for b in trees.outline(tree))
+    outline = tuple(b if b.tensor in arrays else _emptied(b) for b in trees.outline(metadata, tree))
     boxed = _boxed(outline)
     unboxed = {n: by_name[n]._replace(name=n.removesuffix(equivalents.BOXED)) for n in boxed}
     return Source(tensors, load, outline).in_forms(unboxed)
@@ -150,7 +153,7 @@ def _boxed(outline: Outline) -> list[str]:
         for name, path in paths.items()
         if len(path) > 1 and path[-1] == "value" and children[path[:-1]] == 1
     ]
-    return boxed if 2 * len(boxed) > len(paths) else []
+    return boxed if len(boxed) > max(len(paths) / 2, 1) else []
 
 
 def _implied_outline(tensors: Sequence[Tensor]) -> Outline:
@@ -167,11 +170,13 @@ def _reshape(metadata: pathlib.Path, outline: Outline) -> None:
     """
     whole = json.loads(metadata.read_bytes())
     saved, nodes = whole["tree_metadata"], {}
+    # A node with both places and other keys, as an `nnx.List` has, can only be a dict.
+    keyed = {b.path[:i] for b in outline for i, key in enumerate(b.path) if isinstance(key, str)}
     for branch in outline:
         name = str(tuple(map(str, branch.path)))
         keys = [
-            {"key": str(key), "key_type": _SEQUENCE_KEY if isinstance(key, int) else 2}
-            for key in branch.path
+            {"key": str(key), "key_type": _DICT_KEY if branch.path[:i] in keyed else _SEQUENCE_KEY}
+            for i, key in enumerate(branch.path)
         ]
         empty = {"value_metadata": {"value_type": branch.empty, "skip_deserialize": True}}
         nodes[name] = saved.pop(name, empty) | {"key_metadata": keys}
@@ -183,7 +188,7 @@ def _as_os_error() -> Iterator[None]:
     """A full disk comes out of Orbax as tensorstore's `ValueError`, or wrapped in another."""
     try:
         yield
-    except OSError:
-        raise
     except Exception as error:
-        raise OSError(str(error).partition(" [")[0]) from error
+        if code := re.search(r"os_error_code='(\d+)'", str(error)):
+            raise OSError(int(code[1]), os.strerror(int(code[1]))) from error
+        raise

@@ -13,7 +13,7 @@ from jdelta.backends import choice, words
 from jdelta.backends.base import Array, Device, Group, Inline
 from jdelta.backends.device import slabs
 from jdelta.format.tensor import Tensor
-from jdelta.layout import equivalents, shards, trees
+from jdelta.layout import equivalents, shards
 from jdelta.layout.chunking import Chunking
 from jdelta.layout.graph import Call, Computation, Graph
 from jdelta.layout.program import Convert, Program
@@ -71,8 +71,7 @@ class Exporter:
         self._origins = {name: x for name in tensors if (x := self._graph.input_of(name))}
         for name, source in self._origins.items():  # Tracing narrows 64-bit dtypes; undo that.
             tensors[name] = self._params[source].tensor._replace(name=name)
-        self._converts = traced is not None
-        self.outline = traced.outline if traced else trees.outline(params)
+        self.outline = traced.outline if traced else None  # Of what `convert` gives.
         compiled: dict[object, _Compiled] = {}
         self.batches = [
             self._batch(kind, group, params.leaves, compiled)
@@ -84,7 +83,7 @@ class Exporter:
     def forms_for(self, stream: Iterable[Tensor]) -> dict[str, Tensor]:
         """The forms that some params must take, by name, to continue a stream of these tensors."""
         forms = equivalents.match((leaf.tensor for leaf in self.tensors), stream)
-        if not self._converts:
+        if self.outline is None:
             return forms
         origins = {name: self._origins[name] for name in forms.keys() & self._origins.keys()}
         return {source: forms[name]._replace(name=source) for name, source in origins.items()}

@@ -37,9 +37,10 @@ class Program:
         self.inputs = tuple(inputs.leaves)
 
         def flat(*leaves: Any) -> list[Any]:
-            outputs = trees.flatten(convert(inputs.unflatten(leaves)))
+            result = convert(inputs.unflatten(leaves))
+            outputs = trees.flatten(result)
             self.outputs = outputs.skeleton()
-            self.outline = trees.outline(outputs)
+            self.outline = trees.outline(result, outputs)
             return list(outputs.leaves.values())
 
         try:

@@ -57,9 +57,9 @@ def flatten(tree: PyTree) -> Tree:
     return Tree(leaves, functools.partial(_unflatten, jax.tree.structure(tree), static))
 
 
-def outline(tree: Tree) -> Outline:
-    """The tree's nodes as Orbax would save them."""
-    names = iter(tree.leaves)
+def outline(tree: PyTree, flat: Tree) -> Outline:
+    """A tree's nodes as Orbax would save them, with the names that its leaves have in `flat`."""
+    names = iter(flat.leaves)
     empties: dict[type, Empty] = {dict: "Dict", list: "List", tuple: "Tuple"}
 
     def is_end(node: Any) -> bool:
@@ -67,7 +67,7 @@ def outline(tree: Tree) -> Outline:
         return structure.num_nodes == 1
 
     branches = []
-    for path, node in jax.tree.leaves_with_path(tree.rebuild(tree.leaves), is_leaf=is_end):
+    for path, node in jax.tree.leaves_with_path(tree, is_leaf=is_end):
         is_tensor = bool(jax.tree.leaves(node)) and not _is_static(_Leaf(path, node))
         branch = Branch(
             path=tuple(map(_plain_key, path)),
@@ -76,6 +76,15 @@ def outline(tree: Tree) -> Outline:
         )
         branches.append(branch)
     return tuple(branches)
+
+
+def number_fields(tree: PyTree) -> set[str]:
+    """The names of the Python numbers in modules and dataclasses, whose code may branch on them."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator=".")
+        for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_flax_box)
+        if is_number(leaf) and _is_field(path)
+    }
 
 
 def arrays(tree: Tree) -> dict[str, Array]:
@@ -93,6 +102,11 @@ def as_array(name: str, leaf: Any) -> Array:
         raise UsageError(f"leaf {name!r} is a {type(leaf).__name__}, not an array")
     array = np.asarray(leaf)
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+
+def hint(missing: str, names: Iterable[str]) -> str:
+    """Ends an error about a missing tensor, if there is one of its name under some prefix."""
+    return next((f" (there is {name!r})" for name in names if name.endswith(f".{missing}")), "")
 
 
 def is_number(leaf: Any) -> bool:
@@ -113,15 +127,24 @@ def describe(name: str, leaf: Any) -> Tensor:
 
 
 def _is_static(leaf: _Leaf) -> bool:
-    """Equinox keeps activations and options among a module's leaves.
+    """Equinox keeps activations, options and markers among a module's leaves.
 
     A callable with no name may be a layer that is not a pytree, whose weights must not be lost.
     """
     value = leaf.value
+    if isinstance(value, functools.partial):
+        bound = jax.tree.leaves((value.args, value.keywords))
+        return not any(isinstance(x, jax.Array | np.ndarray) for x in bound)
     if callable(value):
-        return hasattr(value, "__name__") or isinstance(value, functools.partial)
+        return hasattr(value, "__name__")
     is_option = isinstance(value, str | enum.Enum | np.dtype) and not isinstance(value, int | float)
-    return is_option and any(isinstance(key, jax.tree_util.GetAttrKey) for key in leaf.path)
+    is_marker = type(value).__module__.startswith("equinox.") or type(value) is object
+    return (is_option or is_marker) and _is_field(leaf.path)
+
+
+def _is_field(path: KeyPath) -> bool:
+    """Whether it leads into a module or a dataclass, and not only through dicts and lists."""
+    return any(isinstance(key, jax.tree_util.GetAttrKey) for key in path)
 
 
 def _unflatten(structure: Any, static: Mapping[int, Any], leaves: Iterable[Any]) -> PyTree:
@@ -132,8 +155,9 @@ def _unflatten(structure: Any, static: Mapping[int, Any], leaves: Iterable[Any])
 
 
 def _plain_key(key: Any) -> int | str:
-    is_place = isinstance(key, jax.tree_util.SequenceKey)
-    return key.idx if is_place else jax.tree_util.keystr((key,), simple=True)
+    text = jax.tree_util.keystr((key,), simple=True)
+    is_place = isinstance(key, jax.tree_util.SequenceKey | jax.tree_util.FlattenedIndexKey)
+    return int(text) if is_place else text
 
 
 def _is_flax_box(node: Any) -> bool:

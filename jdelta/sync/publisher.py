@@ -121,7 +121,7 @@ class Publisher:
         with self._lock:
             if self._closed:
                 raise UsageError("the publisher is closed")
-            prepared = self._prepare(tree)
+            prepared = self._prepare(params, tree)
             hosts = prepared.baseline.hosts
             with hosts.together():
                 self._raise_failures()
@@ -129,7 +129,7 @@ class Publisher:
             def catch_up(tip: Tip) -> Tip:
                 nonlocal prepared
                 if tip.parent and self._learn_forms(prepared.baseline, tip.parent.tensors):
-                    prepared = self._prepare(tree)
+                    prepared = self._prepare(params, tree)
                 self._catch_up(prepared.baseline, tip)
                 self._outline = prepared.outline
                 return tip
@@ -173,15 +173,14 @@ class Publisher:
         self._upkeep.close()
         self._baseline = None
 
-    def _prepare(self, params: Tree) -> _Prepared:
+    def _prepare(self, params: PyTree, flat: Tree) -> _Prepared:
         """With the baseline so far, or for params of a new structure or sharding an empty one."""
-        params = equivalents.conform(params, self._forms) if self._forms else params
-        if self._baseline and self._baseline.exporter.signature == exporter.signature(params):
-            return _Prepared(params, self._baseline, self._outline)
-        made = Exporter(params, self._convert, self._dtype, self._backend)
-        return _Prepared(
-            params, Baseline(made, self._backend), attachments.of_outline(made.outline)
-        )
+        flat = equivalents.conform(flat, self._forms) if self._forms else flat
+        if self._baseline and self._baseline.exporter.signature == exporter.signature(flat):
+            return _Prepared(flat, self._baseline, self._outline)
+        made = Exporter(flat, self._convert, self._dtype, self._backend)
+        outline = made.outline if self._convert else trees.outline(params, flat)
+        return _Prepared(flat, Baseline(made, self._backend), attachments.of_outline(outline))
 
     def _learn_forms(self, baseline: Baseline, stream: Sequence[Tensor]) -> bool:
         """Notes the params that the stream has in other forms, and says whether there are any."""

@@ -25,7 +25,8 @@ class Like(NamedTuple):
     tree: Tree
     leaves: dict[str, Placed]
     values: dict[str, Array]
-    numbers: dict[str, Any]  # The leaves that were Python's own numbers, and are served as such.
+    numbers: dict[str, Any]  # The leaves that were Python's own numbers,
+    fields: dict[str, Any]  # and those of them that stay so even when the stream gives them.
 
     @classmethod
     def of(cls, like: PyTree) -> "Like":
@@ -37,7 +38,8 @@ class Like(NamedTuple):
         }
         leaves = {name: shards.placed(name, x) for name, x in (tree.leaves | values).items()}
         numbers = {name: x for name, x in tree.leaves.items() if trees.is_number(x)}
-        return cls(tree.skeleton(), leaves, values, numbers)
+        fields = {name: numbers[name] for name in trees.number_fields(like)}
+        return cls(tree.skeleton(), leaves, values, numbers, fields)
 
     def named_as(self, stream: Sequence[Tensor]) -> "Like":
         """With the stream's name for each leaf that it has under another."""
@@ -51,7 +53,7 @@ class Like(NamedTuple):
             for name, leaf in renamed(self.leaves).items()
         }
         tree = self.tree._replace(leaves=renamed(self.tree.leaves))
-        return Like(tree, leaves, renamed(self.values), renamed(self.numbers))
+        return Like(tree, leaves, *map(renamed, (self.values, self.numbers, self.fields)))
 
 
 class Params:
@@ -74,7 +76,9 @@ class Params:
         self.tensors = tuple(tensors)
         self.plan = plan.make(tensors, convert, like.leaves if like else None)
         self.own = _own_leaves(self.plan, like) if like else {}
-        self._numbers = like.numbers if like else {}
+        numbers = like.numbers if like else {}
+        self._own_numbers = {name: numbers[name] for name in self.own if name in numbers}
+        self._fields = [name for name in (like.fields if like else ()) if name not in self.own]
         planned = [leaf for items in (self.plan.affine, self.plan.residual) for leaf, _ in items]
         self._held = {leaf.tensor.name: leaf.tensor for leaf in planned}
         # The leaves that are served in another form than they are held in.
@@ -142,9 +146,8 @@ class Params:
         leaves: dict[str, Any] = self.own | affine | self._residuals.refresh(sources, manifest)
         for name, (tensor, sharding, _) in self._recast.items():
             leaves[name] = equivalents.recast(leaves[name], tensor, sharding, rounding=True)
-        for name, number in self._numbers.items():
-            leaves[name] = number if name in self.own else leaves[name].item()
-        return self._tree.rebuild(leaves)
+        fields = {name: leaves[name].item() for name in self._fields}
+        return self._tree.rebuild(leaves | fields | self._own_numbers)
 
 
 def _own_leaves(made: plan.Plan, like: Like) -> dict[str, Any]:
@@ -156,7 +159,7 @@ def _own_leaves(made: plan.Plan, like: Like) -> dict[str, Any]:
         if name not in like.values or not given:
             raise MismatchError(
                 f"tensor {name!r} is in like but not in {origin}; rename it with convert, or give "
-                "its value in like if it is not meant to be synced"
+                "its value in like if it is not meant to be synced" + trees.hint(name, made.sources)
             )
     unused = [] if made.program else [name for name in made.sources if name not in given]
     arrays = [name for name in own if name not in like.numbers]

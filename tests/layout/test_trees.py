@@ -136,6 +136,8 @@ TREES = {
     "train state": lambda: stepped(fresh()),
     "nnx": lambda: nnx.state(Net(0)),
     "nnx optimizer": lambda: nnx.state(nnx.Optimizer(Net(0), OPTIMIZER, wrt=nnx.Param)),
+    "dotted": lambda: {"a.b": {"c": jnp.ones(2)}},
+    "equinox state": lambda: eqx.nn.make_with_state(eqx.nn.BatchNorm)(3, "batch", mode="ema")[1],
     "mixed": lambda: {"a.b": (jnp.ones(2), None, []), "c": [{}, jnp.ones(1)]},
     "equinox": lambda: eqx.filter(eqx.nn.MLP(2, 2, 3, 1, key=jax.random.key(0)), eqx.is_array),
 }
@@ -185,6 +187,22 @@ def test_an_equinox_model_on_both_sides(tmp_path, prepare):
     assert eqx.tree_equal(jdelta.apply(Model(0), jdelta.diff(Model(0), Model(1))), Model(1))
 
 
+def test_equinoxs_shared_weights(tmp_path):
+    def tied(seed):
+        pair = [eqx.nn.Linear(2, 2, key=key) for key in jax.random.split(jax.random.key(seed))]
+        return eqx.nn.Shared(pair, lambda pair: pair[1].weight, lambda pair: pair[0].weight)
+
+    publish(tmp_path, [tied(0)])
+    assert_same(at(tmp_path, 0, like=tied(1)).params(), tied(0)())
+
+
+def test_the_checkout_of_an_nnx_module_can_be_read(tmp_path):
+    publish(tmp_path / "stream", [net := Net(0)])
+    checkout.to_folder(tmp_path / "stream", tmp_path / "out", "orbax")
+    found = ocp.StandardCheckpointer().restore(tmp_path / "out")
+    assert_same(found["layers"]["10"]["kernel"]["value"], np.asarray(net.layers[10].kernel[...]))
+
+
 def test_a_layer_that_is_not_a_pytree_is_not_taken_for_a_function():
     class Layer:
         def __call__(self):
@@ -192,3 +210,11 @@ def test_a_layer_that_is_not_a_pytree_is_not_taken_for_a_function():
 
     with pytest.raises(jdelta.UsageError, match="'layer' is a Layer"):
         jdelta.digest({"w": np.ones(2), "layer": Layer()})
+    with pytest.raises(jdelta.UsageError, match="'head' is a partial"):
+        jdelta.digest({"w": np.ones(2), "head": functools.partial(np.dot, np.ones(2))})
+
+
+def test_a_number_in_a_dict_is_served_as_an_array_unless_it_is_the_subscribers_own(tmp_path):
+    publish(tmp_path, [{"step": 3}])
+    found = at(tmp_path, 0, like={"step": 0, "rate": 0.1}).params
+    assert_same(found, {"step": np.array(3), "rate": 0.1})
