@@ -47,7 +47,7 @@ def to_folder(
     else:
         stream = Stream(Store(url))
         head = stream.existing()
-        version = head.newest if version is None else version
+        version = max(head.newest, 0) if version is None else version
         if not 0 <= version <= head.newest:
             raise UsageError(
                 f"there is no version {version} in {stream.store}: it has {head.newest + 1}"

@@ -107,7 +107,7 @@ class _Destination:
         link, files = self._link, Ledger(self._beside("jdelta-files"))
         for old in list(self._shelf.glob("*")):
             if old.name != link.resolve().name and not files.remove(old):
-                self._warnings.warn(f"{old} may hold somebody's work, so it is left for you")
+                self._warnings.warn(f"{old} has files that may be somebody's work, and keeps those")
         new = self._shelf / f"{head.id}-{commit.version}-{secrets.token_hex(4)}"
         with ledger.scratch(self._shelf) as scratch:
             checkout.write(stream, head, commit, scratch / "new", self._kind, base)

@@ -53,7 +53,10 @@ class Tensors(Mapping[str, np.ndarray]):
                     header = json.loads(file.read(struct.unpack("<Q", file.read(8))[0]))
                     start = file.tell()
             except (OSError, safetensors.SafetensorError) as error:
-                raise UsageError(f"cannot read {path} as safetensors: {error}") from None
+                is_tiny = path.is_file() and path.stat().st_size < 1024
+                is_pointer = is_tiny and b"git-lfs" in path.read_bytes()
+                reason = "it is only a pointer; run git lfs pull" if is_pointer else error
+                raise UsageError(f"cannot read {path} as safetensors: {reason}") from None
             self.metadata |= header.pop("__metadata__", None) or {}
             for name, fields in header.items():
                 if fields["dtype"] not in _DTYPES:

@@ -1,8 +1,13 @@
 """Hugging Face checkpoints, from a folder or by their name on the Hub."""
 
+import contextlib
 import functools
+import json
 import os
 import pathlib
+import re
+import tempfile
+from collections.abc import Iterator
 from typing import Any
 
 import huggingface_hub
@@ -10,6 +15,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from jdelta import notices
 from jdelta.backends import words
 from jdelta.errors import UsageError
 from jdelta.interop import hf, quantized
@@ -19,8 +25,11 @@ from jdelta.models import layout
 from jdelta.models.config import Config
 from jdelta.models.decoder import Params
 from jdelta.notices import logger
+from jdelta.store import model_files
 
 _EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_TIED = "tie_word_embeddings"
+_NO_SETTING = re.compile(r"_.*|.*_token_id|transformers_version|use_cache|output_.*")
 
 
 class Checkpoint:
@@ -52,7 +61,7 @@ class Checkpoint:
         is_at_hand = all((self.folder / name).exists() for name in hf.weight_files(self.folder))
         if self.config.tied and (is_at_hand or not lazy) and self._has_own_head():
             logger.warning("%s is said to be tied, but has its own %s, which is used", model, _HEAD)
-            self.hf_config["tie_word_embeddings"] = False
+            self.hf_config[_TIED] = False
             self.config = Config.from_hf(self.hf_config)
 
     @functools.cached_property
@@ -71,6 +80,14 @@ class Checkpoint:
         return transformers.AutoTokenizer.from_pretrained(self.folder)
 
     @property
+    def chat_template(self) -> str:
+        """Empty if there is none. A tokenizer does not read the file that processors save it in."""
+        if self.tokenizer.chat_template:
+            return self.tokenizer.get_chat_template()
+        path = self.folder / "chat_template.json"
+        return read_json(path).get("chat_template", "") if path.exists() else ""
+
+    @property
     def has_tokenizer(self) -> bool:
         return any(self.folder.glob("tokenizer*"))
 
@@ -79,12 +96,25 @@ class Checkpoint:
         """Every id that the config, the generation config or the tokenizer says ends a turn."""
         generation = self.folder / "generation_config.json"
         configs = [self.hf_config, read_json(generation) if generation.exists() else {}]
+        if unused := [key for key in configs[1] if not _NO_SETTING.fullmatch(key)]:
+            logger.info("sampling ignores %s in generation_config.json", notices.listing(unused))
         found = [config.get("eos_token_id") for config in configs]
         found += [self.tokenizer.eos_token_id] if self.has_tokenizer else []
         return frozenset(int(i) for ids in found if ids is not None for i in np.ravel(ids))
 
     def tensors(self) -> Tensors:
         return self._tensors
+
+    @contextlib.contextmanager
+    def files(self) -> Iterator[pathlib.Path]:
+        """Yields a folder with the files to publish, whose config says truly whether it is tied."""
+        with tempfile.TemporaryDirectory() as folder:
+            files = model_files.read(self.folder)
+            if json.loads(files["config.json"]).get(_TIED) != self.hf_config.get(_TIED):
+                files["config.json"] = json.dumps(self.hf_config, indent=2).encode()
+            for name, data in files.items():
+                pathlib.Path(folder, name).write_bytes(data)
+            yield pathlib.Path(folder)
 
     def params(self, dtype: DTypeLike, mesh: Mesh, *, stacked: bool) -> Params:
         tensors = self.tensors()
@@ -97,15 +127,16 @@ class Checkpoint:
     @functools.cached_property
     def _tensors(self) -> Tensors:
         if self._commit:
-            self._download(self._commit, hf.weight_files(self.folder))
+            self._download(self._commit, ["model.safetensors", *hf.weight_files(self.folder)])
         return hf.read(self.folder)
 
     def _has_own_head(self) -> bool:
         tensors = self.tensors()
         if _HEAD not in tensors or _EMBEDDINGS not in tensors:
             return False
-        head, embeddings = (words.on_host(tensors[name]) for name in (_HEAD, _EMBEDDINGS))
-        return not np.array_equal(head, embeddings)
+        embeddings = tensors[_EMBEDDINGS]
+        head = tensors[_HEAD].astype(embeddings.dtype, copy=False)
+        return not np.array_equal(words.on_host(head), words.on_host(embeddings))
 
     def _download(self, revision: str | None, patterns: list[str]) -> pathlib.Path:
         try:

@@ -118,6 +118,7 @@ def check_tensors(
         if actual != list(shape):
             raise UsageError(
                 f"tensor {name!r} is {actual} in {where}, and the config needs {list(shape)}"
+                + trees.hint(name, tensors)
             )
         if "float" not in tensors[name].dtype:
             raise UsageError(f"tensor {name!r} is {tensors[name].dtype} in {where}, not floats")

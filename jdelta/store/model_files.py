@@ -1,6 +1,6 @@
 """A model's config and tokenizer files, which travel with a stream as one object."""
 
-import functools
+import itertools
 import os
 import pathlib
 import re
@@ -8,7 +8,6 @@ import re
 from jdelta import notices
 from jdelta.errors import UsageError
 from jdelta.format.manifest import Commit
-from jdelta.notices import logger
 from jdelta.store import attachments
 from jdelta.store.attachments import Attachment
 from jdelta.store.stream import Stream
@@ -30,6 +29,7 @@ _NOT_OTHERS = re.compile(
     r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|jdelta\.json"
     r"|\w+_results\.json|trainer_state\.json|training_args\.bin"
 )
+_WARNINGS = notices.Once()  # Both the weights' reader and `pack` look at a folder.
 
 
 def read(folder: str | os.PathLike[str]) -> dict[str, bytes]:
@@ -50,7 +50,7 @@ def load(stream: Stream, stream_id: str, commit: Commit) -> dict[str, bytes]:
     what = f"the config and tokenizer files of {commit}"
     files = attachments.load(stream, stream_id, commit.files, dict[str, bytes], what)
     if unknown := sorted(files.keys() - set(NAMES)):
-        _warn_once(
+        _WARNINGS.warn(
             f"this jdelta does not write the stream's {notices.listing(unknown)}; upgrade it"
         )
     return {name: files[name] for name in NAMES if name in files}
@@ -60,18 +60,19 @@ def name_others(folder: pathlib.Path, used: frozenset[str] = frozenset()) -> Non
     """Warns of the weights and settings in a model's folder that are neither read nor carried."""
     others = []
     for path in sorted(folder.glob("[!.]*")):
-        if path.name in used or path.name in NAMES or _NOT_OTHERS.fullmatch(path.name):
-            continue
-        files = path.glob("*") if path.is_dir() else [path]
-        if any(file.suffix in _WEIGHTS_OR_SETTINGS for file in files):
-            others.append(path.name + "/" * path.is_dir())
+        is_known = path.name in used or path.name in NAMES or _NOT_OTHERS.fullmatch(path.name)
+        if is_known and not path.exists():
+            _WARNINGS.warn(f"{path} is a link to nothing, so it is left out")
+        files = itertools.chain(path.glob("*"), path.glob("*/*")) if path.is_dir() else [path]
+        if not is_known and any(map(_may_matter, files)):
+            others.append(f"{path.name}/" if path.is_dir() else path.name)
     if others:
-        is_adapted = any(name.startswith("adapter_") for name in others)
-        advice = "; for the adapter to count, merge it first, as with PEFT's merge_and_unload"
-        _warn_once(f"in {folder}, jdelta leaves out {notices.listing(others)}{advice * is_adapted}")
+        message = f"in {folder}, jdelta leaves out {notices.listing(others)}"
+        if any(name.startswith("adapter_") for name in others):
+            message += "; for the adapter to count, merge it first, as with PEFT's merge_and_unload"
+        _WARNINGS.warn(message)
 
 
-@functools.cache
-def _warn_once(message: str) -> None:
-    """A run both loads a folder and publishes its files, and a follower reads them each time."""
-    logger.warning("%s", message)
+def _may_matter(file: pathlib.Path) -> bool:
+    is_named_so = file.name.lower().startswith(("model", "tokenizer", "weights"))
+    return file.suffix in _WEIGHTS_OR_SETTINGS or (is_named_so and file.suffix != ".md")

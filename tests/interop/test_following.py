@@ -60,7 +60,7 @@ with subprocess.Popen([*command, "--format", {kind!r}], **pipes) as follower:
         assert line.startswith("jdelta: cannot write disk/live: ") and {reason!r} in line, line
         time.sleep(3)  # It fails again, and says no more.
         subprocess.run({mend!r}, shell=True, check=True)
-        line = follower.stdout.readline()
+        line = next(line for line in follower.stdout if ":absl:" not in line)
         assert line.startswith("disk/live has version 0"), line
     finally:
         follower.kill()

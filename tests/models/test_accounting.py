@@ -122,6 +122,7 @@ def test_tensors_that_the_config_has_no_use_for_are_named(model, caplog):
         "pytorch_model.bin",
         "model-00001-of-00002.safetensors",
         "modeling_custom.py",
+        "model.eqx",
         "additional_chat_templates/tools.jinja",
     ],
 )
@@ -143,6 +144,13 @@ def test_a_folder_with_no_model_says_what_it_has(tmp_path, name, message):
     for attempt in (lambda: load(tmp_path), lambda: put(tmp_path, tmp_path / "stream")):
         with pytest.raises(jdelta.UsageError, match=message):
             attempt()
+
+
+def test_a_link_to_nothing_is_named(model, caplog):
+    (model / "generation_config.json").unlink()
+    (model / "generation_config.json").symlink_to("../blobs/0123")
+    load(model)
+    assert "generation_config.json is a link to nothing" in caplog.text
 
 
 def test_new_shards_beside_an_old_file(tmp_path, caplog):
