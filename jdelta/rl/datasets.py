@@ -1,5 +1,6 @@
 """Reading prompts from JSONL, JSON or CSV. Python's `json` and `csv` do the parsing."""
 
+import contextlib
 import csv
 import io
 import json
@@ -16,7 +17,8 @@ from jdelta.rl import messages
 Row = dict[str, Any]
 _Numbered = Iterator[tuple[str, Any]]  # Each record after its place, such as "line 3".
 
-_HEADER = re.compile(r'^(.*[,;\t|])?[ "]*prompt[ "]*([,;\t|].*)?$', re.IGNORECASE | re.MULTILINE)
+_HEADER = re.compile(r'(.*?[,;\t|])?[\s"]*prompt[\s"]*?([,;\t|].*)?', re.IGNORECASE)
+_MOST_TITLE_LINES = 20
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 
 
@@ -46,7 +48,10 @@ def read_text(path: str | os.PathLike[str]) -> str:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise UsageError(f"{path}, line {line}: this is not UTF-8; save the file as that") from None
+        raise UsageError(
+            f"{path}, line {line}: this is not UTF-8 text; is it compressed, in a binary "
+            "format such as Parquet, or in another encoding?"
+        ) from None
 
 
 def _row(place: str, record: Any, chat: bool) -> Row:
@@ -82,7 +87,9 @@ def _json(text: str) -> _Numbered:
             value, at = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
             where = f"line {line}" if text[start] == "{" else f"line {error.lineno}"
-            raise ValueError(f"{where}: this is not JSON: {error.msg}") from None
+            raise ValueError(
+                f"{where}: this is not JSON: {error.msg} (column {error.colno})"
+            ) from None
         if isinstance(value, list):
             yield from ((f"item {i} of the array", item) for i, item in enumerate(value, 1))
         else:
@@ -91,17 +98,9 @@ def _json(text: str) -> _Numbered:
 
 
 def _table(text: str) -> _Numbered:
-    """The header is the first line with a column "prompt", and only it decides the delimiter.
-
-    Sniffers that read the rows too take the commas and quotes of prose for the table's own.
-    """
-    if not (header := _HEADER.search(text.lstrip("\ufeff"))):
-        first = text.partition("\n")[0]
-        raise ValueError(f'line 1: no column is called "prompt" in {first[:80]!r}')
-    skipped = header.string.count("\n", 0, header.start())
-    lines = header.string[header.start() :].split("\n")
-    beside = (header[1] or "")[-1:] + (header[2] or "")[:1]
-    delimiter = csv.Sniffer().sniff(header[0], beside).delimiter if beside else ","
+    lines = text.lstrip("\ufeff").split("\n")
+    skipped, delimiter = _find_header(lines)
+    del lines[:skipped]
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     reader = csv.reader(
         (f"{line}\n" for line in lines), delimiter=delimiter, skipinitialspace=True, strict=True
@@ -113,7 +112,7 @@ def _table(text: str) -> _Numbered:
             raise ValueError(f"{place}: two columns are both called {repeated[0]!r}")
         place = f"line {skipped + reader.line_num + 1}"
         for found in reader:
-            if len(names) == 1 < len(found):  # With no other column, a comma is part of the text.
+            if len(names) == 1 and len(found) > 1:  # Then a comma is part of the text.
                 found = [lines[reader.line_num - 1]]
             cells = [cell.strip() for cell in found]
             if any(cells[len(names) :]):
@@ -127,6 +126,19 @@ def _table(text: str) -> _Numbered:
             place = f"line {skipped + reader.line_num + 1}"
     except csv.Error as error:
         raise ValueError(f"{place}: {error}; check its quotes") from None
+
+
+def _find_header(lines: list[str]) -> tuple[int, str]:
+    """The index of the first line with a column "prompt", and the delimiter that it has.
+
+    A sniffer that read the rows too would take the commas and quotes of prose for the table's own.
+    """
+    for index, line in enumerate(lines[:_MOST_TITLE_LINES]):
+        if header := _HEADER.fullmatch(line):
+            beside = (header[1] or "")[-1:] + (header[2] or "")[:1]
+            with contextlib.suppress(csv.Error):
+                return index, csv.Sniffer().sniff(line, beside).delimiter if beside else ","
+    raise ValueError(f'line 1: no column is called "prompt" in {lines[0][:80]!r}')
 
 
 def _typed(path: str | os.PathLike[str], records: dict[str, Row]) -> _Numbered:

@@ -10,7 +10,9 @@ from jdelta.errors import UsageError
 
 Message = dict[str, Any]
 
-_WRITTEN_OUT = re.compile(r"""\s*\[?\s*\{\s*(['"])(role|content)\1\s*:""")
+_LIST_OF_DICTS = re.compile(r"\s*\[\s*\{.*\}\s*\]\s*", re.DOTALL)
+_SPEAKER = re.compile(r"""(['"])(role|from)\1\s*:""")
+_TOOL_ROLES = ("tool", "ipython")  # Their content may be any JSON, which templates write out.
 _TEXT_PARTS = ("text", "input_text", "output_text")
 
 
@@ -23,7 +25,7 @@ def is_chat(prompt: Any) -> bool:
 
 
 def plain(chat: Any, what: str) -> list[Message]:
-    """Messages whose content is a string. `what` names the prompt in errors."""
+    """Messages whose content is a string, or a tool's JSON. `what` names the prompt in errors."""
     found = []
     for number, message in enumerate([chat] if isinstance(chat, Mapping) else chat, 1):
         where = f"message {number} of {what}"
@@ -31,16 +33,23 @@ def plain(chat: Any, what: str) -> list[Message]:
         is_call = "tool_calls" in keys and message["tool_calls"] is not None
         if "role" not in keys or not ("content" in keys or is_call):
             raise UsageError(f"{where} needs a 'role' and a 'content', and has the keys {keys}")
-        # A table's column of messages gives each of them every key, with None where it had none.
-        given = {key: value for key, value in message.items() if value is not None}
+        # A table's column of messages gives each of them every key, empty where it had none.
+        given = {
+            key: value for key, value in message.items() if _unwrapped(value) not in (None, [])
+        }
         content = given.get("content", "" if is_call or message["role"] == "assistant" else None)
-        found.append(given | {"role": message["role"], "content": _text(content, where)})
+        try:
+            content = _text(content, where)
+        except UsageError:
+            if message["role"] not in _TOOL_ROLES or content is None:
+                raise
+        found.append(given | {"role": message["role"], "content": content})
     return found
 
 
 def is_written_out(text: str) -> bool:
     """Whether a string is messages as JSON or Python writes them, rather than a prompt's text."""
-    return bool(_WRITTEN_OUT.match(text)) and bool(re.search(r"""['"]role['"]""", text))
+    return bool(_LIST_OF_DICTS.fullmatch(text) and _SPEAKER.search(text))
 
 
 def parse(text: str, what: str) -> Any:

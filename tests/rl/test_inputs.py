@@ -80,6 +80,22 @@ def test_it_says_which_type_each_column_got(tmp_path, caplog):
     ]
 
 
+@pytest.mark.parametrize(
+    "header", ["id,prompt\xa0,answer", "id;\tprompt;\tanswer", "\tprompt\tanswer"]
+)
+def test_space_around_a_header(tmp_path, header):
+    delimiter = next(char for char in header if char in ",;\t")
+    (path := tmp_path / "a.csv").write_text(f"{header}\n{delimiter.join('1a2')}")
+    assert datasets.read(path)[0].items() >= {"prompt": "a", "answer": 2}.items()
+
+
+def test_only_a_whole_list_of_messages_is_taken_for_one(tmp_path):
+    chat = [{"name": "x", "role": "user", "content": "hi"}]
+    texts = [json.dumps(chat), json.dumps(chat) + " in YAML is", '{"role": "admin"}', '[{"a": 1}]']
+    (path := tmp_path / "a.json").write_text(json.dumps([{"prompt": text} for text in texts]))
+    assert [row["prompt"] for row in datasets.read(path)] == [chat, *texts[1:]]
+
+
 def test_a_column_with_no_name_is_mentioned(tmp_path, caplog):
     (path := tmp_path / "a.csv").write_text(",prompt,\n0,a,\n")
     assert datasets.read(path) == [{"prompt": "a"}]

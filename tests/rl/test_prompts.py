@@ -54,8 +54,13 @@ def test_every_form_gives_the_same_ids(model, prompts, caplog):
 
 
 def test_an_assistants_last_message_is_continued(model):
-    chat = [user("hi"), {"role": "assistant", "content": "hi hi"}]
+    chat = [user("hi"), {"role": "assistant", "content": "hi hi", "tool_calls": []}]
     assert ids(model, [chat]) == [BOS, USER, HI, EOS, ASSISTANT, HI, HI]
+
+
+def test_a_tools_json_goes_to_the_template_as_it_is(tmp_path):
+    model = with_tokenizer(tmp_path / "model", "{{ messages[0].content.values() | join(' ') }}")
+    assert ids(model, [[{"role": "tool", "content": {"a": "hi", "b": "user"}}]]) == [HI, USER]
 
 
 @pytest.mark.parametrize(

@@ -54,10 +54,10 @@ class Rows:
             return iter([Drawn(0, self.first)])
         return map(self._at, range(0, self.size, -(-self.size // _MOST_SURVEYED)))
 
-    def unsurveyed(self, count: int) -> Iterator[Drawn]:
-        """The first `count` rows of the run, if the survey may have missed them."""
-        size = self.size or 0
-        return itertools.islice(self.starting_at(0), min(count, size) * (size > _MOST_SURVEYED))
+    @property
+    def is_sampled(self) -> bool:
+        """Whether there are too many rows for the survey to have them all."""
+        return (self.size or 0) > _MOST_SURVEYED
 
     def starting_at(self, position: int) -> Iterator[Drawn]:
         """Rows without end."""
@@ -125,7 +125,7 @@ class _Replay:
     def _pickled(self, number: int, row: Any) -> bytes:
         try:
             return pickle.dumps(row)
-        except (pickle.PicklingError, TypeError, AttributeError):
+        except Exception:  # Objects refuse it with errors of every kind.
             self._unpicklable[number] = row
             return pickle.dumps(None)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import os
 from collections.abc import Callable, Iterable, Sequence
 
@@ -100,7 +101,7 @@ class GRPOTrainer:
                 board.stream_url,
                 dtype=args.dtype,
                 convert=functools.partial(layout.to_hf, self._checkpoint.config),
-                files=self._checkpoint.folder,
+                files=stack.enter_context(self._checkpoint.files()),
                 store_timeout=args.store_timeout,
             )
             last = loop.Loop(
@@ -130,13 +131,26 @@ class GRPOTrainer:
     def _check_rows(self, encoder: Encoder) -> origins.Dataset:
         """Raises for a prompt that would stop the run later. Returns what identifies the rows."""
         args, hashed, wait = self._args, xxhash.xxh3_128(), notices.Wait()
+        refused: list[str] = []
         for drawn in self._rows.survey():
-            loop.encode(encoder, drawn)
             hashed.update(rows.serialised(drawn.row))
             wait.mention("checking the dataset's prompts before the first step")
-        rounds = -(-args.max_steps // args.num_iterations)
-        for drawn in self._rows.unsurveyed(rounds * prompts_per_step(args)):
-            loop.encode(encoder, drawn)
+            try:
+                loop.encode(encoder, drawn)
+            except UsageError as error:
+                refused.append(str(error))
+        if refused or self._rows.is_sampled:
+            rounds = -(-args.max_steps // args.num_iterations)
+            count = min(rounds * prompts_per_step(args), self._rows.size or 1)
+            for drawn in itertools.islice(self._rows.starting_at(0), count):
+                loop.encode(encoder, drawn)
+        if refused:
+            logger.warning(
+                "%s. This run will not draw it, but a longer one would stop at it (rows like "
+                "this: %d)",
+                refused[0],
+                len(refused),
+            )
         return origins.Dataset(self._rows.size, hashed.hexdigest())
 
     def _fitting(self, unfinished: list[Batch]) -> list[Batch]:

@@ -1,6 +1,10 @@
 """Prompts as token ids, with none of their text lost on the way."""
 
 import datetime
+import functools
+import json
+import re
+import reprlib
 import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,6 +19,7 @@ from jdelta.rl.messages import Message
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | np.ndarray
 
+_DATE = re.compile(r"""\bstrftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _LABELS = ("role", "content", "name", "tool_call_id")  # A message's other keys may hold its text.
 
 
@@ -34,8 +39,7 @@ class Encoder:
 
     def __init__(self, checkpoint: Checkpoint, today: datetime.datetime | None = None) -> None:
         self._checkpoint = checkpoint
-        # Jinja's sandbox does not let a template call `strftime` itself.
-        self._variables = {"strftime_now": lambda form: today.strftime(form)} if today else {}
+        self._today = today
         self._mark = secrets.token_hex(8)
         self._warnings = notices.Once()
 
@@ -63,7 +67,8 @@ class Encoder:
             or ids.max() >= config.vocab
         ):
             raise UsageError(
-                f"{what} is not a string, chat messages, or token ids below {config.vocab}"
+                f"{what} is not a string, chat messages, or token ids below {config.vocab}: "
+                f"{reprlib.repr(_culprit(prompt, config.vocab))}"
             )
         if ids.size >= config.context:
             raise UsageError(
@@ -77,6 +82,14 @@ class Encoder:
         if not self._checkpoint.has_tokenizer:
             return ""
         return self._checkpoint.tokenizer.decode(ids, skip_special_tokens=True)
+
+    @functools.cached_property
+    def _template(self) -> str:
+        """With the date written into it, as Transformers lets no function be passed to one."""
+        template, today = self._checkpoint.chat_template, self._today
+        if today is None:
+            return template
+        return _DATE.sub(lambda call: json.dumps(today.strftime(call[2])), template)
 
     def _tokenize(self, text: str, what: str, *, add_bos: bool) -> list[int]:
         try:
@@ -94,7 +107,7 @@ class Encoder:
     def _render_whole(self, chat: list[Message], what: str) -> str:
         """Raises if the template drops a message, and warns once of each lesser loss."""
         tokenizer = self._checkpoint.tokenizer
-        if not tokenizer.chat_template:
+        if not self._template:
             raise UsageError(
                 f"{self._checkpoint.name} has no chat template; give {what} as a string"
             )
@@ -104,10 +117,11 @@ class Encoder:
         text = self._render(chat, what)
         # The same words may be in the result by chance, so marks show where each message goes.
         marks = [f"{self._mark}{number}." for number in range(len(chat))]
-        marked = self._render([m | {"content": x} for m, x in zip(chat, marks, strict=True)], what)
+        marked = self._render(list(map(_marked, chat, marks)), what)
         for index, (message, mark) in enumerate(zip(chat, marks, strict=True)):
-            where, content = f"message {index + 1} of {what}", message["content"].strip()
-            if content and mark not in marked:
+            where = f"message {index + 1} of {what}"
+            content = message["content"].strip() if isinstance(message["content"], str) else ""
+            if message["content"] and mark not in marked:
                 raise UsageError(
                     f"the chat template leaves out {where}, whose role is {message['role']!r}"
                 )
@@ -116,21 +130,32 @@ class Encoder:
             if tokenizer.eos_token and tokenizer.eos_token in content:
                 problem = f"{where} holds {tokenizer.eos_token}; has it been through a template?"
                 self._warnings.warn(problem, "templated")
-            for key in (key for key in message if key not in _LABELS):
+            for key in message.keys() - _LABELS:
                 without = {k: value for k, value in message.items() if k != key}
                 if self._render([*chat[:index], without, *chat[index + 1 :]], what) == text:
                     self._warnings.warn(f"the chat template ignores {key!r} in {where}", key)
         return text
 
     def _render(self, chat: list[Message], what: str) -> str:
-        is_open = chat[-1]["role"] == "assistant" and "tool_calls" not in chat[-1]
+        is_open = chat[-1]["role"] == "assistant" and not chat[-1].get("tool_calls")
         try:
             return self._checkpoint.tokenizer.apply_chat_template(
                 chat,
                 add_generation_prompt=not is_open,
                 continue_final_message=is_open,
                 tokenize=False,
-                **self._variables,
+                chat_template=self._template,
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise UsageError(f"the chat template refuses {what}: {error!s:.300}") from error
+
+
+def _culprit(prompt: Any, vocab: int) -> Any:
+    """The first item that is no token id, or else the whole prompt."""
+    items = prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    items = items if isinstance(items, list | tuple) else [prompt]
+    return next((x for x in items if not (isinstance(x, int) and 0 <= x < vocab)), prompt)
+
+
+def _marked(message: Message, mark: str) -> Message:
+    return message | {"content": mark if isinstance(message["content"], str) else {"mark": mark}}
