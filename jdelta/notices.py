@@ -1,13 +1,16 @@
 """What jdelta tells its user without stopping. All of it goes to the `jdelta` logger."""
 
+import contextlib
 import itertools
 import logging
+import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 logger = logging.getLogger("jdelta")
 
 PATIENCE_SECONDS = 10.0  # A wait that may never end is mentioned after this long.
+_USUAL = 6  # Times as long, for a kind of wait that healthy runs have too.
 
 
 class Once:
@@ -40,7 +43,7 @@ class Wait:
 
     def mention(self, message: str, *, is_usual: bool = False) -> None:
         """Call it as often as is handy. A wait that `is_usual` in a healthy run gets longer."""
-        if self.seconds > PATIENCE_SECONDS * (6 if is_usual else 1):
+        if self.seconds > PATIENCE_SECONDS * (_USUAL if is_usual else 1):
             self._once.warn(message, topic="the wait")
 
 
@@ -48,3 +51,15 @@ def listing(names: Collection[str], most: int = 12) -> str:
     """Names for a message. They are quoted, so that none can hold a control character."""
     shown = ", ".join(map(repr, itertools.islice(names, most)))
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
+@contextlib.contextmanager
+def if_slow(once: Once, message: str) -> Iterator[None]:
+    """Gives a warning if the block takes as long as a usual wait may. It is for others' code."""
+    timer = threading.Timer(_USUAL * PATIENCE_SECONDS, once.warn, [message])
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()

@@ -38,6 +38,7 @@ def main() -> None:
     handler.setFormatter(logging.Formatter("jdelta: %(message)s"))
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
+    logger.propagate = False  # Orbax's logging gives the root logger a handler too.
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:

@@ -15,7 +15,7 @@ _SHOW_CURSOR = b"\x1b[?25h"
 
 
 class Interrupts:
-    """In its `with` block, SIGTERM raises `SystemExit`, and a second Ctrl-C ends the process.
+    """In its `with` block, SIGTERM and SIGHUP raise `SystemExit`, and a second Ctrl-C exits.
 
     In a notebook the second one raises instead. A handler that the program has set is called in
     place of raising. Off the main thread, which alone gets signals, this does nothing.
@@ -32,11 +32,13 @@ class Interrupts:
     def __enter__(self) -> Self:
         if threading.current_thread() is not threading.main_thread():
             return self
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if (previous := signal.getsignal(number)) not in (None, signal.SIG_IGN):
                 self._previous[number] = previous
                 self._cleanup.callback(signal.signal, number, previous)
                 signal.signal(number, self._handle)
+        _active.append(self)
+        self._cleanup.callback(_active.remove, self)
         self._cleanup.enter_context(self._resending())
         if self._counts_ctrl_cs and not _is_interactive():
             self._cleanup.enter_context(_watching())
@@ -56,6 +58,12 @@ class Interrupts:
         if self._raised:  # It may have been caught by a reward function, say.
             raise self._raised
         self._deliver(None)
+
+    def leave_to_child(self) -> None:
+        """In a process that a reward function has forked, whose signals are not the run's."""
+        signal.set_wakeup_fd(-1)
+        for number, previous in self._previous.items():
+            signal.signal(number, previous)
 
     @property
     def _counts_ctrl_cs(self) -> bool:
@@ -107,6 +115,15 @@ class Interrupts:
             yield
         finally:
             sys.unraisablehook = previous
+
+
+def _after_fork() -> None:
+    while _active:
+        _active.pop().leave_to_child()
+
+
+_active: list[Interrupts] = []
+os.register_at_fork(after_in_child=_after_fork)
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ import pathlib
 import shutil
 
 import pytest
+import safetensors.numpy
 
 import jdelta
 from jdelta.interop import hf
@@ -52,13 +53,14 @@ def test_a_users_files_in_and_around_a_run_are_kept_and_changes_are_named(tmp_pa
     settings = {"save_steps": 1, "save_total_limit": 1}
     train(tmp_path, max_steps=1, **settings)
     assert not caplog.messages
-    within = ["model/README.md", "checkpoints/1/notes.txt"]
+    within = ["model/README.md", "checkpoints/1/notes.txt", "checkpoints/9.orbax-checkpoint-tmp/a"]
     write(tmp_path, [*within, "model/config.json"])
 
+    (tmp_path / "checkpoints" / "8.orbax-checkpoint-tmp" / "state").mkdir(parents=True)
     rows = [*ROWS[:-1], ROWS[-1] | {"bound": 47}]
     train(tmp_path, resume=True, rows=rows, max_steps=3, learning_rate=1e-3, **settings)
     assert are_intact(tmp_path, [*around, *within, "model/config.json.kept-1"])
-    assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["1", "3"]
+    assert sorted(path.name[0] for path in (tmp_path / "checkpoints").iterdir()) == ["1", "3", "9"]
     assert [path.name for path in tmp_path.rglob("*.kept-*")] == ["config.json.kept-1"]
     newest = jdelta.Subscriber(tmp_path / "stream").sync().digest
     assert jdelta.digest(dict(hf.read(tmp_path / "model"))) == newest
@@ -154,3 +156,16 @@ def test_a_bad_row_is_named_before_the_first_step(tmp_path, size):
     with pytest.raises(jdelta.UsageError, match=r"row \d*4 has 5000 tokens"):
         train(tmp_path / "run", rows=Dataset(), max_steps=100)
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+def test_a_row_that_is_never_drawn_and_a_head_that_is_said_to_be_tied(tmp_path, caplog):
+    model = shutil.copytree(MODEL, tmp_path / "base")
+    tensors = dict(hf.read(model))
+    tensors["lm_head.weight"] = -tensors["model.embed_tokens.weight"]
+    safetensors.numpy.save_file(tensors, model / "model.safetensors")
+    config = hf.read_json(model / "config.json") | {"tie_word_embeddings": True}
+    (model / "config.json").write_text(json.dumps(config))
+    train(tmp_path / "run", model=model, rows=[*ROWS * 50, {"prompt": [5] * 5000}], max_steps=1)
+    assert "row 300 has 5000 tokens" in caplog.text
+    assert hf.read_json(tmp_path / "run" / "model" / "config.json")["tie_word_embeddings"] is False

@@ -1,3 +1,5 @@
+import time
+
 import numpy as np
 import pytest
 
@@ -43,3 +45,14 @@ def test_a_bad_result_names_the_function(result):
 def test_the_arithmetic_reward():
     texts = [[{"content": text}] for text in ("2 + 3 = 5.", "5 is not 15", "")]
     assert tasks.arithmetic_reward(texts, answer=[5] * 3) == pytest.approx([0.98, -0.022, 0])
+
+
+def test_a_slow_function_is_mentioned_once(impatient, caplog):
+    def slow(completions):
+        time.sleep(0.6)
+        return [0]
+
+    functions = Rewards(slow, None)
+    for _ in range(2):
+        functions.score([{"prompt": "a"}], ["b"], [[1]])
+    assert caplog.messages == ["waiting for the reward function slow"]

@@ -51,6 +51,7 @@ def in_process(folder, body):
         "import ctypes, os, signal, sys, time\n"
         "from tests.rl.runs import train\n"
         "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "signal.signal(signal.SIGHUP, signal.SIG_DFL)\n"
         f"def on_step(metrics):\n    {body}\n"
         f"train(sys.argv[1], on_step=on_step, **{SETTINGS})"
     )
@@ -82,7 +83,9 @@ def test_ctrl_c_as_the_old_weights_are_donated(tmp_path, monkeypatch, expected, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, -2)])
+@pytest.mark.parametrize(
+    ("number", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, -2), (signal.SIGHUP, 129)]
+)
 def test_a_signal_from_outside(tmp_path, expected, number, status):
     body = "metrics['step'] == 3 and (print(flush=True), time.sleep(300))"
     with in_process(tmp_path, body) as trainer:
@@ -160,14 +163,18 @@ def test_a_hung_local_worker_is_replaced(tmp_path, monkeypatch, expected, caplog
         "Sampler.generate = generate\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    monkeypatch.setattr("jdelta.rl.workers.dispatcher.DEADLINE_TIMEOUTS", 0.2)
+    monkeypatch.setattr("jdelta.rl.workers.dispatcher.DEADLINE_TIMEOUTS", 2)
 
     def hang(metrics):
         if metrics["step"] == 2:
             (tmp_path / "hang").touch()
+        if metrics["step"] == 4:  # This one does not even beat.
+            workers()[0].suspend()
 
-    assert column(train(tmp_path / "run", on_step=hang, **SETTINGS)) == column(expected)
+    history = train(tmp_path / "run", on_step=hang, worker_timeout=3, **SETTINGS)
+    assert column(history) == column(expected)
     assert "has sampled nothing" in caplog.text
+    assert "is gone" in caplog.text
 
 
 @pytest.mark.slow
@@ -202,3 +209,18 @@ def test_only_the_drafters_training_has_idle_priority(tmp_path):
     found = []
     train(tmp_path, on_step=look, max_steps=1, save_steps=0, drafter="eagle")
     wait_for(lambda: ended(found[0]), "the end of the drafter's training", seconds=500)
+
+
+@pytest.mark.slow
+def test_processes_that_a_reward_forks_keep_their_own_signals(tmp_path):
+    body = (
+        "import multiprocessing as m; "
+        "children = [m.get_context('fork').Process(target=time.sleep, args=[9]) for _ in 'abc']; "
+        "[child.start() for child in children]; time.sleep(0.5); children[0].terminate(); "
+        "children[0].join(); print(children[0].exitcode, flush=True); "
+        "[os.kill(child.pid, signal.SIGINT) for child in children[1:]]; time.sleep(0.5); "
+        "signal.raise_signal(signal.SIGINT)"
+    )
+    with in_process(tmp_path, body) as trainer:
+        assert trainer.communicate()[0] == "-15\n"
+    assert saved(tmp_path) == [1]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import pathlib
+import shutil
 from collections.abc import Sequence
 from typing import Any
 
@@ -39,6 +40,14 @@ def is_ours(step: pathlib.Path) -> bool:
         return False
 
 
+def _is_unfinished(path: pathlib.Path) -> bool:
+    """Whether a killed save left it. Orbax's own cleanup takes any name that has its suffix."""
+    step, suffix, rest = path.name.partition(ocp.utils.TMP_DIR_SUFFIX)
+    if not (step.isdecimal() and suffix and not rest and path.is_dir()):
+        return False
+    return {child.name.removesuffix(suffix) for child in path.iterdir()} <= _CONTENTS
+
+
 @dataclasses.dataclass
 class _KeepLatest:
     """Orbax's policy of preservation. Its own would delete any folder that is named a number."""
@@ -54,8 +63,10 @@ class _KeepLatest:
 class Checkpoints:
     def __init__(self, folder: pathlib.Path, keep: int | None) -> None:
         self.folder = folder
+        for path in filter(_is_unfinished, list(folder.glob("*"))):
+            shutil.rmtree(path)
         options = ocp.CheckpointManagerOptions(
-            preservation_policy=_KeepLatest(folder.resolve(), keep), cleanup_tmp_directories=True
+            preservation_policy=_KeepLatest(folder.resolve(), keep)
         )
         # Compressing fp32 state takes long and saves little.
         handlers = {
@@ -98,7 +109,10 @@ class Checkpoints:
             envelope.check_version(fields["format"], what)
             return msgspec.convert(fields, Progress)
         except (OSError, ValueError, KeyError, msgspec.MsgspecError) as error:
-            raise FormatError(f"{what} is damaged, or is not jdelta's: {error}") from None
+            raise FormatError(
+                f"{what} is damaged or is not jdelta's; move it away, to resume from the one "
+                f"before ({error!s:.200})"
+            ) from None
 
     def unfinished(self, progress: Progress) -> list[Batch]:
         """The micro-batches that a checkpoint between two iterations has yet to finish with."""

@@ -73,13 +73,15 @@ class Loop:
         """Returns the last version. Whatever ends it early, the last whole step is saved."""
         try:
             return self._run()
-        except BaseException:
+        except BaseException as error:
             with self.interrupts.held():
-                self._save_on_stopping()
+                self._save_on_stopping(error)
             raise
 
     def _run(self) -> PublishReport:
         args, source = self.args, self._remaining_rows()
+        if self.progress.step > args.max_steps:
+            logger.warning("this run is at step %d already, past max_steps", self.progress.step)
         sent = self._publish()
         self._last_step_at = time.perf_counter()
         if self.unfinished and self.progress.step < args.max_steps:
@@ -175,26 +177,26 @@ class Loop:
         timing = {"num_tokens": self.progress.tokens, "step_time": self._last_step_at - before}
         self.log.add({"step": self.progress.step} | found | timing)
 
-    def _save_on_stopping(self) -> None:
+    def _save_on_stopping(self, cause: BaseException) -> None:
         step = self.progress.step
         if not step:
             return
         if not self.args.save_steps:
             logger.warning("stopping after step %d with no checkpoint, as save_steps is 0", step)
             return
-        logger.warning("stopping after step %d, and saving it; a second Ctrl-C skips that", step)
+        logger.warning("stopping after step %d, and saving it; Ctrl-C twice skips that", step)
         try:
             self.checkpoints.save(self.learner.state, self.progress, self.unfinished)
             self.checkpoints.wait()
         except Exception as error:  # It must not hide the one that ended the run.
             logger.warning("step %d could not be saved: %.300s", step, error)
         if saved := self.checkpoints.latest():
-            logger.warning(
-                "%s has step %d. To go on, run the same command with --resume, or call "
-                "train(resume_from_checkpoint=True)",
-                self.checkpoints.folder,
-                saved,
+            advice = (
+                f"{self.checkpoints.folder} has step {saved}. To go on, run the same command with "
+                "--resume, or call train(resume_from_checkpoint=True)"
             )
+            logger.warning("%s", advice)
+            cause.add_note(advice)  # A long traceback would push the warning out of sight.
 
 
 def encode(encoder: Encoder, drawn: Drawn) -> list[int]:

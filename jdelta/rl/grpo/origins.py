@@ -38,6 +38,7 @@ def gather(checkpoint: Checkpoint, dataset: Dataset, rewards: Rewards, args: GRP
         with (checkpoint.folder / name).open("rb") as file:
             return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
 
+    checkpoint.tensors()  # This downloads them.
     names = [*hf.weight_files(checkpoint.folder), *model_files.NAMES]
     names = [name for name in names if (checkpoint.folder / name).is_file()]
     settings = dataclasses.asdict(args)
@@ -67,7 +68,7 @@ def differences(old: Origins, new: Origins) -> Iterator[str]:
     elif old.dataset != new.dataset:
         yield "the dataset has other rows, or the same in another order"
     if rewards := _changed(old.rewards, new.rewards):
-        yield f"the reward functions differ in {notices.listing(rewards)}"
+        yield f"the reward functions, or their files, differ in {notices.listing(rewards)}"
     for before, after in ((old.settings, new.settings), (old.libraries, new.libraries)):
         for name in _changed(before, after):
             if name in before and name in after:  # Otherwise a release has added it.

@@ -2,11 +2,13 @@
 
 import inspect
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from jdelta import notices
 from jdelta.errors import UsageError
 from jdelta.rl import messages
 
@@ -29,6 +31,7 @@ class Rewards:
             raise UsageError(
                 f"reward_weights must be {len(self._functions)} numbers, one for each function"
             )
+        self._warnings = notices.Once()
         names = list(map(_name, self._functions))
         self.names = [n if names.count(n) == 1 else f"{n}_{i}" for i, n in enumerate(names)]
 
@@ -46,9 +49,11 @@ class Rewards:
     ) -> np.ndarray:
         """[completions, functions], with NaN for None. `rows` has each completion's."""
         arguments = _arguments(rows, texts, ids)
-        return np.transpose(
-            [_checked(f, f(**_bind(f, arguments)), len(rows)) for f in self._functions]
-        )
+        scores = []
+        for name, fn in zip(self.names, self._functions, strict=True):
+            with notices.if_slow(self._warnings, f"waiting for the reward function {name}"):
+                scores.append(_checked(fn, fn(**_bind(fn, arguments)), len(rows)))
+        return np.transpose(scores)
 
     def total(self, scores: np.ndarray) -> np.ndarray:
         """NaN where no function gave a number."""
@@ -111,8 +116,11 @@ def _name(fn: Any) -> str:
 
 
 def _source(fn: Any) -> str:
+    """With its file's helpers and constants, unless that is the script, with all its settings."""
+    fn = getattr(fn, "func", fn)
     try:
-        return inspect.getsource(getattr(fn, "func", fn))
+        is_scripts = getattr(fn, "__module__", "__main__") == "__main__"
+        return inspect.getsource(fn if is_scripts else sys.modules.get(fn.__module__, fn))
     except (OSError, TypeError):
         return ""
 

@@ -35,7 +35,8 @@ class Dispatcher:
     Args:
         timeout: Seconds without a beat after which a worker is dead.
         exited: Names the workers that are known to be dead, which saves waiting for `timeout`.
-        on_overdue: Is told of a worker that beats, but has missed its order's deadline.
+        on_overdue: Is told of a worker that beats, but has missed its order's deadline; or with
+            None, that none has been ready for as long.
     """
 
     def __init__(
@@ -44,7 +45,7 @@ class Dispatcher:
         run: Run,
         timeout: float,
         exited: Callable[[], Collection[str]],
-        on_overdue: Callable[[str], None] = lambda _: None,
+        on_overdue: Callable[[str | None], None] = lambda _: None,
     ) -> None:
         self._board = board
         self._timeout = timeout
@@ -70,6 +71,9 @@ class Dispatcher:
             self._deal()
             if any(not self._workers[name].is_overdue for name in self._live):
                 unattended = notices.Wait()
+            elif unattended.seconds > self._deadline:  # They may be frozen, beats and all.
+                self._deadline *= 2
+                self._on_overdue(None)
             message = f"no worker is ready; waiting for one: jdelta worker {self._board.url}"
             unattended.mention(message, is_usual=True)
             time.sleep(delay := min(1.2 * delay, 0.05))

@@ -5,8 +5,8 @@ thread that has been lowered to idle priority cannot be raised again without pri
 never waits for this process, which a busy machine may starve. It gets drafters from their stream.
 """
 
-import collections
 import contextlib
+import itertools
 import logging
 import pickle
 import queue
@@ -50,9 +50,8 @@ class IdleTutor:
     def __init__(self, subject: Subject) -> None:
         self._follower = stream.Follower(subject.url, subject.drafter, subject.store_timeout)
         self.version, self.eagle = self._follower.newest()
-        self._is_training = self._has_trained = False
-        self._calls: collections.deque[tuple[Any, ...]] = collections.deque(maxlen=_BACKLOG)
-        self._called = threading.Semaphore(0)
+        self._is_training = self._has_trained = self._is_closed = False
+        self._calls: queue.Queue[tuple[Any, ...]] = queue.Queue(_BACKLOG)
         self._process: Any = subprocess.Popen(
             [sys.executable, "-P", "-c", _START],
             stdin=subprocess.PIPE,
@@ -82,23 +81,22 @@ class IdleTutor:
         self._call("end_turn")
 
     def close(self) -> None:
+        self._is_closed = True
         self._call()  # With no method, it ends the input.
         self._listener.join(_LAST_SHARE_SECONDS if self._has_trained else 0)
         self._process.kill()
 
     def _call(self, *call: Any) -> None:
-        self._calls.append(call)
-        self._called.release()
+        if self._calls.full():
+            with contextlib.suppress(queue.Empty):
+                self._calls.get_nowait()
+        self._calls.put(call)
 
     def _send(self, subject: Subject) -> None:
-        message: Any = subject
         with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:
-            while message:
+            for message in itertools.chain([subject], iter(self._calls.get, ())):
                 pickle.dump(message, pipe)
                 pipe.flush()
-                while self._called.acquire() and not self._calls:
-                    pass
-                message = self._calls.popleft()
 
     def _listen(self) -> None:
         with self._process.stdout as lines:
@@ -111,7 +109,8 @@ class IdleTutor:
                         "the drafter's trainer: %s", line.decode(errors="replace").rstrip()
                     )
         self._is_training = False
-        self._process.wait()
+        if (status := self._process.wait()) and not self._is_closed:
+            logger.warning("this worker no longer trains the drafter: that ended with %d", status)
 
 
 def main() -> None:

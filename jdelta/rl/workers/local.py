@@ -57,10 +57,10 @@ class LocalWorkers:
             self._processes[index] = self._start(index)
         return self._exited
 
-    def replace(self, stuck: str) -> None:
-        """Kills a worker if it is one of these, so that `exited` starts another."""
+    def replace(self, stuck: str | None) -> None:
+        """Kills the one of this name, or with None all, so that `exited` starts others."""
         for name, process in self._processes:
-            if name == stuck:
+            if stuck in (name, None):
                 _kill(process)
 
     def close(self) -> None:

@@ -12,6 +12,7 @@ from jdelta.drafter import eagle, files, stream
 from jdelta.errors import UsageError, WaitError
 from jdelta.models.checkpoint import Checkpoint
 from jdelta.models.config import Config
+from jdelta.notices import logger
 from jdelta.rl.grpo.config import GRPOConfig
 from jdelta.rl.grpo.folder import RunFolder
 from jdelta.rl.workers.board import Board, Run
@@ -50,6 +51,8 @@ def session(
         seed=args.seed,
         store_timeout=args.store_timeout,
     )
+    if not args.workers:
+        logger.info("this run starts no workers; for each, run: jdelta worker %s", board.url)
     devices = args.sampler_mesh[0] * args.sampler_mesh[1]
     with (
         board.held(run),
