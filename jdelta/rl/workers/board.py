@@ -117,15 +117,12 @@ class Board:
         key, over = f"work/{run.session}/trainer", threading.Event()
 
         def beat() -> None:
-            for count in itertools.count(1):
-                is_over = over.wait(BEAT_SECONDS)
+            counts = itertools.count(1)
+            while not over.wait(BEAT_SECONDS):
                 with contextlib.suppress(StoreError):  # The trainer's own requests will report it.
-                    if is_over:
-                        self._store.delete(key)
-                    else:
-                        self._store.write(key, envelope.dump(count))
-                if is_over:
-                    return
+                    self._store.write(key, envelope.dump(next(counts)))
+            with contextlib.suppress(StoreError):
+                self._store.delete(key)
 
         self._store.write(key, envelope.dump(0))
         self.write_run(run)
@@ -149,10 +146,10 @@ class Board:
     def clear(self) -> None:
         """Deletes the records of all sessions, and nothing else that is under `work/`."""
         # A session's id begins with the time, whose first digits are zeros until 2106.
-        found = filter(_RECORD.fullmatch, self._store.list("work/00"))
-        sessions = {key.split("/")[1] for key in found}
-        for session in sessions:
-            self._store.delete(f"work/{session}/")
+        found = self._store.list("work/00")
+        others = [key for key in found if not _RECORD.fullmatch(key)]
+        for session in {key.split("/")[1] for key in found if _RECORD.fullmatch(key)}:
+            self._store.delete(f"work/{session}", sparing=others)
 
     def beat(self, worker: str, count: int) -> None:
         self._store.write(self._key("beats", worker), envelope.dump(count))
