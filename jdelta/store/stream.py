@@ -80,7 +80,7 @@ class Stream:
             now = time.monotonic()
             left = math.inf if timeout is None else started + timeout - now
             state = f"its newest is {head.newest}" if head and head.newest >= 0 else "it is empty"
-            state = state if head else "there is no stream there"
+            state = state if head else "it is empty, or is not a stream's folder"
             if left <= 0 or give_up():
                 raise WaitError(f"version {version} did not appear in {self.store}: {state}")
             if head is None:
