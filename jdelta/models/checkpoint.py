@@ -59,7 +59,7 @@ class Checkpoint:
         self.hf_config = read_json(self.folder / "config.json")
         self.config = Config.from_hf(self.hf_config)
         is_at_hand = all((self.folder / name).exists() for name in hf.weight_files(self.folder))
-        if self.config.tied and (is_at_hand or not lazy) and self._has_own_head():
+        if self.config.tied and (is_at_hand or not lazy) and self._has_own_head:
             logger.warning("%s is said to be tied, but has its own %s, which is used", model, _HEAD)
             self.hf_config[_TIED] = False
             self.config = Config.from_hf(self.hf_config)
@@ -119,7 +119,7 @@ class Checkpoint:
     def params(self, dtype: DTypeLike, mesh: Mesh, *, stacked: bool) -> Params:
         tensors = self.tensors()
         headers = tensors.headers
-        if self.config.tied and not self._has_own_head():
+        if self.config.tied and not self._has_own_head:
             headers.pop(_HEAD, None)  # It is only a copy.
         layout.check_tensors(headers, layout.hf_shapes(self.config), self.name)
         return layout.load(self.config, tensors, dtype, mesh, stacked=stacked)
@@ -130,6 +130,7 @@ class Checkpoint:
             self._download(self._commit, ["model.safetensors", *hf.weight_files(self.folder)])
         return hf.read(self.folder)
 
+    @functools.cached_property
     def _has_own_head(self) -> bool:
         tensors = self.tensors()
         if _HEAD not in tensors or _EMBEDDINGS not in tensors:
