@@ -33,6 +33,8 @@ class Source(NamedTuple):
 
     def in_forms(self, forms: Mapping[str, Tensor]) -> "Source":
         """With some tensors, by name, in equivalent forms."""
+        if not forms:
+            return self
         tensors = {tensor.name: forms.get(tensor.name, tensor) for tensor in self.tensors}
         names = {tensor.name: name for name, tensor in tensors.items()}
 
@@ -43,7 +45,7 @@ class Source(NamedTuple):
             Branch(branch.path, tensors[branch.tensor].name) if branch.tensor else branch
             for branch in self.outline
         )
-        return Source(list(tensors.values()), load, outline) if forms else self
+        return Source(list(tensors.values()), load, outline)
 
 
 def of(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
