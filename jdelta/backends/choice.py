@@ -33,7 +33,7 @@ def select(device: Device, name: str | None, layout: Layout = None) -> Backend:
     if name == "host" or (name is None and (device is None or device.platform == "cpu")):
         return _HOST if layout is None else _XLA  # The host's loops know only row-major memory.
     device = device or jax.local_devices()[0]
-    if name == "xla" or (name is None and not (HAS_PALLAS and _is_nvidia(device))):
+    if name == "xla" or (name is None and not (HAS_PALLAS and is_nvidia(device))):
         return _XLA
     first = device.client.local_devices()[0]
     if name is None:
@@ -41,7 +41,7 @@ def select(device: Device, name: str | None, layout: Layout = None) -> Backend:
     return _pallas(first)
 
 
-def _is_nvidia(device: Device) -> bool:
+def is_nvidia(device: Device) -> bool:
     return device.platform == "gpu" and "cuda" in device.client.platform_version.lower()
 
 
@@ -49,7 +49,7 @@ def _is_nvidia(device: Device) -> bool:
 def _pallas(device: Device) -> Backend:
     from jdelta.backends.device import pallas
 
-    if not _is_nvidia(device):
+    if not is_nvidia(device):
         return DeviceBackend(pallas.INTERPRETED)
     try:
         pallas.check(pallas.COMPILED, device)

@@ -100,7 +100,7 @@ def test_xor(rng, run, word):
 
 
 def test_kernels_that_fail_their_check(monkeypatch):
-    monkeypatch.setattr(choice, "_is_nvidia", lambda device: True)
+    monkeypatch.setattr(choice, "is_nvidia", lambda device: True)
     monkeypatch.setattr(choice, "_pallas", choice._pallas.__wrapped__)
     device = jax.devices()[0]
     monkeypatch.setattr(pallas, "COMPILED", pallas.INTERPRETED)

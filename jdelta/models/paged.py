@@ -1,0 +1,105 @@
+"""Writing keys and values into pages, and attending to them, on whatever devices hold them."""
+
+import dataclasses
+import functools
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
+
+from jdelta.backends import choice
+from jdelta.models.attention import KV
+from jdelta.pallas import paged_reference
+from jdelta.pallas.paged_reference import Sight
+
+
+def pack_masks(visible: jax.Array) -> jax.Array:
+    """The masks of a `Sight`, from bool[rows, queries, span]."""
+    bits = visible.astype(jnp.int32) << jnp.arange(visible.shape[2], dtype=jnp.int32)[None, None]
+    return bits.sum(-1, dtype=jnp.int32)
+
+
+def write(pages: KV, table: jax.Array, start: jax.Array, new: KV) -> KV:
+    """Puts `new`, [rows, heads, tokens, width], in each row from the position `start` on."""
+    page_size = pages.keys.shape[2]
+    positions = start[:, None] + jnp.arange(new.keys.shape[2], dtype=jnp.int32)[None]
+    page = jnp.take_along_axis(table, positions // page_size, axis=1, mode="clip")
+
+    def put(array: jax.Array, entries: jax.Array) -> jax.Array:
+        # A NaN would outlive its row, and get through the masks of the page's next owner.
+        finite = jnp.nan_to_num(entries.swapaxes(1, 2).astype(array.dtype), posinf=0, neginf=0)
+        return array.at[page, :, positions % page_size].set(finite)
+
+    return jax.tree.map(put, pages, new)
+
+
+@dataclasses.dataclass(frozen=True)
+class Attention:
+    """Paged attention for one mesh. Each device attends with its own heads, with no collective."""
+
+    mesh: Mesh
+    has_kernel: bool
+
+    @classmethod
+    def on(cls, mesh: Mesh) -> "Attention":
+        return cls(mesh, _kernel_works(mesh.devices.flat[0]))
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return self.mesh.devices.flat[0].platform == "cpu"
+
+    @functools.partial(jax.jit, static_argnums=(0, 4))  # So that all layers share one trace.
+    def __call__(self, queries: jax.Array, pages: KV, sight: Sight, span: int) -> jax.Array:
+        """See `paged_reference.attend`."""
+        rows, heads = queries.shape[:2]
+        # An accelerator waits for the host at each turn of the loop, and a CPU has a small cache.
+        block = min(max(rows, 4), 16) if self.is_on_cpu else min(64 * rows, 512)
+        attend = functools.partial(paged_reference.attend, span=span, block=block)
+        if self.has_kernel:
+            from jdelta.pallas import paged_attention
+
+            if paged_attention.takes(pages.keys):
+                attend = functools.partial(paged_attention.attend, span=span)
+        by_head = PartitionSpec(None, None if heads % self.mesh.shape["tp"] else "tp")
+        return jax.shard_map(
+            attend,
+            mesh=self.mesh,
+            in_specs=(by_head, by_head, by_head, PartitionSpec()),
+            out_specs=by_head,
+            check_vma=False,
+        )(queries, pages.keys, pages.values, sight)
+
+
+def check_kernel() -> None:
+    """Raises unless the kernel agrees with XLA on a small input, on the default device."""
+    from jdelta.pallas import paged_attention
+
+    rng = np.random.default_rng(0)
+    queries = rng.normal(size=(2, 1, 2, 3, 128)).astype(jnp.bfloat16)
+    keys, values = rng.normal(size=(2, 12, 1, paged_attention.PAGE_SIZE, 128)).astype(jnp.bfloat16)
+    table = rng.permutation(24).reshape(2, 12) % 12
+    arrays = queries, keys, values, Sight(*map(np.int32, (table, [3, 700], [[1, 3, 5]] * 2)))
+    found = jax.jit(functools.partial(paged_attention.attend, span=3, runs=2))(*arrays)
+    expected = jax.jit(functools.partial(paged_reference.attend, span=3, block=4))(*arrays)
+    if not np.allclose(found, expected, atol=0.03):
+        raise RuntimeError("it differs from XLA")
+
+
+@functools.cache
+def _kernel_works(device: jax.Device) -> bool:
+    is_hopper = choice.is_nvidia(device) and device.compute_capability == "9.0"
+    if not (choice.HAS_PALLAS and is_hopper) or choice.resolve(None) == "xla":
+        return False
+    try:
+        with jax.default_device(device):
+            check_kernel()
+    except Exception as error:
+        warnings.warn(
+            f"jdelta's attention kernel failed its check on {device.device_kind} ({error}), so "
+            "the slower XLA version is used instead",
+            stacklevel=2,
+        )
+        return False
+    return True
