@@ -19,6 +19,11 @@ from jdelta.store import model_files
 SHARD_BYTES = 5 * 10**9
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _WEIGHTS = ("safetensors", "bin", "pt", "pth", "gguf", "msgpack")
+HOW_TO_CONVERT = (
+    'convert it by running, in that folder: python -c "import torch, safetensors.torch as s; '
+    "t = torch.load('pytorch_model.bin', map_location='cpu', weights_only=True); "
+    "s.save_file({k: x.contiguous().clone() for k, x in t.items()}, 'model.safetensors')\""
+)
 
 
 def is_model(folder: pathlib.Path) -> bool:
@@ -65,7 +70,8 @@ def lack_of_weights(folder: pathlib.Path) -> str:
     if (folder / "adapter_config.json").exists():
         return "holds only an adapter; merge it into its base, as with PEFT's merge_and_unload"
     found = [path.name for suffix in _WEIGHTS for path in sorted(folder.glob(f"*.{suffix}"))]
-    return f"has no {_SINGLE} or index" + (f", only {notices.listing(found)}" if found else "")
+    lack = f"has no {_SINGLE} or index" + (f", only {notices.listing(found)}" if found else "")
+    return f"{lack}; {HOW_TO_CONVERT}" if "pytorch_model.bin" in found else lack
 
 
 def write(

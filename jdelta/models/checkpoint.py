@@ -1,4 +1,4 @@
-"""Hugging Face checkpoints, from a folder or by their name on the Hub."""
+"""A decoder's Hugging Face checkpoint."""
 
 import contextlib
 import functools
@@ -10,7 +10,6 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-import huggingface_hub
 import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
@@ -18,12 +17,12 @@ from jax.typing import DTypeLike
 from jdelta import notices
 from jdelta.backends import words
 from jdelta.errors import UsageError
-from jdelta.interop import hf, quantized
+from jdelta.interop import hf
 from jdelta.interop.hf import read_json
-from jdelta.interop.tensor_files import Tensors
 from jdelta.models import layout
 from jdelta.models.config import Config
 from jdelta.models.decoder import Params
+from jdelta.models.folder import ModelFolder
 from jdelta.notices import logger
 from jdelta.store import model_files
 
@@ -32,7 +31,7 @@ _TIED = "tie_word_embeddings"
 _NO_SETTING = re.compile(r"_.*|.*_token_id|transformers_version|use_cache|output_.*")
 
 
-class Checkpoint:
+class Checkpoint(ModelFolder):
     """A model's config, tokenizer and weights.
 
     Args:
@@ -44,19 +43,7 @@ class Checkpoint:
     def __init__(
         self, model: str | os.PathLike[str], revision: str | None = None, *, lazy: bool = False
     ) -> None:
-        self.name = os.fspath(model)
-        self.folder = pathlib.Path(self.name).expanduser()
-        self._commit: str | None = None  # On the Hub, so that all files are of one.
-        if not self.folder.is_dir():
-            self.folder = self._download(revision, ["*.json", "*.jinja", "*.txt", "*.model"])
-            self._commit = self.folder.name
-        elif revision is not None:
-            raise UsageError(f"{self.name} is a folder, so it has no revision {revision!r}")
-        if not (self.folder / "config.json").exists() and not hf.is_model(self.folder):
-            raise UsageError(f"{self.name} {hf.lack_of_weights(self.folder)}")
-        if sign := quantized.sign_in_folder(self.folder):
-            raise UsageError(f"{self.name} is quantised, which is not supported: {sign}")
-        self.hf_config = read_json(self.folder / "config.json")
+        super().__init__(model, revision)
         self.config = Config.from_hf(self.hf_config)
         is_at_hand = all((self.folder / name).exists() for name in hf.weight_files(self.folder))
         if self.config.tied and (is_at_hand or not lazy) and self._has_own_head:
@@ -102,9 +89,6 @@ class Checkpoint:
         found += [self.tokenizer.eos_token_id] if self.has_tokenizer else []
         return frozenset(int(i) for ids in found if ids is not None for i in np.ravel(ids))
 
-    def tensors(self) -> Tensors:
-        return self._tensors
-
     @contextlib.contextmanager
     def files(self) -> Iterator[pathlib.Path]:
         """Yields a folder with the files to publish, whose config says truly whether it is tied."""
@@ -125,12 +109,6 @@ class Checkpoint:
         return layout.load(self.config, tensors, dtype, mesh, stacked=stacked)
 
     @functools.cached_property
-    def _tensors(self) -> Tensors:
-        if self._commit:
-            self._download(self._commit, ["model.safetensors", *hf.weight_files(self.folder)])
-        return hf.read(self.folder)
-
-    @functools.cached_property
     def _has_own_head(self) -> bool:
         tensors = self.tensors()
         if _HEAD not in tensors or _EMBEDDINGS not in tensors:
@@ -138,15 +116,3 @@ class Checkpoint:
         embeddings = tensors[_EMBEDDINGS]
         head = tensors[_HEAD].astype(embeddings.dtype, copy=False)
         return not np.array_equal(words.on_host(head), words.on_host(embeddings))
-
-    def _download(self, revision: str | None, patterns: list[str]) -> pathlib.Path:
-        try:
-            found = huggingface_hub.snapshot_download(
-                self.name, revision=revision, allow_patterns=patterns
-            )
-        except Exception as error:  # The Hub's client has no common base for its errors.
-            advice = " ".join(str(error).split())
-            raise UsageError(
-                f"{self.name} is not a folder, and downloading it failed: {advice}"
-            ) from error
-        return pathlib.Path(str(found))

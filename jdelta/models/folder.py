@@ -1,0 +1,56 @@
+"""A folder with a `config.json` and safetensors, on this machine or by its name on the Hub."""
+
+import functools
+import os
+import pathlib
+
+import huggingface_hub
+
+from jdelta.errors import UsageError
+from jdelta.interop import hf, quantized
+from jdelta.interop.tensor_files import Tensors
+
+
+class ModelFolder:
+    """Of a model or a drafter. Weights are downloaded only when they are asked for."""
+
+    def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
+        self.name = os.fspath(model)
+        self.folder = pathlib.Path(self.name).expanduser()
+        self._commit: str | None = None  # On the Hub, so that all files are of one.
+        if not self.folder.is_dir():
+            self.folder = self._download(revision, ["*.json", "*.jinja", "*.txt", "*.model"])
+            self._commit = self.folder.name
+        elif revision is not None:
+            raise UsageError(f"{self.name} is a folder, so it has no revision {revision!r}")
+        if not (self.folder / "config.json").exists() and not hf.is_model(self.folder):
+            raise UsageError(f"{self.name} {hf.lack_of_weights(self.folder)}")
+        if sign := quantized.sign_in_folder(self.folder):
+            raise UsageError(f"{self.name} is quantised, which is not supported: {sign}")
+        self.hf_config = hf.read_json(self.folder / "config.json")
+
+    def tensors(self) -> Tensors:
+        return self._tensors
+
+    @functools.cached_property
+    def _tensors(self) -> Tensors:
+        if self._commit:
+            self._download(self._commit, ["model.safetensors", *hf.weight_files(self.folder)])
+        if self._commit and not hf.is_model(self.folder):
+            raise UsageError(
+                f"{self.name} has no safetensors on the Hub. If it has a pytorch_model.bin, "
+                f"download it to a folder, and {hf.HOW_TO_CONVERT}"
+            )
+        return hf.read(self.folder)
+
+    def _download(self, revision: str | None, patterns: list[str]) -> pathlib.Path:
+        try:
+            found = huggingface_hub.snapshot_download(
+                self.name, revision=revision, allow_patterns=patterns
+            )
+        except Exception as error:  # The Hub's client has no common base for its errors.
+            advice = " ".join(str(error).split())
+            raise UsageError(
+                f"{self.name} is not a folder, and downloading it failed: {advice}"
+            ) from error
+        return pathlib.Path(str(found))
