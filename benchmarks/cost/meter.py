@@ -94,7 +94,7 @@ def _background_held():
 @contextlib.contextmanager
 def _spied(cost):
     """NumPy reads a CPU array through its buffer, and everything else through `_value`."""
-    kind = type(jax.numpy.zeros(()))
+    kind = type(jax.device_put(0))  # It launches nothing.
 
     def reading(fn):
         def spy(x, *args, **options):
