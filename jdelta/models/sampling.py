@@ -6,6 +6,8 @@ not depend on the batch, on the step that reached the position, or on any drafte
 
 import dataclasses
 import struct
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,17 +16,23 @@ import xxhash
 
 from jdelta.errors import UsageError
 
+_LAST_RANK = np.iinfo(np.int32).max
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Sampling:
-    """The numbers are run-time values, so changing them compiles nothing."""
+    """The numbers are run-time values, so changing them compiles nothing.
 
-    temperature: np.float32  # Logits are divided by this.
-    noise: np.float32  # 0 is greedy.
-    top_k: np.int32
-    top_p: np.float32
-    truncates: bool = dataclasses.field(metadata={"static": True})
+    Each is a scalar, or has the shape [batch, 1, 1].
+    """
+
+    temperature: Any  # Logits are divided by this.
+    noise: Any  # 0 is greedy.
+    top_k: Any
+    top_p: Any
+    has_top_k: bool = dataclasses.field(metadata={"static": True})
+    has_top_p: bool = dataclasses.field(metadata={"static": True})
 
 
 def settings(temperature: float, top_k: int | None, top_p: float, vocab: int) -> Sampling:
@@ -34,10 +42,32 @@ def settings(temperature: float, top_k: int | None, top_p: float, vocab: int) ->
         raise UsageError(f"top_p must be above 0 and at most 1, not {top_p}")
     if top_k is not None and top_k < 0:
         raise UsageError(f"top_k must be positive, or 0 or None for no limit, not {top_k}")
+    is_greedy = temperature == 0
     k = min(top_k or vocab, vocab)
-    truncates = temperature > 0 and (k < vocab or top_p < 1)
-    noise = np.float32(temperature > 0)
-    return Sampling(np.float32(temperature or 1), noise, np.int32(k), np.float32(top_p), truncates)
+    return Sampling(
+        temperature=np.float32(temperature or 1),
+        noise=np.float32(not is_greedy),
+        top_k=np.int32(k),
+        top_p=np.float32(top_p),
+        has_top_k=not is_greedy and k < vocab,
+        has_top_p=not is_greedy and top_p < 1,
+    )
+
+
+def stack(rows: Sequence[Sampling]) -> Sampling:
+    """Settings for a batch, from those of its rows."""
+
+    def column(name: str) -> np.ndarray:
+        return np.array([getattr(row, name) for row in rows]).reshape(-1, 1, 1)
+
+    return Sampling(
+        temperature=column("temperature"),
+        noise=column("noise"),
+        top_k=column("top_k"),
+        top_p=column("top_p"),
+        has_top_k=any(row.has_top_k for row in rows),
+        has_top_p=any(row.has_top_p for row in rows),
+    )
 
 
 def sequence_key(seed: int, request: int, sample: int) -> np.ndarray:
@@ -52,9 +82,9 @@ def gumbel(keys: jax.Array, positions: jax.Array, ids: jax.Array) -> jax.Array:
     A few integer operations for each id: Threefry would cost as much as the model's head does.
     """
     position = positions.astype(jnp.uint32)[:, :, None]
-    first = _scramble(_scramble(keys[:, None, :1] + position) ^ keys[:, None, 1:])
-    second = _scramble(_scramble(keys[:, None, 1:] ^ position) + keys[:, None, :1])
-    bits = _scramble(_scramble(ids.astype(jnp.uint32)[None, None] ^ first) + second)
+    first = scramble(scramble(keys[:, None, :1] + position) ^ keys[:, None, 1:])
+    second = scramble(scramble(keys[:, None, 1:] ^ position) + keys[:, None, :1])
+    bits = scramble(scramble(ids.astype(jnp.uint32)[None, None] ^ first) + second)
     # Small values keep all 32 bits, and they are the ones that let a rare token win.
     uniform = jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
     return -jnp.log(-jnp.log1p(-uniform))
@@ -67,12 +97,51 @@ def sample(
 
     Those are after temperature, and before top-k and top-p.
     """
-    logprobs = jax.nn.log_softmax(logits / how.temperature)
-    scores = logprobs + how.noise * gumbel(keys, positions, jnp.arange(logits.shape[-1]))
-    if how.truncates:
-        scores = jnp.where(_kept(logprobs, how), scores, -jnp.inf)
-    tokens = _argmax(scores)
-    return tokens, jnp.take_along_axis(logprobs, tokens[..., None], -1)[..., 0]
+    choices = _Choices.of(logits, how.temperature)
+    ceiling = jnp.full(choices.top.shape, _LAST_RANK, jnp.int32)
+    if how.has_top_k:
+        ceiling = _top_k_ceiling(choices, how.top_k)
+
+    def race(ceiling: jax.Array) -> jax.Array:
+        """The winner among the tokens whose ranks are no higher."""
+        noise = how.noise * gumbel(keys, positions, jnp.arange(logits.shape[-1]))
+        scores = choices.logprobs() + noise
+        if how.has_top_k or how.has_top_p:
+            scores = jnp.where(choices.ranks() <= ceiling, scores, -jnp.inf)
+        return _argmax(scores)
+
+    tokens = _race_in_nucleus(choices, race, ceiling, how.top_p) if how.has_top_p else race(ceiling)
+    return tokens, choices.only(tokens).logprobs()[..., 0]
+
+
+class _Choices(NamedTuple):
+    """A distribution over tokens. All follows from the logits anew, so nothing else is as large."""
+
+    logits: jax.Array
+    temperature: jax.Array
+    top: jax.Array  # The highest logit.
+    log_total: jax.Array
+
+    @classmethod
+    def of(cls, logits: jax.Array, temperature: jax.Array) -> Self:
+        top = logits.max(-1, keepdims=True)
+        total = jnp.exp((logits - top) / temperature).sum(-1, keepdims=True)
+        return cls(logits, temperature, top, jnp.log(total))
+
+    def logprobs(self) -> jax.Array:
+        return (self.logits - self.top) / self.temperature - self.log_total
+
+    def ranks(self) -> jax.Array:
+        """0 for the likeliest token, and higher for the others: a float's bits order as it does."""
+        return jax.lax.bitcast_convert_type(jnp.abs(self.top - self.logits), jnp.int32)
+
+    def mass(self, ceiling: jax.Array) -> jax.Array:
+        return jnp.where(self.ranks() <= ceiling, jnp.exp(self.logprobs()), 0).sum(
+            -1, keepdims=True
+        )
+
+    def only(self, tokens: jax.Array) -> Self:
+        return self._replace(logits=jnp.take_along_axis(self.logits, tokens[..., None], -1))
 
 
 def _argmax(scores: jax.Array) -> jax.Array:
@@ -85,28 +154,41 @@ def _argmax(scores: jax.Array) -> jax.Array:
     return jnp.where(beaten, jnp.inf, ids).min(-1).astype(jnp.int32)
 
 
-def _kept(logprobs: jax.Array, how: Sampling) -> jax.Array:
-    """Top-k, and then top-p of what that leaves. Ties at a boundary all stay."""
-    # The bits of a positive float order as it does, so this is a rank: 0 is a certain token.
-    ranks = jax.lax.bitcast_convert_type(jnp.abs(logprobs), jnp.int32)
-    kept = _heaviest(ranks, jnp.ones_like(logprobs), how.top_k.astype(jnp.float32))
-    mass = jnp.where(kept, jnp.exp(logprobs), 0)
-    target = jnp.where(how.top_p < 1, how.top_p * mass.sum(-1, keepdims=True), jnp.inf)
-    return kept & _heaviest(ranks, mass, target)
+def _race_in_nucleus(
+    choices: _Choices, race: Callable[[jax.Array], jax.Array], ceiling: jax.Array, top_p: jax.Array
+) -> jax.Array:
+    """The winner among the likeliest tokens that have `top_p` of the mass, found by rejection.
+
+    A winner stands if the tokens that are likelier have less than that. Otherwise it is outside,
+    and so is every token that is no likelier, and the rest race again. Two or three rounds do for
+    a whole batch, where finding the boundary takes a sort or 31 passes. Ties at it all stay.
+    """
+    nucleus = jnp.where(top_p < 1, top_p * choices.mass(ceiling), jnp.inf)
+
+    def again(state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+        _, ceiling, _ = state
+        tokens = race(ceiling)
+        likelier = choices.only(tokens).ranks() - 1
+        is_outside = (choices.mass(likelier) >= nucleus) & (likelier >= 0) & (likelier < ceiling)
+        return is_outside.any(), jnp.where(is_outside, likelier, ceiling), tokens
+
+    start = jnp.array(True), ceiling, jnp.zeros(ceiling.shape[:-1], jnp.int32)
+    return jax.lax.while_loop(lambda state: state[0], again, start)[2]
 
 
-def _heaviest(ranks: jax.Array, weights: jax.Array, target: jax.Array) -> jax.Array:
-    """The lowest ranks whose weights reach `target`, by bisection, which is cheaper than a sort."""
+def _top_k_ceiling(choices: _Choices, k: jax.Array) -> jax.Array:
+    """The rank of the `k`th token, by bisection, which is cheaper than a sort."""
 
     def refine(i: jax.Array, bound: jax.Array) -> jax.Array:
         trial = bound | jnp.int32(1 << 30) >> i
-        below = jnp.where(ranks < trial, weights, 0).sum(-1, keepdims=True)
-        return jnp.where(below < target, trial, bound)
+        below = jnp.where(choices.ranks() < trial, 1.0, 0.0).sum(-1, keepdims=True)
+        return jnp.where(below < k.astype(jnp.float32), trial, bound)
 
-    return ranks <= jax.lax.fori_loop(0, 31, refine, jnp.zeros_like(ranks[..., :1]))
+    return jax.lax.fori_loop(0, 31, refine, jnp.zeros(choices.top.shape, jnp.int32))
 
 
-def _scramble(x: jax.Array) -> jax.Array:
+def scramble(x: jax.Array) -> jax.Array:
+    """A bijection of uint32 in which each bit affects all."""
     x = (x ^ x >> np.uint32(16)) * np.uint32(0x7FEB352D)
     x = (x ^ x >> np.uint32(15)) * np.uint32(0x846CA68B)
     return x ^ x >> np.uint32(16)
