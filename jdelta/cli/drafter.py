@@ -14,6 +14,11 @@ app = typer.Typer(help="Train and export EAGLE drafters.", no_args_is_help=True)
 NewFolder = Annotated[pathlib.Path, typer.Argument(metavar="FOLDER", help="A new folder.")]
 
 
+class Design(enum.StrEnum):
+    eagle = "eagle"
+    eagle3 = "eagle3"
+
+
 class Engine(enum.StrEnum):
     sglang = "sglang"
     vllm = "vllm"
@@ -37,10 +42,16 @@ def train(
     max_new_tokens: int = 200,
     temperature: float = 0.9,
     vocab: Annotated[
-        int | None, typer.Option(min=1, help="Tokens that it can draft. By default, a twelfth.")
+        int | None,
+        typer.Option(
+            min=1, help="Tokens that it can draft. By default those seen, up to a twelfth."
+        ),
     ] = None,
     seed: int = 0,
     revision: Revision = None,
+    design: Annotated[
+        Design, typer.Option(help="EAGLE-3 needs far more data and updates to catch up.")
+    ] = Design.eagle,
 ) -> None:
     """Train a drafter on the policy's own samples."""
     from rich.console import Console
@@ -71,6 +82,7 @@ def train(
             max_new_tokens=max_new_tokens,
             temperature=temperature,
             vocab=vocab,
+            third=design == Design.eagle3,
             seed=seed,
             report=report,
         )
@@ -83,7 +95,7 @@ def export(
     drafter: Annotated[str, typer.Argument(metavar="DRAFTER", help="A drafter's folder.")],
     folder: NewFolder,
     engine: Annotated[
-        Engine, typer.Option(help="SGLang needs an fc.bias; vLLM has none.")
+        Engine, typer.Option(help="The two differ in names and settings.")
     ] = Engine.sglang,
 ) -> None:
     """Write a drafter in bf16, as SGLang or vLLM loads it."""

@@ -1,101 +1,106 @@
 """Drafter folders, in the layout that SGLang and vLLM load.
 
-`config.json` is the policy's with one layer, and `model.safetensors` has `fc.weight` and
-`layers.0.*`. `jdelta.json` adds the draft vocabulary; a folder without it drafts from all tokens.
+`design.py` has the `config.json` and the tensors' names. EAGLE-3 keeps its draft vocabulary in the
+tensors `d2t` and `t2d`. The first EAGLE keeps it in `jdelta.json`, or else drafts from all tokens.
 """
 
 import json
 import os
 import pathlib
+import re
 import shutil
 import tempfile
-from collections.abc import Mapping
-from typing import Any, Literal
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import safetensors.numpy
 
-from jdelta.drafter import eagle
+from jdelta import notices
+from jdelta.drafter.design import Design, ServingEngine
 from jdelta.drafter.eagle import Eagle
 from jdelta.errors import FormatError, UsageError
 from jdelta.interop.hf import read_json
+from jdelta.interop.tensor_files import Tensors
 from jdelta.models import layout
-from jdelta.models.checkpoint import Checkpoint
 from jdelta.models.config import Config
+from jdelta.models.folder import ModelFolder
+from jdelta.notices import logger
 
-FORMAT_VERSION = 1
-Engine = Literal["sglang", "vllm"]
-
-_LAYER = "layers.0."
 _OURS = "jdelta.json"
+_FIRST_FORMAT = 1  # For the first EAGLE.
+_THIRD_FORMAT = 2  # For EAGLE-3.
+_POLICY_TABLES = ("embed_tokens.weight", "lm_head.weight")
 
 
 def save(
     drafter: Eagle,
     hf_config: Mapping[str, Any],
     folder: str | os.PathLike[str],
-    engine: Engine | None = None,
+    engine: ServingEngine | None = None,
 ) -> None:
     """Writes a new folder, whole or not at all. For an `engine` the weights are bf16."""
-    folder, params = check_free(folder), drafter.params
-    tensors = {"fc.weight": params["fc"]}
-    for name, field in eagle.fields(drafter.config).items():
-        tensors |= field.split(np.asarray(params["layer"][name]), _LAYER)
-    bias = np.asarray(params.get("fc_bias", np.zeros(drafter.config.width, np.float32)))
-    if bias.any() and engine == "vllm":
-        raise UsageError("this drafter has an fc.bias, which vLLM's EAGLE layer lacks")
-    if bias.any() or engine == "sglang":  # SGLang leaves a missing bias random.
-        tensors["fc.bias"] = bias
+    folder, design = check_free(folder), drafter.design
     dtype = jnp.bfloat16 if engine else np.float32
-    ours = {"format": FORMAT_VERSION, "vocab": np.asarray(drafter.vocab).tolist()}
+    tensors = {name: np.array(x, dtype, order="C") for name, x in _weights(drafter, engine)}
+    vocab = np.asarray(drafter.vocab, np.int64)
+    ours: dict[str, Any] = {"format": _FIRST_FORMAT, "vocab": vocab.tolist()}
+    if design.is_third:
+        ours = {"format": _THIRD_FORMAT}
+        tensors["d2t"] = vocab - np.arange(len(vocab))
+        tensors["t2d"] = np.isin(np.arange(design.config.vocab), vocab)
+        if engine and np.array_equal(vocab, np.arange(design.config.vocab)):
+            del tensors["d2t"], tensors["t2d"]  # vLLM then has no place for them.
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         (new := pathlib.Path(scratch, "drafter")).mkdir()
-        arrays = {name: np.array(x, dtype, order="C") for name, x in tensors.items()}
-        safetensors.numpy.save_file(arrays, new / "model.safetensors", {"format": "pt"})
-        (new / "config.json").write_text(json.dumps(hf_config_for(drafter, hf_config), indent=2))
+        safetensors.numpy.save_file(tensors, new / "model.safetensors", {"format": "pt"})
+        (new / "config.json").write_text(json.dumps(design.to_hf(hf_config, engine), indent=2))
         (new / _OURS).write_text(json.dumps(ours))
         shutil.copymode(new / _OURS, new / "model.safetensors")
         new.replace(folder)
-
-
-def hf_config_for(drafter: Eagle, policy: Mapping[str, Any]) -> dict[str, Any]:
-    """A drafter's `config.json`, from its policy's."""
-    family = "Qwen2" if policy["model_type"] == "qwen2" else "Llama"
-    return {key: value for key, value in policy.items() if key != "layer_types"} | {
-        "architectures": [f"{family}ForCausalLMEagle"],
-        "model_type": family.lower(),
-        "num_hidden_layers": 1,
-        "head_dim": drafter.config.head_width,
-    }
 
 
 def load(
     name: str | os.PathLike[str], policy: Config | None = None
 ) -> tuple[Eagle, dict[str, Any]]:
     """A drafter and its `config.json`, checked against the policy that it will draft for."""
-    checkpoint = Checkpoint(name)
-    config, folder = checkpoint.config, checkpoint.folder
-    if config.layers != 1:
-        raise UsageError(f"{name} has {config.layers} layers, so it is not an EAGLE drafter")
-    if policy and (config.width, config.vocab) != (policy.width, policy.vocab):
-        raise UsageError(
-            f"the drafter {name} is for a model of width {config.width} with {config.vocab} "
-            f"tokens, and this one has width {policy.width} and {policy.vocab}"
+    source = ModelFolder(name)
+    ours = _read_ours(source.folder / _OURS)
+    design = Design.from_hf(source.hf_config)
+    _check_fit(design, policy, source.name)
+    stored = source.tensors()
+    names = _plain_names(stored, design)
+    fields = design.outer_fields()
+    if "fc.bias" in names and not design.is_third:
+        fields["fc_bias"] = layout.Field({"fc.bias": design.config.width}, 1, (), (None,))
+    prefixes = {"": fields, design.layer_prefix: design.layer_fields()}
+    shapes = {
+        prefix + tensor: field.source_shape(tensor)
+        for prefix, group in prefixes.items()
+        for field in group.values()
+        for tensor in field.sources
+    }
+    if copies := [names.pop(x) for x in _POLICY_TABLES if x in names and x not in shapes]:
+        logger.info(
+            "the live model's own take the place of %s in %s", notices.listing(copies), name
         )
-    tensors, fields = checkpoint.tensors(), eagle.fields(config)
-    shapes = {_LAYER + n: field.source_shape(n) for field in fields.values() for n in field.sources}
-    bias = {"fc.bias": (config.width,)} if "fc.bias" in tensors else {}
-    shapes |= bias | {"fc.weight": (config.width, 2 * config.width)}
-    layout.check_tensors(tensors.headers, shapes, str(name))
-    layer = {key: field.fuse(tensors, _LAYER) for key, field in fields.items()}
-    params = {"fc": tensors["fc.weight"], "layer": layer} | (
-        {"fc_bias": tensors["fc.bias"]} if bias else {}
+    if design.is_third:
+        names.pop("t2d", None)  # It follows from `d2t`.
+        vocab = _mapped_vocab(stored[names.pop("d2t")] if "d2t" in names else None, design, name)
+    else:
+        vocab = _listed_vocab(ours, design, source.folder / _OURS)
+    headers = stored.headers
+    layout.check_tensors(
+        {ours: headers[theirs] for ours, theirs in names.items()}, shapes, str(name)
     )
-    return Eagle(
-        params, jnp.asarray(_vocab(folder / _OURS, config.vocab)), config
-    ), checkpoint.hf_config
+    tensors = {tensor: stored[names[tensor]] for tensor in shapes}
+    params, layer = (
+        {key: field.fuse(tensors, prefix) for key, field in group.items()}
+        for prefix, group in prefixes.items()
+    )
+    return Eagle(params | {"layer": layer}, vocab, design), source.hf_config
 
 
 def check_free(folder: str | os.PathLike[str]) -> pathlib.Path:
@@ -105,14 +110,65 @@ def check_free(folder: str | os.PathLike[str]) -> pathlib.Path:
     return path
 
 
-def _vocab(path: pathlib.Path, size: int) -> np.ndarray:
-    if not path.exists():
-        return np.arange(size, dtype=np.int32)
-    ours = read_json(path)
-    if ours.get("format") != FORMAT_VERSION:
-        raise FormatError(
-            f"{path} has format {ours.get('format')}, not {FORMAT_VERSION}: upgrade jdelta"
+def _weights(drafter: Eagle, engine: ServingEngine | None) -> Iterator[tuple[str, np.ndarray]]:
+    design, params = drafter.design, drafter.params
+    for name, field in design.outer_fields().items():
+        yield from field.split(np.asarray(params[name]), "")
+    for name, field in design.layer_fields().items():
+        yield from field.split(np.asarray(params["layer"][name]), design.layer_prefix)
+    if design.is_third:
+        return
+    bias = np.asarray(params.get("fc_bias", np.zeros(design.config.width, np.float32)))
+    if bias.any() and engine == "vllm":
+        raise UsageError("this drafter has an fc.bias, which vLLM's EAGLE layer lacks")
+    if bias.any() or engine == "sglang":  # SGLang leaves a missing bias random.
+        yield "fc.bias", bias
+
+
+def _check_fit(design: Design, policy: Config | None, name: str) -> None:
+    config = design.config
+    if config.layers != 1:
+        raise UsageError(f"{name} has {config.layers} layers, so it is not an EAGLE drafter")
+    if policy and (config.width, config.vocab) != (policy.width, policy.vocab):
+        raise UsageError(
+            f"the drafter {name} is for a model of width {config.width} with {config.vocab} "
+            f"tokens, and this one has width {policy.width} and {policy.vocab}"
         )
+    if policy and not all(0 <= layer < policy.layers for layer in design.layers or ()):
+        raise UsageError(
+            f"the drafter {name} reads the inputs of layers {list(design.layers or ())}, and this "
+            f"model has layers 0 to {policy.layers - 1}"
+        )
+
+
+def _plain_names(stored: Tensors, design: Design) -> dict[str, str]:
+    """Stored names by ours. TLT puts "model." first, and the layer goes by either of two names."""
+    names: dict[str, str] = {}
+    for theirs in stored:
+        ours = re.sub(
+            r"^(midlayer|layers\.0)\.", design.layer_prefix, theirs.removeprefix("model.")
+        )
+        if names.setdefault(ours, theirs) != theirs:
+            raise UsageError(f"the drafter has both {names[ours]!r} and {theirs!r}; remove one")
+    return names
+
+
+def _read_ours(path: pathlib.Path) -> dict[str, Any] | None:
+    if not path.exists():
+        return None
+    ours = read_json(path)
+    if ours.get("format") not in (_FIRST_FORMAT, _THIRD_FORMAT):
+        raise FormatError(
+            f"{path} has format {ours.get('format')}, not {_FIRST_FORMAT} or {_THIRD_FORMAT}: "
+            "upgrade jdelta"
+        )
+    return ours
+
+
+def _listed_vocab(ours: dict[str, Any] | None, design: Design, path: pathlib.Path) -> np.ndarray:
+    size = design.config.vocab
+    if ours is None:
+        return np.arange(size, dtype=np.int32)
     ids = ours.get("vocab")
     if (
         not isinstance(ids, list)
@@ -121,3 +177,17 @@ def _vocab(path: pathlib.Path, size: int) -> np.ndarray:
     ):
         raise FormatError(f"the vocab in {path} is not a list of token ids below {size}")
     return np.array(ids, np.int32)
+
+
+def _mapped_vocab(offsets: np.ndarray | None, design: Design, name: object) -> np.ndarray:
+    """`d2t` holds how far each draft id is from the policy's id for the same token."""
+    size, ids = design.config.vocab, np.arange(design.draft_vocab or 0)
+    if offsets is None and len(ids) != size:
+        raise UsageError(f"{name} drafts {len(ids)} of {size} tokens, and has no d2t to say which")
+    if offsets is None:
+        return ids.astype(np.int32)
+    if offsets.dtype.kind in "iu" and offsets.shape == ids.shape:
+        ids += offsets.astype(np.int64)
+        if ids.min() >= 0 and ids.max() < size:
+            return ids.astype(np.int32)
+    raise UsageError(f"d2t in {name} is not {len(ids)} integer offsets to token ids below {size}")

@@ -1,38 +1,57 @@
-"""The n-gram drafter: guesses that what followed the last few tokens before will follow again."""
+"""The n-gram drafter: guesses that what followed the last few tokens before will follow again.
 
-from collections.abc import Sequence
+Its memory is a hash table on the device, from a context to the token that followed it last. A new
+context takes the slot of an old one, so the table never grows.
+"""
 
-_ORDERS = (6, 4, 3, 2)  # Lengths of context, most telling first.
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jdelta.models.sampling import scramble
+
+_ORDERS = (2, 3, 4, 6)  # Lengths of context. The longest that is known decides.
+CONTEXT = _ORDERS[-1]
+NO_TOKEN = -1  # Before a sequence's start, and for no guess.
 
 
-class Ngrams:
-    """What followed each context most recently, in any sequence that it has been shown.
+def empty(slots: int = 1 << 19) -> np.ndarray:
+    """uint32[slots, 2]: a context's hash, and its token."""
+    return np.zeros((slots, 2), np.uint32)
 
-    It keeps two generations of contexts and drops the older when the newer is full.
-    """
 
-    def __init__(self, capacity: int = 1 << 18) -> None:
-        self._capacity = capacity
-        self._new: dict[int, int] = {}
-        self._old: dict[int, int] = {}
+def learn(table: jax.Array, tokens: jax.Array, counts: jax.Array) -> jax.Array:
+    """Notes the first `counts` tokens that follow the context in int[rows, CONTEXT + new]."""
+    new = tokens.shape[1] - CONTEXT
+    contexts = jnp.stack([tokens[:, i : i + new] for i in range(CONTEXT)], -1)
+    hashes = _hashes(contexts)  # [rows, new, orders]
+    is_real = jnp.arange(new)[None] < counts[:, None]
+    slots = jnp.where(is_real[..., None], hashes % len(table), len(table))
+    following = jnp.broadcast_to(tokens[:, CONTEXT:, None].astype(jnp.uint32), hashes.shape)
+    return table.at[slots].set(jnp.stack([hashes, following], -1), mode="drop")
 
-    def learn(self, tokens: Sequence[int], start: int) -> None:
-        """Notes the tokens from index `start` on."""
-        for i in range(start, len(tokens)):
-            for order in _ORDERS:
-                if i >= order:
-                    self._new[hash(tuple(tokens[i - order : i]))] = tokens[i]
-            if len(self._new) >= self._capacity:
-                self._new, self._old = {}, self._new
 
-    def propose(self, tokens: Sequence[int], count: int) -> list[int]:
-        """Up to `count` tokens to follow `tokens`."""
-        context = list(tokens[-_ORDERS[0] :])
-        known = len(context)
-        while len(context) < known + count:
-            keys = (hash(tuple(context[-order:])) for order in _ORDERS)
-            guesses = (self._new.get(key, self._old.get(key)) for key in keys)
-            if (guess := next((g for g in guesses if g is not None), None)) is None:
-                break
-            context.append(guess)
-        return context[known:]
+def propose(table: jax.Array, context: jax.Array, count: int) -> jax.Array:
+    """int32[rows, count]: tokens to follow int[rows, CONTEXT]."""
+    guesses = []
+    for _ in range(count):
+        hashes = _hashes(context)
+        found = table[hashes % len(table)]
+        guess = jnp.full(len(context), NO_TOKEN, jnp.int32)
+        for order in range(len(_ORDERS)):
+            is_known = found[:, order, 0] == hashes[:, order]
+            guess = jnp.where(is_known, found[:, order, 1].astype(jnp.int32), guess)
+        guesses.append(guess)
+        context = jnp.concatenate([context[:, 1:], guess[:, None]], 1)
+    return jnp.stack(guesses, 1)
+
+
+def _hashes(contexts: jax.Array) -> jax.Array:
+    """uint32[..., orders], of the last tokens of int[..., CONTEXT]."""
+    running = jnp.ones(contexts.shape[:-1], jnp.uint32)
+    found = []
+    for order in range(1, CONTEXT + 1):
+        running = scramble(scramble(running) + contexts[..., -order].astype(jnp.uint32))
+        if order in _ORDERS:
+            found.append(running)
+    return jnp.stack(found, -1)

@@ -1,7 +1,7 @@
 """A drafter as a jdelta stream: its arrays in bf16, and the ids that it can draft."""
 
+from jdelta.drafter.design import Design
 from jdelta.drafter.eagle import Eagle
-from jdelta.models.config import Config
 from jdelta.store.kv import DEFAULT_TIMEOUT
 from jdelta.sync.publisher import Publisher
 from jdelta.sync.subscriber import Subscriber
@@ -17,9 +17,9 @@ def publish(url: str, eagle: Eagle, timeout: float = DEFAULT_TIMEOUT) -> int:
 
 
 class Follower:
-    def __init__(self, url: str, config: Config, timeout: float = DEFAULT_TIMEOUT) -> None:
+    def __init__(self, url: str, design: Design, timeout: float = DEFAULT_TIMEOUT) -> None:
         self._subscriber = Subscriber(url, donate=False, store_timeout=timeout)
-        self._config = config
+        self._design = design
 
     def newest(self) -> tuple[int, Eagle]:
         """The version and the drafter. An empty stream is a `WaitError`."""
@@ -27,4 +27,4 @@ class Follower:
         tensors = dict(self._subscriber.params)
         vocab, names = tensors.pop("vocab"), [n for n in tensors if n.startswith("layer.")]
         layer = {name.removeprefix("layer."): tensors.pop(name) for name in names}
-        return version, Eagle(tensors | {"layer": layer}, vocab, self._config)
+        return version, Eagle(tensors | {"layer": layer}, vocab, self._design)

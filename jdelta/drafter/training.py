@@ -1,4 +1,4 @@
-"""Training the EAGLE drafter on the policy's own hidden states."""
+"""Training an EAGLE drafter on the policy's own hidden states."""
 
 import dataclasses
 import functools
@@ -11,29 +11,23 @@ import numpy as np
 import optax
 
 from jdelta.drafter.buffer import Batch, Buffer
-from jdelta.drafter.eagle import Eagle
-from jdelta.models import attention
+from jdelta.drafter.eagle import WINDOW, Eagle
 from jdelta.models.attention import KV
 from jdelta.models.config import Config
 from jdelta.models.decoder import Decoder, Params, linear
 
-# A draft's later tokens are made from its own features, so a drafter that has only learnt the next
-# token's distribution is seldom right twice in a row.
+_ACCEPTANCE_WEIGHT = 0.8  # The rest is cross-entropy, which has a gradient even when far off.
+_DEPTH_DECAY = 0.8  # Of the loss, for each token deeper into a draft.
+# The first EAGLE's later tokens are made from its own features, so one that has only learnt the
+# next token's distribution is seldom right twice in a row.
 _FEATURE_WEIGHT = 30.0
-_EMBEDDING_RATE = 4.0  # Times the others', because embeddings are far smaller than features.
 
+_PEAK_RATE = 4e-3  # At the width below. Adam's effect grows with the width, so the rate falls.
+_TUNED_WIDTH = 576
+_FC_RATES = (2.0, 0.25)  # In the first EAGLE, for embeddings and for the far larger features.
 
-def _hasten_embeddings(updates: Params, _: Params) -> Params:
-    by_embedding, by_feature = jnp.split(updates["fc"], 2, axis=1)
-    return {**updates, "fc": jnp.hstack([_EMBEDDING_RATE * by_embedding, by_feature])}
-
-
-_OPTIMIZER = optax.chain(
-    optax.clip_by_global_norm(1.0),
-    optax.scale_by_adam(b1=0.9, b2=0.95),
-    optax.stateless(_hasten_embeddings),
-    optax.add_decayed_weights(0.1, mask=lambda tree: jax.tree.map(lambda x: x.ndim > 1, tree)),
-)
+_OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam(b1=0.9, b2=0.95))
+_WEIGHT_DECAY = 0.1
 
 
 class Metrics(NamedTuple):
@@ -46,39 +40,66 @@ def predictions(eagle: Eagle, policy: Decoder, batch: Batch, steps: int) -> Iter
 
     Deeper in, it reads its own outputs in place of the policy's features, as it will when drafting.
     """
-    index = jnp.arange(batch.tokens.shape[1])
-    back = (index[:, None] - index[None])[None]
-    together = batch.segments[:, :, None] == batch.segments[:, None]
-    embeddings, features = policy.embeddings(jnp.asarray(batch.tokens)), jnp.asarray(batch.features)
+    embeddings = policy.embeddings(jnp.asarray(batch.tokens))
+    read = len(eagle.design.taps(policy.config)) * policy.config.width
+    features = eagle.fuse(jnp.asarray(batch.states[..., :read]))
     entries: list[KV] = []
 
     def attend(queries: jax.Array, new: KV) -> jax.Array:
-        depth = len(entries)  # The last `depth` entries are drafts, each from its own step.
-        masks = [back >= depth, *(back == depth - step for step in range(1, depth + 1))]
-        grown = jax.tree.map(lambda *parts: jnp.concatenate(parts, 2), *entries, new)
-        return attention.attend(queries, grown, jnp.concatenate([m & together for m in masks], 2))
+        return _attend_unrolled(queries, [*entries, new], jnp.asarray(batch.segments))
 
     for _ in range(steps):
         output, new = eagle(embeddings, features, jnp.asarray(batch.positions), attend)
         yield output
         entries.append(new)
-        continues = batch.segments == jnp.roll(batch.segments, 1, axis=1).at[:, 0].set(-1)
-        drafted = jnp.roll(jax.lax.stop_gradient(output), 1, axis=1)
-        features = jnp.where(continues[:, :, None], drafted, batch.features)
+        features = jnp.roll(output, 1, axis=1)
+
+
+def _attend_unrolled(queries: jax.Array, passes: list[KV], segments: jax.Array) -> jax.Array:
+    """A token that is d deep sees the first pass up to d places back, and then one of each other.
+
+    Those lie on diagonals, so memory does not grow with the depth as it would with masks.
+    """
+    depth, length = len(passes) - 1, segments.shape[1]
+    stored, *drafted = passes
+    drafted = [
+        jax.tree.map(functools.partial(jnp.roll, shift=depth - index, axis=2), entries)
+        for index, entries in enumerate(drafted, 1)
+    ]
+    is_seen = jnp.tri(length, k=-depth, dtype=bool)[None] & (
+        segments[:, :, None] == segments[:, None]
+    )
+    queries = queries * queries.shape[-1] ** -0.5
+    scores = jnp.einsum("bhgqd,bhkd->bhgqk", queries, stored.keys)
+    scores = jnp.where(is_seen[:, None, None], scores, -1e30)
+    diagonals = [jnp.einsum("bhgqd,bhqd->bhgq", queries, x.keys)[..., None] for x in drafted]
+    weights = jax.nn.softmax(jnp.concatenate([scores, *diagonals], -1))
+    mixed = jnp.einsum("bhgqk,bhkd->bhgqd", weights[..., :length], stored.values)
+    for index, entries in enumerate(drafted, length):
+        mixed += weights[..., index, None] * entries.values[:, :, None]
+    return mixed
 
 
 def loss(eagle: Eagle, policy: Decoder, batch: Batch, steps: int) -> tuple[jax.Array, Metrics]:
-    """Smooth L1 on the features, plus cross-entropy against the policy's distribution."""
-    head = policy.head_weight[eagle.vocab].astype(jnp.float32)
-    wanted = jax.nn.softmax(linear(jnp.asarray(batch.targets), head))
-    weights = batch.weights / jnp.maximum(batch.weights.sum(), 1)
-    total, agreements = jnp.zeros(()), []
-    for output in predictions(eagle, policy, batch, steps):
-        logits = linear(output, head)
-        distance = optax.huber_loss(output, batch.targets).mean(-1)
-        losses = optax.softmax_cross_entropy(logits, wanted) + _FEATURE_WEIGHT * distance
-        total += (weights * losses).sum() / steps
-        agreements.append(jnp.where(logits.argmax(-1) == wanted.argmax(-1), weights, 0).sum())
+    """Mostly -log of the overlap of the two distributions, which bounds a draft's acceptance."""
+    targets = jnp.asarray(batch.targets, jnp.float32)
+    head = eagle.head(policy).astype(jnp.float32)
+    wanted = jax.nn.softmax(linear(targets, policy.head_weight[eagle.vocab].astype(jnp.float32)))
+    index = jnp.arange(batch.tokens.shape[1])[None]
+    losses, agreements = [], []
+    for depth, output in enumerate(predictions(eagle, policy, batch, steps)):
+        logprobs = jax.nn.log_softmax(eagle.logits(output, head))
+        overlap = jnp.minimum(wanted, jnp.exp(logprobs)).sum(-1)
+        entropy = -(wanted * logprobs).sum(-1)
+        terms = -_ACCEPTANCE_WEIGHT * jnp.log(overlap + 1e-6) + (1 - _ACCEPTANCE_WEIGHT) * entropy
+        if not eagle.design.is_third:
+            terms += _FEATURE_WEIGHT * optax.huber_loss(output, targets).mean(-1)
+        # A draft that would have begun in the rollout before does not count.
+        weights = jnp.where(index - depth >= batch.segments, batch.weights, 0)
+        weights /= jnp.maximum(weights.sum(), 1)
+        losses.append(_DEPTH_DECAY**depth * (weights * terms).sum())
+        agreements.append(jnp.where(logprobs.argmax(-1) == wanted.argmax(-1), weights, 0).sum())
+    total = jnp.stack(losses).sum() / sum(_DEPTH_DECAY**depth for depth in range(steps))
     return total, Metrics(total, agreements[0])
 
 
@@ -87,36 +108,52 @@ def _update(
     eagle: Eagle, state: Any, config: Config, policy: Params, batch: Batch, rate: float, steps: int
 ) -> tuple[Eagle, Any, Metrics]:
     def objective(params: Params) -> tuple[jax.Array, Metrics]:
-        return loss(
-            dataclasses.replace(eagle, params=params), Decoder(config, policy), batch, steps
-        )
+        trained = dataclasses.replace(eagle, params=params)
+        return loss(trained, Decoder(config, policy), batch, steps)
+
+    def moved(x: jax.Array, update: jax.Array) -> jax.Array:
+        return x - rate * (update + _WEIGHT_DECAY * x if x.ndim > 1 else update)
 
     gradients, metrics = jax.grad(objective, has_aux=True)(eagle.params)
-    updates, state = _OPTIMIZER.update(gradients, state, eagle.params)
-    params = jax.tree.map(lambda x, update: x - rate * update, eagle.params, updates)
+    updates, state = _OPTIMIZER.update(gradients, state)
+    if not eagle.design.is_third:
+        updates["fc"] *= np.array(_FC_RATES, np.float32).repeat(config.width)[None]
+    params = jax.tree.map(moved, eagle.params, updates)
     return dataclasses.replace(eagle, params=params), state, metrics
 
 
 class DrafterTrainer:
-    """Holds an fp32 drafter and its optimiser. Each `update` is short, and complete."""
+    """Holds an fp32 drafter and its optimiser. Each `update` is short, and complete.
 
-    def __init__(
-        self, eagle: Eagle, *, rows: int = 2, length: int = 256, steps: int = 1, seed: int = 0
-    ) -> None:
+    An accelerator trains on the drafter's whole window, and unrolls EAGLE-3 further than a CPU.
+    """
+
+    def __init__(self, eagle: Eagle, seed: int = 0) -> None:
+        is_on_cpu = jax.default_backend() == "cpu"
         self.restart_from(eagle)
-        self.steps, self.tokens = steps, rows * length
+        self._rows, self._length = (2, 256) if is_on_cpu else (1, WINDOW)
+        self._steps = 1
+        if eagle.design.is_third:
+            self._steps = 2 if is_on_cpu else 4
         self._state = _OPTIMIZER.init(self.eagle.params)
-        self._shape = rows, length
         self._rng = np.random.default_rng(seed)
+
+    @property
+    def tokens(self) -> int:
+        """In each update."""
+        return self._rows * self._length
 
     def restart_from(self, eagle: Eagle) -> None:
         """Takes other weights of the same shapes, and keeps the optimiser's state."""
-        params = jax.tree.map(lambda x: x.astype(jnp.float32), eagle.params)
-        self.eagle = dataclasses.replace(eagle, params=params)
+        eagle = jax.device_get(eagle)  # So that it is free to go wherever the policy is.
+        params = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), eagle.params)
+        self.eagle: Eagle = dataclasses.replace(eagle, params=params)
 
-    def update(self, buffer: Buffer, config: Config, policy: Params, rate: float) -> Metrics:
-        batch = buffer.batch(self._rng, *self._shape)
+    def update(self, buffer: Buffer, config: Config, policy: Params, pace: float) -> Metrics:
+        """`pace` is the share of the highest rate, which is what an untrained drafter needs."""
+        batch = buffer.batch(self._rng, self._rows, self._length, config.width)
+        rate = pace * _PEAK_RATE * min(_TUNED_WIDTH / config.width, 1)
         self.eagle, self._state, metrics = _update(
-            self.eagle, self._state, config, policy, batch, rate, self.steps
+            self.eagle, self._state, config, policy, batch, rate, self._steps
         )
         return jax.device_get(metrics)

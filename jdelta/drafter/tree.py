@@ -6,6 +6,14 @@ import jax
 import jax.numpy as jnp
 
 
+class Shape(NamedTuple):
+    """Of a draft: `width` nodes grow at each of `depth` levels, and the best `nodes` are kept."""
+
+    depth: int
+    width: int
+    nodes: int  # With the root.
+
+
 class Tree(NamedTuple):
     """Node 0 is the root: the last token that was sampled. It is its own parent."""
 

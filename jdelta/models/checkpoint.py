@@ -19,6 +19,7 @@ from jdelta.backends import words
 from jdelta.errors import UsageError
 from jdelta.interop import hf
 from jdelta.interop.hf import read_json
+from jdelta.interop.tensor_files import Tensors
 from jdelta.models import layout
 from jdelta.models.config import Config
 from jdelta.models.decoder import Params
@@ -101,12 +102,21 @@ class Checkpoint(ModelFolder):
             yield pathlib.Path(folder)
 
     def params(self, dtype: DTypeLike, mesh: Mesh, *, stacked: bool) -> Params:
+        return layout.load(self.config, self._checked_tensors, dtype, mesh, stacked=stacked)
+
+    def layer(self, index: int) -> Params:
+        """One layer's params, on the host."""
+        fields, prefix = layout.layer_fields(self.config), layout.layer_prefix(index)
+        return {name: field.fuse(self._checked_tensors, prefix) for name, field in fields.items()}
+
+    @functools.cached_property
+    def _checked_tensors(self) -> Tensors:
         tensors = self.tensors()
         headers = tensors.headers
         if self.config.tied and not self._has_own_head:
             headers.pop(_HEAD, None)  # It is only a copy.
         layout.check_tensors(headers, layout.hf_shapes(self.config), self.name)
-        return layout.load(self.config, tensors, dtype, mesh, stacked=stacked)
+        return tensors
 
     @functools.cached_property
     def _has_own_head(self) -> bool:

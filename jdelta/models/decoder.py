@@ -28,10 +28,15 @@ class Layer(nnx.Module):
         for name, value in params.items():
             setattr(self, name, nnx.Param(value))
 
-    def __call__(self, x: jax.Array, rotation: Rotation, attend: Attend) -> tuple[jax.Array, KV]:
-        """`x` is float32[batch, tokens, width]. Also returns the tokens' keys and values."""
+    def __call__(
+        self, x: jax.Array, rotation: Rotation, attend: Attend, source: jax.Array | None = None
+    ) -> tuple[jax.Array, KV]:
+        """`x` is float32[batch, tokens, width]. Also returns the tokens' keys and values.
+
+        Attention reads `source`, if there is one, in place of the normalised `x`.
+        """
         config, (batch, tokens, _) = self.config, x.shape
-        qkv = self._linear("qkv", self._norm("attention_norm", x))
+        qkv = self._linear("qkv", self._norm("attention_norm", x) if source is None else source)
         qkv = qkv.reshape(batch, tokens, config.kv_heads, config.group + 2, config.head_width)
         q, k, v = jnp.split(qkv, [config.group, config.group + 1], axis=3)
         q = rope.rotate(self._norm("q_norm", q), rotation)
@@ -82,7 +87,7 @@ class Decoder(nnx.Module):
     ) -> jax.Array:
         """Hidden states after the final norm, with no cache. `remat` is for stacked layers."""
         if not isinstance(self.layers, Layer):
-            return self.decode(tokens, positions, [attend] * self.config.layers)[0]
+            return self.decode(tokens, positions, [attend] * self.config.layers)[0][-1]
         rotation = self.config.rope.at(positions, self.config.head_width)
 
         def step(x: jax.Array, layer: Layer) -> tuple[jax.Array, None]:
@@ -93,14 +98,21 @@ class Decoder(nnx.Module):
 
     def decode(
         self, tokens: jax.Array, positions: jax.Array, attends: Sequence[Attend]
-    ) -> tuple[jax.Array, list[KV]]:
-        """Like `features`, with a cache for each unrolled layer, and each one's new entries."""
+    ) -> tuple[list[jax.Array], list[KV]]:
+        """Like `features`, for unrolled layers that each attend in their own way.
+
+        Returns:
+            The hidden states: each layer's input, and last of all the features. And each layer's
+            new keys and values.
+        """
         rotation = self.config.rope.at(positions, self.config.head_width)
-        x, entries = self.embeddings(tokens), []
+        x = self.embeddings(tokens)
+        states, entries = [], []
         for layer, attend in zip(self.layers, attends, strict=True):
+            states.append(x)
             x, new = layer(x, rotation, attend)
             entries.append(new)
-        return self._final_norm(x), entries
+        return [*states, self._final_norm(x)], entries
 
     def embeddings(self, tokens: jax.Array) -> jax.Array:
         return self.embed[...][tokens].astype(jnp.float32)

@@ -73,11 +73,11 @@ def layer_fields(c: Config) -> dict[str, Field]:
         ),
     }
     fields = {
-        "attention_norm": _vector("input_layernorm", c.width),
-        "mlp_norm": _vector("post_attention_layernorm", c.width),
+        "attention_norm": vector("input_layernorm", c.width),
+        "mlp_norm": vector("post_attention_layernorm", c.width),
     }
     if c.qk_norm:
-        fields |= {name: _vector(f"self_attn.{name}", head) for name in ("q_norm", "k_norm")}
+        fields |= {name: vector(f"self_attn.{name}", head) for name in ("q_norm", "k_norm")}
     for name, ((sources, blocks, columns, axes), has_bias) in products.items():
         fields[name] = Field({f"{k}.weight": n for k, n in sources.items()}, blocks, columns, axes)
         if has_bias:
@@ -89,12 +89,12 @@ def layer_fields(c: Config) -> dict[str, Field]:
 def outer_fields(c: Config) -> dict[str, Field]:
     names = {"embed": "model.embed_tokens.weight"} | ({} if c.tied else {"head": "lm_head.weight"})
     tables = {k: Field({n: c.vocab}, 1, (c.width,), ("vocab", "width")) for k, n in names.items()}
-    return tables | {"norm": _vector("model.norm", c.width)}
+    return tables | {"norm": vector("model.norm", c.width)}
 
 
 def hf_shapes(config: Config) -> dict[str, tuple[int, ...]]:
     groups = [("", outer_fields(config))]
-    groups += [(_prefix(i), layer_fields(config)) for i in range(config.layers)]
+    groups += [(layer_prefix(i), layer_fields(config)) for i in range(config.layers)]
     return {
         prefix + name: field.source_shape(name)
         for prefix, fields in groups
@@ -165,7 +165,7 @@ def to_hf(config: Config, params: Params) -> dict[str, Any]:
     for i in range(config.layers):
         for name, field in layer_fields(config).items():
             fused = layers[name][i] if isinstance(layers, Mapping) else layers[i][name]
-            found.append(field.split(fused, _prefix(i)))
+            found.append(field.split(fused, layer_prefix(i)))
     return {name: tensor for pairs in found for name, tensor in pairs}
 
 
@@ -201,9 +201,17 @@ def make_mesh(fsdp: int = 1, tp: int = 1, *, last: bool = False) -> Mesh:
     return Mesh(np.array(chosen).reshape(fsdp, tp), ("fsdp", "tp"))
 
 
+def everywhere(mesh: Mesh) -> NamedSharding:
+    return NamedSharding(mesh, PartitionSpec())
+
+
+def is_on_cpu(mesh: Mesh) -> bool:
+    return mesh.devices.flat[0].platform == "cpu"
+
+
 def _build(config: Config, stacked: bool, make: Callable[[Field, list[str] | str], Any]) -> Params:
     """A tree of params. `make` gets a field and its layer's prefix, or all of them if stacked."""
-    fields, prefixes = layer_fields(config), [_prefix(i) for i in range(config.layers)]
+    fields, prefixes = layer_fields(config), [layer_prefix(i) for i in range(config.layers)]
 
     def layer(which: list[str] | str) -> dict[str, Any]:
         return {name: make(field, which) for name, field in fields.items()}
@@ -212,11 +220,11 @@ def _build(config: Config, stacked: bool, make: Callable[[Field, list[str] | str
     return params | {"layers": layer(prefixes) if stacked else list(map(layer, prefixes))}
 
 
-def _vector(module: str, size: int) -> Field:
+def vector(module: str, size: int) -> Field:
     return Field({f"{module}.weight": size}, 1, (), (None,))
 
 
-def _prefix(layer: int) -> str:
+def layer_prefix(layer: int) -> str:
     return f"model.layers.{layer}."
 
 

@@ -10,9 +10,17 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
 from jdelta.backends import choice
+from jdelta.models import layout
 from jdelta.models.attention import KV
 from jdelta.pallas import paged_reference
 from jdelta.pallas.paged_reference import Sight
+
+
+def stored_dtype(dtype: np.dtype, mesh: Mesh) -> np.dtype:
+    """On a CPU, XLA converts the whole of an array of narrow floats to touch any of it."""
+    if not layout.is_on_cpu(mesh):
+        return dtype
+    return np.dtype(np.uint16 if dtype == jnp.bfloat16 else np.float32)
 
 
 def pack_masks(visible: jax.Array) -> jax.Array:
@@ -29,8 +37,9 @@ def write(pages: KV, table: jax.Array, start: jax.Array, new: KV) -> KV:
 
     def put(array: jax.Array, entries: jax.Array) -> jax.Array:
         # A NaN would outlive its row, and get through the masks of the page's next owner.
-        finite = jnp.nan_to_num(entries.swapaxes(1, 2).astype(array.dtype), posinf=0, neginf=0)
-        return array.at[page, :, positions % page_size].set(finite)
+        dtype = jnp.bfloat16 if array.dtype == jnp.uint16 else array.dtype
+        finite = jnp.nan_to_num(entries.swapaxes(1, 2).astype(dtype), posinf=0, neginf=0)
+        return array.at[page, :, positions % page_size].set(finite.view(array.dtype))
 
     return jax.tree.map(put, pages, new)
 
@@ -46,16 +55,16 @@ class Attention:
     def on(cls, mesh: Mesh) -> "Attention":
         return cls(mesh, _kernel_works(mesh.devices.flat[0]))
 
-    @property
-    def is_on_cpu(self) -> bool:
-        return self.mesh.devices.flat[0].platform == "cpu"
-
     @functools.partial(jax.jit, static_argnums=(0, 4))  # So that all layers share one trace.
     def __call__(self, queries: jax.Array, pages: KV, sight: Sight, span: int) -> jax.Array:
         """See `paged_reference.attend`."""
         rows, heads = queries.shape[:2]
         # An accelerator waits for the host at each turn of the loop, and a CPU has a small cache.
-        block = min(max(rows, 4), 16) if self.is_on_cpu else min(64 * rows, 512)
+        block = (
+            min(4 * rows, 16 if rows < 32 else 32)
+            if layout.is_on_cpu(self.mesh)
+            else min(64 * rows, 512)
+        )
         attend = functools.partial(paged_reference.attend, span=span, block=block)
         if self.has_kernel:
             from jdelta.pallas import paged_attention
@@ -79,8 +88,12 @@ def check_kernel() -> None:
     rng = np.random.default_rng(0)
     queries = rng.normal(size=(2, 1, 2, 3, 128)).astype(jnp.bfloat16)
     keys, values = rng.normal(size=(2, 12, 1, paged_attention.PAGE_SIZE, 128)).astype(jnp.bfloat16)
-    table = rng.permutation(24).reshape(2, 12) % 12
-    arrays = queries, keys, values, Sight(*map(np.int32, (table, [3, 700], [[1, 3, 5]] * 2)))
+    sight = Sight(
+        table=jnp.asarray([rng.permutation(12), rng.permutation(12)], jnp.int32),
+        lengths=jnp.asarray([3, 700], jnp.int32),
+        masks=jnp.asarray([[0b001, 0b011, 0b101]] * 2, jnp.int32),
+    )
+    arrays = queries, keys, values, sight
     found = jax.jit(functools.partial(paged_attention.attend, span=3, runs=2))(*arrays)
     expected = jax.jit(functools.partial(paged_reference.attend, span=3, block=4))(*arrays)
     if not np.allclose(found, expected, atol=0.03):

@@ -36,6 +36,7 @@ def attend(
     Args:
         queries: [rows, heads, group, queries, width]
         keys: [pages, heads, page size, width]. Even slots that nothing sees must be finite.
+            uint16 stands for the bits of bfloat16.
         values: The same.
         sight: Every query must see some key.
         span: At most `MOST_NEW`.
@@ -46,7 +47,7 @@ def attend(
     """
     rows, heads, group, count, width = queries.shape
     page_size = keys.shape[2]
-    scaled = (queries * width**-0.5).astype(keys.dtype).reshape(rows, heads, group * count, width)
+    scaled = (queries * width**-0.5).reshape(rows, heads, group * count, width)
     masks = jnp.tile(sight.masks, (1, group))
     pages_used = (sight.lengths + span + page_size - 1) // page_size
     ends = jnp.cumsum(pages_used)
@@ -61,11 +62,11 @@ def attend(
         new = first[:, None, None] + jnp.arange(page_size, dtype=jnp.int32)[None, None]
         is_seen = (new < 0) | ((new < span) & (masks[row][:, :, None] >> (new & 31) & 1 == 1))
 
-        scores = _product("phqd,phkd->phqk", scaled[row], keys[page])
+        scores = _product("phqd,phkd->phqk", scaled[row], _floats(keys[page]))
         scores = jnp.where(is_seen[:, None], scores, -jnp.inf)
         top = so_far.top.at[row].max(scores.max(-1))
         weights = jnp.exp(scores - top[row][..., None])
-        mixed = _product("phqk,phkd->phqd", weights.astype(values.dtype), values[page])
+        mixed = _product("phqk,phkd->phqd", weights, _floats(values[page]))
         decay = jnp.exp(so_far.top - top)
         return _Softmax(
             top=top,
@@ -82,5 +83,11 @@ def attend(
     return (found.mixed / found.total[..., None]).reshape(queries.shape)
 
 
+def _floats(stored: jax.Array) -> jax.Array:
+    if stored.dtype != jnp.uint16:
+        return stored
+    return lax.bitcast_convert_type(stored.astype(jnp.uint32) << 16, jnp.float32)
+
+
 def _product(spec: str, x: jax.Array, y: jax.Array) -> jax.Array:
-    return jnp.einsum(spec, x, y, preferred_element_type=jnp.float32)
+    return jnp.einsum(spec, x.astype(y.dtype), y, preferred_element_type=jnp.float32)

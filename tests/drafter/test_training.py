@@ -1,28 +1,30 @@
+import dataclasses
+
 import jax
 import numpy as np
+import pytest
 
-from jdelta.drafter import eagle, training
-from jdelta.drafter.buffer import Buffer
-from jdelta.drafter.ngram import Ngrams
-from jdelta.models.attention import KV
+from jdelta.drafter import eagle, ngram, training
+from jdelta.drafter.buffer import Buffer, Rollout
+from tests.drafter.drafters import THIRD_VARIANTS, Oracle, random_drafter, stored
 from tests.rl.samplers import decoder
 
 
-def filled(rng, lengths, capacity=1000):
-    """In rollout r, token t is 10 r + t and feature t starts with that number."""
+def filled(rng, lengths, capacity=1000, width=32):
+    """In rollout r, token t is 10 r + t and the last state at t starts with that number."""
     buffer = Buffer(capacity)
     for r, length in enumerate(lengths):
-        tokens, features = 10 * r + np.arange(length), rng.normal(size=(length - 1, 32))
-        features[:, 0] = tokens[:-1]
-        buffer.add(tokens[:3], tokens[3:], np.float32(features))
+        tokens, states = 10 * r + np.arange(length), rng.normal(size=(length - 1, width))
+        states[:, -32] = tokens[:-1]
+        buffer.add(Rollout(tokens, np.float32(states), 3))
     return buffer
 
 
 def test_a_feature_is_paired_with_the_next_token(rng):
-    batch = filled(rng, [9, 6, 8]).batch(rng, rows=2, length=20)
-    np.testing.assert_array_equal(batch.tokens, batch.features[..., 0] + 1)
+    batch = filled(rng, [9, 6, 8]).batch(rng, rows=2, length=20, width=32)
+    np.testing.assert_array_equal(batch.tokens, batch.states[..., 0] + 1)
     np.testing.assert_array_equal(batch.tokens, batch.targets[..., 0])
-    np.testing.assert_array_equal(batch.positions, batch.features[..., 0] % 10)
+    np.testing.assert_array_equal(batch.positions, batch.states[..., 0] % 10)
     np.testing.assert_array_equal(batch.weights, batch.positions > 0)
 
 
@@ -32,31 +34,37 @@ def test_the_buffer_drops_only_the_oldest(rng):
     assert buffer.commonest(14, 96).tolist() == [*range(10, 16), *range(20, 28)]
 
 
-def test_packed_training_sees_what_drafting_will(rng):
+@pytest.mark.parametrize("variant", [None, *THIRD_VARIANTS], ids=str)
+def test_unrolled_training_sees_what_drafting_will(rng, tmp_path, variant):
     """So nothing crosses from one packed rollout to the next, at any depth."""
-    policy = decoder()
-    drafter = eagle.initial(policy.config, np.arange(96))
-    drafter = jax.tree.map(lambda x: x * 5 if x.ndim == 2 else x, drafter)
-    batch = filled(rng, [9]).batch(rng, rows=1, length=14)
-    first, second = jax.jit(lambda: list(training.predictions(drafter, policy, batch, steps=2)))()
+    policy, drafter = decoder(), random_drafter(variant)
+    width = 32 * len(drafter.design.training_taps(policy.config))
+    batch = filled(rng, [9], width=width).batch(rng, rows=1, length=14, width=32)
 
-    def drafting(features):
-        empty = KV(*np.zeros((2, 1, 2, 1, 16), np.float32))
-        return eagle.read(drafter, policy, empty, np.int32([0]), batch.tokens[:, 7:], features)[0]
+    @jax.jit
+    def logits():
+        outputs = training.predictions(drafter, policy, batch, steps=3)
+        return [drafter.logits(output, drafter.head(policy))[0, -1] for output in outputs]
 
-    features = batch.features[:, 7:].copy()
-    alone = jax.jit(drafting)(features)
-    np.testing.assert_allclose(first[:, 7:], alone, atol=1e-4)
-    features[:, -1] = alone[:, -2]
-    np.testing.assert_allclose(second[:, -1], jax.jit(drafting)(features)[:, -1], atol=1e-4)
+    oracle = Oracle(*stored(drafter, tmp_path))
+    for depth, found in enumerate(logits()):
+        states = batch.states[0, 7 : 14 - depth, : 96 if variant is not None else 32]
+        np.testing.assert_allclose(found, oracle.logits(states, batch.tokens[0, 7:]), atol=2e-3)
 
 
-def test_ngrams_prefer_the_longest_context_and_stay_bounded():
-    ngrams = Ngrams(capacity=64)
-    ngrams.learn([1, 2, 3, 4, 5, 6], 0)
-    ngrams.learn([9, 2, 3, 7], 0)
-    assert ngrams.propose([1, 2, 3], 2) == [4, 5]
-    assert ngrams.propose([8, 2, 3], 2) == [7]
-    assert ngrams.propose([8, 8], 2) == []
-    ngrams.learn(range(100, 200), 0)
-    assert (ngrams.propose([1, 2, 3], 2), ngrams.propose([196, 197], 3)) == ([], [198, 199])
+def test_a_new_vocabulary_keeps_what_the_head_has_learnt():
+    drafter = random_drafter({})
+    drafter = dataclasses.replace(drafter, vocab=np.arange(48))
+    head = np.float32(np.arange(96 * 32).reshape(96, 32))
+    changed = eagle.with_vocab(drafter, np.arange(40, 88), {"embed": -head, "head": head})
+    np.testing.assert_array_equal(changed.params["head"][:8], drafter.params["head"][40:])
+    np.testing.assert_array_equal(changed.params["head"][8:], head[48:88])
+
+
+def test_ngrams_prefer_the_longest_context():
+    table = ngram.empty(4096)
+    for tokens, count in [([1, 2, 3, 4, 5, 6], 6), ([9, 2, 3, 7, 8, 0], 4)]:
+        table = jax.jit(ngram.learn)(table, np.array([[-1] * 6 + tokens]), np.array([count]))
+    contexts = np.array([[0, 0, 0, 1, 2, 3], [0, 0, 0, 8, 2, 3], [0, 0, 0, 0, 8, 8]])
+    found = jax.jit(ngram.propose, static_argnums=2)(table, contexts, 2)
+    assert found.tolist() == [[4, 5], [7, -1], [-1, -1]]
