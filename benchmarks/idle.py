@@ -18,7 +18,8 @@ import numpy as np
 
 from benchmarks.probes import timed
 from jdelta.drafter import eagle
-from jdelta.drafter.buffer import Buffer
+from jdelta.drafter.buffer import Buffer, Rollout
+from jdelta.drafter.design import Design
 from jdelta.drafter.training import DrafterTrainer
 from jdelta.models import layout
 from jdelta.models.checkpoint import Checkpoint
@@ -34,10 +35,11 @@ TOKENS = list(range(100, 132))
 def tutoring():
     policy, buffer = Policy(Checkpoint(recipe.DEFAULT_MODEL)), Buffer(1024)
     config = policy.config
-    features = np.random.default_rng(0).normal(size=(63, config.width))
-    buffer.add(TOKENS, TOKENS, np.float32(features))
-    trainer = DrafterTrainer(eagle.initial(config, np.arange(eagle.default_vocab(config))))
-    return lambda: trainer.update(buffer, config, policy.params, 1e-4)
+    states = np.random.default_rng(0).normal(size=(63, config.width))
+    buffer.add(Rollout(np.int32(2 * TOKENS), np.float32(states), len(TOKENS)))
+    vocab = np.arange(eagle.default_vocab(config))
+    trainer = DrafterTrainer(eagle.initial(Design.first(config), vocab, policy.params))
+    return lambda: trainer.update(buffer, config, policy.params, 0.1)
 
 
 def learning():

@@ -1,6 +1,7 @@
 """The main job on random weights: a trainer's fp32 master weights, into a sampler's fused bf16."""
 
 import functools
+import statistics
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +9,9 @@ import numpy as np
 from jax import lax
 
 import jdelta
-from jdelta.models import layout
+from jdelta.models import layout, sampling
 from jdelta.models.config import Config
+from jdelta.rl.rollout.requests import Request, Rules
 
 CHANGED = 0.01  # The share of the bf16 weights that a step moves.
 
@@ -41,6 +43,24 @@ TOY = QWEN_7B | {
     "num_attention_heads": 2,
     "num_key_value_heads": 1,
 }
+
+
+def long_tail(rows, median, longest):
+    """Lengths at even quantiles of a log-normal distribution, in a fixed random order."""
+    normal = np.array([statistics.NormalDist().inv_cdf((i + 0.5) / rows) for i in range(rows)])
+    lengths = median * (longest / median) ** (normal / normal[-1])
+    return np.random.default_rng(0).permutation(lengths.round().astype(int)).tolist()
+
+
+def requests(lengths, prompt_length, vocab):
+    """Groups of 8 with random prompts, each sequence of which runs to its length exactly."""
+    rng = np.random.default_rng(0)
+    prompts = [tuple(rng.integers(vocab, size=prompt_length).tolist()) for _ in lengths[::8]]
+    rules = Rules(sampling.settings(0.9, None, 1, vocab), eos=frozenset())
+    return [
+        Request(prompts[i // 8], sampling.sequence_key(0, i, 0), prompt_length + length, rules)
+        for i, length in enumerate(lengths)
+    ]
 
 
 def narrowed(model, times):

@@ -15,19 +15,20 @@ import statistics
 
 import numpy as np
 
-from benchmarks.forcing import Always, Turns
+from benchmarks import job
+from benchmarks.forcing import Always
 from benchmarks.probes import timed
 from jdelta.drafter import eagle, files
-from jdelta.drafter.ngram import Ngrams
 from jdelta.models.checkpoint import Checkpoint
 from jdelta.rl import Sampler, tasks
 from jdelta.rl.recipe import DEFAULT_MODEL as MODEL
 from jdelta.rl.rollout import prompts as prompting
+from jdelta.rl.rollout.engine import Engine
 from jdelta.rl.rollout.policy import Policy
-from jdelta.rl.rollout.speculation import CHAIN, NGRAM, TREE, Speculation
-from jdelta.rl.rollout.steps import PLAIN
+from jdelta.rl.rollout.speculation import Speculation
+from jdelta.rl.rollout.strategies import CHAIN, LARGE_TREE, NGRAM, PLAIN, TREE
 
-STRATEGIES = {"plain": PLAIN, "ngram": NGRAM, "chain": CHAIN, "tree": TREE}
+STRATEGIES = {"plain": PLAIN, "ngram": NGRAM, "chain": CHAIN, "tree": TREE, "large": LARGE_TREE}
 TEMPERATURE = 0.9
 
 
@@ -39,7 +40,8 @@ def unseen_prompts():
 
 def forced(sampler, name, prompts, **options):
     """Completions under one strategy. The n-gram drafter forgets what earlier calls showed it."""
-    sampler._speculation.tuner, sampler._speculation.ngrams = Always(STRATEGIES[name]), Ngrams()
+    sampler._speculation.tuner = Always(STRATEGIES[name])
+    sampler._speculation.forget_ngrams()
     return sampler.generate(prompts, **{"seed": 0, "temperature": TEMPERATURE} | options)
 
 
@@ -90,7 +92,7 @@ def one_at_a_time(drafter):
     """Whole calls at batch 1, prefill included."""
     sampler, found = Sampler.from_pretrained(MODEL, drafter=drafter), {}
     for name in STRATEGIES:
-        forced(sampler, name, unseen_prompts()[-1], max_new_tokens=100, eos_token_ids=[])
+        forced(sampler, name, unseen_prompts()[-1], max_new_tokens=190, eos_token_ids=[])
         found[name] = np.zeros(3)
     for i, name in itertools.product(range(8), STRATEGIES):
         (done,), seconds = timed(
@@ -109,13 +111,11 @@ def one_at_a_time(drafter):
 
 
 def by_batch_size(drafter):
-    """Tokens a second while decoding 32 tokens for each row."""
+    """Tokens a second while decoding 64 tokens for each row."""
     sampler, found = Sampler.from_pretrained(MODEL, drafter=drafter), {}
     for batch, name in itertools.product((1, 2, 4, 8, 16, 32), ("plain", "chain")):
-        forced(sampler, name, unseen_prompts()[:batch], max_new_tokens=32, eos_token_ids=[])
-        found.setdefault(batch, {})[name] = (
-            sampler._speculation.tuner.tokens / sampler._speculation.tuner.seconds
-        )
+        forced(sampler, name, unseen_prompts()[:batch], max_new_tokens=64, eos_token_ids=[])
+        found.setdefault(batch, {})[name] = sampler._speculation.tuner.tokens_per_second(batch)
     return found
 
 
@@ -123,10 +123,12 @@ def exactness(drafter):
     """Where a completion first differs from plain decoding's in a batch of one."""
     found = {}
     for dtype in ("float32", "bfloat16"):
-        sampler, same, flips = Sampler.from_pretrained(MODEL, dtype=dtype, drafter=drafter), 0, 0
+        load = functools.partial(Sampler.from_pretrained, MODEL, dtype=dtype, drafter=drafter)
+        samplers = [load(max_batch=size) for size in (1, 2)]
+        same = flips = 0
         for temperature in (0, 1):
             reference = None
-            for sampler._max_batch, name in itertools.product((1, 2), STRATEGIES):
+            for sampler, name in itertools.product(samplers, ("plain", "ngram", "chain", "tree")):
                 done = forced(
                     sampler, name, unseen_prompts()[:2], max_new_tokens=32, temperature=temperature
                 )
@@ -139,32 +141,75 @@ def exactness(drafter):
     return found
 
 
-def whole_rollouts(drafter):
-    """Seconds for a prompt's 8 completions of up to 190 tokens, with the switch off and on.
+def one_long_row(drafter):
+    """Seconds to decode 64 tokens for 31 short rows and one of 6,000, together and apart."""
+    policy = Policy(Checkpoint(MODEL))
+    engine = Engine(policy, Speculation(policy))
+    (long,) = job.requests([1024], 6000, policy.config.vocab)
+    engine.add([long])
+    engine.step()
+    engine.pause(long)  # It keeps its pages, so it is prefilled only once.
 
-    It is in fp32, so that all sample the same tokens.
+    def seconds(short_rows, with_long):
+        short = job.requests([8 + 64] * short_rows, 48, policy.config.vocab)
+        engine.add(short)
+        if with_long:
+            engine.resume(long)
+        engine.step()
+        _, spent = timed(lambda: [engine.step() for _ in range(8)])
+        if with_long:
+            engine.pause(long)
+        return spent
+
+    cases = {"together": (31, True), "short": (31, False), "long": (0, True)}
+    rounds = [{name: seconds(*case) for name, case in cases.items()} for _ in range(3)]
+    found = {name: statistics.median(x[name] for x in rounds) for name in cases}
+    return found | {"ratio": found["together"] / (found["short"] + found["long"])}
+
+
+def whole_rollouts(drafter, count=10, warming=3):
+    """Seconds for a prompt's 8 completions of up to 1,024 tokens, with the switch as shipped.
+
+    It is in fp32, so that all sample the same tokens. The first rollouts compile, and are given
+    apart. Whatever is compiled after them counts.
     """
     policy, trained = Policy(Checkpoint(MODEL), "float32"), files.load(drafter)[0]
-    untrained = eagle.initial(trained.config, trained.vocab)
-    drafters = {"off": None, "trained": trained, "random": untrained}
-    turns = Turns({name: Speculation(policy, drafter) for name, drafter in drafters.items()})
-    found, lengths = {name: [] for name in drafters}, []
-    for seed in range(4):
-        options = {"n": 8, "max_new_tokens": 190, "temperature": TEMPERATURE, "seed": seed}
-        results = turns.run(
-            lambda s, o=options: Sampler(policy, s).generate(unseen_prompts()[20 + o["seed"]], **o)
-        )
-        for name, (done, seconds) in results.items():
-            tokens, steps = sum(len(c.token_ids) for c in done), max(c.steps for c in done)
-            found[name].append({"seconds": seconds, "tokens": tokens, "steps": steps})
-        lengths += [len(c.token_ids) for c in results["off"][0]]
-    return found | {"length_deciles": np.percentile(lengths, range(0, 101, 10)).tolist()}
+    untrained = eagle.initial(trained.design, trained.vocab, policy.params)
+    drafters = {"none": None, "trained": trained, "untrained": untrained}
+    samplers = {name: Sampler(policy, Speculation(policy, x)) for name, x in drafters.items()}
+    seconds = {name: [] for name in drafters}
+    lengths, same, steps = [], 0, 0
+    for seed in range(warming + count):
+        options = {"n": 8, "max_new_tokens": 1024, "temperature": TEMPERATURE, "seed": seed}
+        done = {}
+        for name, sampler in samplers.items():
+            done[name], spent = timed(sampler.generate, unseen_prompts()[20 + seed], **options)
+            seconds[name].append(round(spent, 2))
+        if seed >= warming:
+            lengths += [len(c.token_ids) for c in done["none"]]
+            steps += sum(c.steps for c in done["trained"])
+            same += sum(len({c.text for c in x}) == 1 for x in zip(*done.values(), strict=True))
+    totals = {name: sum(values[warming:]) for name, values in seconds.items()}
+    return {
+        "seconds": seconds,
+        "speed_up": {name: totals["none"] / total for name, total in totals.items()},
+        "same_completions": f"{same} of {len(lengths)}",
+        "tokens_per_step": sum(lengths) / steps,
+        "length_quartiles": np.percentile(lengths, range(0, 101, 25)).tolist(),
+    }
 
 
 if __name__ == "__main__":
     parts = {
         fn.__name__: fn
-        for fn in (against_transformers, one_at_a_time, by_batch_size, exactness, whole_rollouts)
+        for fn in (
+            against_transformers,
+            one_at_a_time,
+            by_batch_size,
+            one_long_row,
+            exactness,
+            whole_rollouts,
+        )
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("drafter")

@@ -1,4 +1,4 @@
-"""GRPO on SmolLM2: a step beside TRL's, exact repeats, and idle training on a task with a tail.
+"""GRPO on SmolLM2: a step beside TRL's, exact repeats, speculation in a tail, and idle training.
 
     python -m benchmarks.training runs/training runs/drafter
 
@@ -15,10 +15,11 @@ import re
 import statistics
 import time
 
+import jax
 import numpy as np
 
 from benchmarks import rollouts
-from jdelta.drafter import eagle, files
+from jdelta.drafter import files
 from jdelta.models.checkpoint import Checkpoint
 from jdelta.rl import GRPOConfig, GRPOTrainer, Sampler, recipe, tasks
 from jdelta.rl.rollout.policy import Policy
@@ -134,36 +135,74 @@ def concludes(completions):
     return [bool(re.search(r"\d\W*$", completion[0]["content"])) for completion in completions]
 
 
-def long_tail(folder, drafter, steps=6):
-    """Two workers on word problems: with no drafter, a warmed one, and a new one.
+def word_problems():
+    return [{"prompt": prompt} for prompt in itertools.islice(tasks.word_problems(1), 100)]
 
-    In fp32 all sample the same tokens. Times are for the second half of the steps, since the first
-    half compiles. A run that `folder` has already is not repeated.
+
+def long_tail(folder, drafter, steps=10, warming=2):
+    """Steps of 8 completions of up to 1,024 tokens, with no drafter and with a warm one.
+
+    In fp32 both sample the same tokens. The first steps are left out, since the worker compiles in
+    them. The trainer compiles for each new length, and that time is taken off in both runs.
     """
-    rows = [{"prompt": prompt} for prompt in itertools.islice(tasks.word_problems(1), 100)]
-    batch = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2}
-    sampling = {"num_generations": 4, "max_completion_length": 190, "temperature": 0.9}
-    settings = {"workers": 2, "dtype": "float32", "max_steps": steps} | batch | sampling
-    new = {"drafter": "eagle", "max_steps": steps // 2}
-    for name, options in {"plain": {}, "trained": {"drafter": drafter}, "new": new}.items():
-        if not (folder / name / "model").exists():
-            train(folder / name, rows, concludes, **settings | options)
-    found = {name: mean_times(folder / name, steps // 2) for name in ("plain", "trained")}
-    warmed = files.load(drafter)[0]
-    untrained = eagle.initial(warmed.config, np.arange(warmed.vocab.size), GRPOConfig.seed)
-    for name, frozen in {"trained": warmed, "new": untrained}.items():
-        policy = Policy(Checkpoint(folder / name / "model"))
-        pair = {"frozen": frozen, "final": files.load(folder / name / "drafter")[0]}
-        found[f"tokens per step, {name}"] = {k: acceptance(policy, x) for k, x in pair.items()}
-    return found
+    settings = {
+        "dtype": "float32",
+        "max_steps": steps,
+        "learning_rate": GRPOConfig.learning_rate,
+        "per_device_train_batch_size": 8,
+        "gradient_checkpointing": True,
+        "max_completion_length": 1024,
+        "temperature": 0.9,
+    }
+    compiling = []  # Seconds, for each step.
+
+    def note(event, seconds, **_):
+        if event.endswith("backend_compile_duration"):
+            compiling[-1] += seconds
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    found = {}
+    for name, options in {"speculating": {"drafter": drafter}, "plain": {}}.items():
+        compiling[:] = [0]
+        history = train(
+            folder / name,
+            word_problems(),
+            concludes,
+            on_step=lambda _: compiling.append(0),
+            **settings | options,
+        )
+        whole = np.subtract(column(history, "step_time"), compiling[:-1])
+        found[name] = {
+            "step_seconds": whole[warming:].mean(),
+            "rollout_seconds": np.mean(column(history, "rollout/seconds")[warming:]),
+            "tokens_per_pass": np.mean(column(history, "rollout/acceptance_length")[warming:]),
+            "rewards": column(history, "reward"),
+            "lengths": column(history, "completions/mean_length"),
+        }
+    plain, speculating = found["plain"], found["speculating"]
+    return found | {
+        "speed_up": {x: plain[x] / speculating[x] for x in ("rollout_seconds", "step_seconds")}
+    }
 
 
-def mean_times(run, start):
-    history = list(map(json.loads, (run / "metrics.jsonl").read_text().splitlines()[start:]))
-    busy = [max(x for key, x in step.items() if key.endswith("/busy")) for step in history]
-    keys = "step_time", "rollout/seconds", "rollout/acceptance_length"
-    found = {key: np.mean(column(history, key)) for key in keys}
-    return found | {"wait_for_a_worker": found["rollout/seconds"] - np.mean(busy)}
+def uses_digits(completions):
+    """The share of digits, which draws the policy away from prose."""
+    texts = [completion[0]["content"] for completion in completions]
+    return [sum(map(str.isdigit, text)) / max(len(text), 1) for text in texts]
+
+
+def moving_policy(folder, drafter, steps=20):
+    """A chain's tokens a pass on the final policy, with and without idle training."""
+    settings = {"max_steps": steps, "max_completion_length": 72, "temperature": 0.9}
+    history = train(folder, word_problems(), uses_digits, drafter=drafter, **settings)
+    first, last = (Policy(Checkpoint(x)) for x in (recipe.DEFAULT_MODEL, folder / "model"))
+    warm, final = (files.load(x)[0] for x in (drafter, folder / "drafter"))
+    return {
+        "rewards": column(history, "reward"),
+        "at the start": acceptance(first, warm),
+        "frozen": acceptance(last, warm),
+        "trained while idle": acceptance(last, final),
+    }
 
 
 def acceptance(policy, drafter):
@@ -173,7 +212,7 @@ def acceptance(policy, drafter):
 
 
 if __name__ == "__main__":
-    parts = {fn.__name__: fn for fn in (against_trl, repeats, long_tail)}
+    parts = {fn.__name__: fn for fn in (against_trl, repeats, long_tail, moving_policy)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=pathlib.Path)
     parser.add_argument("drafter", help="From `jdelta drafter train`.")

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from jdelta.cli.options import Json, Model, Revision
+from jdelta.cli.options import CacheGb, Json, Model, Revision
 from jdelta.rl.recipe import DEFAULT_MODEL
 
 
@@ -28,12 +28,16 @@ def generate(
     dtype: str = "bfloat16",
     as_json: Json = False,
     revision: Revision = None,
+    stop: Annotated[
+        list[str] | None, typer.Option(help="Text that ends a completion. It may be repeated.")
+    ] = None,
+    cache_gb: CacheGb = None,
 ) -> None:
     """Sample completions from a model or a stream."""
     from jdelta.rl import Sampler
 
     sampler = Sampler.from_pretrained(
-        model, dtype=dtype, drafter=drafter, stream=stream, revision=revision
+        model, dtype=dtype, drafter=drafter, stream=stream, revision=revision, cache_gb=cache_gb
     )
     if stream:
         sampler.sync(timeout=0)
@@ -45,6 +49,7 @@ def generate(
         top_k=top_k,
         top_p=top_p,
         seed=seed,
+        stop=stop,
     )
     if as_json:
         rows = [dataclasses.asdict(completion) for completion in completions]

@@ -10,6 +10,10 @@ Model = Annotated[str, typer.Option(help="A name on the Hugging Face Hub, or a f
 Revision = Annotated[str | None, typer.Option(help="The model's branch, tag or commit on the Hub.")]
 Url = Annotated[str, typer.Argument(metavar="URL", help="The stream: a folder or a URL.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+CacheGb = Annotated[
+    float | None,
+    typer.Option(help="GB for keys and values on each device. By default, from what is free."),
+]
 
 
 def parse_mesh(text: str) -> tuple[int, int]:

@@ -6,22 +6,25 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 
 import jax
+import numpy as np
 
 from jdelta.drafter import eagle
 from jdelta.drafter.buffer import Buffer
+from jdelta.drafter.design import Design
 from jdelta.drafter.eagle import Eagle
 from jdelta.drafter.training import DrafterTrainer
 from jdelta.errors import UsageError
 from jdelta.models import sampling
-from jdelta.rl.rollout import prompts as prompting
-from jdelta.rl.rollout.engine import Engine, Row
+from jdelta.rl.rollout import cache, requests
+from jdelta.rl.rollout.engine import Engine, usual_batch
 from jdelta.rl.rollout.policy import Policy
-from jdelta.rl.rollout.prompts import Prompt
+from jdelta.rl.rollout.prompts import Encoder, Prompt
+from jdelta.rl.rollout.requests import Recording, Request, Rules
 from jdelta.rl.rollout.speculation import Speculation
 
-_SAMPLING_SHARE = 0.6  # Of the time. In a few minutes, data is scarcer than updates.
-_BUFFER_BYTES = 4 << 30
-_RATE = 2e-3
+_SAMPLING_SHARE = 0.55  # Of the time, unless the buffer fills first.
+_BUFFER_SHARE = 0.25  # Of the host's memory.
+_VOCAB_STEP = 1024
 _RAMP = 30  # Updates until the rate is reached. There are never fewer.
 
 
@@ -47,50 +50,96 @@ def warm_up(
     max_new_tokens: int = 256,
     temperature: float = 0.9,
     vocab: int | None = None,
+    third: bool = False,
     seed: int = 0,
     report: Callable[[Progress], None] = lambda _: None,
 ) -> Eagle:
     """Samples first, and trains for the rest of the time. `prompts` are repeated if they run out.
 
-    The drafter proposes only the `vocab` commonest tokens.
+    The drafter is EAGLE-3 if `third`, and proposes only the `vocab` commonest tokens.
     """
     if max_new_tokens < 2:
         raise UsageError(f"max_new_tokens must be at least 2, not {max_new_tokens}")
-    started, config = time.monotonic(), policy.config
-    buffer = Buffer(_BUFFER_BYTES // (policy.dtype.itemsize * config.width))
-    encoder = prompting.Encoder(policy.checkpoint)
+    started = time.monotonic()
+    config = policy.config
+    design = Design.third(config, config.vocab) if third else Design.first(config)
+    taps = design.training_taps(config)
+    token_bytes = policy.dtype.itemsize * len(taps) * config.width
+    buffer = Buffer(int(_BUFFER_SHARE * cache.host_bytes()) // token_bytes)
 
     def elapsed() -> float:
         return time.monotonic() - started
 
-    def rows() -> Iterator[Row]:
-        for request, prompt in enumerate(itertools.cycle(prompts)):
-            ids = encoder.encode(prompt, f"prompt {request}")
-            limit = min(len(ids) + max_new_tokens, config.context)
-            yield Row(ids, sampling.sequence_key(seed, request, 0), limit, list(ids))
-
-    # The batch stays full to the end, so there is no tail to wait for or to compile.
-    how, eos = sampling.settings(temperature, None, 1, config.vocab), policy.checkpoint.eos_ids
-    batch = 32 if jax.default_backend() == "cpu" else 256
-    for count, row in enumerate(
-        Engine(policy, Speculation(policy), how, eos, batch, True).run(rows()), 1
-    ):
-        assert row.features is not None
-        buffer.add(row.prompt, row.tokens[len(row.prompt) :], row.features)
+    def is_enough() -> bool:
         report(Progress(elapsed(), buffer.size))
-        if count >= batch and elapsed() > _SAMPLING_SHARE * seconds:
-            break
+        return buffer.size > 0.9 * buffer.capacity or elapsed() > _SAMPLING_SHARE * seconds
+
+    wanted = _requests(policy, prompts, max_new_tokens, temperature, seed)
+    _sample(policy, wanted, taps, buffer, is_enough)
     if not buffer.size:
         raise UsageError("the prompts gave no completions to learn from")
 
-    ids = buffer.commonest(vocab or eagle.default_vocab(config), config.vocab)
-    trainer = DrafterTrainer(eagle.initial(config, ids, seed), seed=seed)
-    begun, agreement, updates = elapsed(), 0.0, 0
+    # Tokens that were never seen cannot be learnt, and would only slow training and drafting.
+    seen = int(np.count_nonzero(buffer.token_counts(config.vocab)))
+    usual = min(-(-seen // _VOCAB_STEP) * _VOCAB_STEP, eagle.default_vocab(config))
+    ids = buffer.commonest(vocab or usual, config.vocab)
+    if third:
+        design = dataclasses.replace(design, draft_vocab=len(ids))
+    with jax.default_device(policy.mesh.devices.flat[0]):
+        trainer = DrafterTrainer(eagle.initial(design, ids, policy.params, seed), seed)
+    begun = elapsed()
+    agreement = 0.0
+    updates = 0
     while updates < _RAMP or elapsed() + 2 * (elapsed() - begun) / updates < seconds:
         updates += 1
         left = max(seconds - elapsed(), 0) / max(seconds - begun, 1e-9)
-        rate = _RATE * min(updates / _RAMP, 1) * min(1.5 * left + 0.01, 1)
-        metrics = trainer.update(buffer, config, policy.params, rate)
+        pace = min(updates / _RAMP, 1) * min(1.5 * left + 0.01, 1)
+        metrics = trainer.update(buffer, config, policy.params, pace)
         agreement += (float(metrics.agreement) - agreement) / min(updates, 20)
         report(Progress(elapsed(), buffer.size, updates, agreement))
     return trainer.eagle
+
+
+def _requests(
+    policy: Policy, prompts: Iterable[Prompt], max_new_tokens: int, temperature: float, seed: int
+) -> Iterator[Request]:
+    config, encoder = policy.config, Encoder(policy.checkpoint)
+    rules = Rules(sampling.settings(temperature, None, 1, config.vocab), policy.checkpoint.eos_ids)
+    for index, prompt in enumerate(itertools.cycle(prompts)):
+        (request,) = requests.groups(
+            [(index, encoder.encode(prompt, f"prompt {index}"))],
+            rules,
+            n=1,
+            seed=seed,
+            max_new_tokens=max_new_tokens,
+            context=config.context,
+        )
+        request.recorded = request.remaining
+        yield request
+
+
+def _sample(
+    policy: Policy,
+    wanted: Iterator[Request],
+    taps: tuple[int, ...],
+    buffer: Buffer,
+    is_enough: Callable[[], bool],
+) -> None:
+    """Fills the buffer. The batch stays full to the end, so there is no tail to wait for."""
+    batch = usual_batch(policy.mesh)
+    engine = Engine(policy, Speculation(policy), batch)
+    engine.recording = Recording(taps, rows=batch)
+    unfinished: list[Request] = []
+    while True:
+        new = list(itertools.islice(wanted, 2 * batch - len(unfinished)))
+        engine.add(new)
+        unfinished += new
+        finished = engine.step()
+        for request in finished:
+            unfinished.remove(request)
+            buffer.add(request.rollout())
+        if is_enough() and (finished or buffer.size or not unfinished):
+            break
+    for request in unfinished:
+        if request.completion:
+            buffer.add(request.rollout())

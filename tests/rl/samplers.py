@@ -2,6 +2,8 @@
 
 import functools
 import itertools
+import json
+import pathlib
 import shutil
 
 import jax
@@ -9,11 +11,12 @@ import numpy as np
 import tokenizers
 import transformers
 
-from jdelta.models import layout
+from jdelta.models import layout, sampling
 from jdelta.models.checkpoint import Checkpoint
 from jdelta.models.decoder import Decoder
 from jdelta.rl import Sampler
-from jdelta.rl.rollout.steps import PLAIN
+from jdelta.rl.rollout.requests import Rules, groups
+from jdelta.rl.rollout.strategies import PLAIN
 from tests.models.tiny import REFERENCE
 
 MODEL = REFERENCE / "qwen3"
@@ -27,10 +30,11 @@ def tiny(model=MODEL, **options):
 TEMPLATE = "<s> {% for m in messages %}{{ m.role }} {{ m.content }} </s> {% endfor %}assistant"
 
 
-def with_tokenizer(folder, template=TEMPLATE, eos=None):
+def with_tokenizer(folder, template=TEMPLATE, eos=None, more_words=0):
     """The tiny model, with a tokenizer that adds a BOS and a chat template that has its own."""
     shutil.copytree(MODEL, folder)
     words = ["?", "<s>", "</s>", "<end>", "user", "assistant", "hi"]
+    words += [f"w{number}." for number in range(more_words)]
     model = tokenizers.Tokenizer(
         tokenizers.models.WordLevel({w: i for i, w in enumerate(words)}, "?")
     )
@@ -75,7 +79,23 @@ class Forced:
         self.used.append(next(self._turns) if live <= self._at else PLAIN)
         return self.used[-1]
 
-    def record(self, *args):
+    def record(self, launch):
         pass
 
-    charge = record
+
+def released_tokens():
+    """Settings, and what the first release sampled with them: see `requests`."""
+    cases = json.loads((pathlib.Path(__file__).parent / "golden" / "tokens.json").read_text())
+    return [(case["settings"], case["tokens"]) for case in cases]
+
+
+def requests(temperature=1.0, top_k=None, top_p=1.0):
+    rules = Rules(sampling.settings(temperature, top_k, top_p, 96), eos=frozenset([2, 3]))
+    return groups(enumerate(PROMPTS), rules, n=2, seed=3, max_new_tokens=70, context=4096)
+
+
+def spy(monkeypatch, module, name):
+    """Returns a list that gets the arguments of each call."""
+    calls, original = [], getattr(module, name)
+    monkeypatch.setattr(module, name, lambda *args: calls.append(args) or original(*args))
+    return calls

@@ -1,3 +1,4 @@
+import concurrent.futures
 import json
 import shutil
 
@@ -6,8 +7,16 @@ import pytest
 
 import jdelta
 from jdelta.interop import hf
-from jdelta.rl.rollout import steps
-from tests.rl.samplers import MODEL, PROMPTS, ids, oracle_logprobs, tiny, with_tokenizer
+from jdelta.rl.rollout import prefill, steps
+from tests.rl.samplers import (
+    MODEL,
+    PROMPTS,
+    ids,
+    oracle_logprobs,
+    released_tokens,
+    tiny,
+    with_tokenizer,
+)
 from tests.sync.streams import publish
 
 
@@ -96,18 +105,57 @@ def test_a_long_prompt_and_its_hidden_states(sampler, rng):
     np.testing.assert_allclose(logits - logits[:, :1], expected - expected[:, :1], atol=2e-3)
 
 
-def test_twenty_prompt_lengths_compile_a_few_programs_and_a_group_prefills_once(
-    sampler, monkeypatch
-):
-    calls, prefill = [], steps.prefill
-    monkeypatch.setattr(steps, "prefill", lambda *args: calls.append(1) or prefill(*args))
-    before = steps.step._cache_size() + prefill._cache_size()
+def test_twenty_prompt_lengths_compile_a_few_programs(sampler):
+    programs = lambda: steps.decode._cache_size() + prefill.prefill._cache_size()
+    before = programs()
     for length in range(2, 122, 6):
         sampler.generate(
             [7] * length, n=4, max_new_tokens=2, eos_token_ids=[], temperature=length / 50
         )
-    assert steps.step._cache_size() + prefill._cache_size() - before <= 3
-    assert len(calls) == 20
+    assert programs() - before <= 2
+
+
+@pytest.mark.parametrize(("settings", "tokens"), released_tokens())
+def test_a_seed_gives_the_tokens_of_the_first_release(sampler, settings, tokens):
+    assert ids(sampler.generate(PROMPTS, n=2, max_new_tokens=70, seed=3, **settings)) == tokens
+
+
+def test_a_tiny_top_p_is_greedy(sampler):
+    options = {"n": 2, "max_new_tokens": 9, "seed": 0}
+    found = sampler.generate(PROMPTS, top_p=1e-46, **options)
+    assert ids(found) == ids(sampler.generate(PROMPTS, temperature=0, **options))
+
+
+def test_stop_strings(tmp_path):
+    sampler = tiny(with_tokenizer(tmp_path / "model", more_words=89))
+    decode = sampler._policy.checkpoint.tokenizer.decode
+    options = {"max_new_tokens": 30, "seed": 0, "eos_token_ids": []}
+    (whole,) = sampler.generate([5], **options)
+    for last in (0, 7, 8, 20):  # A match may span tokens, and launches.
+        stop = decode(whole.token_ids[max(last - 2, 0) : last + 1])[1:]
+        (cut,) = sampler.generate([5], stop=["never", stop], **options)
+        count = next(n for n in range(31) if stop in decode(whole.token_ids[:n]))
+        assert (cut.token_ids, cut.logprobs) == (whole.token_ids[:count], whole.logprobs[:count])
+        assert (cut.finish_reason, cut.steps) == ("stop", count)
+        assert count == last + 1
+    assert sampler.generate([5], stop="assistant", **options) == [
+        whole
+    ]  # The prompt's is no match.
+
+
+def test_more_eos_ids_than_the_device_looks_for(sampler):
+    options = {"n": 8, "max_new_tokens": 40, "seed": 0}
+    eos = set(range(0, 96, 8))
+    whole = ids(sampler.generate([5], eos_token_ids=[], **options))
+    ends = [next((i + 1 for i, token in enumerate(x) if token in eos), 40) for x in whole]
+    found = ids(sampler.generate([5], eos_token_ids=eos, **options))
+    assert found == [x[:end] for x, end in zip(whole, ends, strict=True)]
+
+
+def test_threads_may_share_a_sampler(sampler):
+    generate = lambda seed: ids(sampler.generate(PROMPTS, n=2, max_new_tokens=20, seed=seed))
+    with concurrent.futures.ThreadPoolExecutor(3) as pool:
+        assert list(pool.map(generate, range(3))) == list(map(generate, range(3)))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
@@ -144,6 +192,9 @@ def test_a_chat_template_with_its_own_bos(tmp_path):
         ({"n": 0}, "at least 1"),
         ({"temperature": -1}, "temperature"),
         ({"top_p": 0}, "top_p"),
+        ({"stop": [""]}, "not empty"),
+        ({"stop": 2}, "go in eos_token_ids"),
+        ({"stop": "end"}, "no tokenizer"),
         ({"request_ids": [1, 2]}, "2 request ids for 1 prompts"),
     ],
 )

@@ -7,17 +7,31 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from jdelta.drafter import eagle, files
-from jdelta.drafter.buffer import Buffer
-from jdelta.drafter.training import DrafterTrainer
+from jdelta.drafter import drafting, files
+from jdelta.drafter.design import Design
 from jdelta.interop import hf
 from jdelta.models.checkpoint import Checkpoint
-from jdelta.rl.rollout import steps
-from jdelta.rl.rollout.speculation import CHAIN, LARGE_TREE, NGRAM, TREE
-from jdelta.rl.rollout.steps import PLAIN
-from tests.rl.samplers import MODEL, PROMPTS, Forced, ids, oracle_logprobs, tiny
+from jdelta.rl.rollout import prefill, steps
+from jdelta.rl.rollout.engine import Engine
+from jdelta.rl.rollout.policy import Policy
+from jdelta.rl.rollout.requests import Recording
+from jdelta.rl.rollout.speculation import Speculation
+from jdelta.rl.rollout.strategies import CHAIN, LARGE_TREE, NGRAM, PLAIN, TREE
+from tests.drafter.drafters import Oracle, new_drafter, random_drafter, stored, taught
+from tests.rl.samplers import (
+    MODEL,
+    PROMPTS,
+    Forced,
+    ids,
+    oracle_logprobs,
+    released_tokens,
+    requests,
+    spy,
+    tiny,
+)
 from tests.sync.streams import publish
 
+slow = pytest.mark.slow
 CHECKPOINT = Checkpoint(MODEL)
 
 
@@ -29,22 +43,16 @@ def plain():
 @pytest.fixture(scope="module")
 def untrained(tmp_path_factory):
     folder = tmp_path_factory.mktemp("untrained")
-    files.save(eagle.initial(CHECKPOINT.config, np.arange(0, 96, 2)), CHECKPOINT.hf_config, folder)
+    files.save(
+        new_drafter(CHECKPOINT, Design.first(CHECKPOINT.config)), CHECKPOINT.hf_config, folder
+    )
     return folder
 
 
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory, plain):
-    folder, buffer = tmp_path_factory.mktemp("trained"), Buffer(1 << 16)
-    for c in plain.generate(
-        PROMPTS, n=16, max_new_tokens=50, seed=9, eos_token_ids=[], hidden_states=True
-    ):
-        buffer.add(c.prompt_ids, c.token_ids, c.hidden_states)
-    trainer = DrafterTrainer(eagle.initial(CHECKPOINT.config, np.arange(96)), steps=2, length=128)
-    params = jax.device_get(plain._policy.params)
-    for _ in range(300):
-        trainer.update(buffer, CHECKPOINT.config, params, 1e-2)
-    files.save(trainer.eagle, CHECKPOINT.hf_config, folder)
+def trained(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    files.save(taught(Design.first(CHECKPOINT.config)), CHECKPOINT.hf_config, folder)
     return folder
 
 
@@ -59,26 +67,64 @@ def tokens_per_step(completions):
 
 
 @pytest.mark.parametrize(
-    "strategy", [NGRAM, CHAIN, TREE, LARGE_TREE], ids=["ngram", "chain", "tree", "large"]
+    "strategy",
+    [NGRAM, pytest.param(CHAIN, marks=slow), TREE, pytest.param(LARGE_TREE, marks=slow)],
+    ids=["ngram", "chain", "tree", "large"],
 )
-@pytest.mark.parametrize("temperature", [0, 1])
-def test_tokens_are_the_same_with_any_drafter_and_batch(plain, trained, strategy, temperature):
-    options = {
-        "n": 2,
-        "max_new_tokens": 40,
-        "seed": 3,
-        "temperature": temperature,
-        "hidden_states": True,
-    }
-    expected = plain.generate(PROMPTS, **options)
-    for max_batch in (1, 8):
-        found = speculating(trained, strategy, max_batch=max_batch).generate(PROMPTS, **options)
+def test_tokens_are_the_same_with_any_drafter(plain, trained, strategy):
+    sampler = speculating(trained, strategy, max_batch=2)
+    for temperature in (1, 0):
+        options = {"n": 2, "max_new_tokens": 40, "seed": 3, "temperature": temperature}
+        expected, found = (
+            s.generate(PROMPTS, hidden_states=True, **options) for s in (plain, sampler)
+        )
         assert ids(found) == ids(expected)
         for ours, theirs in zip(found, expected, strict=True):
             assert ours.finish_reason == theirs.finish_reason
             np.testing.assert_allclose(ours.logprobs, theirs.logprobs, atol=1e-4)
             np.testing.assert_allclose(ours.hidden_states, theirs.hidden_states, atol=1e-4)
-    assert tokens_per_step(found) > (1.3 if strategy != NGRAM else 1 - (temperature > 0))
+        assert tokens_per_step(found) > (1.3 if strategy != NGRAM else 1 - temperature)
+
+
+@slow
+def test_eagle3_learns_and_speculates_in_a_pool_that_is_too_small():
+    policy = Policy(CHECKPOINT, "float32", mesh=(1, 2))
+    speculation = Speculation(policy, taught(Design.third(policy.config, 96)))
+    speculation.tuner = Forced(TREE)
+    engine, wanted = Engine(policy, speculation, 2, cache_gb=9e-5, page_size=7), requests()
+    engine.lag = 1
+    engine.run(wanted)
+    assert [request.completion for request in wanted] == released_tokens()[0][1]
+    assert sum(len(r.completion) for r in wanted) > 1.3 * sum(r.steps for r in wanted)
+
+
+@pytest.mark.parametrize("variant", [pytest.param(None, marks=slow), {}], ids=["eagle", "eagle3"])
+def test_drafts_are_those_of_the_plain_network(tmp_path, monkeypatch, variant):
+    """For a group's second row, after a prefill and after steps, plain or not, across pages."""
+    trees, grow = [], drafting.Drafting.grow
+
+    def noting(self, *args):
+        tree = grow(self, *args)
+        if args[-1] == CHAIN.shape:
+            jax.debug.callback(lambda *x: trees.append(x), self.lengths, tree.tokens)
+        return tree
+
+    monkeypatch.setattr(drafting.Drafting, "grow", noting)
+    policy, drafter = Policy(CHECKPOINT, "float32"), random_drafter(variant)
+    speculation = Speculation(policy, drafter)
+    speculation.tuner = Forced(CHAIN, PLAIN)
+    engine, wanted = Engine(policy, speculation, page_size=11), requests(temperature=0)[6:]
+    engine.recording = Recording(drafter.design.taps(policy.config), rows=2)
+    for request in wanted:
+        request.recorded = request.limit = 45
+    engine.run(wanted)
+    oracle, tokens = Oracle(*stored(drafter, tmp_path)), wanted[1].tokens()
+    assert len(trees) > 8
+    for lengths, drafts in trees:
+        states, known = wanted[1].states()[: lengths[1]], tokens[1 : lengths[1] + 1]
+        for _ in range(3):
+            known.append(drafter.vocab[oracle.logits(states, known).argmax()])
+        assert drafts[1].tolist() == known[-4:]
 
 
 def test_eos_or_the_limit_inside_an_accepted_draft(plain):
@@ -98,7 +144,7 @@ def test_eos_or_the_limit_inside_an_accepted_draft(plain):
 
 
 @pytest.mark.parametrize("total", [128, 129, 140])
-def test_speculating_at_the_end_of_the_cache(plain, trained, total):
+def test_speculating_at_the_end_of_a_page(plain, trained, total):
     options = {"max_new_tokens": total - 110, "seed": 0, "eos_token_ids": [], "hidden_states": True}
     prompt = list(range(4, 59)) * 2
     (found,), (expected,) = (
@@ -109,23 +155,31 @@ def test_speculating_at_the_end_of_the_cache(plain, trained, total):
 
 
 def test_switching_on_and_off_needs_no_second_prefill(plain, trained, monkeypatch):
-    options = {"n": 2, "max_new_tokens": 40, "seed": 3, "hidden_states": True}
-    expected, calls, prefill = plain.generate(PROMPTS, **options), [], steps.prefill
-    monkeypatch.setattr(steps, "prefill", lambda *args: calls.append(1) or prefill(*args))
-    sampler = speculating(trained, *[PLAIN] * 6, CHAIN, NGRAM, TREE, at=5)
-    for _ in range(2):  # The second rollout takes the batch back above the threshold.
-        assert ids(sampler.generate(PROMPTS, **options)) == ids(expected)
-    assert len(calls) == 2 * sum(len(prompt) > 1 for prompt in PROMPTS)
-    assert {CHAIN, TREE} < set(sampler._speculation.tuner.used)
+    options = {"max_new_tokens": 60, "seed": 3, "hidden_states": True, "eos_token_ids": []}
+    expected = plain.generate(PROMPTS[2], **options)
+    calls = spy(monkeypatch, prefill, "prefill")
+    sampler = speculating(trained, PLAIN, NGRAM, TREE, max_batch=2)
+    assert ids(sampler.generate(PROMPTS[2], **options)) == ids(expected)
+    assert sum(segments.counts.sum() for *_, segments in calls) == len(PROMPTS[2]) - 1
+    assert sampler._speculation.tuner.used[:4] == [PLAIN, NGRAM, TREE, PLAIN]
 
 
-def test_the_real_tuner_on_a_mesh_with_top_p(plain, trained):
-    options = {"max_new_tokens": 30, "seed": 0, "top_p": 0.9, "eos_token_ids": []}
+def test_the_real_switch_compiles_nothing_for_a_useless_drafter(untrained, monkeypatch):
+    calls = spy(monkeypatch, steps, "decode")
+    tiny(drafter=untrained).generate(PROMPTS[0], max_new_tokens=100, seed=0, eos_token_ids=[])
+    assert {strategy for _, strategy, *_ in calls} == {PLAIN}
+
+
+@slow
+def test_the_real_switch_on_a_mesh_with_top_p(plain, trained, monkeypatch):
+    monkeypatch.setattr(Speculation, "_estimate", lambda *_: 1)  # So that no timing decides.
+    options = {"max_new_tokens": 120, "seed": 0, "top_p": 0.9, "eos_token_ids": []}
     found = tiny(drafter=trained, mesh=(1, 2)).generate(PROMPTS[0], **options)
     assert ids(found) == ids(plain.generate(PROMPTS[0], **options))
-    assert found[0].steps < 30
+    assert found[0].steps < 120
 
 
+@slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_samples_with_a_bad_drafter_pass_a_chi_square_test(untrained, dtype):
     sampler, prompt, count = (
@@ -154,6 +208,7 @@ def test_samples_with_a_bad_drafter_pass_a_chi_square_test(untrained, dtype):
     assert scipy.stats.chisquare(*pooled).pvalue > 0.01
 
 
+@slow
 def test_the_drafter_survives_syncs_and_new_params(tmp_path, trained):
     """The stream's version 1 negates the embedding's first row, and so donates the embedding."""
     old = dict(hf.read(MODEL))

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jdelta.rl.grpo.config import GRPOConfig
-from jdelta.rl.rollout.cache import bucket
+from jdelta.rl.rollout.batches import bucket
 from jdelta.rl.workers.board import Sample
 
 

@@ -11,6 +11,7 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jdelta.errors import UsageError
+from jdelta.models import layout
 from jdelta.models.checkpoint import Checkpoint
 from jdelta.models.decoder import Decoder, Params
 from jdelta.rl.grpo import loss, master
@@ -40,7 +41,7 @@ class Learner:
             optax.clip_by_global_norm(args.max_grad_norm),
             optax.adamw(args.learning_rate, weight_decay=args.weight_decay, mask=_decayed),
         )
-        everywhere = NamedSharding(mesh, PartitionSpec())
+        everywhere = layout.everywhere(mesh)
         self._by_row = NamedSharding(mesh, PartitionSpec("fsdp"))
         state = State(params, optimizer.init(params))
         shardings = jax.tree.map(lambda x: x.sharding if x.ndim else everywhere, state)

@@ -1,99 +1,120 @@
-"""The sampler's state on the device: a row for each live sequence, as long as the longest."""
+"""The pool: a fixed number of pages of keys and values, which every program updates in place."""
 
+import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import NamedTuple
+import math
+import os
+from numbers import Real
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jax.typing import DTypeLike
 
-from jdelta.models import layout
+from jdelta.errors import UsageError
+from jdelta.models import layout, paged
 from jdelta.models.attention import KV
 from jdelta.models.config import Config
 
+PAGE_SIZE = 64  # Tokens.
 
-class Cache(NamedTuple):
-    """Every array is [rows, heads, capacity, width]. How full a row is, only the host knows."""
+# Of an accelerator's memory, for the pool and all that is there already. The rest is for a step's
+# scratch and a sync's staged changes. Beyond it XLA also starts to recompute, to save memory.
+_DEVICE_SHARE = 0.85
+_HOST_SHARE = 0.25
+
+
+class Pool(NamedTuple):
+    """Keys and values are [pages, heads, page size, width]."""
 
     layers: list[KV]
-    features: jax.Array | None  # The policy's hidden states, as one head.
     drafted: KV | None  # The EAGLE layer's.
+    # [pages, width]: the drafter's feature for a row's last position, kept with that position's
+    # page. So it is shared, copied and paused with the page.
+    features: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Geometry:
+    """The shapes of a pool, but for its number of pages."""
+
+    policy: Config
+    drafter: Config | None
+    mesh: Mesh
+    dtype: np.dtype
+    page_size: int = PAGE_SIZE
+
+    def abstract(self, pages: int) -> Pool:
+        def entries(of: Config) -> KV:
+            array = jax.ShapeDtypeStruct(
+                shape=(pages, of.kv_heads, self.page_size, of.head_width),
+                dtype=paged.stored_dtype(self.dtype, self.mesh),
+                sharding=layout.sharding(of, self.mesh, ("heads", None, None), 4),
+            )
+            return KV(array, array)  # type: ignore[arg-type]
+
+        layers = [entries(self.policy) for _ in range(self.policy.layers)]
+        if self.drafter is None:
+            return Pool(layers, None, None)
+        everywhere = layout.everywhere(self.mesh)
+        features = jax.ShapeDtypeStruct((pages, self.policy.width), "float32", sharding=everywhere)
+        return Pool(layers, entries(self.drafter), features)
 
     @property
-    def shape(self) -> tuple[int, int]:
-        rows, _, capacity, _ = self.layers[0].keys.shape
-        return rows, capacity
+    def page_bytes(self) -> int:
+        """On each device."""
+        arrays = jax.tree.leaves(self.abstract(1))
+        return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
+
+    def affordable_pages(self) -> int:
+        """From the memory that is free now. It is rounded, so that programs are seldom new."""
+        if layout.is_on_cpu(self.mesh):
+            free = _HOST_SHARE * host_bytes() / self.mesh.size
+        else:
+            free = min(map(_free_bytes, self.mesh.devices.flat))
+        pages = max(int(free) // self.page_bytes, 0)
+        dropped_bits = max(pages.bit_length() - 4, 0)
+        return pages >> dropped_bits << dropped_bits
+
+    def allocate(self, pages: int, smaller: Pool | None = None) -> Pool:
+        """A pool of zeros, which begins with the pages of a `smaller` one."""
+        wanted = self.abstract(pages)
+        if smaller is None:
+            return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), wanted)
+
+        def grown(old: jax.Array, new: Any) -> jax.Array:
+            padding = [(0, pages - len(old))] + [(0, 0)] * (old.ndim - 1)
+            return jax.device_put(jnp.pad(old, padding), new.sharding)
+
+        return jax.tree.map(grown, smaller, wanted)
+
+    def constrain(self, pool: Pool) -> Pool:
+        """For a program's result. Another sharding would cost a copy and a second compilation."""
+        shardings = jax.tree.map(lambda x: x.sharding, self.abstract(1))
+        return jax.lax.with_sharding_constraint(pool, shardings)
 
 
-def bucket(size: int, least: int = 1) -> int:
-    """Shapes are powers of two, which bounds the number of compilations."""
-    return max(least, 1 << max(size - 1, 0).bit_length())
+def check_size(cache_gb: float | None) -> None:
+    if cache_gb is not None and not (isinstance(cache_gb, Real) and 0 < cache_gb < math.inf):
+        raise UsageError(f"cache_gb must be a positive number, not {cache_gb!r}")
 
 
-def empty(
-    config: Config,
-    mesh: Mesh,
-    dtype: DTypeLike,
-    shape: tuple[int, int],
-    features: bool,
-    drafter: Config | None,
-) -> Cache:
-    if mesh.devices.flat[0].platform == "cpu":
-        dtype = jnp.float32  # There XLA converts a whole narrower array to touch any of it.
+@functools.partial(jax.jit, static_argnames="geometry", donate_argnames="pool")
+def copy_pages(geometry: Geometry, pool: Pool, sources: jax.Array, targets: jax.Array) -> Pool:
+    def copy(x: jax.Array) -> jax.Array:
+        # Without the barrier XLA copies all of `x`, to read it while it is written.
+        return x.at[targets].set(jax.lax.optimization_barrier(x[sources]))
 
-    def zeros(of: Config, heads: int, width: int) -> jax.Array:
-        sharding = layout.sharding(of, mesh, ("heads" if heads > 1 else None, None, None), 4)
-        return jnp.zeros((shape[0], heads, shape[1], width), dtype, device=sharding)
-
-    def entries(of: Config) -> KV:
-        return KV(*(zeros(of, of.kv_heads, of.head_width) for _ in KV._fields))
-
-    return Cache(
-        [entries(config) for _ in range(config.layers)],
-        zeros(config, 1, config.width) if features else None,
-        entries(drafter) if drafter else None,
-    )
+    return geometry.constrain(jax.tree.map(copy, pool))
 
 
-def write(array: jax.Array, start: jax.Array, new: jax.Array) -> jax.Array:
-    """Puts `new` in each row from its `start` on. What would go past the end is dropped."""
-    rows = jnp.arange(len(start))[:, None]
-    positions = start[:, None] + jnp.arange(new.shape[2])[None]
-    return array.at[rows, :, positions].set(new.swapaxes(1, 2).astype(array.dtype), mode="drop")
+def host_bytes() -> int:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def regroup(cache: Cache, rows: Sequence[int], capacity: int) -> Cache:
-    """A cache of these rows, with another capacity. It frees the old one as it goes."""
-    index = np.array(rows, np.int32)
-
-    def move(array: jax.Array) -> jax.Array:
-        moved = _regroup(array, index, capacity, array.sharding)
-        array.delete()
-        return moved
-
-    return jax.tree.map(move, cache)
-
-
-def insert(cache: Cache, row: int, prefix: Cache) -> Cache:
-    """Copies a cache of one row into `row`."""
-    return jax.tree.map(lambda x, new: _insert(x, np.int32(row), new, x.sharding), cache, prefix)
-
-
-@functools.partial(jax.jit, static_argnums=(2, 3))
-def _regroup(
-    x: jax.Array, rows: jax.Array, capacity: int, sharding: jax.NamedSharding
-) -> jax.Array:
-    kept = x[rows, :, :capacity]
-    padded = jnp.pad(kept, [(0, 0), (0, 0), (0, capacity - kept.shape[2]), (0, 0)])
-    return jax.lax.with_sharding_constraint(padded, sharding)
-
-
-@functools.partial(jax.jit, static_argnums=3, donate_argnums=0)
-def _insert(x: jax.Array, row: jax.Array, new: jax.Array, sharding: jax.NamedSharding) -> jax.Array:
-    # The whole row is replaced: a NaN left by an earlier sequence would get through the mask.
-    padded = jnp.pad(new, [(0, 0), (0, 0), (0, x.shape[2] - new.shape[2]), (0, 0)])
-    updated = jax.lax.dynamic_update_slice_in_dim(x, padded, row, 0)
-    return jax.lax.with_sharding_constraint(updated, sharding)
+def _free_bytes(device: jax.Device) -> float:
+    memory = device.memory_stats()
+    if not memory or not memory.get("bytes_limit"):
+        raise UsageError(f"JAX's allocator does not say how much of {device} is free; set cache_gb")
+    return _DEVICE_SHARE * memory["bytes_limit"] - memory["bytes_in_use"]

@@ -1,201 +1,214 @@
-"""Continuous batching: finished rows leave, waiting ones enter, and the shapes follow."""
+"""The engine: continuous batching over a pool of pages, with results read a launch late."""
 
-import dataclasses
-import itertools
+import collections
+import math
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
-from jdelta.models.sampling import Sampling
-from jdelta.rl.rollout import cache as caches
-from jdelta.rl.rollout import steps
-from jdelta.rl.rollout.cache import Cache, bucket
+from jdelta.drafter.ngram import NO_TOKEN
+from jdelta.errors import UsageError
+from jdelta.models import layout
+from jdelta.rl.rollout import cache
+from jdelta.rl.rollout.batches import bucket
 from jdelta.rl.rollout.policy import Policy
+from jdelta.rl.rollout.requests import Recording, Request
+from jdelta.rl.rollout.runner import Launch, Runner, table_width
+from jdelta.rl.rollout.scheduler import Scheduler, Seat
 from jdelta.rl.rollout.speculation import Speculation
-from jdelta.rl.rollout.steps import PLAIN, Rows, Strategy
+from jdelta.rl.rollout.steps import STEPS, Emitted
+from jdelta.rl.rollout.strategies import DRAFTERS, PLAIN
+from jdelta.rl.rollout.tuner import Measurement
 
-MAX_DEPTH = 8  # Of a draft. The cache always has room for one.
-_LEAST_CAPACITY = 128
-_LEAST_PREFILL = 64
-_PREFILL_CHUNK = 512
-_CATCH_UP_CHUNK = 32
+_LEAST_PAGES = 64
 
 
-@dataclasses.dataclass
-class Row:
-    """One sequence."""
+def usual_batch(mesh: Mesh) -> int:
+    """Rows beyond which a step's time grows as fast as its tokens."""
+    return 64 if layout.is_on_cpu(mesh) else 256
 
-    prompt: Sequence[int]  # The samples of a group share one object.
-    key: np.ndarray
-    limit: int  # Of prompt and completion together.
-    tokens: list[int]
-    logprobs: list[float] = dataclasses.field(default_factory=list)
-    steps: int = 0
-    drafted: int = 0  # Entries in the drafter's cache.
-    stopped: bool = False
-    features: np.ndarray | None = None
+
+class Engine:
+    """Requests may be added, paused, resumed and cancelled between any two calls of `step`.
+
+    On an accelerator the pool takes what memory it can when a request comes, and is freed when the
+    last one has gone. On a CPU it is kept, and is only as large as the requests' limits need.
+
+    Attributes:
+        recording: Which hidden states the requests that ask for them get.
+        lag: Launches that are left running when `step` returns. With one, the device works while
+            the host reads and plans. A CPU gains nothing by it.
+    """
+
+    def __init__(
+        self,
+        policy: Policy,
+        speculation: Speculation,
+        max_batch: int = 64,
+        cache_gb: float | None = None,
+        page_size: int = cache.PAGE_SIZE,
+    ) -> None:
+        drafter = speculation.eagle.design.config if speculation.eagle else None
+        self._geometry = cache.Geometry(
+            policy.config, drafter, policy.mesh, policy.dtype, page_size
+        )
+        self._policy = policy
+        self._speculation = speculation
+        self._max_batch = max_batch
+        self._cache_gb = cache_gb
+        self._is_on_cpu = layout.is_on_cpu(policy.mesh)
+        self._runner = Runner(policy, speculation, self._geometry, max_batch)
+        self._strategy = PLAIN  # Of the last launch.
+        self._last_read = 0.0
+        self.recording: Recording | None = None
+        self.lag = 0 if self._is_on_cpu else 1
+        self.clear()
+
+    def clear(self) -> None:
+        """Drops every request, and frees the pool."""
+        self._scheduler = Scheduler(self._max_batch, self._geometry.page_size)
+        self._launches: collections.deque[Launch] = collections.deque()
+        self._most_pages: int | None = None  # Fixed for as long as there is a pool.
+        self._runner.free()
 
     @property
-    def cached(self) -> int:
-        return len(self.tokens) - 1
+    def is_busy(self) -> bool:
+        return bool(self._scheduler.running or self._scheduler.waiting)
 
+    def run(self, requests: Iterable[Request]) -> None:
+        """Adds requests, and steps until all have finished."""
+        try:
+            self.add(requests)
+            while self.is_busy:
+                self.step()
+        except BaseException:  # An interrupt may have come while the pool was donated.
+            self.clear()
+            raise
 
-@dataclasses.dataclass
-class Engine:
-    """One call's worth of sampling. Nothing that was computed from the weights outlives it."""
+    def add(self, requests: Iterable[Request]) -> None:
+        """Raises, and adds none, if any could outgrow the pool by itself."""
+        requests = list(requests)
+        if not requests:
+            return
+        most = self._most_pages or self._affordable_pages()
+        longest = max(requests, key=lambda request: request.limit)
+        if self._scheduler.pages_for(longest, longest.limit) >= most:
+            raise self._too_long(longest, most)
+        self._most_pages = most
+        self._scheduler.waiting.extend(requests)
+        pages = min(self._useful_pages(), most)
+        if pages > len(self._scheduler.pages):
+            with jax.set_mesh(None):
+                self._runner.allocate(pages)
+            self._scheduler.pages.grow(pages)
 
-    policy: Policy
-    speculation: Speculation
-    how: Sampling
-    eos: frozenset[int]
-    max_rows: int
-    keep_features: bool
-    _slots: list[Row | None] = dataclasses.field(init=False, default_factory=list)
-    _cache: Cache = dataclasses.field(init=False)
+    def pause(self, request: Request) -> None:
+        """It keeps its pages, unless running requests come to need them."""
+        self._scheduler.pause(request)
 
-    def run(self, rows: Iterable[Row]) -> Iterator[Row]:
-        """Draws rows as there is room for them, and yields each when it is finished."""
-        waiting, prompt, prefix = iter(rows), None, None
-        while True:
-            live = [row for row in self._slots if row]
-            entering = list(itertools.islice(waiting, self.max_rows - len(live)))
-            if not live and not entering:
-                return
-            self._resize([*live, *entering])
-            for row in entering:
-                if prefix is None or row.prompt is not prompt:
-                    prompt, prefix = row.prompt, self._prefill(row.prompt)
-                slot = self._slots.index(None)
-                self._slots[slot], self._cache = row, caches.insert(self._cache, slot, prefix)
-            jax.block_until_ready(self._cache.layers[-1])  # So that the step is timed alone.
-            self._step()
-            self.policy.pulse += 1
-            yield from (
-                row for row in live + entering if row.stopped or len(row.tokens) == row.limit
+    def resume(self, request: Request) -> None:
+        self._scheduler.resume(request)
+
+    def cancel(self, request: Request) -> None:
+        self._scheduler.remove(request)
+        self._rest_if_empty()
+
+    def step(self) -> list[Request]:
+        """Launches `STEPS` steps, reads what is due, and returns the requests that finished."""
+        ahead = (self.lag + 1) * STEPS * (self._strategy.shape.depth + 1)
+        entries = self._scheduler.schedule(ahead)
+        seats = self._unfinished()
+        if seats:
+            rows = min(bucket(len(seats)), self._max_batch)
+            with jax.set_mesh(None):
+                self._strategy = self._speculation.tuner.choose(len(seats), rows)
+                launch = self._runner.launch(entries, seats, rows, self._strategy, self.recording)
+            self._launches.append(launch)
+        finished = []
+        while len(self._launches) > (self.lag if seats else 0):
+            finished += self._read(self._launches.popleft())
+        self._rest_if_empty()
+        return finished
+
+    def _unfinished(self) -> dict[Request, Seat]:
+        """The running requests, but for those that queued steps will bring to their limits."""
+        return {
+            request: seat
+            for request, seat in self._scheduler.running.items()
+            if request.remaining > STEPS * sum(x.seats.get(request) is seat for x in self._launches)
+        }
+
+    def _read(self, launch: Launch) -> list[Request]:
+        for prompt_states in launch.prompt_states:
+            prompt_states.deliver()
+        emitted = Emitted.unpack(np.asarray(launch.emitted))
+        self._measure(launch, emitted)
+        self._policy.pulse += 1
+        states = None if launch.states is None else np.asarray(launch.states)
+        finished = []
+        for row, (request, seat) in enumerate(launch.seats.items()):
+            is_real = emitted.tokens[row] != NO_TOKEN
+            if self._scheduler.running.get(request) is not seat or not is_real.any():
+                continue
+            if states is not None and request.is_recording:
+                request.sampled_states.append(states[row][is_real])
+            request.extend(
+                tokens=emitted.tokens[row][is_real].tolist(),
+                logprobs=emitted.logprobs[row][is_real].tolist(),
+                steps=is_real.nonzero()[0],
             )
+            if request.finish_reason:
+                self._scheduler.remove(request)
+                finished.append(request)
+        return finished
 
-    def _resize(self, rows: Sequence[Row]) -> None:
-        longest = max(min(len(row.tokens) + MAX_DEPTH, row.limit - 1) for row in rows)
-        count, capacity = min(bucket(len(rows)), self.max_rows), bucket(longest, _LEAST_CAPACITY)
-        kept = [slot for slot, row in enumerate(self._slots) if row]
-        if not self._slots:
-            self._slots, self._cache = [None] * count, self._empty(count, capacity)
-        elif (count, capacity) != self._cache.shape:
-            self._cache = caches.regroup(self._cache, kept + [0] * (count - len(kept)), capacity)
-            self._slots = [self._slots[slot] for slot in kept] + [None] * (count - len(kept))
-
-    def _empty(self, rows: int, capacity: int) -> Cache:
-        eagle = self.speculation.eagle
-        dtype, drafter = self.policy.dtype, eagle.config if eagle else None
-        features = self.keep_features or drafter is not None
-        return caches.empty(
-            self.policy.config, self.policy.mesh, dtype, (rows, capacity), features, drafter
-        )
-
-    def _prefill(self, prompt: Sequence[int]) -> Cache:
-        """All but the last token, which is the first step's root."""
-        capacity = bucket(len(prompt) - 1, _LEAST_PREFILL)
-        cache, size = self._empty(1, capacity), min(capacity, _PREFILL_CHUNK)
-        for start in range(0, len(prompt) - 1, size):
-            tokens = _padded([prompt[start : start + size]], size)
-            cache = steps.prefill(
-                self.policy.config, self.policy.params, cache, np.array([start], np.int32), tokens
+    def _measure(self, launch: Launch, emitted: Emitted) -> None:
+        counts = (emitted.tokens != NO_TOKEN).sum(-1)  # [rows, steps]
+        before, self._last_read = self._last_read, time.perf_counter()
+        seconds = None
+        if launch.started is not None and counts.any():
+            taken = counts.any(0).sum() if self._is_on_cpu else STEPS
+            seconds = (self._last_read - max(launch.started, before)) / taken
+        is_right = (emitted.guesses == emitted.tokens[:, 0, :1])[counts[:, 0] > 0]
+        guesses = dict(zip(DRAFTERS, is_right.T, strict=True))
+        self._speculation.tuner.record(
+            Measurement(
+                strategy=launch.strategy,
+                rows=len(counts),
+                counts=counts[counts > 0],
+                guesses={k: x for k, x in guesses.items() if k != launch.strategy.drafter},
+                seconds=seconds,
             )
-        self.policy.pulse += 1
-        if ngrams := self.speculation.ngrams:
-            ngrams.learn(prompt, 0)
-        return cache
-
-    def _step(self) -> None:
-        live = [row for row in self._slots if row]
-        strategy = self.speculation.tuner.choose(len(live), len(self._slots))
-        if strategy.drafter == "eagle":
-            self._catch_up(strategy.shape.depth + 1)
-        started = time.perf_counter()
-        windows = [self._window(row, strategy) if row else [0] for row in self._slots]
-        used = strategy
-        if strategy.drafter == "ngram" and all(len(window) == 1 for window in windows):
-            used = PLAIN
-        rows = Rows(
-            np.array([row.cached if row else 0 for row in self._slots], np.int32),
-            np.stack([row.key if row else live[0].key for row in self._slots]),
-            _padded(windows, used.shape.depth + 1),
-        )
-        eagle = self.speculation.eagle if used.drafter == "eagle" else None
-        self._cache, emitted = steps.step(
-            self.policy.config, used, self.policy.params, eagle, self._cache, rows, self.how
-        )
-        counts = []
-        for slot, (tokens, logprobs, count) in enumerate(
-            zip(*(np.asarray(x).tolist() for x in emitted), strict=True)
-        ):
-            if row := self._slots[slot]:
-                row.drafted = row.cached if eagle else row.drafted
-                counts.append(count)
-                self._extend(slot, row, tokens[:count], logprobs[:count])
-        seconds = time.perf_counter() - started
-        timed = self._has_run(used)
-        self.speculation.tuner.record(
-            strategy, len(self._slots), counts, seconds if timed else None
         )
 
-    def _window(self, row: Row, strategy: Strategy) -> list[int]:
-        """See `Rows.tokens`."""
-        depth = strategy.shape.depth
-        if strategy.drafter == "eagle":
-            return row.tokens[max(row.cached - depth, 1) :] or row.tokens * (depth + 1)
-        ngrams = self.speculation.ngrams
-        drafts = ngrams.propose(row.tokens, depth) if ngrams and depth else []
-        return [row.tokens[-1], *drafts]
+    def _rest_if_empty(self) -> None:
+        if self.is_busy or self._scheduler.paused:
+            return
+        self._launches.clear()
+        if not self._is_on_cpu:  # A trainer in the same process may want the memory.
+            self.clear()
 
-    def _catch_up(self, window: int) -> None:
-        """Brings the drafter's cache to within `window` entries of the policy's."""
-        while any(row and row.cached - row.drafted > window for row in self._slots):
-            started = time.perf_counter()
-            starts = np.array([row.drafted if row else 0 for row in self._slots], np.int32)
-            ahead = [row.tokens[row.drafted + 1 :] if row else [] for row in self._slots]
-            tokens = _padded(ahead, _CATCH_UP_CHUNK)
-            self._cache = steps.catch_up(
-                self.policy.config,
-                self.policy.params,
-                self.speculation.eagle,
-                self._cache,
-                starts,
-                tokens,
-            )
-            for row in filter(None, self._slots):
-                row.drafted = min(row.drafted + _CATCH_UP_CHUNK, row.cached)
-            jax.block_until_ready(self._cache.drafted)
-            if self._has_run("catch up"):
-                self.speculation.tuner.charge(time.perf_counter() - started)
+    def _affordable_pages(self) -> int:
+        if self._cache_gb is not None:
+            return int(self._cache_gb * 1e9) // self._geometry.page_bytes
+        jax.block_until_ready(self._policy.params)  # They may not have been loaded yet.
+        return self._geometry.affordable_pages()
 
-    def _extend(self, slot: int, row: Row, tokens: list[int], logprobs: list[float]) -> None:
-        before = len(row.tokens)
-        row.steps += 1
-        for token, logprob in zip(tokens, logprobs, strict=True):
-            row.tokens.append(token)
-            row.logprobs.append(logprob)
-            row.stopped = token in self.eos
-            if row.stopped or len(row.tokens) == row.limit:
-                self._slots[slot] = None
-                if self.keep_features and self._cache.features is not None:
-                    features = np.asarray(self._cache.features[np.int32(slot)])[0, : row.cached]
-                    row.features = features.astype(self.policy.dtype)
-                break
-        if ngrams := self.speculation.ngrams:
-            ngrams.learn(row.tokens, before)
+    def _useful_pages(self) -> int:
+        """With the spare page, and one for each row, which the scheduler leaves free."""
+        if not self._is_on_cpu:
+            return self._max_batch * (table_width(self._geometry) + 1) + 1
+        needs = sorted(self._scheduler.pages_for(r, r.limit) + 1 for r in self._scheduler)
+        return bucket(sum(needs[-self._max_batch :]) + 1, _LEAST_PAGES)
 
-    def _has_run(self, program: object) -> bool:
-        shape = program, self._cache.shape, self.how.truncates, self.keep_features
-        known = shape in self.speculation.compiled
-        self.speculation.compiled.add(shape)
-        return known
-
-
-def _padded(rows: Sequence[Sequence[int]], width: int) -> np.ndarray:
-    table = np.zeros((len(rows), width), np.int32)
-    for line, row in zip(table, rows, strict=True):
-        line[: len(row)] = row[:width]
-    return table
+    def _too_long(self, request: Request, pages: int) -> UsageError:
+        needed = self._scheduler.pages_for(request, request.limit) + 1
+        gb = self._geometry.page_bytes / 1e9
+        return UsageError(
+            f"a prompt of {len(request.prompt):,} tokens with up to {request.remaining:,} new ones "
+            f"needs {math.ceil(needed * gb * 1e6) / 1e6:g} GB of cache on each device, and there "
+            f"is {pages * gb:.3g} GB; ask for fewer tokens, or raise cache_gb"
+        )

@@ -2,11 +2,12 @@
 
 import dataclasses
 import os
+import reprlib
 import secrets
+import threading
 from collections.abc import Iterable, Sequence
 from typing import Literal, Self
 
-import jax
 import numpy as np
 from jax.typing import DTypeLike
 
@@ -15,10 +16,12 @@ from jdelta.errors import UsageError
 from jdelta.layout.trees import PyTree
 from jdelta.models import sampling
 from jdelta.models.checkpoint import Checkpoint
+from jdelta.rl.rollout import cache, requests
 from jdelta.rl.rollout import prompts as prompting
-from jdelta.rl.rollout.engine import Engine, Row
+from jdelta.rl.rollout.engine import Engine
 from jdelta.rl.rollout.policy import Policy
 from jdelta.rl.rollout.prompts import Prompt
+from jdelta.rl.rollout.requests import Recording, Request, Rules, StopStrings
 from jdelta.rl.rollout.speculation import Speculation
 from jdelta.store.specs import Url
 from jdelta.sync.report import SyncReport
@@ -28,7 +31,7 @@ from jdelta.sync.report import SyncReport
 class Completion:
     text: str
     token_ids: list[int]
-    """With the EOS token, if one ended it."""
+    """With the EOS token, or the one that completed a stop string, if either ended it."""
     logprobs: list[float]
     """After temperature and before top-k and top-p, as the trainer computes them."""
     finish_reason: Literal["stop", "length"]
@@ -44,9 +47,19 @@ class Completion:
 class Sampler:
     """Samples from a Llama, Qwen2 or Qwen3 model. Make one with `from_pretrained`."""
 
-    def __init__(self, policy: Policy, speculation: Speculation, max_batch: int = 64) -> None:
-        self._policy, self._speculation, self._max_batch = policy, speculation, max_batch
+    def __init__(
+        self,
+        policy: Policy,
+        speculation: Speculation,
+        max_batch: int = 64,
+        cache_gb: float | None = None,
+    ) -> None:
+        self._policy = policy
+        self._speculation = speculation
+        self._engine = Engine(policy, speculation, max_batch, cache_gb)
+        self._max_batch = max_batch
         self._encoder = prompting.Encoder(policy.checkpoint)
+        self._lock = threading.Lock()  # Calls from several threads take turns with the engine.
 
     @classmethod
     def from_pretrained(
@@ -60,6 +73,7 @@ class Sampler:
         max_batch: int = 64,
         speculate_at: int = 32,
         revision: str | None = None,
+        cache_gb: float | None = None,
     ) -> Self:
         """
         Args:
@@ -72,15 +86,18 @@ class Sampler:
             max_batch: The most sequences to decode at once. The others wait.
             speculate_at: The drafter is used only with this many live sequences or fewer.
             revision: The model's branch, tag or commit on the Hub.
+            cache_gb: The most memory for keys and values on each device, in 10**9 bytes. By
+                default it follows from what is free.
         """
         if max_batch < 1:
             raise UsageError(f"max_batch must be at least 1, not {max_batch}")
+        cache.check_size(cache_gb)
         policy = Policy(Checkpoint(model, revision, lazy=stream is not None), dtype, mesh, stream)
         if drafter is None or drafter == "ngram":
             speculation = Speculation(policy, "ngram" if drafter else None, speculate_at)
         else:
             speculation = Speculation(policy, files.load(drafter, policy.config)[0], speculate_at)
-        return cls(policy, speculation, max_batch)
+        return cls(policy, speculation, max_batch, cache_gb)
 
     def sync(self, version: int | None = None, timeout: float | None = None) -> SyncReport:
         """Takes the stream's newest weights, or exactly `version`. See `Subscriber.sync`."""
@@ -103,10 +120,12 @@ class Sampler:
         request_ids: Sequence[int] | None = None,
         eos_token_ids: Iterable[int] | None = None,
         hidden_states: bool = False,
+        stop: Iterable[str] | str | None = None,
     ) -> list[Completion]:
         """Returns `n` completions for the first prompt, then `n` for the second, and so on.
 
         A prompt is a string, a list of chat messages, or token ids. Temperature 0 is greedy.
+        A completion ends with an EOS token, or with the token that completes a `stop` string.
 
         A completion depends only on the weights, the settings, `seed`, its prompt's request id
         (by default the prompt's index) and its own index among the `n`: not on the rest of the
@@ -121,36 +140,54 @@ class Sampler:
         encoded = [
             self._encoder.encode(p, f"prompt {i}") for i, p in enumerate(prompting.as_list(prompts))
         ]
-        requests = range(len(encoded)) if request_ids is None else request_ids
-        if len(requests) != len(encoded):
-            raise UsageError(f"there are {len(requests)} request ids for {len(encoded)} prompts")
+        request_ids = range(len(encoded)) if request_ids is None else request_ids
+        if len(request_ids) != len(encoded):
+            raise UsageError(f"there are {len(request_ids)} request ids for {len(encoded)} prompts")
         seed = secrets.randbits(64) if seed is None else seed
-        rows = [
-            Row(
-                ids,
-                sampling.sequence_key(int(seed), int(request), i),
-                min(len(ids) + max_new_tokens, config.context),
-                list(ids),
-            )
-            for ids, request in zip(encoded, requests, strict=True)
-            for i in range(n)
-        ]
         eos = checkpoint.eos_ids if eos_token_ids is None else frozenset(eos_token_ids)
-        engine = Engine(self._policy, self._speculation, how, eos, self._max_batch, hidden_states)
-        with jax.set_mesh(None):
-            for _ in engine.run(rows):
-                pass
-        return list(map(self._completion, rows))
+        wanted = requests.groups(
+            zip(map(int, request_ids), encoded, strict=True),
+            Rules(how, eos, self._stop_strings(stop)),
+            n=n,
+            seed=int(seed),
+            max_new_tokens=max_new_tokens,
+            context=config.context,
+        )
+        recording = None
+        if hidden_states:
+            recording = Recording(taps=(config.layers,), rows=self._max_batch)
+            for request in wanted:
+                request.recorded = request.remaining
+        with self._lock:
+            self._engine.recording = recording
+            self._engine.run(wanted)
+        return list(map(self._completion, wanted))
 
-    def _completion(self, row: Row) -> Completion:
-        ids = row.tokens[len(row.prompt) :]
+    def _stop_strings(self, stop: Iterable[str] | str | None) -> StopStrings | None:
+        strings = (
+            tuple(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else (stop,)
+        )
+        if stop is None or not strings:
+            return None
+        if not all(isinstance(string, str) and string for string in strings):
+            raise UsageError(
+                f"stop must be strings that are not empty, not {reprlib.repr(strings)}; token ids "
+                "go in eos_token_ids"
+            )
+        checkpoint = self._policy.checkpoint
+        if not checkpoint.has_tokenizer:
+            raise UsageError(f"{checkpoint.name} has no tokenizer files, which stop strings need")
+        return StopStrings(strings, checkpoint.tokenizer.decode)  # type: ignore[arg-type]
+
+    def _completion(self, request: Request) -> Completion:
+        assert request.finish_reason is not None
         return Completion(
-            text=self._encoder.decode(ids),
-            token_ids=ids,
-            logprobs=row.logprobs,
-            finish_reason="stop" if row.stopped else "length",
-            prompt_ids=list(row.prompt),
+            text=self._encoder.decode(request.completion),
+            token_ids=request.completion,
+            logprobs=request.logprobs,
+            finish_reason=request.finish_reason,
+            prompt_ids=list(request.prompt),
             version=self._policy.version,
-            steps=row.steps,
-            hidden_states=row.features,
+            steps=request.steps,
+            hidden_states=request.states() if request.recorded else None,
         )

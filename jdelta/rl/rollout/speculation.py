@@ -1,22 +1,23 @@
 """What a sampler keeps between calls in order to speculate: its drafters, and what they earn."""
 
-import dataclasses
-from typing import Literal
+import math
+import time
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec
+import numpy as np
 
-from jdelta.drafter.eagle import Eagle, Shape
-from jdelta.drafter.ngram import Ngrams
+from jdelta.drafter import ngram
+from jdelta.drafter.eagle import Eagle
+from jdelta.models import layout
+from jdelta.models.config import Config
+from jdelta.models.decoder import linear
 from jdelta.rl.rollout.policy import Policy
-from jdelta.rl.rollout.steps import Strategy
+from jdelta.rl.rollout.strategies import NGRAM, WITH_EAGLE, Strategy
 from jdelta.rl.rollout.tuner import Tuner
 
-NGRAM = Strategy("ngram", Shape(depth=3, width=1, nodes=4))
-CHAIN = Strategy("eagle", Shape(depth=3, width=1, nodes=4))
-TREE = Strategy("eagle", Shape(depth=5, width=2, nodes=8))
-# An accelerator checks many tokens in the time of one, so there a large tree pays.
-LARGE_TREE = Strategy("eagle", Shape(depth=8, width=4, nodes=32))
+_product = jax.jit(linear)
 
 
 class Speculation:
@@ -25,20 +26,62 @@ class Speculation:
     def __init__(
         self, policy: Policy, drafter: Eagle | Literal["ngram"] | None = None, threshold: int = 32
     ) -> None:
-        self._dtype, self._everywhere = policy.dtype, NamedSharding(policy.mesh, PartitionSpec())
+        self._policy = policy
+        self._product_seconds: dict[int, float] = {}  # By tokens.
+        self._draft_share = 0.0  # The weights that a draft's level reads, over the policy's.
         self.eagle: Eagle | None = None
-        self.ngrams = Ngrams() if drafter else None
-        self.compiled: set[object] = set()  # The steps that have run before, and so can be timed.
-        strategies = [NGRAM] if drafter else []
+        self.ngrams: Any = None
+        strategies = []
+        if drafter:
+            self.forget_ngrams()
+            strategies.append(NGRAM)
         if isinstance(drafter, Eagle):
             self.use(drafter)
-            on_cpu = policy.mesh.devices.flat[0].platform == "cpu"
-            shapes = [CHAIN, TREE] if on_cpu else [TREE, LARGE_TREE, CHAIN]
-            strategies = [s for s in shapes if s.shape.width <= len(drafter.vocab)] + strategies
-        self.tuner = Tuner(strategies, threshold)
+            self._draft_share = draft_share(drafter, policy.config)
+            strategies += [s for s in WITH_EAGLE if s.shape.width <= len(drafter.vocab)]
+        self.tuner = Tuner(strategies, threshold, self._estimate)
 
     def use(self, eagle: Eagle) -> None:
         """Takes a copy of a drafter with the shapes of the first, which compiles nothing."""
-        params = jax.tree.map(lambda x: x.astype(self._dtype), eagle.params)
-        copy = dataclasses.replace(eagle, params=params)
-        self.eagle = jax.device_put(copy, self._everywhere, may_alias=False)
+        self.eagle = eagle.placed(self._policy.mesh, self._policy.dtype)
+
+    def forget_ngrams(self) -> None:
+        self.ngrams = jax.device_put(ngram.empty(), layout.everywhere(self._policy.mesh))
+
+    def _estimate(self, rows: int, strategy: Strategy) -> float:
+        depth, width, nodes = strategy.shape
+        checking = self._time_products(rows * nodes)
+        if strategy.drafter != "eagle":
+            return checking
+        return checking + depth * self._draft_share * self._time_products(rows * width)
+
+    def _time_products(self, tokens: int) -> float:
+        """Seconds for each layer's largest product, measured once for each number of tokens.
+
+        How that grows with the tokens is most of how a step's time does, and it compiles at once.
+        """
+        if tokens not in self._product_seconds:
+            weights = [layer["gate_up"] for layer in self._policy.params["layers"]]
+            everywhere = layout.everywhere(self._policy.mesh)
+            x = jax.device_put(np.ones((tokens, self._policy.config.width), np.float32), everywhere)
+            times = []
+            for _ in range(3):
+                started = time.perf_counter()
+                for weight in weights:
+                    y = _product(x, weight)
+                y.block_until_ready()
+                times.append(time.perf_counter() - started)
+            self._product_seconds[tokens] = min(times)
+        return self._product_seconds[tokens]
+
+
+def draft_share(eagle: Eagle, policy: Config) -> float:
+    """The weights that one level of a draft reads, over those that a pass of the policy does."""
+
+    def size(fields: Mapping[str, layout.Field]) -> int:
+        return sum(math.prod(field.shape) for field in fields.values())
+
+    drafter = size(eagle.design.layer_fields()) + len(eagle.vocab) * policy.width
+    return drafter / (
+        policy.layers * size(layout.layer_fields(policy)) + policy.vocab * policy.width
+    )

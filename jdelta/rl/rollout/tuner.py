@@ -1,92 +1,135 @@
-"""The adaptive switch: a bandit that picks the strategy with the most tokens a second.
+"""The switch: picks the strategy that should give the most tokens a second. It makes no trials.
 
-It measures seconds a step for each strategy at each batch size, and tokens a row for each strategy
-at any size. It takes the best by those, and tries another only if that could plausibly win. What
-trials lose comes out of a credit of 1% of all time, so a useless drafter costs about that.
+Every launch shows how often each drafter guesses a token, whether or not it is in use. That gives
+the tokens a step of each strategy. Its seconds a step are those last measured at this batch size,
+or else an estimate from the model's products. So nothing is compiled or run just to find out.
 """
 
 import collections
+import dataclasses
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
-from jdelta.rl.rollout.steps import PLAIN, Strategy
+import numpy as np
 
-_TRIAL_SHARE = 0.01
-_PROOF = 6  # Rows that a strategy must have drafted for, before its steps stop being trials.
-_MEMORY = 0.998  # Of acceptance, at each step. The policy and the drafter both move.
+from jdelta.rl.rollout.strategies import DRAFTERS, MOST_CHECKED, PLAIN, Drafter, Strategy
+
+_LEAD = 1.1  # That a strategy must promise over those at hand, to be worth compiling.
+_MEMORY = 0.97  # Of acceptance, at each launch. The policy and the drafter both move.
+_DOUBT = 2  # Wrong guesses that a drafter starts with.
+_PROOF = 64  # Recent steps of one row, after which a strategy's own mean stands for it.
+_FRESH = 64  # Launches for which a time holds. Rows grow, and a machine's load changes.
+_BREADTH = 0.35  # A tree with k nodes a level misses k ** -_BREADTH times as often as a chain.
+
+
+class Measurement(NamedTuple):
+    """Of one launch."""
+
+    strategy: Strategy
+    rows: int  # Of the program, with its padding.
+    counts: np.ndarray  # The tokens of each live row in each step.
+    guesses: Mapping[Drafter, np.ndarray]  # Whether each was right, for drafters not in use.
+    seconds: float | None  # For a step. None if the launch compiled, or waited for a prefill.
+
+
+@dataclasses.dataclass
+class _Ratio:
+    """Of two sums that fade."""
+
+    above: float = 0.0
+    below: float = 0.0
+
+    def add(self, above: float, below: float) -> None:
+        self.above += above
+        self.below += below
+
+    def fade(self) -> None:
+        self.above *= _MEMORY
+        self.below *= _MEMORY
+
+
+class _Time(NamedTuple):
+    launch: int
+    seconds: float
 
 
 class Tuner:
-    def __init__(self, strategies: Sequence[Strategy], threshold: int) -> None:
-        """`strategies` is in the order to try them. Above `threshold` live rows, none is used."""
-        self._strategies, self._threshold = [*strategies, PLAIN], threshold
-        self._seconds: dict[tuple[int, Strategy], collections.deque[float]] = {}
-        self._accepted = dict.fromkeys(self._strategies, 0.0)
-        self._seen = dict.fromkeys(self._strategies, 0.0)
-        self._last_used: dict[tuple[int, Strategy], int] = {}
-        self._steps = 0
-        self._credit = 0.0
-        self._rival: float | None = None  # During a trial: the best strategy's rate.
+    """Chooses among `strategies` and plain decoding, with `threshold` or fewer live rows.
+
+    `estimate` gives the relative cost of a step, from its rows and its strategy.
+    """
+
+    def __init__(
+        self,
+        strategies: Sequence[Strategy],
+        threshold: int,
+        estimate: Callable[[int, Strategy], float],
+    ) -> None:
+        self._strategies = strategies
+        self._threshold = threshold
+        self._estimate = estimate
+        self._launches = 0
+        self._hits = {drafter: _Ratio() for drafter in DRAFTERS}  # For each guess of a chain.
+        self._tokens = {strategy: _Ratio() for strategy in strategies}  # For each step of a row.
+        # By rows and strategy, for all that have been compiled.
+        self._times: dict[tuple[int, Strategy], collections.deque[_Time]] = {}
 
     def choose(self, live: int, rows: int) -> Strategy:
         """For `live` sequences in a batch of `rows`."""
-        self._rival = None
-        if live > self._threshold or len(self._seconds.get((rows, PLAIN), ())) < 2:
+        options = [s for s in self._strategies if rows * s.shape.nodes <= MOST_CHECKED]
+        options = [s for s in options if self.tokens_per_step(s) > _LEAD]
+        if live > self._threshold or not options:
             return PLAIN
-        times = {s: self._time(rows, s) for s in self._strategies}
-        rates = {s: self._tokens(s) / time for s, time in times.items()}
-        best = max(
-            (s for s in rates if s == PLAIN or self._seen[s] >= _PROOF), key=rates.__getitem__
-        )
-        hopeful = [
-            s
-            for s, time in times.items()
-            if s != best and (s == PLAIN or self._tokens(s, doubt=1) / time > rates[best])
-        ]
-        # A trial that looks like winning may go on for a little past the credit.
-        promising = [s for s in hopeful if self._seen[s] and rates[s] > rates[best]]
-        if promising and self._credit > -times[PLAIN]:
-            hopeful = promising
-        elif self._credit < 0 or not hopeful:
-            return best
-        self._rival = rates[best]
-        return min(hopeful, key=lambda s: self._last_used.get((rows, s), -1))
+        seconds = self._seconds(rows, [PLAIN, *options])
 
-    def record(
-        self, strategy: Strategy, rows: int, counts: Sequence[int], seconds: float | None
-    ) -> None:
-        """`counts` has the tokens of each live row. `seconds` is None if the step compiled."""
-        for s in self._strategies:
-            self._accepted[s] *= _MEMORY
-            self._seen[s] *= _MEMORY
-        self._accepted[strategy] += sum(counts) - len(counts)
-        self._seen[strategy] += len(counts)
-        if seconds is None:
-            return
-        self._steps += 1
-        self._last_used[rows, strategy] = self._steps
-        self._seconds.setdefault((rows, strategy), collections.deque(maxlen=9)).append(seconds)
-        lost = seconds - statistics.fmean(counts) / self._rival if self._rival else 0
-        self._credit = min(self._credit + _TRIAL_SHARE * seconds - lost, 0)
+        def merit(strategy: Strategy) -> float:
+            is_at_hand = strategy == PLAIN or (rows, strategy) in self._times
+            return self.tokens_per_step(strategy) / seconds[strategy] / (1 if is_at_hand else _LEAD)
 
-    def charge(self, seconds: float) -> None:
-        """Counts time that the chosen strategy needed to get ready."""
-        if self._rival:
-            self._credit -= seconds
+        return max(seconds, key=merit)
 
-    def _tokens(self, strategy: Strategy, doubt: float = 0) -> float:
-        """A row's tokens in one step. Until proven, it counts a row with half its draft right."""
-        depth, imagined = strategy.shape.depth, self._seen[strategy] < _PROOF
-        seen = self._seen[strategy] + imagined
-        accepted = (self._accepted[strategy] + imagined * depth / 2) / seen
-        return 1 + min(accepted + doubt * depth / 2 / seen**0.5, depth)
+    def record(self, launch: Measurement) -> None:
+        self._launches += 1
+        for ratio in (*self._hits.values(), *self._tokens.values()):
+            ratio.fade()
+        for drafter, is_right in launch.guesses.items():
+            self._hits[drafter].add(is_right.sum(), is_right.size)
+        strategy, counts = launch.strategy, launch.counts
+        if strategy.drafter:
+            self._tokens[strategy].add(counts.sum(), counts.size)
+            misses = (counts <= strategy.shape.depth).sum()
+            guesses = (counts - 1).sum() + misses
+            chain_misses = min(misses / _forgiveness(strategy), guesses)
+            self._hits[strategy.drafter].add(guesses - chain_misses, guesses)
+        times = self._times.setdefault((launch.rows, strategy), collections.deque(maxlen=5))
+        if launch.seconds is not None:
+            times.append(_Time(self._launches, launch.seconds))
 
-    def _time(self, rows: int, strategy: Strategy) -> float:
-        """As measured; or else on the line through what steps of other sizes have taken."""
-        if (rows, strategy) in self._seconds:
-            return statistics.median(self._seconds[rows, strategy])
-        sizes, times = zip(
-            *((n * s.shape.nodes, self._time(n, s)) for n, s in self._seconds), strict=True
-        )
-        slope = statistics.linear_regression(sizes, times).slope if len(set(sizes)) > 1 else 0
-        return self._time(rows, PLAIN) + max(slope, 0) * rows * (strategy.shape.nodes - 1)
+    def tokens_per_step(self, strategy: Strategy) -> float:
+        """For one row."""
+        if strategy.drafter is None:
+            return 1
+        own = self._tokens[strategy]
+        if own.below >= _PROOF:
+            return own.above / own.below
+        hits = self._hits[strategy.drafter]
+        chance = hits.above / (hits.below + _DOUBT)
+        # A drafter that is never right gains nothing from a second guess.
+        chance = min(1 - (1 - chance) * _forgiveness(strategy), 1.5 * chance)
+        return sum(chance**depth for depth in range(strategy.shape.depth + 1))
+
+    def _seconds(self, rows: int, options: Sequence[Strategy]) -> dict[Strategy, float]:
+        """As measured lately; or else as estimated, on the scale of those that were."""
+        measured = {}
+        for strategy in (PLAIN, *self._strategies):
+            times = self._times.get((rows, strategy), ())
+            if fresh := [t.seconds for t in times if self._launches - t.launch < _FRESH]:
+                measured[strategy] = statistics.median_low(fresh)
+        scales = [seconds / self._estimate(rows, s) for s, seconds in measured.items()]
+        scale = statistics.median(scales or [1])
+        return {s: measured.get(s) or scale * self._estimate(rows, s) for s in options}
+
+
+def _forgiveness(strategy: Strategy) -> float:
+    return (strategy.shape.nodes / (strategy.shape.depth + 1)) ** -_BREADTH

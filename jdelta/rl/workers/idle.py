@@ -21,10 +21,10 @@ import jax
 import numpy as np
 
 from jdelta.drafter import stream
+from jdelta.drafter.buffer import Rollout
 from jdelta.models.decoder import Params
 from jdelta.notices import logger
 from jdelta.rl import compilation
-from jdelta.rl.rollout.sampler import Completion
 from jdelta.rl.workers.tutor import Subject, Tutor
 
 _BACKLOG = 6  # Calls that wait for a starved tutor. Older ones are dropped.
@@ -48,6 +48,7 @@ class IdleTutor:
     """Has the methods of a `Tutor`, and passes the training on to one in another process."""
 
     def __init__(self, subject: Subject) -> None:
+        self.subject = subject
         self._follower = stream.Follower(subject.url, subject.drafter, subject.store_timeout)
         self.version, self.eagle = self._follower.newest()
         self._is_training = self._has_trained = self._is_closed = False
@@ -62,8 +63,8 @@ class IdleTutor:
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
 
-    def observe(self, completions: Sequence[Completion]) -> None:
-        self._call("observe", completions)
+    def observe(self, rollouts: Sequence[Rollout]) -> None:
+        self._call("observe", rollouts)
 
     def catch_up(self) -> None:
         self.version, self.eagle = self._follower.newest()

@@ -9,9 +9,10 @@ import msgspec
 import numpy as np
 
 from jdelta.drafter import eagle, files, stream
+from jdelta.drafter.design import Design
+from jdelta.drafter.eagle import Eagle
 from jdelta.errors import UsageError, WaitError
 from jdelta.models.checkpoint import Checkpoint
-from jdelta.models.config import Config
 from jdelta.notices import logger
 from jdelta.rl.grpo.config import GRPOConfig
 from jdelta.rl.grpo.folder import RunFolder
@@ -53,10 +54,9 @@ def session(
     )
     if not args.workers:
         logger.info("this run starts no workers; for each, run: jdelta worker %s", board.url)
-    devices = args.sampler_mesh[0] * args.sampler_mesh[1]
     with (
         board.held(run),
-        contextlib.closing(LocalWorkers(board.url, args.workers, devices)) as local,
+        contextlib.closing(LocalWorkers(board.url, args)) as local,
     ):
         yield Dispatcher(board, run, args.worker_timeout, local.exited, local.replace)
         board.check_held()
@@ -66,25 +66,40 @@ def session(
             time.sleep(0.1)  # A worker shares its last updates, and then removes its beat.
     board.clear()
     if kind == "eagle":
-        config = Config.from_hf(run.drafter_config)
-        _, drafter = stream.Follower(board.drafter_url, config, args.store_timeout).newest()
+        design = Design.from_hf(run.drafter_config)
+        _, drafter = stream.Follower(board.drafter_url, design, args.store_timeout).newest()
         with folder.replacing("drafter") as new:
-            files.save(drafter, checkpoint.hf_config, new)
+            files.save(drafter, run.drafter_config, new)
 
 
 def _seed_drafter(board: Board, checkpoint: Checkpoint, args: GRPOConfig) -> dict[str, Any]:
     """Publishes the first drafter, unless the run has one. Returns its `config.json`."""
     config = checkpoint.config
     if args.drafter == "eagle":
-        first = eagle.initial(config, np.arange(eagle.default_vocab(config)), args.seed % 2**64)
-        hf_config = files.hf_config_for(first, checkpoint.hf_config)
+        first = _new_drafter(checkpoint, args.seed % 2**64)
+        hf_config = first.design.to_hf(checkpoint.hf_config)
     else:
         first, hf_config = files.load(str(args.drafter), config)
     try:
-        _, held = stream.Follower(board.drafter_url, first.config, args.store_timeout).newest()
+        _, held = stream.Follower(board.drafter_url, first.design, args.store_timeout).newest()
     except WaitError:
         stream.publish(board.drafter_url, first, args.store_timeout)
     else:
-        if held.params["layer"]["down"].shape != first.params["layer"]["down"].shape:
-            raise UsageError(f"{board.drafter_url} holds the drafter of another model")
+        if _shapes(held) != _shapes(first):
+            raise UsageError(
+                f"{board.drafter_url} holds a drafter of another model or design than "
+                f"{args.drafter!r}; resume with the drafter that the run began with"
+            )
     return hf_config
+
+
+def _new_drafter(checkpoint: Checkpoint, seed: int) -> Eagle:
+    config = checkpoint.config
+    policy = {"layers": [checkpoint.layer(config.layers - 1)]}
+    return eagle.initial(Design.first(config), np.arange(eagle.default_vocab(config)), policy, seed)
+
+
+def _shapes(drafter: Eagle) -> tuple[object, ...]:
+    """Those that tell one model or design from another."""
+    params = drafter.params
+    return params["fc"].shape, params["layer"]["down"].shape, np.shape(params.get("head", ()))

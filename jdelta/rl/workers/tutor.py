@@ -1,8 +1,7 @@
 """A worker's EAGLE drafter: trained while the worker is idle, and shared through a stream."""
 
-import dataclasses
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -10,18 +9,20 @@ import jax
 import numpy as np
 
 from jdelta.drafter import stream
-from jdelta.drafter.buffer import Buffer
+from jdelta.drafter.buffer import Buffer, Rollout
+from jdelta.drafter.design import Design
+from jdelta.drafter.eagle import WINDOW, with_vocab
 from jdelta.drafter.training import DrafterTrainer
 from jdelta.errors import JdeltaError
 from jdelta.models.config import Config
 from jdelta.models.decoder import Params
 from jdelta.notices import logger
-from jdelta.rl.rollout.sampler import Completion
+from jdelta.rl.rollout.batches import bucket
+from jdelta.rl.rollout.requests import Recording, Request
 
 _BUFFER_BYTES = 1 << 30
 _BUFFER_TOKENS = 1 << 17  # Older rollouts came from a policy that has since moved.
 _PASSES = 4  # Over the buffer in one turn. More would only memorise it.
-_RATE = 2e-3
 _RAMP = 20
 _SHARE_SECONDS = 10.0
 
@@ -31,9 +32,24 @@ class Subject(NamedTuple):
 
     url: str  # Of the drafter's stream.
     store_timeout: float
-    drafter: Config
+    drafter: Design
     policy: Config
     dtype: np.dtype  # Of the policy's hidden states.
+
+    @property
+    def buffer_tokens(self) -> int:
+        width = len(self.drafter.training_taps(self.policy)) * self.policy.width
+        return min(_BUFFER_BYTES // (width * self.dtype.itemsize), _BUFFER_TOKENS)
+
+
+def choose_recorded(subject: Subject, requests: Sequence[Request]) -> Recording:
+    """Marks as many requests as the buffer has room for, evenly spread. No others' are read."""
+    each = max(len(request.prompt) + min(request.remaining, WINDOW) for request in requests)
+    count = min(max(subject.buffer_tokens // each, 1), len(requests))
+    for index in range(count):
+        request = requests[index * len(requests) // count]
+        request.recorded = min(request.remaining, WINDOW)
+    return Recording(subject.drafter.training_taps(subject.policy), rows=bucket(count))
 
 
 def tables(params: Params) -> Params:
@@ -45,11 +61,10 @@ class Tutor:
     """After each step one worker has the turn to train. It starts from the newest drafter."""
 
     def __init__(self, subject: Subject) -> None:
-        self._subject = subject
+        self.subject = subject
         self._follower = stream.Follower(subject.url, subject.drafter, subject.store_timeout)
         self.version, self.eagle = self._follower.newest()
-        width = subject.dtype.itemsize * subject.policy.width
-        self._buffer = Buffer(min(_BUFFER_BYTES // width, _BUFFER_TOKENS))
+        self._buffer = Buffer(subject.buffer_tokens)
         self._tables: Params = {}  # The policy's, for the length of a turn.
         self._trainer: DrafterTrainer | None = None
         self._budget = self._updates = 0
@@ -57,10 +72,9 @@ class Tutor:
         self._unshared_since: float | None = None
         self._uploads = ThreadPoolExecutor(1, "jdelta-drafter")
 
-    def observe(self, completions: Iterable[Completion]) -> None:
-        for done in completions:
-            if done.hidden_states is not None:
-                self._buffer.add(done.prompt_ids, done.token_ids, done.hidden_states)
+    def observe(self, rollouts: Iterable[Rollout]) -> None:
+        for one in rollouts:
+            self._buffer.add(one)
 
     def catch_up(self) -> None:
         """Takes what another worker has published, if anything."""
@@ -74,8 +88,8 @@ class Tutor:
         self.catch_up()
         self._tables = jax.device_put(tables)
         known = np.asarray(self.eagle.vocab)
-        vocab = self._buffer.commonest(known.size, self._subject.policy.vocab, known)
-        eagle = dataclasses.replace(self.eagle, vocab=jax.device_put(vocab))
+        vocab = self._buffer.commonest(known.size, self.subject.policy.vocab, known)
+        eagle = with_vocab(self.eagle, vocab, self._tables)
         self._trainer = self._trainer or DrafterTrainer(eagle)
         self._trainer.restart_from(eagle)
         self._budget = -(-_PASSES * self._buffer.size // self._trainer.tokens)
@@ -87,8 +101,8 @@ class Tutor:
             return False
         self._budget, self._updates = self._budget - 1, self._updates + 1
         # The rate that a new drafter needs would undo what a good one knows.
-        rate = _RATE * min(self._updates / _RAMP, 1) * (1 - self._agreement) ** 2
-        metrics = self._trainer.update(self._buffer, self._subject.policy, self._tables, rate)
+        pace = min(self._updates / _RAMP, 1) * (1 - self._agreement) ** 2
+        metrics = self._trainer.update(self._buffer, self.subject.policy, self._tables, pace)
         if not np.isfinite(metrics.loss):  # Its optimiser is spoilt too.
             self._trainer = None
             return False
@@ -110,7 +124,7 @@ class Tutor:
 
     def _share(self) -> None:
         eagle, self._unshared_since = self.eagle, None
-        url, timeout = self._subject.url, self._subject.store_timeout
+        url, timeout = self.subject.url, self.subject.store_timeout
 
         def upload() -> None:
             try:

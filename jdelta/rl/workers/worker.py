@@ -13,16 +13,20 @@ from collections.abc import Iterator
 
 import jax
 
+from jdelta.drafter.design import Design
 from jdelta.errors import FormatError, StoreError
+from jdelta.models import layout, sampling
 from jdelta.models.checkpoint import Checkpoint
-from jdelta.models.config import Config
 from jdelta.notices import logger
+from jdelta.rl.rollout import cache, requests
+from jdelta.rl.rollout.engine import Engine, usual_batch
 from jdelta.rl.rollout.policy import Policy
-from jdelta.rl.rollout.sampler import Sampler
+from jdelta.rl.rollout.requests import Request, Rules
 from jdelta.rl.rollout.speculation import Speculation
+from jdelta.rl.workers import gpus
 from jdelta.rl.workers.board import BEAT_SECONDS, Board, Order, Result, Run, Sample, Seconds
 from jdelta.rl.workers.idle import IdleTutor
-from jdelta.rl.workers.tutor import Subject, Tutor, tables
+from jdelta.rl.workers.tutor import Subject, Tutor, choose_recorded, tables
 
 _FAILURES = 3  # In a row, with no order filled between them.
 
@@ -32,8 +36,18 @@ def new_name(label: str) -> str:
     return f"{re.sub('[^A-Za-z0-9]', '-', label)}.{secrets.token_hex(4)}"
 
 
-def serve(url: str, name: str, mesh: tuple[int, int] | None = None, max_batch: int = 64) -> None:
-    """Waits for a run, and works until it ends. A trainer that restarts is followed."""
+def serve(
+    url: str,
+    name: str,
+    mesh: tuple[int, int] | None = None,
+    max_batch: int | None = None,
+    cache_gb: float | None = None,
+) -> None:
+    """Waits for a run, and works until it ends. A trainer that restarts is followed.
+
+    It takes over this process's JAX, which it keeps to the devices of its first run's mesh.
+    """
+    cache.check_size(cache_gb)
     failures = 0
     while True:
         worker = None
@@ -41,6 +55,7 @@ def serve(url: str, name: str, mesh: tuple[int, int] | None = None, max_batch: i
             run = _await_run(Board(url), url)
             board = Board(url, run.store_timeout)
             board.session = run.session
+            _keep_to(mesh or run.mesh)
             with tempfile.TemporaryDirectory() as model:
                 pathlib.Path(model, "config.json").write_text(json.dumps(run.hf_config))
                 policy = Policy(
@@ -50,7 +65,7 @@ def serve(url: str, name: str, mesh: tuple[int, int] | None = None, max_batch: i
                     board.stream_url,
                     run.store_timeout,
                 )
-                worker = Worker(board, run, name, policy, max_batch)
+                worker = Worker(board, run, name, policy, max_batch, cache_gb)
                 if worker.work():
                     return
         except (StoreError, FormatError) as error:
@@ -59,6 +74,12 @@ def serve(url: str, name: str, mesh: tuple[int, int] | None = None, max_batch: i
                 raise
             logger.warning("%s; joining again", error)
         name = new_name(name.rpartition(".")[0])
+
+
+def _keep_to(mesh: tuple[int, int]) -> None:
+    gpus.confine(mesh[0] * mesh[1], last=True)
+    # The drafter and its training go where they are not told otherwise.
+    jax.config.update("jax_default_device", layout.make_mesh(*mesh, last=True).devices.flat[0])
 
 
 def _await_run(board: Board, url: str) -> Run:
@@ -70,10 +91,23 @@ def _await_run(board: Board, url: str) -> Run:
     return run
 
 
+def _sample(request: Request) -> Sample:
+    assert request.finish_reason is not None
+    return Sample(request.completion, request.logprobs, request.finish_reason, request.steps)
+
+
 class Worker:
     """Serves one session."""
 
-    def __init__(self, board: Board, run: Run, name: str, policy: Policy, max_batch: int) -> None:
+    def __init__(
+        self,
+        board: Board,
+        run: Run,
+        name: str,
+        policy: Policy,
+        max_batch: int | None = None,
+        cache_gb: float | None = None,
+    ) -> None:
         self.orders = 0
         self._board, self._run, self._name, self._policy = board, run, name, policy
         self._tutor: Tutor | IdleTutor | None = None
@@ -81,7 +115,7 @@ class Worker:
             subject = Subject(
                 url=board.drafter_url,
                 store_timeout=run.store_timeout,
-                drafter=Config.from_hf(run.drafter_config),
+                drafter=Design.from_hf(run.drafter_config),
                 policy=policy.config,
                 dtype=policy.dtype,
             )
@@ -91,7 +125,8 @@ class Worker:
             self._speculation = Speculation(policy, self._tutor.eagle)
         else:
             self._speculation = Speculation(policy, run.drafter)
-        self._sampler = Sampler(policy, self._speculation, max_batch)
+        max_batch = max_batch or usual_batch(policy.mesh)
+        self._engine = Engine(policy, self._speculation, max_batch, cache_gb)
         self._seconds, self._mark = Seconds(), time.monotonic()
         self._over, self._ended = threading.Event(), False
 
@@ -118,28 +153,32 @@ class Worker:
             self._speculation.use(tutor.eagle)
         report = self._policy.sync(order.version, timeout=0)
         self._policy.subscriber.prefetch(order.version + 1)
-        completions = self._sampler.generate(
-            list(order.prompts.values()),
-            request_ids=list(order.prompts),
-            n=run.n,
-            max_new_tokens=run.max_new_tokens,
-            temperature=run.temperature,
-            top_k=run.top_k,
-            top_p=run.top_p,
-            seed=run.seed,
-            eos_token_ids=run.eos_token_ids,
-            hidden_states=run.train_drafter,
-        )
-        samples = (Sample(c.token_ids, c.logprobs, c.finish_reason, c.steps) for c in completions)
+        wanted = self._requests(order)
+        if tutor and run.train_drafter:
+            self._engine.recording = choose_recorded(tutor.subject, wanted)
+        self._engine.run(wanted)
+        samples = map(_sample, wanted)
         groups = {request: list(itertools.islice(samples, run.n)) for request in order.prompts}
         self._seconds.busy += self._lap()
         drafter = tutor.version if tutor else None
         self._board.put(self._name, Result(groups, report, drafter, self._seconds))
         self._seconds, self.orders = Seconds(), self.orders + 1
         if tutor and run.train_drafter:
-            tutor.observe(completions)
+            tutor.observe([request.rollout() for request in wanted if request.recorded])
             if self._board.claim_turn(self._name, order.position):
                 tutor.begin_turn(tables(self._policy.params))
+
+    def _requests(self, order: Order) -> list[Request]:
+        run, config = self._run, self._policy.config
+        how = sampling.settings(run.temperature, run.top_k, run.top_p, config.vocab)
+        return requests.groups(
+            order.prompts.items(),
+            Rules(how, frozenset(run.eos_token_ids)),
+            n=run.n,
+            seed=run.seed,
+            max_new_tokens=run.max_new_tokens,
+            context=config.context,
+        )
 
     def _lap(self) -> float:
         before, self._mark = self._mark, time.monotonic()

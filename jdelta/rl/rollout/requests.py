@@ -1,0 +1,132 @@
+"""One sequence to sample, and what has been sampled for it."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from jdelta.drafter.buffer import Rollout
+from jdelta.models import sampling
+from jdelta.models.sampling import Sampling
+
+
+class StopStrings(NamedTuple):
+    """A completion ends with the token that completes any of these."""
+
+    strings: tuple[str, ...]
+    decode: Callable[[Sequence[int]], str]
+
+    def end(self, completion: Sequence[int], checked: int) -> int | None:
+        """The length at which `completion` stops, given that its first `checked` tokens do not."""
+        first = max(checked - self.reach, 0)
+
+        def stops_at(length: int) -> bool:
+            text = self.decode(completion[first:length])
+            return any(string in text for string in self.strings)
+
+        if not stops_at(len(completion)):
+            return None
+        return next(filter(stops_at, range(checked + 1, len(completion) + 1)))
+
+    @property
+    def reach(self) -> int:
+        """Tokens that a match may span: each has a byte. One more shields a first space."""
+        return max(len(string.encode()) for string in self.strings) + 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    """How to sample, and when to stop."""
+
+    sampling: Sampling
+    eos: frozenset[int]
+    stop: StopStrings | None = None
+
+
+class Recording(NamedTuple):
+    """Which hidden states leave the device. It is part of a program's shape."""
+
+    taps: tuple[int, ...]  # Indices into the states that `Decoder.decode` returns.
+    rows: int  # The most running requests that may want them.
+
+
+@dataclasses.dataclass(eq=False)
+class Request:
+    prompt: tuple[int, ...]
+    key: np.ndarray
+    limit: int  # Of prompt and completion together.
+    rules: Rules
+    recorded: int = 0  # Hidden states are kept for the prompt and up to this many sampled tokens.
+
+    completion: list[int] = dataclasses.field(init=False, default_factory=list)
+    logprobs: list[float] = dataclasses.field(init=False, default_factory=list)
+    steps: int = dataclasses.field(init=False, default=0)
+    finish_reason: Literal["stop", "length"] | None = dataclasses.field(init=False, default=None)
+    pages: list[int] = dataclasses.field(init=False, default_factory=list)
+    # Runs of [tokens, width]. A group shares the prompt's list, which is None until it enters.
+    prompt_states: list[np.ndarray] | None = dataclasses.field(init=False, default=None)
+    sampled_states: list[np.ndarray] = dataclasses.field(init=False, default_factory=list)
+
+    @property
+    def cached(self) -> int:
+        """Tokens in its pages. The last one is not, as it is the next step's input."""
+        return len(self.prompt) + len(self.completion) - 1
+
+    @property
+    def remaining(self) -> int:
+        return self.limit - self.cached - 1
+
+    @property
+    def is_recording(self) -> bool:
+        return len(self.completion) < self.recorded
+
+    def tokens(self) -> list[int]:
+        return [*self.prompt, *self.completion]
+
+    def states(self) -> np.ndarray:
+        """[positions, width], from position 0 to the one that gave the last recorded token."""
+        joined = np.concatenate([*(self.prompt_states or ()), *self.sampled_states])
+        return joined[: min(self.cached, len(self.prompt) - 1 + self.recorded)]
+
+    def rollout(self) -> Rollout:
+        """What was recorded, for a drafter to train on."""
+        states = self.states()
+        return Rollout(
+            np.array(self.tokens()[: len(states) + 1], np.int32), states, len(self.prompt)
+        )
+
+    def extend(self, tokens: list[int], logprobs: list[float], steps: np.ndarray) -> None:
+        """Takes tokens up to the first that ends it. `steps` says which step gave each."""
+        before = len(self.completion)
+        self.completion += tokens
+        ends = [before + i + 1 for i, token in enumerate(tokens) if token in self.rules.eos]
+        if self.rules.stop and (end := self.rules.stop.end(self.completion, before)):
+            ends.append(end)
+        if ends:
+            del self.completion[min(ends) :]
+            self.finish_reason = "stop"
+        elif not self.remaining:
+            self.finish_reason = "length"
+        kept = len(self.completion) - before
+        self.logprobs += logprobs[:kept]
+        self.steps += int(steps[kept - 1]) + 1
+
+
+def groups(
+    prompts: Iterable[tuple[int, Sequence[int]]],
+    rules: Rules,
+    *,
+    n: int,
+    seed: int,
+    max_new_tokens: int,
+    context: int,
+) -> list[Request]:
+    """`n` requests for each pair of a request id and a prompt."""
+    found = []
+    for request_id, ids in prompts:
+        prompt = tuple(ids)
+        limit = min(len(prompt) + max_new_tokens, context)
+        keys = (sampling.sequence_key(seed, request_id, sample) for sample in range(n))
+        found += [Request(prompt, key, limit, rules) for key in keys]
+    return found

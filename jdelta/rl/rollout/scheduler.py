@@ -1,0 +1,141 @@
+"""Who runs: requests enter when there is a slot and there are pages, and leave if pages run out."""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jdelta.pallas.paged_reference import MOST_NEW
+from jdelta.rl.rollout.pages import Pages
+from jdelta.rl.rollout.requests import Request
+
+
+@dataclasses.dataclass(eq=False)
+class Seat:
+    """One stay of a request in the batch. Results that were launched for another are dropped."""
+
+    slot: int  # Where the device keeps its progress.
+    is_new: bool = True  # The device has yet to hear of it.
+
+
+class Entry(NamedTuple):
+    """A request that has just entered, and what its pages still lack."""
+
+    request: Request
+    start: int  # Of the tokens to prefill.
+    copy: tuple[int, int] | None  # From and to: a page that is part prompt, and so not shared.
+    wants_states: bool  # The prefill's hidden states are to go to its `prompt_states`.
+
+
+class Scheduler:
+    """A request is waiting, running or paused. Only a running one is sure to have its pages.
+
+    One that loses them is prefilled again when it next enters, and goes on with the same tokens.
+    """
+
+    def __init__(self, max_batch: int, page_size: int) -> None:
+        self.pages = Pages()
+        self.waiting: collections.deque[Request] = collections.deque()
+        self.running: dict[Request, Seat] = {}  # In the order in which they entered.
+        self.paused: list[Request] = []
+        self._page_size = page_size
+        self._free_slots = list(reversed(range(max_batch)))
+
+    def __iter__(self) -> Iterator[Request]:
+        return itertools.chain(self.running, self.waiting, self.paused)
+
+    def pages_for(self, request: Request, ahead: int) -> int:
+        """To sample `ahead` more tokens, with room for a draft after the last."""
+        tokens = request.cached + min(ahead, request.remaining) + MOST_NEW
+        return -(-tokens // self._page_size)
+
+    def schedule(self, ahead: int) -> list[Entry]:
+        """Gives each running request room for `ahead` more tokens, and lets others enter."""
+        for request in list(self.running):
+            while request in self.running and not self._extend(request, ahead):
+                self._reclaim()
+        if not (self.waiting and self._free_slots):
+            return []
+        entries = []
+        # By prompt, the running request that entered first, and the first that has its states.
+        donors = {request.prompt: request for request in reversed(self.running)}
+        recorders = {r.prompt: r for r in reversed(self.running) if r.recorded}
+        while self.waiting and self._free_slots:
+            request = self.waiting[0]
+            donor = (recorders if request.recorded else donors).get(request.prompt)
+            entry = self._admit(request, donor, ahead)
+            if entry is None and self.running:
+                break
+            if entry is None:
+                self._reclaim()
+                continue
+            entries.append(entry)
+            donors.setdefault(request.prompt, request)
+            if request.recorded:
+                recorders.setdefault(request.prompt, request)
+        return entries
+
+    def pause(self, request: Request) -> None:
+        self._withdraw(request)
+        self.paused.append(request)
+
+    def resume(self, request: Request) -> None:
+        self.paused.remove(request)
+        self.waiting.appendleft(request)
+
+    def remove(self, request: Request) -> None:
+        self._withdraw(request)
+        self._release(request)
+
+    def _admit(self, request: Request, donor: Request | None, ahead: int) -> Entry | None:
+        """Seats the first waiting request, if that leaves a page for each running one."""
+        shared = []
+        start = request.cached if request.pages else 0
+        if request.pages:
+            donor = None
+        elif donor:
+            shared = donor.pages[: (len(request.prompt) - 1) // self._page_size]
+            start = len(shared) * self._page_size
+        wanted = self.pages_for(request, ahead) - len(request.pages) - len(shared)
+        if wanted + len(self.running) > self.pages.free:
+            return None
+        request.pages += self.pages.share(shared) + self.pages.take(wanted)
+        self.running[self.waiting.popleft()] = Seat(self._free_slots.pop())
+        wants_states = False
+        if request.recorded and request.prompt_states is None:
+            request.prompt_states = donor.prompt_states if donor else []
+            wants_states = not donor
+        if donor and not request.completion and start < request.cached:
+            copy = donor.pages[len(shared)], request.pages[len(shared)]
+            return Entry(request, request.cached, copy, wants_states)
+        return Entry(request, start, None, wants_states)
+
+    def _extend(self, request: Request, ahead: int) -> bool:
+        wanted = self.pages_for(request, ahead) - len(request.pages)
+        if wanted > self.pages.free:
+            return False
+        request.pages += self.pages.take(wanted)
+        return True
+
+    def _reclaim(self) -> None:
+        """Takes the pages of one that is not running, or else of the last to have entered."""
+        idle = itertools.chain(self.paused, reversed(self.waiting))
+        victim = next((request for request in idle if request.pages), None)
+        if victim is None:
+            victim = next(reversed(self.running))
+            self._withdraw(victim)
+            self.waiting.appendleft(victim)
+        self._release(victim)
+
+    def _withdraw(self, request: Request) -> None:
+        if request in self.running:
+            self._free_slots.append(self.running.pop(request).slot)
+        elif request in self.paused:
+            self.paused.remove(request)
+        else:
+            self.waiting.remove(request)
+
+    def _release(self, request: Request) -> None:
+        self.pages.release(request.pages)
+        request.pages = []

@@ -1,0 +1,179 @@
+"""The paged engine. Whatever it does with pages, the tokens are the first release's."""
+
+import math
+
+import jax
+import numpy as np
+import pytest
+
+import jdelta
+from benchmarks.cost import meter
+from jdelta.models import layout
+from jdelta.models.checkpoint import Checkpoint
+from jdelta.rl.rollout import cache, prefill, steps
+from jdelta.rl.rollout.engine import Engine
+from jdelta.rl.rollout.policy import Policy
+from jdelta.rl.rollout.requests import Recording
+from jdelta.rl.rollout.speculation import Speculation
+from tests.rl.samplers import MODEL, PROMPTS, decoder, released_tokens, requests, spy, tiny
+
+slow = pytest.mark.slow
+CASES = released_tokens()
+EXPECTED = CASES[0][1]
+TOKEN_BYTES = 2 * 2 * 2 * 16 * 4  # Layers, keys and values, heads, their width, and float32.
+
+
+@pytest.fixture(scope="module")
+def policy():
+    return Policy(Checkpoint(MODEL), "float32")
+
+
+def engine_of(policy, max_batch=8, tokens=None, page_size=64, lag=0):
+    cache_gb = tokens and (tokens + 1) * TOKEN_BYTES / 1e9
+    engine = Engine(policy, Speculation(policy), max_batch, cache_gb, page_size)
+    engine.lag = lag
+    return engine
+
+
+def completions(wanted):
+    return [request.completion for request in wanted]
+
+
+def prefilled(calls):
+    return sum(segments.counts.sum() for *_, segments in calls)
+
+
+@pytest.mark.parametrize(
+    ("page_size", "tokens", "lag"), [(5, 260, 0), (5, 260, 1), pytest.param(64, 384, 0, marks=slow)]
+)
+def test_rows_that_lose_their_pages_go_on_with_the_same_tokens(
+    policy, monkeypatch, page_size, tokens, lag
+):
+    engine = engine_of(policy, 4, tokens, page_size, lag)
+    calls = spy(monkeypatch, prefill, "prefill")
+    wanted = requests()
+    engine.run(wanted)
+    assert completions(wanted) == EXPECTED
+    assert prefilled(calls) > sum(len(prompt) - 1 for prompt in PROMPTS)
+    assert engine._scheduler.pages.free == tokens // page_size - 1
+
+
+def test_prompts_are_prefilled_together_and_a_group_shares_its_pages(policy, monkeypatch):
+    engine, calls = engine_of(policy), spy(monkeypatch, prefill, "prefill")
+    wanted = requests()
+    engine.add(wanted)
+    engine.step()
+    assert prefilled(calls) == sum(len(prompt) - 1 for prompt in PROMPTS)
+    assert len(calls) == 3  # For five segments.
+    first, second = wanted[4:6]  # Their prompt fills one page, and part of another.
+    assert first.pages[0] == second.pages[0]
+    assert first.pages[1] != second.pages[1]
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+def test_requests_enter_pause_and_are_cancelled_while_others_run(policy, monkeypatch, lag):
+    engine, wanted = engine_of(policy, lag=lag), requests()
+    paused, cancelled = sorted(wanted[:6], key=lambda r: -len(EXPECTED[wanted.index(r)]))[:2]
+    engine.add(wanted[:6])
+    engine.step()
+    engine.step()
+    engine.pause(paused)
+    engine.cancel(cancelled)
+    held = len(paused.completion)
+    engine.run(wanted[6:])
+    assert 0 < len(paused.completion) == held
+    assert (paused.finish_reason, cancelled.finish_reason, cancelled.pages) == (None, None, [])
+
+    calls = spy(monkeypatch, prefill, "prefill")
+    engine.resume(paused)
+    engine.run([])
+    assert not calls
+    for request, tokens in zip(wanted, EXPECTED, strict=True):
+        assert request.completion == (tokens[:held] if request is cancelled else tokens)
+
+
+@slow
+def test_each_request_has_its_own_rules(policy):
+    wanted = [requests(**settings)[index] for index, (settings, _) in enumerate(CASES)]
+    engine_of(policy).run(wanted)
+    assert completions(wanted) == [tokens[index] for index, (_, tokens) in enumerate(CASES)]
+
+
+def test_a_request_that_could_never_fit_is_refused_at_once():
+    sampler = tiny(cache_gb=200 * TOKEN_BYTES / 1e9)
+    with pytest.raises(jdelta.UsageError, match=r"prompt of 70 tokens with up to 50 new.*cache_gb"):
+        sampler.generate(PROMPTS, max_new_tokens=50)
+    assert len(sampler.generate(PROMPTS[2], max_new_tokens=1)) == 1
+    for bad in (0, -1, math.nan, "4"):
+        with pytest.raises(jdelta.UsageError, match="cache_gb must be"):
+            tiny(cache_gb=bad)
+
+
+def test_an_interrupt_after_the_pool_was_donated_spoils_nothing(policy, monkeypatch):
+    engine, decode = engine_of(policy), steps.decode
+
+    def interrupted(*args):
+        decode(*args)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr(steps, "decode", interrupted)
+        with pytest.raises(KeyboardInterrupt):
+            engine.run(requests())
+    engine.run(wanted := requests())
+    assert completions(wanted) == EXPECTED
+
+
+def test_weights_that_gave_nans_leave_nothing_in_the_pool():
+    sampler, tensors = tiny(), dict(Checkpoint(MODEL).tensors())
+    options = {"n": 2, "max_new_tokens": 70, "seed": 3}
+    sampler.set_params({name: x * np.nan for name, x in tensors.items()})
+    sampler.generate(PROMPTS, **options)
+    sampler.set_params(tensors)
+    assert [c.token_ids for c in sampler.generate(PROMPTS, **options)] == EXPECTED
+
+
+@pytest.mark.parametrize("lag", [0, 1])
+def test_eight_tokens_take_one_launch_and_one_read_at_any_length(policy, lag):
+    engine, (request, *_) = engine_of(policy, lag=lag), requests()
+    request.limit, request.rules = 1200, type(request.rules)(request.rules.sampling, frozenset())
+    engine.add([request])
+    engine.step()
+    engine.step()
+    before, programs = len(request.completion), steps.decode._cache_size()
+    with meter.counted() as cost:
+        for _ in range(140):
+            engine.step()
+    assert (len(request.completion) - before, cost.launches, cost.reads) == (8 * 140, 140, 140)
+    assert steps.decode._cache_size() == programs
+
+
+@slow
+def test_only_the_chosen_requests_states_reach_the_host(policy):
+    """Even when they share a prompt with one that is not chosen, or lose their pages."""
+    engine, wanted = engine_of(policy, 4, 260, page_size=5, lag=1), requests()
+    engine.recording = Recording(taps=(1, 2), rows=2)
+    chosen = wanted[5:7]
+    for request in chosen:
+        request.recorded = 20
+    engine.run(wanted)
+    assert completions(wanted) == EXPECTED
+    assert [r for r in wanted if r.prompt_states or r.sampled_states] == chosen
+    for request in chosen:
+        tokens = request.tokens()[:-1][: len(request.prompt) + 19]
+        logits = decoder().logits(request.states()[:, 32:])
+        np.testing.assert_allclose(logits, decoder()(np.array([tokens]))[0], atol=2e-3)
+
+
+@slow
+def test_as_on_an_accelerator(policy, monkeypatch):
+    """The pool follows free memory and is given back, and every launch takes all of its steps."""
+    monkeypatch.setattr(layout, "is_on_cpu", lambda mesh: False)
+    monkeypatch.setattr(cache, "_free_bytes", lambda device: 100 * 24 * TOKEN_BYTES)
+    engine, wanted = Engine(policy, Speculation(policy), 3, page_size=24), requests()
+    pools = lambda: [x for x in jax.live_arrays() if x.shape == (96, 2, 24, 16)]
+    engine.add(wanted)
+    assert (engine.lag, len(pools())) == (1, 4)
+    engine.run([])
+    assert completions(wanted) == EXPECTED
+    assert not pools()
