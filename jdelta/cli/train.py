@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from jdelta.cli.options import parse_mesh
+from jdelta.cli.options import CacheGb, parse_mesh
 from jdelta.rl import recipe
 
 
@@ -23,7 +23,9 @@ def train(config: pathlib.Path | None, resume: bool, **flags: Any) -> None:
 
     from jdelta.cli.view import View
     from jdelta.rl import GRPOTrainer
+    from jdelta.rl.workers import gpus
 
+    gpus.confine(args.mesh[0] * args.mesh[1], last=False)
     view = View(args.max_steps)
     trainer = GRPOTrainer(
         task.model, rewards, args, rows, on_step=view.show, revision=task.revision
@@ -71,9 +73,10 @@ def worker(
     url: Annotated[str, typer.Argument(metavar="URL", help="The run's --url, or else its folder.")],
     mesh: Annotated[str | None, typer.Option(help="FSDPxTP. By default, the run's.")] = None,
     max_batch: Annotated[int, typer.Option(min=1, help="Sequences to decode at once.")] = 64,
+    cache_gb: CacheGb = None,
 ) -> None:
     """Sample rollouts for a run, from anywhere that reaches its store, until it ends."""
     from jdelta.rl.workers import worker
 
     name = worker.new_name(socket.gethostname())
-    worker.serve(url, name, parse_mesh(mesh) if mesh else None, max_batch)
+    worker.serve(url, name, parse_mesh(mesh) if mesh else None, max_batch, cache_gb)

@@ -71,6 +71,9 @@ class GRPOConfig:
     dtype: Literal["bfloat16", "float32"] = _setting("bfloat16", "Of the stream and the workers.")
     mesh: tuple[int, int] = _setting((1, 1), "The trainer's devices: FSDP by tensor-parallel.")
     sampler_mesh: tuple[int, int] = _setting((1, 1), "Each worker's.")
+    vllm_gpu_memory_utilization: float = _positive(
+        0.3, "The workers' share of a GPU that the trainer is on too."
+    )
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -78,6 +81,11 @@ class GRPOConfig:
         for name in ("top_p", "max_staleness"):
             if getattr(self, name) > 1:
                 raise UsageError(f"{name} must be at most 1, not {getattr(self, name)}")
+        if self.vllm_gpu_memory_utilization > 0.9:
+            raise UsageError(
+                "vllm_gpu_memory_utilization must be at most 0.9, to leave the trainer some, not "
+                f"{self.vllm_gpu_memory_utilization}"
+            )
         if self.completions_per_step % self.num_generations:
             raise UsageError(
                 f"the {self.completions_per_step} completions in a step (per_device_train_batch_"

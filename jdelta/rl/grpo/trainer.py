@@ -27,7 +27,7 @@ from jdelta.rl.grpo.rewards import RewardFunction, Rewards
 from jdelta.rl.grpo.rows import Row, Rows
 from jdelta.rl.interrupts import Interrupts
 from jdelta.rl.rollout.prompts import Encoder
-from jdelta.rl.workers import pool
+from jdelta.rl.workers import gpus, pool
 from jdelta.rl.workers.board import Board
 from jdelta.store.kv import Store
 from jdelta.store.stream import Stream
@@ -61,6 +61,7 @@ class GRPOTrainer:
         self._rows = Rows(train_dataset, args.seed)
         self._rewards = Rewards(reward_funcs, args.reward_weights)
         self._rewards.check(self._rows.first)
+        gpus.start_trainer(args)
         if jax.process_count() > 1:
             raise UsageError("GRPOTrainer runs on one host; a Publisher of your own can span many")
         self._mesh = layout.make_mesh(*args.mesh)

@@ -8,14 +8,13 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Sequence
-from typing import Any
 
 import jax
 
 from jdelta.errors import JdeltaError
 from jdelta.notices import logger
-from jdelta.rl.workers import worker
+from jdelta.rl.grpo.config import GRPOConfig
+from jdelta.rl.workers import gpus, worker
 
 _RESTARTS = 5  # For each worker, within the time below. More means that it cannot work.
 _RESTART_SECONDS = 600.0
@@ -32,15 +31,15 @@ main(url, name)
 
 
 class LocalWorkers:
-    """`count` processes, each on its own cores or on its own `devices`, if there are enough."""
+    """A run's `workers` processes, each on its own cores or GPUs if there are enough."""
 
-    def __init__(self, url: str, count: int, devices: int) -> None:
-        self._url, self._count, self._devices = url, count, devices
-        self._processes: list[tuple[str, subprocess.Popen[bytes]]] = []
+    def __init__(self, url: str, args: GRPOConfig) -> None:
+        self._url = url
+        self._count = args.workers
+        self._environments = _environments(args)
         self._exited: set[str] = set()
         self._deaths: list[float] = []
-        for index in range(count):
-            self._processes.append(self._start(index))
+        self._processes = [self._start(index) for index in range(self._count)]
 
     def exited(self) -> set[str]:
         """The names of those that have died. One that was killed is replaced."""
@@ -69,17 +68,12 @@ class LocalWorkers:
             process.communicate()
 
     def _start(self, index: int) -> tuple[str, subprocess.Popen[bytes]]:
-        name, cores, env = worker.new_name(f"local-{index}"), [], dict(os.environ)
-        if jax.default_backend() == "cpu":
-            env["JAX_NUM_CPU_DEVICES"] = str(self._devices)
-            if hasattr(os, "sched_getaffinity"):
-                allowed = sorted(os.sched_getaffinity(0))
-                cores = _share(allowed, index, max(len(allowed) // self._count, 1))
-        else:
-            gpus = env.get("CUDA_VISIBLE_DEVICES")
-            visible = gpus.split(",") if gpus else list(map(str, range(jax.local_device_count())))
-            env["CUDA_VISIBLE_DEVICES"] = ",".join(_share(visible, index, self._devices))
-            env["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # It may share one with the trainer.
+        name = worker.new_name(f"local-{index}")
+        env = self._environments[index]
+        cores = []
+        if jax.default_backend() == "cpu" and hasattr(os, "sched_getaffinity"):
+            allowed = sorted(os.sched_getaffinity(0))
+            cores = gpus.dealt(allowed, index, max(len(allowed) // self._count, 1))
         command = [sys.executable, "-P", "-c", _START, self._url, name, *map(str, cores)]
         # In a group of its own, so that Ctrl-C goes to the trainer alone.
         return name, subprocess.Popen(command, stdin=subprocess.PIPE, env=env, process_group=0)
@@ -92,9 +86,12 @@ def _kill(process: subprocess.Popen[bytes]) -> None:
             os.killpg(process.pid, signal.SIGKILL)
 
 
-def _share(items: Sequence[Any], index: int, size: int) -> list[Any]:
-    """From the end, since the trainer's mesh takes the start."""
-    return sorted({items[(-1 - index * size - i) % len(items)] for i in range(size)})
+def _environments(args: GRPOConfig) -> list[dict[str, str]]:
+    if jax.default_backend() == "gpu" and gpus.visible():
+        memory = jax.local_devices()[0].memory_stats() or {}
+        return gpus.environments(args, memory.get("bytes_limit", 0))
+    devices = args.sampler_mesh[0] * args.sampler_mesh[1]
+    return [os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}] * args.workers
 
 
 def main(url: str, name: str) -> None:

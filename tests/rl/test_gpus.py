@@ -1,0 +1,74 @@
+"""Sharing out GPUs, on a machine whose `nvidia-smi` is a script."""
+
+import os
+import types
+
+import jax
+import pytest
+
+import jdelta
+from jdelta.rl import GRPOConfig
+from jdelta.rl.workers import gpus
+
+MEMORY = 81559 << 20
+FRACTION = "XLA_CLIENT_MEM_FRACTION"
+
+
+@pytest.fixture
+def machine(tmp_path, monkeypatch):
+    """Makes one with some GPUs. Returns the settings that JAX gets, and gets when it starts."""
+    settings = {}
+    config = types.SimpleNamespace(jax_platforms=None, update=settings.__setitem__)
+    start = lambda: settings.update(started_with=os.environ.get(FRACTION))
+    monkeypatch.setattr(gpus, "jax", types.SimpleNamespace(config=config, devices=start))
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    for name in ("CUDA_VISIBLE_DEVICES", FRACTION, "XLA_PYTHON_CLIENT_MEM_FRACTION"):
+        monkeypatch.delenv(name, raising=False)
+
+    def make(count):
+        lines = "".join(f"echo '{i}, GPU-{i}f, {MEMORY >> 20}'\n" for i in range(count))
+        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{lines}")
+        (tmp_path / "nvidia-smi").chmod(0o755)
+        return settings
+
+    return make
+
+
+def shares(trainer, **settings):
+    found = gpus.environments(GRPOConfig(**settings), int(trainer * MEMORY))
+    return [(env["CUDA_VISIBLE_DEVICES"], float(env[FRACTION])) for env in found]
+
+
+def test_on_one_gpu_the_trainer_leaves_room(machine):
+    settings = machine(1)
+    gpus.start_trainer(GRPOConfig(workers=2))
+    assert (settings, os.environ.get(FRACTION)) == ({"started_with": "0.650"}, None)
+    assert shares(0.65, workers=2) == [("0", 0.15), ("0", 0.15)]
+
+
+def test_workers_take_what_a_trainer_that_has_started_leaves(machine, monkeypatch):
+    settings = machine(1)
+    monkeypatch.setenv("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.75")
+    gpus.start_trainer(GRPOConfig())
+    assert not settings
+    assert shares(0.75) == [("0", 0.2)]
+    assert "XLA_PYTHON_CLIENT_MEM_FRACTION" not in gpus.environments(GRPOConfig(), 0)[0]
+    with pytest.raises(jdelta.UsageError, match="trainer has 95% of GPU 0"):
+        shares(0.95)
+
+
+def test_with_enough_gpus_nothing_is_shared(machine):
+    settings = machine(8)
+    options = {"mesh": (4, 1), "sampler_mesh": (1, 2), "workers": 2}
+    gpus.start_trainer(GRPOConfig(**options))
+    assert not settings
+    assert shares(0.75, **options) == [("6,7", 0.95), ("4,5", 0.95)]
+
+
+def test_only_the_gpus_that_the_job_was_given(machine, monkeypatch):
+    settings = machine(8)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-5f,2")
+    assert shares(0.75, workers=2) == [("2", 0.95), ("GPU-5f", 0.2)]
+    gpus.confine(1, last=True)
+    assert settings == {"jax_cuda_visible_devices": "1"}
+    assert "jax_cuda_visible_devices" in jax.config.values
