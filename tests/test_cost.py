@@ -63,9 +63,21 @@ def test_the_launches_and_reads_of_a_real_run():
         side: [found[side][name] for name in ("launches", "reads", "uploads")]
         for side in ("publish", "sync")
     }
-    assert counts == {"publish": [43, 42, 0], "sync": [18, 1, 0]}
+    assert counts == {"publish": [42, 42, 0], "sync": [17, 1, 0]}
 
 
 def test_the_gpu_benchmarks_loops_move_what_it_takes_them_to():
     for name, ratio in cost("loops").items():
         assert 0.99 < ratio < (math.inf if name.startswith("xla") else 1.02), name
+
+
+def test_decoding_a_7b_qwen_in_a_pool_of_40_gb():
+    found = cost("decoding")
+    rollout = found.pop("rollout")
+    assert rollout["tokens"] == rollout["tokens_wanted"]
+    assert rollout["most_gb"] < 40
+    assert [kernel["spilled"] for kernel in found.pop("kernel")] == [0, 0]
+    for name, step in found.items():
+        assert (step["pool_copies"], step["scratch"] < 256e6) == (0, True), name
+    assert all(1 < ratio <= 1.05 for ratio in found["1 rows"]["over_floor"].values())
+    assert all(1 < ratio <= 1.25 for ratio in found["256 rows"]["over_floor"].values())

@@ -1,4 +1,4 @@
-"""A model of what a sync costs an H100, for when none is at hand. See `__main__.py`.
+"""A model of what syncs and rollouts cost an H100, for when none is at hand. See `__main__.py`.
 
 It must be imported before JAX is.
 """

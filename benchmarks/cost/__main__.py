@@ -1,4 +1,4 @@
-"""What a sync would cost an H100, with no GPU at hand. It needs the `kernel-check` extra.
+"""What syncs and rollouts would cost an H100, with none at hand. It needs the `kernel-check` extra.
 
     python -m benchmarks.cost            # Qwen2.5-7B on one H100: counts, and modelled pauses.
     python -m benchmarks.cost PART ...   # Only some counts or measurements.
@@ -11,7 +11,7 @@ import argparse
 import functools
 import json
 
-from benchmarks.cost import host, loops, model
+from benchmarks.cost import host, loops, model, rollouts
 from benchmarks.job import LLAMA_70B, QWEN_7B
 
 PARTS = {
@@ -22,6 +22,8 @@ PARTS = {
     "few-layers": lambda: host.few_layers(QWEN_7B, rounds=5),
     "experts": host.experts,
     "loops": loops.traffic,
+    "decoding": lambda: rollouts.counts(QWEN_7B),
+    "rollouts": lambda: rollouts.gain(QWEN_7B),
     **{f"sm{sm}": functools.partial(model.machine_code, sm) for sm in (80, 90, 100)},
 }
 

@@ -39,30 +39,39 @@ class Kernel(NamedTuple):
         return self.op.kind == "custom-call" and "mosaic_gpu" in self.op.text
 
 
-def kernels(compiled):
-    """Every kernel that one run launches. A Pallas kernel counts all of its operands."""
+def kernels(compiled, rounds=None):
+    """Every kernel that one run launches. A Pallas kernel counts all of its operands.
+
+    A loop that ends on a value is taken to have `rounds`.
+    """
     computations = _parse(compiled.as_text())
 
     def walk(name):
         ops = computations[name]
         for op in ops.values():
             if op.kind == "while":
-                trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', op.text)[1]
-                yield from list(walk(_called(op, "body"))) * int(trips)
+                trips = re.search(r'"known_trip_count":\{"n":"(\d+)"', op.text)
+                yield from list(walk(_called(op, "body"))) * (int(trips[1]) if trips else rounds)
             elif op.kind == "call":
                 yield from walk(_called(op, "to_apply"))
-            elif "kind=kCustom" in op.text:  # A kernel whose operands are sliced in place.
-                yield from (k for k in walk(_called(op, "calls")) if k.op.kind == "custom-call")
+            elif "kind=kCustom" in op.text:
+                inner = [k for k in walk(_called(op, "calls")) if k.op.kind == "custom-call"]
+                # Either a kernel whose operands are sliced in place, or a fused product.
+                yield from inner or [_reading_all(op, ops)]
             elif op.kind == "fusion":
                 yield Kernel(op, *_fusion_traffic(computations[_called(op, "calls")]))
             elif op.kind not in _FREE:
-                yield Kernel(op, op.bytes + sum(ops[name].bytes for name in op.operands), 0)
+                yield _reading_all(op, ops)
 
     return list(walk("ENTRY"))
 
 
 def collectives(compiled):
     return len(COLLECTIVE.findall(compiled.as_text()))
+
+
+def _reading_all(op, ops):
+    return Kernel(op, op.bytes + sum(ops[name].bytes for name in op.operands), 0)
 
 
 def _parse(text):

@@ -22,7 +22,15 @@ import time
 
 SECONDS = 470
 # Each part's share of the time. What one leaves over goes to the next.
-SHARES = {"conformance": 60, "kernels": 30, "sync": 180, "plain": 40, "decoding": 70, "grpo": 90}
+SHARES = {
+    "conformance": 50,
+    "kernels": 25,
+    "sync": 130,
+    "plain": 30,
+    "decoding": 75,
+    "tail": 90,
+    "grpo": 70,
+}
 MODEL = "modelled"  # It needs no GPU, and runs beside the first parts.
 
 # The figures that are printed beside the modelled and the plain ones, each with its part.
@@ -45,7 +53,8 @@ class Part:
         self._started = time.monotonic()
         command = [sys.executable, "-m", "benchmarks.gpu.part", name, self._figures]
         # A trainer, a baseline and a sampler need more than JAX's default of three quarters.
-        memory = {"XLA_PYTHON_CLIENT_MEM_FRACTION": "0.3" if name == "grpo" else "0.92"}
+        # GRPO shares the GPU out by itself.
+        memory = {} if name == "grpo" else {"XLA_CLIENT_MEM_FRACTION": "0.92"}
         env = os.environ | memory | {"TMPDIR": self._folder.name}
         self._process = subprocess.Popen(command + ["--toy"] * toy, env=env, process_group=0)
 

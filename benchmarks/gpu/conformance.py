@@ -9,6 +9,7 @@ import numpy as np
 
 import jdelta
 from jdelta.backends import choice
+from jdelta.models import paged
 
 BACKENDS = ["pallas"] * choice.HAS_PALLAS + ["xla"]
 CASES = [
@@ -33,6 +34,9 @@ def figures(toy):
             yield label, repr(error)
         else:
             yield label, "exact"
+    if getattr(jax.devices()[0], "compute_capability", None) == "9.0":
+        paged.check_kernel()
+        yield "paged attention", "as XLA's"
     if wrong:
         raise AssertionError(f"these differ from the host: {', '.join(wrong)}")
 

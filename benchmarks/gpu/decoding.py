@@ -4,7 +4,7 @@ Random weights say nothing of acceptance. Speculation wins when a pass yields mo
 ratio of its time to a plain one's.
 """
 
-import itertools
+import contextlib
 import json
 import pathlib
 import tempfile
@@ -14,25 +14,31 @@ import numpy as np
 from benchmarks import job as jobs
 from benchmarks.forcing import Always
 from jdelta.drafter import eagle
+from jdelta.drafter.design import Design
 from jdelta.models.checkpoint import Checkpoint
 from jdelta.rl import Sampler
 from jdelta.rl.rollout.policy import Policy
-from jdelta.rl.rollout.speculation import LARGE_TREE, TREE, Speculation
-from jdelta.rl.rollout.steps import PLAIN
+from jdelta.rl.rollout.speculation import Speculation
+from jdelta.rl.rollout.strategies import LARGE_TREE, PLAIN, TREE
+
+
+@contextlib.contextmanager
+def random_policy(model):
+    with tempfile.TemporaryDirectory() as folder:
+        pathlib.Path(folder, "config.json").write_text(json.dumps(model))
+        # With a stream, it loads no weights.
+        policy = Policy(Checkpoint(folder, lazy=True), stream=f"{folder}/unused")
+        policy.set_params(jobs.Job(model).random_tensors())
+        yield policy
 
 
 def figures(toy):
-    model = jobs.TOY if toy else jobs.QWEN_7B
     strategies = {"plain": PLAIN, "tree": TREE} | ({} if toy else {"large tree": LARGE_TREE})
-    with tempfile.TemporaryDirectory() as folder:
-        pathlib.Path(folder, "config.json").write_text(json.dumps(model))
-        policy = Policy(
-            Checkpoint(folder, lazy=True), stream=f"{folder}/unused"
-        )  # So it loads no weights.
-        policy.set_params(jobs.Job(model).random_tensors())
-        drafter = eagle.initial(policy.config, np.arange(eagle.default_vocab(policy.config)))
+    with random_policy(jobs.TOY if toy else jobs.QWEN_7B) as policy:
+        vocab = np.arange(eagle.default_vocab(policy.config))
+        drafter = eagle.initial(Design.first(policy.config), vocab, policy.params)
         speculation = Speculation(policy, drafter)
-        for name, batch in itertools.product(strategies, [1] if toy else [1, 16]):
-            speculation.tuner = forced = Always(strategies[name])
-            Sampler(policy, speculation).generate([[1, 2]], n=batch, max_new_tokens=32, seed=0)
-            yield f"{name}, batch {batch}, ms", 1e3 * forced.seconds / forced.steps
+        for name, strategy in strategies.items():
+            speculation.tuner = forced = Always(strategy)
+            Sampler(policy, speculation).generate([[1]], max_new_tokens=128, eos_token_ids=[])
+            yield f"{name}, batch 1, ms", 1e3 * forced.seconds_per_step(1)

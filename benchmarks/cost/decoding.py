@@ -1,0 +1,124 @@
+"""What the sampler's real programs cost, from compiling them for H100s that are absent."""
+
+import dataclasses
+import functools
+from unittest import mock
+
+import jax
+import numpy as np
+
+from benchmarks import job
+from benchmarks.cost import absent, hlo
+from benchmarks.cost.absent import array
+from jdelta.drafter import eagle, ngram
+from jdelta.models import layout, paged, sampling
+from jdelta.pallas import paged_attention
+from jdelta.pallas.paged_reference import Sight
+from jdelta.rl.rollout import batches, prefill, runner, steps
+from jdelta.rl.rollout.cache import PAGE_SIZE, Geometry
+from jdelta.rl.rollout.programs import Setup, Weights
+from jdelta.rl.rollout.scheduler import Seat
+
+POOL_BYTES = 40e9
+TOP_P_ROUNDS = 3  # The most that 256 rows have been seen to need at p = 0.95.
+
+
+@dataclasses.dataclass
+class Step:
+    """The counts of one step on one device. A launch's own work is spread over its steps."""
+
+    scratch: int
+    pool_copies: int
+    collectives: int
+    kernels: float
+    bytes: float  # All but the pages that attention reads.
+
+
+class Model:
+    """A policy on `tp` absent H100s, with a pool and, if `design` makes one, a drafter."""
+
+    def __init__(self, config, design=None, tp=1, pages=None):
+        self.config = config
+        self._devices = absent.gpus(90, tp)
+        mesh = jax.sharding.Mesh(np.reshape(self._devices, (1, tp)), ("fsdp", "tp"))
+        self._everywhere = layout.everywhere(mesh)
+        drafter = self._abstract_drafter(design) if design else None
+        self.geometry = Geometry(config, design and design.config, mesh, np.dtype("bfloat16"))
+        self.pages = pages or int(POOL_BYTES) // self.geometry.page_bytes
+        self._setup = Setup(self.geometry, paged.Attention(mesh, has_kernel=True), None)
+        self._weights = Weights(layout.abstract(config, "bfloat16", mesh, stacked=False), drafter)
+        self._ngrams = self._placed(ngram.empty()) if design else None
+
+    @property
+    def weight_bytes(self):
+        """That a step must read: of the embeddings it needs only a few rows."""
+        read = {name: x for name, x in self._weights.policy.items() if name != "embed"}
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(read))
+
+    @property
+    def token_bytes(self):
+        """Of one token's keys and values in one layer."""
+        return 2 * self.config.kv_heads * self.config.head_width * 2
+
+    def step(self, rows, strategy, top_p=1, layers=None):
+        """With `layers`, the counts are scaled to a policy that has so many."""
+        requests = job.requests([1] * rows, 1, self.config.vocab)
+        seats = {request: Seat(slot) for slot, request in enumerate(requests)}
+        batch = batches.for_decode(seats, rows, runner.table_width(self.geometry), PAGE_SIZE)
+        how = sampling.stack([sampling.settings(1, None, top_p, self.config.vocab)] * rows)
+        slots, batch = self._placed((runner.empty_slots(rows), batch._replace(how=how)))
+        pool = self.geometry.abstract(self.pages)
+        arguments = self._setup, strategy, self._weights, pool, slots, self._ngrams, batch
+        return self._count(self._compile(steps.decode, *arguments), steps.STEPS, layers)
+
+    def prefill(self, segments):
+        inputs = self._placed(batches.for_prefill([], segments, runner.table_width(self.geometry)))
+        pool = self.geometry.abstract(self.pages)
+        arguments = self._setup, self._weights, pool, self._ngrams, inputs
+        return self._count(self._compile(prefill.prefill, *arguments), 1, None)
+
+    def machine_code(self, rows, new):
+        """Of the attention kernel alone."""
+        config = self.config
+        queries = array(rows, config.kv_heads, config.group, new, config.head_width, dtype="f4")
+        pages = self.geometry.abstract(self.pages).layers[0]
+        shapes = (rows, runner.table_width(self.geometry)), (rows,), (rows, new)
+        sight = Sight(*(array(*shape, dtype="int32") for shape in shapes))
+        program = jax.jit(functools.partial(paged_attention.attend, span=new))
+        return absent.machine_code(self._devices[0], program, queries, *pages, sight)
+
+    def _compile(self, program, *arguments):
+        as_on_a_gpu = mock.patch.object(jax, "default_backend", return_value="gpu")
+        with as_on_a_gpu, jax.default_device(self._devices[0]):
+            return program.lower(*arguments).compile()
+
+    def _count(self, compiled, step_count, layers):
+        keys = self.geometry.abstract(self.pages).layers[0].keys
+        pool_array = np.prod(keys.sharding.shard_shape(keys.shape)) * keys.dtype.itemsize
+        count = moved = copies = 0
+        for kernel in hlo.kernels(compiled, TOP_P_ROUNDS):
+            times = layers / self.config.layers if layers and "/verify/" in kernel.op.text else 1
+            own = kernel.bytes - 2 * pool_array * kernel.is_pallas
+            copies += own >= pool_array and kernel.op.bytes >= pool_array
+            count += times
+            moved += times * own
+        return Step(
+            scratch=compiled.memory_analysis().temp_size_in_bytes,
+            pool_copies=int(copies),
+            collectives=hlo.collectives(compiled),
+            kernels=count / step_count,
+            bytes=float(moved / step_count),
+        )
+
+    def _abstract_drafter(self, design):
+        def shapes(fields):
+            return {name: array(*field.shape, dtype="bfloat16") for name, field in fields.items()}
+
+        params = shapes(design.outer_fields()) | {"layer": shapes(design.layer_fields())}
+        vocab = array(eagle.default_vocab(self.config), dtype="int32")
+        return self._placed(eagle.Eagle(params, vocab, design))
+
+    def _placed(self, tree):
+        return jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=self._everywhere), tree
+        )
