@@ -1,5 +1,5 @@
-"""Mosaic GPU kernels, and in `reference.py` the same functions in plain XLA.
+"""Mosaic GPU kernels, and in `reference.py` and `paged_reference.py` the same functions in XLA.
 
-The kernels read and write unsigned words only. They use only what both the CUDA lowering and the
-interpreter support, so that every line can be checked without a GPU.
+Those for syncing read and write unsigned words only. All use only what both the CUDA lowering and
+the interpreter support, so that every line can be checked without a GPU.
 """
