@@ -1,6 +1,7 @@
 """Steering a sampler to one strategy."""
 
 import dataclasses
+import statistics
 
 
 @dataclasses.dataclass
@@ -10,7 +11,7 @@ class Always:
     strategy: object
     launches: list = dataclasses.field(default_factory=list)
 
-    def choose(self, live, rows):
+    def choose(self, live, rows, tokens):
         return self.strategy
 
     def record(self, launch):
@@ -19,7 +20,7 @@ class Always:
 
     def seconds_per_step(self, rows):
         times = [launch.seconds for launch in self.launches if launch.rows == rows]
-        return sum(times) / len(times)
+        return statistics.median(times)
 
     def tokens_per_second(self, rows):
         counts = [launch.counts for launch in self.launches if launch.rows == rows]

@@ -60,7 +60,7 @@ class Model:
         """Of one token's keys and values in one layer."""
         return 2 * self.config.kv_heads * self.config.head_width * 2
 
-    def step(self, rows, strategy, top_p=1, layers=None):
+    def step(self, rows, strategy, top_p=1, layers=None, recording=None):
         """With `layers`, the counts are scaled to a policy that has so many."""
         requests = job.requests([1] * rows, 1, self.config.vocab)
         seats = {request: Seat(slot) for slot, request in enumerate(requests)}
@@ -68,7 +68,8 @@ class Model:
         how = sampling.stack([sampling.settings(1, None, top_p, self.config.vocab)] * rows)
         slots, batch = self._placed((runner.empty_slots(rows), batch._replace(how=how)))
         pool = self.geometry.abstract(self.pages)
-        arguments = self._setup, strategy, self._weights, pool, slots, self._ngrams, batch
+        setup = self._setup._replace(recording=recording)
+        arguments = setup, strategy, self._weights, pool, slots, self._ngrams, batch
         return self._count(self._compile(steps.decode, *arguments), steps.STEPS, layers)
 
     def prefill(self, segments):

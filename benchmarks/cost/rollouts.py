@@ -16,6 +16,7 @@ from jdelta.drafter.design import Design
 from jdelta.models.config import Config
 from jdelta.rl.rollout.batches import bucket
 from jdelta.rl.rollout.cache import PAGE_SIZE
+from jdelta.rl.rollout.requests import Recording
 from jdelta.rl.rollout.scheduler import Scheduler
 from jdelta.rl.rollout.steps import STEPS
 from jdelta.rl.rollout.strategies import CHAIN, LARGE_TREE, MOST_CHECKED, PLAIN, TREE
@@ -44,8 +45,11 @@ def counts(hf_config):
     drafting = decoding.Model(
         short, Design.third(short, eagle.default_vocab(config)), pages=plain.pages
     )
-    found["top-p"] = vars(drafting.step(ROWS, PLAIN, top_p=0.95))
-    found["tree"] = vars(drafting.step(MOST_CHECKED // TREE.shape.nodes, TREE))
+    recording = Recording(taps=(0, 1, 1, 2), rows=18)  # As a worker's, for EAGLE-3 at 7B.
+    found["top-p"] = vars(drafting.step(ROWS, PLAIN, top_p=0.95, recording=recording))
+    for name, strategy in {"tree": TREE, "large tree": LARGE_TREE}.items():
+        rows = MOST_CHECKED // strategy.shape.nodes
+        found[name] = vars(drafting.step(rows, strategy, recording=recording))
     found["prefill"] = vars(drafting.prefill(32))
     found["tensor-parallel"] = vars(
         decoding.Model(short, tp=4, pages=plain.pages).step(ROWS, PLAIN)

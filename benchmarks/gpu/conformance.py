@@ -35,7 +35,8 @@ def figures(toy):
         else:
             yield label, "exact"
     if getattr(jax.devices()[0], "compute_capability", None) == "9.0":
-        paged.check_kernel()
+        for group, width in [(7, 128), (3, 64)]:
+            paged.check_kernel(group, width, "bfloat16")
         yield "paged attention", "as XLA's"
     if wrong:
         raise AssertionError(f"these differ from the host: {', '.join(wrong)}")

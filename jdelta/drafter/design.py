@@ -6,12 +6,13 @@ from typing import Any, Literal, Self
 
 from jdelta.errors import UsageError
 from jdelta.models import layout
-from jdelta.models.config import Config
+from jdelta.models.config import Config, check_size
 from jdelta.models.layout import Field
 
 ServingEngine = Literal["sglang", "vllm"]
 
 _TAPS = "eagle_aux_hidden_state_layer_ids"
+_LAYER_SECTION = "transformer_layer_config"
 _FLAGS = ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output")
 _NOT_INHERITED = ("layer_types", "auto_map", "eagle_config", "qkv_bias")
 
@@ -52,7 +53,8 @@ class Design:
         config = Config.from_hf(hf)
         if not hf.get("draft_vocab_size") and "eagle3" not in names.lower():
             return cls(dataclasses.replace(config, qkv_bias=hf.get("qkv_bias", config.qkv_bias)))
-        nested: Any = hf.get("eagle_config") or {}
+        check_size(hf, "draft_vocab_size")
+        nested = _section(hf, "eagle_config")
         if not nested.get("use_aux_hidden_state", True):
             raise UsageError("config.json has use_aux_hidden_state=false, which is not supported")
         layers = None
@@ -60,7 +62,7 @@ class Design:
             layers = _layer_numbers(hf[_TAPS])
         elif nested.get(_TAPS):  # As SGLang reads it: those whose outputs are.
             layers = tuple(layer + 1 for layer in _layer_numbers(nested[_TAPS]))
-        flags = {name: bool(nested.get(name, hf.get(name))) for name in _FLAGS}
+        flags = {name: _flag(name, nested.get(name, hf.get(name))) for name in _FLAGS}
         return cls(config, hf.get("draft_vocab_size") or config.vocab, layers, **flags)
 
     def to_hf(self, base: Mapping[str, Any], engine: ServingEngine | None = None) -> dict[str, Any]:
@@ -83,6 +85,8 @@ class Design:
         if not self.is_third:  # vLLM puts "Eagle" before the name.
             return hf | {"architectures": [family + "ForCausalLM" + "Eagle" * (engine != "vllm")]}
         hf |= {name: getattr(self, name) for name in _FLAGS}
+        if engine == "sglang" and 0 in (self.layers or ()):
+            raise UsageError("this drafter reads the input of layer 0, which SGLang cannot give it")
         if self.layers:  # Each engine looks in its own place, and counts in its own way.
             hf[_TAPS] = list(self.layers)
             hf["eagle_config"] = {_TAPS: [layer - 1 for layer in self.layers]}
@@ -144,8 +148,20 @@ class Design:
 def _flattened(hf: Mapping[str, Any]) -> dict[str, Any]:
     """The `speculators` library keeps the layer's settings in a section of their own."""
     outer = {key: value for key, value in hf.items() if not key.startswith("speculators_")}
-    layer = outer.pop("transformer_layer_config", None) or {}
-    return outer | layer
+    outer.pop(_LAYER_SECTION, None)
+    return outer | _section(hf, _LAYER_SECTION)
+
+
+def _section(hf: Mapping[str, Any], key: str) -> dict[str, Any]:
+    if not isinstance(section := hf.get(key) or {}, dict):
+        raise UsageError(f"config.json has {key}={section!r}, which is not an object")
+    return section
+
+
+def _flag(key: str, given: Any) -> bool:
+    if given not in (None, False, True):
+        raise UsageError(f"config.json has {key}={given!r}, which is not true or false")
+    return bool(given)
 
 
 def _layer_numbers(given: Any) -> tuple[int, ...]:

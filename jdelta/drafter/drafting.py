@@ -13,9 +13,12 @@ from jdelta.models.decoder import Decoder
 from jdelta.models.sampling import Sampling
 from jdelta.pallas.paged_reference import MOST_NEW, Sight
 
-# The drafter's noisy scores say less about which token wins than the policy's would, but far more
-# than its probabilities do. This sharpness turns them into chances, for ranking a tree's nodes.
-_SHARPNESS = 1.2
+# A drafter hedges where it does not know the policy's distribution, so it matches the policy's
+# token more often if its logits count for a little more than the noise does.
+_BOLDNESS = 1.15
+# Its noisy scores say less about which token wins than the policy's would, but far more than its
+# probabilities do. This sharpness turns them into chances, for ranking a tree's nodes.
+_SHARPNESS = 0.8
 
 
 @dataclasses.dataclass
@@ -69,7 +72,8 @@ class Drafting:
 
         for level in range(shape.depth):
             noise = sampling.gumbel(keys, self.lengths[:, None] + level + 1, vocab)
-            noisy = self.eagle.logits(feature, head) / how.temperature + how.noise * noise
+            logits = self.eagle.logits(feature, head) / how.temperature
+            noisy = _BOLDNESS * logits + how.noise * noise
             top, index = jax.lax.top_k(jax.nn.log_softmax(_SHARPNESS * noisy), width)
             first = sum(x.shape[1] for x in tokens)
             tokens.append(vocab[index].reshape(rows, -1))

@@ -68,7 +68,10 @@ def load(
     """A drafter and its `config.json`, checked against the policy that it will draft for."""
     source = ModelFolder(name)
     ours = _read_ours(source.folder / _OURS)
-    design = Design.from_hf(source.hf_config)
+    try:
+        design = Design.from_hf(source.hf_config)
+    except UsageError as error:
+        raise UsageError(f"in the drafter {name}, {error}") from None
     _check_fit(design, policy, source.name)
     stored = source.tensors()
     names = _plain_names(stored, design)
@@ -120,7 +123,7 @@ def _weights(drafter: Eagle, engine: ServingEngine | None) -> Iterator[tuple[str
         return
     bias = np.asarray(params.get("fc_bias", np.zeros(design.config.width, np.float32)))
     if bias.any() and engine == "vllm":
-        raise UsageError("this drafter has an fc.bias, which vLLM's EAGLE layer lacks")
+        raise UsageError("this drafter has an fc.bias, which vLLM's EAGLE layer lacks; use SGLang")
     if bias.any() or engine == "sglang":  # SGLang leaves a missing bias random.
         yield "fc.bias", bias
 

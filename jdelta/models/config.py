@@ -9,6 +9,21 @@ from jdelta.models.rope import Rope
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3")
 _QUANTIZATION = ("quantization_config", "compression_config", "quantization")
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+)
+
+
+def check_size(hf: Mapping[str, Any], key: str) -> None:
+    """It may be absent."""
+    if hf.get(key) is not None and not (type(hf[key]) is int and hf[key] > 0):
+        raise UsageError(f"config.json has {key}={hf[key]!r}, which is not a positive whole number")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,6 +67,8 @@ class Config:
         }
         for key in filter(unsupported.get, unsupported):
             raise UsageError(f"config.json has {key}={hf[key]!r}, which is not supported")
+        for key in _SIZES:
+            check_size(hf, key)
         try:
             heads, bias = hf["num_attention_heads"], kind != "qwen2" and hf.get("attention_bias")
             default_width = 128 if kind == "qwen3" else hf["hidden_size"] // heads

@@ -92,6 +92,15 @@ def outer_fields(c: Config) -> dict[str, Field]:
     return tables | {"norm": vector("model.norm", c.width)}
 
 
+def size(fields: Mapping[str, Field]) -> int:
+    return sum(math.prod(field.shape) for field in fields.values())
+
+
+def weights_read(config: Config) -> int:
+    """By one pass: those of the layers and of the head."""
+    return config.layers * size(layer_fields(config)) + config.vocab * config.width
+
+
 def hf_shapes(config: Config) -> dict[str, tuple[int, ...]]:
     groups = [("", outer_fields(config))]
     groups += [(layer_prefix(i), layer_fields(config)) for i in range(config.layers)]
@@ -187,7 +196,7 @@ def sharding(config: Config, mesh: Mesh, axes: tuple[str | None, ...], rank: int
         "mlp": ("tp", config.mlp_width),
         "vocab": ("tp", config.vocab),
     }
-    cut = {axis: name for axis, (name, size) in rules.items() if size % mesh.shape[name] == 0}
+    cut = {axis: name for axis, (name, extent) in rules.items() if extent % mesh.shape[name] == 0}
     spec = [None] * (rank - len(axes)) + [axis and cut.get(axis) for axis in axes]
     return NamedSharding(mesh, PartitionSpec(*spec))
 
@@ -220,8 +229,8 @@ def _build(config: Config, stacked: bool, make: Callable[[Field, list[str] | str
     return params | {"layers": layer(prefixes) if stacked else list(map(layer, prefixes))}
 
 
-def vector(module: str, size: int) -> Field:
-    return Field({f"{module}.weight": size}, 1, (), (None,))
+def vector(module: str, length: int) -> Field:
+    return Field({f"{module}.weight": length}, 1, (), (None,))
 
 
 def layer_prefix(layer: int) -> str:

@@ -3,15 +3,19 @@
 import dataclasses
 import functools
 import warnings
+from collections.abc import Sequence
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
+from jax.typing import DTypeLike
 
 from jdelta.backends import choice
 from jdelta.models import layout
 from jdelta.models.attention import KV
+from jdelta.models.config import Config
 from jdelta.pallas import paged_reference
 from jdelta.pallas.paged_reference import Sight
 
@@ -52,8 +56,11 @@ class Attention:
     has_kernel: bool
 
     @classmethod
-    def on(cls, mesh: Mesh) -> "Attention":
-        return cls(mesh, _kernel_works(mesh.devices.flat[0]))
+    def on(cls, mesh: Mesh, config: Config, dtype: np.dtype) -> Self:
+        """With the kernel, if that passes a check at the model's shapes."""
+        return cls(
+            mesh, _kernel_works(mesh.devices.flat[0], config.group, config.head_width, dtype)
+        )
 
     @functools.partial(jax.jit, static_argnums=(0, 4))  # So that all layers share one trace.
     def __call__(self, queries: jax.Array, pages: KV, sight: Sight, span: int) -> jax.Array:
@@ -69,7 +76,7 @@ class Attention:
         if self.has_kernel:
             from jdelta.pallas import paged_attention
 
-            if paged_attention.takes(pages.keys):
+            if paged_attention.takes(pages.keys.dtype, *pages.keys.shape[2:]):
                 attend = functools.partial(paged_attention.attend, span=span)
         by_head = PartitionSpec(None, None if heads % self.mesh.shape["tp"] else "tp")
         return jax.shard_map(
@@ -81,33 +88,38 @@ class Attention:
         )(queries, pages.keys, pages.values, sight)
 
 
-def check_kernel() -> None:
-    """Raises unless the kernel agrees with XLA on a small input, on the default device."""
+def check_kernel(group: int, width: int, dtype: DTypeLike, spans: Sequence[int] = (1, 32)) -> None:
+    """Raises unless the kernel agrees with XLA on small inputs, on the default device."""
     from jdelta.pallas import paged_attention
 
     rng = np.random.default_rng(0)
-    queries = rng.normal(size=(2, 1, 2, 3, 128)).astype(jnp.bfloat16)
-    keys, values = rng.normal(size=(2, 12, 1, paged_attention.PAGE_SIZE, 128)).astype(jnp.bfloat16)
-    sight = Sight(
-        table=jnp.asarray([rng.permutation(12), rng.permutation(12)], jnp.int32),
-        lengths=jnp.asarray([3, 700], jnp.int32),
-        masks=jnp.asarray([[0b001, 0b011, 0b101]] * 2, jnp.int32),
-    )
-    arrays = queries, keys, values, sight
-    found = jax.jit(functools.partial(paged_attention.attend, span=3, runs=2))(*arrays)
-    expected = jax.jit(functools.partial(paged_reference.attend, span=3, block=4))(*arrays)
-    if not np.allclose(found, expected, atol=0.03):
-        raise RuntimeError("it differs from XLA")
+    keys, values = rng.normal(size=(2, 12, 1, paged_attention.PAGE_SIZE, width)).astype(dtype)
+    for span in spans:
+        queries = rng.normal(size=(2, 1, group, span, width)).astype(dtype)
+        sight = Sight(
+            table=jnp.asarray([rng.permutation(12), rng.permutation(12)], jnp.int32),
+            lengths=jnp.asarray([3, 700], jnp.int32),
+            masks=pack_masks(jnp.asarray(rng.random((2, span, span)) < 0.5)),
+        )
+        kernel = functools.partial(paged_attention.attend, span=span, runs=2)
+        reference = functools.partial(paged_reference.attend, span=span, block=4)
+        found, expected = (jax.jit(f)(queries, keys, values, sight) for f in (kernel, reference))
+        if not np.allclose(found, expected, atol=0.03):
+            raise RuntimeError("it differs from XLA")
 
 
 @functools.cache
-def _kernel_works(device: jax.Device) -> bool:
+def _kernel_works(device: jax.Device, group: int, width: int, dtype: np.dtype) -> bool:
     is_hopper = choice.is_nvidia(device) and device.compute_capability == "9.0"
     if not (choice.HAS_PALLAS and is_hopper) or choice.resolve(None) == "xla":
         return False
+    from jdelta.pallas import paged_attention
+
+    if not paged_attention.takes(dtype, paged_attention.PAGE_SIZE, width):
+        return False
     try:
         with jax.default_device(device):
-            check_kernel()
+            check_kernel(group, width, dtype)
     except Exception as error:
         warnings.warn(
             f"jdelta's attention kernel failed its check on {device.device_kind} ({error}), so "

@@ -28,9 +28,8 @@ _MOST_RUNS = 64
 Softmax = tuple[jax.Array, jax.Array, jax.Array]  # The weighted values, top score, total weight.
 
 
-def takes(keys: jax.Array | jax.ShapeDtypeStruct) -> bool:
-    _, _, page_size, width = keys.shape
-    return keys.dtype.itemsize == 2 and page_size == PAGE_SIZE and width in (64, 128)
+def takes(dtype: np.dtype, page_size: int, width: int) -> bool:
+    return dtype.itemsize == 2 and page_size == PAGE_SIZE and width in (64, 128)
 
 
 def attend(

@@ -127,6 +127,22 @@ def test_a_broken_eagle3_folder(tmp_path, change, message):
         files.load(rewritten(tmp_path, config, kept))
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"draft_vocab_size": "48"},
+        {"num_attention_heads": 0},
+        {"eagle_config": "x"},
+        {"norm_output": "false"},
+    ],
+    ids=str,
+)
+def test_a_setting_of_the_wrong_kind_is_named(tmp_path, change):
+    config, tensors = stored(random_drafter({}), tmp_path)
+    with pytest.raises(jdelta.UsageError, match=f"in the drafter .* has {next(iter(change))}="):
+        files.load(rewritten(tmp_path, config | change, tensors))
+
+
 def test_a_folder_with_only_a_pickle_says_how_to_convert_it(tmp_path):
     shutil.copy(GOLDEN / "config.json", tmp_path)
     (tmp_path / "pytorch_model.bin").touch()

@@ -78,10 +78,10 @@ def test_it_matches_dense_attention(rng, attend, lengths, heads, count, span, wi
 def test_the_check_at_first_use_tells_a_wrong_kernel(monkeypatch):
     from jdelta.pallas import paged_attention
 
-    interpreted(paged.check_kernel)
+    interpreted(paged.check_kernel, 1, 64, "float16", [32])
     monkeypatch.setattr(paged_attention, "attend", lambda queries, *_, **__: queries)
     with pytest.raises(RuntimeError, match="differs from XLA"):
-        paged.check_kernel()
+        paged.check_kernel(7, 128, "bfloat16")
 
 
 def test_writing_crosses_pages_and_stores_no_nan():

@@ -75,7 +75,7 @@ class Forced:
     def __init__(self, *strategies, at=1 << 30):
         self._turns, self._at, self.used = itertools.cycle(strategies), at, []
 
-    def choose(self, live, rows):
+    def choose(self, live, rows, tokens):
         self.used.append(next(self._turns) if live <= self._at else PLAIN)
         return self.used[-1]
 

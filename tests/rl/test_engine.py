@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import jdelta
+from benchmarks import job
 from benchmarks.cost import meter
+from benchmarks.forcing import Always
 from jdelta.models import layout
 from jdelta.models.checkpoint import Checkpoint
 from jdelta.rl.rollout import cache, prefill, steps
@@ -15,6 +17,7 @@ from jdelta.rl.rollout.engine import Engine
 from jdelta.rl.rollout.policy import Policy
 from jdelta.rl.rollout.requests import Recording
 from jdelta.rl.rollout.speculation import Speculation
+from jdelta.rl.rollout.strategies import PLAIN
 from tests.rl.samplers import MODEL, PROMPTS, decoder, released_tokens, requests, spy, tiny
 
 slow = pytest.mark.slow
@@ -87,6 +90,7 @@ def test_requests_enter_pause_and_are_cancelled_while_others_run(policy, monkeyp
     calls = spy(monkeypatch, prefill, "prefill")
     engine.resume(paused)
     engine.run([])
+    engine.cancel(paused)  # It has finished, which its client may not know yet.
     assert not calls
     for request, tokens in zip(wanted, EXPECTED, strict=True):
         assert request.completion == (tokens[:held] if request is cancelled else tokens)
@@ -110,7 +114,7 @@ def test_a_request_that_could_never_fit_is_refused_at_once():
 
 
 def test_an_interrupt_after_the_pool_was_donated_spoils_nothing(policy, monkeypatch):
-    engine, decode = engine_of(policy), steps.decode
+    engine, decode, wanted = engine_of(policy), steps.decode, requests()
 
     def interrupted(*args):
         decode(*args)
@@ -119,8 +123,8 @@ def test_an_interrupt_after_the_pool_was_donated_spoils_nothing(policy, monkeypa
     with monkeypatch.context() as patch:
         patch.setattr(steps, "decode", interrupted)
         with pytest.raises(KeyboardInterrupt):
-            engine.run(requests())
-    engine.run(wanted := requests())
+            engine.run(wanted)
+    engine.run(wanted)
     assert completions(wanted) == EXPECTED
 
 
@@ -148,6 +152,26 @@ def test_eight_tokens_take_one_launch_and_one_read_at_any_length(policy, lag):
     assert steps.decode._cache_size() == programs
 
 
+def test_a_launch_that_is_read_after_another_kind_was_queued_is_not_timed(policy):
+    """On an accelerator, compiling the next program would count as its time."""
+    engine, wanted = engine_of(policy, lag=1), requests()[:2]
+    for request, limit in zip(wanted, (3 + 32, 3 + 64), strict=True):
+        request.limit, request.rules = (
+            limit,
+            type(request.rules)(request.rules.sampling, frozenset()),
+        )
+    engine._speculation.tuner = tuner = Always(PLAIN)
+    engine.run(wanted)
+    assert [launch.rows for launch in tuner.launches] == [2, 2, 1, 1, 1]  # Of four each.
+
+
+def test_a_generous_limit_does_not_fill_a_cpus_memory(policy, monkeypatch):
+    monkeypatch.setattr("jdelta.rl.rollout.engine._MODEST_BYTES", 200 * 64 * TOKEN_BYTES)
+    engine = engine_of(policy, max_batch=64)
+    engine.add(job.requests([4000] * 64, 3, 96))
+    assert len(engine._scheduler.pages) == 200
+
+
 @slow
 def test_only_the_chosen_requests_states_reach_the_host(policy):
     """Even when they share a prompt with one that is not chosen, or lose their pages."""
@@ -169,7 +193,7 @@ def test_only_the_chosen_requests_states_reach_the_host(policy):
 def test_as_on_an_accelerator(policy, monkeypatch):
     """The pool follows free memory and is given back, and every launch takes all of its steps."""
     monkeypatch.setattr(layout, "is_on_cpu", lambda mesh: False)
-    monkeypatch.setattr(cache, "_free_bytes", lambda device: 100 * 24 * TOKEN_BYTES)
+    monkeypatch.setattr(cache, "_free_bytes", lambda device, share: 100 * 24 * TOKEN_BYTES)
     engine, wanted = Engine(policy, Speculation(policy), 3, page_size=24), requests()
     pools = lambda: [x for x in jax.live_arrays() if x.shape == (96, 2, 24, 16)]
     engine.add(wanted)
@@ -177,3 +201,6 @@ def test_as_on_an_accelerator(policy, monkeypatch):
     engine.run([])
     assert completions(wanted) == EXPECTED
     assert not pools()
+    monkeypatch.setattr(cache, "_free_bytes", lambda device, share: share * 110 * 24 * TOKEN_BYTES)
+    engine.add(requests())
+    assert len(pools()) == 4  # A little less is free, which is no reason to compile anew.

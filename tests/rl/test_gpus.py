@@ -35,7 +35,7 @@ def machine(tmp_path, monkeypatch):
 
 
 def shares(trainer, **settings):
-    found = gpus.environments(GRPOConfig(**settings), int(trainer * MEMORY))
+    found = gpus.environments(GRPOConfig(**settings), int(trainer * MEMORY), seen=2)
     return [(env["CUDA_VISIBLE_DEVICES"], float(env[FRACTION])) for env in found]
 
 
@@ -52,7 +52,7 @@ def test_workers_take_what_a_trainer_that_has_started_leaves(machine, monkeypatc
     gpus.start_trainer(GRPOConfig())
     assert not settings
     assert shares(0.75) == [("0", 0.2)]
-    assert "XLA_PYTHON_CLIENT_MEM_FRACTION" not in gpus.environments(GRPOConfig(), 0)[0]
+    assert "XLA_PYTHON_CLIENT_MEM_FRACTION" not in gpus.environments(GRPOConfig(), 0, 1)[0]
     with pytest.raises(jdelta.UsageError, match="trainer has 95% of GPU 0"):
         shares(0.95)
 
@@ -72,3 +72,9 @@ def test_only_the_gpus_that_the_job_was_given(machine, monkeypatch):
     gpus.confine(1, last=True)
     assert settings == {"jax_cuda_visible_devices": "1"}
     assert "jax_cuda_visible_devices" in jax.config.values
+
+
+def test_without_nvidia_smi_a_worker_still_sees_only_its_own(machine, monkeypatch, caplog):
+    monkeypatch.setenv("PATH", "")
+    assert shares(0.75) == [("1", 0.95)]
+    assert "nvidia-smi lists no GPUs" in caplog.text

@@ -17,7 +17,7 @@ def cost(machine, rows, strategy):
 
 
 def tuner_for(machine):
-    return Tuner(STRATEGIES, 32, lambda rows, strategy: cost(machine, rows, strategy))
+    return Tuner(STRATEGIES, 32, lambda rows, strategy, _: cost(machine, rows, strategy))
 
 
 def chance_of(strategy, chances):
@@ -29,7 +29,7 @@ def rollout(tuner, rng, machine, chances, batches=TAIL):
     """Seconds for each row's token, relative to plain decoding; and the strategies chosen."""
     spent, plain, chosen = 0, 0, []
     for rows in batches:
-        chosen.append(strategy := tuner.choose(rows, rows))
+        chosen.append(strategy := tuner.choose(rows, rows, 0))
         runs = rng.geometric(1 - chance_of(strategy, chances), 8 * rows)
         counts = np.minimum(runs, strategy.shape.depth + 1)
         guesses = {

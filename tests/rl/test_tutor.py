@@ -23,9 +23,10 @@ def test_of_a_7b_rollout_only_a_buffers_worth_is_recorded():
     config = Config.from_hf(job.QWEN_7B)
     subject = tutoring.Subject("", 1, Design.third(config, 32000), config, np.dtype("bfloat16"))
     wanted = job.requests([32_000] * 256, 512, config.vocab)
-    recording = tutoring.choose_recorded(subject, wanted)
+    recording = tutoring.recording(subject, 32_000)
+    tutoring.choose_recorded(subject, wanted)
     chosen = [request for request in wanted if request.recorded]
-    assert (recording.taps, recording.rows) == ((2, 14, 25, 28), 16)
+    assert (recording.taps, recording.rows) == ((2, 14, 25, 28), 18)
     assert len({request.prompt for request in chosen}) == len(chosen) == 14
     assert sum(512 + request.recorded for request in chosen) * 4 * 3584 * 2 <= 1 << 30
 
@@ -38,9 +39,10 @@ def test_a_tutor_trains_eagle3_beside_a_policy_on_two_devices(tmp_path):
     with contextlib.closing(tutoring.Tutor(subject)) as tutor:
         speculation = Speculation(policy, tutor.eagle)
         engine = Engine(policy, speculation, max_batch=1)
+        engine.recording = tutoring.recording(subject, 70)
         for _ in range(2):
             wanted = requests()
-            engine.recording = tutoring.choose_recorded(subject, wanted)
+            tutoring.choose_recorded(subject, wanted)
             engine.run(wanted)
             tutor.observe(request.rollout() for request in wanted)
             tutor.begin_turn(tutoring.tables(policy.params))

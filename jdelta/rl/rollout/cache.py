@@ -21,7 +21,8 @@ PAGE_SIZE = 64  # Tokens.
 
 # Of an accelerator's memory, for the pool and all that is there already. The rest is for a step's
 # scratch and a sync's staged changes. Beyond it XLA also starts to recompute, to save memory.
-_DEVICE_SHARE = 0.85
+_DEVICE_SHARE = 0.8
+_MOST_DEVICE_SHARE = 0.9
 _HOST_SHARE = 0.25
 
 
@@ -67,15 +68,22 @@ class Geometry:
         arrays = jax.tree.leaves(self.abstract(1))
         return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
 
-    def affordable_pages(self) -> int:
-        """From the memory that is free now. It is rounded, so that programs are seldom new."""
+    def affordable_pages(self, before: int) -> int:
+        """From the memory that is free now.
+
+        Another number means other programs. So it is rounded, and stays as `before` if it can.
+        """
         if layout.is_on_cpu(self.mesh):
-            free = _HOST_SHARE * host_bytes() / self.mesh.size
-        else:
-            free = min(map(_free_bytes, self.mesh.devices.flat))
-        pages = max(int(free) // self.page_bytes, 0)
-        dropped_bits = max(pages.bit_length() - 4, 0)
-        return pages >> dropped_bits << dropped_bits
+            return int(_HOST_SHARE * host_bytes()) // self.mesh.size // self.page_bytes
+        usual, most = (
+            max(int(min(_free_bytes(d, share) for d in self.mesh.devices.flat)), 0)
+            // self.page_bytes
+            for share in (_DEVICE_SHARE, _MOST_DEVICE_SHARE)
+        )
+        if usual / 2 < before <= most:
+            return before
+        dropped_bits = max(usual.bit_length() - 4, 0)
+        return usual >> dropped_bits << dropped_bits
 
     def allocate(self, pages: int, smaller: Pool | None = None) -> Pool:
         """A pool of zeros, which begins with the pages of a `smaller` one."""
@@ -96,7 +104,7 @@ class Geometry:
 
 
 def check_size(cache_gb: float | None) -> None:
-    if cache_gb is not None and not (isinstance(cache_gb, Real) and 0 < cache_gb < math.inf):
+    if cache_gb is not None and not (isinstance(cache_gb, Real) and 0 < cache_gb < 1e12):
         raise UsageError(f"cache_gb must be a positive number, not {cache_gb!r}")
 
 
@@ -113,8 +121,8 @@ def host_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def _free_bytes(device: jax.Device) -> float:
+def _free_bytes(device: jax.Device, share: float) -> float:
     memory = device.memory_stats()
     if not memory or not memory.get("bytes_limit"):
         raise UsageError(f"JAX's allocator does not say how much of {device} is free; set cache_gb")
-    return _DEVICE_SHARE * memory["bytes_limit"] - memory["bytes_in_use"]
+    return share * memory["bytes_limit"] - memory["bytes_in_use"]

@@ -3,7 +3,7 @@
 import collections
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import jax
 import numpy as np
@@ -24,6 +24,7 @@ from jdelta.rl.rollout.strategies import DRAFTERS, PLAIN
 from jdelta.rl.rollout.tuner import Measurement
 
 _LEAST_PAGES = 64
+_MODEST_BYTES = 2 * 10**9
 
 
 def usual_batch(mesh: Mesh) -> int:
@@ -36,6 +37,7 @@ class Engine:
 
     On an accelerator the pool takes what memory it can when a request comes, and is freed when the
     last one has gone. On a CPU it is kept, and is only as large as the requests' limits need.
+    Pages outlast a change of weights, and a running request shares its prompt's with new ones.
 
     Attributes:
         recording: Which hidden states the requests that ask for them get.
@@ -65,21 +67,27 @@ class Engine:
         self._last_read = 0.0
         self.recording: Recording | None = None
         self.lag = 0 if self._is_on_cpu else 1
-        self.clear()
+        self._scheduler = Scheduler(max_batch, page_size)
+        self._launches: collections.deque[Launch] = collections.deque()
+        self._most_pages = 0  # It is fixed for as long as there is a pool.
 
     def clear(self) -> None:
         """Drops every request, and frees the pool."""
+        for request in self._scheduler:
+            request.pages = []
+            if not request.completion:  # Its prompt's states may still have been on their way.
+                request.prompt_states = None
         self._scheduler = Scheduler(self._max_batch, self._geometry.page_size)
-        self._launches: collections.deque[Launch] = collections.deque()
-        self._most_pages: int | None = None  # Fixed for as long as there is a pool.
+        self._launches.clear()
         self._runner.free()
 
     @property
     def is_busy(self) -> bool:
         return bool(self._scheduler.running or self._scheduler.waiting)
 
-    def run(self, requests: Iterable[Request]) -> None:
+    def run(self, requests: Sequence[Request]) -> None:
         """Adds requests, and steps until all have finished."""
+        self._check_fit(requests)
         try:
             self.add(requests)
             while self.is_busy:
@@ -88,18 +96,13 @@ class Engine:
             self.clear()
             raise
 
-    def add(self, requests: Iterable[Request]) -> None:
+    def add(self, requests: Sequence[Request]) -> None:
         """Raises, and adds none, if any could outgrow the pool by itself."""
-        requests = list(requests)
         if not requests:
             return
-        most = self._most_pages or self._affordable_pages()
-        longest = max(requests, key=lambda request: request.limit)
-        if self._scheduler.pages_for(longest, longest.limit) >= most:
-            raise self._too_long(longest, most)
-        self._most_pages = most
+        self._check_fit(requests)
         self._scheduler.waiting.extend(requests)
-        pages = min(self._useful_pages(), most)
+        pages = min(self._useful_pages(), self._most_pages)
         if pages > len(self._scheduler.pages):
             with jax.set_mesh(None):
                 self._runner.allocate(pages)
@@ -107,14 +110,17 @@ class Engine:
 
     def pause(self, request: Request) -> None:
         """It keeps its pages, unless running requests come to need them."""
-        self._scheduler.pause(request)
+        if not request.finish_reason:
+            self._scheduler.pause(request)
 
     def resume(self, request: Request) -> None:
-        self._scheduler.resume(request)
+        if request in self._scheduler.paused:
+            self._scheduler.resume(request)
 
     def cancel(self, request: Request) -> None:
-        self._scheduler.remove(request)
-        self._rest_if_empty()
+        if request in self._scheduler:
+            self._scheduler.remove(request)
+            self._rest_if_empty()
 
     def step(self) -> list[Request]:
         """Launches `STEPS` steps, reads what is due, and returns the requests that finished."""
@@ -124,14 +130,22 @@ class Engine:
         if seats:
             rows = min(bucket(len(seats)), self._max_batch)
             with jax.set_mesh(None):
-                self._strategy = self._speculation.tuner.choose(len(seats), rows)
+                tokens = sum(request.cached for request in seats)
+                self._strategy = self._speculation.tuner.choose(len(seats), rows, tokens)
                 launch = self._runner.launch(entries, seats, rows, self._strategy, self.recording)
-            self._launches.append(launch)
+            self._queue(launch)
         finished = []
         while len(self._launches) > (self.lag if seats else 0):
             finished += self._read(self._launches.popleft())
         self._rest_if_empty()
         return finished
+
+    def _queue(self, launch: Launch) -> None:
+        """The launch before is read only now, so its time may include this one's compiling."""
+        for earlier in self._launches:
+            if launch.started is None or launch.program != earlier.program:
+                earlier.started = None
+        self._launches.append(launch)
 
     def _unfinished(self) -> dict[Request, Seat]:
         """The running requests, but for those that queued steps will bring to their limits."""
@@ -187,28 +201,38 @@ class Engine:
     def _rest_if_empty(self) -> None:
         if self.is_busy or self._scheduler.paused:
             return
+        # The pool's memory is free only once the last launch is over.
+        jax.block_until_ready([launch.emitted for launch in self._launches])
         self._launches.clear()
         if not self._is_on_cpu:  # A trainer in the same process may want the memory.
             self.clear()
 
-    def _affordable_pages(self) -> int:
+    def _check_fit(self, requests: Sequence[Request]) -> None:
         if self._cache_gb is not None:
-            return int(self._cache_gb * 1e9) // self._geometry.page_bytes
-        jax.block_until_ready(self._policy.params)  # They may not have been loaded yet.
-        return self._geometry.affordable_pages()
+            self._most_pages = int(self._cache_gb * 1e9) // self._geometry.page_bytes
+        elif not self._runner.has_pool:
+            jax.block_until_ready(self._policy.params)  # They may not have been loaded yet.
+            self._most_pages = self._geometry.affordable_pages(self._most_pages)
+        for request in requests:
+            needed = self._scheduler.pages_for(request, request.limit) + 1  # With the spare.
+            if needed > self._most_pages:
+                page_gb = self._geometry.page_bytes / 1e9
+                raise UsageError(
+                    f"a prompt of {len(request.prompt):,} tokens with up to {request.remaining:,} "
+                    f"new ones needs {math.ceil(needed * page_gb * 1e6) / 1e6:g} GB of cache on "
+                    f"each device, and there is {self._most_pages * page_gb:.3g} GB; ask for fewer "
+                    "tokens, or raise cache_gb (on a trainer's GPU, vllm_gpu_memory_utilization)"
+                )
 
     def _useful_pages(self) -> int:
         """With the spare page, and one for each row, which the scheduler leaves free."""
         if not self._is_on_cpu:
             return self._max_batch * (table_width(self._geometry) + 1) + 1
         needs = sorted(self._scheduler.pages_for(r, r.limit) + 1 for r in self._scheduler)
-        return bucket(sum(needs[-self._max_batch :]) + 1, _LEAST_PAGES)
-
-    def _too_long(self, request: Request, pages: int) -> UsageError:
-        needed = self._scheduler.pages_for(request, request.limit) + 1
-        gb = self._geometry.page_bytes / 1e9
-        return UsageError(
-            f"a prompt of {len(request.prompt):,} tokens with up to {request.remaining:,} new ones "
-            f"needs {math.ceil(needed * gb * 1e6) / 1e6:g} GB of cache on each device, and there "
-            f"is {pages * gb:.3g} GB; ask for fewer tokens, or raise cache_gb"
-        )
+        pages = bucket(sum(needs[-self._max_batch :]) + 1, _LEAST_PAGES)
+        if self._cache_gb is not None:
+            return pages
+        # Limits are often far above the lengths, and other processes share the memory.
+        weights = layout.weights_read(self._policy.config) * self._policy.dtype.itemsize
+        modest = max(weights, _MODEST_BYTES) // self._geometry.page_bytes
+        return min(pages, max(modest, bucket(needs[-1])))

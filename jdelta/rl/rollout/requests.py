@@ -32,7 +32,7 @@ class StopStrings(NamedTuple):
     @property
     def reach(self) -> int:
         """Tokens that a match may span: each has a byte. One more shields a first space."""
-        return max(len(string.encode()) for string in self.strings) + 1
+        return max(len(string.encode(errors="replace")) for string in self.strings) + 1
 
 
 @dataclasses.dataclass(frozen=True)

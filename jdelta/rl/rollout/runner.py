@@ -1,5 +1,6 @@
 """The engine's side on the device: it holds the pool, and queues programs without waiting."""
 
+import dataclasses
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -40,10 +41,12 @@ class PromptStates(NamedTuple):
             runs.append(states[segment, :count].copy())
 
 
-class Launch(NamedTuple):
+@dataclasses.dataclass
+class Launch:
     """Steps that have been queued, and their results on the way to the host."""
 
     strategy: Strategy
+    program: object  # Equal for launches of one compilation.
     seats: Mapping[Request, Seat]  # In the order of the rows.
     emitted: jax.Array
     states: jax.Array | None
@@ -59,11 +62,15 @@ class Runner:
         self._speculation = speculation
         self._geometry = geometry
         self._max_batch = max_batch
-        self._attention = paged.Attention.on(policy.mesh)
+        self._attention = paged.Attention.on(policy.mesh, policy.config, policy.dtype)
         self._table_width = table_width(geometry)
         self._has_run: set[object] = set()
         self._pool: Any = None
         self._slots: Progress | None = None
+
+    @property
+    def has_pool(self) -> bool:
+        return self._pool is not None
 
     def allocate(self, pages: int) -> None:
         """Makes the pool, or makes it larger."""
@@ -109,6 +116,7 @@ class Runner:
         self._has_run.add(program)
         return Launch(
             strategy=strategy,
+            program=program,
             seats=seats,
             emitted=emitted,
             states=states if is_wanted else None,

@@ -165,7 +165,9 @@ class Sampler:
 
     def _stop_strings(self, stop: Iterable[str] | str | None) -> StopStrings | None:
         strings = (
-            tuple(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else (stop,)
+            tuple(stop)
+            if isinstance(stop, Iterable) and not isinstance(stop, str | bytes)
+            else (stop,)
         )
         if stop is None or not strings:
             return None

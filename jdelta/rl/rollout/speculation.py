@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections.abc import Mapping
 from typing import Any, Literal
 
 import jax
@@ -11,12 +10,12 @@ import numpy as np
 from jdelta.drafter import ngram
 from jdelta.drafter.eagle import Eagle
 from jdelta.models import layout
-from jdelta.models.config import Config
 from jdelta.models.decoder import linear
 from jdelta.rl.rollout.policy import Policy
 from jdelta.rl.rollout.strategies import NGRAM, WITH_EAGLE, Strategy
 from jdelta.rl.rollout.tuner import Tuner
 
+_QUERY_TILE = 64
 _product = jax.jit(linear)
 
 
@@ -37,7 +36,11 @@ class Speculation:
             strategies.append(NGRAM)
         if isinstance(drafter, Eagle):
             self.use(drafter)
-            self._draft_share = draft_share(drafter, policy.config)
+            level = (
+                layout.size(drafter.design.layer_fields())
+                + len(drafter.vocab) * policy.config.width
+            )
+            self._draft_share = level / layout.weights_read(policy.config)
             strategies += [s for s in WITH_EAGLE if s.shape.width <= len(drafter.vocab)]
         self.tuner = Tuner(strategies, threshold, self._estimate)
 
@@ -48,9 +51,14 @@ class Speculation:
     def forget_ngrams(self) -> None:
         self.ngrams = jax.device_put(ngram.empty(), layout.everywhere(self._policy.mesh))
 
-    def _estimate(self, rows: int, strategy: Strategy) -> float:
+    def _estimate(self, rows: int, strategy: Strategy, tokens: int) -> float:
+        """Attention reads the live keys and values once for each tile of queries."""
+        config = self._policy.config
         depth, width, nodes = strategy.shape
-        checking = self._time_products(rows * nodes)
+        entries = tokens * config.layers * 2 * config.kv_heads * config.head_width
+        tiles = math.ceil(config.group * nodes / _QUERY_TILE)
+        attending = tiles * entries / layout.weights_read(config) * self._time_products(1)
+        checking = self._time_products(rows * nodes) + attending
         if strategy.drafter != "eagle":
             return checking
         return checking + depth * self._draft_share * self._time_products(rows * width)
@@ -73,15 +81,3 @@ class Speculation:
                 times.append(time.perf_counter() - started)
             self._product_seconds[tokens] = min(times)
         return self._product_seconds[tokens]
-
-
-def draft_share(eagle: Eagle, policy: Config) -> float:
-    """The weights that one level of a draft reads, over those that a pass of the policy does."""
-
-    def size(fields: Mapping[str, layout.Field]) -> int:
-        return sum(math.prod(field.shape) for field in fields.values())
-
-    drafter = size(eagle.design.layer_fields()) + len(eagle.vocab) * policy.width
-    return drafter / (
-        policy.layers * size(layout.layer_fields(policy)) + policy.vocab * policy.width
-    )

@@ -1,8 +1,8 @@
-"""The switch: picks the strategy that should give the most tokens a second. It makes no trials.
+"""The switch: picks the strategy that should give the most tokens a second.
 
 Every launch shows how often each drafter guesses a token, whether or not it is in use. That gives
 the tokens a step of each strategy. Its seconds a step are those last measured at this batch size,
-or else an estimate from the model's products. So nothing is compiled or run just to find out.
+or else an estimate from the model's shape. So nothing is compiled or run just to find out.
 """
 
 import collections
@@ -20,7 +20,7 @@ _MEMORY = 0.97  # Of acceptance, at each launch. The policy and the drafter both
 _DOUBT = 2  # Wrong guesses that a drafter starts with.
 _PROOF = 64  # Recent steps of one row, after which a strategy's own mean stands for it.
 _FRESH = 64  # Launches for which a time holds. Rows grow, and a machine's load changes.
-_BREADTH = 0.35  # A tree with k nodes a level misses k ** -_BREADTH times as often as a chain.
+_BREADTH = 0.15  # A tree of 4 k nodes misses about k ** -_BREADTH times as often as a chain.
 
 
 class Measurement(NamedTuple):
@@ -57,14 +57,14 @@ class _Time(NamedTuple):
 class Tuner:
     """Chooses among `strategies` and plain decoding, with `threshold` or fewer live rows.
 
-    `estimate` gives the relative cost of a step, from its rows and its strategy.
+    `estimate` gives the relative cost of a step, from its rows, its strategy and the live tokens.
     """
 
     def __init__(
         self,
         strategies: Sequence[Strategy],
         threshold: int,
-        estimate: Callable[[int, Strategy], float],
+        estimate: Callable[[int, Strategy, int], float],
     ) -> None:
         self._strategies = strategies
         self._threshold = threshold
@@ -75,13 +75,13 @@ class Tuner:
         # By rows and strategy, for all that have been compiled.
         self._times: dict[tuple[int, Strategy], collections.deque[_Time]] = {}
 
-    def choose(self, live: int, rows: int) -> Strategy:
-        """For `live` sequences in a batch of `rows`."""
+    def choose(self, live: int, rows: int, tokens: int) -> Strategy:
+        """For `live` sequences that have `tokens` in all, in a batch of `rows`."""
         options = [s for s in self._strategies if rows * s.shape.nodes <= MOST_CHECKED]
         options = [s for s in options if self.tokens_per_step(s) > _LEAD]
         if live > self._threshold or not options:
             return PLAIN
-        seconds = self._seconds(rows, [PLAIN, *options])
+        seconds = self._seconds(rows, [PLAIN, *options], tokens)
 
         def merit(strategy: Strategy) -> float:
             is_at_hand = strategy == PLAIN or (rows, strategy) in self._times
@@ -119,17 +119,19 @@ class Tuner:
         chance = min(1 - (1 - chance) * _forgiveness(strategy), 1.5 * chance)
         return sum(chance**depth for depth in range(strategy.shape.depth + 1))
 
-    def _seconds(self, rows: int, options: Sequence[Strategy]) -> dict[Strategy, float]:
+    def _seconds(
+        self, rows: int, options: Sequence[Strategy], tokens: int
+    ) -> dict[Strategy, float]:
         """As measured lately; or else as estimated, on the scale of those that were."""
         measured = {}
         for strategy in (PLAIN, *self._strategies):
             times = self._times.get((rows, strategy), ())
             if fresh := [t.seconds for t in times if self._launches - t.launch < _FRESH]:
                 measured[strategy] = statistics.median_low(fresh)
-        scales = [seconds / self._estimate(rows, s) for s, seconds in measured.items()]
+        scales = [seconds / self._estimate(rows, s, tokens) for s, seconds in measured.items()]
         scale = statistics.median(scales or [1])
-        return {s: measured.get(s) or scale * self._estimate(rows, s) for s in options}
+        return {s: measured.get(s) or scale * self._estimate(rows, s, tokens) for s in options}
 
 
 def _forgiveness(strategy: Strategy) -> float:
-    return (strategy.shape.nodes / (strategy.shape.depth + 1)) ** -_BREADTH
+    return (strategy.shape.nodes / 4) ** -_BREADTH if strategy.shape.width > 1 else 1

@@ -9,12 +9,13 @@ import contextlib
 import os
 import shutil
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
 
 from jdelta.errors import UsageError
+from jdelta.notices import logger
 from jdelta.rl.grpo.config import GRPOConfig
 
 T = TypeVar("T")
@@ -39,8 +40,7 @@ def visible() -> list[Gpu]:
     answer = subprocess.run(command, capture_output=True, text=True)
     rows = [line.split(", ") for line in answer.stdout.splitlines() if not answer.returncode]
     memory = {name: int(mib) << 20 for *names, mib in rows if mib.isdigit() for name in names}
-    names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(row[0] for row in rows))
-    return [Gpu(name, memory.get(name, 0)) for name in names.replace(",", " ").split()]
+    return [Gpu(name, memory.get(name, 0)) for name in _allowed(row[0] for row in rows)]
 
 
 def dealt(items: Sequence[T], worker: int, size: int) -> list[T]:
@@ -66,9 +66,12 @@ def start_trainer(args: GRPOConfig) -> None:
             jax.devices()
 
 
-def environments(args: GRPOConfig, trainer_bytes: int) -> list[dict[str, str]]:
-    """For each local worker, given how much of each of its GPUs the trainer may take."""
+def environments(args: GRPOConfig, trainer_bytes: int, seen: int) -> list[dict[str, str]]:
+    """For each local worker. The trainer has `seen` GPUs, and may take `trainer_bytes` of each."""
     gpus = visible()
+    if not gpus:
+        logger.warning("nvidia-smi lists no GPUs, so a shared one's memory may run out")
+        gpus = [Gpu(name, 0) for name in _allowed(map(str, range(seen)))]
     own = [dealt(gpus, worker, _mesh_size(args)) for worker in range(args.workers)]
     sharers = collections.Counter(gpu for some in own for gpu in some)
 
@@ -92,6 +95,10 @@ def environments(args: GRPOConfig, trainer_bytes: int) -> list[dict[str, str]]:
         }
         for some in own
     ]
+
+
+def _allowed(every: Iterable[str]) -> list[str]:
+    return os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(every)).replace(",", " ").split()
 
 
 def _mesh_size(args: GRPOConfig) -> int:

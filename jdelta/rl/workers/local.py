@@ -87,9 +87,9 @@ def _kill(process: subprocess.Popen[bytes]) -> None:
 
 
 def _environments(args: GRPOConfig) -> list[dict[str, str]]:
-    if jax.default_backend() == "gpu" and gpus.visible():
+    if args.workers and jax.default_backend() == "gpu":
         memory = jax.local_devices()[0].memory_stats() or {}
-        return gpus.environments(args, memory.get("bytes_limit", 0))
+        return gpus.environments(args, memory.get("bytes_limit", 0), jax.local_device_count())
     devices = args.sampler_mesh[0] * args.sampler_mesh[1]
     return [os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}] * args.workers
 

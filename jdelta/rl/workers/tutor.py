@@ -17,7 +17,6 @@ from jdelta.errors import JdeltaError
 from jdelta.models.config import Config
 from jdelta.models.decoder import Params
 from jdelta.notices import logger
-from jdelta.rl.rollout.batches import bucket
 from jdelta.rl.rollout.requests import Recording, Request
 
 _BUFFER_BYTES = 1 << 30
@@ -42,14 +41,19 @@ class Subject(NamedTuple):
         return min(_BUFFER_BYTES // (width * self.dtype.itemsize), _BUFFER_TOKENS)
 
 
-def choose_recorded(subject: Subject, requests: Sequence[Request]) -> Recording:
+def recording(subject: Subject, max_new_tokens: int) -> Recording:
+    """One for the whole run, since another would be another program."""
+    most = subject.buffer_tokens // min(max_new_tokens, WINDOW, subject.policy.context)
+    return Recording(subject.drafter.training_taps(subject.policy), rows=max(most, 1))
+
+
+def choose_recorded(subject: Subject, requests: Sequence[Request]) -> None:
     """Marks as many requests as the buffer has room for, evenly spread. No others' are read."""
     each = max(len(request.prompt) + min(request.remaining, WINDOW) for request in requests)
     count = min(max(subject.buffer_tokens // each, 1), len(requests))
     for index in range(count):
         request = requests[index * len(requests) // count]
         request.recorded = min(request.remaining, WINDOW)
-    return Recording(subject.drafter.training_taps(subject.policy), rows=bucket(count))
 
 
 def tables(params: Params) -> Params:

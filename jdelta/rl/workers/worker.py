@@ -26,7 +26,7 @@ from jdelta.rl.rollout.speculation import Speculation
 from jdelta.rl.workers import gpus
 from jdelta.rl.workers.board import BEAT_SECONDS, Board, Order, Result, Run, Sample, Seconds
 from jdelta.rl.workers.idle import IdleTutor
-from jdelta.rl.workers.tutor import Subject, Tutor, choose_recorded, tables
+from jdelta.rl.workers.tutor import Subject, Tutor, choose_recorded, recording, tables
 
 _FAILURES = 3  # In a row, with no order filled between them.
 
@@ -127,6 +127,8 @@ class Worker:
             self._speculation = Speculation(policy, run.drafter)
         max_batch = max_batch or usual_batch(policy.mesh)
         self._engine = Engine(policy, self._speculation, max_batch, cache_gb)
+        if self._tutor and run.train_drafter:
+            self._engine.recording = recording(self._tutor.subject, run.max_new_tokens)
         self._seconds, self._mark = Seconds(), time.monotonic()
         self._over, self._ended = threading.Event(), False
 
@@ -155,7 +157,7 @@ class Worker:
         self._policy.subscriber.prefetch(order.version + 1)
         wanted = self._requests(order)
         if tutor and run.train_drafter:
-            self._engine.recording = choose_recorded(tutor.subject, wanted)
+            choose_recorded(tutor.subject, wanted)
         self._engine.run(wanted)
         samples = map(_sample, wanted)
         groups = {request: list(itertools.islice(samples, run.n)) for request in order.prompts}
