@@ -133,10 +133,11 @@ def linear(x: jax.Array, weight: jax.Array) -> jax.Array:
     rows = x.reshape(-1, x.shape[-1]).astype(weight.dtype)
     count, on_cpu = len(rows), jax.default_backend() == "cpu"
     product = functools.partial(jnp.einsum, "ai,bi->ab", preferred_element_type=jnp.float32)
-    if on_cpu and 16 <= count <= 64:
+    fewest = 1 if weight.dtype == jnp.float32 else 16
+    if on_cpu and fewest <= count <= 64:
         # XLA's CPU backend repacks the right operand on every call, so make that the small one.
         y = jax.lax.optimization_barrier(product(weight, rows)).T
-    elif on_cpu and count == 1 and weight.dtype != jnp.float32 and jax.__version_info__ < (0, 12):
+    elif on_cpu and count == 1 and jax.__version_info__ < (0, 12):
         # For a single row it first converts all the weights, which is ten times slower.
         y = product(jax.lax.optimization_barrier(jnp.concatenate([rows, rows])), weight)[:1]
     else:
