@@ -88,13 +88,23 @@ def against_transformers(drafter):
     return found
 
 
+def tokens_per_pass(drafter):
+    """On 48 prompts, with completions of up to 190 tokens."""
+    sampler = Sampler.from_pretrained(MODEL, drafter=drafter, max_batch=4)
+    found = {}
+    for name in ("chain", "tree", "large"):
+        done = forced(sampler, name, unseen_prompts()[100:148], max_new_tokens=190)
+        found[name] = sum(len(c.token_ids) for c in done) / sum(c.steps for c in done)
+    return found
+
+
 def one_at_a_time(drafter):
     """Whole calls at batch 1, prefill included."""
     sampler, found = Sampler.from_pretrained(MODEL, drafter=drafter), {}
-    for name in STRATEGIES:
+    for name in ("plain", "ngram", "chain", "tree"):
         forced(sampler, name, unseen_prompts()[-1], max_new_tokens=190, eos_token_ids=[])
         found[name] = np.zeros(3)
-    for i, name in itertools.product(range(8), STRATEGIES):
+    for i, name in itertools.product(range(8), found):
         (done,), seconds = timed(
             forced, sampler, name, unseen_prompts()[i], max_new_tokens=190, seed=i
         )
@@ -204,6 +214,7 @@ if __name__ == "__main__":
         fn.__name__: fn
         for fn in (
             against_transformers,
+            tokens_per_pass,
             one_at_a_time,
             by_batch_size,
             one_long_row,
