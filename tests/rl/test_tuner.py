@@ -77,3 +77,10 @@ def test_it_follows_a_drafter_that_becomes_good_and_then_bad(rng):
     for chance, is_used in [(0, False), (0.7, True), (0, False)]:
         _, chosen = rollout(tuner, rng, "cpu", {"eagle": chance}, [1] * 150)
         assert {strategy != PLAIN for strategy in chosen[-30:]} == {is_used}
+
+
+def test_a_short_run_of_luck_compiles_nothing(rng):
+    tuner = tuner_for("cpu")
+    for chance, launches in [(0, 20), (1, 4), (0, 50)]:
+        _, chosen = rollout(tuner, rng, "cpu", {"ngram": 0.99 * chance}, [4] * launches)
+        assert set(chosen) == {PLAIN}

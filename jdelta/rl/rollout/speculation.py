@@ -11,11 +11,13 @@ from jdelta.drafter import ngram
 from jdelta.drafter.eagle import Eagle
 from jdelta.models import layout
 from jdelta.models.decoder import linear
+from jdelta.rl.rollout.batches import bucket
 from jdelta.rl.rollout.policy import Policy
 from jdelta.rl.rollout.strategies import NGRAM, WITH_EAGLE, Strategy
 from jdelta.rl.rollout.tuner import Tuner
 
 _QUERY_TILE = 64
+_LEVEL_COST = 2.0  # Of a draft's level, over its products': it has many small kernels too.
 _product = jax.jit(linear)
 
 
@@ -61,19 +63,22 @@ class Speculation:
         checking = self._time_products(rows * nodes) + attending
         if strategy.drafter != "eagle":
             return checking
-        return checking + depth * self._draft_share * self._time_products(rows * width)
+        return checking + depth * _LEVEL_COST * self._draft_share * self._time_products(
+            rows * width
+        )
 
     def _time_products(self, tokens: int) -> float:
-        """Seconds for each layer's largest product, measured once for each number of tokens.
+        """Seconds for each layer's largest product, measured once for each power of two.
 
         How that grows with the tokens is most of how a step's time does, and it compiles at once.
         """
+        tokens = bucket(tokens)
         if tokens not in self._product_seconds:
             weights = [layer["gate_up"] for layer in self._policy.params["layers"]]
             everywhere = layout.everywhere(self._policy.mesh)
             x = jax.device_put(np.ones((tokens, self._policy.config.width), np.float32), everywhere)
             times = []
-            for _ in range(3):
+            for _ in range(5):
                 started = time.perf_counter()
                 for weight in weights:
                     y = _product(x, weight)

@@ -15,7 +15,8 @@ import numpy as np
 
 from jdelta.rl.rollout.strategies import DRAFTERS, MOST_CHECKED, PLAIN, Drafter, Strategy
 
-_LEAD = 1.1  # That a strategy must promise over those at hand, to be worth compiling.
+_LEAD = 1.1  # That a strategy must promise over plain decoding, to be compiled in its place.
+_PAYBACK = 2.0  # Launches' worth of time that a further one would lately have had to save.
 _MEMORY = 0.97  # Of acceptance, at each launch. The policy and the drafter both move.
 _DOUBT = 2  # Wrong guesses that a drafter starts with.
 _PROOF = 64  # Recent steps of one row, after which a strategy's own mean stands for it.
@@ -74,6 +75,8 @@ class Tuner:
         self._tokens = {strategy: _Ratio() for strategy in strategies}  # For each step of a row.
         # By rows and strategy, for all that have been compiled.
         self._times: dict[tuple[int, Strategy], collections.deque[_Time]] = {}
+        # For those that have not: the launch at which each last led, and its savings until then.
+        self._promised: dict[tuple[int, Strategy], tuple[int, float]] = {}
 
     def choose(self, live: int, rows: int, tokens: int) -> Strategy:
         """For `live` sequences that have `tokens` in all, in a batch of `rows`."""
@@ -82,12 +85,22 @@ class Tuner:
         if live > self._threshold or not options:
             return PLAIN
         seconds = self._seconds(rows, [PLAIN, *options], tokens)
+        rates = {s: self.tokens_per_step(s) / seconds[s] for s in seconds}
+        best = max(rates, key=rates.__getitem__)
+        compiled = [s for s in rates if (rows, s) in self._times]
+        if not compiled:  # Something must be, whatever is chosen.
+            return best if rates[best] > _LEAD * rates[PLAIN] else PLAIN
+        at_hand = max(compiled, key=rates.__getitem__)
+        if best != at_hand and self._has_earned(rows, best, 1 - rates[at_hand] / rates[best]):
+            return best
+        return at_hand
 
-        def merit(strategy: Strategy) -> float:
-            is_at_hand = strategy == PLAIN or (rows, strategy) in self._times
-            return self.tokens_per_step(strategy) / seconds[strategy] / (1 if is_at_hand else _LEAD)
-
-        return max(seconds, key=merit)
+    def _has_earned(self, rows: int, strategy: Strategy, saving: float) -> bool:
+        """Its compilation, by promising for a while to save this share of each launch's time."""
+        last, saved = self._promised.get((rows, strategy), (0, 0.0))
+        saved = saved * _MEMORY ** (self._launches - last) + saving
+        self._promised[rows, strategy] = self._launches, saved
+        return saved >= _PAYBACK
 
     def record(self, launch: Measurement) -> None:
         self._launches += 1
