@@ -26,7 +26,7 @@ PROMPT = 512
 SPECULATE_AT = 32
 FLOPS = 600e12  # In bf16 products: 60% of the peak.
 # As `python -m benchmarks.rollouts` measured them on SmolLM2.
-TOKENS_PER_PASS = {PLAIN: 1, CHAIN: 2.4, TREE: 3.0, LARGE_TREE: 4.0}
+TOKENS_PER_PASS = {PLAIN: 1, CHAIN: 2.27, TREE: 2.95, LARGE_TREE: 3.86}
 
 
 def counts(hf_config):

@@ -22,7 +22,7 @@ from jdelta.rl.rollout.prompts import Encoder, Prompt
 from jdelta.rl.rollout.requests import Recording, Request, Rules
 from jdelta.rl.rollout.speculation import Speculation
 
-_SAMPLING_SHARE = 0.55  # Of the time, unless the buffer fills first.
+_SAMPLING_SHARE = 0.42  # Of the time, unless the buffer fills first.
 _BUFFER_SHARE = 0.25  # Of the host's memory.
 _VOCAB_STEP = 1024
 _RAMP = 30  # Updates until the rate is reached. There are never fewer.
@@ -79,8 +79,8 @@ def warm_up(
     if not buffer.size:
         raise UsageError("the prompts gave no completions to learn from")
 
-    # Tokens that were never seen cannot be learnt, and would only slow training and drafting.
-    seen = int(np.count_nonzero(buffer.token_counts(config.vocab)))
+    # Tokens that were hardly seen cannot be learnt, and would only slow training and drafting.
+    seen = int(np.count_nonzero(buffer.token_counts(config.vocab) > 1))
     usual = min(-(-seen // _VOCAB_STEP) * _VOCAB_STEP, eagle.default_vocab(config))
     ids = buffer.commonest(vocab or usual, config.vocab)
     if third:
