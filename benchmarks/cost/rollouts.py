@@ -26,7 +26,7 @@ PROMPT = 512
 SPECULATE_AT = 32
 FLOPS = 600e12  # In bf16 products: 60% of the peak.
 # As `python -m benchmarks.rollouts` measured them on SmolLM2.
-TOKENS_PER_PASS = {PLAIN: 1, CHAIN: 2.27, TREE: 2.95, LARGE_TREE: 3.86}
+TOKENS_PER_PASS = {PLAIN: 1, CHAIN: 2.33, TREE: 3.03, LARGE_TREE: 3.99}
 
 
 def counts(hf_config):
