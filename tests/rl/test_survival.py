@@ -154,13 +154,13 @@ def test_ten_steps_of_equal_rewards_get_one_warning(tmp_path, caplog):
 def test_a_hung_local_worker_is_replaced(tmp_path, monkeypatch, expected, caplog):
     (tmp_path / "sitecustomize.py").write_text(
         "import os, time\n"
-        "from jdelta.rl import Sampler\n"
-        "def generate(*arguments, generate=Sampler.generate, **options):\n"
+        "from jdelta.rl.rollout.engine import Engine\n"
+        "def run(*arguments, run=Engine.run):\n"
         "    if os.path.exists(flag := os.path.dirname(__file__) + '/hang'):\n"
         "        os.remove(flag)\n"
         "        time.sleep(3600)\n"
-        "    return generate(*arguments, **options)\n"
-        "Sampler.generate = generate\n"
+        "    return run(*arguments)\n"
+        "Engine.run = run\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setattr("jdelta.rl.workers.dispatcher.DEADLINE_TIMEOUTS", 2)
