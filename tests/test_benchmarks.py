@@ -15,6 +15,7 @@ def run(module, *arguments):
     return json.loads(output.splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_mutated_deltas_and_manifests():
     outcomes = run("fuzz", "--count", "2000")
     for target in ("delta", "stream"):  # The damage got past the checksums, to both later guards.
@@ -22,6 +23,7 @@ def test_mutated_deltas_and_manifests():
         assert outcomes[f"{target}: DigestError"] > 10
 
 
+@pytest.mark.slow
 def test_processes_killed_at_random(minio):
     found = run("soak", "--kills", "10")
     assert sum(found["kills"].values()) == 10

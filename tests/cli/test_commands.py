@@ -46,6 +46,7 @@ def test_help_loads_no_jax():
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
 
+@pytest.mark.slow
 def test_train_a_drafter_export_it_and_generate_from_a_stream(tmp_path):
     model = with_tokenizer(tmp_path / "model")
     publish(tmp_path / "stream", [dict(hf.read(model))])

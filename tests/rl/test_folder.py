@@ -47,6 +47,7 @@ def test_a_users_file_in_the_way_is_refused(tmp_path, name, resume):
     assert are_intact(tmp_path, [name])
 
 
+@pytest.mark.slow
 def test_a_users_files_in_and_around_a_run_are_kept_and_changes_are_named(tmp_path, caplog):
     around = ["work/README.md", "work/data/train.jsonl", "work/001/a", "metrics.new", "notes.txt"]
     write(tmp_path, around)

@@ -90,6 +90,7 @@ def test_killing_a_speculating_worker_mid_rollout_does_not_change_a_run(tmp_path
     np.testing.assert_array_equal(drafter.params["fc"], np.float32(stream.params["fc"]))
 
 
+@pytest.mark.slow
 def test_a_sharded_stale_run_learns_with_a_worker_that_has_only_the_store(tmp_path, s3_url):
     env = os.environ | {"JAX_NUM_CPU_DEVICES": "2"}
     with subprocess.Popen([sys.executable, "-m", "jdelta", "worker", s3_url], env=env) as worker:
@@ -123,6 +124,7 @@ def test_a_sharded_stale_run_learns_with_a_worker_that_has_only_the_store(tmp_pa
     )
 
 
+@pytest.mark.slow
 def test_the_command_on_a_task_of_ones_own_and_ctrl_c(tmp_path):
     with_tokenizer(tmp_path / "model")
     (tmp_path / "prompts.csv").write_text("Prompt;Word\nhi;hi\n")
