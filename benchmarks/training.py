@@ -112,10 +112,23 @@ def run_trl(folder, pipe, steps):
 
 
 def repeats(folder, drafter):
-    """In fp32: plain; with speculation; and killed during step 4, then resumed from step 2."""
-    settings = {"dtype": "float32", "max_steps": 4}
+    """In fp32: plain; with speculation; and killed during step 4, then resumed from step 2.
+
+    The batch is small enough for the switch to speculate on a CPU.
+    """
+    settings = {
+        "rows": word_problems(),
+        "reward": uses_digits,
+        "dtype": "float32",
+        "max_steps": 4,
+        "num_generations": 4,
+        "per_device_train_batch_size": 4,
+        "max_completion_length": 96,
+    }
     plain = train(folder / "plain", **settings)
     speculating = train(folder / "speculating", drafter=drafter, train_drafter=False, **settings)
+    if max(column(speculating, "rollout/acceptance_length")) == 1:
+        raise RuntimeError("The switch never speculated, so the runs compare nothing.")
     victim = multiprocessing.get_context("spawn").Process(
         target=train, args=[folder / "killed"], kwargs=settings | {"save_steps": 2}
     )
