@@ -59,6 +59,7 @@ def in_process(folder, body):
     return subprocess.Popen([sys.executable, "-c", script, folder], **pipes)
 
 
+@pytest.mark.slow
 def test_ctrl_c_as_the_old_weights_are_donated(tmp_path, monkeypatch, expected, caplog):
     def build(self, *arguments, build=Learner.__init__):
         build(self, *arguments)

@@ -147,7 +147,7 @@ def test_a_slow_store_holds_back_the_next_publish(tmp_path, rng):
         assert first.done()
 
 
-@pytest.mark.parametrize("name", ["host", "xla"])
+@pytest.mark.parametrize("name", ["host", pytest.param("xla", marks=pytest.mark.slow)])
 def test_a_slow_snapshot_delays_no_delta_and_holds_its_own_version(
     tmp_path, rng, small_chunks, name
 ):
