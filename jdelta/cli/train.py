@@ -21,8 +21,8 @@ def train(config: pathlib.Path | None, resume: bool, **flags: Any) -> None:
     task, args = recipe.load(config, {k: v for k, v in flags.items() if v not in (None, [], ())})
     rows, rewards = task.rows(), task.rewards()
 
-    from jdelta.cli.view import View
     from jdelta.rl import GRPOTrainer
+    from jdelta.rl.grpo.watch.view import View
     from jdelta.rl.workers import gpus
 
     gpus.confine(args.mesh[0] * args.mesh[1], last=False)

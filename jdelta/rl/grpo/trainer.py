@@ -16,7 +16,7 @@ from jdelta.models import layout
 from jdelta.models.checkpoint import Checkpoint
 from jdelta.notices import logger
 from jdelta.rl import compilation
-from jdelta.rl.grpo import figure, loop, origins, rows
+from jdelta.rl.grpo import loop, origins, rows
 from jdelta.rl.grpo.batch import Batch
 from jdelta.rl.grpo.checkpoints import Checkpoints, Progress
 from jdelta.rl.grpo.config import GRPOConfig, prompts_per_step
@@ -25,6 +25,7 @@ from jdelta.rl.grpo.learner import Learner
 from jdelta.rl.grpo.metrics import Log, Metrics
 from jdelta.rl.grpo.rewards import RewardFunction, Rewards
 from jdelta.rl.grpo.rows import Row, Rows
+from jdelta.rl.grpo.watch import figure
 from jdelta.rl.interrupts import Interrupts
 from jdelta.rl.rollout.prompts import Encoder
 from jdelta.rl.workers import gpus, pool

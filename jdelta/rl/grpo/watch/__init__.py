@@ -1,0 +1,1 @@
+"""Seeing a run: its view, its figure, trackers and callbacks."""
