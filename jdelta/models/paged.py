@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Sequence
 from typing import Self
 
@@ -12,8 +11,7 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 from jax.typing import DTypeLike
 
-from jdelta.backends import choice
-from jdelta.models import layout
+from jdelta.models import kernels, layout
 from jdelta.models.attention import KV
 from jdelta.models.config import Config
 from jdelta.pallas import paged_reference
@@ -110,21 +108,11 @@ def check_kernel(group: int, width: int, dtype: DTypeLike, spans: Sequence[int] 
 
 @functools.cache
 def _kernel_works(device: jax.Device, group: int, width: int, dtype: np.dtype) -> bool:
-    is_hopper = choice.is_nvidia(device) and device.compute_capability == "9.0"
-    if not (choice.HAS_PALLAS and is_hopper) or choice.resolve(None) == "xla":
+    if not kernels.are_offered(device):
         return False
     from jdelta.pallas import paged_attention
 
     if not paged_attention.takes(dtype, paged_attention.PAGE_SIZE, width):
         return False
-    try:
-        with jax.default_device(device):
-            check_kernel(group, width, dtype)
-    except Exception as error:
-        warnings.warn(
-            f"jdelta's attention kernel failed its check on {device.device_kind} ({error}), so "
-            "the slower XLA version is used instead",
-            stacklevel=2,
-        )
-        return False
-    return True
+    check = functools.partial(check_kernel, group, width, dtype)
+    return kernels.passes(check, "paged attention", device)

@@ -6,7 +6,6 @@ merges the runs.
 """
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jdelta.pallas.paged_reference import MASKED, Sight
-from jdelta.pallas.tiles import Ref, unravel
+from jdelta.pallas.tiles import Ref, swizzled, unravel
 
 PAGE_SIZE = 64
 _TILE = 64  # Queries in one `wgmma`.
@@ -60,10 +59,10 @@ def attend(
             jax.ShapeDtypeStruct((*parts, _TILE), jnp.float32),
         ),
         scratch_types=(
-            _shared((_TILE, width), keys.dtype),
-            _shared((_STAGES, PAGE_SIZE, width), keys.dtype),
-            _shared((_STAGES, PAGE_SIZE, width), keys.dtype),
-            _shared((_TILE, width), jnp.float32),
+            swizzled((_TILE, width), keys.dtype),
+            swizzled((_STAGES, PAGE_SIZE, width), keys.dtype),
+            swizzled((_STAGES, PAGE_SIZE, width), keys.dtype),
+            swizzled((_TILE, width), jnp.float32),
             plgpu.Barrier(),
             plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES),
         ),
@@ -171,9 +170,3 @@ def _kernel(
 
 def _across(vector: jax.Array, columns: int) -> jax.Array:
     return lax.broadcast_in_dim(vector, (_TILE, columns), [0])
-
-
-def _shared(shape: tuple[int, ...], dtype: Any) -> Any:
-    """Shared memory, laid out as `wgmma` and the copy engine want it."""
-    tiling = plgpu.TilingTransform((8, 128 // jnp.dtype(dtype).itemsize))
-    return plgpu.SMEM(shape, dtype, transforms=(tiling, plgpu.SwizzleTransform(128)))

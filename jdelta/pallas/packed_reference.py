@@ -1,0 +1,170 @@
+"""Attention over packed sequences, in plain XLA. `packed_attention.py` is its kernel.
+
+One array is the whole mask: key `j` is seen by the queries from `j` up to `ends[j]`. A completion's
+keys end where it does, and a prompt's where the last of its completions does. Both passes go a
+pair of tiles at a time and skip the pairs that see nothing, so memory is linear in the length.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jdelta.pallas.paged_reference import MASKED
+
+T = TypeVar("T")
+
+_product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
+
+
+class Meetings(NamedTuple):
+    """For each tile of one side, the tiles of the other side that it must visit."""
+
+    order: jax.Array  # int32[tiles, other tiles]: first those that need no mask.
+    unmasked: jax.Array  # int32[tiles]: how many those are.
+    total: jax.Array  # int32[tiles]
+
+
+def meetings(ends: jax.Array, query_tile: int, key_tile: int, *, by_key: bool = False) -> Meetings:
+    """For each tile of queries, or with `by_key` for each tile of keys."""
+    queries = jnp.arange(0, len(ends), query_tile)[:, None]  # Each tile's first.
+    keys = jnp.arange(0, len(ends), key_tile)[None]
+    tiled_ends = ends.reshape(1, -1, key_tile)
+    sees_some = (keys < queries + query_tile) & (queries < tiled_ends.max(2))
+    sees_all = (keys + key_tile <= queries + 1) & (queries + query_tile <= tiled_ends.min(2))
+    ranks = jnp.where(sees_all, 0, jnp.where(sees_some, 1, 2))
+    if by_key:
+        ranks = ranks.T
+    return Meetings(
+        order=jnp.argsort(ranks, axis=1, dtype=jnp.int32),
+        unmasked=(ranks < 1).sum(1, dtype=jnp.int32),
+        total=(ranks < 2).sum(1, dtype=jnp.int32),
+    )
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+def attend(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, ends: jax.Array, tile: int
+) -> jax.Array:
+    """Returns the shape and dtype of `queries`.
+
+    Args:
+        queries: [heads, group, tokens, width]
+        keys: [heads, tokens, width]
+        values: The same.
+        ends: int32[tokens], each past its own place.
+        tile: Tokens, which divide the length.
+    """
+    return _forward(queries, keys, values, ends, tile)[0]
+
+
+class Saved(NamedTuple):
+    """What the backward pass needs of the forward one."""
+
+    queries: jax.Array
+    keys: jax.Array
+    values: jax.Array
+    ends: jax.Array
+    mixed: jax.Array
+    log_totals: jax.Array  # float32: the log of each query's softmax's denominator.
+
+
+class _Tiles:
+    """The arrays of one call, a tile at a time."""
+
+    def __init__(self, queries: jax.Array, keys: jax.Array, ends: jax.Array, size: int) -> None:
+        self._queries = queries
+        self._keys = keys
+        self._ends = ends
+        self._size = size
+        self._meetings = meetings(ends, size, size)
+        self.scale = queries.shape[-1] ** -0.5
+        self.count = len(ends) // size
+
+    def get(self, x: jax.Array, tile: jax.Array) -> jax.Array:
+        """Tokens are the second axis from the end."""
+        return lax.dynamic_slice_in_dim(x, tile * self._size, self._size, x.ndim - 2)
+
+    def put(self, x: jax.Array, tile: jax.Array, new: jax.Array) -> jax.Array:
+        start = tile * self._size
+        return lax.dynamic_update_slice_in_dim(x, new.astype(x.dtype), start, x.ndim - 2)
+
+    def scores(self, query_tile: jax.Array, key_tile: jax.Array) -> jax.Array:
+        within = jnp.arange(self._size)
+        query = query_tile * self._size + within[:, None]
+        key = key_tile * self._size + within[None]
+        is_seen = (key <= query) & (query < self.get(self._ends[:, None], key_tile).T)
+        pair = self.get(self._queries, query_tile), self.get(self._keys, key_tile)
+        return jnp.where(
+            is_seen[None, None], _product("hgqd,hkd->hgqk", *pair) * self.scale, MASKED
+        )
+
+    def fold(self, query_tile: jax.Array, add: Callable[[jax.Array, T], T], start: T) -> T:
+        """Goes through the tiles of keys that some of these queries see."""
+        order, _, count = self._meetings
+        return lax.fori_loop(0, count[query_tile], lambda i, x: add(order[query_tile, i], x), start)
+
+
+def _forward(
+    queries: jax.Array, keys: jax.Array, values: jax.Array, ends: jax.Array, tile: int
+) -> tuple[jax.Array, Saved]:
+    tiles = _Tiles(queries, keys, ends, tile)
+
+    def finish_queries(own: jax.Array, results: tuple[Any, Any]) -> tuple[Any, Any]:
+        def add_keys(other: jax.Array, so_far: tuple[Any, ...]) -> tuple[Any, ...]:
+            mixed, top, total = so_far
+            scores = tiles.scores(own, other)
+            higher = jnp.maximum(top, scores.max(-1, keepdims=True))
+            weights = jnp.exp(scores - higher)
+            decay = jnp.exp(top - higher)
+            new = _product("hgqk,hkd->hgqd", weights.astype(values.dtype), tiles.get(values, other))
+            return mixed * decay + new, higher, total * decay + weights.sum(-1, keepdims=True)
+
+        zeros = jnp.zeros((*queries.shape[:2], tile, queries.shape[3]), jnp.float32)
+        nothing = zeros, zeros[..., :1] + MASKED, zeros[..., :1]
+        mixed, top, total = tiles.fold(own, add_keys, nothing)
+        return (
+            tiles.put(results[0], own, mixed / total),
+            tiles.put(results[1], own, top + jnp.log(total)),
+        )
+
+    blank = jnp.zeros_like(queries), jnp.zeros((*queries.shape[:3], 1), jnp.float32)
+    mixed, log_totals = lax.fori_loop(0, tiles.count, finish_queries, blank)
+    return mixed, Saved(queries, keys, values, ends, mixed, log_totals)
+
+
+def _backward(tile: int, saved: Saved, d_mixed: jax.Array) -> tuple[Any, ...]:
+    queries, keys, values, ends, mixed, log_totals = saved
+    tiles = _Tiles(queries, keys, ends, tile)
+    means = (d_mixed.astype(jnp.float32) * mixed.astype(jnp.float32)).sum(-1, keepdims=True)
+
+    def finish_queries(own: jax.Array, results: tuple[Any, ...]) -> tuple[Any, ...]:
+        d_own = tiles.get(d_mixed, own)
+
+        def add_keys(other: jax.Array, so_far: tuple[Any, ...]) -> tuple[Any, ...]:
+            d_queries, d_keys, d_values = so_far
+            weights = jnp.exp(tiles.scores(own, other) - tiles.get(log_totals, own))
+            d_weights = _product("hgqd,hkd->hgqk", d_own, tiles.get(values, other))
+            d_scores = weights * (d_weights - tiles.get(means, own)) * tiles.scale
+            d_scores = d_scores.astype(queries.dtype)
+            for_keys = _product("hgqk,hgqd->hkd", d_scores, tiles.get(queries, own))
+            for_values = _product("hgqk,hgqd->hkd", weights.astype(d_own.dtype), d_own)
+            return (
+                d_queries + _product("hgqk,hkd->hgqd", d_scores, tiles.get(keys, other)),
+                tiles.put(d_keys, other, tiles.get(d_keys, other) + for_keys),
+                tiles.put(d_values, other, tiles.get(d_values, other) + for_values),
+            )
+
+        start = jnp.zeros(d_own.shape, jnp.float32), *results[1:]
+        d_queries, d_keys, d_values = tiles.fold(own, add_keys, start)
+        return tiles.put(results[0], own, d_queries), d_keys, d_values
+
+    zeros = jnp.zeros(keys.shape, jnp.float32)
+    found = lax.fori_loop(0, tiles.count, finish_queries, (jnp.zeros_like(queries), zeros, zeros))
+    return *(x.astype(queries.dtype) for x in found), None
+
+
+attend.defvjp(_forward, _backward)

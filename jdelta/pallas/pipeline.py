@@ -1,0 +1,196 @@
+"""The shape that the three kernels of packed attention share.
+
+A block of threads holds one head's tile of tokens, half for each of two warpgroups. A third
+warpgroup streams the tiles that they must meet past them. So a tile that is fetched serves twice,
+and one warpgroup's softmax overlaps the other's products.
+"""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jdelta.pallas.packed_reference import Meetings
+from jdelta.pallas.tiles import Ref, swizzled
+
+T = TypeVar("T")
+
+ROWS = 64  # Of one `wgmma`, and so of one warpgroup.
+_WORKERS = 2
+TILE = _WORKERS * ROWS
+# A multiprocessor's registers, for each thread of the two kinds of warpgroup.
+_WORKER_REGISTERS = 240
+_FETCHER_REGISTERS = 24
+
+
+class Visit(NamedTuple):
+    """One streamed tile."""
+
+    arrays: Sequence[Ref]  # In shared memory.
+    needs_mask: jax.Array
+    first: Callable[[], jax.Array]  # Reads its first token's place, which only a mask needs.
+
+
+@dataclasses.dataclass(frozen=True)
+class Worker:
+    """What one of the two computing warpgroups has."""
+
+    head: jax.Array
+    first: jax.Array  # Of its tokens.
+    held: Sequence[Ref]  # Its rows of the held arrays, in shared memory.
+    _tile: jax.Array
+    _meetings: Meetings
+    _streamed: Sequence[Ref]
+    _is_ready: Ref
+    _is_used: Ref
+    _turn: Any
+
+    @property
+    def tokens(self) -> Any:
+        return pl.ds(self.first, ROWS)
+
+    def turn(self) -> None:
+        if self._turn is not None:
+            plgpu.barrier_arrive(self._turn)
+            plgpu.barrier_wait(self._turn)
+
+    def fold(self, add: Callable[[Visit, T], T], start: T) -> T:
+        """Goes through the streamed tiles."""
+        order, unmasked, total = self._meetings
+        stages, size = self._streamed[0].shape[:2]
+        boundary = unmasked[self._tile]
+
+        def step(index: jax.Array, so_far: T) -> T:
+            stage = lax.rem(index, np.int32(stages))
+            plgpu.barrier_wait(self._is_ready.at[stage])
+            visit = Visit(
+                arrays=[x.at[stage] for x in self._streamed],
+                needs_mask=index >= boundary,
+                first=lambda: order[self._tile, index] * size,
+            )
+            so_far = add(visit, so_far)
+            plgpu.barrier_arrive(self._is_used.at[stage])
+            return so_far
+
+        if self._turn is not None:
+            pl.when(lax.axis_index("warpgroup") == 1)(self.turn)
+        found = lax.fori_loop(np.int32(0), total[self._tile], step, start)
+        if self._turn is not None:
+            pl.when(lax.axis_index("warpgroup") == 0)(self.turn)
+        return found
+
+    def store(self, targets: Sequence[Ref], results: Sequence[jax.Array]) -> None:
+        """Writes its rows of some results. They pass through `held`, which is then lost."""
+        for held, result in zip(self.held, results, strict=False):
+            held[...] = result.astype(held.dtype)
+        plgpu.commit_smem()
+        for held, target in zip(self.held, targets, strict=False):
+            plgpu.copy_smem_to_gmem(held, target.at[self.head, self.tokens])
+        plgpu.wait_smem_to_gmem(0)
+
+
+def launch(
+    work: Callable[..., None],
+    *,
+    held: Sequence[jax.Array],
+    streamed: Sequence[jax.Array],
+    others: Sequence[jax.Array],
+    results: Sequence[jax.ShapeDtypeStruct],
+    meetings: Meetings,
+    stages: int,
+    last_first: bool,
+    turns: bool = False,
+    heads_outer: bool = False,
+) -> Sequence[jax.Array]:
+    """Runs `work(worker, *others, *results)` for each head and tile.
+
+    Args:
+        work: The kernel's own part.
+        held: Each is [heads, tokens, width]. One with fewer heads shares each among a group.
+        streamed: The same, or [heads, tokens].
+        others: Arrays that stay in global memory.
+        results: Their shapes.
+        meetings: Of the held tiles with the streamed ones.
+        stages: Streamed tiles in flight.
+        last_first: Whether to begin with the last tile. The longest work should come first.
+    """
+    heads = max(len(x) for x in (*held, *streamed))
+    tiles, streamed_tiles = meetings.order.shape
+    size = tiles * TILE // streamed_tiles
+
+    def kernel(held: Any, streamed: Any, meetings: Meetings, *refs: Ref) -> None:
+        *refs, held_here, streamed_here, is_held, is_ready, is_used, turn = refs  # type: ignore[assignment]
+        head = lax.axis_index("head")
+        tile = tiles - 1 - lax.axis_index("tile") if last_first else lax.axis_index("tile")
+        warpgroup = lax.axis_index("warpgroup")
+
+        def part(array: Ref, first: jax.Array, count: int) -> Ref:
+            return array.at[lax.div(head, np.int32(heads // array.shape[0])), pl.ds(first, count)]
+
+        @pl.when(warpgroup < _WORKERS)
+        def _compute() -> None:
+            plgpu.set_max_registers(_WORKER_REGISTERS, action="increase")
+            first = tile * TILE + warpgroup * ROWS
+            mine = [x.at[warpgroup] for x in held_here]
+            for source, target in zip(held, mine, strict=True):
+                plgpu.copy_gmem_to_smem(part(source, first, ROWS), target, is_held.at[warpgroup])
+            plgpu.barrier_wait(is_held.at[warpgroup])
+            work(
+                Worker(
+                    head,
+                    first,
+                    mine,
+                    tile,
+                    meetings,
+                    streamed_here,
+                    is_ready,
+                    is_used,
+                    turn if turns else None,
+                ),
+                *refs,
+            )
+
+        @pl.when(warpgroup == _WORKERS)
+        def _fetch() -> None:
+            plgpu.set_max_registers(_FETCHER_REGISTERS, action="decrease")
+            count = meetings.total[tile]
+
+            @pl.loop(np.int32(0), count + stages)
+            def _(index: jax.Array) -> None:
+                stage = lax.rem(index, np.int32(stages))
+                pl.when(index >= stages)(lambda: plgpu.barrier_wait(is_used.at[stage]))
+
+                @pl.when(index < count)
+                def _() -> None:
+                    first = meetings.order[tile, index] * size
+                    for source, target in zip(streamed, streamed_here, strict=True):
+                        plgpu.copy_gmem_to_smem(
+                            part(source, first, size), target.at[stage], is_ready.at[stage]
+                        )
+
+    def room(copies: int, tokens: int, like: jax.Array) -> Any:
+        shape = (copies, tokens, *like.shape[2:])
+        return swizzled(shape, like.dtype) if like.ndim == 3 else plgpu.SMEM(shape, like.dtype)
+
+    return plgpu.kernel(
+        kernel,
+        out_type=tuple(results),
+        scratch_types=(
+            [room(_WORKERS, ROWS, x) for x in held],
+            [room(stages, size, x) for x in streamed],
+            plgpu.Barrier(num_arrivals=len(held), num_barriers=_WORKERS),
+            plgpu.Barrier(num_arrivals=len(streamed), num_barriers=stages),
+            plgpu.Barrier(num_arrivals=_WORKERS, num_barriers=stages),
+            plgpu.Barrier(num_arrivals=_WORKERS),
+        ),
+        grid=(heads, tiles) if heads_outer else (tiles, heads),
+        grid_names=("head", "tile") if heads_outer else ("tile", "head"),
+        num_threads=_WORKERS + 1,
+        thread_name="warpgroup",
+        compiler_params=plgpu.CompilerParams(approx_math=True),
+    )(held, streamed, meetings, *others)
