@@ -11,7 +11,7 @@ def exports(package: str, modules: Mapping[str, Sequence[str]]) -> Callable[[str
     def find(name: str) -> Any:
         for module, names in modules.items():
             if name in names:
-                return getattr(importlib.import_module(f"{package}.{module}"), name)
+                return getattr(importlib.import_module(f".{module}", package), name)
         raise AttributeError(f"module {package!r} has no attribute {name!r}")
 
     return find

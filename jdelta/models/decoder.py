@@ -1,6 +1,6 @@
 """The decoder. Products run in the weights' dtype, and everything between them in float32."""
 
-import functools
+import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -20,7 +20,8 @@ Attend = Callable[[jax.Array, KV], jax.Array]  # From queries and the new keys a
 class Layer(nnx.Module):
     """One decoder layer, or all of them stacked along a leading axis.
 
-    Its parameters are those of `layout.layer_fields`. A bias or a norm may be absent.
+    Its parameters are those of `layout.layer_fields`, of which a bias or a norm may be absent. It
+    may also have `lora.layer_params`, and for their inputs a `dropout` rate and a `dropout_key`.
     """
 
     def __init__(self, config: Config, params: Params) -> None:
@@ -48,8 +49,20 @@ class Layer(nnx.Module):
         return x + self._linear("down", jax.nn.silu(pairs[..., 0]) * pairs[..., 1]), new
 
     def _linear(self, name: str, x: jax.Array) -> jax.Array:
-        y, bias = linear(x, getattr(self, name)[...]), getattr(self, f"{name}_bias", None)
+        y = linear(x, getattr(self, name)[...])
+        if hasattr(self, f"{name}_a"):
+            narrowed = linear(self._dropped(name, x), getattr(self, f"{name}_a")[...])
+            y += linear(narrowed, getattr(self, f"{name}_b")[...])
+        bias = getattr(self, f"{name}_bias", None)
         return y if bias is None else y + _along_last(bias[...], y)
+
+    def _dropped(self, name: str, x: jax.Array) -> jax.Array:
+        rate, key = (getattr(self, field, None) for field in ("dropout", "dropout_key"))
+        if rate is None or key is None:
+            return x
+        kept = 1 - rate[...]
+        own_key = jax.random.fold_in(key[...], zlib.crc32(name.encode()))
+        return jnp.where(jax.random.bernoulli(own_key, kept, x.shape), x / kept, 0)
 
     def _norm(self, name: str, x: jax.Array) -> jax.Array:
         scale = getattr(self, name, None)
@@ -132,7 +145,7 @@ def linear(x: jax.Array, weight: jax.Array) -> jax.Array:
     """`x @ weight.T`, in float32."""
     rows = x.reshape(-1, x.shape[-1]).astype(weight.dtype)
     count, on_cpu = len(rows), jax.default_backend() == "cpu"
-    product = functools.partial(jnp.einsum, "ai,bi->ab", preferred_element_type=jnp.float32)
+    product = _narrow_product if weight.dtype.itemsize < 4 else _product
     fewest = 1 if weight.dtype == jnp.float32 else 16
     if on_cpu and fewest <= count <= 64:
         # XLA's CPU backend repacks the right operand on every call, so make that the small one.
@@ -143,6 +156,21 @@ def linear(x: jax.Array, weight: jax.Array) -> jax.Array:
     else:
         y = product(rows, weight)
     return y.reshape(*x.shape[:-1], -1)
+
+
+def _product(x: jax.Array, y: jax.Array) -> jax.Array:
+    return jnp.einsum("ai,bi->ab", x, y, preferred_element_type=jnp.float32)
+
+
+def _narrow_backward(inputs: tuple[jax.Array, ...], slope: jax.Array) -> tuple[jax.Array, ...]:
+    """JAX would multiply by the float32 slope, and so run both of these products in float32."""
+    x, y = inputs
+    slope = slope.astype(x.dtype)
+    return jnp.einsum("ab,bi->ai", slope, y), jnp.einsum("ab,ai->bi", slope, x)
+
+
+_narrow_product = jax.custom_vjp(_product)
+_narrow_product.defvjp(lambda x, y: (_product(x, y), (x, y)), _narrow_backward)
 
 
 def rms_norm(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
