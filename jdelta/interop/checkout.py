@@ -83,12 +83,16 @@ def write(
     found = groups.read(stream, stream.reach(head, commit.version), commit, base)
     arrays = itertools.starmap(groups.as_array, found)
     folder.mkdir()
+    files = model_files.load(stream, head.id, commit)
     if kind == "orbax":
         outline = attachments.load_outline(stream, head.id, commit)
         orbax_files.write(folder, commit.tensors, arrays, outline)
+    elif kind == "hf" and hf.ADAPTER_KEY in commit.metadata:
+        hf.write_adapter(folder, tensors, arrays, commit.metadata[hf.ADAPTER_KEY])
+        files.pop("config.json", None)  # Loaders would take the folder for a whole model's.
     else:
         hf.write(folder, tensors, arrays)
-    hf.add_files(folder, model_files.load(stream, head.id, commit), tensors)
+    hf.add_files(folder, files, tensors)
 
 
 def add_patches(
@@ -112,7 +116,7 @@ def add_patches(
         for path in list(scratch.iterdir()):
             if base is None or path.name != base.commit.id:
                 shutil.rmtree(path)
-        write(stream, head, commit, scratch / commit.id, "hf", base)
+        write(stream, head, commit, scratch / commit.id, "trl", base)
         old = base.source if base and commit.follows(base.commit) else None
         base = Base(commit, sources.read(scratch / commit.id))
         trl.write(folder, version + 1, base.source, old)

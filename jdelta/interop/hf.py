@@ -18,6 +18,8 @@ from jdelta.store import model_files
 
 SHARD_BYTES = 5 * 10**9
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+ADAPTER_KEY = "peft_adapter_config"  # In the metadata of a version that has only adapters.
 _WEIGHTS = ("safetensors", "bin", "pt", "pth", "gguf", "msgpack")
 HOW_TO_CONVERT = (
     'convert it by running, in that folder: python -c "import torch, safetensors.torch as s; '
@@ -67,8 +69,11 @@ def read(folder: pathlib.Path) -> Tensors:
 
 def lack_of_weights(folder: pathlib.Path) -> str:
     """Ends a sentence about a folder that is not a model's, with what it holds instead."""
-    if (folder / "adapter_config.json").exists():
-        return "holds only an adapter; merge it into its base, as with PEFT's merge_and_unload"
+    if (folder / ADAPTER_CONFIG).exists():
+        return (
+            f"holds only an adapter, which a Sampler loads from a folder with {ADAPTER_WEIGHTS}; "
+            "otherwise merge it into its base, as with PEFT's merge_and_unload"
+        )
     found = [path.name for suffix in _WEIGHTS for path in sorted(folder.glob(f"*.{suffix}"))]
     lack = f"has no {_SINGLE} or index" + (f", only {notices.listing(found)}" if found else "")
     return f"{lack}; {HOW_TO_CONVERT}" if "pytorch_model.bin" in found else lack
@@ -88,6 +93,14 @@ def write(
     if shards[1:]:
         index = {"metadata": {"total_size": sum(t.nbytes for t in tensors)}, "weight_map": homes}
         (folder / _INDEX).write_text(json.dumps(index, indent=2))
+
+
+def write_adapter(
+    folder: pathlib.Path, tensors: Sequence[Tensor], arrays: Iterator[np.ndarray], config: object
+) -> None:
+    """As PEFT does."""
+    tensor_files.write(folder / ADAPTER_WEIGHTS, tensors, arrays, {"format": "pt"})
+    (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
 
 
 def read_json(path: pathlib.Path) -> dict[str, Any]:
