@@ -160,11 +160,17 @@ def load(
 
     def place(x: Any, field: Field) -> jax.Array:
         # `astype` copies a NumPy array, which `device_put` would otherwise alias on a CPU.
-        return jax.device_put(
-            x.astype(dtype), sharding(config, mesh, field.axes, x.ndim), may_alias=False
-        )
+        return put(x.astype(dtype), sharding(config, mesh, field.axes, x.ndim))
 
     return from_hf(config, tensors, stacked=stacked, finish=place)
+
+
+def put(x: Any, where: NamedSharding) -> jax.Array:
+    """A copy of an array that every host has."""
+    if where.is_fully_addressable:
+        return jax.device_put(x, where, may_alias=False)
+    # `device_put` would first gather all the hosts' copies, to compare them.
+    return jax.make_array_from_callback(x.shape, where, np.asarray(x).__getitem__)
 
 
 def to_hf(config: Config, params: Params) -> dict[str, Any]:
@@ -208,6 +214,21 @@ def make_mesh(fsdp: int = 1, tp: int = 1, *, last: bool = False) -> Mesh:
         raise UsageError(f"a mesh of {fsdp} x {tp} does not fit this host's {len(devices)} devices")
     chosen = devices[-count:] if last else devices[:count]
     return Mesh(np.array(chosen).reshape(fsdp, tp), ("fsdp", "tp"))
+
+
+def make_global_mesh(fsdp: int, tp: int) -> Mesh:
+    """A mesh over equally many of each host's first devices. Neighbours along `tp` come first."""
+    hosts = jax.process_count()
+    if hosts == 1:
+        return make_mesh(fsdp, tp)
+    each, rest = divmod(fsdp * tp, hosts)
+    own = [[d for d in jax.devices() if d.process_index == host] for host in range(hosts)]
+    if min(fsdp, tp) < 1 or rest or each > min(map(len, own)):
+        raise UsageError(
+            f"a mesh of {fsdp} x {tp} does not fit {hosts} hosts with {len(own[0])} devices each; "
+            f"it takes equally many of each, as mesh=({jax.device_count()}, 1) does"
+        )
+    return Mesh(np.array([devices[:each] for devices in own]).reshape(fsdp, tp), ("fsdp", "tp"))
 
 
 def everywhere(mesh: Mesh) -> NamedSharding:
