@@ -7,7 +7,7 @@ import os
 import pathlib
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,6 @@ from jdelta.backends import words
 from jdelta.errors import UsageError
 from jdelta.interop import hf
 from jdelta.interop.hf import read_json
-from jdelta.interop.tensor_files import Tensors
 from jdelta.models import layout
 from jdelta.models.config import Config
 from jdelta.models.decoder import Params
@@ -29,7 +28,31 @@ from jdelta.store import model_files
 
 _EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _TIED = "tie_word_embeddings"
+_CONFIGS = ("config.json", "generation_config.json")
 _NO_SETTING = re.compile(r"_.*|.*_token_id|transformers_version|use_cache|output_.*")
+
+
+def import_transformers() -> Any:
+    """It takes seconds, so it is put off until it is needed."""
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # That PyTorch is absent.
+    import transformers
+
+    return transformers
+
+
+def has_tokenizer(folder: pathlib.Path) -> bool:
+    return any(folder.glob("tokenizer*"))
+
+
+def load_tokenizer(folder: pathlib.Path) -> Any:
+    transformers = import_transformers()
+    # Some versions rebuild a tokenizer from the class that its config names. For a byte-level
+    # one that is labelled as Llama's, that drops every space. So its file is taken as it is.
+    path = folder / "tokenizer.json"
+    decoder = (read_json(path).get("decoder") or {}) if path.exists() else {}
+    if decoder.get("type") == "ByteLevel":
+        return transformers.PreTrainedTokenizerFast.from_pretrained(folder)
+    return transformers.AutoTokenizer.from_pretrained(folder)
 
 
 class Checkpoint(ModelFolder):
@@ -46,6 +69,7 @@ class Checkpoint(ModelFolder):
     ) -> None:
         super().__init__(model, revision)
         self.config = Config.from_hf(self.hf_config)
+        self._has_other_tokenizer = False
         is_at_hand = all((self.folder / name).exists() for name in hf.weight_files(self.folder))
         if self.config.tied and (is_at_hand or not lazy) and self._has_own_head:
             logger.warning("%s is said to be tied, but has its own %s, which is used", model, _HEAD)
@@ -54,18 +78,14 @@ class Checkpoint(ModelFolder):
 
     @functools.cached_property
     def tokenizer(self) -> Any:
-        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # That PyTorch is absent.
-        import transformers
-
         if not self.has_tokenizer:
             raise UsageError(f"{self.name} has no tokenizer files, so prompts must be token ids")
-        # Some versions rebuild a tokenizer from the class that its config names. For a byte-level
-        # one that is labelled as Llama's, that drops every space. So its file is taken as it is.
-        path = self.folder / "tokenizer.json"
-        decoder = (read_json(path).get("decoder") or {}) if path.exists() else {}
-        if decoder.get("type") == "ByteLevel":
-            return transformers.PreTrainedTokenizerFast.from_pretrained(self.folder)
-        return transformers.AutoTokenizer.from_pretrained(self.folder)
+        return load_tokenizer(self.folder)
+
+    def use_tokenizer(self, tokenizer: Any) -> None:
+        """In place of its own, for prompts, for the end of a turn, and among its `files`."""
+        self.tokenizer = tokenizer
+        self._has_other_tokenizer = True
 
     @property
     def chat_template(self) -> str:
@@ -77,7 +97,7 @@ class Checkpoint(ModelFolder):
 
     @property
     def has_tokenizer(self) -> bool:
-        return any(self.folder.glob("tokenizer*"))
+        return self._has_other_tokenizer or has_tokenizer(self.folder)
 
     @functools.cached_property
     def eos_ids(self) -> frozenset[int]:
@@ -98,19 +118,23 @@ class Checkpoint(ModelFolder):
             if json.loads(files["config.json"]).get(_TIED) != self.hf_config.get(_TIED):
                 files["config.json"] = json.dumps(self.hf_config, indent=2).encode()
             for name, data in files.items():
-                pathlib.Path(folder, name).write_bytes(data)
+                if name in _CONFIGS or not self._has_other_tokenizer:
+                    pathlib.Path(folder, name).write_bytes(data)
+            if self._has_other_tokenizer:
+                self.tokenizer.save_pretrained(folder)
             yield pathlib.Path(folder)
 
     def params(self, dtype: DTypeLike, mesh: Mesh, *, stacked: bool) -> Params:
-        return layout.load(self.config, self._checked_tensors, dtype, mesh, stacked=stacked)
+        return layout.load(self.config, self.weights, dtype, mesh, stacked=stacked)
 
     def layer(self, index: int) -> Params:
         """One layer's params, on the host."""
         fields, prefix = layout.layer_fields(self.config), layout.layer_prefix(index)
-        return {name: field.fuse(self._checked_tensors, prefix) for name, field in fields.items()}
+        return {name: field.fuse(self.weights, prefix) for name, field in fields.items()}
 
     @functools.cached_property
-    def _checked_tensors(self) -> Tensors:
+    def weights(self) -> Mapping[str, np.ndarray]:
+        """By their Hugging Face names, and checked against the config."""
         tensors = self.tensors()
         headers = tensors.headers
         if self.config.tied and not self._has_own_head:

@@ -29,6 +29,11 @@ class ModelFolder:
             raise UsageError(f"{self.name} is quantised, which is not supported: {sign}")
         self.hf_config = hf.read_json(self.folder / "config.json")
 
+    @property
+    def origin(self) -> tuple[str, str | None]:
+        """A name and a revision that find this model again, from any working folder."""
+        return (self.name, self._commit) if self._commit else (str(self.folder.absolute()), None)
+
     def tensors(self) -> Tensors:
         return self._tensors
 
