@@ -1,4 +1,4 @@
-"""Reading prompts from JSONL, JSON or CSV. Python's `json` and `csv` do the parsing."""
+"""Reading prompts from JSONL, JSON, CSV or Parquet. `json`, `csv` and PyArrow do the parsing."""
 
 import contextlib
 import csv
@@ -17,20 +17,23 @@ from jdelta.rl import messages
 Row = dict[str, Any]
 _Numbered = Iterator[tuple[str, Any]]  # Each record after its place, such as "line 3".
 
-_HEADER = re.compile(r'(.*?[,;\t|])?[\s"]*prompt[\s"]*?([,;\t|].*)?', re.IGNORECASE)
+_HINT = "; --prompt-column names another"
 _MOST_TITLE_LINES = 20
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 
 
-def read(path: str | os.PathLike[str], chat: bool = False) -> list[Row]:
-    """Rows with a "prompt". With `chat`, a prompt that is text becomes a user's message."""
-    text, suffix = read_text(path), pathlib.Path(path).suffix.lower()
-    is_json = suffix not in (".csv", ".tsv") and (
-        suffix.startswith(".json") or text.lstrip().startswith(("{", "["))
-    )
+def read(path: str | os.PathLike[str], chat: bool = False, column: str = "prompt") -> list[Row]:
+    """Rows with a "prompt", from `column`. With `chat`, text becomes a user's message."""
+    suffix = pathlib.Path(path).suffix.lower()
+    text = None if suffix in (".parquet", ".pq") else read_text(path)
     try:
-        records = _json(text) if is_json else _typed(path, dict(_table(text)))
-        rows = [_row(place, record, chat) for place, record in records]
+        if text is None:
+            records = _parquet(path)
+        elif _is_json(suffix, text):
+            records = _json(text)
+        else:
+            records = _typed(path, dict(_table(text, column)), column)
+        rows = [_row(place, record, chat, column) for place, record in records]
     except ValueError as error:
         raise UsageError(f"{path}, {error}") from None
     if not rows:
@@ -49,19 +52,23 @@ def read_text(path: str | os.PathLike[str]) -> str:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise UsageError(
-            f"{path}, line {line}: this is not UTF-8 text; is it compressed, in a binary "
-            "format such as Parquet, or in another encoding?"
+            f"{path}, line {line}: this is not UTF-8 text; is it compressed, in another "
+            "encoding, or Parquet whose name does not end in .parquet?"
         ) from None
 
 
-def _row(place: str, record: Any, chat: bool) -> Row:
+def _row(place: str, record: Any, chat: bool, column: str) -> Row:
     if not isinstance(record, dict):
-        raise ValueError(f'{place}: expected an object with a "prompt"')
-    keys = [key for key in record if _is_prompt(key)]
+        raise ValueError(f'{place}: expected an object with a "{column}"')
+    keys = [key for key in record if _is_called(key, column)]
     if len(keys) != 1:
         found = ", ".join(map(repr, record))
-        raise ValueError(f'{place}: expected one "prompt", and the keys are {found}')
-    prompt = record.pop(keys[0])
+        raise ValueError(
+            f'{place}: expected one "{column}", and the keys are {found}{_HINT * (not keys)}'
+        )
+    prompt = record.pop(keys[0]) if _is_called(column, "prompt") else record[keys[0]]
+    if "prompt" in record:
+        raise ValueError(f'{place}: the prompts are in "{column}", so rename the column "prompt"')
     if not (
         prompt.strip() if isinstance(prompt, str) else isinstance(prompt, list | dict) and prompt
     ):
@@ -73,8 +80,24 @@ def _row(place: str, record: Any, chat: bool) -> Row:
     return {"prompt": prompt} | record
 
 
-def _is_prompt(name: str) -> bool:
-    return name.strip().lower() == "prompt"
+def _is_called(name: str, column: str) -> bool:
+    return name.strip().lower() == column.strip().lower()
+
+
+def _parquet(path: str | os.PathLike[str]) -> _Numbered:
+    from pyarrow import ArrowException, parquet  # It is slow to import.
+
+    try:
+        with pathlib.Path(path).expanduser().open("rb") as file:
+            records = parquet.ParquetFile(file).read().to_pylist()
+    except (OSError, ArrowException) as error:
+        raise ValueError(f"reading it as Parquet failed: {error}") from None
+    return ((f"row {number}", record) for number, record in enumerate(records, 1))
+
+
+def _is_json(suffix: str, text: str) -> bool:
+    looks_so = suffix.startswith(".json") or text.lstrip().startswith(("{", "["))
+    return looks_so and suffix not in (".csv", ".tsv")
 
 
 def _json(text: str) -> _Numbered:
@@ -97,9 +120,9 @@ def _json(text: str) -> _Numbered:
         line += text.count("\n", start, at)
 
 
-def _table(text: str) -> _Numbered:
+def _table(text: str, column: str) -> _Numbered:
     lines = text.lstrip("\ufeff").split("\n")
-    skipped, delimiter = _find_header(lines)
+    skipped, delimiter = _find_header(lines, column)
     del lines[:skipped]
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     reader = csv.reader(
@@ -128,24 +151,25 @@ def _table(text: str) -> _Numbered:
         raise ValueError(f"{place}: {error}; check its quotes") from None
 
 
-def _find_header(lines: list[str]) -> tuple[int, str]:
-    """The index of the first line with a column "prompt", and the delimiter that it has.
+def _find_header(lines: list[str], column: str) -> tuple[int, str]:
+    """The index of the first line with the column, and the delimiter that it has.
 
     A sniffer that read the rows too would take the commas and quotes of prose for the table's own.
     """
+    pattern = rf'(.*?[,;\t|])?[\s"]*{re.escape(column.strip())}[\s"]*?([,;\t|].*)?'
     for index, line in enumerate(lines[:_MOST_TITLE_LINES]):
-        if header := _HEADER.fullmatch(line):
+        if header := re.fullmatch(pattern, line, re.IGNORECASE):
             beside = (header[1] or "")[-1:] + (header[2] or "")[:1]
             with contextlib.suppress(csv.Error):
                 return index, csv.Sniffer().sniff(line, beside).delimiter if beside else ","
-    raise ValueError(f'line 1: no column is called "prompt" in {lines[0][:80]!r}')
+    raise ValueError(f'line 1: no column is called "{column}" in {lines[0][:80]!r}{_HINT}')
 
 
-def _typed(path: str | os.PathLike[str], records: dict[str, Row]) -> _Numbered:
+def _typed(path: str | os.PathLike[str], records: dict[str, Row], column: str) -> _Numbered:
     """Gives cells the types that JSON would, and says so: a column is numbers only if all is."""
     if unnamed := [place for place, record in records.items() if record.pop("", None)]:
         logger.warning("%s: a column with no name is left out, from %s on", path, unnamed[0])
-    for name in [name for name in next(iter(records.values()), {}) if not _is_prompt(name)]:
+    for name in [name for name in next(iter(records.values()), {}) if not _is_called(name, column)]:
         cells = {place: record[name] for place, record in records.items() if record[name]}
         texts = [place for place, cell in cells.items() if not _NUMBER.fullmatch(cell)]
         for record in records.values():
