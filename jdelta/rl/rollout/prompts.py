@@ -34,25 +34,41 @@ def as_list(prompts: Any) -> list[Prompt]:
 class Encoder:
     """Turns one model's prompts into ids, and its ids into text.
 
-    A chat template that prints the date gets `today`, or by default the date at each prompt.
+    Args:
+        checkpoint: The model.
+        today: For a chat template that prints the date. By default, the date at each prompt.
+        variables: For the chat template.
+        most: Tokens. A longer prompt loses its first ones.
     """
 
-    def __init__(self, checkpoint: Checkpoint, today: datetime.datetime | None = None) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        today: datetime.datetime | None = None,
+        variables: Mapping[str, Any] | None = None,
+        most: int | None = None,
+    ) -> None:
         self._checkpoint = checkpoint
         self._today = today
+        self._variables = variables or {}
+        self._most = most
         self._mark = secrets.token_hex(8)
         self._warnings = notices.Once()
 
-    def encode(self, prompt: Any, what: str) -> list[int]:
+    def encode(
+        self, prompt: Any, what: str, variables: Mapping[str, Any] | None = None
+    ) -> list[int]:
         """A string is continued as it is, and so is an assistant's last message.
 
-        `what` names the prompt in errors.
+        `what` names the prompt in errors, and `variables` replace the encoder's.
         """
         config = self._checkpoint.config
         if isinstance(prompt, str):
             prompt = self._tokenize(prompt, what, add_bos=True)
         elif messages.is_chat(prompt):
-            text = self._render_whole(messages.plain(prompt, what), what)
+            text = self._render_whole(
+                messages.plain(prompt, what), what, variables or self._variables
+            )
             prompt = self._tokenize(text, what, add_bos=False)  # The template has any BOS.
         try:
             ids = np.asarray(prompt)
@@ -70,6 +86,10 @@ class Encoder:
                 f"{what} is not a string, chat messages, or token ids below {config.vocab}: "
                 f"{reprlib.repr(_culprit(prompt, config.vocab))}"
             )
+        if self._most and ids.size > self._most:
+            loss = f"{what} has {ids.size} tokens, and keeps only its last {self._most}"
+            self._warnings.warn(f"{loss}, as will any others past max_prompt_length", "shortened")
+            ids = ids[-self._most :]
         if ids.size >= config.context:
             raise UsageError(
                 f"{what} has {ids.size} tokens, which leaves no room in a context of "
@@ -104,20 +124,25 @@ class Encoder:
         # A string that has been through a template has its BOS already.
         return ids[1:] if len(ids) > 1 and is_added[0] and ids[0] == ids[1] else ids
 
-    def _render_whole(self, chat: list[Message], what: str) -> str:
+    def _render_whole(self, chat: list[Message], what: str, variables: Mapping[str, Any]) -> str:
         """Raises if the template drops a message, and warns once of each lesser loss."""
         tokenizer = self._checkpoint.tokenizer
         if not self._template:
             raise UsageError(
                 f"{self._checkpoint.name} has no chat template; give {what} as a string"
             )
+        if not isinstance(variables, Mapping):
+            raise UsageError(f"chat_template_kwargs must be a dict, not {reprlib.repr(variables)}")
+        if unused := [name for name in variables if str(name) not in self._template]:
+            self._warnings.warn(f"the chat template has no use for {notices.listing(unused)}")
+        render = functools.partial(self._render, what=what, variables=variables)
         last = chat[-1]
         if len(chat) > 1 and last == {"role": "assistant", "content": ""}:
             chat = chat[:-1]
-        text = self._render(chat, what)
+        text = render(chat)
         # The same words may be in the result by chance, so marks show where each message goes.
         marks = [f"{self._mark}{number}." for number in range(len(chat))]
-        marked = self._render(list(map(_marked, chat, marks)), what)
+        marked = render(list(map(_marked, chat, marks)))
         for index, (message, mark) in enumerate(zip(chat, marks, strict=True)):
             where = f"message {index + 1} of {what}"
             content = message["content"].strip() if isinstance(message["content"], str) else ""
@@ -132,11 +157,11 @@ class Encoder:
                 self._warnings.warn(problem, "templated")
             for key in message.keys() - _LABELS:
                 without = {k: value for k, value in message.items() if k != key}
-                if self._render([*chat[:index], without, *chat[index + 1 :]], what) == text:
+                if render([*chat[:index], without, *chat[index + 1 :]]) == text:
                     self._warnings.warn(f"the chat template ignores {key!r} in {where}", key)
         return text
 
-    def _render(self, chat: list[Message], what: str) -> str:
+    def _render(self, chat: list[Message], what: str, variables: Mapping[str, Any]) -> str:
         is_open = chat[-1]["role"] == "assistant" and not chat[-1].get("tool_calls")
         try:
             return self._checkpoint.tokenizer.apply_chat_template(
@@ -145,6 +170,7 @@ class Encoder:
                 continue_final_message=is_open,
                 tokenize=False,
                 chat_template=self._template,
+                **variables,
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise UsageError(f"the chat template refuses {what}: {error!s:.300}") from error
