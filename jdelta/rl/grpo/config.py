@@ -1,15 +1,23 @@
 """Settings for GRPO. Those that TRL has too have its names and meanings."""
 
 import dataclasses
+import functools
 import math
 import typing
-from typing import Literal, TypeVar
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
 
+from jdelta import notices
 from jdelta.errors import UsageError
+from jdelta.notices import logger
+from jdelta.rl.grpo import trl
 
 T = TypeVar("T")
 
 Correction = Literal["token_truncate", "token_mask", "sequence_truncate", "sequence_mask"]
+Loss = Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo"]
+Scheduler = Literal["constant", "constant_with_warmup", "linear", "cosine", "cosine_with_min_lr"]
+Strategy = Literal["no", "steps", "epoch"]
 
 
 def _setting(default: T, meaning: str, least: float | None = None, above: bool = False) -> T:
@@ -22,27 +30,86 @@ def _positive(default: T, meaning: str) -> T:
     return _setting(default, meaning, 0, above=True)
 
 
+def _taking_trl_settings(cls: type[T]) -> type[T]:
+    """Lets a dataclass take the rest of TRL's keywords, and `output_dir` by position."""
+    init: Callable[..., None] = cls.__init__
+    choices = {field.name: _choices(field) for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+
+    @functools.wraps(init)
+    def with_trl_settings(self: T, output_dir: str | None = None, **settings: Any) -> None:
+        if output_dir is not None:
+            settings["output_dir"] = output_dir
+        ours, ignored = trl.translate(settings, choices)
+        init(self, **ours)
+        if ignored:
+            listed = notices.listing(ignored, most=len(ignored))
+            logger.warning("these settings mean nothing in jdelta, and are ignored: %s", listed)
+
+    cls.__init__ = with_trl_settings  # type: ignore[assignment, method-assign]
+    return cls
+
+
+def _choices(field: dataclasses.Field) -> tuple[Any, ...]:
+    """Empty unless the setting is one of a few words."""
+    return typing.get_args(field.type) if typing.get_origin(field.type) is Literal else ()
+
+
+@_taking_trl_settings
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GRPOConfig:
-    """`docs/training.md` lists the settings, and so does `jdelta train --help`."""
+    """`jdelta train --help` lists the settings, and `docs/trl.md` what becomes of TRL's others.
+
+    A setting in steps may also be a share of the run, between 0 and 1.
+    """
 
     output_dir: str = _setting("runs/grpo", "The folder for checkpoints, metrics and results.")
     url: str | None = _setting(None, "The store shared with workers. By default, output_dir.")
-    max_steps: int = _setting(100, "Optimiser steps.", 1)
+    max_steps: int = _setting(100, "Optimiser steps. -1: as many as the epochs take.", -1)
+    num_train_epochs: float | None = _positive(
+        None, "Passes over the data, unless max_steps is set."
+    )
+    shuffle_dataset: bool = _setting(True, "For each epoch, if it can be indexed.")
     seed: int = _setting(42, "For the order of prompts and for sampling.")
-    save_steps: int = _setting(500, "Steps between checkpoints; the last gets one. 0: none.", 0)
+    save_strategy: Strategy = _setting("steps", "When to save checkpoints. The last step gets one.")
+    save_steps: float = _setting(500, "Steps between checkpoints. 0: none at all.", 0)
     save_total_limit: int | None = _setting(None, "Checkpoints to keep.", 1)
 
-    learning_rate: float = _positive(1e-6, "Constant, for AdamW.")
-    weight_decay: float = _setting(0.0, "Of all but norms and biases.", 0)
-    max_grad_norm: float = _positive(1.0, "Gradients are clipped to this.")
-    per_device_train_batch_size: int = _setting(8, "Completions at once, on each FSDP device.", 1)
-    gradient_accumulation_steps: int = _setting(1, "Micro-batches in a step.", 1)
-    gradient_checkpointing: bool = _setting(True, "Recompute each layer in the backward pass.")
+    eval_strategy: Strategy = _setting("no", "When to evaluate.")
+    eval_steps: float | None = _positive(
+        None, "Steps between evaluations. By default, logging_steps."
+    )
+    eval_on_start: bool = _setting(False, "Evaluate before the first step too.")
+    num_generations_eval: int | None = _setting(None, "By default, num_generations.", 1)
 
-    loss_type: Literal["dapo", "grpo", "dr_grpo"] = _setting("dapo", "How tokens are averaged.")
+    logging_strategy: Strategy = _setting("steps", "When to show and report the means of metrics.")
+    logging_steps: float = _positive(1, "Steps between those times. metrics.jsonl has every step.")
+    log_completions: bool = _setting(False, "Show and keep the latest completions at those times.")
+    num_completions_to_print: int | None = _setting(None, "By default, all.", 0)
+    report_to: tuple[str, ...] = _setting((), "'tensorboard' or 'wandb'. Repeat it for both.")
+    run_name: str | None = _setting(None, "For Weights & Biases.")
+    disable_tqdm: bool = _setting(False, "Show no progress.")
+
+    learning_rate: float = _positive(1e-6, "At its peak, for AdamW.")
+    lr_scheduler_type: Scheduler = _setting("constant_with_warmup", "How the rate changes.")
+    lr_scheduler_kwargs: dict[str, Any] | None = _setting(None, "min_lr or min_lr_rate, in JSON.")
+    warmup_steps: float = _setting(0, "Steps in which the rate rises from 0.", 0)
+    adam_beta1: float = _setting(0.9, "The decay of the mean gradient.", 0)
+    adam_beta2: float = _setting(0.999, "The decay of its mean square.", 0)
+    adam_epsilon: float = _positive(1e-8, "Added to the root of that.")
+    weight_decay: float = _setting(0.0, "Of all but norms and biases.", 0)
+    max_grad_norm: float = _setting(1.0, "Gradients are clipped to this. 0: never.", 0)
+    per_device_train_batch_size: int = _setting(8, "Most completions at once, a device.", 1)
+    gradient_accumulation_steps: int = _setting(1, "Such batches in a step.", 1)
+    gradient_checkpointing: bool = _setting(True, "Recompute each layer in the backward pass.")
+    bf16: bool | None = _setting(None, "Products in bf16. By default, on accelerators.")
+    disable_dropout: bool = _setting(False, "Override LoRA's dropout.")
+
+    loss_type: Loss = _setting("dapo", "How tokens are clipped and averaged.")
+    importance_sampling_level: Literal["token", "sequence"] = _setting(
+        "token", "What has a ratio to clip. 'sequence' is GSPO."
+    )
     epsilon: float = _setting(0.2, "How far below 1 the ratio is clipped.", 0)
-    epsilon_high: float | None = _setting(None, "How far above. By default, epsilon.", 0)
+    epsilon_high: float | None = _setting(None, "How far above: epsilon. cispo's cap: 5.", 0)
     beta: float = _setting(0.0, "The weight of the KL divergence from the starting model.", 0)
     num_iterations: int = _setting(1, "Steps taken on each batch of rollouts.", 1)
     scale_rewards: Literal["group", "batch", "none"] = _setting(
@@ -53,10 +120,12 @@ class GRPOConfig:
     vllm_importance_sampling_correction: bool = _setting(
         True, "Weight by the trainer's probability over the sampler's."
     )
-    vllm_importance_sampling_mode: Correction = _setting("sequence_mask", "How that is bounded.")
+    vllm_importance_sampling_mode: Correction = _setting("token_truncate", "How that is bounded.")
     vllm_importance_sampling_clip_max: float = _positive(3.0, "The bound.")
 
     num_generations: int = _setting(8, "Completions for each prompt.", 2)
+    max_prompt_length: int | None = _setting(None, "A longer prompt loses its first tokens.", 1)
+    chat_template_kwargs: dict[str, Any] | None = _setting(None, "For the template, in JSON.")
     max_completion_length: int = _setting(256, "In tokens.", 1)
     temperature: float = _positive(1.0, "For sampling and for the loss.")
     top_k: int | None = _setting(None, "Sample from this many likeliest tokens.", 0)
@@ -78,6 +147,15 @@ class GRPOConfig:
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
             _check(field, getattr(self, field.name))
+        least_rate(self)
+        if not self.max_steps:
+            raise UsageError("max_steps must be at least 1, or -1 to count epochs, not 0")
+        for name in ("save_steps", "eval_steps", "logging_steps", "warmup_steps"):
+            if (steps := getattr(self, name) or 0) > 1 and steps % 1:
+                raise UsageError(f"{name} must be a whole number or a share below 1, not {steps}")
+        for name in ("adam_beta1", "adam_beta2"):
+            if getattr(self, name) >= 1:
+                raise UsageError(f"{name} must be below 1, not {getattr(self, name)}")
         for name in ("top_p", "max_staleness"):
             if getattr(self, name) > 1:
                 raise UsageError(f"{name} must be at most 1, not {getattr(self, name)}")
@@ -102,11 +180,28 @@ def prompts_per_step(args: GRPOConfig) -> int:
     return args.completions_per_step // args.num_generations
 
 
+def least_rate(args: GRPOConfig) -> float:
+    """Where a cosine ends."""
+    match args.lr_scheduler_type, list((args.lr_scheduler_kwargs or {}).items()):
+        case "cosine_with_min_lr", [("min_lr", int() | float() as rate)] if rate >= 0:
+            return rate
+        case "cosine_with_min_lr", [("min_lr_rate", int() | float() as share)] if share >= 0:
+            return share * args.learning_rate
+        case kind, [] if kind != "cosine_with_min_lr":
+            return 0.0
+    raise UsageError(
+        f"lr_scheduler_kwargs cannot be {args.lr_scheduler_kwargs!r}: cosine_with_min_lr takes a "
+        "number for either min_lr or min_lr_rate, and the other schedules take nothing"
+    )
+
+
 def _check(field: dataclasses.Field, value: typing.Any) -> None:
     name, least, above = field.name, field.metadata["least"], field.metadata["above"]
     kinds = typing.get_args(field.type) or (field.type,)
     if typing.get_origin(field.type) is Literal and value not in kinds:
         raise UsageError(f"{name} must be one of {', '.join(kinds)}, not {value!r}")
+    if typing.get_origin(kinds[0]) is dict and not isinstance(value, dict | None):
+        raise UsageError(f"{name} must be a dict, not {value!r}")
     if least is None or (value is None and type(None) in kinds):
         return
     if not isinstance(value, int if int in kinds else int | float):

@@ -1,0 +1,82 @@
+"""What follows from the number of a step: its rate, and whether to log, evaluate or save."""
+
+import dataclasses
+import math
+from typing import Self
+
+from jdelta.errors import UsageError
+from jdelta.notices import logger
+from jdelta.rl.grpo.config import GRPOConfig, Strategy, least_rate, prompts_per_step
+
+_USUAL_EPOCHS = 3  # TRL's default.
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """Steps count from 1. An interval of 0 means never."""
+
+    args: GRPOConfig
+    steps: int
+    steps_per_epoch: int | None  # None if the dataset has no length.
+
+    @classmethod
+    def of(cls, args: GRPOConfig, rows: int | None) -> Self:
+        per_epoch = rows and max(rows // prompts_per_step(args), 1) * args.num_iterations
+        strategies = args.save_strategy, args.eval_strategy, args.logging_strategy
+        if not per_epoch and (args.max_steps < 0 or "epoch" in strategies):
+            raise UsageError(
+                "train_dataset has no length, so there are no epochs; set max_steps, and save, "
+                "evaluate and log by steps"
+            )
+        steps = args.max_steps
+        if steps < 0:
+            steps = math.ceil((args.num_train_epochs or _USUAL_EPOCHS) * (per_epoch or 0))
+        elif args.num_train_epochs:
+            logger.warning("max_steps=%d overrides num_train_epochs", steps)
+        if args.lr_scheduler_type == "constant" and args.warmup_steps:
+            logger.warning("as in TRL, 'constant' has no warm-up; use 'constant_with_warmup'")
+        return cls(args, steps, per_epoch)
+
+    @property
+    def save_every(self) -> int:
+        return self._interval(self.args.save_strategy, self.args.save_steps)
+
+    @property
+    def log_every(self) -> int:
+        return self._interval(self.args.logging_strategy, self.args.logging_steps)
+
+    @property
+    def evaluate_every(self) -> int:
+        steps = self.args.eval_steps or self.args.logging_steps
+        return self._interval(self.args.eval_strategy, steps)
+
+    def is_due(self, interval: int, before: int, now: int) -> bool:
+        """Whether the steps after `before` reach a multiple of `interval`, or the run's end."""
+        return bool(interval) and (now // interval > before // interval or now == self.steps)
+
+    def epoch(self, step: int) -> float | None:
+        return step / self.steps_per_epoch if self.steps_per_epoch else None
+
+    def rate(self, step: int) -> float:
+        """As Transformers has it, so a warm-up's first step has the rate 0."""
+        kind = self.args.lr_scheduler_type
+        peak = self.args.learning_rate
+        warm_up = 0 if kind == "constant" else self._in_steps(self.args.warmup_steps)
+        taken = step - 1
+        if taken < warm_up:
+            return peak * taken / warm_up
+        done = (taken - warm_up) / max(self.steps - warm_up, 1)
+        if kind == "linear":
+            return peak * (1 - done)
+        if kind in ("cosine", "cosine_with_min_lr"):
+            least = least_rate(self.args)
+            return least + (peak - least) * (1 + math.cos(math.pi * done)) / 2
+        return peak
+
+    def _interval(self, strategy: Strategy, steps: float) -> int:
+        return {"no": 0, "steps": self._in_steps(steps), "epoch": self.steps_per_epoch or 0}[
+            strategy
+        ]
+
+    def _in_steps(self, setting: float) -> int:
+        return math.ceil(setting * self.steps) if setting < 1 else int(setting)

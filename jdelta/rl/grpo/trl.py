@@ -1,0 +1,158 @@
+"""What becomes of the settings of TRL's `GRPOConfig` that are not fields of ours."""
+
+import difflib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from jdelta.errors import UsageError
+
+TRACKERS = ("tensorboard", "wandb")
+
+# These choose PyTorch's or vLLM's machinery, or what is shown or uploaded, or they matter only
+# beside a setting that is refused. The last line has those of releases before 1.20.
+IGNORED = frozenset(
+    """
+    accelerator_config activation_checkpointing_kwargs average_tokens_across_devices
+    batch_eval_metrics bf16_full_eval cache_implementation dataloader_drop_last dataloader_in_order
+    dataloader_multiprocessing_context dataloader_num_workers dataloader_persistent_workers
+    dataloader_pin_memory dataloader_prefetch_factor ddp_backend ddp_broadcast_buffers
+    ddp_bucket_cap_mb ddp_find_unused_parameters ddp_static_graph ddp_timeout debug deepspeed
+    do_eval do_predict do_train ds3_gather_for_generation enable_jit_checkpoint entropy_coef_delta
+    entropy_coef_max entropy_coef_min entropy_target eval_accumulation_steps eval_delay
+    eval_do_concat_batches eval_use_gather_object fp16 fp16_full_eval fsdp fsdp_config
+    gradient_checkpointing_kwargs greater_is_better hub_always_push hub_model_id hub_private_repo
+    hub_revision hub_strategy hub_token include_for_metrics include_num_input_tokens_seen
+    label_names length_column_name liger_kernel_config local_rank log_completions_hub_repo log_level
+    log_level_replica log_multimodal log_on_each_node log_unique_prompts logging_first_step
+    logging_nan_inf_filter max_tool_calling_iterations metric_for_best_model pad_to_multiple_of
+    parallelism_config per_device_eval_batch_size prediction_loss_only project push_to_hub
+    ref_model_mixup_alpha ref_model_sync_steps remove_unused_columns
+    restore_callback_states_from_checkpoint router_aux_loss_coef sapo_temperature_neg
+    sapo_temperature_pos save_on_each_node save_only_model skip_memory_metrics tf32 torch_compile
+    torch_compile_backend torch_compile_mode torch_empty_cache_steps trackio_bucket_id
+    trackio_space_id trackio_static_space_id transformers_continuous_batching_config
+    trust_remote_code use_cache use_cpu use_liger_kernel use_transformers_continuous_batching
+    use_transformers_paged use_vllm vespo_k_neg vespo_k_pos vespo_lambda_neg vespo_lambda_pos
+    vllm_enable_sleep_mode vllm_group_port vllm_max_model_length vllm_mode vllm_model_impl
+    vllm_server_base_url vllm_server_host vllm_server_port vllm_server_timeout
+    vllm_tensor_parallel_size
+    logging_dir overwrite_output_dir save_safetensors use_liger_loss vllm_device vllm_dtype
+    vllm_enable_prefix_caching vllm_max_model_len wandb_log_unique_prompts
+    """.split()
+)
+
+# These would change the result, except at the value here, which is TRL's default.
+REFUSED: Mapping[str, Any] = {
+    "auto_find_batch_size": False,
+    "cast_lm_head_to_fp32": False,
+    "data_seed": None,
+    "delta": None,
+    "entropy_coef": 0.0,
+    "full_determinism": False,
+    "generation_batch_size": None,
+    "generation_kwargs": None,
+    "ignore_data_skip": False,
+    "label_smoothing_factor": 0.0,
+    "load_best_model_at_end": False,
+    "min_p": None,
+    "model_init_kwargs": None,
+    "multi_objective_aggregation": "sum_then_normalize",
+    "neftune_noise_alpha": None,
+    "off_policy_mask_threshold": None,
+    "optim": "adamw_torch_fused",
+    "optim_args": None,
+    "optim_target_modules": None,
+    "repetition_penalty": 1.0,
+    "resume_from_checkpoint": None,
+    "steps_per_generation": None,
+    "sync_ref_model": False,
+    "top_entropy_quantile": 1.0,
+    "train_sampling_strategy": "random",
+    "use_adaptive_entropy": False,
+    "use_bias_correction_kl": True,
+    "vllm_importance_sampling_clip_min": None,
+    "vllm_structured_outputs_regex": None,
+}
+
+RENAMED = {
+    "activation_checkpointing": "gradient_checkpointing",
+    "vllm_importance_sampling_cap": "vllm_importance_sampling_clip_max",
+    "warmup_ratio": "warmup_steps",
+}
+
+_LOADING = {"attn_implementation", "device_map", "dtype", "torch_dtype", "trust_remote_code"}
+# Further values of refused settings that change nothing but precision or machinery.
+_HARMLESS: Mapping[str, Callable[[Any], bool]] = {
+    "generation_kwargs": lambda x: x == {},
+    "min_p": lambda x: x == 0,
+    "model_init_kwargs": lambda x: isinstance(x, dict) and x.keys() <= _LOADING | {"use_cache"},
+    "optim": lambda x: isinstance(x, str) and x.startswith(("adamw_", "paged_adamw_")),
+}
+_ADVICE = {
+    "data_seed": "seed orders the data",
+    "generation_batch_size": "each step samples its own batch",
+    "model_init_kwargs": "GRPOTrainer takes a revision",
+    "optim": "only AdamW",
+    "resume_from_checkpoint": "give it to train",
+    "steps_per_generation": "each step samples its own batch",
+}
+
+
+def translate(
+    given: Mapping[str, Any], choices: Mapping[str, tuple[Any, ...]]
+) -> tuple[dict[str, Any], list[str]]:
+    """Sorts keywords out, and raises one error for all that cannot be honoured.
+
+    Args:
+        given: The keywords.
+        choices: For each of our fields the words that it may be, if it is one of a few.
+
+    Returns:
+        The values of our own fields, and the names of what is ignored.
+    """
+    ours: dict[str, Any] = {}
+    ignored: list[str] = []
+    problems = []
+    for name, value in given.items():
+        field = RENAMED.get(name, name)
+        if value is None and field in ("gradient_checkpointing", *map(RENAMED.get, [name])):
+            continue  # It is how TRL leaves these unset.
+        if field in ours and ours[field] != value:
+            problems.append(f"{field} is set twice, once under another name")
+        elif field in choices:
+            ours[field] = _respelt(field, value)
+        elif name in IGNORED or _changes_nothing(name, value, given):
+            ignored.append(name)
+        elif name in REFUSED:
+            advice = f" ({_ADVICE[name]})" if name in _ADVICE else ""
+            problems.append(f"{name}={value!r:.60} is not supported{advice}")
+        else:
+            close = difflib.get_close_matches(name, [*choices, *IGNORED, *REFUSED], n=1)
+            hint = f" (did you mean {close[0]!r}?)" if close else ""
+            problems.append(f"there is no setting {name!r}{hint}")
+    for name, value in ours.items():
+        if choices[name] and value not in choices[name]:
+            problems.append(f"{name} must be one of {', '.join(choices[name])}, not {value!r}")
+    if problems:
+        raise UsageError("; ".join(problems))
+    if "report_to" in ours:
+        ignored += [f"report_to={x}" for x in ours["report_to"] if x not in (*TRACKERS, "none")]
+        ours["report_to"] = tuple(x for x in TRACKERS if x in ours["report_to"])
+    if ours.get("num_train_epochs") is not None:
+        ours.setdefault("max_steps", -1)
+    return ours, ignored
+
+
+def _respelt(name: str, value: Any) -> Any:
+    if name == "scale_rewards" and isinstance(value, bool):
+        return "group" if value else "none"
+    if name == "report_to":
+        return tuple(value) if isinstance(value, list | tuple) else (value or "none",)
+    return value
+
+
+def _changes_nothing(name: str, value: Any, given: Mapping[str, Any]) -> bool:
+    if name == "steps_per_generation" and value == given.get("gradient_accumulation_steps", 1):
+        return True
+    is_default = name in REFUSED and value == REFUSED[name]
+    return is_default or (name in _HARMLESS and _HARMLESS[name](value))
