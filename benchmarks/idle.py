@@ -24,7 +24,8 @@ from jdelta.drafter.training import DrafterTrainer
 from jdelta.models import layout
 from jdelta.models.checkpoint import Checkpoint
 from jdelta.rl import GRPOConfig, Sampler, recipe
-from jdelta.rl.grpo.batch import collate
+from jdelta.rl.grpo import episodes
+from jdelta.rl.grpo.batch import Shapes
 from jdelta.rl.grpo.learner import Learner
 from jdelta.rl.rollout.policy import Policy
 from jdelta.rl.workers.board import Sample
@@ -45,11 +46,14 @@ def tutoring():
 def learning():
     args = GRPOConfig(per_device_train_batch_size=4, num_generations=4, max_completion_length=32)
     samples = [Sample(TOKENS, [-1.0] * len(TOKENS), "length", 0)] * 4
-    learner = Learner(Checkpoint(recipe.DEFAULT_MODEL), args, layout.make_mesh())
-    batches = learner.prepare(collate([TOKENS], samples, np.arange(4.0), args))
+    checkpoint = Checkpoint(recipe.DEFAULT_MODEL)
+    shapes = Shapes.of(args, layout.make_mesh(), len(TOKENS), checkpoint.config.context)
+    learner = Learner(checkpoint, args, shapes)
+    learner.begin(episodes.of_round([TOKENS], samples, np.arange(4.0), args))
 
     def step():
-        learner.apply(learner.gradients(batches)[0])
+        learner.differentiate(1)
+        learner.apply(args.learning_rate)
         jax.block_until_ready(learner.state)
 
     return step

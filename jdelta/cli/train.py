@@ -4,16 +4,24 @@ import dataclasses
 import inspect
 import pathlib
 import socket
+import sys
 import typing
-from typing import Annotated, Any
+from typing import Annotated, Any, TextIO
 
 import typer
 
 from jdelta.cli.options import CacheGb, parse_mesh
+from jdelta.errors import UsageError
 from jdelta.rl import recipe
 
 
-def train(config: pathlib.Path | None, resume: bool, **flags: Any) -> None:
+def train(
+    config: pathlib.Path | None,
+    resume: bool,
+    resume_from: pathlib.Path | None,
+    distributed: bool,
+    **flags: Any,
+) -> None:
     """Train with GRPO, on your own prompts and rewards or on built-in sums.
 
     Rollouts come from separate workers, whose weights come only through the stream.
@@ -21,18 +29,34 @@ def train(config: pathlib.Path | None, resume: bool, **flags: Any) -> None:
     task, args = recipe.load(config, {k: v for k, v in flags.items() if v not in (None, [], ())})
     rows, rewards = task.rows(), task.rewards()
 
+    import jax
+
     from jdelta.rl import GRPOTrainer
-    from jdelta.rl.grpo.watch.view import View
     from jdelta.rl.workers import gpus
 
-    gpus.confine(args.mesh[0] * args.mesh[1], last=False)
-    view = View(args.max_steps)
-    trainer = GRPOTrainer(
-        task.model, rewards, args, rows, on_step=view.show, revision=task.revision
+    class Command(GRPOTrainer):
+        def _lines(self) -> TextIO:
+            return sys.stdout
+
+    if distributed:
+        try:
+            jax.distributed.initialize()
+        except ValueError as error:
+            raise UsageError(f"--distributed found no cluster, such as SLURM's: {error}") from None
+    else:
+        gpus.confine(args.mesh[0] * args.mesh[1], last=False)
+    trainer = Command(
+        task.model,
+        rewards,
+        args,
+        rows,
+        task.eval_rows(),
+        peft_config=task.peft_config(),
+        revision=task.revision,
     )
-    with view:
-        trainer.train(resume)
-    print(f"the model, the metrics and a figure are in {args.output_dir}")
+    trainer.train(resume_from or resume)
+    if jax.process_index() == 0:
+        print(f"the model, the metrics and a figure are in {args.output_dir}")
 
 
 def _flag(name: str, kind: Any, default: Any, option: Any) -> inspect.Parameter:
@@ -46,12 +70,14 @@ def _setting_flag(field: dataclasses.Field) -> inspect.Parameter:
     """None stands for a flag that was not given. The recipe converts and checks the text."""
     kinds, meaning = typing.get_args(field.type) or [field.type], field.metadata["help"]
     kind, metavar, default = str, getattr(kinds[0], "__name__", "").upper(), field.default
-    if field.type is bool:
+    if kinds[0] is bool:
         kind, metavar = bool, ""  # type: ignore[assignment]
     elif field.name.endswith("mesh"):
         metavar, default = "FSDPxTP", "1x1"
-    elif field.name.startswith("reward"):
-        kind, metavar = list[str], "TEXT" if field.name == "reward" else "FLOAT"  # type: ignore[assignment]
+    elif field.name in recipe.LISTS:
+        kind, metavar = list[str], "FLOAT" if field.name == "reward_weights" else "TEXT"  # type: ignore[assignment]
+    elif field.name.endswith("_kwargs"):
+        metavar = "JSON"
     elif typing.get_origin(field.type) is typing.Literal:
         metavar = "|".join(map(str, kinds))
     shown = "" if default in (None, ()) else f"  [default: {default}]"
@@ -63,6 +89,8 @@ train.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
     [
         _flag("config", pathlib.Path | None, None, typer.Option(help="Settings, in TOML.")),
         _flag("resume", bool, False, typer.Option("--resume", help="Go on from the checkpoint.")),
+        _flag("resume_from", pathlib.Path | None, None, typer.Option(help="Or from this one.")),
+        _flag("distributed", bool, False, typer.Option("--distributed", help="On many hosts.")),
         *map(_setting_flag, recipe.FIELDS.values()),
     ]
 )

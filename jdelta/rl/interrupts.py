@@ -24,7 +24,7 @@ class Interrupts:
     def __init__(self) -> None:
         self._previous: dict[int, Any] = {}
         self._is_held = False
-        self._pending: int | None = None  # A signal that has yet to be acted on.
+        self.pending: int | None = None  # A signal that has yet to be acted on.
         self._raised: BaseException | None = None
         self._ctrl_cs = 0
         self._cleanup = contextlib.ExitStack()
@@ -50,11 +50,13 @@ class Interrupts:
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
         """Puts off a signal until the block has ended."""
-        self._is_held = True
+        was_held, self._is_held = self._is_held, True
         try:
             yield
         finally:
-            self._is_held = False
+            self._is_held = was_held
+        if was_held:
+            return
         if self._raised:  # It may have been caught by a reward function, say.
             raise self._raised
         self._deliver(None)
@@ -76,16 +78,16 @@ class Interrupts:
                 raise KeyboardInterrupt
             if self._ctrl_cs > 1:
                 _exit_now()
-        self._pending = self._pending or number
+        self.pending = self.pending or number
         if not self._is_held:
             self._deliver(frame)
 
     def _deliver(self, frame: FrameType | None) -> None:
-        number, self._pending = self._pending, None
+        number, self.pending = self.pending, None
         if number is None or self._raised:
             return
         try:
-            if not callable(self._previous[number]):
+            if not callable(self._previous.get(number)):
                 raise SystemExit(128 + number)
             self._previous[number](number, frame)
         except BaseException as error:
@@ -106,7 +108,7 @@ class Interrupts:
                 previous(unraisable)
                 return
             was_ctrl_c = isinstance(self._raised, KeyboardInterrupt)
-            self._pending, self._raised = signal.SIGINT if was_ctrl_c else signal.SIGTERM, None
+            self.pending, self._raised = signal.SIGINT if was_ctrl_c else signal.SIGTERM, None
             # SIGTERM only gets the handler to run. Another SIGINT would count as a second Ctrl-C.
             threading.Timer(0.05, _thread.interrupt_main, [signal.SIGTERM]).start()
 
@@ -156,6 +158,6 @@ def _is_interactive() -> bool:
 
 
 def _exit_now() -> None:
-    if os.isatty(1):  # A progress bar hides it, and gets no chance to tidy up.
-        os.write(1, _SHOW_CURSOR)
+    if os.isatty(2):  # A progress bar hides it, and gets no chance to tidy up.
+        os.write(2, _SHOW_CURSOR)
     os._exit(128 + signal.SIGINT)

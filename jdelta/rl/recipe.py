@@ -13,6 +13,7 @@ import msgspec
 
 from jdelta.errors import UsageError
 from jdelta.rl import datasets, tasks
+from jdelta.rl.grpo import trl
 from jdelta.rl.grpo.config import GRPOConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -36,7 +37,13 @@ class Task:
         default=None, metadata={"help": "The model's branch, tag or commit on the Hub."}
     )
     dataset: str | None = dataclasses.field(
-        default=None, metadata={"help": "A JSONL, JSON or CSV file. By default, built-in sums."}
+        default=None, metadata={"help": "JSONL, JSON, CSV or Parquet. By default, built-in sums."}
+    )
+    eval_dataset: str | None = dataclasses.field(
+        default=None, metadata={"help": "Another such file. By default it is used at the end."}
+    )
+    prompt_column: str = dataclasses.field(
+        default="prompt", metadata={"help": "The column or key that has the prompts."}
     )
     reward: tuple[str, ...] = dataclasses.field(
         default=(), metadata={"help": "FILE.py:FUNCTION. Repeat it for several."}
@@ -44,17 +51,40 @@ class Task:
     chat: bool = dataclasses.field(
         default=False, metadata={"help": "Send each text prompt as a user's message."}
     )
+    lora_r: int | None = dataclasses.field(
+        default=None, metadata={"help": "Train only LoRA adapters of this rank, on all products."}
+    )
+    lora_alpha: float | None = dataclasses.field(
+        default=None, metadata={"help": "Their scale times their rank. By default, twice the rank."}
+    )
 
     def rows(self) -> list[dict[str, Any]]:
-        return datasets.read(self.dataset, self.chat) if self.dataset else tasks.arithmetic()
+        return self._read(self.dataset) if self.dataset else tasks.arithmetic()
+
+    def eval_rows(self) -> list[dict[str, Any]] | None:
+        return self._read(self.eval_dataset) if self.eval_dataset else None
+
+    def peft_config(self) -> object:
+        from jdelta.models.peft import LoraConfig
+
+        if self.lora_r is None and self.lora_alpha is not None:
+            raise UsageError("lora_alpha needs lora_r")
+        if self.lora_r is None:
+            return None
+        alpha = 2 * self.lora_r if self.lora_alpha is None else self.lora_alpha
+        return LoraConfig(r=self.lora_r, lora_alpha=alpha, target_modules="all-linear")
 
     def rewards(self) -> list[Any]:
         if self.dataset and not self.reward:
             raise UsageError("a dataset needs a reward: add --reward FILE.py:FUNCTION")
         return list(map(_function, self.reward)) or [tasks.arithmetic_reward]
 
+    def _read(self, path: str) -> list[dict[str, Any]]:
+        return datasets.read(path, self.chat, self.prompt_column)
+
 
 FIELDS = {field.name: field for kind in (Task, GRPOConfig) for field in dataclasses.fields(kind)}
+LISTS = ("reward", "reward_weights", "report_to")
 
 
 def load(path: pathlib.Path | None, flags: Mapping[str, Any]) -> tuple[Task, GRPOConfig]:
@@ -64,6 +94,11 @@ def load(path: pathlib.Path | None, flags: Mapping[str, Any]) -> tuple[Task, GRP
     task = Task(
         **{f.name: settings.pop(f.name) for f in dataclasses.fields(Task) if f.name in settings}
     )
+    if "num_train_epochs" in settings:
+        settings.setdefault("max_steps", -1)
+    if task.eval_dataset and "eval_strategy" not in settings:
+        settings["eval_strategy"] = "steps"
+        settings.setdefault("eval_steps", sys.maxsize)  # The last step is always evaluated.
     return task, GRPOConfig(**(settings if task.dataset else _BUILT_IN | settings))
 
 
@@ -75,9 +110,9 @@ def _read(path: pathlib.Path) -> dict[str, Any]:
     settings = {}
     for key, value in table.items():
         name = key.lower().replace("-", "_")
-        if isinstance(value, dict):
+        if isinstance(value, dict) and not name.endswith("_kwargs"):
             raise UsageError(f"{path}: remove the heading [{key}]; all settings are at the top")
-        if name not in FIELDS:
+        if name not in {*FIELDS, *trl.IGNORED, *trl.REFUSED, *trl.RENAMED}:
             close = difflib.get_close_matches(
                 "learning_rate" if name == "lr" else name, FIELDS, n=1
             )
@@ -85,18 +120,20 @@ def _read(path: pathlib.Path) -> dict[str, Any]:
             raise UsageError(f"{path}: there is no setting {key!r}; {hint}")
         if name in settings:
             raise UsageError(f"{path}: {name} is set twice")
-        settings[name] = _typed(name, value, f"{path}: ")
+        settings[name] = _typed(name, value, f"{path}: ") if name in FIELDS else value
     return settings
 
 
 def _typed(name: str, value: Any, where: str) -> Any:
     if isinstance(value, str) and name.endswith("mesh"):
         value = value.lower().split("x")
-    elif isinstance(value, str) and name == "reward":
+    elif isinstance(value, str) and name in ("reward", "report_to"):
         value = [value]
     try:
+        if isinstance(value, str) and name.endswith("_kwargs"):
+            value = msgspec.json.decode(value)
         return msgspec.convert(value, FIELDS[name].type, strict=False)
-    except msgspec.ValidationError as error:
+    except msgspec.DecodeError as error:
         hint = "write it FSDPxTP, such as 4x2" if name.endswith("mesh") else error
         raise UsageError(f"{where}{name} cannot be {value!r}: {hint}") from None
 

@@ -25,6 +25,7 @@ SHARED = {
     "epsilon_high": 0.1,
     "beta": 0.1,
     "gradient_checkpointing": False,
+    "vllm_importance_sampling_mode": "sequence_mask",
     "vllm_importance_sampling_clip_max": 1.2,
 }
 CASES = {
@@ -35,7 +36,41 @@ CASES = {
         "mask_truncated_completions": True,
         "vllm_importance_sampling_mode": "token_truncate",
     },
+    "bnpo": {
+        "loss_type": "bnpo",
+        "per_device_train_batch_size": 2,
+        "gradient_accumulation_steps": 2,
+        "vllm_importance_sampling_mode": "token_mask",
+    },
+    "cispo": {
+        "loss_type": "cispo",
+        "epsilon_high": 1.1,
+        "vllm_importance_sampling_mode": "token_truncate",
+    },
+    "gspo": {
+        "loss_type": "grpo",
+        "importance_sampling_level": "sequence",
+        "epsilon": 3e-4,
+        "epsilon_high": 4e-4,
+        "vllm_importance_sampling_mode": "sequence_truncate",
+    },
 }
+# Of each fused product, it adapts only some parts.
+LORA = {"r": 4, "lora_alpha": 6, "target_modules": ["q_proj", "v_proj", "up_proj", "down_proj"]}
+LORA_CASE = {"vllm_importance_sampling_mode": "token_truncate"}
+SCHEDULES = {
+    "constant": {"warmup_steps": 3},
+    "constant_with_warmup": {"warmup_steps": 3},
+    "linear": {"warmup_steps": 0.25},
+    "cosine": {"warmup_steps": 2},
+    "cosine_with_min_lr": {"lr_scheduler_kwargs": {"min_lr_rate": 0.1}},
+}
+ADAM = {"adam_beta1": 0.8, "adam_beta2": 0.9, "adam_epsilon": 0.01, "weight_decay": 0.1}
+
+
+def random_adapters(shapes):
+    rng = np.random.default_rng(0)
+    return {name: np.float32(rng.normal(0, 0.02, shapes[name])) for name in sorted(shapes)}
 
 
 def summary(gradients):

@@ -1,6 +1,7 @@
 """Short runs of the trainer, with real workers, on a tiny model."""
 
 import dataclasses
+import inspect
 
 import numpy as np
 import psutil
@@ -17,17 +18,22 @@ ARGS = GRPOConfig(
     dtype="float32",
     save_steps=3,
 )
+_TRAINERS = inspect.signature(GRPOTrainer).parameters
 
 
 def low_ids(completion_ids, bound):
     return [np.mean(np.less(ids, most)) for ids, most in zip(completion_ids, bound, strict=True)]
 
 
-def train(
-    folder, reward=low_ids, resume=False, on_step=lambda _: None, rows=ROWS, model=MODEL, **options
-):
+def trainer(folder, reward=low_ids, rows=ROWS, model=MODEL, **options):
+    """Takes the keywords of both the trainer and its settings."""
+    own = {name: options.pop(name) for name in list(options) if name in _TRAINERS}
     args = dataclasses.replace(ARGS, output_dir=str(folder), **options)
-    return GRPOTrainer(model, reward, args, rows, on_step=on_step).train(resume)
+    return GRPOTrainer(model, reward, args, rows, **own)
+
+
+def train(folder, reward=low_ids, resume=False, **options):
+    return trainer(folder, reward, **options).train(resume)
 
 
 def column(history, name="reward"):

@@ -2,14 +2,11 @@
 
 import json
 import os
-import pathlib
-import shutil
 import signal
 import subprocess
 import sys
 import threading
 
-import jax
 import numpy as np
 import pytest
 
@@ -17,17 +14,11 @@ import jdelta
 from jdelta.backends import choice
 from jdelta.drafter import files
 from jdelta.interop import hf
-from jdelta.models import layout
-from jdelta.models.checkpoint import Checkpoint
 from jdelta.rl import GRPOConfig, GRPOTrainer
-from jdelta.rl.grpo.checkpoints import Checkpoints
-from jdelta.rl.grpo.learner import Learner
 from tests.arrays import assert_same
-from tests.rl.runs import ARGS, ROWS, column, ended, low_ids, train, workers
+from tests.rl.runs import ROWS, column, ended, low_ids, train, workers
 from tests.rl.samplers import MODEL, with_tokenizer
 from tests.servers import wait_for
-
-GOLDEN = sorted((pathlib.Path(__file__).parent / "golden").glob("v*"))
 
 
 def test_faults_workers_and_speculation_do_not_change_a_run(tmp_path):
@@ -160,14 +151,6 @@ def test_the_command_on_a_task_of_ones_own_and_ctrl_c(tmp_path):
     assert [json.loads(line)["step"] for line in lines[:3]] == [1, 2, 3]
 
 
-@pytest.mark.parametrize("release", GOLDEN, ids=lambda path: path.name)
-def test_golden_checkpoint(release, tmp_path):
-    checkpoints = Checkpoints(shutil.copytree(release, tmp_path / "copy"), None)
-    like = Learner(Checkpoint(MODEL), ARGS, layout.make_mesh(2, 2)).state
-    state = checkpoints.restore(checkpoints.progress().step, like)
-    assert jdelta.digest(jax.tree.leaves(state)) == (release / "digest.txt").read_text()
-
-
 @pytest.mark.parametrize(
     ("rows", "options", "message"),
     [
@@ -178,6 +161,8 @@ def test_golden_checkpoint(release, tmp_path):
         (ROWS, {"reward_weights": (1, 2)}, "must be 1 numbers"),
         (ROWS, {"max_steps": 1.5}, "whole number"),
         (ROWS, {"loss_type": "ppo"}, "one of dapo"),
+        (ROWS, {"eval_strategy": "steps"}, "need an eval_dataset"),
+        (iter(ROWS), {"num_train_epochs": 1}, "no length"),
     ],
 )
 def test_bad_input(rows, options, message):

@@ -4,7 +4,9 @@ import itertools
 import json
 import tracemalloc
 
+import pyarrow
 import pytest
+from pyarrow import parquet
 
 import jdelta
 from jdelta.rl import GRPOConfig, datasets, recipe
@@ -100,6 +102,42 @@ def test_a_column_with_no_name_is_mentioned(tmp_path, caplog):
     (path := tmp_path / "a.csv").write_text(",prompt,\n0,a,\n")
     assert datasets.read(path) == [{"prompt": "a"}]
     assert "a column with no name is left out, from line 2" in caplog.text
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "csv", "jsonl"])
+def test_the_prompts_may_be_in_another_column(tmp_path, suffix):
+    rows = [{"question": "a?", "answer": 1}, {"question": "b?", "answer": None}]
+    path = tmp_path / f"a.{suffix}"
+    if suffix == "parquet":
+        parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+    else:
+        table = "question,answer\na?,1\nb?,"
+        path.write_text(table if suffix == "csv" else "\n".join(map(json.dumps, rows)))
+    task, _ = recipe.load(None, {"dataset": str(path), "prompt_column": "Question", "chat": True})
+    asked = [[{"role": "user", "content": row["question"]}] for row in rows]
+    assert task.rows() == [row | {"prompt": x} for row, x in zip(rows, asked, strict=True)]
+    with pytest.raises(jdelta.UsageError, match="--prompt-column names another"):
+        datasets.read(path)
+
+
+def test_parquet_has_messages_and_damage_is_named(tmp_path):
+    rows = [{"prompt": [{"role": "user", "content": "hi"}], "text": "hi"}]
+    parquet.write_table(pyarrow.Table.from_pylist(rows), path := tmp_path / "a.parquet")
+    assert datasets.read(path) == rows
+    with pytest.raises(jdelta.UsageError, match='rename the column "prompt"'):
+        datasets.read(path, column="text")
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(jdelta.UsageError, match=r"a\.parquet, reading it as Parquet failed"):
+        datasets.read(path)
+
+
+def test_a_file_of_settings_may_have_trls_and_tables(tmp_path):
+    text = "use_vllm = true\nwarmup_ratio = 0.1\nnum_train_epochs = 2\nreport_to = 'none'\n"
+    (path := tmp_path / "run.toml").write_text(text + "[chat_template_kwargs]\nthink = false")
+    flags = {"lr_scheduler_type": "cosine_with_min_lr", "lr_scheduler_kwargs": '{"min_lr": 0}'}
+    _, args = recipe.load(path, flags)
+    assert (args.warmup_steps, args.max_steps, args.report_to) == (0.1, -1, ())
+    assert args.chat_template_kwargs | args.lr_scheduler_kwargs == {"think": False, "min_lr": 0}
 
 
 def test_flags_override_the_file(tmp_path):

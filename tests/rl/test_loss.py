@@ -1,109 +1,156 @@
 import dataclasses
+import functools
+import json
+import re
 
 import jax
 import numpy as np
 import pytest
 
-from jdelta.models import layout
+from jdelta.models import layout, lora, peft
 from jdelta.models.checkpoint import Checkpoint
-from jdelta.models.decoder import Decoder
-from jdelta.rl import GRPOConfig
-from jdelta.rl.grpo import loss, master
-from jdelta.rl.grpo.batch import collate
+from jdelta.rl import GRPOConfig, LoraConfig
+from jdelta.rl.grpo import episodes, loss, master, metrics, scoring
+from jdelta.rl.grpo.batch import Shapes, collate
+from jdelta.rl.grpo.learner import Learner, Update
+from jdelta.rl.grpo.objective import Objective
+from jdelta.rl.grpo.scoring import Scores
 from jdelta.rl.workers.board import Sample
 from tests.arrays import assert_same
 from tests.models.tiny import SMOL
 from tests.rl import fixed_batch
-from tests.rl.samplers import PROMPTS, decoder, tiny
+from tests.rl.samplers import MODEL, PROMPTS, tiny
 
-ARGS = GRPOConfig(per_device_train_batch_size=8, num_generations=2, beta=0.1)
-gradient = jax.jit(jax.grad(loss.loss, has_aux=True), static_argnums=2)
-
-
-@pytest.fixture(scope="module")
-def sampler():
-    return tiny()
+ARGS = GRPOConfig(per_device_train_batch_size=8, num_generations=2, beta=0.1, dtype="float32")
+KEY = jax.random.key(0)
+TRLS = np.load(fixed_batch.STORED)
+TRLS_METRICS = json.loads(fixed_batch.STORED.with_suffix(".json").read_text())["metrics"]
 
 
-def sampled(sampler, **options):
-    found = sampler.generate(PROMPTS, n=2, max_new_tokens=20, seed=0, **options)
+def fixed(options):
+    """The settings of a case, and the fixed batch."""
+    args = GRPOConfig(**fixed_batch.SHARED | options, dtype="float32")
+    samples = [
+        Sample(ids, list(logprobs[: len(ids)]), "stop" if ids[-1] == 2 else "length", 0)
+        for ids, logprobs in zip(fixed_batch.COMPLETIONS, TRLS["sampling"], strict=True)
+    ]
+    found = episodes.of_round(fixed_batch.PROMPTS, samples, np.array(fixed_batch.ADVANTAGES), args)
+    (batch,), places = collate(found, Shapes(layout.make_mesh(), (64,)))
+    for episode, (_, row, tokens) in zip(found, places, strict=True):
+        index = fixed_batch.COMPLETIONS.index(episode.tokens.tolist())
+        batch.old[row, tokens] = TRLS["old"][index, : len(episode.tokens)]
+        batch.reference[row, tokens] = TRLS["ref"][index, : len(episode.tokens)]
+    return args, batch
+
+
+def assert_trls(name, args, sums, tensors):
+    found = metrics.of_update(Update(sums, 0), args)
+    expected = TRLS_METRICS[name]
+    assert {key: found[key] for key in expected} == pytest.approx(expected, abs=1e-4), name
+    ours, theirs = fixed_batch.summary(tensors), TRLS[f"{name}/gradients"]
+    assert np.abs((ours - theirs) / theirs[:, :1]).max() < 2e-3, name
+
+
+@pytest.fixture
+def smol():
+    checkpoint = Checkpoint(SMOL)
+    return checkpoint.config, checkpoint.params("float32", layout.make_mesh(), stacked=True)
+
+
+def test_loss_and_gradients_are_trls(smol):
+    """The model's two passes are the same in every case, so they are compiled once."""
+    config, params = smol
+    score = jax.jit(Objective.on(layout.make_mesh(), config, fixed({})[0], None).scorer)
+    for name, options in fixed_batch.CASES.items():
+        args, batch = fixed(options)
+        scores, back = jax.vjp(functools.partial(score, batch=batch), params)
+        slopes, (sums, _) = jax.jit(jax.grad(loss.loss, has_aux=True), static_argnums=2)(
+            scores, batch, args
+        )
+        assert_trls(name, args, sums, layout.to_hf(config, jax.device_get(*back(slopes))))
+
+
+def test_with_lora_they_are_trls_and_pefts(smol):
+    config, params = smol
+    adapter = peft.parse(peft.settings_of(LoraConfig(**fixed_batch.LORA)), config, "it")
+    tensors = fixed_batch.random_adapters(lora.peft_shapes(config, adapter))
+    args, batch = fixed(fixed_batch.LORA_CASE)
+    gradient = jax.jit(Objective.on(layout.make_mesh(), config, args, adapter).gradient)
+    found, sums, _ = gradient(lora.from_peft(config, adapter, tensors), params, batch, KEY)
+    assert_trls("lora", args, sums, lora.to_peft(config, adapter, jax.device_get(found)))
+
+
+def sampled(**options):
+    found = tiny().generate(PROMPTS, n=2, max_new_tokens=20, seed=0, **options)
     return [Sample(c.token_ids, c.logprobs, c.finish_reason, c.steps) for c in found]
 
 
-def test_loss_and_gradients_are_trls():
-    checkpoint, stored = Checkpoint(SMOL), np.load(fixed_batch.STORED)
-    config, params = (
-        checkpoint.config,
-        checkpoint.params("float32", layout.make_mesh(), stacked=True),
-    )
-    grad = jax.jit(
-        jax.grad(lambda p, *rest: loss.loss(Decoder(config, p), *rest), has_aux=True),
-        static_argnums=2,
-    )
-    samples = [
-        Sample(ids, list(logprobs), "stop" if ids[-1] == 2 else "length", 0)
-        for ids, logprobs in zip(fixed_batch.COMPLETIONS, stored["sampled"], strict=True)
-    ]
-    for name, options in fixed_batch.CASES.items():
-        args = GRPOConfig(**fixed_batch.SHARED | options)
-        (batch,) = collate(fixed_batch.PROMPTS, samples, np.array(fixed_batch.ADVANTAGES), args)
-        for r, c, t in np.argwhere(batch.places >= 0):
-            batch.old[r, batch.places[r, c, t]] = stored["old"][2 * r + c, t]
-            batch.reference[r, batch.places[r, c, t]] = stored["reference"][2 * r + c, t]
-        gradients, (sums, _) = grad(params, batch, dataclasses.replace(args, loss_type="dapo"))
-        means = np.array([sums.entropy, sums.kl, sums.clipped_low, sums.clipped_high]) / float(
-            sums.tokens
-        )
-        np.testing.assert_allclose(
-            [sums.loss, *means], stored[f"{name}/scalars"], atol=1e-4, err_msg=name
-        )
-        ours = fixed_batch.summary(layout.to_hf(config, jax.device_get(gradients)))
-        theirs = stored[f"{name}/gradients"]
-        assert np.abs((ours - theirs) / theirs[:, :1]).max() < 2e-3, name
+def step(args, samples, advantages, mesh=(1, 1), sizes=(512,)):
+    """A learner that has found its gradient, and the update."""
+    learner = Learner(Checkpoint(MODEL), args, Shapes(layout.make_mesh(*mesh), sizes))
+    learner.begin(episodes.of_round(PROMPTS, samples, advantages, args))
+    return learner, learner.differentiate(1)
 
 
-@pytest.mark.parametrize("options", [{"temperature": 0.6}, {"top_p": 0.8}])
-def test_with_unchanged_weights_the_importance_ratio_is_one(sampler, options):
-    samples = sampled(sampler, eos_token_ids=range(0, 96, 8), **options)
-    args = dataclasses.replace(ARGS, **options)
-    (batch,) = collate(PROMPTS, samples, np.ones(8), args)
-    _, (sums, _) = jax.jit(loss.loss, static_argnums=2)(decoder(), batch, args)
+def test_with_unchanged_weights_the_importance_ratio_is_one():
+    options = {"temperature": 0.6, "top_p": 0.8}
+    samples = sampled(eos_token_ids=range(0, 96, 8), **options)
+    _, (sums, _) = step(dataclasses.replace(ARGS, **options), samples, np.ones(8))
     assert any(s.finish_reason == "stop" for s in samples)
     assert sums.tokens == sum(len(s.token_ids) for s in samples)  # EOS too, whatever pads.
     assert sums.mismatch / sums.tokens < 1e-4
     assert sums.correction / sums.tokens == pytest.approx(1, abs=1e-3)
 
 
-def test_micro_batches_remat_and_chunked_logits_change_nothing(sampler, rng, monkeypatch):
-    samples, advantages = sampled(sampler), rng.normal(size=8)
-    whole = dataclasses.replace(ARGS, gradient_checkpointing=False)
-    expected, _ = gradient(decoder(), *collate(PROMPTS, samples, advantages, whole), whole)
-    monkeypatch.setattr(loss, "LOGITS", 96 * 8)
-    split = dataclasses.replace(ARGS, per_device_train_batch_size=1, gradient_accumulation_steps=8)
-    parts = [gradient(decoder(), b, split)[0] for b in collate(PROMPTS, samples, advantages, split)]
+def test_micro_batches_shards_remat_and_chunked_logits_change_nothing(rng, monkeypatch):
+    samples, advantages = sampled(), rng.normal(size=8)
+    whole, _ = step(dataclasses.replace(ARGS, gradient_checkpointing=False), samples, advantages)
+    monkeypatch.setattr(scoring, "LOGITS_ON_CPU", 96 * 8)
+    split, _ = step(ARGS, samples, advantages, mesh=(2, 2), sizes=(64,))
+    assert len(split._batches) > 1
     jax.tree.map(
-        lambda a, *b: np.testing.assert_allclose(sum(b), a, rtol=1e-3, atol=1e-4 * np.abs(a).max()),
-        expected,
-        *parts,
+        lambda a, b: np.testing.assert_allclose(b, a, rtol=1e-3, atol=1e-4 * np.abs(a).max()),
+        whole._gradients,
+        split._gradients,
     )
 
 
-@pytest.mark.parametrize("loss_type", ["dapo", "grpo", "dr_grpo"])
+def test_the_forward_pass_has_the_published_values_and_bf16_leaves_no_wide_product(rng):
+    """The master weights are dithered, and the reference is the checkpoint's own."""
+    samples, advantages = sampled(), rng.normal(size=8)
+    args = dataclasses.replace(ARGS, dtype="bfloat16")
+    wide, (sums, norm) = step(args, samples, advantages)
+    assert np.any(wide.state.params["embed"] != wide._frozen["embed"])
+    assert sums.kl / sums.tokens < 1e-10
+
+    narrow, update = step(dataclasses.replace(args, bf16=True), samples, advantages)
+    assert update.grad_norm == pytest.approx(norm, rel=0.02)
+    assert {x.dtype.name for x in jax.tree.leaves(narrow._gradients)} == {"float32"}
+    program = narrow.programs.gradient.lower(narrow.state.params, None, narrow._batches[0], KEY)
+    operands = re.findall(
+        r"dot_general.* : \(tensor<.*x(\w+)>, tensor<.*x(\w+)>\)", program.as_text()
+    )
+    assert set(operands) == {("bf16", "bf16")}
+
+
+@pytest.mark.parametrize("loss_type", ["dapo", "grpo", "dr_grpo", "bnpo", "cispo"])
 @pytest.mark.parametrize("truncated", [4, 8])
 def test_masked_completions_and_huge_ratios_leave_the_gradient_finite(loss_type, truncated):
     samples = [
         Sample([5] * 3, [-100] * 3, "length" if i < truncated else "stop", 3) for i in range(8)
     ]
     args = dataclasses.replace(ARGS, mask_truncated_completions=True, loss_type=loss_type)
-    (batch,) = collate(PROMPTS, samples, np.array([1, -1] * 4), args)
+    found = episodes.of_round(PROMPTS, samples, np.array([1, -1] * 4), args)
+    (batch,), _ = collate(found, Shapes(layout.make_mesh(), (128,)))
     live = 3 * (8 - truncated)
-    shares = {"dapo": min(live, 1), "grpo": live / 24, "dr_grpo": live / (8 * 256)}
-    assert batch.weights.sum() == pytest.approx(shares[loss_type])
+    shares = {"grpo": live / 24, "dr_grpo": live / (8 * 256)}
+    assert batch.weights.sum() == pytest.approx(shares.get(loss_type, min(live, 1)))
+    scores = Scores(batch.sampled + 99, np.ones_like(batch.sampled))
     for gap in (-100, 100):
         extreme = batch._replace(old=np.full_like(batch.old, gap), reference=batch.reference - gap)
-        gradients, (sums, _) = gradient(decoder(), extreme, ARGS)
+        slopes, (sums, _) = jax.grad(loss.loss, has_aux=True)(scores, extreme, args)
         assert sums.tokens == live
-        assert all(np.isfinite(x).all() for x in jax.tree.leaves((gradients, sums)))
+        assert all(np.isfinite(x).all() for x in jax.tree.leaves((slopes, sums)))
 
 
 def test_dithered_master_weights_round_to_the_checkpoint_and_then_follow_without_bias(rng):

@@ -1,4 +1,6 @@
+import asyncio
 import time
+from functools import partial
 
 import numpy as np
 import pytest
@@ -40,6 +42,21 @@ def test_weighted_functions_take_the_columns_that_they_name():
 def test_a_bad_result_names_the_function(result):
     with pytest.raises(jdelta.UsageError, match="<lambda> must return a finite number"):
         Rewards(lambda: result, None).score([{"prompt": "?"}], [""], [[]])
+
+
+def test_async_functions_run_together_and_in_one_loop_even_from_another():
+    both_have_begun = asyncio.Barrier(2)  # It keeps to the loop in which it is first used.
+
+    async def meet(completions, value):
+        await asyncio.wait_for(both_have_begun.wait(), 60)
+        return [value]
+
+    functions = Rewards([partial(meet, value=1), lambda: [2], partial(meet, value=3)], None)
+
+    async def in_a_notebook():
+        return functions.score([{"prompt": "?"}], [""], [[]]).tolist()
+
+    assert [asyncio.run(in_a_notebook()) for _ in range(2)] == [[[1, 2, 3]]] * 2
 
 
 def test_the_arithmetic_reward():

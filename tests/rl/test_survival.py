@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -61,19 +62,19 @@ def in_process(folder, body):
 
 @pytest.mark.slow
 def test_ctrl_c_as_the_old_weights_are_donated(tmp_path, monkeypatch, expected, caplog):
-    def build(self, *arguments, build=Learner.__init__):
-        build(self, *arguments)
-        apply, calls = self._apply, iter(range(1, 99))
+    def interrupted(self, rate, apply=Learner.apply):
+        program = self.programs.apply
 
-        def interrupted(*operands):
-            result = apply(*operands)
-            if next(calls) == 3:
+        def signalling(*operands):
+            result = program(*operands)
+            if result.count == 3:
                 signal.raise_signal(signal.SIGINT)
             return result
 
-        self._apply = interrupted
+        with mock.patch.object(self.programs, "apply", signalling):
+            apply(self, rate)
 
-    monkeypatch.setattr(Learner, "__init__", build)
+    monkeypatch.setattr(Learner, "apply", interrupted)
     with pytest.raises(KeyboardInterrupt):
         train(tmp_path, **SETTINGS)
     monkeypatch.undo()

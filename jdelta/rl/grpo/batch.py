@@ -1,92 +1,170 @@
-"""Rollouts as micro-batches: a row is one prompt, and then its completions back to back."""
+"""Episodes as micro-batches, cut by tokens: each device has one row, of one of a few sizes.
 
-import math
+In a row, a prompt is followed by some of its completions, and then comes the next prompt.
+"""
+
+import collections
+import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
+from jax.sharding import Mesh
 
+from jdelta.models import layout, packed
 from jdelta.rl.grpo.config import GRPOConfig
-from jdelta.rl.rollout.batches import bucket
-from jdelta.rl.workers.board import Sample
+from jdelta.rl.grpo.episodes import Episode
+
+# More in a row would take more memory and be no faster.
+_ENOUGH_TOKENS = 32768
+_ENOUGH_TOKENS_ON_CPU = 2048
+_LEAST_TOKENS = 128
+_SIZES = 4  # Each is a compilation.
 
 
 class Batch(NamedTuple):
-    """A prompt's last token is read with each completion, since it predicts their first."""
+    """Each array is [rows, size].
 
-    tokens: Any  # int32[rows, prompt + packed]
-    positions: Any  # The same.
-    prompt_lengths: Any  # int32[rows]: without that token.
-    places: Any  # int32[rows, completions, length]: where each token is packed, or -1.
-    # The rest are [rows, packed].
-    origins: Any  # int32: where each token is in `places`, flat.
+    A prompt's last token is read with each completion, since it predicts their first.
+    """
+
+    tokens: Any  # int32
+    positions: Any  # int32
+    ends: Any  # int32: the mask, as `packed_reference` means it. It also tells completions apart.
     targets: Any  # int32
-    weights: Any  # float32: in the loss of the whole step. 0 is padding, whatever its id.
+    weights: Any  # float32: in the loss of the whole step. 0 for prompts and padding.
     advantages: Any
     sampled: Any  # Log-probabilities: the sampler's,
     old: Any  # the trainer's at the first iteration, and until then NaN,
     reference: Any  # and the starting model's.
 
 
-class _Item(NamedTuple):
-    prompt: Sequence[int]
-    sample: Sample
-    length: int
-    weight: float
-    advantage: float
+class Place(NamedTuple):
+    """Where an episode's completion is."""
+
+    batch: int
+    row: int
+    tokens: slice
 
 
-def collate(
-    prompts: Sequence[Sequence[int]],
-    samples: Sequence[Sample],
-    advantages: np.ndarray,
-    args: GRPOConfig,
-) -> list[Batch]:
-    """One step's micro-batches. `samples` and `advantages` have each prompt's group in turn."""
-    masked = "length" if args.mask_truncated_completions else None
-    lengths = np.array([len(s.token_ids) * (s.finish_reason != masked) for s in samples])
-    divisors = {
-        "dapo": np.full(len(samples), lengths.sum()),
-        "grpo": lengths * len(samples),
-        "dr_grpo": np.full(len(samples), len(samples) * args.max_completion_length),
-    }
-    weights = 1 / np.maximum(divisors[args.loss_type], 1)
-    owners = (prompt for prompt in prompts for _ in range(args.num_generations))
-    items = list(map(_Item, owners, samples, lengths.tolist(), weights, advantages))
-    rows = _split(items, math.gcd(args.per_device_train_batch_size, args.num_generations))
-    return list(map(_pack, _split(rows, len(rows) // args.gradient_accumulation_steps)))
+@dataclasses.dataclass(frozen=True)
+class Shapes:
+    """The micro-batches of a run. They follow from its settings, and not from what it samples."""
+
+    mesh: Mesh
+    sizes: tuple[int, ...]  # Ascending. Each is about half of the next.
+
+    @classmethod
+    def of(cls, args: GRPOConfig, mesh: Mesh, prompt: int, context: int) -> Self:
+        """For prompts of up to `prompt` tokens."""
+        completion = min(args.max_completion_length, context)
+        count = args.per_device_train_batch_size
+        allowed = count * completion + -(-count // args.num_generations) * prompt
+        enough = _ENOUGH_TOKENS_ON_CPU if layout.is_on_cpu(mesh) else _ENOUGH_TOKENS
+        most = max(min(allowed, enough), min(prompt + completion, context))
+        halved = (max(-(-most // 2**times), _LEAST_TOKENS) for times in range(_SIZES))
+        return cls(mesh, tuple(sorted({packed.row_size(size, mesh) for size in halved})))
+
+    @property
+    def rows(self) -> int:
+        return self.mesh.shape["fsdp"]
+
+    def holding(self, tokens: int) -> int:
+        """The least size that does. A prompt that was not foreseen may need a further one."""
+        largest = self.sizes[-1]
+        while largest < tokens:
+            largest = packed.row_size(largest + largest // 4, self.mesh)
+        return next(size for size in (*self.sizes, largest) if size >= tokens)
 
 
-def _pack(rows: Sequence[Sequence[_Item]]) -> Batch:
-    prompt_lengths = np.array([len(row[0].prompt) - 1 for row in rows], np.int32)
-    shared = _padded(int(prompt_lengths.max()))
-    packed = _padded(max(sum(item.length for item in row) for row in rows))
-    length = bucket(max(item.length for row in rows for item in row), 32)
-    tokens, positions = np.zeros((2, len(rows), shared + packed), np.int32)
-    places = np.full((len(rows), len(rows[0]), length), -1, np.int32)
-    origins, targets = np.zeros((2, len(rows), packed), np.int32)
-    weights, advantages, sampled, reference = np.zeros((4, len(rows), packed), np.float32)
-    positions[:, :shared] = np.arange(shared)
-    for r, row in enumerate(rows):
-        *start, last = row[0].prompt
-        tokens[r, : len(start)], end = start, 0
-        for c, (_, sample, count, weight, advantage) in enumerate(row):
-            steps = np.arange(count)
-            at, end = end + steps, end + count
-            tokens[r, shared + at] = [last, *sample.token_ids][:count]
-            positions[r, shared + at] = len(start) + steps
-            places[r, c, :count], origins[r, at] = at, c * length + steps
-            targets[r, at], sampled[r, at] = sample.token_ids[:count], sample.logprobs[:count]
-            weights[r, at], advantages[r, at] = weight, advantage
-    columns = origins, targets, weights, advantages, sampled, np.full_like(sampled, np.nan)
-    return Batch(tokens, positions, prompt_lengths, places, *columns, reference)
+def collate(episodes: Sequence[Episode], shapes: Shapes) -> tuple[list[Batch], list[Place]]:
+    """At least one micro-batch, and each episode's place."""
+    batches: list[Batch] = []
+    places: dict[int, Place] = {}
+    waiting = dict(enumerate(episodes))
+    while waiting or not batches:
+        size = _next_size(waiting, shapes)
+        batch = _blank(shapes.rows, size)
+        for row, groups in enumerate(_deal(waiting, shapes.rows, size)):
+            start = 0
+            for group in groups.values():
+                spans = _write(Batch(*(x[row] for x in batch)), start, [episodes[i] for i in group])
+                for index, span in zip(group, spans, strict=True):
+                    places[index] = Place(len(batches), row, span)
+                    del waiting[index]
+                start = spans[-1].stop
+        batches.append(batch)
+    return batches, [places[index] for index in range(len(episodes))]
 
 
-def _padded(size: int) -> int:
-    """A power of two, or three quarters of one. Each new size is a compilation."""
-    whole = bucket(size, 32)
-    return whole * 3 // 4 if 32 < size <= whole * 3 // 4 else whole
+_Row = dict[tuple[int, ...], list[int]]  # For each prompt, the indices of some of its episodes.
 
 
-def _split(items: Sequence[Any], size: int) -> list[Sequence[Any]]:
-    return [items[start : start + size] for start in range(0, len(items), size)]
+def _next_size(waiting: dict[int, Episode], shapes: Shapes) -> int:
+    """One that takes all that is left if that wastes little, and otherwise one that is filled."""
+    prompts = {episode.prompt for episode in waiting.values()}
+    total = sum(len(x) - 1 for x in prompts) + sum(len(x.tokens) for x in waiting.values())
+    each = total / shapes.rows
+    longest = max((len(x.prompt) - 1 + len(x.tokens) for x in waiting.values()), default=0)
+    whole = min(shapes.holding(int(each)), shapes.sizes[-1])
+    if whole - each > shapes.sizes[0]:
+        whole = max(size for size in shapes.sizes if size < whole)
+    return max(whole, shapes.holding(longest))
+
+
+def _deal(waiting: dict[int, Episode], rows: int, size: int) -> list[_Row]:
+    """As many as fit. The groups with the longest go first, and stay together where they can."""
+    groups = collections.defaultdict(list)
+    for index in sorted(waiting, key=lambda i: -len(waiting[i].prompt) - len(waiting[i].tokens)):
+        groups[waiting[index].prompt].append(index)
+    dealt: list[_Row] = [{} for _ in range(rows)]
+    room = np.full(rows, size)
+    for prompt, group in groups.items():
+        prompt_cost = np.full(rows, len(prompt) - 1)
+        for index in group:
+            costs = prompt_cost + len(waiting[index].tokens)
+            if (fitting := np.flatnonzero(costs <= room)).size:
+                row = fitting[costs[fitting].argmin()]
+                dealt[row].setdefault(prompt, []).append(index)
+                room[row] -= costs[row]
+                prompt_cost[row] = 0
+    return dealt
+
+
+def _blank(rows: int, size: int) -> Batch:
+    """Padding sees only itself."""
+    tokens, positions, targets = np.zeros((3, rows, size), np.int32)
+    weights, advantages, sampled, old, reference = np.zeros((5, rows, size), np.float32)
+    return Batch(
+        tokens=tokens,
+        positions=positions,
+        ends=np.tile(np.arange(1, size + 1, dtype=np.int32), (rows, 1)),
+        targets=targets,
+        weights=weights,
+        advantages=advantages,
+        sampled=sampled,
+        old=old,
+        reference=reference,
+    )
+
+
+def _write(row: Batch, start: int, group: Sequence[Episode]) -> list[slice]:
+    """Writes episodes that have one prompt into a row, and returns their completions' places."""
+    *shared, last = group[0].prompt
+    prompt = slice(start, start + len(shared))
+    spans = [prompt]
+    for episode in group:
+        span = slice(spans[-1].stop, spans[-1].stop + len(episode.tokens))
+        row.tokens[span] = np.append(last, episode.tokens[:-1])
+        row.positions[span] = len(shared) + np.arange(len(episode.tokens))
+        row.ends[span] = span.stop
+        row.targets[span] = episode.tokens
+        row.weights[span] = episode.weight
+        row.advantages[span] = episode.advantage
+        row.sampled[span] = episode.sampled
+        row.old[span] = episode.old
+        spans.append(span)
+    row.tokens[prompt] = shared
+    row.positions[prompt] = np.arange(len(shared))
+    row.ends[prompt] = spans[-1].stop
+    return spans[1:]

@@ -1,34 +1,30 @@
-"""A run's Orbax checkpoints: the weights, the optimiser, and how far the run has come."""
+"""A run's folder of Orbax checkpoints. `saved.py` says what each holds."""
 
 import dataclasses
+import itertools
+import os
 import pathlib
+import re
 import shutil
 from collections.abc import Sequence
 from typing import Any
 
-import jax
 import msgspec
 import orbax.checkpoint as ocp
 
-from jdelta.errors import FormatError, UsageError
-from jdelta.format import envelope
-from jdelta.rl.grpo.batch import Batch
+from jdelta.notices import logger
+from jdelta.rl.grpo import saved
+from jdelta.rl.grpo.episodes import Episode
 from jdelta.rl.grpo.learner import State
+from jdelta.rl.grpo.saved import Model, Progress
 
-_CONTENTS = {"state", "progress", "rollouts", "_CHECKPOINT_METADATA", "commit_success.txt"}
+_CONTENTS = {"state", "progress", "model", "rollouts", "_CHECKPOINT_METADATA", "commit_success.txt"}
 
 
-@dataclasses.dataclass(frozen=True)
-class Progress:
-    """All randomness follows from the seed and the position, so these restore it."""
-
-    seed: int
-    step: int = 0
-    position: int = 0  # Prompts used.
-    tokens: int = 0
-    trail: str = ""  # A hash of those prompts' rows, if the dataset cannot be indexed.
-    iterations_left: int = 0  # On the last rollouts, which the checkpoint then has too.
-    format: int = envelope.FORMAT_VERSION
+def steps(folder: pathlib.Path) -> list[int]:
+    """Those that are wholly on disk, in order."""
+    names = (path.name for path in folder.glob("*") if path.is_dir())
+    return sorted(int(name) for name in names if re.fullmatch("0|[1-9][0-9]*", name))
 
 
 def is_ours(step: pathlib.Path) -> bool:
@@ -38,6 +34,19 @@ def is_ours(step: pathlib.Path) -> bool:
         return {path.name for path in step.iterdir()} <= _CONTENTS
     except (OSError, msgspec.MsgspecError):
         return False
+
+
+def rewind(folder: pathlib.Path, step: int) -> None:
+    """Deletes what killed saves left, and moves the checkpoints after `step` to another folder."""
+    for path in filter(_is_unfinished, list(folder.glob("*"))):
+        shutil.rmtree(path)
+    if later := [str(found) for found in steps(folder) if found > step]:
+        names = (folder.with_name(f"{folder.name}-abandoned-{n}") for n in itertools.count(1))
+        aside = next(name for name in names if not os.path.lexists(name))
+        aside.mkdir()
+        for name in reversed(later):
+            shutil.move(folder / name, aside / name)
+        logger.warning("the checkpoints after step %d are now in %s", step, aside)
 
 
 def _is_unfinished(path: pathlib.Path) -> bool:
@@ -61,10 +70,10 @@ class _KeepLatest:
 
 
 class Checkpoints:
-    def __init__(self, folder: pathlib.Path, keep: int | None) -> None:
-        self.folder = folder
-        for path in filter(_is_unfinished, list(folder.glob("*"))):
-            shutil.rmtree(path)
+    """Writes them. On many hosts, all make the same calls and share the folder."""
+
+    def __init__(self, folder: pathlib.Path, keep: int | None, model: Model) -> None:
+        self._model = msgspec.to_builtins(model)
         options = ocp.CheckpointManagerOptions(
             preservation_policy=_KeepLatest(folder.resolve(), keep)
         )
@@ -72,78 +81,29 @@ class Checkpoints:
         handlers = {
             "state": ocp.PyTreeCheckpointHandler(use_compression=False),
             "progress": ocp.JsonCheckpointHandler(),
+            "model": ocp.JsonCheckpointHandler(),
             "rollouts": ocp.PyTreeCheckpointHandler(),
         }
         self._manager = ocp.CheckpointManager(
             folder.resolve(), options=options, item_handlers=handlers
         )
 
-    def save(self, state: State, progress: Progress, unfinished: Sequence[Batch] = ()) -> None:
+    def save(self, state: State, progress: Progress, unfinished: Sequence[Episode] = ()) -> None:
         """Goes on in the background. `state` may be donated at once."""
         if progress.step > (self._manager.latest_step() or 0):
             items = {
-                "state": ocp.args.PyTreeSave(_named(state)),
-                "progress": ocp.args.JsonSave(dataclasses.asdict(progress)),
+                "state": ocp.args.PyTreeSave(state._asdict()),
+                "progress": ocp.args.JsonSave(
+                    dataclasses.asdict(progress) | {"format": saved.FORMAT}
+                ),
+                "model": ocp.args.JsonSave(self._model),
             }
             if unfinished:
-                batches = [batch._asdict() for batch in jax.device_get(unfinished)]
-                items["rollouts"] = ocp.args.PyTreeSave({"batches": batches})
+                items["rollouts"] = ocp.args.PyTreeSave(saved.rollouts_item(unfinished))
             self._manager.save(progress.step, args=ocp.args.Composite(**items), force=True)
 
     def wait(self) -> None:
         self._manager.wait_until_finished()
 
-    def latest(self) -> int | None:
-        """The last step that is wholly on disk."""
-        names = (path.name for path in self.folder.glob("*"))
-        return max((int(name) for name in names if name.isdecimal()), default=None)
-
-    def progress(self) -> Progress | None:
-        """Of the latest checkpoint."""
-        if (step := self._manager.latest_step()) is None:
-            return None
-        what = f"the checkpoint {self.folder / str(step)}"
-        try:
-            items = ocp.args.Composite(progress=ocp.args.JsonRestore())
-            fields = self._manager.restore(step, args=items)["progress"]
-            envelope.check_version(fields["format"], what)
-            return msgspec.convert(fields, Progress)
-        except (OSError, ValueError, KeyError, msgspec.MsgspecError) as error:
-            raise FormatError(
-                f"{what} is damaged or is not jdelta's; move it away, to resume from the one "
-                f"before ({error!s:.200})"
-            ) from None
-
-    def unfinished(self, progress: Progress) -> list[Batch]:
-        """The micro-batches that a checkpoint between two iterations has yet to finish with."""
-        if not progress.iterations_left:
-            return []
-        items = ocp.args.Composite(rollouts=ocp.args.PyTreeRestore())
-        found = self._manager.restore(progress.step, args=items)["rollouts"]
-        return [Batch(**fields) for fields in found["batches"]]
-
-    def restore(self, step: int, like: State) -> State:
-        """With the shardings of `like`, whose arrays are freed first."""
-        named = jax.tree.map(ocp.utils.to_shape_dtype_struct, _named(like))
-        jax.tree.map(lambda x: x.delete(), like)
-        how = ocp.args.PyTreeRestore(named, ocp.checkpoint_utils.construct_restore_args(named))
-        try:
-            found = self._manager.restore(step, args=ocp.args.Composite(state=how))["state"]
-        except Exception as error:  # Orbax has no common base for its errors.
-            raise UsageError(
-                f"the checkpoint {self.folder / str(step)} is damaged, or is of another model: "
-                f"{str(error)[:300]}"
-            ) from error
-        moments = [found["count"], found["mu"], found["nu"]]
-        return jax.tree.unflatten(
-            jax.tree.structure(like), jax.tree.leaves([found["params"], moments])
-        )
-
     def close(self) -> None:
         self._manager.close()
-
-
-def _named(state: State) -> dict[str, object]:
-    """Under names of our own, so that the files do not depend on how Optax nests its state."""
-    adam = state.optimizer[1][0]
-    return {"params": state.params, "count": adam.count, "mu": adam.mu, "nu": adam.nu}

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import os
 import pathlib
 from collections.abc import Iterator
 
@@ -14,7 +15,9 @@ from jdelta.interop import checkout, ledger
 from jdelta.notices import logger
 from jdelta.rl.grpo import checkpoints, origins
 from jdelta.rl.grpo.origins import Origins
+from jdelta.rl.grpo.saved import Saved
 
+LEDGER = ".jdelta-files"
 _RESULTS = ("metrics.jsonl", "checkpoints", "model", "drafter", "run.png")
 
 
@@ -35,6 +38,7 @@ class RunFolder:
     def __init__(self, path: str, resume: bool) -> None:
         self.path = pathlib.Path(path).expanduser()
         self.metrics = self.path / "metrics.jsonl"
+        self.evaluations = self.path / "evaluations.jsonl"
         self.checkpoints = self.path / "checkpoints"
         self._record_path = self.path / "jdelta-run.json"
         found = self._read_record()
@@ -47,11 +51,15 @@ class RunFolder:
         if taken and not resume:
             raise UsageError(f"{self.path} already holds a run; resume it, or choose another")
         self._record = found if found and taken else Record(datetime.datetime.now(), [])
-        self._ledger = ledger.Ledger(self.path / ".jdelta-files")
+        ledger.Ledger(self.path / LEDGER)  # It raises if that file is somebody else's.
 
     @property
     def began(self) -> datetime.datetime:
         return self._record.began
+
+    def latest(self) -> Saved | None:
+        steps = checkpoints.steps(self.checkpoints)
+        return Saved(self.checkpoints / str(steps[-1])) if steps else None
 
     def open(self) -> None:
         """Only once no other trainer is using it."""
@@ -76,8 +84,9 @@ class RunFolder:
         """Yields a path to make. It then takes the place of what the run had under `name`."""
         try:
             with ledger.scratch(self.path) as scratch:
-                yield scratch / name
-                self._ledger.install(scratch / name, self.path / name)
+                yield scratch / "new"
+                (self.path / name).parent.mkdir(exist_ok=True)
+                ledger.Ledger(self.path / LEDGER).install(scratch / "new", self.path / name)
         except OSError as error:
             raise UsageError(
                 f"cannot write {self.path / name}: {checkout.reason(error)}; resume to try again"
@@ -106,6 +115,27 @@ class RunFolder:
         with contextlib.suppress(OSError), self.metrics.open("rb") as file:
             return b'"sync/trainer_digest"' in file.readline()
         return False
+
+
+def to_resume(
+    output_dir: str, resume: bool | str | os.PathLike[str] | None
+) -> tuple[RunFolder, Saved | None]:
+    """A run's folder, and the checkpoint that `resume_from_checkpoint` means."""
+    if resume is None or isinstance(resume, bool):
+        folder = RunFolder(output_dir, bool(resume))
+        return folder, folder.latest()
+    if not isinstance(resume, str | os.PathLike):
+        raise UsageError(f"resume_from_checkpoint is True, False, None or a path, not {resume!r}")
+    path = pathlib.Path(resume).expanduser().resolve()
+    for parent in (path / "checkpoints", path):
+        if steps := checkpoints.steps(parent):
+            path = (parent / str(steps[-1])).resolve()
+    if not (path / "progress").is_dir():
+        raise UsageError(
+            f"{resume} is not a checkpoint of jdelta's, or a run's folder that has one"
+        )
+    is_own = path.parent == pathlib.Path(output_dir, "checkpoints").expanduser().resolve()
+    return RunFolder(output_dir, resume=is_own), Saved(path)
 
 
 def _holds_anything(path: pathlib.Path) -> bool:

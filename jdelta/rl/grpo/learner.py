@@ -11,18 +11,25 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jdelta.errors import UsageError
-from jdelta.models import layout
+from jdelta.models import layout, lora
 from jdelta.models.checkpoint import Checkpoint
-from jdelta.models.decoder import Decoder, Params
-from jdelta.rl.grpo import loss, master
-from jdelta.rl.grpo.batch import Batch
+from jdelta.models.decoder import Params
+from jdelta.models.lora import Lora
+from jdelta.rl.grpo import master
+from jdelta.rl.grpo.batch import Batch, Place, Shapes, collate
 from jdelta.rl.grpo.config import GRPOConfig
+from jdelta.rl.grpo.episodes import Episode
 from jdelta.rl.grpo.loss import Sums
+from jdelta.rl.grpo.objective import Objective
 
 
 class State(NamedTuple):
-    params: Params  # fp32, with stacked layers.
-    optimizer: Any
+    """What is trained, in float32, and Adam's count and moments."""
+
+    params: Params
+    count: Any
+    mu: Params
+    nu: Params
 
 
 class Update(NamedTuple):
@@ -30,78 +37,115 @@ class Update(NamedTuple):
     grad_norm: float
 
 
+class Programs:
+    """A step's compiled functions, for states that are sharded as `like` is."""
+
+    def __init__(self, objective: Objective, like: State) -> None:
+        shardings = jax.tree.map(lambda x: x.sharding, like)
+        everywhere = shardings.count
+        self.by_row = NamedSharding(everywhere.mesh, PartitionSpec("fsdp"))
+        results = shardings.params, everywhere, self.by_row
+        self.gradient = jax.jit(objective.gradient, out_shardings=results)
+        self.reference = jax.jit(objective.reference, out_shardings=self.by_row)
+        self.add = jax.jit(optax.tree.add, out_shardings=shardings.params, donate_argnums=0)
+        self.norm = jax.jit(optax.tree.norm, out_shardings=everywhere)
+        self.gather = jax.jit(lambda x: x, out_shardings=everywhere)
+        adamw = functools.partial(_adamw, objective.args)
+        self.apply = jax.jit(adamw, out_shardings=shardings, donate_argnums=0)
+
+
 class Learner:
-    def __init__(self, checkpoint: Checkpoint, args: GRPOConfig, mesh: Mesh) -> None:
-        config, self._args = checkpoint.config, args
+    """Takes one or more steps on each round of episodes. On many hosts, all make the same calls."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, args: GRPOConfig, shapes: Shapes, adapter: Lora | None = None
+    ) -> None:
+        self._args = args
+        self._shapes = shapes
+        objective = Objective.on(shapes.mesh, checkpoint.config, args, adapter)
+        self._frozen = None
+        if adapter or args.beta:
+            values = checkpoint.params(args.dtype, shapes.mesh, stacked=True)
+            self._frozen = jax.tree.map(lambda x: x.astype(objective.dtype), values)
+        self.state = _first_state(checkpoint, args, shapes.mesh, adapter)
+        self.programs = Programs(objective, self.state)
+        self._episodes: Sequence[Episode] = []
+        self._places: list[Place] = []
+        self._batches: list[Batch] = []
+        self._gradients: Params | None = None
+
+    def begin(self, episodes: Sequence[Episode]) -> None:
+        """Puts a round on the devices, with the starting model's log-probabilities."""
+        batches, places = collate(episodes, self._shapes)
+        batches = jax.tree.map(lambda x: layout.put(x, self.programs.by_row), batches)
+        if self._args.beta:
+            reference = functools.partial(self.programs.reference, self._frozen)
+            batches = [batch._replace(reference=reference(batch)) for batch in batches]
+        self._episodes = episodes
+        self._places = places
+        self._batches = batches
+
+    def differentiate(self, step: int) -> Update:
+        """All of a step that leaves the state as it is. Raises unless the gradient is finite."""
+        total = None
+        sums = []
+        scored = []
+        key = jax.random.fold_in(jax.random.key(self._args.seed % 2**31), step)
+        for batch, own_key in zip(
+            self._batches, jax.random.split(key, len(self._batches)), strict=True
+        ):
+            gradients, found, old = self.programs.gradient(
+                self.state.params, self._frozen, batch, own_key
+            )
+            total = gradients if total is None else self.programs.add(total, gradients)
+            del gradients
+            sums.append(jax.device_get(found))  # Running ahead would hold more gradients at once.
+            scored.append(batch._replace(old=old))
+        norm = float(self.programs.norm(total))
+        if not np.isfinite(norm):
+            raise UsageError("the gradient is not finite; resume with a lower learning rate")
+        self._gradients = total
+        self._batches = scored
+        return Update(Sums(*np.array(sums, np.float64).sum(0)), norm)
+
+    def apply(self, rate: float) -> None:
+        """The old state is donated, so nothing may interrupt this."""
+        self.state = self.programs.apply(self.state, self._gradients, np.float32(rate))
+        self._gradients = None
+
+    def episodes(self) -> list[Episode]:
+        """The round's, with the `old` that its first step found."""
+        olds = jax.device_get([self.programs.gather(batch.old) for batch in self._batches])
+        return [
+            episode._replace(old=olds[place.batch][place.row, place.tokens])
+            for episode, place in zip(self._episodes, self._places, strict=True)
+        ]
+
+
+def _first_state(
+    checkpoint: Checkpoint, args: GRPOConfig, mesh: Mesh, adapter: Lora | None
+) -> State:
+    replicated = functools.partial(layout.put, where=layout.everywhere(mesh))
+    if adapter:
+        params = jax.tree.map(replicated, lora.initial(checkpoint.config, adapter, args.seed))
+    else:
         params = checkpoint.params("float32", mesh, stacked=True)
         if args.dtype == "bfloat16":
             params = master.dither(params, args.seed)
-        self._reference = jax.tree.map(jnp.copy, params) if args.beta else None
-        optimizer = optax.chain(
-            optax.clip_by_global_norm(args.max_grad_norm),
-            optax.adamw(args.learning_rate, weight_decay=args.weight_decay, mask=_decayed),
-        )
-        everywhere = layout.everywhere(mesh)
-        self._by_row = NamedSharding(mesh, PartitionSpec("fsdp"))
-        state = State(params, optimizer.init(params))
-        shardings = jax.tree.map(lambda x: x.sharding if x.ndim else everywhere, state)
-        self.state: State = jax.device_put(state, shardings)
-
-        @functools.partial(jax.jit, out_shardings=self._by_row)
-        def score(params: Params, batch: Batch) -> jax.Array:
-            return loss.logprobs(Decoder(config, params), batch, args)[0]
-
-        outputs = shardings.params, everywhere, self._by_row
-
-        @functools.partial(jax.jit, out_shardings=outputs, donate_argnums=1)
-        def accumulate(params: Params, total: Params | None, batch: Batch) -> tuple[Any, ...]:
-            objective = jax.grad(lambda p: loss.loss(Decoder(config, p), batch, args), has_aux=True)
-            gradients, (sums, old) = objective(params)
-            return gradients if total is None else optax.tree.add(total, gradients), sums, old
-
-        @functools.partial(jax.jit, out_shardings=shardings, donate_argnums=0)
-        def apply(state: State, gradients: Params) -> State:
-            updates, moments = optimizer.update(gradients, state.optimizer, state.params)
-            return State(optax.apply_updates(state.params, updates), moments)
-
-        self._score, self._accumulate, self._apply = score, accumulate, apply
-        self._norm = jax.jit(optax.tree.norm, out_shardings=everywhere)
-
-    def prepare(self, micro_batches: Sequence[Batch]) -> list[Batch]:
-        """Puts a round's rollouts on the devices, with the starting model's log-probabilities."""
-        batches: list[Batch] = jax.device_put(list(micro_batches), self._by_row)
-        if self._reference:
-            batches = [b._replace(reference=self._score(self._reference, b)) for b in batches]
-        return batches
-
-    def gradients(self, batches: Sequence[Batch]) -> tuple[Params, Update, list[Batch]]:
-        """All of a step that leaves the state as it is.
-
-        Returns:
-            The gradient, which is finite; its metrics; and the batches for a further iteration.
-        """
-        params, found, scored = self.state.params, [], []
-        total = jax.tree.map(jnp.zeros_like, params) if len(batches) > 1 else None
-        for batch in batches:
-            total, sums, old = self._accumulate(params, total, batch)
-            scored.append(batch._replace(old=old))
-            found.append(sums)
-        norm = float(self._norm(total))
-        if not np.isfinite(norm):
-            raise UsageError("the gradient is not finite; resume with a lower learning rate")
-        assert total is not None
-        return (
-            total,
-            Update(Sums(*np.array(jax.device_get(found), np.float64).sum(0)), norm),
-            scored,
-        )
-
-    def apply(self, gradients: Params) -> None:
-        """The old state is donated, so nothing may interrupt this."""
-        self.state = self._apply(self.state, gradients)
+    mu, nu = (jax.tree.map(jnp.zeros_like, params) for _ in range(2))
+    return State(params, count=replicated(np.zeros((), np.int32)), mu=mu, nu=nu)
 
 
-def _decayed(params: Params) -> Any:
-    return jax.tree.map_with_path(
-        lambda path, _: not path[-1].key.endswith(("norm", "bias")), params
-    )
+def _adamw(args: GRPOConfig, state: State, gradients: Params, rate: jax.Array) -> State:
+    """The rate is a function of the step alone, so the state has no schedule in it."""
+    if args.max_grad_norm:
+        gradients, _ = optax.clip_by_global_norm(args.max_grad_norm).update(gradients, ())
+    adam = optax.scale_by_adam(args.adam_beta1, args.adam_beta2, args.adam_epsilon)
+    moments = optax.ScaleByAdamState(state.count, state.mu, state.nu)
+    directions, moments = adam.update(gradients, moments)
+
+    def moved(path: Any, x: jax.Array, direction: jax.Array) -> jax.Array:
+        decay = 0 if path[-1].key.endswith(("norm", "bias")) else args.weight_decay
+        return x - rate * (direction + decay * x)
+
+    return State(jax.tree.map_with_path(moved, state.params, directions), *moments)

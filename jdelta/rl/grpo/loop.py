@@ -1,9 +1,11 @@
-"""The steps of a run: sample, score, update, publish, and save."""
+"""The steps of a run: sample, score, update, publish, evaluate and save."""
 
 import dataclasses
 import itertools
+import pathlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy as np
@@ -11,92 +13,130 @@ import numpy as np
 from jdelta import notices
 from jdelta.errors import DigestError
 from jdelta.notices import logger
-from jdelta.rl.grpo import batch, metrics, rewards
-from jdelta.rl.grpo.batch import Batch
-from jdelta.rl.grpo.checkpoints import Checkpoints, Progress
+from jdelta.rl.grpo import checkpoints, episodes, metrics, rewards
 from jdelta.rl.grpo.config import GRPOConfig, prompts_per_step
-from jdelta.rl.grpo.learner import Learner
-from jdelta.rl.grpo.metrics import Log, Metrics
+from jdelta.rl.grpo.core import Core
+from jdelta.rl.grpo.episodes import Episode
+from jdelta.rl.grpo.evaluation import Evaluation
+from jdelta.rl.grpo.metrics import Metrics
 from jdelta.rl.grpo.rewards import Rewards
 from jdelta.rl.grpo.rows import Drawn, Rows
+from jdelta.rl.grpo.saved import Progress
+from jdelta.rl.grpo.schedule import Schedule
+from jdelta.rl.grpo.team import Team
+from jdelta.rl.grpo.watch.audience import Audience
 from jdelta.rl.interrupts import Interrupts
 from jdelta.rl.rollout.prompts import Encoder
-from jdelta.rl.workers.board import Order
-from jdelta.rl.workers.dispatcher import Dispatcher
-from jdelta.sync.publisher import Publisher
+from jdelta.rl.workers.board import Order, Sample
+from jdelta.rl.workers.dispatcher import Dispatcher, Rollouts
 from jdelta.sync.report import PublishReport
 
 _FLAT_ROUNDS = 10  # In a row with no advantage at all, which is then no accident.
 
 
-class _Ordered(NamedTuple):
+@dataclasses.dataclass
+class _Ordered:
     """Prompts that are being sampled, and the version that samples them."""
 
     rows: list[Drawn]
     prompts: list[list[int]]
     sent: PublishReport
+    rollouts: Rollouts | None = None  # If they were collected to make way for an evaluation.
 
 
 class _Round(NamedTuple):
     """Scored rollouts, on which one or more steps are taken."""
 
-    batches: list[Batch]
+    episodes: list[Episode]
     metrics: Metrics  # Of the rollouts. They go with the first step.
     progress: Progress  # With these rollouts counted, and no step on them.
 
 
 @dataclasses.dataclass
 class Loop:
-    """Takes a run from `progress` to its last step.
+    """Takes a run from `progress` to its last step, on the first host.
 
-    The learner's state, `progress`, `unfinished` and the log move together, between two steps.
+    The learner's state, `progress` and the log move together, between two steps.
     """
 
     args: GRPOConfig
+    schedule: Schedule
     rows: Rows
     encoder: Encoder
     rewards: Rewards
+    evaluation: Evaluation | None
     dispatcher: Dispatcher
-    learner: Learner
-    publisher: Publisher
-    checkpoints: Checkpoints
-    log: Log
+    team: Team
+    checkpoints: pathlib.Path
+    audience: Audience
     interrupts: Interrupts
-    on_step: Callable[[Metrics], None]
     progress: Progress
-    unfinished: list[Batch]  # The micro-batches of a round that has iterations left.
+    _upload: Future[PublishReport] = dataclasses.field(init=False)  # Of the latest version.
+    _ahead: _Ordered | None = dataclasses.field(init=False, default=None)
     _warnings: notices.Once = dataclasses.field(init=False, default_factory=notices.Once)
     _flat_rounds: int = dataclasses.field(init=False, default=0)
     _last_step_at: float = dataclasses.field(init=False, default=0.0)
 
-    def run(self) -> PublishReport:
-        """Returns the last version. Whatever ends it early, the last whole step is saved."""
+    def run(self, unfinished: list[Episode]) -> None:
+        """Whatever ends it early, the last whole step is saved.
+
+        Args:
+            unfinished: The episodes on which `progress` has iterations left.
+        """
+        if self.progress.iterations_left:
+            self.team.run(Core.begin, unfinished)
         try:
-            return self._run()
+            self._run()
         except BaseException as error:
             with self.interrupts.held():
                 self._save_on_stopping(error)
             raise
 
-    def _run(self) -> PublishReport:
-        args, source = self.args, self._remaining_rows()
-        if self.progress.step > args.max_steps:
+    def sent(self) -> PublishReport:
+        """Waits for the latest version's upload, which until now went on beside other work."""
+        return self._upload.result()
+
+    def evaluate(self, evaluation: Evaluation) -> Metrics:
+        """Of the latest version, on the workers."""
+        started = time.perf_counter()
+        self.audience.phase("evaluating")
+        if self._ahead and not self._ahead.rollouts:
+            self._ahead.rollouts = self._collect(self._ahead.sent)
+
+        def sample(prompts: dict[int, list[int]], count: int) -> list[Sample]:
+            self.dispatcher.submit(Order(-1, self.sent().version, prompts, count))
+            return self._collect(self.sent()).samples
+
+        found = evaluation.run(sample, self.audience.state)
+        self._last_step_at += time.perf_counter() - started
+        return found
+
+    def _run(self) -> None:
+        args = self.args
+        steps = self.schedule.steps
+        source = self._remaining_rows()
+        if self.progress.step > steps:
             logger.warning("this run is at step %d already, past max_steps", self.progress.step)
-        sent = self._publish()
+        self.audience.phase("publishing the first weights")
+        self._publish()
+        self.sent()
         self._last_step_at = time.perf_counter()
-        if self.unfinished and self.progress.step < args.max_steps:
-            sent = self._learn(_Round(self.unfinished, {}, self.progress))
-        ahead = None
-        while self.progress.step < args.max_steps:
-            current = self._collect(ahead or self._order(source, self.progress.position, sent))
-            is_last = self.progress.step + args.num_iterations >= args.max_steps
-            ahead = None
+        self.audience.begin(self.progress, will_evaluate=self.evaluation is not None)
+        if self.evaluation and args.eval_on_start and not self.progress.step:
+            self.audience.evaluated(self.evaluate(self.evaluation))
+        if self.progress.iterations_left and self.progress.step < steps:
+            self._learn(self.progress, {})
+        while self.progress.step < steps and not self.audience.wants_stop:
+            current = self._score(self._ahead or self._order(source, self.progress.position))
+            is_last = self.progress.step + args.num_iterations >= steps
+            self._ahead = None
             if args.max_staleness and not is_last:
-                ahead = self._order(source, current.progress.position, sent)
-            sent = self._learn(current)
+                self._ahead = self._order(source, current.progress.position)
+            self.team.run(Core.begin, current.episodes)
+            self._learn(current.progress, current.metrics)
+        self.sent()
         with self.interrupts.held():
-            self.checkpoints.wait()
-        return sent
+            self.team.run(Core.finish_saving)
 
     def _remaining_rows(self) -> Iterator[Drawn]:
         position = self.progress.position
@@ -105,36 +145,44 @@ class Loop:
             logger.warning("the dataset's first %d rows are not those that this run had", position)
         return source
 
-    def _order(self, source: Iterator[Drawn], position: int, sent: PublishReport) -> _Ordered:
+    def _order(self, source: Iterator[Drawn], position: int) -> _Ordered:
         """A prompt's request id is its position, so any worker gives it the same completions."""
         taken = list(itertools.islice(source, prompts_per_step(self.args)))
         encoded = [encode(self.encoder, drawn) for drawn in taken]
+        sent = self.sent()
         self.dispatcher.submit(Order(position, sent.version, dict(enumerate(encoded, position))))
         return _Ordered(taken, encoded, sent)
 
-    def _collect(self, ordered: _Ordered) -> _Round:
-        args, rollouts, size = self.args, self.dispatcher.collect(), self.args.num_generations
+    def _collect(self, sent: PublishReport) -> Rollouts:
+        rollouts = self.dispatcher.collect()
         for worker, result in rollouts.results:
-            if result.sync.digest != ordered.sent.digest:
+            if result.sync.digest != sent.digest:
                 raise DigestError(
                     f"at version {result.sync.version}, worker {worker} has {result.sync.digest} "
-                    f"and the trainer has {ordered.sent.digest}"
+                    f"and the trainer has {sent.digest}"
                 )
-        samples = [sample for group in rollouts.groups.values() for sample in group]
-        ids = [sample.token_ids for sample in samples]
-        rows = [drawn.row for drawn in ordered.rows for _ in range(size)]
-        scores = self.rewards.score(rows, list(map(self.encoder.decode, ids)), ids)
-        totals = self.rewards.total(scores).reshape(-1, size)
-        advantages = np.ravel(rewards.advantages(totals, args.scale_rewards))
+        return rollouts
+
+    def _score(self, ordered: _Ordered) -> _Round:
+        args = self.args
+        self.audience.sampling()
+        rollouts = ordered.rollouts or self._collect(ordered.sent)
+        samples = rollouts.samples
+        self.audience.phase("scoring")
+        rows = [drawn.row for drawn in ordered.rows]
+        scored = self.rewards.score_groups(rows, samples, self.encoder, self.audience.state)
+        advantages = np.ravel(rewards.advantages(scored.totals, args.scale_rewards))
+        self.audience.scored(rows, scored, advantages)
         self._flat_rounds = 0 if advantages.any() else self._flat_rounds + 1
         if self._flat_rounds == _FLAT_ROUNDS:
             self._warnings.warn(
                 f"for {_FLAT_ROUNDS} steps, all completions of each prompt have had the same "
                 "reward, so nothing is being learnt; check the reward and max_completion_length"
             )
-        found = metrics.of_rewards(totals, scores, self.rewards.names)
-        found |= metrics.of_rollouts(rollouts) | metrics.of_sync(ordered.sent, rollouts)
-        tokens = size * sum(map(len, ordered.prompts)) + sum(map(len, ids))
+        found = metrics.of_rewards(scored) | metrics.of_rollouts(rollouts)
+        found |= metrics.of_sync(ordered.sent, rollouts)
+        tokens = args.num_generations * sum(map(len, ordered.prompts))
+        tokens += sum(len(sample.token_ids) for sample in samples)
         progress = dataclasses.replace(
             self.progress,
             position=self.progress.position + len(ordered.rows),
@@ -142,57 +190,72 @@ class Loop:
             trail=ordered.rows[-1].trail,
             iterations_left=args.num_iterations,
         )
-        return _Round(batch.collate(ordered.prompts, samples, advantages, args), found, progress)
+        return _Round(
+            episodes.of_round(ordered.prompts, samples, advantages, args), found, progress
+        )
 
-    def _learn(self, current: _Round) -> PublishReport:
-        """Takes a round's steps, and returns the version that they lead to."""
-        args, first = self.args, current.progress.step
-        last = min(first + current.progress.iterations_left, args.max_steps)
-        batches, found = self.learner.prepare(current.batches), current.metrics
-        for step in range(first + 1, last + 1):
-            gradients, update, batches = self.learner.gradients(batches)
+    def _learn(self, start: Progress, of_rollouts: Metrics) -> None:
+        """Takes the steps of the round that the learner has, and then does what is due."""
+        last = min(start.step + start.iterations_left, self.schedule.steps)
+        for step in range(start.step + 1, last + 1):
+            self.audience.learning()
+            update = self.team.run(Core.differentiate, step)
+            found = metrics.of_update(update, self.args)
             with self.interrupts.held():
-                self.learner.apply(gradients)
-                self.progress = dataclasses.replace(
-                    current.progress, step=step, iterations_left=last - step
-                )
-                self.unfinished = batches if step < last else []
-                self._log(found | metrics.of_update(update, bool(args.beta)))
-            del gradients
+                self.team.run(Core.apply, self.schedule.rate(step))
+                self.progress = dataclasses.replace(start, step=step, iterations_left=last - step)
+                self._record(of_rollouts | found if step == start.step + 1 else found)
             if step == last:
-                sent = self._publish()
-            self.on_step(self.log.history[-1])
-            found = {}
-        every = args.save_steps
-        if every and (last // every > first // every or last == args.max_steps):
+                self._publish()
+            self.audience.stepped(self.progress)
+        self._evaluate_and_save(start.step)
+
+    def _evaluate_and_save(self, before: int) -> None:
+        schedule = self.schedule
+        audience = self.audience
+        step = self.progress.step
+        is_due = audience.take_request("evaluate")
+        is_due |= schedule.is_due(schedule.evaluate_every, before, step)
+        if is_due and self.evaluation:
+            audience.evaluated(self.evaluate(self.evaluation))
+        is_due = audience.take_request("save") or schedule.is_due(schedule.save_every, before, step)
+        if is_due or (audience.wants_stop and schedule.save_every):
             with self.interrupts.held():
-                self.checkpoints.save(self.learner.state, self.progress, self.unfinished)
-        return sent
+                self.team.run(Core.save, self.progress)
+                if audience.wants_checkpoints:
+                    self.team.run(Core.finish_saving)
+            audience.saved()
 
-    def _publish(self) -> PublishReport:
-        return self.publisher.publish(self.learner.state.params, step=self.progress.step).result()
+    def _publish(self) -> None:
+        self._upload = self.team.run(Core.publish, self.progress.step)
 
-    def _log(self, found: Metrics) -> None:
+    def _record(self, found: Metrics) -> None:
+        step = self.progress.step
         before, self._last_step_at = self._last_step_at, time.perf_counter()
-        timing = {"num_tokens": self.progress.tokens, "step_time": self._last_step_at - before}
-        self.log.add({"step": self.progress.step} | found | timing)
+        counts = {
+            "learning_rate": self.schedule.rate(step),
+            "epoch": self.schedule.epoch(step),
+            "num_tokens": self.progress.tokens,
+            "step_time": self._last_step_at - before,
+        }
+        self.audience.log.add({"step": step} | found | counts)
 
     def _save_on_stopping(self, cause: BaseException) -> None:
         step = self.progress.step
         if not step:
             return
-        if not self.args.save_steps:
-            logger.warning("stopping after step %d with no checkpoint, as save_steps is 0", step)
+        if not self.schedule.save_every:
+            logger.warning("stopping after step %d with no checkpoint, as saving is off", step)
             return
         logger.warning("stopping after step %d, and saving it; Ctrl-C twice skips that", step)
         try:
-            self.checkpoints.save(self.learner.state, self.progress, self.unfinished)
-            self.checkpoints.wait()
+            self.team.run(Core.save, self.progress)
+            self.team.run(Core.finish_saving)
         except Exception as error:  # It must not hide the one that ended the run.
             logger.warning("step %d could not be saved: %.300s", step, error)
-        if saved := self.checkpoints.latest():
+        if saved := checkpoints.steps(self.checkpoints):
             advice = (
-                f"{self.checkpoints.folder} has step {saved}. To go on, run the same command with "
+                f"{self.checkpoints} has step {saved[-1]}. To go on, run the same command with "
                 "--resume, or call train(resume_from_checkpoint=True)"
             )
             logger.warning("%s", advice)

@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from jdelta.models.decoder import Params
 
@@ -29,3 +30,19 @@ def _dither(x: jax.Array, key: jax.Array, sharding: jax.NamedSharding) -> jax.Ar
     moved = lax.bitcast_convert_type(bits + offsets, jnp.float32)
     exact = (bits & 0xFFFF == 0) & (x != 0) & jnp.isfinite(x)
     return lax.with_sharding_constraint(jnp.where(exact, moved, x), sharding)
+
+
+def published(params: Params, dtype: DTypeLike) -> Params:
+    """Still in float32, the values that a stream of `dtype` has. The gradient is the identity's."""
+    if jnp.dtype(dtype) == jnp.float32:
+        return params
+    return jax.tree.map(_rounded, params)
+
+
+@jax.custom_jvp
+def _rounded(x: jax.Array) -> jax.Array:
+    # XLA may drop a cast to bf16 and back, to keep the extra precision.
+    return lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
+
+
+_rounded.defjvp(lambda primals, tangents: (_rounded(primals[0]), tangents[0]))

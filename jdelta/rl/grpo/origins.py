@@ -12,6 +12,7 @@ import xxhash
 from jdelta import notices, threads
 from jdelta.interop import hf
 from jdelta.models.checkpoint import Checkpoint
+from jdelta.models.lora import Lora
 from jdelta.rl.grpo.config import GRPOConfig
 from jdelta.rl.grpo.rewards import Rewards
 from jdelta.store import model_files
@@ -33,7 +34,13 @@ class Origins(msgspec.Struct, frozen=True):
     libraries: dict[str, str]
 
 
-def gather(checkpoint: Checkpoint, dataset: Dataset, rewards: Rewards, args: GRPOConfig) -> Origins:
+def gather(
+    checkpoint: Checkpoint,
+    dataset: Dataset,
+    rewards: Rewards,
+    args: GRPOConfig,
+    adapter: Lora | None,
+) -> Origins:
     def file_hash(name: str) -> str:
         with (checkpoint.folder / name).open("rb") as file:
             return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
@@ -41,8 +48,8 @@ def gather(checkpoint: Checkpoint, dataset: Dataset, rewards: Rewards, args: GRP
     checkpoint.tensors()  # This downloads them.
     names = [*hf.weight_files(checkpoint.folder), *model_files.NAMES]
     names = [name for name in names if (checkpoint.folder / name).is_file()]
-    settings = dataclasses.asdict(args)
-    del settings["output_dir"]
+    chosen = settings(args) | {"peft_config": _as_json(adapter)}
+    del chosen["output_dir"]
     return Origins(
         model=checkpoint.name,
         model_files=dict(zip(names, threads.compute_all(file_hash, names), strict=True)),
@@ -51,13 +58,17 @@ def gather(checkpoint: Checkpoint, dataset: Dataset, rewards: Rewards, args: GRP
             name: xxhash.xxh3_128_hexdigest(source.encode())
             for name, source in rewards.describe().items()
         },
-        settings=msgspec.json.decode(msgspec.json.encode(settings, enc_hook=_plain)),
+        settings=chosen,
         libraries={
             name: found.version
             for name in _LIBRARIES
             for found in importlib.metadata.distributions(name=name)
         },
     )
+
+
+def settings(args: GRPOConfig) -> dict[str, Any]:
+    return _as_json(dataclasses.asdict(args))
 
 
 def differences(old: Origins, new: Origins) -> Iterator[str]:
@@ -81,6 +92,10 @@ def _changed(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
 
 def _count(dataset: Dataset) -> str:
     return "no length" if dataset.rows is None else f"{dataset.rows:,} rows"
+
+
+def _as_json(value: object) -> Any:
+    return msgspec.json.decode(msgspec.json.encode(value, enc_hook=_plain))
 
 
 def _plain(value: Any) -> Any:

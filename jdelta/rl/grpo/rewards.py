@@ -1,18 +1,35 @@
 """Calling reward functions as TRL does, and turning rewards into advantages."""
 
+import asyncio
+import contextlib
+import functools
 import inspect
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import threading
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jdelta import notices
 from jdelta.errors import UsageError
 from jdelta.rl import messages
+from jdelta.rl.rollout.prompts import Encoder
+from jdelta.rl.workers.board import Sample
 
-RewardFunction = Callable[..., Sequence[float | None]]
+RewardFunction = Callable[..., Sequence[float | None] | Awaitable[Sequence[float | None]]]
+
+_STATE = "trainer_state"
+
+
+class Scored(NamedTuple):
+    """Groups of completions, with their rewards."""
+
+    texts: list[str]
+    scores: dict[str, np.ndarray]  # By function: one for each completion, with NaN for None.
+    totals: np.ndarray  # [groups, size]
 
 
 class Rewards:
@@ -42,22 +59,57 @@ class Rewards:
     def check(self, row: Mapping[str, Any]) -> None:
         """Raises if a function needs a column that rows like this one lack."""
         for fn in self._functions:
-            _bind(fn, _arguments([row], [""], [[]]))
+            _bind(fn, _arguments([row], [""], [[]]), None)
 
     def score(
-        self, rows: Sequence[Mapping[str, Any]], texts: Sequence[str], ids: Sequence[list[int]]
+        self,
+        rows: Sequence[Mapping[str, Any]],
+        texts: Sequence[str],
+        ids: Sequence[list[int]],
+        state: Any = None,
     ) -> np.ndarray:
-        """[completions, functions], with NaN for None. `rows` has each completion's."""
+        """[completions, functions], with NaN for None. `rows` has each completion's.
+
+        Async functions run together, and beside the others.
+        """
         arguments = _arguments(rows, texts, ids)
-        scores = []
-        for name, fn in zip(self.names, self._functions, strict=True):
-            with notices.if_slow(self._warnings, f"waiting for the reward function {name}"):
-                scores.append(_checked(fn, fn(**_bind(fn, arguments)), len(rows)))
+        with contextlib.ExitStack() as unfinished:
+            results = []
+            for fn in self._functions:
+                with self._patience(fn):
+                    result: Any = fn(**_bind(fn, arguments, state))
+                if inspect.iscoroutine(result):
+                    result = asyncio.run_coroutine_threadsafe(result, _event_loop())
+                    unfinished.callback(result.cancel)
+                results.append(result)
+            scores = []
+            for fn, result in zip(self._functions, results, strict=True):
+                with self._patience(fn):
+                    values = result.result() if isinstance(result, Future) else result
+                    scores.append(_checked(fn, values, len(rows)))
         return np.transpose(scores)
+
+    def score_groups(
+        self,
+        rows: Sequence[Mapping[str, Any]],
+        samples: Sequence[Sample],
+        encoder: Encoder,
+        state: Any,
+    ) -> Scored:
+        """`samples` has each row's group in turn."""
+        size = len(samples) // len(rows)
+        ids = [sample.token_ids for sample in samples]
+        texts = list(map(encoder.decode, ids))
+        scores = self.score([row for row in rows for _ in range(size)], texts, ids, state)
+        by_name = dict(zip(self.names, scores.T, strict=True))
+        return Scored(texts, by_name, self.total(scores).reshape(-1, size))
 
     def total(self, scores: np.ndarray) -> np.ndarray:
         """NaN where no function gave a number."""
         return np.where(np.isnan(scores).all(1), np.nan, np.nansum(scores * self._weights, 1))
+
+    def _patience(self, fn: RewardFunction) -> contextlib.AbstractContextManager[None]:
+        return notices.if_slow(self._warnings, f"waiting for the reward function {_name(fn)}")
 
 
 def advantages(rewards: np.ndarray, scale: str = "group") -> np.ndarray:
@@ -78,6 +130,14 @@ def spread(rewards: np.ndarray) -> float:
     return float(known.std(ddof=1)) if known.size and known.min() < known.max() else 0.0
 
 
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for good, since a client keeps to its first call's loop. A notebook's own is busy."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="jdelta-rewards", daemon=True).start()
+    return loop
+
+
 def _arguments(
     rows: Sequence[Mapping[str, Any]], texts: Sequence[str], ids: Sequence[list[int]]
 ) -> dict[str, Any]:
@@ -92,11 +152,15 @@ def _arguments(
     }
 
 
-def _bind(fn: RewardFunction, arguments: dict[str, Any]) -> dict[str, Any]:
+def _bind(fn: RewardFunction, arguments: dict[str, Any], state: Any) -> dict[str, Any]:
     """What the function takes. A column called `Answer` serves for the parameter `answer`."""
     parameters = inspect.signature(fn).parameters.values()
-    loose = {"_".join(key.lower().split()): value for key, value in arguments.items()} | arguments
-    bound = dict(arguments) if any(p.kind == p.VAR_KEYWORD for p in parameters) else {}
+    loose = {"_".join(key.lower().split()): value for key, value in arguments.items()}
+    loose = {_STATE: state} | loose | arguments
+    bound = {}
+    if any(p.kind == p.VAR_KEYWORD for p in parameters):
+        # A function that has not heard of the state may take all of its keywords for columns.
+        bound = ({_STATE: state} if _mentions_state(fn) else {}) | arguments
     for p in parameters:
         if p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL):
             continue
@@ -108,6 +172,12 @@ def _bind(fn: RewardFunction, arguments: dict[str, Any]) -> dict[str, Any]:
                 f"{', '.join(arguments)}"
             )
     return bound
+
+
+def _mentions_state(fn: Any) -> bool:
+    inner = inspect.unwrap(getattr(fn, "func", fn))
+    code = getattr(inner if inspect.isroutine(inner) else inner.__call__, "__code__", None)
+    return _STATE in getattr(code, "co_consts", ()) or _STATE in _source(fn)
 
 
 def _name(fn: Any) -> str:

@@ -27,22 +27,25 @@ class Drawn(NamedTuple):
 
 
 class Rows:
-    """What can be indexed is shuffled for each epoch. Anything else is read as it comes."""
+    """With a seed, what can be indexed is shuffled for each epoch. The rest is read as it comes."""
 
-    def __init__(self, dataset: Iterable[Row], seed: int) -> None:
+    def __init__(
+        self, dataset: Iterable[Row], seed: int | None = None, what: str = "train_dataset"
+    ) -> None:
         if isinstance(dataset, str | Mapping) or not isinstance(dataset, Iterable):
-            raise UsageError(f"train_dataset must be rows, not a {type(dataset).__name__}")
+            raise UsageError(f"{what} must be rows, not a {type(dataset).__name__}")
         self._dataset: Any = dataset
-        self._seed = seed % 2**64
+        self._seed = seed
+        self._what = what
         self._is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
         source = iter(dataset)
         head = list(itertools.islice(source, 1))
         if not head:
-            raise UsageError("train_dataset is empty")
-        self.first = _checked(0, head[0])
+            raise UsageError(f"{what} is empty")
+        self.first = self._checked(0, head[0])
         self._replay = _Replay(itertools.chain(head, source))
         for number, row in enumerate(dataset if isinstance(dataset, list) else ()):
-            _checked(number, row)
+            self._checked(number, row)
 
     @property
     def size(self) -> int | None:
@@ -59,6 +62,11 @@ class Rows:
         """Whether there are too many rows for the survey to have them all."""
         return (self.size or 0) > _MOST_SURVEYED
 
+    def all(self) -> list[Row]:
+        """In the dataset's order."""
+        rows = self._dataset if self._is_indexed else self._replay
+        return list(itertools.starmap(self._checked, enumerate(rows)))
+
     def starting_at(self, position: int) -> Iterator[Drawn]:
         """Rows without end."""
         if self._is_indexed:
@@ -67,18 +75,27 @@ class Rows:
 
     def _shuffled(self, position: int) -> Drawn:
         epoch, place = divmod(position, len(self._dataset))
-        return self._at(int(_permutation(self._seed, epoch, len(self._dataset))[place]))
+        if self._seed is None:
+            return self._at(place)
+        return self._at(int(_permutation(self._seed % 2**64, epoch, len(self._dataset))[place]))
 
     def _at(self, number: int) -> Drawn:
-        return Drawn(number, _checked(number, self._dataset[number]))
+        return Drawn(number, self._checked(number, self._dataset[number]))
 
     def _in_order(self) -> Iterator[Drawn]:
         trail = xxhash.xxh3_128()
         while True:
             for number, found in enumerate(self._replay):
-                row = _checked(number, found)
+                row = self._checked(number, found)
                 trail.update(serialised(row))
                 yield Drawn(number, row, trail.hexdigest())
+
+    def _checked(self, number: int, row: Any) -> Row:
+        if not isinstance(row, Mapping) or row.get("prompt") is None:
+            raise UsageError(f"row {number} of {self._what} has no 'prompt'")
+        if isinstance(row["prompt"], str) and messages.is_written_out(row["prompt"]):
+            return {**row, "prompt": messages.parse(row["prompt"], f"the prompt of row {number}")}
+        return row
 
 
 def serialised(row: Row) -> bytes:
@@ -133,11 +150,3 @@ class _Replay:
 @functools.lru_cache(1)
 def _permutation(seed: int, epoch: int, size: int) -> np.ndarray:
     return np.random.default_rng([seed, epoch]).permutation(size)
-
-
-def _checked(number: int, row: Any) -> Row:
-    if not isinstance(row, Mapping) or row.get("prompt") is None:
-        raise UsageError(f"row {number} of train_dataset has no 'prompt'")
-    if isinstance(row["prompt"], str) and messages.is_written_out(row["prompt"]):
-        return {**row, "prompt": messages.parse(row["prompt"], f"the prompt of row {number}")}
-    return row

@@ -1,49 +1,60 @@
 """The GRPO trainer: fp32 master weights here, and workers that follow them through a stream."""
 
 import contextlib
+import datetime
 import functools
-import itertools
 import os
-from collections.abc import Callable, Iterable, Sequence
+import pathlib
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TextIO
 
-import jax
-import xxhash
-
-from jdelta import notices
 from jdelta.errors import UsageError
-from jdelta.interop import checkout
-from jdelta.models import layout
+from jdelta.models import layout, peft
 from jdelta.models.checkpoint import Checkpoint
-from jdelta.notices import logger
 from jdelta.rl import compilation
-from jdelta.rl.grpo import loop, origins, rows
-from jdelta.rl.grpo.batch import Batch
-from jdelta.rl.grpo.checkpoints import Checkpoints, Progress
-from jdelta.rl.grpo.config import GRPOConfig, prompts_per_step
-from jdelta.rl.grpo.folder import RunFolder
-from jdelta.rl.grpo.learner import Learner
-from jdelta.rl.grpo.metrics import Log, Metrics
+from jdelta.rl.grpo import checkpoints, evaluation, folder, origins, survey, team
+from jdelta.rl.grpo.config import GRPOConfig
+from jdelta.rl.grpo.core import Core
+from jdelta.rl.grpo.evaluation import Datasets, Evaluation
+from jdelta.rl.grpo.loop import Loop
+from jdelta.rl.grpo.metrics import Metrics
+from jdelta.rl.grpo.results import Result
 from jdelta.rl.grpo.rewards import RewardFunction, Rewards
 from jdelta.rl.grpo.rows import Row, Rows
-from jdelta.rl.grpo.watch import figure
+from jdelta.rl.grpo.saved import Progress
+from jdelta.rl.grpo.schedule import Schedule
+from jdelta.rl.grpo.team import Team
+from jdelta.rl.grpo.watch import trackers
+from jdelta.rl.grpo.watch.audience import Audience
+from jdelta.rl.grpo.watch.callbacks import Callbacks
+from jdelta.rl.grpo.watch.view import View
 from jdelta.rl.interrupts import Interrupts
+from jdelta.rl.rollout import loading
+from jdelta.rl.rollout.policy import Policy
 from jdelta.rl.rollout.prompts import Encoder
 from jdelta.rl.workers import gpus, pool
 from jdelta.rl.workers.board import Board
-from jdelta.store.kv import Store
-from jdelta.store.stream import Stream
-from jdelta.sync.publisher import Publisher
+
+Resume = bool | str | os.PathLike[str] | None
 
 
 class GRPOTrainer:
     """Trains a model on rewards for its own completions.
 
+    After `jax.distributed.initialize`, every host makes the same trainer and calls `train`.
+
     Args:
         model: A name on the Hugging Face Hub, or a folder.
-        reward_funcs: Each takes the keywords `prompts`, `completions`, `completion_ids` and the
-            dataset's other columns, and returns a number or None for each completion.
+        reward_funcs: Each takes the keywords `prompts`, `completions`, `completion_ids`, the
+            dataset's other columns and, if it names it, `trainer_state`. It returns a number or
+            None for each completion, and may be async.
         args: The settings.
         train_dataset: Rows with a "prompt": a string, chat messages, or token ids.
+        eval_dataset: More such rows, or a dict of datasets by name.
+        processing_class: A Transformers tokenizer, in place of the model's own.
+        callbacks: Transformers' `TrainerCallback`s.
+        peft_config: PEFT's `LoraConfig` or jdelta's. Only adapters are then trained and synced.
         on_step: Called with each step's metrics.
         revision: The model's branch, tag or commit on the Hub.
     """
@@ -54,109 +65,177 @@ class GRPOTrainer:
         reward_funcs: RewardFunction | Sequence[RewardFunction],
         args: GRPOConfig | None = None,
         train_dataset: Iterable[Row] = (),
+        eval_dataset: Datasets | None = None,
+        processing_class: Any = None,
         *,
+        callbacks: Iterable[Any] | None = None,
+        peft_config: Any = None,
         on_step: Callable[[Metrics], None] = lambda _: None,
         revision: str | None = None,
     ) -> None:
         self._args = args = args or GRPOConfig()
-        self._rows = Rows(train_dataset, args.seed)
+        _check_kinds(model, args, processing_class)
+        if eval_dataset is None and (args.eval_strategy != "no" or args.eval_on_start):
+            raise UsageError("eval_strategy and eval_on_start need an eval_dataset")
+        trackers.check_installed(args)
+        self._rows = Rows(train_dataset, args.seed if args.shuffle_dataset else None)
+        self._schedule = Schedule.of(args, self._rows.size)
         self._rewards = Rewards(reward_funcs, args.reward_weights)
         self._rewards.check(self._rows.first)
+        self._eval_rows = None if eval_dataset is None else evaluation.read(eval_dataset)
         gpus.start_trainer(args)
-        if jax.process_count() > 1:
-            raise UsageError("GRPOTrainer runs on one host; a Publisher of your own can span many")
-        self._mesh = layout.make_mesh(*args.mesh)
+        self._mesh = layout.make_global_mesh(*args.mesh)
         self._checkpoint = Checkpoint(model, revision)
+        if processing_class is not None:
+            self._checkpoint.use_tokenizer(processing_class)
+        self._adapter = None
+        if peft_config is not None:
+            settings = peft.settings_of(peft_config)
+            self._adapter = peft.parse(settings, self._checkpoint.config, "peft_config")
+        self._callbacks = Callbacks(callbacks or (), self._schedule, self._checkpoint)
         self._on_step = on_step
+        self._loop: Loop | None = None  # While it trains.
+        self._version: int | None = None  # Of the stream, once it has trained.
 
-    def train(self, resume_from_checkpoint: bool = False) -> list[Metrics]:
-        """Trains to `max_steps`, writes the results, and returns every step's metrics.
+    def train(self, resume_from_checkpoint: Resume = False) -> list[Metrics]:
+        """Trains to the last step, writes the results, and returns every step's metrics.
 
-        With `resume_from_checkpoint` it goes on from the latest checkpoint, if there is one.
-        Ctrl-C, SIGTERM or an error first saves the last whole step, unless `save_steps` is 0.
+        Ctrl-C, SIGTERM or an error first saves the last whole step, unless saving is off.
+
+        Args:
+            resume_from_checkpoint: True goes on from the latest checkpoint, if there is one. A
+                path is a checkpoint of this run or another, or a run's folder for its latest.
         """
-        if not isinstance(resume_from_checkpoint, bool):
-            raise UsageError("resume_from_checkpoint is True or False; the latest one is used")
-        args = self._args
-        folder = RunFolder(args.output_dir, resume_from_checkpoint)
-        encoder = Encoder(self._checkpoint, today=folder.began)
-        made_from = origins.gather(self._checkpoint, self._check_rows(encoder), self._rewards, args)
         compilation.cache_on_disk()
-        board = Board(args.url or str(folder.path), args.store_timeout)
-        board.check_free()
-        folder.open()
-        log = Log(folder.metrics)
-        with contextlib.ExitStack() as stack:
-            interrupts = stack.enter_context(Interrupts())
-            checkpoints = Checkpoints(folder.checkpoints, args.save_total_limit)
-            stack.callback(checkpoints.close)
-            progress = checkpoints.progress() or Progress(args.seed)
-            if progress.seed != args.seed:
-                raise UsageError(f"this run has the seed {progress.seed}, not {args.seed}")
-            dispatcher = stack.enter_context(pool.session(board, self._checkpoint, args, folder))
-            learner = Learner(self._checkpoint, args, self._mesh)
-            if progress.step:
-                learner.state = checkpoints.restore(progress.step, learner.state)
-            folder.note_start(progress.step, made_from)
-            log.rewind(progress.step)
-            publisher = Publisher(
-                board.stream_url,
-                dtype=args.dtype,
-                convert=functools.partial(layout.to_hf, self._checkpoint.config),
-                files=stack.enter_context(self._checkpoint.files()),
-                store_timeout=args.store_timeout,
-            )
-            last = loop.Loop(
-                args=args,
-                rows=self._rows,
-                encoder=encoder,
-                rewards=self._rewards,
-                dispatcher=dispatcher,
-                learner=learner,
-                publisher=stack.enter_context(publisher),
-                checkpoints=checkpoints,
-                log=log,
-                interrupts=interrupts,
-                on_step=self._on_step,
-                progress=progress,
-                unfinished=self._fitting(checkpoints.unfinished(progress)),
-            ).run()
-        stream = Stream(Store(board.stream_url, args.store_timeout))
-        head = stream.existing()
-        with folder.replacing("model") as path:
-            checkout.write(stream, head, stream.version(head.id, last.version), path, "hf")
-        if log.history:
-            with folder.replacing("run.png") as path:
-                figure.save(log.history, path)
-        return log.history
+        core = Core(self._checkpoint, self._args, self._mesh, self._adapter)
+        with Interrupts() as interrupts, core:
+            hosts = Team(core, self._mesh, interrupts)
+            work = functools.partial(self._lead, hosts, interrupts, resume_from_checkpoint)
+            history, self._version = hosts.lead(work)
+        return history
 
-    def _check_rows(self, encoder: Encoder) -> origins.Dataset:
-        """Raises for a prompt that would stop the run later. Returns what identifies the rows."""
-        args, hashed, wait = self._args, xxhash.xxh3_128(), notices.Wait()
-        refused: list[str] = []
-        for drawn in self._rows.survey():
-            hashed.update(rows.serialised(drawn.row))
-            wait.mention("checking the dataset's prompts before the first step")
-            try:
-                loop.encode(encoder, drawn)
-            except UsageError as error:
-                refused.append(str(error))
-        if refused or self._rows.is_sampled:
-            rounds = -(-args.max_steps // args.num_iterations)
-            count = min(rounds * prompts_per_step(args), self._rows.size or 1)
-            for drawn in itertools.islice(self._rows.starting_at(0), count):
-                loop.encode(encoder, drawn)
-        if refused:
-            logger.warning(
-                "%s. This run will not draw it, but a longer one would stop at it (rows like "
-                "this: %d)",
-                refused[0],
-                len(refused),
-            )
-        return origins.Dataset(self._rows.size, hashed.hexdigest())
+    def evaluate(self, eval_dataset: Datasets | None = None) -> Metrics:
+        """Samples for every prompt, and returns the metrics of rewards and lengths as `eval_*`.
 
-    def _fitting(self, unfinished: list[Batch]) -> list[Batch]:
-        if any(len(batch.tokens) % self._args.mesh[0] for batch in unfinished):
-            logger.warning("the checkpoint's last rollouts do not fit this mesh, and are dropped")
-            return []
-        return unfinished
+        It uses the starting model, or the trained one, or from a callback the latest version.
+        """
+        rows = self._eval_rows if eval_dataset is None else evaluation.read(eval_dataset)
+        if rows is None:
+            raise UsageError("there is no eval_dataset")
+        args = self._args
+        if self._loop:
+            return self._loop.evaluate(Evaluation(rows, self._loop.encoder, self._rewards, args))
+        wanted = Evaluation(rows, self._encoder(), self._rewards, args)
+        if self._version is None:
+            policy = Policy(self._checkpoint, args.dtype, args.sampler_mesh)
+        else:
+            trained = pathlib.Path(args.output_dir, "model")
+            policy = loading.policy(trained, None, args.dtype, args.sampler_mesh)
+        sample = functools.partial(evaluation.sample_here, policy, args)
+        return wanted.run(sample, self._callbacks.state)
+
+    def save_model(
+        self, output_dir: str | os.PathLike[str] | None = None, *, merge: bool = False
+    ) -> None:
+        """Writes a Hugging Face folder, or with LoRA an adapter that PEFT loads. Host 0 does it.
+
+        Args:
+            output_dir: By default, the run's.
+            merge: Add the adapters into their base, and write the whole model.
+        """
+        version = self._loop.sent().version if self._loop else self._version
+        if version is None:
+            raise UsageError("nothing has been trained yet; call train first")
+        if team.is_leader():
+            path = pathlib.Path(output_dir or self._args.output_dir).expanduser()
+            self._result(version).install(path, merge)
+
+    def _lead(
+        self, hosts: Team, interrupts: Interrupts, resume: Resume
+    ) -> tuple[list[Metrics], int]:
+        """The first host's part. Returns the metrics and the last version."""
+        args = self._args
+        run, resumed = folder.to_resume(args.output_dir, resume)
+        progress = resumed.progress if resumed else Progress(args.seed)
+        if progress.seed != args.seed:
+            raise UsageError(f"this run has the seed {progress.seed}, not {args.seed}")
+        with View(self._schedule.steps, self._lines(), args.disable_tqdm) as view:
+            view.phase("checking the prompts")
+            encoder = self._encoder(run.began)
+            dataset = survey.take(self._rows, encoder, self._schedule)
+            wanted = self._eval_rows and Evaluation(self._eval_rows, encoder, self._rewards, args)
+            view.phase("loading the model")
+            made_from = origins.gather(
+                self._checkpoint, dataset.identity, self._rewards, args, self._adapter
+            )
+            board = self._board()
+            board.check_free()
+            run.open()
+            audience = Audience(self._schedule, run, view, self._callbacks, self._on_step)
+            with contextlib.closing(audience):
+                with pool.session(board, self._checkpoint, args, run, self._adapter) as dispatcher:
+                    hosts.run(Core.load, dataset.longest_prompt, resumed)
+                    checkpoints.rewind(run.checkpoints, progress.step)
+                    hosts.run(Core.open, board.stream_url, run.checkpoints)
+                    run.note_start(progress.step, made_from)
+                    loop = Loop(
+                        args=args,
+                        schedule=self._schedule,
+                        rows=self._rows,
+                        encoder=encoder,
+                        rewards=self._rewards,
+                        evaluation=wanted or None,
+                        dispatcher=dispatcher,
+                        team=hosts,
+                        checkpoints=run.checkpoints,
+                        audience=audience,
+                        interrupts=interrupts,
+                        progress=progress,
+                    )
+                    with self._running(loop):
+                        loop.run(resumed.episodes() if resumed else [])
+                    hosts.run(Core.close)
+                view.phase("writing the model")
+                self._version = loop.sent().version
+                with run.replacing("model") as path:
+                    self._result(self._version).write(path)
+                audience.end()
+        return audience.log.history, self._version
+
+    @contextlib.contextmanager
+    def _running(self, loop: Loop) -> Iterator[None]:
+        self._loop = loop
+        try:
+            yield
+        finally:
+            self._loop = None
+
+    def _lines(self) -> TextIO:
+        """Where each step's line goes. Standard output is the program's own."""
+        return sys.stderr
+
+    def _board(self) -> Board:
+        url = self._args.url or os.path.expanduser(self._args.output_dir)
+        return Board(url, self._args.store_timeout)
+
+    def _encoder(self, today: datetime.datetime | None = None) -> Encoder:
+        args = self._args
+        return Encoder(self._checkpoint, today, args.chat_template_kwargs, args.max_prompt_length)
+
+    def _result(self, version: int) -> Result:
+        url = self._board().stream_url
+        return Result(url, version, self._checkpoint, self._adapter, self._args)
+
+
+def _check_kinds(model: object, args: object, processing_class: object) -> None:
+    """For what a script that was written for TRL may pass."""
+    if not isinstance(model, str | os.PathLike):
+        raise UsageError(
+            f"model must be a name on the Hub or a folder, not a loaded {type(model).__name__}"
+        )
+    if not isinstance(args, GRPOConfig):
+        raise UsageError(f"args must be jdelta.rl's GRPOConfig, not {type(args).__module__}'s")
+    if processing_class is not None and not hasattr(processing_class, "eos_token_id"):
+        raise UsageError(
+            f"processing_class must be a tokenizer, not a {type(processing_class).__name__}"
+        )

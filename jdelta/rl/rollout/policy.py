@@ -1,7 +1,8 @@
 """The sampler's weights: the model's own, a tree that it was given, or a stream's."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -9,11 +10,13 @@ from jax.typing import DTypeLike
 
 from jdelta.errors import UsageError
 from jdelta.layout import trees
+from jdelta.layout.program import Convert
 from jdelta.layout.trees import PyTree
-from jdelta.models import layout
+from jdelta.models import layout, lora
 from jdelta.models.checkpoint import Checkpoint
 from jdelta.models.config import Config
 from jdelta.models.decoder import Params
+from jdelta.models.lora import Lora
 from jdelta.rl import compilation
 from jdelta.store.kv import DEFAULT_TIMEOUT
 from jdelta.store.specs import Url
@@ -41,10 +44,9 @@ class Policy:
         self._subscriber: Subscriber | None = None
         self._source: Params | Subscriber | None = None
         if stream is None:
-            self._source = self.params
+            self._source = self._own()
         else:
-            like = layout.abstract(self.config, self.dtype, self.mesh, stacked=False)
-            convert = functools.partial(_from_stream, self.config, self.dtype)
+            like, convert = self._stream_layout()
             self._subscriber = Subscriber(
                 stream, like=like, convert=convert, store_timeout=store_timeout
             )
@@ -52,7 +54,7 @@ class Policy:
     @property
     def params(self) -> Params:
         if self._source is None:
-            self._source = self.checkpoint.params(self.dtype, self.mesh, stacked=False)
+            self._source = self._own()
         return self._source.params if isinstance(self._source, Subscriber) else self._source
 
     @property
@@ -76,7 +78,79 @@ class Policy:
         layout.check_tensors(tensors, layout.hf_shapes(self.config), "params")
         self._source = layout.load(self.config, tensors, self.dtype, self.mesh, stacked=False)
 
+    def _own(self) -> Params:
+        return self.checkpoint.params(self.dtype, self.mesh, stacked=False)
+
+    def _stream_layout(self) -> tuple[Params, Convert]:
+        like = layout.abstract(self.config, self.dtype, self.mesh, stacked=False)
+        return like, functools.partial(_from_stream, self.config, self.dtype)
+
+
+class AdaptedPolicy(Policy):
+    """Another policy's weights, with adapters. Its stream and `set_params` have only adapters.
+
+    Args:
+        tensors: The adapters until a sync, by PEFT's names. None if a sync comes first.
+    """
+
+    def __init__(
+        self,
+        base: Policy,
+        adapter: Lora,
+        tensors: Mapping[str, Any] | None,
+        stream: Url | Sequence[Url] | None = None,
+        store_timeout: float = DEFAULT_TIMEOUT,
+    ) -> None:
+        self._base = base
+        self._tensors = tensors or {}
+        self._shapes = lora.peft_shapes(base.config, adapter)
+        self._attached: tuple[Params, Params] | None = None  # The adapters, and all params.
+
+        def layer_params(tensors: Params) -> Params:
+            adapters = lora.from_peft(base.config, adapter, tensors)
+            return lora.layer_params(base.config, adapter, adapters)
+
+        self._layer_params = jax.jit(layer_params, out_shardings=layout.everywhere(base.mesh))
+        mesh = base.mesh.shape["fsdp"], base.mesh.shape["tp"]
+        super().__init__(base.checkpoint, base.dtype, mesh, stream, store_timeout)
+
+    @property
+    def params(self) -> Params:
+        adapters = super().params
+        if self._attached is None or self._attached[0] is not adapters:
+            self._attached = adapters, lora.attach(self._base.params, self._layer_params(adapters))
+        return self._attached[1]
+
+    def set_params(self, params: PyTree) -> None:
+        self._source = self._placed(trees.arrays(trees.flatten(params)), "params")
+
+    def _own(self) -> Params:
+        return self._placed(self._tensors, "the adapter")
+
+    def _placed(self, tensors: Mapping[str, Any], where: str) -> Params:
+        adapters = _cast(self._shapes, self.dtype, where, dict(tensors))
+        return jax.device_put(adapters, layout.everywhere(self.mesh), may_alias=False)
+
+    def _stream_layout(self) -> tuple[Params, Convert]:
+        like = {
+            name: jax.ShapeDtypeStruct(shape, self.dtype, sharding=layout.everywhere(self.mesh))
+            for name, shape in self._shapes.items()
+        }
+        return like, functools.partial(_cast, self._shapes, self.dtype, "the stream")
+
 
 def _from_stream(config: Config, dtype: np.dtype, tensors: dict[str, jax.Array]) -> Params:
+    if any(".lora_A." in name for name in tensors):
+        raise UsageError(
+            "the stream has only LoRA adapters; give as the model one of its run's checkpoints or "
+            "saved adapters, which say how they are scaled"
+        )
     layout.check_tensors(tensors, layout.hf_shapes(config), "the stream")
     return layout.from_hf(config, tensors, stacked=False, finish=lambda x, _: x.astype(dtype))
+
+
+def _cast(
+    shapes: Mapping[str, Sequence[int]], dtype: np.dtype, where: str, tensors: dict[str, Any]
+) -> Params:
+    layout.check_tensors(tensors, shapes, where)
+    return {name: tensors[name].astype(dtype) for name in shapes}

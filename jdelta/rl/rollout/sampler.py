@@ -5,8 +5,8 @@ import os
 import reprlib
 import secrets
 import threading
-from collections.abc import Iterable, Sequence
-from typing import Literal, Self
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, Self
 
 import numpy as np
 from jax.typing import DTypeLike
@@ -15,8 +15,7 @@ from jdelta.drafter import files
 from jdelta.errors import UsageError
 from jdelta.layout.trees import PyTree
 from jdelta.models import sampling
-from jdelta.models.checkpoint import Checkpoint
-from jdelta.rl.rollout import cache, requests
+from jdelta.rl.rollout import cache, loading, requests
 from jdelta.rl.rollout import prompts as prompting
 from jdelta.rl.rollout.engine import Engine
 from jdelta.rl.rollout.policy import Policy
@@ -77,7 +76,8 @@ class Sampler:
     ) -> Self:
         """
         Args:
-            model: A name on the Hugging Face Hub, or a folder.
+            model: A name on the Hugging Face Hub, or the folder of a model, a LoRA adapter or one
+                of a run's checkpoints.
             dtype: Of the weights and their products.
             drafter: "ngram", or the folder of an EAGLE drafter, which gets n-grams beside it.
             stream: What `sync` follows, with Hugging Face names and shapes. The model's own
@@ -92,7 +92,7 @@ class Sampler:
         if max_batch < 1:
             raise UsageError(f"max_batch must be at least 1, not {max_batch}")
         cache.check_size(cache_gb)
-        policy = Policy(Checkpoint(model, revision, lazy=stream is not None), dtype, mesh, stream)
+        policy = loading.policy(model, revision, dtype, mesh, stream)
         if drafter is None or drafter == "ngram":
             speculation = Speculation(policy, "ngram" if drafter else None, speculate_at)
         else:
@@ -104,7 +104,7 @@ class Sampler:
         return self._policy.sync(version, timeout)
 
     def set_params(self, params: PyTree) -> None:
-        """Takes a copy of a tree of weights with Hugging Face names and shapes."""
+        """Takes a copy of a tree of weights with Hugging Face names, or for an adapter PEFT's."""
         self._policy.set_params(params)
 
     def generate(
@@ -121,6 +121,7 @@ class Sampler:
         eos_token_ids: Iterable[int] | None = None,
         hidden_states: bool = False,
         stop: Iterable[str] | str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Completion]:
         """Returns `n` completions for the first prompt, then `n` for the second, and so on.
 
@@ -138,7 +139,8 @@ class Sampler:
             )
         how = sampling.settings(temperature, top_k, top_p, config.vocab)
         encoded = [
-            self._encoder.encode(p, f"prompt {i}") for i, p in enumerate(prompting.as_list(prompts))
+            self._encoder.encode(p, f"prompt {i}", chat_template_kwargs)
+            for i, p in enumerate(prompting.as_list(prompts))
         ]
         request_ids = range(len(encoded)) if request_ids is None else request_ids
         if len(request_ids) != len(encoded):

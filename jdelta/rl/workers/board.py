@@ -24,6 +24,7 @@ from msgspec import Struct
 
 from jdelta.errors import ConflictError, FormatError, StoreError, UsageError
 from jdelta.format import envelope
+from jdelta.models.lora import Lora
 from jdelta.store.kv import DEFAULT_TIMEOUT, Store
 from jdelta.sync.report import SyncReport
 
@@ -35,7 +36,7 @@ _RECORD = re.compile(r"work/[0-9a-f]{32}/(trainer|(beats|pulses|orders|results|t
 
 
 class Run(Struct, frozen=True):
-    """All that a worker needs to know. It reads no model but the stream."""
+    """All that a worker needs to know. It reads no model but the streams."""
 
     session: str
     hf_config: dict[str, Any]
@@ -53,12 +54,15 @@ class Run(Struct, frozen=True):
     seed: int
     ended: bool = False
     store_timeout: float = DEFAULT_TIMEOUT
+    adapter: Lora | None = None  # With one, the stream has only adapters,
+    base_version: int = 0  # and this version of the base's stream has the rest.
 
 
 class Order(Struct, frozen=True):
     position: int  # Of the step's first prompt, in the whole run.
     version: int
     prompts: dict[int, list[int]]  # By request id.
+    n: int | None = None  # Completions for each, if not the run's.
 
 
 class Sample(Struct, frozen=True, array_like=True):
@@ -85,9 +89,9 @@ class Result(Struct, frozen=True):
 
 class Board:
     def __init__(self, url: str, timeout: float = DEFAULT_TIMEOUT) -> None:
-        self.stream_url, self.drafter_url = (
-            _join(url, name) for name in ("stream", "drafter-stream")
-        )
+        self.stream_url = _join(url, "stream")
+        self.base_url = _join(url, "base-stream")
+        self.drafter_url = _join(url, "drafter-stream")
         self.url, self.session = url, ""
         self._store = Store(url, timeout)
         self._store.check_writable()

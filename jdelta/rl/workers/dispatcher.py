@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
+import msgspec
+
 from jdelta import notices
 from jdelta.notices import logger
 from jdelta.rl.workers.board import BEAT_SECONDS, Board, Order, Result, Run, Sample
@@ -17,6 +19,10 @@ class Rollouts(NamedTuple):
     groups: dict[int, list[Sample]]  # Exactly one for each prompt, in the order given.
     results: list[tuple[str, Result]]  # Those that gave any of them, with their worker.
     seconds: float
+
+    @property
+    def samples(self) -> list[Sample]:
+        return [sample for group in self.groups.values() for sample in group]
 
 
 @dataclasses.dataclass
@@ -52,7 +58,7 @@ class Dispatcher:
         self._deadline = DEADLINE_TIMEOUTS * timeout
         self._exited = exited
         self._on_overdue = on_overdue
-        self._most = max(_ORDER_TOKENS // (run.n * run.max_new_tokens), 1)
+        self._run = run
         self._workers: dict[str, _Worker] = {}
         self._live: list[str] = []
         self._looked = self._submitted = 0.0
@@ -84,23 +90,35 @@ class Dispatcher:
         """Takes the results that have come. The first for a prompt is the one that counts."""
         for name, worker in self._workers.items():
             if worker.order and (result := self._board.take(name, Result)):
+                is_current = self._is_current(worker.order)
                 worker.order, worker.is_overdue = None, False
-                if new := result.groups.keys() & self._whole.prompts.keys() - self._groups.keys():
+                new = result.groups.keys() & self._whole.prompts.keys() - self._groups.keys()
+                if new and is_current:
                     self._groups |= {request: result.groups[request] for request in new}
                     self._results.append((name, result))
         return len(self._groups) == len(self._whole.prompts)
+
+    def _is_current(self, order: Order) -> bool:
+        """Evaluations reuse their request ids, so those do not tell a late order apart."""
+        return (order.position, order.version) == (self._whole.position, self._whole.version)
 
     def _deal(self) -> None:
         if time.monotonic() - self._looked > BEAT_SECONDS / 2:
             self._take_roll()
         ready = [name for name in self._live if not self._workers[name].is_overdue]
         orders = {name: self._workers[name].order for name in ready}
-        dealt = {request for order in orders.values() if order for request in order.prompts}
+        dealt = {
+            request
+            for order in orders.values()
+            if order and self._is_current(order)
+            for request in order.prompts
+        }
         waiting = [r for r in self._whole.prompts if r not in self._groups and r not in dealt]
         free = [name for name, order in orders.items() if not order]
+        most = max(_ORDER_TOKENS // ((self._whole.n or self._run.n) * self._run.max_new_tokens), 1)
         for i, name in enumerate(free[: len(waiting)]):
-            prompts = {r: self._whole.prompts[r] for r in waiting[i :: len(free)][: self._most]}
-            order = Order(self._whole.position, self._whole.version, prompts)
+            prompts = {r: self._whole.prompts[r] for r in waiting[i :: len(free)][:most]}
+            order = msgspec.structs.replace(self._whole, prompts=prompts)
             self._workers[name].order = order
             self._workers[name].unchecked = 0.0
             self._board.put(name, order)

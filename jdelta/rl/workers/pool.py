@@ -12,7 +12,9 @@ from jdelta.drafter import eagle, files, stream
 from jdelta.drafter.design import Design
 from jdelta.drafter.eagle import Eagle
 from jdelta.errors import UsageError, WaitError
+from jdelta.interop import publish
 from jdelta.models.checkpoint import Checkpoint
+from jdelta.models.lora import Lora
 from jdelta.notices import logger
 from jdelta.rl.grpo.config import GRPOConfig
 from jdelta.rl.grpo.folder import RunFolder
@@ -26,7 +28,7 @@ _GRACE_SECONDS = 20.0
 
 @contextlib.contextmanager
 def session(
-    board: Board, checkpoint: Checkpoint, args: GRPOConfig, folder: RunFolder
+    board: Board, checkpoint: Checkpoint, args: GRPOConfig, folder: RunFolder, adapter: Lora | None
 ) -> Iterator[Dispatcher]:
     """If the block succeeds, the run has ended, and its drafter is in the output folder.
 
@@ -51,6 +53,8 @@ def session(
         eos_token_ids=sorted(checkpoint.eos_ids),
         seed=args.seed,
         store_timeout=args.store_timeout,
+        adapter=adapter,
+        base_version=_publish_base(board, checkpoint, args) if adapter else 0,
     )
     if not args.workers:
         logger.info("this run starts no workers; for each, run: jdelta worker %s", board.url)
@@ -70,6 +74,12 @@ def session(
         _, drafter = stream.Follower(board.drafter_url, design, args.store_timeout).newest()
         with folder.replacing("drafter") as new:
             files.save(drafter, run.drafter_config, new)
+
+
+def _publish_base(board: Board, checkpoint: Checkpoint, args: GRPOConfig) -> int:
+    """From its files, and so with no device. For a run that resumes, it is an empty delta."""
+    (report,) = publish.from_path(checkpoint.folder, board.base_url, dtype=args.dtype)
+    return report.version
 
 
 def _seed_drafter(board: Board, checkpoint: Checkpoint, args: GRPOConfig) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from jdelta.models.checkpoint import Checkpoint
 from jdelta.notices import logger
 from jdelta.rl.rollout import cache, requests
 from jdelta.rl.rollout.engine import Engine, usual_batch
-from jdelta.rl.rollout.policy import Policy
+from jdelta.rl.rollout.policy import AdaptedPolicy, Policy
 from jdelta.rl.rollout.requests import Request, Rules
 from jdelta.rl.rollout.speculation import Speculation
 from jdelta.rl.workers import gpus
@@ -58,13 +58,7 @@ def serve(
             _keep_to(mesh or run.mesh)
             with tempfile.TemporaryDirectory() as model:
                 pathlib.Path(model, "config.json").write_text(json.dumps(run.hf_config))
-                policy = Policy(
-                    Checkpoint(model, lazy=True),
-                    run.dtype,
-                    mesh or run.mesh,
-                    board.stream_url,
-                    run.store_timeout,
-                )
+                policy = _policy(Checkpoint(model, lazy=True), board, run, mesh or run.mesh)
                 worker = Worker(board, run, name, policy, max_batch, cache_gb)
                 if worker.work():
                     return
@@ -74,6 +68,17 @@ def serve(
                 raise
             logger.warning("%s; joining again", error)
         name = new_name(name.rpartition(".")[0])
+
+
+def _policy(checkpoint: Checkpoint, board: Board, run: Run, mesh: tuple[int, int]) -> Policy:
+    def following(url: str) -> Policy:
+        return Policy(checkpoint, run.dtype, mesh, url, run.store_timeout)
+
+    if run.adapter is None:
+        return following(board.stream_url)
+    base = following(board.base_url)
+    base.sync(run.base_version, timeout=0)
+    return AdaptedPolicy(base, run.adapter, None, board.stream_url, run.store_timeout)
 
 
 def _keep_to(mesh: tuple[int, int]) -> None:
@@ -160,7 +165,8 @@ class Worker:
             choose_recorded(tutor.subject, wanted)
         self._engine.run(wanted)
         samples = map(_sample, wanted)
-        groups = {request: list(itertools.islice(samples, run.n)) for request in order.prompts}
+        size = order.n or run.n
+        groups = {request: list(itertools.islice(samples, size)) for request in order.prompts}
         self._seconds.busy += self._lap()
         drafter = tutor.version if tutor else None
         self._board.put(self._name, Result(groups, report, drafter, self._seconds))
@@ -176,7 +182,7 @@ class Worker:
         return requests.groups(
             order.prompts.items(),
             Rules(how, frozenset(run.eos_token_ids)),
-            n=run.n,
+            n=order.n or run.n,
             seed=run.seed,
             max_new_tokens=run.max_new_tokens,
             context=config.context,

@@ -1,47 +1,151 @@
-"""A run in the terminal: a line for each step and, beneath them, a live bar."""
+"""A run as it goes, in 80 columns: what it is doing now, and a line for each logged step."""
 
-from typing import Any
+import math
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any, Self, TextIO
 
 from rich import progress
+from rich.console import Console
 from rich.filesize import decimal
+from rich.text import Text
 
-_HEADER = (
-    "step  reward  tokens/pass  changed      sent  of a full copy  paused  drafter   time  digest"
+from jdelta.rl.grpo.metrics import Metrics
+from jdelta.rl.grpo.watch.completions import Shown, printable
+
+WIDTH = 80
+_COLUMNS = "{:>5} {:>8} {:>7} {:>4} {:>7} {:>8} {:>9} {:>7} {:>7} {:>7}"
+_HEADER = _COLUMNS.format(
+    "step", "reward", "length", "cut", "entropy", "tok/pass", "sent", "of full", "time", "weights"
 )
 
 
-class View(progress.Progress):
-    def __init__(self, steps: int) -> None:
-        columns = progress.MofNCompleteColumn(), progress.BarColumn(), progress.TimeElapsedColumn()
-        super().__init__(progress.SpinnerColumn(), *columns, "{task.description}", transient=True)
-        self.disable = not self.console.is_terminal
-        self._task, self._header = self.add_task("loading and compiling", total=steps), [_HEADER]
+class View:
+    """A terminal gets a live bar, a notebook a live line and figure, and a log only lines.
 
-    def show(self, metrics: dict[str, Any]) -> None:
-        self.update(self._task, completed=metrics["step"])
-        if "reward" not in metrics:  # A further iteration on the same rollouts.
+    Args:
+        steps: In the whole run.
+        lines: Where the lines go, outside a notebook.
+        is_hidden: Show nothing but completions.
+    """
+
+    def __init__(self, steps: int, lines: TextIO, is_hidden: bool) -> None:
+        self._console = Console(stderr=True)
+        self._steps = steps
+        self._step = 0
+        self._is_hidden = is_hidden
+        self._lines = sys.stdout if self._console.is_jupyter else lines
+        self._needs_header = True
+        self._has_logged = False
+        self._displays: dict[str, Any] = {}
+        self._bar = progress.Progress(
+            progress.SpinnerColumn(),
+            progress.MofNCompleteColumn(),
+            progress.BarColumn(bar_width=20),
+            progress.TimeElapsedColumn(),
+            "{task.description}",
+            console=self._console,
+            transient=True,
+            refresh_per_second=4,
+            redirect_stdout=sys.stdout.isatty(),
+            disable=is_hidden or self._console.is_jupyter or not self._console.is_terminal,
+        )
+        self._task = self._bar.add_task("", total=steps)
+
+    def __enter__(self) -> Self:
+        self._bar.start()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+        elif self._console.is_jupyter:
+            self.phase("stopped" if kind else "done")
+
+    def reach(self, step: int) -> None:
+        self._step = step
+        self._bar.update(self._task, completed=step)
+
+    def phase(self, doing: str) -> None:
+        if self._console.is_jupyter:
+            self._display("phase", {"text/plain": f"{self._step} of {self._steps} steps: {doing}"})
+        elif self._console.is_terminal:
+            self._bar.update(self._task, description=doing)
+        elif not (self._has_logged or self._is_hidden):  # From then on, its lines show progress.
+            print(f"jdelta: {doing}", file=sys.stderr, flush=True)
+
+    def figure(self, png: bytes) -> None:
+        if self._console.is_jupyter:
+            self._display("figure", {"image/png": png, "text/plain": "run.png"})
+
+    def log(self, metrics: Metrics) -> None:
+        self._has_logged = True
+        if self._is_hidden or "reward" not in metrics:  # Only further iterations on old rollouts.
             return
-        busy, training, idle = (
-            sum(
-                x for key, x in metrics.items() if key.startswith("workers/") and key.endswith(kind)
-            )
-            for kind in ("/busy", "/training", "/idle")
+        is_same = metrics["sync/trainer_digest"] == metrics["sync/sampler_digest"]
+        line = _COLUMNS.format(
+            metrics["step"],
+            _number(metrics["reward"]),
+            f"{metrics['completions/mean_length']:,.0f}",
+            f"{metrics['completions/clipped_ratio']:.0%}",
+            f"{metrics['entropy']:.3f}",
+            f"{metrics['rollout/acceptance_length']:.2f}",
+            decimal(int(metrics["sync/bytes"])).replace("bytes", "B"),
+            f"{metrics['sync/bytes'] / metrics['sync/full_bytes']:.2%}",
+            f"{metrics['step_time']:.0f} s",
+            "match" if is_same else "DIFFER",
         )
-        workers = (
-            f"workers: {busy:.0f} s sampling, {training:.0f} s on the drafter, {idle:.0f} s idle"
-        )
-        self.update(self._task, description=workers)
-        sync = {name.removeprefix("sync/"): value for name, value in metrics.items()}
-        full = decimal(sync["full_bytes"], precision=0)
-        share = f"{sync['bytes'] / sync['full_bytes']:.2%} of {full}"
-        drafter = metrics["rollout/drafter_version"]
-        check = "match" if sync["trainer_digest"] == sync["sampler_digest"] else "DIFFER"
-        line = (
-            f"{metrics['step']:4}  {metrics['reward']:6.3f}  "
-            f"{metrics['rollout/acceptance_length']:11.2f}  {sync['changed']:7.2%}  "
-            f"{decimal(sync['bytes']):>8}{share:>17} {sync['sampler_paused']:4.2f} s  "
-            f"{'-' if drafter is None else f'v{drafter}':>7} {metrics['step_time']:4.0f} s  "
-            f"{sync['sampler_digest'][:8]} {check}"
-        )
-        print(*self._header, line, sep="\n", flush=True)
-        self._header = []
+        self._print([_HEADER] * self._needs_header + [line])
+        self._needs_header = False
+        means = _rewards(metrics, "rewards/")
+        if len(means) > 1:
+            self._print([", ".join(means)], indent=6)
+
+    def evaluation(self, step: int, metrics: Metrics) -> None:
+        if self._is_hidden:
+            return
+        for key in (key for key in metrics if key.endswith("_reward_std")):
+            prefix = key.removesuffix("reward_std")
+            figures = [
+                f"reward {_number(metrics[f'{prefix}reward'])}",
+                f"length {metrics[f'{prefix}completions/mean_length']:,.0f}",
+                f"cut {metrics[f'{prefix}completions/clipped_ratio']:.0%}",
+            ]
+            means = _rewards(metrics, f"{prefix}rewards/")
+            figures += means * (len(means) > 1)
+            self._print([f"{printable(prefix[:-1])} at {step}: {', '.join(figures)}"], indent=6)
+
+    def completions(self, rows: Sequence[Shown]) -> None:
+        for index, row in enumerate(rows):
+            self._print(row.lines(with_prompt=not index or rows[index - 1].prompt != row.prompt))
+            self._needs_header = True
+
+    def _print(self, lines: Iterable[str], indent: int = 0) -> None:
+        for line in lines:
+            for part in Text(line).wrap(self._console, WIDTH - indent):
+                text = " " * indent + part.plain.rstrip()
+                if not self._bar.disable and self._lines.isatty():
+                    self._console.out(text, highlight=False)  # Above the bar.
+                else:
+                    print(text, file=self._lines, flush=True)
+
+    def _display(self, name: str, bundle: dict[str, Any]) -> None:
+        from IPython.display import display
+
+        if name in self._displays:
+            self._displays[name].update(bundle, raw=True)
+        elif not self._is_hidden:
+            self._displays[name] = display(bundle, raw=True, display_id=True)
+
+
+def _rewards(metrics: Metrics, prefix: str) -> list[str]:
+    """Each function's name and mean."""
+    return [
+        f"{printable(key.removeprefix(prefix).removesuffix('/mean'))} {_number(value)}"
+        for key, value in metrics.items()
+        if key.startswith(prefix) and key.endswith("/mean")
+    ]
+
+
+def _number(value: float) -> str:
+    return f"{value:.3f}" if math.isnan(value) or abs(value) < 1000 else f"{value:.1e}"

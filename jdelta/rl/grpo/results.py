@@ -1,0 +1,60 @@
+"""A run's weights as a folder that needs no jdelta."""
+
+import dataclasses
+import pathlib
+
+from jdelta.errors import UsageError
+from jdelta.format.tensor import Tensor
+from jdelta.interop import checkout, groups, hf, ledger
+from jdelta.models import layout, lora
+from jdelta.models.checkpoint import Checkpoint
+from jdelta.models.lora import Lora
+from jdelta.rl.grpo.config import GRPOConfig
+from jdelta.rl.grpo.folder import LEDGER
+from jdelta.store import model_files
+from jdelta.store.kv import Store
+from jdelta.store.stream import Stream
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    """A version of the run's stream, and so the very weights that its workers sample from."""
+
+    stream_url: str
+    version: int
+    checkpoint: Checkpoint
+    adapter: Lora | None
+    args: GRPOConfig
+
+    def write(self, path: pathlib.Path, merge: bool = False) -> None:
+        """Makes a Hugging Face folder, or for adapters that are not to be merged, one of PEFT's."""
+        stream = Stream(Store(self.stream_url, self.args.store_timeout))
+        head = stream.existing()
+        commit = stream.version(head.id, self.version)
+        adapter = self.adapter
+        if not (merge and adapter):
+            checkout.write(stream, head, commit, path, "hf")
+            return
+        found = groups.read(stream, stream.reach(head, self.version), commit)
+        adapters = {tensor.name: groups.as_array(tensor, words) for tensor, words in found}
+        dtype = self.args.dtype
+        shapes = layout.hf_shapes(self.checkpoint.config)
+        tensors = [Tensor(name, dtype, shape) for name, shape in shapes.items()]
+        base = self.checkpoint.weights
+        arrays = (lora.merged(adapter, name, base[name].astype(dtype), adapters) for name in shapes)
+        path.mkdir()
+        hf.write(path, tensors, arrays)
+        hf.add_files(path, model_files.load(stream, head.id, commit), tensors)
+
+    def install(self, folder: pathlib.Path, merge: bool) -> None:
+        """Puts the files in a folder that may have others, and replaces only jdelta's own."""
+        try:
+            with ledger.scratch(folder) as scratch:
+                self.write(scratch / "new", merge)
+                made = ledger.Ledger(folder / LEDGER)
+                for stale in [*folder.glob("model*.safetensors*"), *folder.glob("adapter_*")]:
+                    made.remove(stale)  # A loader would take them for part of this model.
+                for file in list((scratch / "new").iterdir()):
+                    made.install(file, folder / file.name)
+        except OSError as error:
+            raise UsageError(f"cannot write in {folder}: {checkout.reason(error)}") from None
