@@ -1,0 +1,23 @@
+"""One of two hosts of a trainer: python -m tests.rl.host INDEX ADDRESS FOLDER SETTINGS"""
+
+import json
+import sys
+
+import jax
+
+from tests.rl.runs import train
+
+
+def report(metrics):
+    print(metrics["step"], flush=True)
+    if metrics["step"] == pause_at:
+        input()
+
+
+if __name__ == "__main__":
+    index, address, folder, text = sys.argv[1:]
+    settings = json.loads(text)
+    pause_at = settings.pop("pause_at", None)
+    jax.config.update("jax_num_cpu_devices", 2)
+    jax.distributed.initialize(address, num_processes=2, process_id=int(index))
+    print(json.dumps(train(folder, resume=True, on_step=report, **settings)))

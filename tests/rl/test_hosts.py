@@ -1,0 +1,77 @@
+"""Two real processes, with two devices each, as one trainer."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+from jdelta.interop import hf
+from tests.rl.runs import column, train
+from tests.servers import free_port, wait_for
+
+pytestmark = pytest.mark.slow
+
+SETTINGS = {"max_steps": 8, "num_iterations": 2, "save_steps": 2, "learning_rate": 1e-3}
+
+
+@pytest.fixture
+def start(tmp_path):
+    started = []
+
+    def both(fsdp, tp, **options):
+        sizes = {"mesh": (fsdp, tp), "per_device_train_batch_size": 16 // fsdp}
+        arguments = (
+            f"127.0.0.1:{free_port()}",
+            tmp_path / "two",
+            json.dumps(SETTINGS | sizes | options),
+        )
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+        for index in "01":
+            command = [sys.executable, "-m", "tests.rl.host", index, *arguments]
+            started.append(subprocess.Popen(command, text=True, **pipes))
+        return started[-2:]
+
+    yield both
+    for host in started:
+        host.kill()
+        host.wait()
+
+
+def reach(host, step):
+    assert f"{step}\n" in iter(host.stdout.readline, ""), host.stderr.read()
+
+
+def test_they_are_killed_and_stopped_resume_on_other_meshes_and_match_one_process(tmp_path, start):
+    hosts = start(4, 1, pause_at=3)
+    reach(hosts[0], 3)
+    wait_for((tmp_path / "two" / "checkpoints" / "2").exists, "the checkpoint")
+    for host in hosts:
+        host.kill()
+
+    leader, follower = start(2, 2, pause_at=4)
+    reach(leader, 4)
+    follower.send_signal(signal.SIGTERM)  # The leader hears of it, and both save.
+    time.sleep(0.5)
+    assert "--resume" in leader.communicate("\n")[1]
+    assert [leader.wait(), follower.wait()] == [143, 143]
+
+    histories = [host.communicate()[0].splitlines()[-1] for host in start(2, 1)]
+    assert histories[0] == histories[1]
+    expected = train(tmp_path / "one", **SETTINGS)
+    for name in ("step", "reward", "num_tokens", "loss", "grad_norm"):
+        assert column(json.loads(histories[0]), name) == pytest.approx(column(expected, name), 1e-3)
+    one, two = (hf.read(tmp_path / run / "model") for run in ("one", "two"))
+    for name in one:
+        np.testing.assert_allclose(two[name], one[name], atol=1e-4)
+
+
+def test_the_first_hosts_error_ends_both(tmp_path, start):
+    (tmp_path / "two" / "model").mkdir(parents=True)
+    (tmp_path / "two" / "model" / "notes.txt").touch()
+    for host in start(2, 1):
+        assert "choose another folder" in host.communicate()[1]
+        assert host.returncode == 1
