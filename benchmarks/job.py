@@ -11,6 +11,7 @@ from jax import lax
 import jdelta
 from jdelta.models import layout, sampling
 from jdelta.models.config import Config
+from jdelta.rl.grpo.episodes import Episode
 from jdelta.rl.rollout.requests import Request, Rules
 
 CHANGED = 0.01  # The share of the bf16 weights that a step moves.
@@ -63,6 +64,23 @@ def requests(lengths, prompt_length, vocab):
     ]
 
 
+def episodes(lengths, prompt_length, vocab):
+    """One group of random tokens, with advantages of both signs."""
+    rng = np.random.default_rng(0)
+    prompt = tuple(rng.integers(vocab, size=prompt_length).tolist())
+    return [
+        Episode(
+            prompt=prompt,
+            tokens=rng.integers(vocab, size=length),
+            sampled=np.full(length, -np.log(vocab)),
+            old=np.full(length, np.nan),
+            weight=1 / sum(lengths),
+            advantage=(-1) ** index,
+        )
+        for index, length in enumerate(lengths)
+    ]
+
+
 def narrowed(model, times):
     """The same tensors with `times` fewer rows and columns."""
     widths = ("vocab_size", "hidden_size", "intermediate_size")
@@ -87,11 +105,15 @@ class Job:
     def subscriber(self, url, **options):
         return jdelta.Subscriber(url, like=self.like, convert=self.from_stream, **options)
 
-    def random(self):
-        """Master weights."""
+    def random(self, dtype="float32"):
+        """Master weights, or the trainer's layout in another dtype."""
+
+        def make(shape, seed):
+            return _uniform(shape, seed).astype(dtype)
+
         leaves, structure = jax.tree.flatten(self.master)
         made = [
-            jax.jit(_uniform, static_argnums=0, out_shardings=x.sharding)(x.shape, np.uint32(seed))
+            jax.jit(make, static_argnums=0, out_shardings=x.sharding)(x.shape, np.uint32(seed))
             for seed, x in enumerate(leaves)
         ]
         return jax.tree.unflatten(structure, made)

@@ -14,14 +14,18 @@ import pathlib
 import re
 import statistics
 import time
+import types
 
 import jax
 import numpy as np
 
-from benchmarks import rollouts
+from benchmarks import job, probes, rollouts
 from jdelta.drafter import files
+from jdelta.models import layout
 from jdelta.models.checkpoint import Checkpoint
 from jdelta.rl import GRPOConfig, GRPOTrainer, Sampler, recipe, tasks
+from jdelta.rl.grpo.batch import Shapes
+from jdelta.rl.grpo.learner import Learner
 from jdelta.rl.rollout.policy import Policy
 from jdelta.rl.rollout.speculation import Speculation
 
@@ -143,6 +147,19 @@ def repeats(folder, drafter):
     return {run: {name: column(history, name) for name in names} for run, history in runs.items()}
 
 
+def long_completion(folder, drafter, tokens=10_000):
+    """Peak memory of a process that takes a step of a toy model on one completion."""
+    toy = job.Job(job.TOY)
+    args = GRPOConfig(max_completion_length=tokens)
+    checkpoint = types.SimpleNamespace(config=toy.config, params=lambda *_, **__: toy.random())
+    learner = Learner(checkpoint, args, Shapes.of(args, layout.make_mesh(), 50, 32768))
+    learner.begin(job.episodes([tokens], 50, toy.config.vocab))
+    learner.differentiate(1)
+    learner.apply(args.learning_rate)
+    jax.block_until_ready(learner.state)
+    return {"peak_gib": probes.resident("VmHWM") / 2**30}
+
+
 def concludes(completions):
     """1 for ending on a number. It leaves the lengths as varied as they were."""
     return [bool(re.search(r"\d\W*$", completion[0]["content"])) for completion in completions]
@@ -156,7 +173,7 @@ def long_tail(folder, drafter, steps=10, warming=2):
     """Steps of 8 completions of up to 1,024 tokens, with no drafter and with a warm one.
 
     In fp32 both sample the same tokens. The first steps are left out, since the worker compiles in
-    them. The trainer compiles for each new length, and that time is taken off in both runs.
+    them. The trainer compiles for each new size, and that time is taken off in both runs.
     """
     settings = {
         "dtype": "float32",
@@ -225,7 +242,9 @@ def acceptance(policy, drafter):
 
 
 if __name__ == "__main__":
-    parts = {fn.__name__: fn for fn in (against_trl, repeats, long_tail, moving_policy)}
+    parts = {
+        fn.__name__: fn for fn in (long_completion, against_trl, repeats, long_tail, moving_policy)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=pathlib.Path)
     parser.add_argument("drafter", help="From `jdelta drafter train`.")

@@ -81,3 +81,15 @@ def test_decoding_a_7b_qwen_in_a_pool_of_40_gb():
         assert (step["pool_copies"], step["scratch"] < 256e6) == (0, True), name
     assert all(1 < ratio <= 1.05 for ratio in found["1 rows"]["over_floor"].values())
     assert all(1 < ratio <= 1.25 for ratio in found["256 rows"]["over_floor"].values())
+
+
+def test_training_a_7b_qwen():
+    found = cost("training")
+    assert found["spilled"] == {"64": [0, 0, 0], "128": [0, 0, 0]}
+    whole = found["whole"]
+    assert whole["tokens"] > 32768
+    assert whole["peak_gb"] <= 60
+    assert 3 * 13 < whole["collectives_gb"] <= 100  # The layers cross three times.
+    # The default shares of an H100's 85 GB, of which a sampler fills four fifths.
+    assert found["lora"]["peak_gb"] < 0.65 * 85
+    assert found["lora's sampler"]["peak_gb"] < 0.8 * 0.3 * 85

@@ -1,4 +1,4 @@
-"""What syncs and rollouts would cost an H100, with none at hand. It needs the `kernel-check` extra.
+"""What syncs, rollouts and training would cost an absent H100. It needs the `kernel-check` extra.
 
     python -m benchmarks.cost            # Qwen2.5-7B on one H100: counts, and modelled pauses.
     python -m benchmarks.cost PART ...   # Only some counts or measurements.
@@ -11,7 +11,7 @@ import argparse
 import functools
 import json
 
-from benchmarks.cost import host, loops, model, rollouts
+from benchmarks.cost import host, loops, model, rollouts, training
 from benchmarks.job import LLAMA_70B, QWEN_7B
 
 PARTS = {
@@ -24,6 +24,7 @@ PARTS = {
     "loops": loops.traffic,
     "decoding": lambda: rollouts.counts(QWEN_7B),
     "rollouts": lambda: rollouts.gain(QWEN_7B),
+    "training": lambda: training.counts(QWEN_7B),
     **{f"sm{sm}": functools.partial(model.machine_code, sm) for sm in (80, 90, 100)},
 }
 

@@ -77,21 +77,21 @@ def build(device, program, *args, x64=False, **static):
 
 def machine_code(device, program, *args, **static):
     """Of a program with one Pallas kernel, which this process must not have compiled before."""
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ["MOSAIC_GPU_DUMP_TO"] = folder
-        try:
-            build(device, program, *args, **static)
-        finally:
-            del os.environ["MOSAIC_GPU_DUMP_TO"]
-        dumps = {x.suffix: x.read_text(errors="ignore") for x in pathlib.Path(folder).iterdir()}
+    dumps = {name.suffix: text for name, text in _dumps(device, program, *args, **static).items()}
     sass = next(text for suffix, text in dumps.items() if suffix.startswith(".sass"))
     return MachineCode(
         target=int(re.search(r"\.target sm_(\d+)", dumps[".ptx"])[1]),
         registers=int(re.search(r"Used (\d+) registers", dumps[".ptxas"])[1]),
-        spilled=sum(map(int, re.findall(r"(\d+) bytes spill", dumps[".ptxas"]))),
+        spilled=_spilled(dumps[".ptxas"]),
         loads=list(filter(_LOAD.match, _INSTRUCTION.findall(sass))),
         loop=_longest_loop(sass),
     )
+
+
+def spills(device, program, *args):
+    """The bytes of each of a program's Pallas kernels."""
+    dumps = _dumps(device, program, *args)
+    return [_spilled(text) for name, text in dumps.items() if name.suffix == ".ptxas"]
 
 
 def memory(compiled):
@@ -102,6 +102,20 @@ def memory(compiled):
 
 def array(*shape, dtype="uint32"):
     return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def _dumps(device, program, *args, **static):
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["MOSAIC_GPU_DUMP_TO"] = folder
+        try:
+            build(device, program, *args, **static)
+        finally:
+            del os.environ["MOSAIC_GPU_DUMP_TO"]
+        return {x: x.read_text(errors="ignore") for x in sorted(pathlib.Path(folder).iterdir())}
+
+
+def _spilled(report):
+    return sum(map(int, re.findall(r"(\d+) bytes spill", report)))
 
 
 def _longest_loop(sass):

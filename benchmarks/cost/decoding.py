@@ -11,7 +11,7 @@ from benchmarks import job
 from benchmarks.cost import absent, hlo
 from benchmarks.cost.absent import array
 from jdelta.drafter import eagle, ngram
-from jdelta.models import layout, paged, sampling
+from jdelta.models import layout, lora, paged, sampling
 from jdelta.pallas import paged_attention
 from jdelta.pallas.paged_reference import Sight
 from jdelta.rl.rollout import batches, prefill, runner, steps
@@ -37,7 +37,7 @@ class Step:
 class Model:
     """A policy on `tp` absent H100s, with a pool and, if `design` makes one, a drafter."""
 
-    def __init__(self, config, design=None, tp=1, pages=None):
+    def __init__(self, config, design=None, tp=1, pages=None, adapter=None):
         self.config = config
         self._devices = absent.gpus(90, tp)
         mesh = jax.sharding.Mesh(np.reshape(self._devices, (1, tp)), ("fsdp", "tp"))
@@ -46,7 +46,12 @@ class Model:
         self.geometry = Geometry(config, design and design.config, mesh, np.dtype("bfloat16"))
         self.pages = pages or int(POOL_BYTES) // self.geometry.page_bytes
         self._setup = Setup(self.geometry, paged.Attention(mesh, has_kernel=True), None)
-        self._weights = Weights(layout.abstract(config, "bfloat16", mesh, stacked=False), drafter)
+        policy = layout.abstract(config, "bfloat16", mesh, stacked=False)
+        if adapter:
+            first = jax.tree.map(lambda x: x.astype("bfloat16"), lora.initial(config, adapter, 0))
+            extra = lora.layer_params(config, adapter, first)
+            policy = self._placed(jax.eval_shape(lora.attach, policy, extra))
+        self._weights = Weights(policy, drafter)
         self._ngrams = self._placed(ngram.empty()) if design else None
 
     @property
@@ -54,6 +59,12 @@ class Model:
         """That a step must read: of the embeddings it needs only a few rows."""
         read = {name: x for name, x in self._weights.policy.items() if name != "embed"}
         return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(read))
+
+    @property
+    def held_bytes(self):
+        """Its weights and its pool."""
+        weights = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self._weights))
+        return weights + self.pages * self.geometry.page_bytes
 
     @property
     def token_bytes(self):

@@ -70,6 +70,17 @@ def collectives(compiled):
     return len(COLLECTIVE.findall(compiled.as_text()))
 
 
+def collective_bytes(compiled):
+    """For each collective that one run launches, its whole array: the larger of its two sides."""
+    total = 0
+    for op, moved, _ in kernels(compiled):
+        if COLLECTIVE.match(op.kind) and not op.kind.endswith("-done"):
+            given = moved - op.bytes
+            # The result of one that only starts has its operands in it too.
+            total += max(given, op.bytes - given * op.kind.endswith("-start"))
+    return total
+
+
 def _reading_all(op, ops):
     return Kernel(op, op.bytes + sum(ops[name].bytes for name in op.operands), 0)
 

@@ -1,4 +1,4 @@
-"""The kernels, a whole sync, decoding and GRPO on a GPU, within eight minutes and with no download.
+"""The kernels, a whole sync, decoding and training on a GPU, in ten minutes and with no download.
 
     python -m benchmarks.gpu results.json
     python -m benchmarks.gpu results.json --only sync plain   # These get all of the time.
@@ -20,7 +20,7 @@ import sys
 import tempfile
 import time
 
-SECONDS = 470
+SECONDS = 570
 # Each part's share of the time. What one leaves over goes to the next.
 SHARES = {
     "conformance": 50,
@@ -29,7 +29,8 @@ SHARES = {
     "plain": 30,
     "decoding": 75,
     "tail": 90,
-    "grpo": 70,
+    "training": 90,
+    "grpo": 80,
 }
 MODEL = "modelled"  # It needs no GPU, and runs beside the first parts.
 

@@ -9,7 +9,7 @@ import numpy as np
 
 import jdelta
 from jdelta.backends import choice
-from jdelta.models import paged
+from jdelta.models import packed, paged
 
 BACKENDS = ["pallas"] * choice.HAS_PALLAS + ["xla"]
 CASES = [
@@ -38,6 +38,9 @@ def figures(toy):
         for group, width in [(7, 128), (3, 64)]:
             paged.check_kernel(group, width, "bfloat16")
         yield "paged attention", "as XLA's"
+        for width in (128, 64):
+            packed.check_kernel(width, "bfloat16")
+        yield "packed attention", "as XLA's"
     if wrong:
         raise AssertionError(f"these differ from the host: {', '.join(wrong)}")
 

@@ -40,4 +40,5 @@ def figures(toy):
     yield "changed, %", 100 * last["sync/changed"]
     yield "trainer paused, ms", 1e3 * last["sync/trainer_paused"]
     yield "sampler paused, ms", 1e3 * last["sync/sampler_paused"]
+    yield "trainer from sampler, nats a token", last["sampling/sampling_logp_difference/mean"]
     yield "rollout, s", last["rollout/seconds"]

@@ -1,0 +1,99 @@
+"""What the trainer's real programs cost, from compiling them for H100s that are absent."""
+
+import dataclasses
+from unittest import mock
+
+import jax
+import numpy as np
+
+from benchmarks.cost import absent, decoding, hlo
+from benchmarks.cost.absent import array
+from jdelta.models import layout, lora, packed
+from jdelta.models.config import Config
+from jdelta.pallas import packed_attention
+from jdelta.rl import GRPOConfig
+from jdelta.rl.grpo.batch import Shapes, collate
+from jdelta.rl.grpo.learner import Programs, State
+from jdelta.rl.grpo.objective import Objective
+from jdelta.rl.rollout.cache import PAGE_SIZE
+
+PROMPT = 512
+
+
+def counts(model):
+    """A whole model on 8 GPUs at 32k, and adapters at 8k on one that has their sampler too."""
+    config = Config.from_hf(model)
+    adapter = lora.Lora(tuple(lora.modules(config)), rank=16, alpha=32)
+    long = GRPOConfig(mesh=(8, 1), per_device_train_batch_size=1, max_completion_length=32768)
+    short = GRPOConfig(max_completion_length=8192, beta=0.04)
+    return {
+        "spilled": {width: kernels(width) for width in (64, 128)},  # Before any is cached.
+        "whole": step(model | {"max_position_embeddings": 65536}, long),
+        "lora": step(model, short, adapter),
+        "lora's sampler": sampler(config, short, adapter),
+    }
+
+
+def sampler(config, args, adapter):
+    """GB with a step's completions all at their limit. Its scratch is that of a prefill."""
+    tokens = PROMPT + args.completions_per_step * args.max_completion_length
+    pages = tokens // PAGE_SIZE + 2 * args.completions_per_step
+    whole = decoding.Model(config, pages=pages, adapter=adapter)
+    shallow = decoding.Model(dataclasses.replace(config, layers=2), pages=pages, adapter=adapter)
+    return {"peak_gb": (whole.held_bytes + shallow.prefill(32).scratch) / 1e9}
+
+
+def step(model, args, adapter=None):
+    """GB on each device at the peak of a step whose micro-batches all have the largest size."""
+    config = Config.from_hf(model)
+    devices = absent.gpus(90, args.mesh[0] * args.mesh[1])
+    mesh = jax.sharding.Mesh(np.reshape(devices, args.mesh), ("fsdp", "tp"))
+    everywhere = layout.everywhere(mesh)
+    with mock.patch.object(packed, "_kernel_works", return_value=True):
+        objective = Objective.on(mesh, config, args, adapter)
+    params = layout.abstract(config, "float32", mesh, stacked=True)
+    frozen = layout.abstract(config, objective.dtype, mesh, stacked=True)
+    if adapter:
+        params = _placed(lora.initial(config, adapter, 0), everywhere)
+    elif not args.beta:
+        frozen = None
+    state = State(params, _placed(np.int32(0), everywhere), params, params)
+    programs = Programs(objective, state)
+    size = Shapes.of(args, mesh, PROMPT, config.context).sizes[-1]
+    batch = _placed(collate([], Shapes(mesh, (size,)))[0][0], programs.by_row)
+    key = _placed(jax.random.key(0), everywhere)
+    with (
+        mock.patch.object(jax, "default_backend", return_value="gpu"),
+        jax.default_device(devices[0]),
+    ):
+        gradient = programs.gradient.lower(params, frozen, batch, key).compile()
+    trained = _bytes(params)
+    held = _bytes((state, frozen, batch)) + trained + trained // 2  # A sum so far, a baseline.
+    return {
+        "tokens": size,
+        "held_gb": held / 1e9,
+        "peak_gb": (held + absent.memory(gradient)) / 1e9,
+        "collectives_gb": hlo.collective_bytes(gradient) / 1e9,
+    }
+
+
+def kernels(width):
+    """The bytes that each of attention's three kernels spills."""
+    queries = array(4, 7, 32768, width, dtype="bfloat16")
+    keys = array(4, 32768, width, dtype="bfloat16")
+
+    def total(*arrays):
+        return (packed_attention.attend(*arrays) ** 2).sum()
+
+    program = jax.jit(jax.grad(total, (0, 1, 2)))
+    arrays = queries, keys, keys, array(32768, dtype="int32")
+    return absent.spills(absent.gpus(90, 1)[0], program, *arrays)
+
+
+def _placed(tree, sharding):
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
+
+
+def _bytes(tree):
+    leaves = jax.tree.leaves(tree)
+    return sum(int(np.prod(x.sharding.shard_shape(x.shape))) * x.dtype.itemsize for x in leaves)
