@@ -52,7 +52,7 @@ class Shapes:
     """The micro-batches of a run. They follow from its settings, and not from what it samples."""
 
     mesh: Mesh
-    sizes: tuple[int, ...]  # Ascending. Each is about half of the next.
+    sizes: tuple[int, ...]  # Ascending, in even steps.
 
     @classmethod
     def of(cls, args: GRPOConfig, mesh: Mesh, prompt: int, context: int) -> Self:
@@ -62,8 +62,8 @@ class Shapes:
         allowed = count * completion + -(-count // args.num_generations) * prompt
         enough = _ENOUGH_TOKENS_ON_CPU if layout.is_on_cpu(mesh) else _ENOUGH_TOKENS
         most = max(min(allowed, enough), min(prompt + completion, context))
-        halved = (max(-(-most // 2**times), _LEAST_TOKENS) for times in range(_SIZES))
-        return cls(mesh, tuple(sorted({packed.row_size(size, mesh) for size in halved})))
+        even = (max(most * (part + 1) // _SIZES, _LEAST_TOKENS) for part in range(_SIZES))
+        return cls(mesh, tuple(sorted({packed.row_size(size, mesh) for size in even})))
 
     @property
     def rows(self) -> int:
@@ -101,15 +101,12 @@ _Row = dict[tuple[int, ...], list[int]]  # For each prompt, the indices of some 
 
 
 def _next_size(waiting: dict[int, Episode], shapes: Shapes) -> int:
-    """One that takes all that is left if that wastes little, and otherwise one that is filled."""
+    """The least that takes all that is left, or else the largest."""
     prompts = {episode.prompt for episode in waiting.values()}
     total = sum(len(x) - 1 for x in prompts) + sum(len(x.tokens) for x in waiting.values())
-    each = total / shapes.rows
+    each = min(-(-total // shapes.rows), shapes.sizes[-1])
     longest = max((len(x.prompt) - 1 + len(x.tokens) for x in waiting.values()), default=0)
-    whole = min(shapes.holding(int(each)), shapes.sizes[-1])
-    if whole - each > shapes.sizes[0]:
-        whole = max(size for size in shapes.sizes if size < whole)
-    return max(whole, shapes.holding(longest))
+    return shapes.holding(max(each, longest))
 
 
 def _deal(waiting: dict[int, Episode], rows: int, size: int) -> list[_Row]:
