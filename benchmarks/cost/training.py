@@ -59,6 +59,7 @@ def step(model, args, adapter=None):
         frozen = None
     state = State(params, _placed(np.int32(0), everywhere), params, params)
     programs = Programs(objective, state)
+    published = programs.published.eval_shape(params, None)
     size = Shapes.of(args, mesh, PROMPT, config.context).sizes[-1]
     batch = _placed(collate([], Shapes(mesh, (size,)))[0][0], programs.by_row)
     key = _placed(jax.random.key(0), everywhere)
@@ -66,9 +67,11 @@ def step(model, args, adapter=None):
         mock.patch.object(jax, "default_backend", return_value="gpu"),
         jax.default_device(devices[0]),
     ):
-        gradient = programs.gradient.lower(params, frozen, batch, key).compile()
+        gradient = programs.gradient.lower(published, frozen, batch, key).compile()
     trained = _bytes(params)
-    held = _bytes((state, frozen, batch)) + trained + trained // 2  # A sum so far, a baseline.
+    held = (
+        _bytes((state, published, frozen, batch)) + trained + trained // 2
+    )  # A sum so far, a baseline.
     return {
         "tokens": size,
         "held_gb": held / 1e9,

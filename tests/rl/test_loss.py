@@ -126,7 +126,7 @@ def test_the_forward_pass_has_the_published_values_and_bf16_leaves_no_wide_produ
     narrow, update = step(dataclasses.replace(args, bf16=True), samples, advantages)
     assert update.grad_norm == pytest.approx(norm, rel=0.02)
     assert {x.dtype.name for x in jax.tree.leaves(narrow._gradients)} == {"float32"}
-    program = narrow.programs.gradient.lower(narrow.state.params, None, narrow._batches[0], KEY)
+    program = narrow.programs.gradient.lower(narrow._published, None, narrow._batches[0], KEY)
     operands = re.findall(
         r"dot_general.* : \(tensor<.*x(\w+)>, tensor<.*x(\w+)>\)", program.as_text()
     )

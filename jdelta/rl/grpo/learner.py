@@ -45,6 +45,13 @@ class Programs:
         everywhere = shardings.count
         self.by_row = NamedSharding(everywhere.mesh, PartitionSpec("fsdp"))
         results = shardings.params, everywhere, self.by_row
+        # It is given its last result, only so that it writes over it.
+        self.published = jax.jit(
+            lambda params, _: objective.published(params),
+            out_shardings=shardings.params,
+            donate_argnums=1,
+            keep_unused=True,
+        )
         self.gradient = jax.jit(objective.gradient, out_shardings=results)
         self.reference = jax.jit(objective.reference, out_shardings=self.by_row)
         self.add = jax.jit(optax.tree.add, out_shardings=shardings.params, donate_argnums=0)
@@ -69,6 +76,7 @@ class Learner:
             self._frozen = jax.tree.map(lambda x: x.astype(objective.dtype), values)
         self.state = _first_state(checkpoint, args, shapes.mesh, adapter)
         self.programs = Programs(objective, self.state)
+        self._published: Params | None = None
         self._episodes: Sequence[Episode] = []
         self._places: list[Place] = []
         self._batches: list[Batch] = []
@@ -87,6 +95,7 @@ class Learner:
 
     def differentiate(self, step: int) -> Update:
         """All of a step that leaves the state as it is. Raises unless the gradient is finite."""
+        self._published = self.programs.published(self.state.params, self._published)
         total = None
         sums = []
         scored = []
@@ -95,7 +104,7 @@ class Learner:
             self._batches, jax.random.split(key, len(self._batches)), strict=True
         ):
             gradients, found, old = self.programs.gradient(
-                self.state.params, self._frozen, batch, own_key
+                self._published, self._frozen, batch, own_key
             )
             total = gradients if total is None else self.programs.add(total, gradients)
             del gradients

@@ -32,17 +32,8 @@ def _dither(x: jax.Array, key: jax.Array, sharding: jax.NamedSharding) -> jax.Ar
     return lax.with_sharding_constraint(jnp.where(exact, moved, x), sharding)
 
 
-def published(params: Params, dtype: DTypeLike) -> Params:
-    """Still in float32, the values that a stream of `dtype` has. The gradient is the identity's."""
-    if jnp.dtype(dtype) == jnp.float32:
-        return params
-    return jax.tree.map(_rounded, params)
-
-
-@jax.custom_jvp
-def _rounded(x: jax.Array) -> jax.Array:
+def rounded(params: Params, dtype: DTypeLike) -> Params:
+    """Still in float32, the values that a stream of `dtype` has."""
+    kind = jnp.finfo(dtype)
     # XLA may drop a cast to bf16 and back, to keep the extra precision.
-    return lax.reduce_precision(x, exponent_bits=8, mantissa_bits=7)
-
-
-_rounded.defjvp(lambda primals, tangents: (_rounded(primals[0]), tangents[0]))
+    return jax.tree.map(lambda x: lax.reduce_precision(x, kind.nexp, kind.nmant), params)

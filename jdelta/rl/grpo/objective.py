@@ -21,11 +21,10 @@ from jdelta.rl.grpo.scoring import Scorer
 
 @dataclasses.dataclass(frozen=True)
 class Objective:
-    """Its functions take two trees.
+    """What is trained is a whole model with stacked layers, or with `adapter` only adapters.
 
-    `trained` is in float32: a whole model with stacked layers, or with `adapter` only adapters.
-    `frozen` is the starting model as the stream has it, in the dtype of the products. It is both
-    the adapters' base and the reference, and may be None if there is need of neither.
+    Its functions also take `frozen`: the starting model as the stream has it, in the dtype of the
+    products. That is both the adapters' base and the reference, and is None if neither is needed.
     """
 
     args: GRPOConfig
@@ -46,35 +45,38 @@ class Objective:
         """Of the products."""
         return self.scorer.attention.dtype
 
+    def published(self, trained: Params) -> Params:
+        """The very values that the sampler has, in the dtypes that the forward pass takes."""
+        values = master.rounded(trained, self.args.dtype)
+        if self.adapter:
+            return self._narrowed(values)
+        # The tables stay wide, or a common token's gradients would be summed in bf16.
+        return {**values, "layers": self._narrowed(values["layers"])}
+
     def gradient(
-        self, trained: Params, frozen: Params | None, batch: Batch, key: jax.Array
+        self, published: Params, frozen: Params | None, batch: Batch, key: jax.Array
     ) -> tuple[Params, Sums, jax.Array]:
-        """With the batch's sums, and its `old`. The key is for dropout."""
+        """In float32, with the batch's sums and its `old`. The key is for dropout."""
 
-        def total(trained: Params) -> tuple[jax.Array, Any]:
-            scores = self.scorer(self._policy(trained, frozen, key), batch)
-            return loss.loss(scores, batch, self.args)
+        def total(published: Params) -> tuple[jax.Array, Any]:
+            params = self._adapted(frozen, published, key) if self.adapter else published
+            return loss.loss(self.scorer(params, batch), batch, self.args)
 
-        gradients, (sums, old) = jax.grad(total, has_aux=True)(trained)
-        return gradients, sums, old
+        gradients, (sums, old) = jax.grad(total, has_aux=True)(published)
+        return jax.tree.map(lambda x: x.astype(jnp.float32), gradients), sums, old
 
     def reference(self, frozen: Params, batch: Batch) -> jax.Array:
         return self.scorer(frozen, batch).logprobs
 
-    def _policy(self, trained: Params, frozen: Params | None, key: jax.Array) -> Params:
-        """The very values that the sampler has."""
-        values = master.published(trained, self.args.dtype)
-        if self.adapter is None:
-            # The tables stay wide, or a common token's gradients would be summed in bf16.
-            return {**values, "layers": self._narrowed(values["layers"])}
-        assert frozen is not None
+    def _adapted(self, base: Params | None, adapters: Params, key: jax.Array) -> Params:
+        assert base is not None
+        assert self.adapter is not None
         config = self.scorer.config
-        extra = lora.layer_params(config, self.adapter, values)
-        extra = self._narrowed(master.published(extra, self.args.dtype))
+        extra = lora.layer_params(config, self.adapter, adapters)
         if self.adapter.dropout and not self.args.disable_dropout:
             extra["dropout"] = jnp.full(config.layers, self.adapter.dropout, jnp.float32)
             extra["dropout_key"] = jax.random.split(key, config.layers)
-        return lora.attach(frozen, extra)
+        return lora.attach(base, extra)
 
     def _narrowed(self, tree: Any) -> Any:
         return jax.tree.map(lambda x: x.astype(self.dtype), tree)
