@@ -96,9 +96,12 @@ class Decoder(nnx.Module):
         )
 
     def features(
-        self, tokens: jax.Array, positions: jax.Array, attend: Attend, remat: bool = False
+        self, tokens: jax.Array, positions: jax.Array, attend: Attend, kept: Any = None
     ) -> jax.Array:
-        """Hidden states after the final norm, with no cache. `remat` is for stacked layers."""
+        """Hidden states after the final norm, with no cache.
+
+        Going back, stacked layers compute again all but what `kept`, a checkpoint policy, saves.
+        """
         if not isinstance(self.layers, Layer):
             return self.decode(tokens, positions, [attend] * self.config.layers)[0][-1]
         rotation = self.config.rope.at(positions, self.config.head_width)
@@ -106,7 +109,7 @@ class Decoder(nnx.Module):
         def step(x: jax.Array, layer: Layer) -> tuple[jax.Array, None]:
             return layer(x, rotation, attend)[0], None
 
-        body = jax.checkpoint(step, prevent_cse=False) if remat else step
+        body = jax.checkpoint(step, prevent_cse=False, policy=kept)
         return self._final_norm(jax.lax.scan(body, self.embeddings(tokens), self.layers)[0])
 
     def decode(

@@ -12,11 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jdelta.pallas import pipeline
-from jdelta.pallas.packed_reference import Saved, meetings
+from jdelta.pallas.packed_reference import RESULTS, Saved, meetings
 from jdelta.pallas.paged_reference import MASKED
 from jdelta.pallas.pipeline import ROWS, TILE, Visit, Worker
 from jdelta.pallas.tiles import Ref
@@ -53,7 +54,8 @@ def _forward(
         turns=turns,
         heads_outer=outer,
     )
-    mixed = mixed.reshape(queries.shape)
+    mixed = checkpoint_name(mixed.reshape(queries.shape), RESULTS)
+    log_totals = checkpoint_name(log_totals, RESULTS)
     return mixed, Saved(queries, keys, values, ends, mixed, log_totals)
 
 

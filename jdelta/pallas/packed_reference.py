@@ -12,10 +12,13 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
 from jdelta.pallas.paged_reference import MASKED
 
 T = TypeVar("T")
+
+RESULTS = "attention"  # What a checkpoint policy saves, to spare a second forward pass.
 
 _product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
@@ -133,6 +136,7 @@ def _forward(
 
     blank = jnp.zeros_like(queries), jnp.zeros((*queries.shape[:3], 1), jnp.float32)
     mixed, log_totals = lax.fori_loop(0, tiles.count, finish_queries, blank)
+    mixed, log_totals = (checkpoint_name(x, RESULTS) for x in (mixed, log_totals))
     return mixed, Saved(queries, keys, values, ends, mixed, log_totals)
 
 

@@ -11,11 +11,18 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jdelta.models import layout, packed
 from jdelta.models.config import Config
 from jdelta.models.decoder import Decoder, Params, linear
+from jdelta.pallas import packed_reference
 from jdelta.rl.grpo.batch import Batch
 
 # The most that one device holds at once.
 LOGITS = 1 << 29
 LOGITS_ON_CPU = 1 << 26
+
+# The rest of a layer is as large again, and is computed anew faster than it is stored.
+_PRODUCTS = jax.checkpoint_policies.save_from_both_policies(
+    jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+    jax.checkpoint_policies.save_only_these_names(packed_reference.RESULTS),
+)
 
 
 class Scores(NamedTuple):
@@ -37,7 +44,8 @@ class Scorer:
     def __call__(self, params: Params, batch: Batch) -> Scores:
         model = Decoder(self.config, params)
         attend = functools.partial(self.attention, ends=batch.ends)
-        features = model.features(batch.tokens, batch.positions, attend, self.remat)
+        kept = None if self.remat else _PRODUCTS
+        features = model.features(batch.tokens, batch.positions, attend, kept)
         # In its own row each device needs all of the head. So that is gathered once, and its
         # gradient is summed over devices once, outside the loop over the row.
         mesh = self.attention.mesh
