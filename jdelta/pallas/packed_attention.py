@@ -24,7 +24,9 @@ from jdelta.pallas.tiles import Ref
 
 _MATRIX = plgpu.Layout.WGMMA
 _LOG2_E = math.log2(math.e)  # Exponents are in base 2, which is what the hardware has.
-TUNE = {"f": (128, 3, False, False), "q": (64, 4, False, False), "k": (64, 4, False, False)}
+# Tokens in a streamed tile, and tiles in flight. Going back, twice as many scores need registers.
+_FORWARD = 128, 3
+_BACKWARD = 64, 4
 
 
 def takes(dtype: np.dtype, width: int) -> bool:
@@ -41,7 +43,7 @@ def _forward(
     queries: jax.Array, keys: jax.Array, values: jax.Array, ends: jax.Array
 ) -> tuple[jax.Array, Saved]:
     flat = _by_head(queries)
-    size, stages, turns, outer = TUNE["f"]
+    size, stages = _FORWARD
     mixed, log_totals = pipeline.launch(
         _mix,
         held=[flat],
@@ -51,8 +53,6 @@ def _forward(
         meetings=meetings(ends, TILE, size),
         stages=stages,
         last_first=True,
-        turns=turns,
-        heads_outer=outer,
     )
     mixed = checkpoint_name(mixed.reshape(queries.shape), RESULTS)
     log_totals = checkpoint_name(log_totals, RESULTS)
@@ -64,7 +64,7 @@ def _backward(saved: Saved, d_mixed: jax.Array) -> tuple[Any, ...]:
     flat = _by_head(queries)
     d_mixed = _by_head(d_mixed)
     means = (d_mixed.astype(jnp.float32) * _by_head(mixed).astype(jnp.float32)).sum(-1)
-    size, stages, turns, outer = TUNE["q"]
+    size, stages = _BACKWARD
     (d_queries,) = pipeline.launch(
         _back_to_queries,
         held=[flat, d_mixed],
@@ -74,11 +74,8 @@ def _backward(saved: Saved, d_mixed: jax.Array) -> tuple[Any, ...]:
         meetings=meetings(ends, TILE, size),
         stages=stages,
         last_first=True,
-        turns=turns,
-        heads_outer=outer,
     )
     # Each head of queries has blocks of its own, so that a long prompt's work is spread out.
-    size, stages, turns, outer = TUNE["k"]
     by_query_head = pipeline.launch(
         _back_to_keys,
         held=[keys, values],
@@ -88,8 +85,6 @@ def _backward(saved: Saved, d_mixed: jax.Array) -> tuple[Any, ...]:
         meetings=meetings(ends, size, TILE, by_key=True),
         stages=stages,
         last_first=False,
-        turns=turns,
-        heads_outer=outer,
     )
     d_keys, d_values = (x.reshape(queries.shape).sum(1) for x in by_query_head)
     return d_queries.reshape(queries.shape), d_keys, d_values, None
@@ -106,13 +101,13 @@ def _mix(worker: Worker, spans: Ref, mixed_out: Ref, log_totals_out: Ref) -> Non
     def add_keys(visit: Visit, so_far: Any) -> Any:
         keys, values = visit.arrays
         mixed, top, total = so_far
-        (scores,) = _scores(worker, (queries, keys))
+        (scores,) = _scores((queries, keys))
         scores = _masked(scores, spans, worker, visit, key_axis=1)
         higher = jnp.maximum(top, scores.max(axis=1) * scale)
         weights = jnp.exp2(scores * scale - _spread(higher, scores.shape, 0))
         decay = jnp.exp2(top - higher)
         total = total * decay + weights.sum(axis=1)
-        (mixed,) = _add(worker, [mixed * _spread(decay, mixed.shape, 0)], (weights, values))
+        (mixed,) = _add([mixed * _spread(decay, mixed.shape, 0)], (weights, values))
         return mixed, higher, total
 
     nothing = _full((ROWS, width), 0), _full((ROWS,), MASKED), _full((ROWS,), 0)
@@ -128,11 +123,11 @@ def _back_to_queries(worker: Worker, spans: Ref, log_totals: Ref, means: Ref, ou
 
     def add_keys(visit: Visit, so_far: Any) -> Any:
         keys, values = visit.arrays
-        scores, d_weights = _scores(worker, (queries, keys), (d_mixed, values))
+        scores, d_weights = _scores((queries, keys), (d_mixed, values))
         shape = scores.shape
         scores = _masked(scores, spans, worker, visit, key_axis=1)
         weights = jnp.exp2(scores * (scale * _LOG2_E) - _spread(log_total, shape, 0))
-        return _add(worker, so_far, (weights * (d_weights - _spread(mean, shape, 0)), keys))
+        return _add(so_far, (weights * (d_weights - _spread(mean, shape, 0)), keys))
 
     (d_queries,) = worker.fold(add_keys, [_full(queries.shape, 0)])
     worker.store([out], [d_queries * scale])
@@ -145,36 +140,32 @@ def _back_to_keys(worker: Worker, spans: Ref, keys_out: Ref, values_out: Ref) ->
 
     def add_queries(visit: Visit, so_far: Any) -> Any:
         queries, d_mixed, log_totals, means = visit.arrays
-        scores, d_weights = _scores(worker, (keys, queries), (values, d_mixed))
+        scores, d_weights = _scores((keys, queries), (values, d_mixed))
         shape = scores.shape
         scores = _masked(scores, spans, worker, visit, key_axis=0)
         weights = jnp.exp2(scores * (scale * _LOG2_E) - _spread(_load(log_totals, 1), shape, 1))
         d_scores = weights * (d_weights - _spread(_load(means, 1), shape, 1))
         plgpu.commit_smem()  # Orders the reads of the two vectors before their next copy.
-        return _add(worker, so_far, (d_scores, queries), (weights, d_mixed))
+        return _add(so_far, (d_scores, queries), (weights, d_mixed))
 
     d_keys, d_values = worker.fold(add_queries, [_full(keys.shape, 0), _full(keys.shape, 0)])
     worker.store([keys_out, values_out], [d_keys * scale, d_values])
 
 
-def _scores(worker: Worker, *pairs: tuple[Ref, Ref]) -> list[jax.Array]:
+def _scores(*pairs: tuple[Ref, Ref]) -> list[jax.Array]:
     """`left @ right.T` for each pair. All are started before any is waited for."""
 
     def multiply(*sums: Ref) -> list[jax.Array]:
         for total, (left, right) in zip(sums, pairs, strict=True):
             plgpu.wgmma(total, left, right.transpose((1, 0)))
-        worker.turn()
         return [total[...] for total in sums]
 
     return pl.run_scoped(multiply, *(plgpu.ACC((ROWS, x.shape[0]), jnp.float32) for _, x in pairs))
 
 
-def _add(
-    worker: Worker, totals: Sequence[jax.Array], *pairs: tuple[jax.Array, Ref]
-) -> list[jax.Array]:
+def _add(totals: Sequence[jax.Array], *pairs: tuple[jax.Array, Ref]) -> list[jax.Array]:
     """`total + left @ right` for each total and pair."""
     narrowed = [(left.astype(right.dtype), right) for left, right in pairs]
-    worker.turn()
 
     def multiply(sums: Sequence[Ref]) -> None:
         for total, (left, right) in zip(sums, narrowed, strict=True):

@@ -48,16 +48,10 @@ class Worker:
     _streamed: Sequence[Ref]
     _is_ready: Ref
     _is_used: Ref
-    _turn: Any
 
     @property
     def tokens(self) -> Any:
         return pl.ds(self.first, ROWS)
-
-    def turn(self) -> None:
-        if self._turn is not None:
-            plgpu.barrier_arrive(self._turn)
-            plgpu.barrier_wait(self._turn)
 
     def fold(self, add: Callable[[Visit, T], T], start: T) -> T:
         """Goes through the streamed tiles."""
@@ -77,12 +71,7 @@ class Worker:
             plgpu.barrier_arrive(self._is_used.at[stage])
             return so_far
 
-        if self._turn is not None:
-            pl.when(lax.axis_index("warpgroup") == 1)(self.turn)
-        found = lax.fori_loop(np.int32(0), total[self._tile], step, start)
-        if self._turn is not None:
-            pl.when(lax.axis_index("warpgroup") == 0)(self.turn)
-        return found
+        return lax.fori_loop(np.int32(0), total[self._tile], step, start)
 
     def store(self, targets: Sequence[Ref], results: Sequence[jax.Array]) -> None:
         """Writes its rows of some results. They pass through `held`, which is then lost."""
@@ -104,8 +93,6 @@ def launch(
     meetings: Meetings,
     stages: int,
     last_first: bool,
-    turns: bool = False,
-    heads_outer: bool = False,
 ) -> Sequence[jax.Array]:
     """Runs `work(worker, *others, *results)` for each head and tile.
 
@@ -124,7 +111,7 @@ def launch(
     size = tiles * TILE // streamed_tiles
 
     def kernel(held: Any, streamed: Any, meetings: Meetings, *refs: Ref) -> None:
-        *refs, held_here, streamed_here, is_held, is_ready, is_used, turn = refs  # type: ignore[assignment]
+        *own_refs, held_here, streamed_here, is_held, is_ready, is_used = refs
         head = lax.axis_index("head")
         tile = tiles - 1 - lax.axis_index("tile") if last_first else lax.axis_index("tile")
         warpgroup = lax.axis_index("warpgroup")
@@ -140,27 +127,24 @@ def launch(
             for source, target in zip(held, mine, strict=True):
                 plgpu.copy_gmem_to_smem(part(source, first, ROWS), target, is_held.at[warpgroup])
             plgpu.barrier_wait(is_held.at[warpgroup])
-            work(
-                Worker(
-                    head,
-                    first,
-                    mine,
-                    tile,
-                    meetings,
-                    streamed_here,
-                    is_ready,
-                    is_used,
-                    turn if turns else None,
-                ),
-                *refs,
+            worker = Worker(
+                head=head,
+                first=first,
+                held=mine,
+                _tile=tile,
+                _meetings=meetings,
+                _streamed=streamed_here,
+                _is_ready=is_ready,
+                _is_used=is_used,
             )
+            work(worker, *own_refs)
 
         @pl.when(warpgroup == _WORKERS)
         def _fetch() -> None:
             plgpu.set_max_registers(_FETCHER_REGISTERS, action="decrease")
             count = meetings.total[tile]
 
-            @pl.loop(np.int32(0), count + stages)
+            @pl.loop(np.int32(0), count + stages)  # No barrier's last round may go unawaited.
             def _(index: jax.Array) -> None:
                 stage = lax.rem(index, np.int32(stages))
                 pl.when(index >= stages)(lambda: plgpu.barrier_wait(is_used.at[stage]))
@@ -186,10 +170,9 @@ def launch(
             plgpu.Barrier(num_arrivals=len(held), num_barriers=_WORKERS),
             plgpu.Barrier(num_arrivals=len(streamed), num_barriers=stages),
             plgpu.Barrier(num_arrivals=_WORKERS, num_barriers=stages),
-            plgpu.Barrier(num_arrivals=_WORKERS),
         ),
-        grid=(heads, tiles) if heads_outer else (tiles, heads),
-        grid_names=("head", "tile") if heads_outer else ("tile", "head"),
+        grid=(tiles, heads),
+        grid_names=("tile", "head"),
         num_threads=_WORKERS + 1,
         thread_name="warpgroup",
         compiler_params=plgpu.CompilerParams(approx_math=True),
