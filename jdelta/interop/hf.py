@@ -71,8 +71,8 @@ def lack_of_weights(folder: pathlib.Path) -> str:
     """Ends a sentence about a folder that is not a model's, with what it holds instead."""
     if (folder / ADAPTER_CONFIG).exists():
         return (
-            f"holds only an adapter, which a Sampler loads from a folder with {ADAPTER_WEIGHTS}; "
-            "otherwise merge it into its base, as with PEFT's merge_and_unload"
+            "holds only an adapter; merge it into its base, as with save_model(merge=True) or "
+            "PEFT's merge_and_unload"
         )
     found = [path.name for suffix in _WEIGHTS for path in sorted(folder.glob(f"*.{suffix}"))]
     lack = f"has no {_SINGLE} or index" + (f", only {notices.listing(found)}" if found else "")

@@ -104,12 +104,15 @@ def test_a_run_syncs_only_adapters_and_they_are_served_merged_and_resumed(tmp_pa
     assert first_logprobs(follower) == expected
     with pytest.raises(jdelta.UsageError, match="only LoRA adapters"):
         tiny(stream=tmp_path / "run" / "stream").sync()
-    run.save_model(tmp_path / "adapter", merge=True)
-    assert not list(tmp_path.glob("adapter/adapter_*"))
-    assert first_logprobs(tiny(tmp_path / "adapter")) == pytest.approx(expected, abs=1e-4)
+    with pytest.raises(jdelta.UsageError, match="holds an adapter"):
+        run.save_model(tmp_path / "adapter", merge=True)
+    run.save_model(tmp_path / "merged", merge=True)
+    assert first_logprobs(tiny(tmp_path / "merged")) == pytest.approx(expected, abs=1e-4)
 
     resumed = trainer(tmp_path / "other", **settings, max_steps=40)
     assert column(resumed.train(tmp_path / "run/checkpoints/30")) == column(history)[30:]
     assert_same(dict(Tensors(tmp_path / "other" / "model" / hf.ADAPTER_WEIGHTS)), dict(ours))
-    with pytest.raises(jdelta.UsageError, match="another model or peft_config"):
+    with pytest.raises(
+        jdelta.UsageError, match=r"has LoRA with r=2 .* this run has the whole model"
+    ):
         trainer(tmp_path / "run").train(True)

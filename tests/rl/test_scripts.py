@@ -52,7 +52,12 @@ def test_gsm8k_with_format_rewards(model, caplog, capsys):
     async def length_reward_func(completion_ids, trainer_state, **kwargs):
         return [-0.01 * len(ids) / trainer_state.max_steps for ids in completion_ids]
 
+    class Counting(transformers.TrainerCallback):
+        def on_log(self, args, state, control, logs=None, **kwargs):
+            logged.append((logs["step"], args.use_vllm))
+
     seen = []
+    logged = []
     args = GRPOConfig(
         output_dir="outputs/gsm8k",
         run_name="gsm8k",
@@ -87,6 +92,7 @@ def test_gsm8k_with_format_rewards(model, caplog, capsys):
         reward_funcs=[format_reward_func, length_reward_func, correctness_reward_func],
         args=args,
         train_dataset=questions(6),
+        callbacks=[Counting()],
     )
     history = trainer.train(resume_from_checkpoint=None)
     trainer.save_model(args.output_dir)
@@ -94,6 +100,7 @@ def test_gsm8k_with_format_rewards(model, caplog, capsys):
     assert "ignored: 'optim', 'log_on_each_node', 'use_vllm'" in caplog.text
     assert "has 6 tokens, and keeps only its last 5" in caplog.text
     assert "correctness_reward_func" in capsys.readouterr().err
+    assert logged == [(step, True) for step in range(1, 7)]
     assert seen == list(range(6))
     assert column(history, "learning_rate")[:2] == [0, 5e-6]
     assert history[-1]["epoch"] == 1

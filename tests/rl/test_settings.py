@@ -60,6 +60,7 @@ def test_one_error_lists_all_that_would_change_the_result():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
+        ({"report_to": "tensorbaord"}, "did you mean 'tensorboard'"),
         ({"max_steps": 0}, "at least 1"),
         ({"save_steps": 2.5}, "whole number or a share"),
         ({"adam_beta2": 1}, "below 1"),

@@ -86,7 +86,6 @@ def test_callbacks_steer_a_run_and_every_watcher_gets_the_same_means(tmp_path, m
     run = trainer(
         tmp_path,
         **settings,
-        callbacks=[Steering],
         eval_dataset={"a": ROWS[:2], "b": iter(ROWS[2:])},
         eval_strategy="steps",
         eval_steps=4,
@@ -95,7 +94,9 @@ def test_callbacks_steer_a_run_and_every_watcher_gets_the_same_means(tmp_path, m
         log_completions=True,
         report_to=["tensorboard", "wandb"],
     )
+    run.add_callback(Steering)
     history = run.train()
+    assert run.state.log_history == logged
     assert "never calls 'on_substep_end'" in caplog.text
     assert events == [
         ("evaluated", 0),

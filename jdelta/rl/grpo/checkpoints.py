@@ -27,6 +27,14 @@ def steps(folder: pathlib.Path) -> list[int]:
     return sorted(int(name) for name in names if re.fullmatch("0|[1-9][0-9]*", name))
 
 
+def hint(path: pathlib.Path) -> str:
+    """Ends a sentence about a wrong path, with the checkpoints that are near it."""
+    for folder in (path / "checkpoints", path.parent / "checkpoints", path.parent):
+        if found := steps(folder):
+            return f"; {folder} has {', '.join(map(str, found[-10:]))}"
+    return "" if path.exists() else "; there is no such folder"
+
+
 def is_ours(step: pathlib.Path) -> bool:
     """Whether a folder is a checkpoint of a run, with nothing added to it."""
     try:

@@ -41,6 +41,8 @@ def _taking_trl_settings(cls: type[T]) -> type[T]:
             settings["output_dir"] = output_dir
         ours, ignored = trl.translate(settings, choices)
         init(self, **ours)
+        for name in settings.keys() & ignored:  # Scripts and callbacks read them back.
+            object.__setattr__(self, name, settings[name])
         if ignored:
             listed = notices.listing(ignored, most=len(ignored))
             logger.warning("these settings mean nothing in jdelta, and are ignored: %s", listed)

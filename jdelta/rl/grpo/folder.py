@@ -131,9 +131,7 @@ def to_resume(
         if steps := checkpoints.steps(parent):
             path = (parent / str(steps[-1])).resolve()
     if not (path / "progress").is_dir():
-        raise UsageError(
-            f"{resume} is not a checkpoint of jdelta's, or a run's folder that has one"
-        )
+        raise UsageError(f"{resume} is not a checkpoint of jdelta's{checkpoints.hint(path)}")
     is_own = path.parent == pathlib.Path(output_dir, "checkpoints").expanduser().resolve()
     return RunFolder(output_dir, resume=is_own), Saved(path)
 

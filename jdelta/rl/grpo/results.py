@@ -48,11 +48,17 @@ class Result:
 
     def install(self, folder: pathlib.Path, merge: bool) -> None:
         """Puts the files in a folder that may have others, and replaces only jdelta's own."""
+        is_adapter = bool(self.adapter) and not merge
+        if hf.is_model(folder) if is_adapter else (folder / hf.ADAPTER_WEIGHTS).exists():
+            raise UsageError(
+                f"{folder} holds {'a whole model' if is_adapter else 'an adapter'}, and loaders "
+                "would mix the two up; choose another folder"
+            )
         try:
             with ledger.scratch(folder) as scratch:
                 self.write(scratch / "new", merge)
                 made = ledger.Ledger(folder / LEDGER)
-                for stale in [*folder.glob("model*.safetensors*"), *folder.glob("adapter_*")]:
+                for stale in list(folder.glob("model*.safetensors*")):
                     made.remove(stale)  # A loader would take them for part of this model.
                 for file in list((scratch / "new").iterdir()):
                     made.install(file, folder / file.name)

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
+from jdelta import notices
 from jdelta.errors import UsageError
 from jdelta.rl import messages
 
@@ -33,7 +34,8 @@ class Rows:
         self, dataset: Iterable[Row], seed: int | None = None, what: str = "train_dataset"
     ) -> None:
         if isinstance(dataset, str | Mapping) or not isinstance(dataset, Iterable):
-            raise UsageError(f"{what} must be rows, not a {type(dataset).__name__}")
+            hint = "; choose a split, as with ['train']" * isinstance(dataset, Mapping)
+            raise UsageError(f"{what} must be rows, not a {type(dataset).__name__}{hint}")
         self._dataset: Any = dataset
         self._seed = seed
         self._what = what
@@ -92,7 +94,8 @@ class Rows:
 
     def _checked(self, number: int, row: Any) -> Row:
         if not isinstance(row, Mapping) or row.get("prompt") is None:
-            raise UsageError(f"row {number} of {self._what} has no 'prompt'")
+            found = f"; its keys are {notices.listing(row)}" if isinstance(row, Mapping) else ""
+            raise UsageError(f"row {number} of {self._what} has no 'prompt'{found}")
         if isinstance(row["prompt"], str) and messages.is_written_out(row["prompt"]):
             return {**row, "prompt": messages.parse(row["prompt"], f"the prompt of row {number}")}
         return row

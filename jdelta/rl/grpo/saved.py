@@ -13,6 +13,9 @@ import orbax.checkpoint as ocp
 from etils import epath
 
 from jdelta.errors import FormatError, UsageError
+from jdelta.models import peft
+from jdelta.models.config import Config
+from jdelta.models.lora import Lora
 from jdelta.rl.grpo.episodes import Episode
 from jdelta.rl.grpo.learner import State
 
@@ -65,6 +68,16 @@ class Saved:
         with self._reading():
             return msgspec.json.decode((self.path / "model" / "metadata").read_bytes(), type=Model)
 
+    def check_trains(self, adapter: Lora | None, config: Config) -> None:
+        """Raises unless it has the weights that a run with this `adapter` trains."""
+        settings = (model := self.model()) and model.adapter_config
+        own = peft.parse(settings, config, str(self.path)) if settings else None
+        if _describe(own) != _describe(adapter):
+            raise UsageError(
+                f"the checkpoint {self.path} has {_describe(own)}, and this run has "
+                f"{_describe(adapter)}; give the peft_config or --lora-r that it began with"
+            )
+
     def restore(self, like: State) -> State:
         """With the shardings of `like`, whose arrays are freed first."""
         named = jax.tree.map(ocp.utils.to_shape_dtype_struct, like._asdict())
@@ -107,8 +120,7 @@ class Saved:
             yield
         except Exception as error:  # Orbax has no common base for its errors.
             raise UsageError(
-                f"the checkpoint {self.path} is damaged, or is of another model or peft_config: "
-                f"{error!s:.300}"
+                f"the checkpoint {self.path} is damaged, or is of another model: {error!s:.300}"
             ) from error
 
 
@@ -125,6 +137,12 @@ def rollouts_item(episodes: Sequence[Episode]) -> dict[str, np.ndarray]:
         "weights": np.array(weights),
         "advantages": np.array(advantages),
     }
+
+
+def _describe(adapter: Lora | None) -> str:
+    if adapter is None:
+        return "the whole model"
+    return f"LoRA with r={adapter.rank} on {', '.join(adapter.modules)}"
 
 
 def _of_padded_batch(batch: Mapping[str, np.ndarray]) -> Iterator[Episode]:

@@ -97,6 +97,14 @@ class GRPOTrainer:
         self._loop: Loop | None = None  # While it trains.
         self._version: int | None = None  # Of the stream, once it has trained.
 
+    @property
+    def state(self) -> Any:
+        """Transformers' `TrainerState`, with `global_step` and `log_history`. It is host 0's."""
+        return self._callbacks.state
+
+    def add_callback(self, callback: Any) -> None:
+        self._callbacks.add(callback)
+
     def train(self, resume_from_checkpoint: Resume = False) -> list[Metrics]:
         """Trains to the last step, writes the results, and returns every step's metrics.
 
@@ -159,6 +167,8 @@ class GRPOTrainer:
         progress = resumed.progress if resumed else Progress(args.seed)
         if progress.seed != args.seed:
             raise UsageError(f"this run has the seed {progress.seed}, not {args.seed}")
+        if resumed:
+            resumed.check_trains(self._adapter, self._checkpoint.config)
         with View(self._schedule.steps, self._lines(), args.disable_tqdm) as view:
             view.phase("checking the prompts")
             encoder = self._encoder(run.began)

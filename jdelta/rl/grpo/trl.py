@@ -133,6 +133,10 @@ def translate(
     for name, value in ours.items():
         if choices[name] and value not in choices[name]:
             problems.append(f"{name} must be one of {', '.join(choices[name])}, not {value!r}")
+    for tracker in ours.get("report_to", ()):
+        close = difflib.get_close_matches(str(tracker).lower(), TRACKERS, n=1, cutoff=0.75)
+        if close and tracker not in TRACKERS:
+            problems.append(f"there is no tracker {tracker!r} (did you mean {close[0]!r}?)")
     if problems:
         raise UsageError("; ".join(problems))
     if "report_to" in ours:

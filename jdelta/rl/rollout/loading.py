@@ -48,11 +48,20 @@ def policy(
         found = _of_peft(path)
     elif is_other and (path / "progress").is_dir():
         found = _of_run(path, np.dtype(arguments.float_dtype(dtype)))
+    elif is_other and ((path / "jdelta-run.json").exists() or _is_beside_checkpoints(path)):
+        raise UsageError(
+            f"{model} is neither a model nor a checkpoint; give a run's model/ folder, or one that "
+            "is in its checkpoints/"
+        )
     else:
         found = Checkpoint(model, revision, lazy=stream is not None)
     if isinstance(found, Checkpoint):
         return Policy(found, dtype, mesh, stream)
     return AdaptedPolicy(Policy(found.base, dtype, mesh), found.adapter, found.tensors, stream)
+
+
+def _is_beside_checkpoints(path: pathlib.Path) -> bool:
+    return path.parent.name == "checkpoints" and any(path.parent.glob("*/progress"))
 
 
 def _of_peft(folder: pathlib.Path) -> _Adapted:

@@ -22,18 +22,23 @@ class Callbacks:
     def __init__(
         self, callbacks: Iterable[Any], schedule: Schedule, checkpoint: Checkpoint
     ) -> None:
-        self._callbacks = [x() if isinstance(x, type) else x for x in callbacks]
+        self._callbacks: list[Any] = []
         self._schedule = schedule
         self._checkpoint = checkpoint
-        for callback in self._callbacks:
-            name = type(callback).__name__
-            if not any(hasattr(callback, event) for event in _EVENTS):
-                raise UsageError(
-                    f"callbacks has a {name}, which is no TrainerCallback; see on_step"
-                )
-            if unused := sorted(_own_events(callback) - _EVENTS):
-                logger.warning("jdelta never calls %s of %s", notices.listing(unused), name)
+        for callback in callbacks:
+            self.add(callback)
         self.reset()
+
+    def add(self, callback: Any) -> None:
+        """It may be a class."""
+        if isinstance(callback, type):
+            callback = callback()
+        name = type(callback).__name__
+        if not any(hasattr(callback, event) for event in _EVENTS):
+            raise UsageError(f"callbacks has a {name}, which is no TrainerCallback; see on_step")
+        if unused := sorted(_own_events(callback) - _EVENTS):
+            logger.warning("jdelta never calls %s of %s", notices.listing(unused), name)
+        self._callbacks.append(callback)
 
     def reset(self) -> None:
         transformers = import_transformers()

@@ -72,7 +72,8 @@ class View:
         elif self._console.is_terminal:
             self._bar.update(self._task, description=doing)
         elif not (self._has_logged or self._is_hidden):  # From then on, its lines show progress.
-            print(f"jdelta: {doing}", file=sys.stderr, flush=True)
+            after = f", after step {self._step}" if self._step else ""
+            print(f"jdelta: {doing}{after}", file=sys.stderr, flush=True)
 
     def figure(self, png: bytes) -> None:
         if self._console.is_jupyter:
