@@ -5,6 +5,7 @@ import sys
 
 import jax
 
+from jdelta.rl.grpo.learner import Learner
 from tests.rl.runs import train
 
 
@@ -14,10 +15,19 @@ def report(metrics):
         input()
 
 
+def exhausted(self, step, differentiate=Learner.differentiate):
+    update = differentiate(self, step)
+    if step == 2:
+        raise RuntimeError("out of memory")
+    return update
+
+
 if __name__ == "__main__":
     index, address, folder, text = sys.argv[1:]
     settings = json.loads(text)
     pause_at = settings.pop("pause_at", None)
+    if int(index) == settings.pop("failing", None):
+        Learner.differentiate = exhausted
     jax.config.update("jax_num_cpu_devices", 2)
     jax.distributed.initialize(address, num_processes=2, process_id=int(index))
     print(json.dumps(train(folder, resume=True, on_step=report, **settings)))

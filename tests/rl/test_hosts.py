@@ -45,14 +45,18 @@ def reach(host, step):
     assert f"{step}\n" in iter(host.stdout.readline, ""), host.stderr.read()
 
 
-def test_they_are_killed_and_stopped_resume_on_other_meshes_and_match_one_process(tmp_path, start):
-    hosts = start(4, 1, pause_at=3)
+def test_they_fail_are_killed_are_stopped_resume_and_match_one_process(tmp_path, start):
+    for host in start(2, 2, failing=1):
+        assert "host 1 failed: RuntimeError: out of memory" in host.communicate()[1]
+    assert (tmp_path / "two" / "checkpoints" / "1").exists()
+
+    hosts = start(2, 2, pause_at=3)  # The same programs, which may now be in a cache.
     reach(hosts[0], 3)
     wait_for((tmp_path / "two" / "checkpoints" / "2").exists, "the checkpoint")
     for host in hosts:
         host.kill()
 
-    leader, follower = start(2, 2, pause_at=4)
+    leader, follower = start(4, 1, pause_at=4)
     reach(leader, 4)
     follower.send_signal(signal.SIGTERM)  # The leader hears of it, and both save.
     time.sleep(0.5)
