@@ -53,9 +53,13 @@ class Ledger:
             kept = [child for child in list(path.iterdir()) if not self.remove(child)]
             if not kept:
                 path.rmdir()
-        elif os.path.lexists(path) and self._stamps.get(self._name(path)) == _stamp(path):
+        elif self.has(path):
             path.unlink()
         return not os.path.lexists(path)
+
+    def has(self, file: pathlib.Path) -> bool:
+        """Whether jdelta wrote it, and it is unchanged."""
+        return os.path.lexists(file) and self._stamps.get(self._name(file)) == _stamp(file)
 
     def _name(self, path: pathlib.Path) -> str:
         return path.relative_to(self._path.parent).as_posix()

@@ -3,6 +3,7 @@
 import dataclasses
 import pathlib
 
+from jdelta import notices
 from jdelta.errors import UsageError
 from jdelta.format.tensor import Tensor
 from jdelta.interop import checkout, groups, hf, ledger
@@ -54,12 +55,20 @@ class Result:
                 f"{folder} holds {'a whole model' if is_adapter else 'an adapter'}, and loaders "
                 "would mix the two up; choose another folder"
             )
+        made = ledger.Ledger(folder / LEDGER)
+        old = [*folder.glob("model*.safetensors"), *folder.glob("model.safetensors.index.json")]
+        if others := [path.name for path in old if not made.has(path)]:
+            raise UsageError(
+                f"{folder} has {notices.listing(others)}, which jdelta did not write or which has "
+                "changed since; choose another folder"
+            )
+        if self.adapter and folder.resolve() == self.checkpoint.folder.resolve():
+            raise UsageError(f"{folder} is the adapters' base; choose another folder")
         try:
             with ledger.scratch(folder) as scratch:
                 self.write(scratch / "new", merge)
-                made = ledger.Ledger(folder / LEDGER)
-                for stale in list(folder.glob("model*.safetensors*")):
-                    made.remove(stale)  # A loader would take them for part of this model.
+                for path in old:  # A loader would take them for part of this model.
+                    made.remove(path)
                 for file in list((scratch / "new").iterdir()):
                     made.install(file, folder / file.name)
         except OSError as error:
