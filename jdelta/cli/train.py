@@ -32,6 +32,7 @@ def train(
     import jax
 
     from jdelta.rl import GRPOTrainer
+    from jdelta.rl.grpo import checkpoints
     from jdelta.rl.workers import gpus
 
     class Command(GRPOTrainer):
@@ -54,7 +55,8 @@ def train(
         peft_config=task.peft_config(),
         revision=task.revision,
     )
-    trainer.train(resume_from or resume)
+    has_own = checkpoints.steps(pathlib.Path(args.output_dir, "checkpoints").expanduser())
+    trainer.train(True if resume and has_own else resume_from or resume)
     if jax.process_index() == 0:
         print(f"the model, the metrics and a figure are in {args.output_dir}")
 
@@ -89,7 +91,12 @@ train.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
     [
         _flag("config", pathlib.Path | None, None, typer.Option(help="Settings, in TOML.")),
         _flag("resume", bool, False, typer.Option("--resume", help="Go on from the checkpoint.")),
-        _flag("resume_from", pathlib.Path | None, None, typer.Option(help="Or from this one.")),
+        _flag(
+            "resume_from",
+            pathlib.Path | None,
+            None,
+            typer.Option(help="A checkpoint to go on from."),
+        ),
         _flag("distributed", bool, False, typer.Option("--distributed", help="On many hosts.")),
         *map(_setting_flag, recipe.FIELDS.values()),
     ]

@@ -61,6 +61,15 @@ class RunFolder:
         steps = checkpoints.steps(self.checkpoints)
         return Saved(self.checkpoints / str(steps[-1])) if steps else None
 
+    def check_evaluations(self) -> None:
+        """Raises if the name is taken. Only a run that evaluates needs it."""
+        if _holds_anything(self.evaluations) and not _starts_with_ours(
+            self.evaluations, b'_reward_std"'
+        ):
+            raise UsageError(
+                f"{self.evaluations} is not jdelta's; move it, or choose another folder"
+            )
+
     def open(self) -> None:
         """Only once no other trainer is using it."""
         try:
@@ -112,9 +121,7 @@ class RunFolder:
         """Release 0.1 wrote no record, so its runs are known by their checkpoints or metrics."""
         if any(map(checkpoints.is_ours, self.checkpoints.glob("*"))):
             return True
-        with contextlib.suppress(OSError), self.metrics.open("rb") as file:
-            return b'"sync/trainer_digest"' in file.readline()
-        return False
+        return _starts_with_ours(self.metrics, b'"sync/trainer_digest"')
 
 
 def to_resume(
@@ -132,8 +139,17 @@ def to_resume(
             path = (parent / str(steps[-1])).resolve()
     if not (path / "progress").is_dir():
         raise UsageError(f"{resume} is not a checkpoint of jdelta's{checkpoints.hint(path)}")
-    is_own = path.parent == pathlib.Path(output_dir, "checkpoints").expanduser().resolve()
-    return RunFolder(output_dir, resume=is_own), Saved(path)
+    own = pathlib.Path(output_dir, "checkpoints").expanduser().resolve()
+    # A run that began from another's checkpoint may have been killed before it had one.
+    return RunFolder(output_dir, resume=path.parent == own or not checkpoints.steps(own)), Saved(
+        path
+    )
+
+
+def _starts_with_ours(log: pathlib.Path, key: bytes) -> bool:
+    with contextlib.suppress(OSError), log.open("rb") as file:
+        return key in file.readline()
+    return False
 
 
 def _holds_anything(path: pathlib.Path) -> bool:
