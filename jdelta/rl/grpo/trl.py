@@ -115,9 +115,11 @@ def translate(
     problems = []
     for name, value in given.items():
         field = RENAMED.get(name, name)
-        if value is None and field in ("gradient_checkpointing", *map(RENAMED.get, [name])):
+        if value is None and (name in RENAMED or name == "gradient_checkpointing"):
             continue  # It is how TRL leaves these unset.
-        if field in ours and ours[field] != value:
+        if name == "warmup_ratio" and not (isinstance(value, int | float) and value < 1):
+            problems.append(f"warmup_ratio must be a number below 1, not {value!r}")
+        elif field in ours and ours[field] != value:
             problems.append(f"{field} is set twice, once under another name")
         elif field in choices:
             ours[field] = _respelt(field, value)
