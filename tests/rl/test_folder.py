@@ -10,7 +10,7 @@ import safetensors.numpy
 
 import jdelta
 from jdelta.interop import hf
-from tests.rl.runs import ROWS, column, low_ids, train
+from tests.rl.runs import ROWS, column, low_ids, train, trainer
 from tests.rl.samplers import MODEL, with_tokenizer
 
 RELEASED = pathlib.Path(__file__).parent / "golden" / "v1"
@@ -45,6 +45,33 @@ def test_a_users_file_in_the_way_is_refused(tmp_path, name, resume):
         train(tmp_path, resume=resume)
     assert [path for path in tmp_path.rglob("*") if path.is_file()] == [tmp_path / name]
     assert are_intact(tmp_path, [name])
+
+
+def test_so_is_a_users_file_of_evaluations(tmp_path):
+    write(tmp_path, ["evaluations.jsonl"])
+    with pytest.raises(jdelta.UsageError, match=r"evaluations\.jsonl is not jdelta's"):
+        train(tmp_path, eval_dataset=ROWS)
+
+
+@pytest.mark.slow
+def test_a_stopped_run_is_evaluated_and_saved_over_nobodys_weights(tmp_path):
+    def stop(metrics):
+        assert jdelta.Subscriber(tmp_path / "stream").sync().step == metrics["step"]
+        if metrics["step"] == 4:
+            raise KeyboardInterrupt
+
+    run = trainer(tmp_path, on_step=stop, eval_dataset=ROWS)
+    before = run.evaluate()["eval_reward"]
+    with pytest.raises(KeyboardInterrupt):
+        run.train()
+    assert run.evaluate()["eval_reward"] > before
+    for _ in range(2):
+        run.save_model(tmp_path / "saved")
+    newest = jdelta.Subscriber(tmp_path / "stream").sync().digest
+    assert jdelta.digest(dict(hf.read(tmp_path / "saved"))) == newest
+    write(tmp_path, ["saved/model-00001-of-00002.safetensors"])
+    with pytest.raises(jdelta.UsageError, match="which jdelta did not write"):
+        run.save_model(tmp_path / "saved")
 
 
 @pytest.mark.slow

@@ -81,7 +81,7 @@ def test_with_lora_they_are_trls_and_pefts(smol):
 
 
 def sampled(**options):
-    found = tiny().generate(PROMPTS, n=2, max_new_tokens=20, seed=0, **options)
+    found = tiny().generate(PROMPTS, n=2, max_new_tokens=40, seed=0, **options)
     return [Sample(c.token_ids, c.logprobs, c.finish_reason, c.steps) for c in found]
 
 
@@ -106,7 +106,7 @@ def test_micro_batches_shards_remat_and_chunked_logits_change_nothing(rng, monke
     samples, advantages = sampled(), rng.normal(size=8)
     whole, _ = step(dataclasses.replace(ARGS, gradient_checkpointing=False), samples, advantages)
     monkeypatch.setattr(scoring, "LOGITS_ON_CPU", 96 * 8)
-    split, _ = step(ARGS, samples, advantages, mesh=(2, 2), sizes=(64,))
+    split, _ = step(ARGS, samples, advantages, mesh=(2, 2), sizes=(128,))
     assert len(split._batches) > 1
     jax.tree.map(
         lambda a, b: np.testing.assert_allclose(b, a, rtol=1e-3, atol=1e-4 * np.abs(a).max()),

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jdelta import notices
-from jdelta.errors import DigestError
+from jdelta.errors import DigestError, UsageError
 from jdelta.notices import logger
 from jdelta.rl.grpo import checkpoints, episodes, metrics, rewards
 from jdelta.rl.grpo.config import GRPOConfig, prompts_per_step
@@ -71,7 +71,7 @@ class Loop:
     audience: Audience
     interrupts: Interrupts
     progress: Progress
-    _upload: Future[PublishReport] = dataclasses.field(init=False)  # Of the latest version.
+    _upload: Future[PublishReport] | None = dataclasses.field(init=False, default=None)
     _ahead: _Ordered | None = dataclasses.field(init=False, default=None)
     _warnings: notices.Once = dataclasses.field(init=False, default_factory=notices.Once)
     _flat_rounds: int = dataclasses.field(init=False, default=0)
@@ -94,6 +94,8 @@ class Loop:
 
     def sent(self) -> PublishReport:
         """Waits for the latest version's upload, which until now went on beside other work."""
+        if self._upload is None:
+            raise UsageError("nothing has been published yet")
         return self._upload.result()
 
     def evaluate(self, evaluation: Evaluation) -> Metrics:
@@ -207,6 +209,8 @@ class Loop:
                 self._record(of_rollouts | found if step == start.step + 1 else found)
             if step == last:
                 self._publish()
+            if self.audience.wants_versions:
+                self.sent()
             self.audience.stepped(self.progress)
         self._evaluate_and_save(start.step)
 

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TextIO
 
-from jdelta.errors import UsageError
+from jdelta.errors import JdeltaError, UsageError
 from jdelta.models import layout, peft
 from jdelta.models.checkpoint import Checkpoint
 from jdelta.rl import compilation
@@ -30,13 +30,16 @@ from jdelta.rl.grpo.watch.audience import Audience
 from jdelta.rl.grpo.watch.callbacks import Callbacks
 from jdelta.rl.grpo.watch.view import View
 from jdelta.rl.interrupts import Interrupts
-from jdelta.rl.rollout import loading
-from jdelta.rl.rollout.policy import Policy
+from jdelta.rl.rollout.policy import AdaptedPolicy, Policy
 from jdelta.rl.rollout.prompts import Encoder
 from jdelta.rl.workers import gpus, pool
 from jdelta.rl.workers.board import Board
 
 Resume = bool | str | os.PathLike[str] | None
+
+
+def _ignore(_: Metrics) -> None:
+    pass
 
 
 class GRPOTrainer:
@@ -55,7 +58,7 @@ class GRPOTrainer:
         processing_class: A Transformers tokenizer, in place of the model's own.
         callbacks: Transformers' `TrainerCallback`s.
         peft_config: PEFT's `LoraConfig` or jdelta's. Only adapters are then trained and synced.
-        on_step: Called with each step's metrics.
+        on_step: Called with each step's metrics, once any version that it made is in the stream.
         revision: The model's branch, tag or commit on the Hub.
     """
 
@@ -70,7 +73,7 @@ class GRPOTrainer:
         *,
         callbacks: Iterable[Any] | None = None,
         peft_config: Any = None,
-        on_step: Callable[[Metrics], None] = lambda _: None,
+        on_step: Callable[[Metrics], None] = _ignore,
         revision: str | None = None,
     ) -> None:
         self._args = args = args or GRPOConfig()
@@ -93,7 +96,7 @@ class GRPOTrainer:
             settings = peft.settings_of(peft_config)
             self._adapter = peft.parse(settings, self._checkpoint.config, "peft_config")
         self._callbacks = Callbacks(callbacks or (), self._schedule, self._checkpoint)
-        self._on_step = on_step
+        self._on_step = None if on_step is _ignore else on_step
         self._loop: Loop | None = None  # While it trains.
         self._version: int | None = None  # Of the stream, once it has trained.
 
@@ -117,7 +120,7 @@ class GRPOTrainer:
         compilation.cache_on_disk()
         core = Core(self._checkpoint, self._args, self._mesh, self._adapter)
         with Interrupts() as interrupts, core:
-            hosts = Team(core, self._mesh, interrupts)
+            hosts = Team(core, interrupts)
             work = functools.partial(self._lead, hosts, interrupts, resume_from_checkpoint)
             history, self._version = hosts.lead(work)
         return history
@@ -125,7 +128,7 @@ class GRPOTrainer:
     def evaluate(self, eval_dataset: Datasets | None = None) -> Metrics:
         """Samples for every prompt, and returns the metrics of rewards and lengths as `eval_*`.
 
-        It uses the starting model, or the trained one, or from a callback the latest version.
+        It uses the last weights that `train` published, and before that the starting model.
         """
         rows = self._eval_rows if eval_dataset is None else evaluation.read(eval_dataset)
         if rows is None:
@@ -134,12 +137,7 @@ class GRPOTrainer:
         if self._loop:
             return self._loop.evaluate(Evaluation(rows, self._loop.encoder, self._rewards, args))
         wanted = Evaluation(rows, self._encoder(), self._rewards, args)
-        if self._version is None:
-            policy = Policy(self._checkpoint, args.dtype, args.sampler_mesh)
-        else:
-            trained = pathlib.Path(args.output_dir, "model")
-            policy = loading.policy(trained, None, args.dtype, args.sampler_mesh)
-        sample = functools.partial(evaluation.sample_here, policy, args)
+        sample = functools.partial(evaluation.sample_here, self._policy(), args)
         return wanted.run(sample, self._callbacks.state)
 
     def save_model(
@@ -167,6 +165,8 @@ class GRPOTrainer:
         progress = resumed.progress if resumed else Progress(args.seed)
         if progress.seed != args.seed:
             raise UsageError(f"this run has the seed {progress.seed}, not {args.seed}")
+        if self._eval_rows:
+            run.check_evaluations()
         if resumed:
             resumed.check_trains(self._adapter, self._checkpoint.config)
         with View(self._schedule.steps, self._lines(), args.disable_tqdm) as view:
@@ -206,11 +206,11 @@ class GRPOTrainer:
                         loop.run(resumed.episodes() if resumed else [])
                     hosts.run(Core.close)
                 view.phase("writing the model")
-                self._version = loop.sent().version
+                version = loop.sent().version
                 with run.replacing("model") as path:
-                    self._result(self._version).write(path)
+                    self._result(version).write(path)
                 audience.end()
-        return audience.log.history, self._version
+        return audience.log.history, version
 
     @contextlib.contextmanager
     def _running(self, loop: Loop) -> Iterator[None]:
@@ -219,6 +219,23 @@ class GRPOTrainer:
             yield
         finally:
             self._loop = None
+            with contextlib.suppress(JdeltaError):  # If the upload failed, that ended the run.
+                self._version = loop.sent().version
+
+    def _policy(self) -> Policy:
+        """On this host's first devices, which are the trainer's. The last are the workers'."""
+        args = self._args
+        mesh = layout.make_mesh(*args.sampler_mesh)
+        if self._version is None:
+            return Policy(self._checkpoint, args.dtype, mesh)
+        stream = self._board().stream_url, args.store_timeout
+        if self._adapter:
+            base = Policy(self._checkpoint, args.dtype, mesh)
+            policy: Policy = AdaptedPolicy(base, self._adapter, None, *stream)
+        else:
+            policy = Policy(self._checkpoint, args.dtype, mesh, *stream)
+        policy.sync(self._version, timeout=0)
+        return policy
 
     def _lines(self) -> TextIO:
         """Where each step's line goes. Standard output is the program's own."""

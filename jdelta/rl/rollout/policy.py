@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jdelta.errors import UsageError
@@ -32,14 +33,14 @@ class Policy:
         self,
         checkpoint: Checkpoint,
         dtype: DTypeLike = "bfloat16",
-        mesh: tuple[int, int] = (1, 1),
+        mesh: Mesh | tuple[int, int] = (1, 1),
         stream: Url | Sequence[Url] | None = None,
         store_timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
         compilation.cache_on_disk()
         self.checkpoint, self.config = checkpoint, checkpoint.config
         self.dtype = np.dtype(arguments.float_dtype(dtype))
-        self.mesh = layout.make_mesh(*mesh, last=True)
+        self.mesh = mesh if isinstance(mesh, Mesh) else layout.make_mesh(*mesh, last=True)
         self.pulse = 0  # Grows with each sync and each pass, so that a hang can be told from work.
         self._subscriber: Subscriber | None = None
         self._source: Params | Subscriber | None = None
@@ -111,8 +112,7 @@ class AdaptedPolicy(Policy):
             return lora.layer_params(base.config, adapter, adapters)
 
         self._layer_params = jax.jit(layer_params, out_shardings=layout.everywhere(base.mesh))
-        mesh = base.mesh.shape["fsdp"], base.mesh.shape["tp"]
-        super().__init__(base.checkpoint, base.dtype, mesh, stream, store_timeout)
+        super().__init__(base.checkpoint, base.dtype, base.mesh, stream, store_timeout)
 
     @property
     def params(self) -> Params:

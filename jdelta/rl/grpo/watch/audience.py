@@ -32,7 +32,7 @@ class Audience:
         folder: RunFolder,
         view: View,
         callbacks: Callbacks,
-        on_step: Callable[[Metrics], None],
+        on_step: Callable[[Metrics], None] | None,
     ) -> None:
         self.log = Log(folder.metrics)
         self._evaluations = Log(folder.evaluations)
@@ -61,6 +61,11 @@ class Audience:
     def wants_checkpoints(self) -> bool:
         """Whether `saved` must wait until the checkpoint is on disk."""
         return self._callbacks.have("on_save")
+
+    @property
+    def wants_versions(self) -> bool:
+        """Whether `stepped` must wait for an upload, since `on_step` may read the stream."""
+        return self._on_step is not None
 
     def take_request(self, what: Literal["log", "evaluate", "save"]) -> bool:
         """Whether a callback has asked for it since this was last called."""
@@ -111,7 +116,8 @@ class Audience:
         is_due = self._schedule.is_due(self._schedule.log_every, step - 1, step)
         if self.take_request("log") or is_due:
             self._log_interval()
-        self._on_step(self.log.history[-1])
+        if self._on_step:
+            self._on_step(self.log.history[-1])
         if step == self._schedule.steps or self._is_between_epochs():
             self._callbacks.call("on_epoch_end")
 
