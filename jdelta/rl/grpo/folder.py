@@ -63,12 +63,9 @@ class RunFolder:
 
     def check_evaluations(self) -> None:
         """Raises if the name is taken. Only a run that evaluates needs it."""
-        if _holds_anything(self.evaluations) and not _starts_with_ours(
-            self.evaluations, b'_reward_std"'
-        ):
-            raise UsageError(
-                f"{self.evaluations} is not jdelta's; move it, or choose another folder"
-            )
+        path = self.evaluations
+        if _holds_anything(path) and not _starts_with_ours(path, b'_reward_std"'):
+            raise UsageError(f"{path} is not jdelta's; move it, or choose another folder")
 
     def open(self) -> None:
         """Only once no other trainer is using it."""
@@ -141,9 +138,8 @@ def to_resume(
         raise UsageError(f"{resume} is not a checkpoint of jdelta's{checkpoints.hint(path)}")
     own = pathlib.Path(output_dir, "checkpoints").expanduser().resolve()
     # A run that began from another's checkpoint may have been killed before it had one.
-    return RunFolder(output_dir, resume=path.parent == own or not checkpoints.steps(own)), Saved(
-        path
-    )
+    may_hold_run = path.parent == own or not checkpoints.steps(own)
+    return RunFolder(output_dir, resume=may_hold_run), Saved(path)
 
 
 def _starts_with_ours(log: pathlib.Path, key: bytes) -> bool:

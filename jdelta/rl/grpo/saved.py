@@ -88,9 +88,8 @@ class Saved:
     def params(self, like: Any) -> Any:
         """Those alone, in NumPy. `like` has their `ShapeDtypeStruct`s."""
         how = jax.tree.map(lambda x: ocp.RestoreArgs(np.ndarray, x.dtype), like)
-        return self._tree("state", {"params": like}, {"params": how}, partial_restore=True)[
-            "params"
-        ]
+        state = self._tree("state", {"params": like}, {"params": how}, partial_restore=True)
+        return state["params"]
 
     def episodes(self) -> list[Episode]:
         """Those that a checkpoint between two iterations has yet to finish with."""
