@@ -73,7 +73,8 @@ class Scorer:
             # A sum over a mask fuses both ways, where a lookup's gradient is a whole new array.
             is_target = jax.lax.broadcasted_iota(jnp.int32, logits.shape, 2) == part[1][..., None]
             chosen = logits.sum(-1, where=is_target)
-            entropy = log_total - (jnp.exp(logits - log_total[..., None]) * logits).sum(-1)
+            logprobs = logits - log_total[..., None]
+            entropy = -(jnp.exp(logprobs) * logprobs).sum(-1)
             return Scores(chosen - log_total, jax.lax.stop_gradient(entropy))
 
         size = targets.shape[1]
