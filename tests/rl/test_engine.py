@@ -182,7 +182,7 @@ def test_only_the_chosen_requests_states_reach_the_host(policy):
         request.recorded = 20
     engine.run(wanted)
     assert completions(wanted) == EXPECTED
-    assert [r for r in wanted if r.prompt_states or r.sampled_states] == chosen
+    assert [r for r in wanted if r.prompt_states or r.later_states] == chosen
     for request in chosen:
         tokens = request.tokens()[:-1][: len(request.prompt) + 19]
         logits = decoder().logits(request.states()[:, 32:])

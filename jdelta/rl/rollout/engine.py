@@ -37,7 +37,7 @@ class Engine:
 
     On an accelerator the pool takes what memory it can when a request comes, and is freed when the
     last one has gone. On a CPU it is kept, and is only as large as the requests' limits need.
-    Pages outlast a change of weights, and a running request shares its prompt's with new ones.
+    Pages outlast a change of weights, but a prompt's are shared only within one version.
 
     Attributes:
         recording: Which hidden states the requests that ask for them get.
@@ -114,6 +114,7 @@ class Engine:
             self._scheduler.pause(request)
 
     def resume(self, request: Request) -> None:
+        """One whose turn has ended must first have been given tokens. Only those are prefilled."""
         if request in self._scheduler.paused:
             self._scheduler.resume(request)
 
@@ -123,9 +124,9 @@ class Engine:
             self._rest_if_empty()
 
     def step(self) -> list[Request]:
-        """Launches `STEPS` steps, reads what is due, and returns the requests that finished."""
+        """Launches `STEPS` steps, reads what is due, and returns those whose turns have ended."""
         ahead = (self.lag + 1) * STEPS * (self._strategy.shape.depth + 1)
-        entries = self._scheduler.schedule(ahead)
+        entries = self._scheduler.schedule(ahead, self._policy.version)
         seats = self._unfinished()
         if seats:
             rows = min(bucket(len(seats)), self._max_batch)
@@ -168,15 +169,20 @@ class Engine:
             if self._scheduler.running.get(request) is not seat or not is_real.any():
                 continue
             if states is not None and request.is_recording:
-                request.sampled_states.append(states[row][is_real])
+                request.later_states.append(states[row][is_real])
             request.extend(
                 tokens=emitted.tokens[row][is_real].tolist(),
                 logprobs=emitted.logprobs[row][is_real].tolist(),
                 steps=is_real.nonzero()[0],
+                version=launch.version,
             )
-            if request.finish_reason:
+            if not request.finish_reason:
+                continue
+            finished.append(request)
+            if request.has_turns and request.remaining:
+                self._scheduler.pause(request)
+            else:
                 self._scheduler.remove(request)
-                finished.append(request)
         return finished
 
     def _measure(self, launch: Launch, emitted: Emitted) -> None:
@@ -229,7 +235,8 @@ class Engine:
         if not self._is_on_cpu:
             return self._max_batch * (table_width(self._geometry) + 1) + 1
         needs = sorted(self._scheduler.pages_for(r, r.limit) + 1 for r in self._scheduler)
-        pages = bucket(sum(needs[-self._max_batch :]) + 1, _LEAST_PAGES)
+        holders = self._max_batch + sum(request.has_turns for request in self._scheduler)
+        pages = bucket(sum(needs[-holders:]) + 1, _LEAST_PAGES)
         if self._cache_gb is not None:
             return pages
         # Limits are often far above the lengths, and other processes share the memory.

@@ -10,6 +10,8 @@ from jdelta.drafter.buffer import Rollout
 from jdelta.models import sampling
 from jdelta.models.sampling import Sampling
 
+FinishReason = Literal["stop", "length"]
+
 
 class StopStrings(NamedTuple):
     """A completion ends with the token that completes any of these."""
@@ -53,24 +55,33 @@ class Recording(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Request:
+    """Its completion has all of its turns, and the tokens that it was given between them."""
+
     prompt: tuple[int, ...]
     key: np.ndarray
     limit: int  # Of prompt and completion together.
     rules: Rules
-    recorded: int = 0  # Hidden states are kept for the prompt and up to this many sampled tokens.
+    recorded: int = 0  # Hidden states are kept for the prompt and up to this many more tokens.
+    has_turns: bool = False  # When it stops it is paused, to be given more tokens or cancelled.
 
     completion: list[int] = dataclasses.field(init=False, default_factory=list)
+    # These four are of the latest turn.
     logprobs: list[float] = dataclasses.field(init=False, default_factory=list)
+    versions: list[int | None] = dataclasses.field(init=False, default_factory=list)
     steps: int = dataclasses.field(init=False, default=0)
-    finish_reason: Literal["stop", "length"] | None = dataclasses.field(init=False, default=None)
+    finish_reason: FinishReason | None = dataclasses.field(init=False, default=None)
+
     pages: list[int] = dataclasses.field(init=False, default_factory=list)
+    unfilled: int = dataclasses.field(init=False, default=0)  # Tokens given since it last entered.
+    # Of the weights that filled the prompt's pages.
+    prompt_version: int | None = dataclasses.field(init=False, default=None)
     # Runs of [tokens, width]. A group shares the prompt's list, which is None until it enters.
     prompt_states: list[np.ndarray] | None = dataclasses.field(init=False, default=None)
-    sampled_states: list[np.ndarray] = dataclasses.field(init=False, default_factory=list)
+    later_states: list[np.ndarray] = dataclasses.field(init=False, default_factory=list)
 
     @property
     def cached(self) -> int:
-        """Tokens in its pages. The last one is not, as it is the next step's input."""
+        """Tokens in its pages while it runs. The last is not, as it is the next step's input."""
         return len(self.prompt) + len(self.completion) - 1
 
     @property
@@ -86,7 +97,7 @@ class Request:
 
     def states(self) -> np.ndarray:
         """[positions, width], from position 0 to the one that gave the last recorded token."""
-        joined = np.concatenate([*(self.prompt_states or ()), *self.sampled_states])
+        joined = np.concatenate([*(self.prompt_states or ()), *self.later_states])
         return joined[: min(self.cached, len(self.prompt) - 1 + self.recorded)]
 
     def rollout(self) -> Rollout:
@@ -96,7 +107,22 @@ class Request:
             np.array(self.tokens()[: len(states) + 1], np.int32), states, len(self.prompt)
         )
 
-    def extend(self, tokens: list[int], logprobs: list[float], steps: np.ndarray) -> None:
+    def give(self, tokens: Sequence[int]) -> None:
+        """Adds tokens that are not to be sampled, and begins a turn after them."""
+        self.completion += tokens
+        self.unfilled += len(tokens)
+        self.logprobs = []
+        self.versions = []
+        self.steps = 0
+        self.finish_reason = None
+
+    def extend(
+        self,
+        tokens: list[int],
+        logprobs: list[float],
+        steps: np.ndarray,
+        version: int | None = None,
+    ) -> None:
         """Takes tokens up to the first that ends it. `steps` says which step gave each."""
         before = len(self.completion)
         self.completion += tokens
@@ -110,6 +136,7 @@ class Request:
             self.finish_reason = "length"
         kept = len(self.completion) - before
         self.logprobs += logprobs[:kept]
+        self.versions += [version] * kept
         self.steps += int(steps[kept - 1]) + 1
 
 

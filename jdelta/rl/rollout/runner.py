@@ -46,6 +46,7 @@ class Launch:
     """Steps that have been queued, and their results on the way to the host."""
 
     strategy: Strategy
+    version: int | None  # Of the weights.
     program: object  # Equal for launches of one compilation.
     seats: Mapping[Request, Seat]  # In the order of the rows.
     emitted: jax.Array
@@ -116,6 +117,7 @@ class Runner:
         self._has_run.add(program)
         return Launch(
             strategy=strategy,
+            version=self._policy.version,
             program=program,
             seats=seats,
             emitted=emitted,
@@ -128,7 +130,7 @@ class Runner:
         self, setup: Setup, weights: Weights, entries: Sequence[Entry]
     ) -> list[PromptStates]:
         small, large = _PREFILLS_ON_CPU if layout.is_on_cpu(self._geometry.mesh) else _PREFILLS
-        wanting = {entry.request for entry in entries if entry.wants_states}
+        places = {entry.request: entry.states for entry in entries if entry.states is not None}
         segments = list(batches.cut(entries))
         recorded = []
         while segments:
@@ -140,9 +142,9 @@ class Runner:
             )
             self._policy.pulse += 1
             takers = [
-                (segment.request.prompt_states, index, segment.size)
+                (places[segment.request], index, segment.size)
                 for index, segment in enumerate(taken)
-                if segment.request in wanting and segment.request.prompt_states is not None
+                if segment.request in places
             ]
             if takers:
                 states.copy_to_host_async()

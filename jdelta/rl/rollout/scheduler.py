@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
+
 from jdelta.pallas.paged_reference import MOST_NEW
 from jdelta.rl.rollout.pages import Pages
 from jdelta.rl.rollout.requests import Request
@@ -25,7 +27,7 @@ class Entry(NamedTuple):
     request: Request
     start: int  # Of the tokens to prefill.
     copy: tuple[int, int] | None  # From and to: a page that is part prompt, and so not shared.
-    wants_states: bool  # The prefill's hidden states are to go to its `prompt_states`.
+    states: list[np.ndarray] | None  # Where the prefill's hidden states go, if they are wanted.
 
 
 class Scheduler:
@@ -50,8 +52,11 @@ class Scheduler:
         tokens = request.cached + min(ahead, request.remaining) + MOST_NEW
         return -(-tokens // self._page_size)
 
-    def schedule(self, ahead: int) -> list[Entry]:
-        """Gives each running request room for `ahead` more tokens, and lets others enter."""
+    def schedule(self, ahead: int, version: int | None = None) -> list[Entry]:
+        """Gives each running request room for `ahead` more tokens, and lets others enter.
+
+        They share only the pages that this `version` of the weights filled.
+        """
         for request in list(self.running):
             while request in self.running and not self._extend(request, ahead):
                 self._reclaim()
@@ -59,11 +64,14 @@ class Scheduler:
             return []
         entries = []
         # By prompt, the running request that entered first, and the first that has its states.
-        donors = {request.prompt: request for request in reversed(self.running)}
-        recorders = {r.prompt: r for r in reversed(self.running) if r.recorded}
+        current = [r for r in reversed(self.running) if r.prompt_version == version]
+        donors = {request.prompt: request for request in current}
+        recorders = {request.prompt: request for request in current if request.recorded}
         while self.waiting and self._free_slots:
             request = self.waiting[0]
             donor = (recorders if request.recorded else donors).get(request.prompt)
+            if not request.pages:
+                request.prompt_version = version
             entry = self._admit(request, donor, ahead)
             if entry is None and self.running:
                 break
@@ -71,9 +79,10 @@ class Scheduler:
                 self._reclaim()
                 continue
             entries.append(entry)
-            donors.setdefault(request.prompt, request)
-            if request.recorded:
-                recorders.setdefault(request.prompt, request)
+            if request.prompt_version == version:
+                donors.setdefault(request.prompt, request)
+                if request.recorded:
+                    recorders.setdefault(request.prompt, request)
         return entries
 
     def pause(self, request: Request) -> None:
@@ -91,7 +100,7 @@ class Scheduler:
     def _admit(self, request: Request, donor: Request | None, ahead: int) -> Entry | None:
         """Seats the first waiting request, if that leaves a page for each running one."""
         shared = []
-        start = request.cached if request.pages else 0
+        start = request.cached - request.unfilled if request.pages else 0
         if request.pages:
             donor = None
         elif donor:
@@ -100,16 +109,14 @@ class Scheduler:
         wanted = self.pages_for(request, ahead) - len(request.pages) - len(shared)
         if wanted + len(self.running) > self.pages.free:
             return None
+        states = _place_for_states(request, donor)
         request.pages += self.pages.share(shared) + self.pages.take(wanted)
+        request.unfilled = 0
         self.running[self.waiting.popleft()] = Seat(self._free_slots.pop())
-        wants_states = False
-        if request.recorded and request.prompt_states is None:
-            request.prompt_states = donor.prompt_states if donor else []
-            wants_states = not donor
         if donor and not request.completion and start < request.cached:
             copy = donor.pages[len(shared)], request.pages[len(shared)]
-            return Entry(request, request.cached, copy, wants_states)
-        return Entry(request, start, None, wants_states)
+            return Entry(request, request.cached, copy, states)
+        return Entry(request, start, None, states)
 
     def _extend(self, request: Request, ahead: int) -> bool:
         wanted = self.pages_for(request, ahead) - len(request.pages)
@@ -139,3 +146,19 @@ class Scheduler:
     def _release(self, request: Request) -> None:
         self.pages.release(request.pages)
         request.pages = []
+
+
+def _place_for_states(request: Request, donor: Request | None) -> list[np.ndarray] | None:
+    """For the prefill of a request that is about to enter."""
+    if not request.recorded:
+        return None
+    if request.prompt_states is None:
+        request.prompt_states = donor.prompt_states if donor else []
+        return None if donor else request.prompt_states
+    known = len(request.completion) - request.unfilled
+    if not request.unfilled or known >= request.recorded:
+        return None
+    if request.pages:
+        return request.later_states
+    request.recorded = known  # This prefill starts further back, so its states would not follow on.
+    return None
