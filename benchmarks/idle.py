@@ -16,6 +16,7 @@ import statistics
 import jax
 import numpy as np
 
+from benchmarks.job import transcript
 from benchmarks.probes import timed
 from jdelta.drafter import eagle
 from jdelta.drafter.buffer import Buffer, Rollout
@@ -28,7 +29,6 @@ from jdelta.rl.grpo import episodes
 from jdelta.rl.grpo.batch import Shapes
 from jdelta.rl.grpo.learner import Learner
 from jdelta.rl.rollout.policy import Policy
-from jdelta.rl.workers.board import Sample
 
 TOKENS = list(range(100, 132))
 
@@ -45,11 +45,11 @@ def tutoring():
 
 def learning():
     args = GRPOConfig(per_device_train_batch_size=4, num_generations=4, max_completion_length=32)
-    samples = [Sample(TOKENS, [-1.0] * len(TOKENS), "length", 0)] * 4
+    played = [transcript(TOKENS, TOKENS, [-1.0] * len(TOKENS))] * 4
     checkpoint = Checkpoint(recipe.DEFAULT_MODEL)
     shapes = Shapes.of(args, layout.make_mesh(), len(TOKENS), checkpoint.config.context)
     learner = Learner(checkpoint, args, shapes)
-    learner.begin(episodes.of_round([TOKENS], samples, np.arange(4.0), args))
+    learner.begin(episodes.of_round(played, np.arange(4.0), args))
 
     def step():
         learner.differentiate(1)

@@ -11,6 +11,7 @@ from jax import lax
 import jdelta
 from jdelta.models import layout, sampling
 from jdelta.models.config import Config
+from jdelta.rl.agent.transcript import Transcript
 from jdelta.rl.grpo.episodes import Episode
 from jdelta.rl.rollout.requests import Request, Rules
 
@@ -72,6 +73,7 @@ def episodes(lengths, prompt_length, vocab):
         Episode(
             prompt=prompt,
             tokens=rng.integers(vocab, size=length),
+            versions=np.zeros(length, np.int32),
             sampled=np.full(length, -np.log(vocab)),
             old=np.full(length, np.nan),
             weight=1 / sum(lengths),
@@ -79,6 +81,12 @@ def episodes(lengths, prompt_length, vocab):
         )
         for index, length in enumerate(lengths)
     ]
+
+
+def transcript(prompt, tokens, logprobs, finish_reason="stop"):
+    """An episode of one turn."""
+    versions = [0] * len(tokens)
+    return Transcript({}, tuple(prompt), list(tokens), list(logprobs), versions, finish_reason)
 
 
 def narrowed(model, times):

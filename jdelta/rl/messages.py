@@ -39,7 +39,7 @@ def plain(chat: Any, what: str) -> list[Message]:
         }
         content = given.get("content", "" if is_call or message["role"] == "assistant" else None)
         try:
-            content = _text(content, where)
+            content = as_text(content, where)
         except UsageError:
             if message["role"] not in _TOOL_ROLES or content is None:
                 raise
@@ -68,15 +68,15 @@ def _unwrapped(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _text(content: Any, where: str) -> str:
-    """A template that expects a string may drop a list of parts, or print it as Python would."""
+def as_text(content: Any, where: str) -> str:
+    """A message's content. A template may drop a list of parts, or print it as Python would."""
     content = _unwrapped(content)
     if isinstance(content, str):
         return content
     if isinstance(content, int) or (isinstance(content, float) and math.isfinite(content)):
         return str(content)
     if isinstance(content, list | tuple):
-        return "".join(_text(part, where) for part in content)
+        return "".join(as_text(part, where) for part in content)
     if isinstance(content, Mapping):
         if content.get("type", "text") in _TEXT_PARTS and isinstance(content.get("text"), str):
             return content["text"]

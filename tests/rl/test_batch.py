@@ -17,7 +17,14 @@ from tests.rl.samplers import MODEL
 def group(rng, prompt, lengths):
     prompt = tuple(rng.integers(96, size=prompt).tolist())
     return [
-        Episode(prompt, rng.integers(96, size=n), *np.float32(-rng.random((2, n))), 1 / n, 0.5)
+        Episode(
+            prompt,
+            rng.integers(96, size=n),
+            np.zeros(n),
+            *np.float32(-rng.random((2, n))),
+            1 / n,
+            0.5,
+        )
         for n in lengths
     ]
 

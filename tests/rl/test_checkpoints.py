@@ -62,7 +62,7 @@ def test_a_sampler_loads_a_golden_checkpoint(tmp_path, release):
 
 def test_a_newer_format_and_a_wrong_path_are_named(tmp_path):
     path = shutil.copytree(GOLDEN / "v2" / "1", tmp_path / "1")
-    (path / "progress" / "metadata").write_text('{"format": 3}')
+    (path / "progress" / "metadata").write_text('{"format": 4}')
     with pytest.raises(jdelta.FormatError, match="upgrade jdelta"):
         train(tmp_path / "run", resume=path)
     with pytest.raises(jdelta.UsageError, match="is not a checkpoint"):

@@ -1,49 +1,143 @@
 """The trainer's side of the board, against workers that the test plays."""
 
+import contextlib
+import itertools
 import time
-import types
-from concurrent.futures import ThreadPoolExecutor
+
+import pytest
 
 import jdelta
-from jdelta.rl.workers.board import Board, Order, Result, Sample, Seconds
-from jdelta.rl.workers.dispatcher import Dispatcher
+from jdelta.rl import lanes
+from jdelta.rl.workers import line
+from jdelta.rl.workers.board import ORDERS, RESULTS, Board
+from jdelta.rl.workers.dispatcher import Dispatcher, Opening
+from jdelta.rl.workers.orders import Begin, End, GoOn, Result, Sample, Seconds, Use
 from tests.servers import wait_for
 
 
-def answer(board, name, order, token):
-    groups = {request: [Sample([token], [0], "stop", 1)] for request in order.prompts}
-    report = jdelta.SyncReport(order.version, 0, {}, "", 0, 0, 0)
-    board.put(name, Result(groups, report, None, Seconds()))
+class Actor:
+    """A worker, which beats whenever it looks for orders."""
+
+    def __init__(self, board, name):
+        self.board, self.name = board, name
+        self._taken, self._posted = 0, itertools.count()
+        self.beat()
+
+    def beat(self):
+        self.board.beat(self.name, time.time_ns())
+
+    def orders(self, meanwhile=lambda: None):
+        def look():
+            self.beat()
+            meanwhile()
+            return self.board.look(ORDERS, self.name, self._taken)
+
+        found = wait_for(look, "an order")
+        self._taken += 1
+        return found
+
+    def answer(self, ticket, token, sync=None):
+        sample = Sample([token], [0], [0], "stop", 1)
+        result = Result(ticket, sample, self.name, sync, None, Seconds())
+        self.board.post(RESULTS, self.name, next(self._posted), [result])
 
 
-def test_a_silent_workers_prompts_are_dealt_again_and_its_late_answer_is_dropped(s3_url):
-    board = Board(s3_url)
+@contextlib.contextmanager
+def dispatching(url, names, timeout, on_overdue=lambda _: None):
+    """Yields a function that starts an episode of some turns, the dispatcher, and the workers."""
+    board = Board(str(url))
     board.session = "0"
-    dispatcher = Dispatcher(board, types.SimpleNamespace(n=1, max_new_tokens=1), 1, set)
+    workers = [Actor(board, name) for name in names]
+    dispatcher = Dispatcher(board, timeout, set, on_overdue)
 
-    def order_for(name):
-        return wait_for(
-            lambda: board.beat(name, time.time_ns()) or board.take(name, Order), "an order"
-        )
+    async def play(request, count):
+        (turns,) = dispatcher.begin([Opening((5,), request, 0, 99, has_turns=count > 1)])
+        tokens = list((await turns.result).sample.token_ids)
+        for _ in range(count - 1):
+            dispatcher.go_on(turns, [9])
+            tokens += (await turns.result).sample.token_ids
+        dispatcher.end(turns)
+        return tokens
 
-    for name in "ab":
-        board.beat(name, 0)
-    dispatcher.submit(Order(0, 0, {request: [5] for request in range(4)}))
-    held = order_for("b")
-    with ThreadPoolExecutor() as pool:
-        collected = pool.submit(dispatcher.collect)
-        answer(board, "a", order_for("a"), token=1)
-        assert order_for("a") == held
-        answer(board, "a", held, token=1)
-        assert [group[0].token_ids for group in collected.result(60).groups.values()] == [[1]] * 4
+    with lanes.background(dispatcher.watch) as start:
+        yield lambda request, count=1: start(play(request, count)), dispatcher, *workers
 
-        answer(board, "b", held, token=2)
-        board.forget("a")
-        time.sleep(0.6)  # Until the next roll call.
-        dispatcher.submit(Order(4, 1, {4: [5]}))
-        collected = pool.submit(dispatcher.collect)
-        answer(board, "b", order_for("b"), token=3)
-        assert collected.result(60).groups == {4: [Sample([3], [0], "stop", 1)]}
+
+def ticket_in(orders):
+    return orders[-1].starts[0].ticket
+
+
+def test_a_silent_workers_episode_goes_on_from_its_tokens_and_a_late_answer_is_dropped(s3_url):
+    with dispatching(s3_url, "ab", timeout=2) as (play, _, a, b):
+        played = play(0, count=3)
+        ticket = ticket_in(a.orders())
+        a.answer(ticket, 1)
+        assert a.orders() == [GoOn(ticket, [9])]
+        (moved,) = b.orders()
+        assert (moved.prompt, moved.starts[0].completion) == ((5,), [1, 9])
+        assert a.orders(b.beat) == [End(ticket)]
+        a.answer(ticket, 2)
+        for token in (3, 4):
+            b.answer(ticket_in([moved]), token)
+            b.orders()
+        assert played.result(60) == [1, 3, 4]
+
+        again = play(1)  # It is back, and its old answer comes before the new one.
+        a.answer(ticket_in(a.orders()), 5)
+        assert again.result(60) == [5]
+
+
+def test_a_hung_workers_episode_goes_to_another_but_a_slow_one_keeps_its_own(
+    tmp_path, monkeypatch, caplog
+):
+    monkeypatch.setattr("jdelta.rl.workers.dispatcher.DEADLINE_TIMEOUTS", 0.1)
+    overdue = []
+    names = ["free", "hung", "slow"]
+    with dispatching(tmp_path, names, 10, overdue.append) as (play, _, free, hung, slow):
+
+        def live():
+            hung.beat()
+            slow.beat()
+            slow.board.write_pulse("slow", time.time_ns())
+
+        played = [play(request) for request in range(3)]
+        tickets = [ticket_in(worker.orders(live)) for worker in (free, hung, slow)]
+        free.answer(tickets[0], 0)
+        (moved,) = free.orders(live)
+        assert moved.starts[0].request == 1
+        free.answer(ticket_in([moved]), 1)
+        slow.answer(tickets[2], 2)
+        assert [future.result(60) for future in played] == [[0], [1], [2]]
+    assert overdue == ["hung"]
+    assert "worker hung has sampled nothing" in caplog.text
+
+
+def test_a_worker_with_other_weights_ends_every_episode(tmp_path):
+    with dispatching(tmp_path, "a", timeout=60) as (play, dispatcher, worker):
+        dispatcher.use(jdelta.PublishReport(3, 0, "ours", 0, 0, 0, 0, None))
+        played = play(0)
+        orders = worker.orders()
+        assert list(map(type, orders)) == [Use, Begin]
+        worker.answer(ticket_in(orders), 1, jdelta.SyncReport(3, 0, {}, "theirs", 0, 0, 0))
+        for future in (played, play(1)):
+            with pytest.raises(jdelta.DigestError, match="version 3, worker a has theirs"):
+                future.result(60)
+
+
+def test_more_than_a_record_holds_arrives_whole_and_in_order(tmp_path, monkeypatch):
+    monkeypatch.setattr(line, "_RECORD_BYTES", 200)
+    board, records = Board(str(tmp_path)), []
+    board.session = "0"
+    sent = [GoOn(ticket, [7] * 10 * ticket) for ticket in range(20)]
+    trainer = line.Line(board, "a", sends=ORDERS, receives=RESULTS, deliver=records.append)
+    worker = line.Line(board, "a", sends=RESULTS, receives=ORDERS, deliver=records.append)
+    with contextlib.closing(trainer), contextlib.closing(worker):
+        worker.is_listening.set()
+        trainer.send(sent)
+        wait_for(lambda: sum(map(len, records)) == len(sent), "all of them")
+        wait_for(lambda: not any(tmp_path.glob("work/0/orders/*")), "their deletion")
+    assert len(records) > 10
+    assert list(itertools.chain(*records)) == sent
 
 
 def test_one_worker_gets_each_turn(tmp_path):
@@ -51,33 +145,3 @@ def test_one_worker_gets_each_turn(tmp_path):
     board.session = "0"
     claims = [("a", 0), ("b", 0), ("b", 2), ("a", 2)]
     assert [board.claim_turn(*claim) for claim in claims] == [True, False, True, False]
-
-
-def test_a_hung_workers_prompts_go_to_another_but_a_slow_one_keeps_its_own(
-    tmp_path, monkeypatch, caplog
-):
-    monkeypatch.setattr("jdelta.rl.workers.dispatcher.DEADLINE_TIMEOUTS", 0.1)
-    board, overdue = Board(str(tmp_path)), []
-    board.session = "0"
-    dispatcher = Dispatcher(
-        board, types.SimpleNamespace(n=1, max_new_tokens=1), 10, set, overdue.append
-    )
-
-    def order_for(name):
-        for other in ("hung", "slow", "free"):
-            board.beat(other, time.time_ns())
-        board.write_pulse("slow", time.time_ns())
-        return board.take(name, Order)
-
-    order_for("free")
-    dispatcher.submit(Order(0, 0, {request: [5] for request in range(3)}))
-    orders = {name: order_for(name) for name in ("hung", "slow", "free")}
-    with ThreadPoolExecutor() as pool:
-        collected = pool.submit(dispatcher.collect)
-        answer(board, "free", orders["free"], token=1)
-        assert wait_for(lambda: order_for("free"), "the order again") == orders["hung"]
-        answer(board, "free", orders["hung"], token=1)
-        answer(board, "slow", orders["slow"], token=1)
-        assert len(collected.result(60).groups) == 3
-    assert overdue == ["hung"]
-    assert "worker hung has sampled nothing" in caplog.text

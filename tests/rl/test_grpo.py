@@ -74,7 +74,7 @@ def test_killing_a_speculating_worker_mid_rollout_does_not_change_a_run(tmp_path
     expected = train(tmp_path / "a", save_steps=0)
     found = train(tmp_path / "b", on_step=stop_one, workers=2, drafter="eagle", save_steps=0)
     assert column(found) == column(expected)
-    assert "its prompts will be sampled again" in caplog.text
+    assert "its episodes will go on elsewhere" in caplog.text
     drafter, _ = files.load(tmp_path / "b" / "drafter")
     stream = jdelta.Subscriber(tmp_path / "b" / "drafter-stream")
     assert stream.sync().version > 0

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import jdelta
+from benchmarks import job
 from jdelta.interop import checkout, hf
 from jdelta.interop.tensor_files import Tensors
 from jdelta.models import layout, peft
@@ -15,7 +16,6 @@ from jdelta.rl import LoraConfig
 from jdelta.rl.grpo import episodes
 from jdelta.rl.grpo.batch import Shapes
 from jdelta.rl.grpo.learner import Learner
-from jdelta.rl.workers.board import Sample
 from tests.arrays import assert_same
 from tests.rl import fixed_batch
 from tests.rl.runs import ARGS, ROWS, column, trainer
@@ -72,8 +72,8 @@ def test_dropout_follows_the_step_and_the_reference_is_the_base():
     args = dataclasses.replace(ARGS, beta=0.1, per_device_train_batch_size=8)
     shapes = Shapes(layout.make_mesh(), (128,))
     learner = Learner(Checkpoint(MODEL), args, shapes, parsed(lora_dropout=0.5))
-    samples = [Sample([9 + i] * 4, [-4.5] * 4, "stop", 4) for i in range(8)]
-    learner.begin(episodes.of_round([[5, 6]], samples, np.arange(8.0), args))
+    played = [job.transcript([5, 6], [9 + i] * 4, [-4.5] * 4) for i in range(8)]
+    learner.begin(episodes.of_round(played, np.arange(8.0), args))
     first, again, other = map(learner.differentiate, (1, 1, 2))
     assert first.grad_norm == again.grad_norm != other.grad_norm
     assert first.sums.kl < 1e-8

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import pytest
 
+from benchmarks import job
 from jdelta.models import layout, lora, peft
 from jdelta.models.checkpoint import Checkpoint
 from jdelta.rl import GRPOConfig, LoraConfig
@@ -15,7 +16,6 @@ from jdelta.rl.grpo.batch import Shapes, collate
 from jdelta.rl.grpo.learner import Learner, Update
 from jdelta.rl.grpo.objective import Objective
 from jdelta.rl.grpo.scoring import Scores
-from jdelta.rl.workers.board import Sample
 from tests.arrays import assert_same
 from tests.models.tiny import SMOL
 from tests.rl import fixed_batch
@@ -31,10 +31,15 @@ def fixed(options):
     """The settings of a case, and the fixed batch."""
     args = GRPOConfig(**fixed_batch.SHARED | options, dtype="float32")
     samples = [
-        Sample(ids, list(logprobs[: len(ids)]), "stop" if ids[-1] == 2 else "length", 0)
-        for ids, logprobs in zip(fixed_batch.COMPLETIONS, TRLS["sampling"], strict=True)
+        job.transcript(
+            fixed_batch.PROMPTS[index // args.num_generations],
+            ids,
+            TRLS["sampling"][index, : len(ids)],
+            "stop" if ids[-1] == 2 else "length",
+        )
+        for index, ids in enumerate(fixed_batch.COMPLETIONS)
     ]
-    found = episodes.of_round(fixed_batch.PROMPTS, samples, np.array(fixed_batch.ADVANTAGES), args)
+    found = episodes.of_round(samples, np.array(fixed_batch.ADVANTAGES), args)
     (batch,), places = collate(found, Shapes(layout.make_mesh(), (64,)))
     for episode, (_, row, tokens) in zip(found, places, strict=True):
         index = fixed_batch.COMPLETIONS.index(episode.tokens.tolist())
@@ -82,13 +87,13 @@ def test_with_lora_they_are_trls_and_pefts(smol):
 
 def sampled(**options):
     found = tiny().generate(PROMPTS, n=2, max_new_tokens=40, seed=0, **options)
-    return [Sample(c.token_ids, c.logprobs, c.finish_reason, c.steps) for c in found]
+    return [job.transcript(c.prompt_ids, c.token_ids, c.logprobs, c.finish_reason) for c in found]
 
 
 def step(args, samples, advantages, mesh=(1, 1), sizes=(512,)):
     """A learner that has found its gradient, and the update."""
     learner = Learner(Checkpoint(MODEL), args, Shapes(layout.make_mesh(*mesh), sizes))
-    learner.begin(episodes.of_round(PROMPTS, samples, advantages, args))
+    learner.begin(episodes.of_round(samples, advantages, args))
     return learner, learner.differentiate(1)
 
 
@@ -97,7 +102,7 @@ def test_with_unchanged_weights_the_importance_ratio_is_one():
     samples = sampled(eos_token_ids=range(0, 96, 8), **options)
     _, (sums, _) = step(dataclasses.replace(ARGS, **options), samples, np.ones(8))
     assert any(s.finish_reason == "stop" for s in samples)
-    assert sums.tokens == sum(len(s.token_ids) for s in samples)  # EOS too, whatever pads.
+    assert sums.tokens == sum(len(s.tokens) for s in samples)  # EOS too, whatever pads.
     assert sums.mismatch / sums.tokens < 1e-4
     assert sums.correction / sums.tokens == pytest.approx(1, abs=1e-3)
 
@@ -137,10 +142,11 @@ def test_the_forward_pass_has_the_published_values_and_bf16_leaves_no_wide_produ
 @pytest.mark.parametrize("truncated", [4, 8])
 def test_masked_completions_and_huge_ratios_leave_the_gradient_finite(loss_type, truncated):
     samples = [
-        Sample([5] * 3, [-100] * 3, "length" if i < truncated else "stop", 3) for i in range(8)
+        job.transcript(PROMPTS[i // 2], [5] * 3, [-100] * 3, "length" if i < truncated else "stop")
+        for i in range(8)
     ]
     args = dataclasses.replace(ARGS, mask_truncated_completions=True, loss_type=loss_type)
-    found = episodes.of_round(PROMPTS, samples, np.array([1, -1] * 4), args)
+    found = episodes.of_round(samples, np.array([1, -1] * 4), args)
     (batch,), _ = collate(found, Shapes(layout.make_mesh(), (128,)))
     live = 3 * (8 - truncated)
     shares = {"grpo": live / 24, "dr_grpo": live / (8 * 256)}

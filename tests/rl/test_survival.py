@@ -157,12 +157,12 @@ def test_a_hung_local_worker_is_replaced(tmp_path, monkeypatch, expected, caplog
     (tmp_path / "sitecustomize.py").write_text(
         "import os, time\n"
         "from jdelta.rl.rollout.engine import Engine\n"
-        "def run(*arguments, run=Engine.run):\n"
+        "def add(*arguments, add=Engine.add):\n"
         "    if os.path.exists(flag := os.path.dirname(__file__) + '/hang'):\n"
         "        os.remove(flag)\n"
         "        time.sleep(3600)\n"
-        "    return run(*arguments)\n"
-        "Engine.run = run\n"
+        "    return add(*arguments)\n"
+        "Engine.add = add\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     monkeypatch.setattr("jdelta.rl.workers.dispatcher.DEADLINE_TIMEOUTS", 2)

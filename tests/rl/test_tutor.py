@@ -24,7 +24,8 @@ def test_of_a_7b_rollout_only_a_buffers_worth_is_recorded():
     subject = tutoring.Subject("", 1, Design.third(config, 32000), config, np.dtype("bfloat16"))
     wanted = job.requests([32_000] * 256, 512, config.vocab)
     recording = tutoring.recording(subject, 32_000)
-    tutoring.choose_recorded(subject, wanted)
+    tutoring.choose_recorded(subject, wanted, recording.rows, taken=0)
+    tutoring.choose_recorded(subject, wanted[1::8], recording.rows, taken=14)
     chosen = [request for request in wanted if request.recorded]
     assert (recording.taps, recording.rows) == ((2, 14, 25, 28), 18)
     assert len({request.prompt for request in chosen}) == len(chosen) == 14
@@ -42,7 +43,7 @@ def test_a_tutor_trains_eagle3_beside_a_policy_on_two_devices(tmp_path):
         engine.recording = tutoring.recording(subject, 70)
         for _ in range(2):
             wanted = requests()
-            tutoring.choose_recorded(subject, wanted)
+            tutoring.choose_recorded(subject, wanted, engine.recording.rows, taken=0)
             engine.run(wanted)
             tutor.observe(request.rollout() for request in wanted)
             tutor.begin_turn(tutoring.tables(policy.params))

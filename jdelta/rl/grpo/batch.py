@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jdelta.models import layout, packed
+from jdelta.rl.agent.transcript import GIVEN
 from jdelta.rl.grpo.config import GRPOConfig
 from jdelta.rl.grpo.episodes import Episode
 
@@ -32,9 +33,9 @@ class Batch(NamedTuple):
     positions: Any  # int32
     ends: Any  # int32: the mask, as `packed_reference` means it. It also tells completions apart.
     targets: Any  # int32
-    weights: Any  # float32: in the loss of the whole step. 0 for prompts and padding.
+    weights: Any  # float32: in the loss of the whole step. 0 for prompts, tools and padding.
     advantages: Any
-    sampled: Any  # Log-probabilities: the sampler's,
+    sampled: Any  # Log-probabilities: the sampler's, or NaN if it gave none,
     old: Any  # the trainer's at the first iteration, and until then NaN,
     reference: Any  # and the starting model's.
 
@@ -156,7 +157,7 @@ def _write(row: Batch, start: int, group: Sequence[Episode]) -> list[slice]:
         row.positions[span] = len(shared) + np.arange(len(episode.tokens))
         row.ends[span] = span.stop
         row.targets[span] = episode.tokens
-        row.weights[span] = episode.weight
+        row.weights[span] = np.where(episode.versions == GIVEN, 0, episode.weight)
         row.advantages[span] = episode.advantage
         row.sampled[span] = episode.sampled
         row.old[span] = episode.old

@@ -128,15 +128,19 @@ class GRPOConfig:
     num_generations: int = _setting(8, "Completions for each prompt.", 2)
     max_prompt_length: int | None = _setting(None, "A longer prompt loses its first tokens.", 1)
     chat_template_kwargs: dict[str, Any] | None = _setting(None, "For the template, in JSON.")
-    max_completion_length: int = _setting(256, "In tokens.", 1)
+    max_completion_length: int = _setting(256, "In tokens, for all turns and tools' results.", 1)
     temperature: float = _positive(1.0, "For sampling and for the loss.")
     top_k: int | None = _setting(None, "Sample from this many likeliest tokens.", 0)
     top_p: float = _positive(1.0, "Sample from this much of the probability.")
+    max_tool_calling_iterations: int | None = _setting(None, "Turns whose calls are made.", 0)
+    tool_timeout: float = _positive(300.0, "Seconds after which a tool call counts as failed.")
 
     workers: int = _setting(1, "Workers to start here. Others may join with `jdelta worker`.", 0)
     worker_timeout: float = _setting(30.0, "Seconds of silence that mean a worker is dead.", 2)
     store_timeout: float = _positive(600.0, "Seconds for which a busy or silent store is tried.")
-    max_staleness: int = _setting(0, "1 samples the next rollouts during the update.", 0)
+    max_staleness: int = _setting(
+        0, "Versions by which sampling may lag. Above 1, weights change in mid-episode.", 0
+    )
     drafter: str | None = _setting(None, "'ngram', 'eagle' for a new one, or an EAGLE folder.")
     train_drafter: bool = _setting(True, "Idle workers train the EAGLE drafter.")
     dtype: Literal["bfloat16", "float32"] = _setting("bfloat16", "Of the stream and the workers.")
@@ -158,9 +162,8 @@ class GRPOConfig:
         for name in ("adam_beta1", "adam_beta2"):
             if getattr(self, name) >= 1:
                 raise UsageError(f"{name} must be below 1, not {getattr(self, name)}")
-        for name in ("top_p", "max_staleness"):
-            if getattr(self, name) > 1:
-                raise UsageError(f"{name} must be at most 1, not {getattr(self, name)}")
+        if self.top_p > 1:
+            raise UsageError(f"top_p must be at most 1, not {self.top_p}")
         if self.vllm_gpu_memory_utilization > 0.9:
             raise UsageError(
                 "vllm_gpu_memory_utilization must be at most 0.9, to leave the trainer some, not "

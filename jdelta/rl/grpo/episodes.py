@@ -5,42 +5,41 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jdelta.rl.agent.transcript import Transcript
 from jdelta.rl.grpo.config import GRPOConfig
-from jdelta.rl.workers.board import Sample
 
 
 class Episode(NamedTuple):
-    """A prompt and one completion. The arrays have an entry for each of the completion's tokens."""
+    """A prompt and one completion of any number of turns. The arrays are of the completion."""
 
     prompt: tuple[int, ...]
     tokens: np.ndarray  # int32
+    versions: np.ndarray  # int32: those that sampled them. Tokens that were `GIVEN` have no loss.
     sampled: np.ndarray  # float32 log-probabilities: the sampler's,
     old: np.ndarray  # and the trainer's at the first iteration, which until then are NaN.
-    weight: float  # Of each token, in the loss of the whole step.
+    weight: float  # Of each sampled token, in the loss of the whole step.
     advantage: float
 
 
 def of_round(
-    prompts: Sequence[Sequence[int]],
-    samples: Sequence[Sample],
-    advantages: np.ndarray,
-    args: GRPOConfig,
+    transcripts: Sequence[Transcript], advantages: np.ndarray, args: GRPOConfig
 ) -> list[Episode]:
-    """Those that are in the loss. `samples` and `advantages` have each prompt's group in turn."""
+    """Those that are in the loss."""
     masked = "length" if args.mask_truncated_completions else None
-    lengths = np.array([len(x.token_ids) * (x.finish_reason != masked) for x in samples])
+    lengths = np.array([x.length * (x.finish_reason != masked) for x in transcripts])
     weights = 1 / np.maximum(_divisors(lengths, args), 1)
-    shared = list(map(tuple, prompts))
     return [
         Episode(
-            prompt=shared[index // args.num_generations],
-            tokens=np.array(samples[index].token_ids, np.int32),
-            sampled=np.array(samples[index].logprobs, np.float32),
-            old=np.full(lengths[index], np.nan, np.float32),
+            prompt=transcript.prompt,
+            tokens=np.array(transcript.tokens, np.int32),
+            versions=np.array(transcript.versions, np.int32),
+            sampled=np.array(transcript.logprobs, np.float32),
+            old=np.full(len(transcript.tokens), np.nan, np.float32),
             weight=float(weights[index]),
             advantage=float(advantages[index]),
         )
-        for index in np.flatnonzero(lengths).tolist()
+        for index, transcript in enumerate(transcripts)
+        if lengths[index]
     ]
 
 

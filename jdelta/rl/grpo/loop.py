@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import pathlib
 import time
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import NamedTuple
@@ -11,42 +12,38 @@ from typing import NamedTuple
 import numpy as np
 
 from jdelta import notices
-from jdelta.errors import DigestError, UsageError
+from jdelta.errors import UsageError
 from jdelta.notices import logger
+from jdelta.rl.agent.transcript import Transcript
 from jdelta.rl.grpo import checkpoints, episodes, metrics, rewards
 from jdelta.rl.grpo.config import GRPOConfig, prompts_per_step
 from jdelta.rl.grpo.core import Core
 from jdelta.rl.grpo.episodes import Episode
 from jdelta.rl.grpo.evaluation import Evaluation
 from jdelta.rl.grpo.metrics import Metrics
-from jdelta.rl.grpo.rewards import Rewards
+from jdelta.rl.grpo.rollouts import Rolled, Rollouts
 from jdelta.rl.grpo.rows import Drawn, Rows
 from jdelta.rl.grpo.saved import Progress
 from jdelta.rl.grpo.schedule import Schedule
 from jdelta.rl.grpo.team import Team
 from jdelta.rl.grpo.watch.audience import Audience
 from jdelta.rl.interrupts import Interrupts
-from jdelta.rl.rollout.prompts import Encoder
-from jdelta.rl.workers.board import Order, Sample
-from jdelta.rl.workers.dispatcher import Dispatcher, Rollouts
 from jdelta.sync.report import PublishReport
 
 _FLAT_ROUNDS = 10  # In a row with no advantage at all, which is then no accident.
 
 
-@dataclasses.dataclass
-class _Ordered:
-    """Prompts that are being sampled, and the version that samples them."""
+class _Ordered(NamedTuple):
+    """A round that is being played."""
 
     rows: list[Drawn]
-    prompts: list[list[int]]
-    sent: PublishReport
-    rollouts: Rollouts | None = None  # If they were collected to make way for an evaluation.
+    rolled: Future[Rolled]
 
 
 class _Round(NamedTuple):
     """Scored rollouts, on which one or more steps are taken."""
 
+    transcripts: list[Transcript]
     episodes: list[Episode]
     metrics: Metrics  # Of the rollouts. They go with the first step.
     progress: Progress  # With these rollouts counted, and no step on them.
@@ -62,17 +59,15 @@ class Loop:
     args: GRPOConfig
     schedule: Schedule
     rows: Rows
-    encoder: Encoder
-    rewards: Rewards
+    rollouts: Rollouts
     evaluation: Evaluation | None
-    dispatcher: Dispatcher
     team: Team
     checkpoints: pathlib.Path
     audience: Audience
     interrupts: Interrupts
     progress: Progress
     _upload: Future[PublishReport] | None = dataclasses.field(init=False, default=None)
-    _ahead: _Ordered | None = dataclasses.field(init=False, default=None)
+    _ahead: deque[_Ordered] = dataclasses.field(init=False, default_factory=deque)
     _warnings: notices.Once = dataclasses.field(init=False, default_factory=notices.Once)
     _flat_rounds: int = dataclasses.field(init=False, default=0)
     _last_step_at: float = dataclasses.field(init=False, default=0.0)
@@ -102,21 +97,16 @@ class Loop:
         """Of the latest version, on the workers."""
         started = time.perf_counter()
         self.audience.phase("evaluating")
-        if self._ahead and not self._ahead.rollouts:
-            self._ahead.rollouts = self._collect(self._ahead.sent)
-
-        def sample(prompts: dict[int, list[int]], count: int) -> list[Sample]:
-            self.dispatcher.submit(Order(-1, self.sent().version, prompts, count))
-            return self._collect(self.sent()).samples
-
-        found = evaluation.run(sample, self.audience.state)
+        if not self._is_in_flight:  # The workers must not leave the version that a round has.
+            for ordered in self._ahead:
+                ordered.rolled.result()
+        found = evaluation.run(self.rollouts, self._upload)
         self._last_step_at += time.perf_counter() - started
         return found
 
     def _run(self) -> None:
         args = self.args
         steps = self.schedule.steps
-        source = self._remaining_rows()
         if self.progress.step > steps:
             logger.warning("this run is at step %d already, past max_steps", self.progress.step)
         self.audience.phase("publishing the first weights")
@@ -127,86 +117,89 @@ class Loop:
         if self.evaluation and args.eval_on_start and not self.progress.step:
             self.audience.evaluated(self.evaluate(self.evaluation))
         if self.progress.iterations_left and self.progress.step < steps:
-            self._learn(self.progress, {})
+            self._learn(self.progress, None)
+        rounds = self._rounds_left()
         while self.progress.step < steps and not self.audience.wants_stop:
-            current = self._score(self._ahead or self._order(source, self.progress.position))
-            is_last = self.progress.step + args.num_iterations >= steps
-            self._ahead = None
-            if args.max_staleness and not is_last:
-                self._ahead = self._order(source, current.progress.position)
+            self._order(rounds, args.max_staleness + 1 if self._is_in_flight else 1)
+            self.audience.sampling()
+            ordered = self._ahead.popleft()
+            rolled = ordered.rolled.result()
+            self._order(rounds, args.max_staleness)
+            current = self._score(ordered.rows, rolled)
             self.team.run(Core.begin, current.episodes)
-            self._learn(current.progress, current.metrics)
+            self._learn(current.progress, current)
         self.sent()
         with self.interrupts.held():
             self.team.run(Core.finish_saving)
 
-    def _remaining_rows(self) -> Iterator[Drawn]:
+    @property
+    def _is_in_flight(self) -> bool:
+        return self.args.max_staleness > 1
+
+    def _rounds_left(self) -> Iterator[list[tuple[int, Drawn]]]:
+        """Each one's rows, with their positions in the run."""
         position = self.progress.position
         source = self.rows.starting_at(max(position - 1, 0))
         if position and next(source).trail != self.progress.trail and self.progress.trail:
             logger.warning("the dataset's first %d rows are not those that this run had", position)
-        return source
+        numbered = enumerate(source, position)
+        for _ in range(self.progress.step, self.schedule.steps, self.args.num_iterations):
+            yield list(itertools.islice(numbered, prompts_per_step(self.args)))
 
-    def _order(self, source: Iterator[Drawn], position: int) -> _Ordered:
-        """A prompt's request id is its position, so any worker gives it the same completions."""
-        taken = list(itertools.islice(source, prompts_per_step(self.args)))
-        encoded = [encode(self.encoder, drawn) for drawn in taken]
-        sent = self.sent()
-        self.dispatcher.submit(Order(position, sent.version, dict(enumerate(encoded, position))))
-        return _Ordered(taken, encoded, sent)
+    def _order(self, rounds: Iterator[list[tuple[int, Drawn]]], count: int) -> None:
+        """Begins rounds with the latest weights, until `count` have yet to be taken.
 
-    def _collect(self, sent: PublishReport) -> Rollouts:
-        rollouts = self.dispatcher.collect()
-        for worker, result in rollouts.results:
-            if result.sync.digest != sent.digest:
-                raise DigestError(
-                    f"at version {result.sync.version}, worker {worker} has {result.sync.digest} "
-                    f"and the trainer has {sent.digest}"
-                )
-        return rollouts
+        They are taken in order, and each makes one version. That is what bounds their staleness.
+        """
+        for rows in itertools.islice(rounds, max(count - len(self._ahead), 0)):
+            groups = [drawn.group(position, self.args.num_generations) for position, drawn in rows]
+            rolled = self.rollouts.begin(groups, self._upload, at_once=len(groups))
+            self._ahead.append(_Ordered([drawn for _, drawn in rows], rolled))
 
-    def _score(self, ordered: _Ordered) -> _Round:
+    def _score(self, rows: list[Drawn], rolled: Rolled) -> _Round:
         args = self.args
-        self.audience.sampling()
-        rollouts = ordered.rollouts or self._collect(ordered.sent)
-        samples = rollouts.samples
         self.audience.phase("scoring")
-        rows = [drawn.row for drawn in ordered.rows]
-        scored = self.rewards.score_groups(rows, samples, self.encoder, self.audience.state)
+        scored = self.rollouts.score(rolled)
+        transcripts = scored.transcripts
         advantages = np.ravel(rewards.advantages(scored.totals, args.scale_rewards))
-        self.audience.scored(rows, scored, advantages)
+        self.audience.scored(scored, advantages)
         self._flat_rounds = 0 if advantages.any() else self._flat_rounds + 1
         if self._flat_rounds == _FLAT_ROUNDS:
             self._warnings.warn(
                 f"for {_FLAT_ROUNDS} steps, all completions of each prompt have had the same "
                 "reward, so nothing is being learnt; check the reward and max_completion_length"
             )
-        found = metrics.of_rewards(scored) | metrics.of_rollouts(rollouts)
-        found |= metrics.of_sync(ordered.sent, rollouts)
-        tokens = args.num_generations * sum(map(len, ordered.prompts))
-        tokens += sum(len(sample.token_ids) for sample in samples)
+        found = metrics.of_rewards(scored) | metrics.of_episodes(transcripts)
+        found |= metrics.of_rollouts(rolled) | metrics.of_sync(rolled)
         progress = dataclasses.replace(
             self.progress,
-            position=self.progress.position + len(ordered.rows),
-            tokens=self.progress.tokens + tokens,
-            trail=ordered.rows[-1].trail,
+            position=self.progress.position + len(rows),
+            tokens=self.progress.tokens + sum(len(x.prompt) + x.length for x in transcripts),
+            trail=rows[-1].trail,
             iterations_left=args.num_iterations,
         )
         return _Round(
-            episodes.of_round(ordered.prompts, samples, advantages, args), found, progress
+            transcripts, episodes.of_round(transcripts, advantages, args), found, progress
         )
 
-    def _learn(self, start: Progress, of_rollouts: Metrics) -> None:
-        """Takes the steps of the round that the learner has, and then does what is due."""
+    def _learn(self, start: Progress, new: _Round | None) -> None:
+        """Takes the steps of the round that the learner has, and then does what is due.
+
+        Args:
+            new: That round, unless it came from a checkpoint.
+        """
         last = min(start.step + start.iterations_left, self.schedule.steps)
         for step in range(start.step + 1, last + 1):
             self.audience.learning()
             update = self.team.run(Core.differentiate, step)
             found = metrics.of_update(update, self.args)
+            if new and step == start.step + 1:
+                staleness = metrics.of_staleness(new.transcripts, self.sent().version)
+                found = new.metrics | staleness | found
             with self.interrupts.held():
                 self.team.run(Core.apply, self.schedule.rate(step))
                 self.progress = dataclasses.replace(start, step=step, iterations_left=last - step)
-                self._record(of_rollouts | found if step == start.step + 1 else found)
+                self._record(found)
             if step == last:
                 self._publish()
             if self.audience.wants_versions:
@@ -232,6 +225,8 @@ class Loop:
 
     def _publish(self) -> None:
         self._upload = self.team.run(Core.publish, self.progress.step)
+        if self._is_in_flight:
+            self.rollouts.follow(self._upload)
 
     def _record(self, found: Metrics) -> None:
         step = self.progress.step
@@ -264,7 +259,3 @@ class Loop:
             )
             logger.warning("%s", advice)
             cause.add_note(advice)  # A long traceback would push the warning out of sight.
-
-
-def encode(encoder: Encoder, drawn: Drawn) -> list[int]:
-    return encoder.encode(drawn.row["prompt"], f"the prompt of row {drawn.number}")

@@ -45,7 +45,7 @@ def loss(
         share /= jnp.maximum(_by_completion(share, batch), 1)
         ratio = jnp.exp(_by_completion(moved * share, batch))
     gain, clipped_low, clipped_high = _clip(ratio, current, batch.advantages, args)
-    mismatch = difference(old, batch.sampled)
+    mismatch = difference(old, jnp.where(jnp.isnan(batch.sampled), old, batch.sampled))
     correction = _correction(mismatch, batch, args)
     terms = -gain * batch.advantages * correction
     kl = jnp.zeros_like(ratio)

@@ -12,13 +12,12 @@ import numpy as np
 
 from jdelta.interop import ledger
 from jdelta.notices import logger
+from jdelta.rl.agent.transcript import Transcript
 from jdelta.rl.grpo import rewards
 from jdelta.rl.grpo.config import GRPOConfig
 from jdelta.rl.grpo.learner import Update
 from jdelta.rl.grpo.rewards import Scored
-from jdelta.rl.workers.board import Sample
-from jdelta.rl.workers.dispatcher import Rollouts
-from jdelta.sync.report import PublishReport
+from jdelta.rl.grpo.rollouts import Rolled
 
 Metrics = dict[str, Any]
 
@@ -40,43 +39,67 @@ def of_rewards(scored: Scored) -> Metrics:
     return found
 
 
-def of_completions(samples: Sequence[Sample]) -> Metrics:
-    lengths = [len(sample.token_ids) for sample in samples]
-    return {
+def of_episodes(transcripts: Sequence[Transcript]) -> Metrics:
+    lengths = [transcript.length for transcript in transcripts]
+    are_cut = [transcript.finish_reason == "length" for transcript in transcripts]
+    found = {
         "completions/mean_length": float(np.mean(lengths)),
         "completions/max_length": max(lengths),
-        "completions/clipped_ratio": float(np.mean([s.finish_reason == "length" for s in samples])),
+        "completions/clipped_ratio": float(np.mean(are_cut)),
     }
+    if any(transcript.messages is not None for transcript in transcripts):
+        uses = [use for transcript in transcripts for use in transcript.tool_uses]
+        found |= {
+            "tools/call_frequency": len(uses) / len(transcripts),
+            "tools/failure_frequency": sum(use.has_failed for use in uses) / max(len(uses), 1),
+            "tools/mean_seconds": _mean(np.array([use.seconds for use in uses])),
+        }
+    return found
 
 
-def of_rollouts(rollouts: Rollouts) -> Metrics:
-    samples = rollouts.samples
-    tokens = sum(len(sample.token_ids) for sample in samples)
-    drafters = [r.drafter_version for _, r in rollouts.results if r.drafter_version is not None]
-    found = of_completions(samples) | {
-        "rollout/seconds": rollouts.seconds,
-        "rollout/acceptance_length": tokens / sum(sample.steps for sample in samples),
+def of_rollouts(rolled: Rolled) -> Metrics:
+    results = rolled.played.results
+    tokens = sum(len(result.sample.token_ids) for result in results)
+    steps = sum(result.sample.steps for result in results)
+    drafters = [x.drafter_version for x in results if x.drafter_version is not None]
+    found = {
+        "rollout/seconds": rolled.seconds,
+        "rollout/acceptance_length": tokens / steps if steps else math.nan,
         "rollout/drafter_version": max(drafters, default=None),
     }
-    for worker, result in rollouts.results:
+    for result in results:
         for activity, seconds in msgspec.structs.asdict(result.seconds).items():
-            key = f"workers/{worker}/{activity}"
+            key = f"workers/{result.worker}/{activity}"
             found[key] = found.get(key, 0) + seconds
     return found
 
 
-def of_sync(sent: PublishReport, rollouts: Rollouts) -> Metrics:
-    """Of the version that made the rollouts."""
-    reports = [result.sync for _, result in rollouts.results]
+def of_sync(rolled: Rolled) -> Metrics:
+    """Of the newest version that the rollouts met. A `rollout_func` may have asked no worker."""
+    sent = rolled.sent
+    assert sent is not None
+    syncs = (result.sync for result in rolled.played.results)
+    reports = [sync for sync in syncs if sync and sync.version == sent.version]
     return {
         "sync/version": sent.version,
         "sync/changed": sent.changed / sent.elements,
         "sync/bytes": sent.bytes,
         "sync/full_bytes": sent.full_bytes,
         "sync/trainer_paused": sent.timings.paused,
-        "sync/sampler_paused": max(report.paused for report in reports),
+        "sync/sampler_paused": max((report.paused for report in reports), default=math.nan),
         "sync/trainer_digest": sent.digest,
-        "sync/sampler_digest": reports[0].digest,
+        "sync/sampler_digest": reports[0].digest if reports else None,
+    }
+
+
+def of_staleness(transcripts: Sequence[Transcript], version: int) -> Metrics:
+    """How many versions the sampled tokens are behind the one that is trained on them."""
+    behind = [version - transcript.sampled_versions() for transcript in transcripts]
+    joined = np.concatenate(behind)
+    return {
+        "rollout/mean_staleness": _mean(joined),
+        "rollout/max_staleness": int(joined.max(initial=0)),
+        "rollout/mixed_ratio": float(np.mean([len(np.unique(x)) > 1 for x in behind])),
     }
 
 

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import importlib.metadata
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
@@ -13,8 +13,8 @@ from jdelta import notices, threads
 from jdelta.interop import hf
 from jdelta.models.checkpoint import Checkpoint
 from jdelta.models.lora import Lora
+from jdelta.rl.grpo import sources
 from jdelta.rl.grpo.config import GRPOConfig
-from jdelta.rl.grpo.rewards import Rewards
 from jdelta.store import model_files
 
 _LIBRARIES = ("jdelta", "jax", "optax", "transformers")
@@ -32,12 +32,14 @@ class Origins(msgspec.Struct, frozen=True):
     rewards: dict[str, str]  # Hashes of their source, by name.
     settings: dict[str, Any]
     libraries: dict[str, str]
+    tools: dict[str, str] = {}  # As `rewards`, with environments and any `rollout_func`.
 
 
 def gather(
     checkpoint: Checkpoint,
     dataset: Dataset,
-    rewards: Rewards,
+    rewards: Mapping[str, Any],
+    tools: Mapping[str, Any],
     args: GRPOConfig,
     adapter: Lora | None,
 ) -> Origins:
@@ -54,10 +56,8 @@ def gather(
         model=checkpoint.name,
         model_files=dict(zip(names, threads.compute_all(file_hash, names), strict=True)),
         dataset=dataset,
-        rewards={
-            name: xxhash.xxh3_128_hexdigest(source.encode())
-            for name, source in rewards.describe().items()
-        },
+        rewards=_hashes(rewards),
+        tools=_hashes(tools),
         settings=chosen,
         libraries={
             name: found.version
@@ -80,10 +80,18 @@ def differences(old: Origins, new: Origins) -> Iterator[str]:
         yield "the dataset has other rows, or the same in another order"
     if rewards := _changed(old.rewards, new.rewards):
         yield f"the reward functions, or their files, differ in {notices.listing(rewards)}"
+    if tools := _changed(old.tools, new.tools):
+        yield f"the tools or environments, or their files, differ in {notices.listing(tools)}"
     for before, after in ((old.settings, new.settings), (old.libraries, new.libraries)):
         for name in _changed(before, after):
             if name in before and name in after:  # Otherwise a release has added it.
                 yield f"{name} was {before[name]!r} and is {after[name]!r}"
+
+
+def _hashes(functions: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        name: xxhash.xxh3_128_hexdigest(sources.text(fn).encode()) for name, fn in functions.items()
+    }
 
 
 def _changed(old: dict[str, Any], new: dict[str, Any]) -> list[str]:

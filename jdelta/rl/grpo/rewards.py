@@ -2,11 +2,8 @@
 
 import asyncio
 import contextlib
-import functools
 import inspect
 import math
-import sys
-import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -15,9 +12,10 @@ import numpy as np
 
 from jdelta import notices
 from jdelta.errors import UsageError
-from jdelta.rl import messages
-from jdelta.rl.rollout.prompts import Encoder
-from jdelta.rl.workers.board import Sample
+from jdelta.rl import lanes, messages
+from jdelta.rl.agent.transcript import Transcript
+from jdelta.rl.grpo import sources
+from jdelta.rl.messages import Message
 
 RewardFunction = Callable[..., Sequence[float | None] | Awaitable[Sequence[float | None]]]
 
@@ -25,36 +23,43 @@ _STATE = "trainer_state"
 
 
 class Scored(NamedTuple):
-    """Groups of completions, with their rewards."""
+    """Groups of episodes, with their rewards."""
 
-    texts: list[str]
+    transcripts: list[Transcript]
     scores: dict[str, np.ndarray]  # By function: one for each completion, with NaN for None.
     totals: np.ndarray  # [groups, size]
 
 
 class Rewards:
-    """Weighted reward functions."""
+    """Weighted reward functions, and then the rewards of the environments named in `own`."""
 
     def __init__(
-        self, functions: RewardFunction | Sequence[RewardFunction], weights: Sequence[float] | None
+        self,
+        functions: RewardFunction | Sequence[RewardFunction] | None,
+        weights: Sequence[float] | None,
+        own: Sequence[str] = (),
     ) -> None:
-        self._functions: list[Any] = (
-            list(functions) if isinstance(functions, list | tuple) else [functions]
-        )
-        if not self._functions or not all(map(callable, self._functions)):
-            raise UsageError("reward_funcs must be a function or a list of functions")
+        listed: Any = () if functions is None else functions
+        self._functions: list[Any] = list(listed) if isinstance(listed, list | tuple) else [listed]
+        self._own = own
+        if not (self._functions or own) or not all(map(callable, self._functions)):
+            raise UsageError(
+                "reward_funcs must be a function or a list of functions, unless there is an "
+                "environment with get_reward"
+            )
         self._weights = np.array([1] * len(self._functions) if weights is None else weights, float)
         if self._weights.shape != (len(self._functions),) or not np.isfinite(self._weights).all():
             raise UsageError(
                 f"reward_weights must be {len(self._functions)} numbers, one for each function"
             )
+        self._weights = np.append(self._weights, np.ones(len(own)))
         self._warnings = notices.Once()
-        names = list(map(_name, self._functions))
+        names = [*map(sources.name, self._functions), *own]
         self.names = [n if names.count(n) == 1 else f"{n}_{i}" for i, n in enumerate(names)]
 
-    def describe(self) -> dict[str, str]:
-        """Each function's source by its name, where Python has it."""
-        return {name: _source(fn) for name, fn in zip(self.names, self._functions, strict=True)}
+    @property
+    def functions(self) -> dict[str, RewardFunction]:
+        return dict(zip(self.names, self._functions, strict=False))
 
     def check(self, row: Mapping[str, Any]) -> None:
         """Raises if a function needs a column that rows like this one lack."""
@@ -64,7 +69,7 @@ class Rewards:
     def score(
         self,
         rows: Sequence[Mapping[str, Any]],
-        texts: Sequence[str],
+        completions: Sequence[Any],
         ids: Sequence[list[int]],
         state: Any = None,
     ) -> np.ndarray:
@@ -72,44 +77,47 @@ class Rewards:
 
         Async functions run together, and beside the others.
         """
-        arguments = _arguments(rows, texts, ids)
+        arguments = _arguments(rows, completions, ids)
         with contextlib.ExitStack() as unfinished:
             results = []
             for fn in self._functions:
                 with self._patience(fn):
                     result: Any = fn(**_bind(fn, arguments, state))
                 if inspect.iscoroutine(result):
-                    result = asyncio.run_coroutine_threadsafe(result, _event_loop())
+                    result = asyncio.run_coroutine_threadsafe(result, lanes.shared_loop())
                     unfinished.callback(result.cancel)
                 results.append(result)
             scores = []
             for fn, result in zip(self._functions, results, strict=True):
                 with self._patience(fn):
                     values = result.result() if isinstance(result, Future) else result
-                    scores.append(_checked(fn, values, len(rows)))
-        return np.transpose(scores)
+                    scores.append(_checked(sources.name(fn), values, len(rows)))
+        return np.reshape(scores, (len(scores), len(rows))).T
 
-    def score_groups(
-        self,
-        rows: Sequence[Mapping[str, Any]],
-        samples: Sequence[Sample],
-        encoder: Encoder,
-        state: Any,
-    ) -> Scored:
-        """`samples` has each row's group in turn."""
-        size = len(samples) // len(rows)
-        ids = [sample.token_ids for sample in samples]
-        texts = list(map(encoder.decode, ids))
-        scores = self.score([row for row in rows for _ in range(size)], texts, ids, state)
-        by_name = dict(zip(self.names, scores.T, strict=True))
-        return Scored(texts, by_name, self.total(scores).reshape(-1, size))
+    def score_episodes(self, transcripts: Sequence[Transcript], state: Any) -> np.ndarray:
+        """[episodes, names], with NaN for None."""
+        scores = self.score(
+            rows=[transcript.row for transcript in transcripts],
+            completions=list(map(_completion, transcripts)),
+            ids=[transcript.tokens for transcript in transcripts],
+            state=state,
+        )
+        own = [
+            _checked(
+                f"{name}.get_reward", [x.own_rewards.get(name) for x in transcripts], len(scores)
+            )
+            for name in self._own
+        ]
+        return np.column_stack([scores, *own])
 
     def total(self, scores: np.ndarray) -> np.ndarray:
         """NaN where no function gave a number."""
         return np.where(np.isnan(scores).all(1), np.nan, np.nansum(scores * self._weights, 1))
 
     def _patience(self, fn: RewardFunction) -> contextlib.AbstractContextManager[None]:
-        return notices.if_slow(self._warnings, f"waiting for the reward function {_name(fn)}")
+        return notices.if_slow(
+            self._warnings, f"waiting for the reward function {sources.name(fn)}"
+        )
 
 
 def advantages(rewards: np.ndarray, scale: str = "group") -> np.ndarray:
@@ -130,26 +138,23 @@ def spread(rewards: np.ndarray) -> float:
     return float(known.std(ddof=1)) if known.size and known.min() < known.max() else 0.0
 
 
-@functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for good, since a client keeps to its first call's loop. A notebook's own is busy."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="jdelta-rewards", daemon=True).start()
-    return loop
-
-
 def _arguments(
-    rows: Sequence[Mapping[str, Any]], texts: Sequence[str], ids: Sequence[list[int]]
+    rows: Sequence[Mapping[str, Any]], completions: Sequence[Any], ids: Sequence[list[int]]
 ) -> dict[str, Any]:
     columns = dict.fromkeys(key for row in rows for key in row if key != "prompt")
     return {key: [row.get(key) for row in rows] for key in columns} | {
         "prompts": [row["prompt"] for row in rows],
         "completion_ids": list(ids),
-        "completions": [
-            [{"role": "assistant", "content": text}] if messages.is_chat(row["prompt"]) else text
-            for row, text in zip(rows, texts, strict=True)
-        ],
+        "completions": list(completions),
     }
+
+
+def _completion(transcript: Transcript) -> str | list[Message]:
+    if transcript.messages is not None:
+        return transcript.messages
+    if messages.is_chat(transcript.row["prompt"]):
+        return [{"role": "assistant", "content": transcript.text}]
+    return transcript.text
 
 
 def _bind(fn: RewardFunction, arguments: dict[str, Any], state: Any) -> dict[str, Any]:
@@ -168,7 +173,7 @@ def _bind(fn: RewardFunction, arguments: dict[str, Any], state: Any) -> dict[str
             bound[p.name] = loose[p.name]
         elif p.default is p.empty:
             raise UsageError(
-                f"the reward function {_name(fn)} needs {p.name!r}, and there are only "
+                f"the reward function {sources.name(fn)} needs {p.name!r}, and there are only "
                 f"{', '.join(arguments)}"
             )
     return bound
@@ -177,25 +182,10 @@ def _bind(fn: RewardFunction, arguments: dict[str, Any], state: Any) -> dict[str
 def _mentions_state(fn: Any) -> bool:
     inner = inspect.unwrap(getattr(fn, "func", fn))
     code = getattr(inner if inspect.isroutine(inner) else inner.__call__, "__code__", None)
-    return _STATE in getattr(code, "co_consts", ()) or _STATE in _source(fn)
+    return _STATE in getattr(code, "co_consts", ()) or _STATE in sources.text(fn)
 
 
-def _name(fn: Any) -> str:
-    fn = getattr(fn, "func", fn)
-    return getattr(fn, "__name__", type(fn).__name__)
-
-
-def _source(fn: Any) -> str:
-    """With its file's helpers and constants, unless that is the script, with all its settings."""
-    fn = getattr(fn, "func", fn)
-    try:
-        is_scripts = getattr(fn, "__module__", "__main__") == "__main__"
-        return inspect.getsource(fn if is_scripts else sys.modules.get(fn.__module__, fn))
-    except (OSError, TypeError):
-        return ""
-
-
-def _checked(fn: RewardFunction, result: Any, count: int) -> list[float]:
+def _checked(name: str, result: Any, count: int) -> list[float]:
     try:
         values = [math.nan if value is None else float(value) for value in result]
         if len(values) == count and not any(map(math.isinf, values)):
@@ -203,6 +193,6 @@ def _checked(fn: RewardFunction, result: Any, count: int) -> list[float]:
     except (TypeError, ValueError):
         pass
     raise UsageError(
-        f"the reward function {_name(fn)} must return a finite number or None for each of the "
+        f"the reward function {name} must return a finite number or None for each of the "
         f"{count} completions, not {str(result)[:100]}"
     )

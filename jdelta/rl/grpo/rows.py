@@ -15,6 +15,7 @@ import xxhash
 from jdelta import notices
 from jdelta.errors import UsageError
 from jdelta.rl import messages
+from jdelta.rl.agent.transcript import Group
 
 Row = Mapping[str, Any]
 
@@ -26,12 +27,19 @@ class Drawn(NamedTuple):
     row: Row
     trail: str = ""  # If the dataset cannot be indexed: a hash of all that has been drawn so far.
 
+    def group(self, request: int, size: int) -> Group:
+        return Group(self.row, request, size, f"the prompt of row {self.number}")
+
 
 class Rows:
     """With a seed, what can be indexed is shuffled for each epoch. The rest is read as it comes."""
 
     def __init__(
-        self, dataset: Iterable[Row], seed: int | None = None, what: str = "train_dataset"
+        self,
+        dataset: Iterable[Row],
+        seed: int | None = None,
+        what: str = "train_dataset",
+        needs_prompts: bool = True,
     ) -> None:
         if isinstance(dataset, str | Mapping) or not isinstance(dataset, Iterable):
             hint = "; choose a split, as with ['train']" * isinstance(dataset, Mapping)
@@ -39,6 +47,7 @@ class Rows:
         self._dataset: Any = dataset
         self._seed = seed
         self._what = what
+        self._needs_prompts = needs_prompts
         self._is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
         source = iter(dataset)
         head = list(itertools.islice(source, 1))
@@ -93,10 +102,10 @@ class Rows:
                 yield Drawn(number, row, trail.hexdigest())
 
     def _checked(self, number: int, row: Any) -> Row:
-        if not isinstance(row, Mapping) or row.get("prompt") is None:
+        if not isinstance(row, Mapping) or (self._needs_prompts and row.get("prompt") is None):
             found = f"; its keys are {notices.listing(row)}" if isinstance(row, Mapping) else ""
             raise UsageError(f"row {number} of {self._what} has no 'prompt'{found}")
-        if isinstance(row["prompt"], str) and messages.is_written_out(row["prompt"]):
+        if isinstance(row.get("prompt"), str) and messages.is_written_out(row["prompt"]):
             return {**row, "prompt": messages.parse(row["prompt"], f"the prompt of row {number}")}
         return row
 

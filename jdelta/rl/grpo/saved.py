@@ -19,8 +19,9 @@ from jdelta.models.lora import Lora
 from jdelta.rl.grpo.episodes import Episode
 from jdelta.rl.grpo.learner import State
 
-# Version 1 has no `model`, and its `rollouts` are padded micro-batches.
-FORMAT = 2
+# Version 1 has no `model`, and its `rollouts` are padded micro-batches. Version 2's have no
+# `versions`, since all of their tokens were sampled.
+FORMAT = 3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,13 +100,15 @@ class Saved:
         if self.progress.format == 1:
             return [episode for batch in found["batches"] for episode in _of_padded_batch(batch)]
         prompts = np.split(found["prompts"], found["prompt_lengths"].cumsum()[:-1])
-        tokens, sampled, old = (
+        if self.progress.format == 2:
+            found["versions"] = np.zeros_like(found["tokens"])
+        tokens, versions, sampled, old = (
             np.split(found[name], found["lengths"].cumsum()[:-1])
-            for name in ("tokens", "sampled", "old")
+            for name in ("tokens", "versions", "sampled", "old")
         )
         numbers = found["weights"].tolist(), found["advantages"].tolist()
         as_tuples = [tuple(prompt.tolist()) for prompt in prompts]
-        return list(map(Episode, as_tuples, tokens, sampled, old, *numbers))
+        return list(map(Episode, as_tuples, tokens, versions, sampled, old, *numbers))
 
     def _tree(self, item: str, *arguments: Any, **options: Any) -> Any:
         handler = ocp.PyTreeCheckpointHandler()
@@ -125,12 +128,13 @@ class Saved:
 
 def rollouts_item(episodes: Sequence[Episode]) -> dict[str, np.ndarray]:
     """The inverse of `Saved.episodes`."""
-    prompts, tokens, sampled, old, weights, advantages = zip(*episodes, strict=True)
+    prompts, tokens, versions, sampled, old, weights, advantages = zip(*episodes, strict=True)
     return {
         "prompts": np.concatenate(prompts).astype(np.int32),
         "prompt_lengths": np.array(list(map(len, prompts))),
         "lengths": np.array(list(map(len, tokens))),
         "tokens": np.concatenate(tokens),
+        "versions": np.concatenate(versions),
         "sampled": np.concatenate(sampled),
         "old": np.concatenate(old),
         "weights": np.array(weights),
@@ -153,6 +157,7 @@ def _of_padded_batch(batch: Mapping[str, np.ndarray]) -> Iterator[Episode]:
                 yield Episode(
                     prompt=(*tokens[: batch["prompt_lengths"][row]], tokens[padded + at[0]]),
                     tokens=batch["targets"][row, at],
+                    versions=np.zeros(len(at), np.int32),
                     sampled=batch["sampled"][row, at],
                     old=batch["old"][row, at],
                     weight=float(batch["weights"][row, at[0]]),

@@ -6,22 +6,29 @@ import functools
 import os
 import pathlib
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
 from jdelta.errors import JdeltaError, UsageError
 from jdelta.models import layout, peft
 from jdelta.models.checkpoint import Checkpoint
 from jdelta.rl import compilation
+from jdelta.rl.agent import custom
+from jdelta.rl.agent.custom import Custom, RolloutFunction
+from jdelta.rl.agent.environments import Factory
+from jdelta.rl.agent.player import Player
+from jdelta.rl.agent.toolbox import Tool
 from jdelta.rl.grpo import checkpoints, evaluation, folder, origins, survey, team
+from jdelta.rl.grpo.agent import Agent
 from jdelta.rl.grpo.config import GRPOConfig
 from jdelta.rl.grpo.core import Core
-from jdelta.rl.grpo.evaluation import Datasets, Evaluation
+from jdelta.rl.grpo.evaluation import Datasets, Evaluation, Named
 from jdelta.rl.grpo.loop import Loop
 from jdelta.rl.grpo.metrics import Metrics
 from jdelta.rl.grpo.results import Result
 from jdelta.rl.grpo.rewards import RewardFunction, Rewards
-from jdelta.rl.grpo.rows import Row, Rows
+from jdelta.rl.grpo.rollouts import Rollouts
+from jdelta.rl.grpo.rows import Row
 from jdelta.rl.grpo.saved import Progress
 from jdelta.rl.grpo.schedule import Schedule
 from jdelta.rl.grpo.team import Team
@@ -31,9 +38,11 @@ from jdelta.rl.grpo.watch.callbacks import Callbacks
 from jdelta.rl.grpo.watch.view import View
 from jdelta.rl.interrupts import Interrupts
 from jdelta.rl.rollout.policy import AdaptedPolicy, Policy
-from jdelta.rl.rollout.prompts import Encoder
+from jdelta.rl.rollout.prompts import Encoder, Prompt, as_list
+from jdelta.rl.rollout.sampler import Completion
 from jdelta.rl.workers import gpus, pool
 from jdelta.rl.workers.board import Board
+from jdelta.rl.workers.dispatcher import Dispatcher
 
 Resume = bool | str | os.PathLike[str] | None
 
@@ -51,13 +60,22 @@ class GRPOTrainer:
         model: A name on the Hugging Face Hub, or a folder.
         reward_funcs: Each takes the keywords `prompts`, `completions`, `completion_ids`, the
             dataset's other columns and, if it names it, `trainer_state`. It returns a number or
-            None for each completion, and may be async.
+            None for each completion, and may be async. None is allowed if an environment has
+            `get_reward`.
         args: The settings.
-        train_dataset: Rows with a "prompt": a string, chat messages, or token ids.
+        train_dataset: Rows with a "prompt": a string, chat messages, or token ids. They are
+            optional if an environment's `reset` gives the prompt.
         eval_dataset: More such rows, or a dict of datasets by name.
         processing_class: A Transformers tokenizer, in place of the model's own.
         callbacks: Transformers' `TrainerCallback`s.
         peft_config: PEFT's `LoraConfig` or jdelta's. Only adapters are then trained and synced.
+        tools: Plain or async functions that the model may call, with type hints and docstrings.
+        environment_factory: Makes an object for one episode at a time, with `reset(**row)` and
+            perhaps `get_reward()`. Its other public methods are tools. In a dict of factories, a
+            row's "environment" chooses.
+        rollout_func: Plays the episodes in place of all that. From a list of prompts and this
+            trainer, it returns a dict of `prompt_ids`, `completion_ids`, `logprobs`, perhaps
+            `env_mask`, and any columns for the rewards.
         on_step: Called with each step's metrics, once any version that it made is in the stream.
         revision: The model's branch, tag or commit on the Hub.
     """
@@ -65,14 +83,17 @@ class GRPOTrainer:
     def __init__(
         self,
         model: str | os.PathLike[str],
-        reward_funcs: RewardFunction | Sequence[RewardFunction],
+        reward_funcs: RewardFunction | Sequence[RewardFunction] | None = None,
         args: GRPOConfig | None = None,
-        train_dataset: Iterable[Row] = (),
+        train_dataset: Iterable[Row] | None = (),
         eval_dataset: Datasets | None = None,
         processing_class: Any = None,
         *,
         callbacks: Iterable[Any] | None = None,
         peft_config: Any = None,
+        tools: Sequence[Tool] | None = None,
+        environment_factory: Factory | Mapping[str, Factory] | None = None,
+        rollout_func: RolloutFunction | None = None,
         on_step: Callable[[Metrics], None] = _ignore,
         revision: str | None = None,
     ) -> None:
@@ -81,11 +102,12 @@ class GRPOTrainer:
         if eval_dataset is None and (args.eval_strategy != "no" or args.eval_on_start):
             raise UsageError("eval_strategy and eval_on_start need an eval_dataset")
         trackers.check_installed(args)
-        self._rows = Rows(train_dataset, args.seed if args.shuffle_dataset else None)
+        self._agent = agent = Agent(tools, environment_factory, rollout_func)
+        self._rows = agent.rows(train_dataset, args)
         self._schedule = Schedule.of(args, self._rows.size)
-        self._rewards = Rewards(reward_funcs, args.reward_weights)
-        self._rewards.check(self._rows.first)
-        self._eval_rows = None if eval_dataset is None else evaluation.read(eval_dataset)
+        self._rewards = Rewards(reward_funcs, args.reward_weights, agent.reward_names)
+        agent.check_rewards(self._rewards, self._rows.first)
+        self._eval_rows = None if eval_dataset is None else self._read(eval_dataset)
         gpus.start_trainer(args)
         self._mesh = layout.make_global_mesh(*args.mesh)
         self._checkpoint = Checkpoint(model, revision)
@@ -98,7 +120,17 @@ class GRPOTrainer:
         self._callbacks = Callbacks(callbacks or (), self._schedule, self._checkpoint)
         self._on_step = None if on_step is _ignore else on_step
         self._loop: Loop | None = None  # While it trains.
+        self._rollouts: Rollouts | None = None  # While it trains or evaluates.
         self._version: int | None = None  # Of the stream, once it has trained.
+
+    @property
+    def args(self) -> GRPOConfig:
+        return self._args
+
+    @property
+    def processing_class(self) -> Any:
+        """The tokenizer."""
+        return self._checkpoint.tokenizer
 
     @property
     def state(self) -> Any:
@@ -130,15 +162,33 @@ class GRPOTrainer:
 
         It uses the last weights that `train` published, and before that the starting model.
         """
-        rows = self._eval_rows if eval_dataset is None else evaluation.read(eval_dataset)
+        rows = self._eval_rows if eval_dataset is None else self._read(eval_dataset)
         if rows is None:
             raise UsageError("there is no eval_dataset")
-        args = self._args
         if self._loop:
-            return self._loop.evaluate(Evaluation(rows, self._loop.encoder, self._rewards, args))
-        wanted = Evaluation(rows, self._encoder(), self._rewards, args)
-        sample = functools.partial(evaluation.sample_here, self._policy(), args)
-        return wanted.run(sample, self._callbacks.state)
+            return self._loop.evaluate(self._evaluation(rows, self._loop.rollouts.player))
+        player = self._player()
+        wanted = self._evaluation(rows, player)
+        with (
+            pool.here(self._policy(), self._args) as dispatcher,
+            self._rolling(player, dispatcher) as rollouts,
+        ):
+            return wanted.run(rollouts, None)
+
+    def generate(
+        self, prompts: Sequence[Prompt] | Prompt, *, max_new_tokens: int | None = None
+    ) -> list[Completion]:
+        """For a `rollout_func`: one completion for each prompt, from the run's workers.
+
+        It has the run's settings, and may be called from many threads. A prompt that is repeated
+        gets a different completion each time.
+        """
+        most = self._args.max_completion_length if max_new_tokens is None else max_new_tokens
+        if not (isinstance(most, int) and most > 0):
+            raise UsageError(f"max_new_tokens must be a whole number above 0, not {most!r}")
+        if self._rollouts is None:
+            raise UsageError(custom.ONLY_INSIDE)
+        return self._rollouts.generate(as_list(prompts), most)
 
     def save_model(
         self, output_dir: str | os.PathLike[str] | None = None, *, merge: bool = False
@@ -171,19 +221,28 @@ class GRPOTrainer:
             resumed.check_trains(self._adapter, self._checkpoint.config)
         with View(self._schedule.steps, self._lines(), args.disable_tqdm) as view:
             view.phase("checking the prompts")
-            encoder = self._encoder(run.began)
-            dataset = survey.take(self._rows, encoder, self._schedule)
-            wanted = self._eval_rows and Evaluation(self._eval_rows, encoder, self._rewards, args)
+            player = self._player(run.began)
+            check = functools.partial(self._agent.check_prompt, player)
+            dataset = survey.take(self._rows, check, self._schedule)
+            wanted = self._evaluation(self._eval_rows, player) if self._eval_rows else None
             view.phase("loading the model")
             made_from = origins.gather(
-                self._checkpoint, dataset.identity, self._rewards, args, self._adapter
+                checkpoint=self._checkpoint,
+                dataset=dataset.identity,
+                rewards=self._rewards.functions,
+                tools=self._agent.functions,
+                args=args,
+                adapter=self._adapter,
             )
             board = self._board()
             board.check_free()
             run.open()
             audience = Audience(self._schedule, run, view, self._callbacks, self._on_step)
             with contextlib.closing(audience):
-                with pool.session(board, self._checkpoint, args, run, self._adapter) as dispatcher:
+                with (
+                    pool.session(board, self._checkpoint, args, run, self._adapter) as dispatcher,
+                    self._rolling(player, dispatcher) as rollouts,
+                ):
                     hosts.run(Core.load, dataset.longest_prompt, resumed)
                     checkpoints.rewind(run.checkpoints, progress.step)
                     hosts.run(Core.open, board.stream_url, run.checkpoints)
@@ -192,10 +251,8 @@ class GRPOTrainer:
                         args=args,
                         schedule=self._schedule,
                         rows=self._rows,
-                        encoder=encoder,
-                        rewards=self._rewards,
-                        evaluation=wanted or None,
-                        dispatcher=dispatcher,
+                        rollouts=rollouts,
+                        evaluation=wanted,
                         team=hosts,
                         checkpoints=run.checkpoints,
                         audience=audience,
@@ -211,6 +268,18 @@ class GRPOTrainer:
                     self._result(version).write(path)
                 audience.end()
         return audience.log.history, version
+
+    @contextlib.contextmanager
+    def _rolling(self, player: Player, dispatcher: Dispatcher) -> Iterator[Rollouts]:
+        own = None
+        if function := self._agent.rollout_func:
+            own = Custom(lambda x: function(x, self), self._checkpoint, player.encoder, dispatcher)
+        self._rollouts = Rollouts(player, own, self._rewards, dispatcher, lambda: self.state)
+        try:
+            with self._rollouts.running():
+                yield self._rollouts
+        finally:
+            self._rollouts = None
 
     @contextlib.contextmanager
     def _running(self, loop: Loop) -> Iterator[None]:
@@ -245,9 +314,21 @@ class GRPOTrainer:
         url = self._args.url or os.path.expanduser(self._args.output_dir)
         return Board(url, self._args.store_timeout)
 
-    def _encoder(self, today: datetime.datetime | None = None) -> Encoder:
+    def _read(self, datasets: Datasets) -> Named:
+        named = evaluation.read(datasets, needs_prompts=not self._agent.has_environments)
+        for rows in named.values():
+            self._agent.check_rewards(self._rewards, rows[0])
+        return named
+
+    def _evaluation(self, rows: Named, player: Player) -> Evaluation:
+        return Evaluation(rows, functools.partial(self._agent.check_prompt, player), self._args)
+
+    def _player(self, today: datetime.datetime | None = None) -> Player:
         args = self._args
-        return Encoder(self._checkpoint, today, args.chat_template_kwargs, args.max_prompt_length)
+        encoder = Encoder(
+            self._checkpoint, today, args.chat_template_kwargs, args.max_prompt_length
+        )
+        return Player(self._checkpoint, encoder, self._agent.environments, args)
 
     def _result(self, version: int) -> Result:
         url = self._board().stream_url

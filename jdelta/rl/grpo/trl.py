@@ -24,7 +24,7 @@ IGNORED = frozenset(
     hub_revision hub_strategy hub_token include_for_metrics include_num_input_tokens_seen
     label_names length_column_name liger_kernel_config local_rank log_completions_hub_repo log_level
     log_level_replica log_multimodal log_on_each_node log_unique_prompts logging_first_step
-    logging_nan_inf_filter max_tool_calling_iterations metric_for_best_model pad_to_multiple_of
+    logging_nan_inf_filter metric_for_best_model pad_to_multiple_of
     parallelism_config per_device_eval_batch_size prediction_loss_only project push_to_hub
     ref_model_mixup_alpha ref_model_sync_steps remove_unused_columns
     restore_callback_states_from_checkpoint router_aux_loss_coef sapo_temperature_neg

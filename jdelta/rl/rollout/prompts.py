@@ -56,20 +56,26 @@ class Encoder:
         self._warnings = notices.Once()
 
     def encode(
-        self, prompt: Any, what: str, variables: Mapping[str, Any] | None = None
+        self,
+        prompt: Any,
+        what: str,
+        variables: Mapping[str, Any] | None = None,
+        untrusted: str = "",
     ) -> list[int]:
         """A string is continued as it is, and so is an assistant's last message.
 
-        `what` names the prompt in errors, and `variables` replace the encoder's.
+        `what` names the prompt in errors, and `variables` replace the encoder's. `untrusted` is
+        others' text in a chat. If it spells a role marker, the chat is encoded `literally`.
         """
         config = self._checkpoint.config
         if isinstance(prompt, str):
             prompt = self._tokenize(prompt, what, add_bos=True)
         elif messages.is_chat(prompt):
-            text = self._render_whole(
-                messages.plain(prompt, what), what, variables or self._variables
-            )
+            chat = messages.plain(prompt, what)
+            text = self._render_whole(chat, what, variables or self._variables)
             prompt = self._tokenize(text, what, add_bos=False)  # The template has any BOS.
+            if untrusted and any(token in untrusted for token in self._added_tokens):
+                prompt = self.literally(chat, what, variables)
         try:
             ids = np.asarray(prompt)
         except ValueError:  # It is ragged.
@@ -97,11 +103,22 @@ class Encoder:
             )
         return ids.tolist()
 
+    def literally(
+        self, chat: list[Message], what: str, variables: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        """A chat's ids, of which only those that the template itself writes are control tokens."""
+        how = {"tokenize": True, "return_dict": False, "sanitize_control_tokens": True}
+        return self._apply(chat, what, {**(variables or self._variables), **how})
+
     def decode(self, ids: Sequence[int]) -> str:
         """Empty for a model that has no tokenizer."""
         if not self._checkpoint.has_tokenizer:
             return ""
         return self._checkpoint.tokenizer.decode(ids, skip_special_tokens=True)
+
+    @functools.cached_property
+    def _added_tokens(self) -> list[str]:
+        return [token for token in self._checkpoint.tokenizer.get_added_vocab() if token.strip()]
 
     @functools.cached_property
     def _template(self) -> str:
@@ -162,15 +179,17 @@ class Encoder:
         return text
 
     def _render(self, chat: list[Message], what: str, variables: Mapping[str, Any]) -> str:
+        return self._apply(chat, what, {**variables, "tokenize": False})
+
+    def _apply(self, chat: list[Message], what: str, options: Mapping[str, Any]) -> Any:
         is_open = chat[-1]["role"] == "assistant" and not chat[-1].get("tool_calls")
         try:
             return self._checkpoint.tokenizer.apply_chat_template(
                 chat,
                 add_generation_prompt=not is_open,
                 continue_final_message=is_open,
-                tokenize=False,
                 chat_template=self._template,
-                **variables,
+                **options,
             )
         except Exception as error:  # A template is a program, and may raise anything.
             raise UsageError(f"the chat template refuses {what}: {error!s:.300}") from error

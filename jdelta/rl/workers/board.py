@@ -1,14 +1,12 @@
 """The records through which a trainer and its workers talk, under `work/` in a run's store.
 
-    work/run                   The current session. Each start of a trainer is a new one.
-    work/SESSION/trainer       Rewritten by the trainer every second, for as long as it trains.
-    work/SESSION/beats/NAME    Rewritten by a worker every second, for as long as it lives.
-    work/SESSION/pulses/NAME   Rewritten by a worker with a beat, if its sampler has moved on.
-    work/SESSION/orders/NAME   Written by the trainer, and deleted by the worker that takes it.
-    work/SESSION/results/NAME  Written by that worker, and deleted by the trainer.
-    work/SESSION/turns/N       Created by the worker that trains the drafter after a step.
-
-A worker gets its next order only when its last result has been taken, so no write is ever lost.
+work/run                     The current session. Each start of a trainer is a new one.
+work/SESSION/trainer         Rewritten by the trainer every second, for as long as it trains.
+work/SESSION/beats/NAME      Rewritten by a worker every second, for as long as it lives.
+work/SESSION/pulses/NAME     Rewritten by a worker with a beat, if its sampler has moved on.
+work/SESSION/orders/NAME.N   The trainer's Nth record for a worker, which deletes it once read.
+work/SESSION/results/NAME.N  That worker's Nth for the trainer, which does the same.
+work/SESSION/turns/N         Created by the worker that trains the drafter at a version.
 """
 
 import contextlib
@@ -17,20 +15,21 @@ import os
 import re
 import threading
 import time
-from collections.abc import Iterator
-from typing import Any, Literal, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from msgspec import Struct
 
 from jdelta.errors import ConflictError, FormatError, StoreError, UsageError
 from jdelta.format import envelope
 from jdelta.models.lora import Lora
+from jdelta.rl.workers.orders import Order, Result
 from jdelta.store.kv import DEFAULT_TIMEOUT, Store
-from jdelta.sync.report import SyncReport
 
 T = TypeVar("T")
 
 BEAT_SECONDS = 1.0
+PROTOCOL = 2  # Of orders and results, which last only as long as a session.
 _RUN = "work/run"
 _RECORD = re.compile(r"work/[0-9a-f]{32}/(trainer|(beats|pulses|orders|results|turns)/[^/]+)")
 
@@ -45,7 +44,6 @@ class Run(Struct, frozen=True):
     drafter: Literal["ngram", "eagle"] | None
     drafter_config: dict[str, Any]
     train_drafter: bool
-    n: int
     max_new_tokens: int
     temperature: float
     top_k: int | None
@@ -56,35 +54,18 @@ class Run(Struct, frozen=True):
     store_timeout: float = DEFAULT_TIMEOUT
     adapter: Lora | None = None  # With one, the stream has only adapters,
     base_version: int = 0  # and this version of the base's stream has the rest.
+    protocol: int = 1
 
 
-class Order(Struct, frozen=True):
-    position: int  # Of the step's first prompt, in the whole run.
-    version: int
-    prompts: dict[int, list[int]]  # By request id.
-    n: int | None = None  # Completions for each, if not the run's.
+class Shelf(NamedTuple):
+    """Where one side leaves numbered records for the other, and the type of their messages."""
+
+    name: str
+    kind: Any
 
 
-class Sample(Struct, frozen=True, array_like=True):
-    token_ids: list[int]
-    logprobs: list[float]
-    finish_reason: Literal["stop", "length"]
-    steps: int
-
-
-class Seconds(Struct):
-    """How a worker has spent its time."""
-
-    busy: float = 0.0
-    training: float = 0.0
-    idle: float = 0.0
-
-
-class Result(Struct, frozen=True):
-    groups: dict[int, list[Sample]]  # By request id.
-    sync: SyncReport  # Of the weights that made them.
-    drafter_version: int | None
-    seconds: Seconds  # Since the worker's result before.
+ORDERS = Shelf("orders", Order)
+RESULTS = Shelf("results", Result)
 
 
 class Board:
@@ -171,24 +152,24 @@ class Board:
     def forget(self, worker: str) -> None:
         self._store.delete(self._key("beats", worker))
 
-    def put(self, worker: str, record: Order | Result) -> None:
-        self._store.write(self._slot(worker, type(record)), envelope.dump(record))
+    def post(self, shelf: Shelf, worker: str, number: int, messages: Sequence[Any]) -> None:
+        self._store.write(self._numbered(shelf, worker, number), envelope.dump(messages))
 
-    def take(self, worker: str, kind: type[T]) -> T | None:
-        key = self._slot(worker, kind)
-        if (record := self._load(key, kind)) is not None:
-            self._store.delete(key)
-        return record
+    def look(self, shelf: Shelf, worker: str, number: int) -> list[Any] | None:
+        return self._load(self._numbered(shelf, worker, number), list[shelf.kind])  # type: ignore[name-defined]
 
-    def claim_turn(self, worker: str, position: int) -> bool:
-        """Whether this worker is the first to be idle after the step at `position`."""
-        key = self._key("turns", f"{position:012d}")
+    def discard(self, shelf: Shelf, worker: str, number: int) -> None:
+        self._store.remove(self._numbered(shelf, worker, number))
+
+    def claim_turn(self, worker: str, version: int) -> bool:
+        """Whether this worker is the first to be idle at `version`."""
+        key = self._key("turns", f"{version:012d}")
         if won := self._store.create(key, worker.encode()):
             self._store.delete(self._key("turns", ""), key)
         return won
 
-    def _slot(self, worker: str, kind: type) -> str:
-        return self._key("orders" if kind is Order else "results", worker)
+    def _numbered(self, shelf: Shelf, worker: str, number: int) -> str:
+        return self._key(shelf.name, f"{worker}.{number:012d}")
 
     def _key(self, shelf: str, name: str) -> str:
         return f"work/{self.session}/{shelf}/{name}"

@@ -1,8 +1,10 @@
 """A trainer's workers, from the start of its session to the end."""
 
 import contextlib
+import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
 import msgspec
@@ -18,9 +20,11 @@ from jdelta.models.lora import Lora
 from jdelta.notices import logger
 from jdelta.rl.grpo.config import GRPOConfig
 from jdelta.rl.grpo.folder import RunFolder
-from jdelta.rl.workers.board import Board, Run
+from jdelta.rl.rollout.policy import Policy
+from jdelta.rl.workers.board import PROTOCOL, Board, Run
 from jdelta.rl.workers.dispatcher import Dispatcher
 from jdelta.rl.workers.local import LocalWorkers
+from jdelta.rl.workers.worker import Worker
 from jdelta.store import keys
 
 _GRACE_SECONDS = 20.0
@@ -37,22 +41,11 @@ def session(
     kind: Literal["ngram", "eagle"] | None = "eagle"
     if args.drafter in (None, "none", "ngram"):
         kind = "ngram" if args.drafter == "ngram" else None
-    run = Run(
-        session=keys.new_id(),
-        hf_config=checkpoint.hf_config,
-        dtype=args.dtype,
-        mesh=args.sampler_mesh,
+    run = msgspec.structs.replace(
+        _plain_run(checkpoint, args),
         drafter=kind,
         drafter_config=_seed_drafter(board, checkpoint, args) if kind == "eagle" else {},
         train_drafter=args.train_drafter and kind == "eagle",
-        n=args.num_generations,
-        max_new_tokens=args.max_completion_length,
-        temperature=args.temperature,
-        top_k=args.top_k,
-        top_p=args.top_p,
-        eos_token_ids=sorted(checkpoint.eos_ids),
-        seed=args.seed,
-        store_timeout=args.store_timeout,
         adapter=adapter,
         base_version=_publish_base(board, checkpoint, args) if adapter else 0,
     )
@@ -62,7 +55,7 @@ def session(
         board.held(run),
         contextlib.closing(LocalWorkers(board.url, args)) as local,
     ):
-        yield Dispatcher(board, run, args.worker_timeout, local.exited, local.replace)
+        yield Dispatcher(board, args.worker_timeout, local.exited, local.replace)
         board.check_held()
         board.write_run(msgspec.structs.replace(run, ended=True))
         deadline = time.monotonic() + _GRACE_SECONDS
@@ -74,6 +67,48 @@ def session(
         _, drafter = stream.Follower(board.drafter_url, design, args.store_timeout).newest()
         with folder.replacing("drafter") as new:
             files.save(drafter, run.drafter_config, new)
+
+
+@contextlib.contextmanager
+def here(policy: Policy, args: GRPOConfig) -> Iterator[Dispatcher]:
+    """One worker on a thread of this process, which samples from `policy` as it is."""
+    run = _plain_run(policy.checkpoint, args)
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1, "jdelta-worker") as thread:
+        board = Board(folder)
+        with board.held(run):
+            worker = Worker(board, run, "here", policy)
+            working = thread.submit(worker.work)
+
+            def exited() -> list[str]:
+                if working.done():
+                    working.result()
+                return []
+
+            try:
+                yield Dispatcher(board, args.worker_timeout, exited)
+            finally:
+                worker.stop()
+
+
+def _plain_run(checkpoint: Checkpoint, args: GRPOConfig) -> Run:
+    """With no drafter and no adapters."""
+    return Run(
+        session=keys.new_id(),
+        hf_config=checkpoint.hf_config,
+        dtype=args.dtype,
+        mesh=args.sampler_mesh,
+        drafter=None,
+        drafter_config={},
+        train_drafter=False,
+        max_new_tokens=args.max_completion_length,
+        temperature=args.temperature,
+        top_k=args.top_k,
+        top_p=args.top_p,
+        eos_token_ids=sorted(checkpoint.eos_ids),
+        seed=args.seed,
+        store_timeout=args.store_timeout,
+        protocol=PROTOCOL,
+    )
 
 
 def _publish_base(board: Board, checkpoint: Checkpoint, args: GRPOConfig) -> int:

@@ -47,10 +47,16 @@ def recording(subject: Subject, max_new_tokens: int) -> Recording:
     return Recording(subject.drafter.training_taps(subject.policy), rows=max(most, 1))
 
 
-def choose_recorded(subject: Subject, requests: Sequence[Request]) -> None:
-    """Marks as many requests as the buffer has room for, evenly spread. No others' are read."""
+def choose_recorded(subject: Subject, requests: Sequence[Request], rows: int, taken: int) -> None:
+    """Marks as many requests as the buffer has room for, evenly spread. No others' are read.
+
+    Args:
+        rows: The most that may be marked at once.
+        taken: How many are already.
+    """
     each = max(len(request.prompt) + min(request.remaining, WINDOW) for request in requests)
-    count = min(max(subject.buffer_tokens // each, 1), len(requests))
+    most = min(max(subject.buffer_tokens // each, 1), rows)
+    count = min(most - taken, len(requests))
     for index in range(count):
         request = requests[index * len(requests) // count]
         request.recorded = min(request.remaining, WINDOW)

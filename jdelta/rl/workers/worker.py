@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import pathlib
+import queue
 import re
 import secrets
 import tempfile
@@ -15,20 +16,24 @@ import jax
 
 from jdelta.drafter.design import Design
 from jdelta.errors import FormatError, StoreError
-from jdelta.models import layout, sampling
+from jdelta.models import layout
 from jdelta.models.checkpoint import Checkpoint
 from jdelta.notices import logger
-from jdelta.rl.rollout import cache, requests
+from jdelta.rl.rollout import cache
 from jdelta.rl.rollout.engine import Engine, usual_batch
 from jdelta.rl.rollout.policy import AdaptedPolicy, Policy
-from jdelta.rl.rollout.requests import Request, Rules
+from jdelta.rl.rollout.requests import Request
 from jdelta.rl.rollout.speculation import Speculation
 from jdelta.rl.workers import gpus
-from jdelta.rl.workers.board import BEAT_SECONDS, Board, Order, Result, Run, Sample, Seconds
+from jdelta.rl.workers.board import BEAT_SECONDS, ORDERS, PROTOCOL, RESULTS, Board, Run
 from jdelta.rl.workers.idle import IdleTutor
+from jdelta.rl.workers.line import Line
+from jdelta.rl.workers.orders import Order, Result, Seconds, Use
+from jdelta.rl.workers.tickets import Tickets
 from jdelta.rl.workers.tutor import Subject, Tutor, choose_recorded, recording, tables
 
-_FAILURES = 3  # In a row, with no order filled between them.
+_FAILURES = 3  # In a row, with nothing sampled between them.
+_WAIT_SECONDS = 0.05
 
 
 def new_name(label: str) -> str:
@@ -63,7 +68,7 @@ def serve(
                 if worker.work():
                     return
         except (StoreError, FormatError) as error:
-            failures = 1 if worker and worker.orders else failures + 1
+            failures = 1 if worker and worker.has_sampled else failures + 1
             if failures == _FAILURES:
                 raise
             logger.warning("%s; joining again", error)
@@ -89,16 +94,12 @@ def _keep_to(mesh: tuple[int, int]) -> None:
 
 def _await_run(board: Board, url: str) -> Run:
     polls = 0
-    while not (run := board.read_run()) or run.ended:
+    while not (run := board.read_run()) or run.ended or run.protocol != PROTOCOL:
         if (polls := polls + 1) == 2:
-            logger.warning("no run is going on in %s; waiting for one", url)
+            kind = "run" if not run or run.ended else "run of this release of jdelta"
+            logger.warning("no %s is going on in %s; waiting for one", kind, url)
         time.sleep(BEAT_SECONDS)
     return run
-
-
-def _sample(request: Request) -> Sample:
-    assert request.finish_reason is not None
-    return Sample(request.completion, request.logprobs, request.finish_reason, request.steps)
 
 
 class Worker:
@@ -113,8 +114,11 @@ class Worker:
         max_batch: int | None = None,
         cache_gb: float | None = None,
     ) -> None:
-        self.orders = 0
-        self._board, self._run, self._name, self._policy = board, run, name, policy
+        self.has_sampled = False
+        self._board = board
+        self._run = run
+        self._name = name
+        self._policy = policy
         self._tutor: Tutor | IdleTutor | None = None
         if run.drafter == "eagle":
             subject = Subject(
@@ -134,59 +138,99 @@ class Worker:
         self._engine = Engine(policy, self._speculation, max_batch, cache_gb)
         if self._tutor and run.train_drafter:
             self._engine.recording = recording(self._tutor.subject, run.max_new_tokens)
-        self._seconds, self._mark = Seconds(), time.monotonic()
-        self._over, self._ended = threading.Event(), False
+        self._tickets = Tickets(run, policy, self._engine, self._choose_recorded)
+        self._recorded: list[Request] = []  # Until the tutor gets them.
+        self._inbox: queue.SimpleQueue[list[Order] | Exception] = queue.SimpleQueue()
+        self._seconds = Seconds()
+        self._mark = time.monotonic()
+        self._over = threading.Event()
+        self._ended = False
 
     def work(self) -> bool:
         """Returns whether the run ended, rather than being replaced."""
-        delay = 0.005
-        with self._beating():
+        line = Line(
+            self._board, self._name, sends=RESULTS, receives=ORDERS, deliver=self._inbox.put
+        )
+        line.is_listening.set()
+        with contextlib.closing(line), self._beating():
             while not self._over.is_set():
-                if order := self._board.take(self._name, Order):
-                    self._fill(order)
-                    delay = 0.005
-                elif self._tutor and self._tutor.update():
-                    self._seconds.training += self._lap()
-                else:
-                    time.sleep(delay := min(1.2 * delay, 0.05))
-                    self._seconds.idle += self._lap()
+                if orders := self._await_orders():
+                    self._obey(orders)
+                self._tickets.catch_up()
+                if self._engine.is_busy:
+                    self._step(line)
+                if self._recorded and not self._tickets:
+                    self._begin_teaching()
         return self._ended
 
-    def _fill(self, order: Order) -> None:
-        run, tutor = self._run, self._tutor
-        if tutor and run.train_drafter:
+    def stop(self) -> None:
+        self._over.set()
+
+    def _await_orders(self) -> list[Order]:
+        """All that have come. With nothing to sample, it first trains or waits a little."""
+        records = []
+        self._seconds.busy += self._lap()
+        if self._inbox.empty() and not self._engine.is_busy:
+            if self._tutor and not self._tickets and self._tutor.update():
+                self._seconds.training += self._lap()
+            else:
+                with contextlib.suppress(queue.Empty):
+                    records.append(self._inbox.get(timeout=_WAIT_SECONDS))
+                self._seconds.idle += self._lap()
+        while not self._inbox.empty():
+            records.append(self._inbox.get())
+        orders = []
+        for record in records:
+            if isinstance(record, Exception):
+                raise record
+            orders += record
+        return orders
+
+    def _obey(self, orders: list[Order]) -> None:
+        tutor = self._tutor
+        is_new_version = any(isinstance(order, Use) for order in orders)
+        if tutor and self._run.train_drafter and (is_new_version or not self._tickets):
             tutor.end_turn()
             tutor.catch_up()
             self._speculation.use(tutor.eagle)
-        report = self._policy.sync(order.version, timeout=0)
-        self._policy.subscriber.prefetch(order.version + 1)
-        wanted = self._requests(order)
-        if tutor and run.train_drafter:
-            choose_recorded(tutor.subject, wanted)
-        self._engine.run(wanted)
-        samples = map(_sample, wanted)
-        size = order.n or run.n
-        groups = {request: list(itertools.islice(samples, size)) for request in order.prompts}
-        self._seconds.busy += self._lap()
-        drafter = tutor.version if tutor else None
-        self._board.put(self._name, Result(groups, report, drafter, self._seconds))
-        self._seconds, self.orders = Seconds(), self.orders + 1
-        if tutor and run.train_drafter:
-            tutor.observe([request.rollout() for request in wanted if request.recorded])
-            if self._board.claim_turn(self._name, order.position):
-                tutor.begin_turn(tables(self._policy.params))
+            self._hand_over_recorded(tutor)
+        self._tickets.take(orders)
 
-    def _requests(self, order: Order) -> list[Request]:
-        run, config = self._run, self._policy.config
-        how = sampling.settings(run.temperature, run.top_k, run.top_p, config.vocab)
-        return requests.groups(
-            order.prompts.items(),
-            Rules(how, frozenset(run.eos_token_ids)),
-            n=order.n or run.n,
-            seed=run.seed,
-            max_new_tokens=run.max_new_tokens,
-            context=config.context,
-        )
+    def _step(self, line: Line) -> None:
+        results = []
+        for ticket, sample in self._tickets.step().items():
+            self._seconds.busy += self._lap()
+            result = Result(
+                ticket=ticket,
+                sample=sample,
+                worker=self._name,
+                sync=self._tickets.synced,
+                drafter_version=self._tutor.version if self._tutor else None,
+                seconds=self._seconds,
+            )
+            results.append(result)
+            self._seconds = Seconds()
+        if results:
+            line.send(results)
+            self.has_sampled = True
+
+    def _choose_recorded(self, requests: list[Request]) -> None:
+        fresh = [request for request in requests if not request.completion]
+        if fresh and self._tutor and (how := self._engine.recording):
+            choose_recorded(self._tutor.subject, fresh, how.rows, len(self._recorded))
+            self._recorded += [request for request in fresh if request.recorded]
+
+    def _hand_over_recorded(self, tutor: Tutor | IdleTutor) -> None:
+        ended = [request for request in self._recorded if request not in self._tickets]
+        self._recorded = [request for request in self._recorded if request in self._tickets]
+        if rollouts := [request.rollout() for request in ended if request.later_states]:
+            tutor.observe(rollouts)
+
+    def _begin_teaching(self) -> None:
+        assert self._tutor is not None
+        self._hand_over_recorded(self._tutor)
+        if self._board.claim_turn(self._name, self._policy.version or 0):
+            self._tutor.begin_turn(tables(self._policy.params))
 
     def _lap(self) -> float:
         before, self._mark = self._mark, time.monotonic()

@@ -1,7 +1,7 @@
 """All who watch a run. The loop says what has happened, and this tells each of them."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal
 
 import msgspec
@@ -11,7 +11,6 @@ from jdelta.rl.grpo import metrics
 from jdelta.rl.grpo.folder import RunFolder
 from jdelta.rl.grpo.metrics import Log, Metrics
 from jdelta.rl.grpo.rewards import Scored
-from jdelta.rl.grpo.rows import Row
 from jdelta.rl.grpo.saved import Progress
 from jdelta.rl.grpo.schedule import Schedule
 from jdelta.rl.grpo.watch import completions, figure, trackers
@@ -96,9 +95,9 @@ class Audience:
         if time.monotonic() > self._next_drawing:
             self._draw()
 
-    def scored(self, rows: Sequence[Row], scored: Scored, advantages: np.ndarray) -> None:
+    def scored(self, scored: Scored, advantages: np.ndarray) -> None:
         if self._args.log_completions:
-            self._completions = completions.of_round(rows, scored, advantages)
+            self._completions = completions.of_round(scored, advantages)
 
     def learning(self) -> None:
         self.phase("learning")

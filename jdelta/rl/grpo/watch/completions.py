@@ -7,7 +7,7 @@ import numpy as np
 
 from jdelta.rl import messages
 from jdelta.rl.grpo.rewards import Scored
-from jdelta.rl.grpo.rows import Row
+from jdelta.rl.messages import Message
 
 
 class Shown(msgspec.Struct, frozen=True):
@@ -27,16 +27,17 @@ class Shown(msgspec.Struct, frozen=True):
         yield from (f"  {printable(line)}" for line in self.completion.split("\n"))
 
 
-def of_round(rows: Sequence[Row], scored: Scored, advantages: np.ndarray) -> list[Shown]:
-    size = scored.totals.shape[1]
+def of_round(scored: Scored, advantages: np.ndarray) -> list[Shown]:
     return [
         Shown(
-            prompt=_as_text(rows[index // size]["prompt"]),
-            completion=text,
+            prompt=_as_text(transcript.row["prompt"]),
+            completion=_chat_as_text(transcript.messages)
+            if transcript.messages
+            else transcript.text,
             rewards={name: float(column[index]) for name, column in scored.scores.items()},
             advantage=float(advantages[index]),
         )
-        for index, text in enumerate(scored.texts)
+        for index, transcript in enumerate(scored.transcripts)
     ]
 
 
@@ -46,6 +47,18 @@ def printable(text: str) -> str:
 
 def _as_text(prompt: object) -> str:
     if messages.is_chat(prompt):
-        chat = messages.plain(prompt, "a prompt")
-        return "\n".join(f"{message['role']}: {message['content']}" for message in chat)
+        return _chat_as_text(messages.plain(prompt, "a prompt"))
     return str(prompt)
+
+
+def _chat_as_text(chat: Sequence[Message]) -> str:
+    lines = []
+    for message in chat:
+        role = message["role"]
+        calls = [call.get("function", call) for call in message.get("tool_calls", ())]
+        if thought := message.get("reasoning_content"):
+            lines.append(f"{role} thinks: {thought}")
+        if message["content"] or not calls:
+            lines.append(f"{role}: {message['content']}")
+        lines += [f"{role} calls {call.get('name')}: {call.get('arguments')}" for call in calls]
+    return "\n".join(lines).encode(errors="replace").decode()  # JSON may spell half a character.

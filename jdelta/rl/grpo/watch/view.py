@@ -83,7 +83,7 @@ class View:
         self._has_logged = True
         if self._is_hidden or "reward" not in metrics:  # Only further iterations on old rollouts.
             return
-        is_same = metrics["sync/trainer_digest"] == metrics["sync/sampler_digest"]
+        verdicts = {None: "-", metrics["sync/trainer_digest"]: "match"}
         line = _COLUMNS.format(
             metrics["step"],
             _number(metrics["reward"]),
@@ -94,13 +94,13 @@ class View:
             decimal(int(metrics["sync/bytes"])).replace("bytes", "B"),
             f"{metrics['sync/bytes'] / metrics['sync/full_bytes']:.2%}",
             f"{metrics['step_time']:.0f} s",
-            "match" if is_same else "DIFFER",
+            verdicts.get(metrics["sync/sampler_digest"], "DIFFER"),
         )
         self._print([_HEADER] * self._needs_header + [line])
         self._needs_header = False
         means = _rewards(metrics, "rewards/")
-        if len(means) > 1:
-            self._print([", ".join(means)], indent=6)
+        if details := means * (len(means) > 1) + _tools(metrics, ""):
+            self._print([", ".join(details)], indent=6)
 
     def evaluation(self, step: int, metrics: Metrics) -> None:
         if self._is_hidden:
@@ -113,7 +113,7 @@ class View:
                 f"cut {metrics[f'{prefix}completions/clipped_ratio']:.0%}",
             ]
             means = _rewards(metrics, f"{prefix}rewards/")
-            figures += means * (len(means) > 1)
+            figures += means * (len(means) > 1) + _tools(metrics, prefix)
             self._print([f"{printable(prefix[:-1])} at {step}: {', '.join(figures)}"], indent=6)
 
     def completions(self, rows: Sequence[Shown]) -> None:
@@ -146,6 +146,12 @@ def _rewards(metrics: Metrics, prefix: str) -> list[str]:
         for key, value in metrics.items()
         if key.startswith(prefix) and key.endswith("/mean")
     ]
+
+
+def _tools(metrics: Metrics, prefix: str) -> list[str]:
+    if (calls := metrics.get(f"{prefix}tools/call_frequency")) is None:
+        return []
+    return [f"tool calls {calls:.2f}", f"failed {metrics[f'{prefix}tools/failure_frequency']:.0%}"]
 
 
 def _number(value: float) -> str:

@@ -1,0 +1,1 @@
+"""Playing episodes: turns, tools and environments, in the trainer's process."""

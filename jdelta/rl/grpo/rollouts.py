@@ -1,0 +1,120 @@
+"""From rows to scored episodes, in the background, so that they go on while steps are taken."""
+
+import asyncio
+import contextlib
+import dataclasses
+import time
+from collections.abc import Callable, Coroutine, Iterator, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jdelta.errors import UsageError
+from jdelta.rl import lanes
+from jdelta.rl.agent.custom import ONLY_INSIDE, Custom
+from jdelta.rl.agent.player import Player
+from jdelta.rl.agent.transcript import Group, Played
+from jdelta.rl.grpo.rewards import Rewards, Scored
+from jdelta.rl.rollout.sampler import Completion
+from jdelta.rl.workers.dispatcher import Dispatcher
+from jdelta.sync.report import PublishReport
+
+Upload = Future[PublishReport]
+
+
+class Rolled(NamedTuple):
+    """Episodes that have all ended."""
+
+    played: Played
+    size: int  # Of each group.
+    scores: np.ndarray | None  # [episodes, rewards], if they were scored as their groups ended.
+    seconds: float
+    sent: PublishReport | None  # The newest version that they met.
+
+
+@dataclasses.dataclass
+class Rollouts:
+    """Its methods are for any thread, within `running`.
+
+    With tools or environments, each group begins, and is scored, as soon as it can be. Otherwise a
+    batch begins at once, so that it is the same every time, and `score` calls the rewards on all of
+    it in the caller's thread.
+    """
+
+    player: Player
+    custom: Custom | None
+    rewards: Rewards
+    dispatcher: Dispatcher
+    state: Callable[[], Any]  # Gives the rewards' `trainer_state`.
+    _start: Callable[[Coroutine[Any, Any, Any]], Future[Any]] = dataclasses.field(init=False)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Whatever is unfinished when the block ends is cancelled."""
+        with lanes.background(self.dispatcher.watch) as self._start:
+            yield
+
+    def begin(self, groups: Sequence[Group], upload: Upload | None, at_once: int) -> Future[Rolled]:
+        """Plays the groups, with the weights of `upload` or later ones.
+
+        Args:
+            at_once: The most groups that may hold tools and environments at a time.
+        """
+        return self._start(self._roll(groups, upload, asyncio.Semaphore(at_once)))
+
+    def follow(self, upload: Upload) -> None:
+        """Has the episodes that are in flight move to these weights."""
+        self._start(self._use(upload))
+
+    def score(self, rolled: Rolled) -> Scored:
+        transcripts = rolled.played.transcripts
+        scores = rolled.scores
+        if scores is None:
+            scores = self.rewards.score_episodes(transcripts, self.state())
+        by_name = dict(zip(self.rewards.names, scores.T, strict=True))
+        return Scored(transcripts, by_name, self.rewards.total(scores).reshape(-1, rolled.size))
+
+    def generate(self, prompts: Sequence[Any], max_new_tokens: int) -> list[Completion]:
+        if self.custom is None:
+            raise UsageError(ONLY_INSIDE)
+        return self._start(self.custom.generate(prompts, max_new_tokens)).result()
+
+    async def _use(self, upload: Upload) -> None:
+        self.dispatcher.use(await asyncio.wrap_future(upload))
+
+    async def _roll(
+        self, groups: Sequence[Group], upload: Upload | None, places: asyncio.Semaphore
+    ) -> Rolled:
+        if upload:
+            await self._use(upload)
+        first = self.dispatcher.version
+        started = time.monotonic()
+        scores = None
+        if self.custom:
+            played = await self.custom.play(groups)
+        elif self.player.environments:
+            parts = await lanes.together(self._play_and_score(group, places) for group in groups)
+            played = Played(
+                transcripts=[x for part, _ in parts for x in part.transcripts],
+                results=[x for part, _ in parts for x in part.results],
+            )
+            scores = np.concatenate([own for _, own in parts])
+        else:
+            async with self.player.play(self.dispatcher, groups) as played:
+                pass
+        newest = max((x.sync.version for x in played.results if x.sync), default=first)
+        return Rolled(
+            played=played,
+            size=groups[0].size,
+            scores=scores,
+            seconds=time.monotonic() - started,
+            sent=None if newest is None else self.dispatcher.published[newest],
+        )
+
+    async def _play_and_score(
+        self, group: Group, places: asyncio.Semaphore
+    ) -> tuple[Played, np.ndarray]:
+        async with places, self.player.play(self.dispatcher, [group]) as played:
+            score = self.rewards.score_episodes
+            return played, await lanes.Lane().call(score, played.transcripts, self.state())
