@@ -22,12 +22,14 @@ def train(
     distributed: bool,
     **flags: Any,
 ) -> None:
-    """Train with GRPO, on your own prompts and rewards or on built-in sums.
+    """Train with GRPO, on your own prompts and rewards or on a built-in task.
 
     Rollouts come from separate workers, whose weights come only through the stream.
     """
     task, args = recipe.load(config, {k: v for k, v in flags.items() if v not in (None, [], ())})
-    rows, rewards = task.rows(), task.rewards()
+    rows = task.rows()
+    rewards = task.rewards()
+    tools = task.tool_functions()
 
     import jax
 
@@ -52,7 +54,9 @@ def train(
         args,
         rows,
         task.eval_rows(),
+        task.tokenizer(),
         peft_config=task.peft_config(),
+        tools=tools,
         revision=task.revision,
     )
     has_own = checkpoints.steps(pathlib.Path(args.output_dir, "checkpoints").expanduser())
@@ -80,6 +84,8 @@ def _setting_flag(field: dataclasses.Field) -> inspect.Parameter:
         kind, metavar = list[str], "FLOAT" if field.name == "reward_weights" else "TEXT"  # type: ignore[assignment]
     elif field.name.endswith("_kwargs"):
         metavar = "JSON"
+    elif field.name == "task":
+        metavar = "sums|products"
     elif typing.get_origin(field.type) is typing.Literal:
         metavar = "|".join(map(str, kinds))
     shown = "" if default in (None, ()) else f"  [default: {default}]"

@@ -7,7 +7,7 @@ import pathlib
 import sys
 import tomllib
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -19,12 +19,16 @@ from jdelta.rl.grpo.config import GRPOConfig
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 # With no dataset, these replace GRPOConfig's defaults.
-_BUILT_IN = {
+_SUMS = {
     "max_steps": 25,
     "learning_rate": 1e-5,
     "per_device_train_batch_size": 16,
     "max_completion_length": 32,
     "gradient_checkpointing": False,
+}
+_BUILT_IN = {
+    "sums": _SUMS,
+    "products": _SUMS | {"max_steps": 15, "max_completion_length": 72},
 }
 
 
@@ -37,7 +41,10 @@ class Task:
         default=None, metadata={"help": "The model's branch, tag or commit on the Hub."}
     )
     dataset: str | None = dataclasses.field(
-        default=None, metadata={"help": "JSONL, JSON, CSV or Parquet. By default, built-in sums."}
+        default=None, metadata={"help": "JSONL, JSON, CSV or Parquet. By default, a built-in task."}
+    )
+    task: Literal["sums", "products"] | None = dataclasses.field(
+        default=None, metadata={"help": "That task: sums, or products, which needs a tool."}
     )
     eval_dataset: str | None = dataclasses.field(
         default=None, metadata={"help": "Another such file. By default it is used at the end."}
@@ -47,6 +54,12 @@ class Task:
     )
     reward: tuple[str, ...] = dataclasses.field(
         default=(), metadata={"help": "FILE.py:FUNCTION. Repeat it for several."}
+    )
+    tools: tuple[str, ...] = dataclasses.field(
+        default=(), metadata={"help": "FILE.py:FUNCTION, for the model to call. Repeat it too."}
+    )
+    chat_template: str | None = dataclasses.field(
+        default=None, metadata={"help": "A Jinja file, or 'chatml', in place of the model's own."}
     )
     chat: bool = dataclasses.field(
         default=False, metadata={"help": "Send each text prompt as a user's message."}
@@ -59,7 +72,11 @@ class Task:
     )
 
     def rows(self) -> list[dict[str, Any]]:
-        return self._read(self.dataset) if self.dataset else tasks.arithmetic()
+        if self.dataset and self.task:
+            raise UsageError("give either a dataset or a built-in task, not both")
+        if self.dataset:
+            return self._read(self.dataset)
+        return tasks.products() if self.task == "products" else tasks.arithmetic()
 
     def eval_rows(self) -> list[dict[str, Any]] | None:
         return self._read(self.eval_dataset) if self.eval_dataset else None
@@ -77,14 +94,36 @@ class Task:
     def rewards(self) -> list[Any]:
         if self.dataset and not self.reward:
             raise UsageError("a dataset needs a reward: add --reward FILE.py:FUNCTION")
-        return list(map(_function, self.reward)) or [tasks.arithmetic_reward]
+        built_in = tasks.products_reward if self.task == "products" else tasks.arithmetic_reward
+        return [_function(reference, "a reward") for reference in self.reward] or [built_in]
+
+    def tool_functions(self) -> list[Any]:
+        built_in = [tasks.multiply] if self.task == "products" else []
+        return built_in + [_function(reference, "a tool") for reference in self.tools]
+
+    def tokenizer(self) -> Any:
+        """The model's with another chat template, or None for it as it is."""
+        is_needed = self.task == "products" and self.model == DEFAULT_MODEL
+        if self.chat_template is None and not is_needed:
+            return None
+        template = tasks.CHATML
+        if self.chat_template not in (None, "chatml"):
+            template = datasets.read_text(pathlib.Path(self.chat_template).expanduser())
+
+        from jdelta.models.checkpoint import Checkpoint
+
+        tokenizer = Checkpoint(self.model, self.revision, lazy=True).tokenizer
+        if template == tasks.CHATML and "<|im_end|>" not in tokenizer.get_added_vocab():
+            raise UsageError(f"{self.model} lacks ChatML's tokens; give a template file of its own")
+        tokenizer.chat_template = template
+        return tokenizer
 
     def _read(self, path: str) -> list[dict[str, Any]]:
         return datasets.read(path, self.chat, self.prompt_column)
 
 
 FIELDS = {field.name: field for kind in (Task, GRPOConfig) for field in dataclasses.fields(kind)}
-LISTS = ("reward", "reward_weights", "report_to")
+LISTS = ("reward", "tools", "reward_weights", "report_to")
 
 
 def load(path: pathlib.Path | None, flags: Mapping[str, Any]) -> tuple[Task, GRPOConfig]:
@@ -99,7 +138,8 @@ def load(path: pathlib.Path | None, flags: Mapping[str, Any]) -> tuple[Task, GRP
     if task.eval_dataset and "eval_strategy" not in settings:
         settings["eval_strategy"] = "steps"
         settings.setdefault("eval_steps", sys.maxsize)  # The last step is always evaluated.
-    return task, GRPOConfig(**(settings if task.dataset else _BUILT_IN | settings))
+    defaults = {} if task.dataset else _BUILT_IN[task.task or "sums"]
+    return task, GRPOConfig(**defaults | settings)
 
 
 def _read(path: pathlib.Path) -> dict[str, Any]:
@@ -127,7 +167,7 @@ def _read(path: pathlib.Path) -> dict[str, Any]:
 def _typed(name: str, value: Any, where: str) -> Any:
     if isinstance(value, str) and name.endswith("mesh"):
         value = value.lower().split("x")
-    elif isinstance(value, str) and name in ("reward", "report_to"):
+    elif isinstance(value, str) and name in ("reward", "tools", "report_to"):
         value = [value]
     try:
         if isinstance(value, str) and name.endswith("_kwargs"):
@@ -138,12 +178,12 @@ def _typed(name: str, value: Any, where: str) -> Any:
         raise UsageError(f"{where}{name} cannot be {value!r}: {hint}") from None
 
 
-def _function(reference: str) -> Any:
+def _function(reference: str, what: str) -> Any:
     file, _, name = reference.rpartition(":")
     path = pathlib.Path(file).expanduser().resolve()
     spec = importlib.util.spec_from_file_location(f"jdelta_reward_{path}", path)
     if not (path.is_file() and spec and spec.loader):
-        raise UsageError(f"a reward is FILE.py:FUNCTION, and {reference!r} names no Python file")
+        raise UsageError(f"{what} is FILE.py:FUNCTION, and {reference!r} names no Python file")
     if spec.name not in sys.modules:
         sys.path.append(str(path.parent))  # For the modules beside it.
         sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)

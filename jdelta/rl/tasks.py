@@ -5,7 +5,30 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-Chat = list[dict[str, str]]
+Chat = list[dict[str, Any]]
+
+# A short chat template with tools, for a model that has ChatML's tokens, as SmolLM2 does.
+CHATML = r"""
+{%- if tools %}
+    {{- "<|im_start|>system\nYou can call these tools:" }}
+    {%- for tool in tools | map(attribute="function") %}
+        {{- "\n" ~ tool.name ~ "(" ~ tool.parameters.properties | join(", ") ~ "): " }}
+        {{- tool.description }}
+    {%- endfor %}
+    {{- "<|im_end|>\n" }}
+{%- endif %}
+{%- for message in messages %}
+    {{- "<|im_start|>" ~ message.role ~ "\n" ~ message.content }}
+    {%- for call in (message.tool_calls or []) | map(attribute="function") %}
+        {{- "<tool_call>" ~ {"name": call.name, "arguments": call.arguments} | tojson }}
+        {{- "</tool_call>" }}
+    {%- endfor %}
+    {{- "<|im_end|>\n" }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- "<|im_start|>assistant\n" }}
+{%- endif %}
+"""
 
 
 def arithmetic(seed: int = 0) -> list[dict[str, Any]]:
@@ -21,6 +44,44 @@ def arithmetic_reward(completions: Sequence[Chat], answer: Sequence[int], **_: A
     return [
         (re.findall(r"\d+", text)[-1:] == [str(right)]) - 0.002 * len(text)
         for text, right in zip(texts, answer, strict=True)
+    ]
+
+
+def multiply(a: int, b: int) -> int:
+    """Multiplies two numbers.
+
+    Args:
+        a: The first.
+        b: The second.
+    """
+    return int(a) * int(b)
+
+
+def products(seed: int = 0) -> list[dict[str, Any]]:
+    """Products of two numbers from 12 to 99, which a small model gets right only by `multiply`.
+
+    Each prompt has one worked example, since SmolLM2 was not taught to call tools.
+    """
+    call = {"type": "function", "function": {"name": "multiply", "arguments": {"a": 23, "b": 41}}}
+    example: Chat = [
+        *_chat("What is 23 times 41?"),
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "name": "multiply", "content": "943"},
+        {"role": "assistant", "content": "It is 943."},
+    ]
+    pairs = [(a, b) for a in range(12, 100) for b in range(12, 100) if a * b != 943]
+    return [
+        {"prompt": example + _chat(f"What is {a} times {b}?"), "answer": a * b}
+        for a, b in random.Random(seed).sample(pairs, 1000)
+    ]
+
+
+def products_reward(completions: Sequence[Chat], answer: Sequence[int], **_: Any) -> list[bool]:
+    """1 if the last number in the model's last turn is the answer."""
+    return [
+        re.findall(r"\d+", completion[-1]["content"])[-1:] == [str(right)]
+        and completion[-1]["role"] == "assistant"
+        for completion, right in zip(completions, answer, strict=True)
     ]
 
 
