@@ -1,5 +1,9 @@
+import functools
+
 import jax
 import pytest
+
+from tests.rl import agents
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -7,3 +11,9 @@ def standard_promotion():
     """Optax does not run under strict promotion."""
     with jax.numpy_dtype_promotion("standard"):
         yield
+
+
+@pytest.fixture(scope="session")
+def styled(tmp_path_factory):
+    """Gives the folder of a model that calls tools in some style."""
+    return functools.cache(lambda style: agents.make_model(tmp_path_factory.mktemp(style), style))
