@@ -33,14 +33,14 @@ def learner(*mesh):
     return Learner(Checkpoint(MODEL), ARGS, Shapes(layout.make_mesh(*mesh), (128,)))
 
 
-@pytest.mark.parametrize("release", ["v1", "v2"])
+@pytest.mark.parametrize("release", ["v1", "v2", "v3"])
 def test_golden_checkpoint(release):
     state = Saved(GOLDEN / release / "1").restore(learner(2, 2).state)
     assert jdelta.digest(jax.tree.leaves(state)) == (GOLDEN / release / "digest.txt").read_text()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("release", ["v1-iterating", "v2"])
+@pytest.mark.parametrize("release", ["v1-iterating", "v2", "v3"])
 def test_the_second_iteration_is_the_one_that_its_release_took(tmp_path, release):
     (found,) = train(tmp_path, resume=GOLDEN / release / "1", **ITERATING)
     expected = json.loads((GOLDEN / release / "next.json").read_text())
