@@ -3,6 +3,8 @@
 import collections
 import json
 import random
+import re
+import runpy
 import subprocess
 import sys
 import threading
@@ -21,6 +23,7 @@ from tests.rl.agents import ask, needs_tools
 from tests.rl.runs import ROWS, column, train, trainer, workers
 from tests.rl.samplers import spy, with_tokenizer
 from tests.servers import wait_for
+from tests.test_docs import ROOT
 
 slow = pytest.mark.slow
 TEMPLATE = (
@@ -226,3 +229,20 @@ def test_the_command_takes_tools_and_a_template(tmp_path, styled):
     command = [sys.executable, "-m", "jdelta", "train", "--model", styled("qwen3"), *flags.split()]
     assert b"tool calls 0.00" in subprocess.check_output(command, cwd=tmp_path)
     assert "Here are" in Checkpoint(tmp_path / "runs/grpo/model").chat_template
+
+
+@needs_tools
+@slow
+def test_the_example_and_the_manuals_code_run(tmp_path, styled):
+    runpy.run_path(ROOT / "examples/agents/locker.py")["main"](tmp_path, styled("qwen3"), steps=1)
+    assert "Open locker" in (tmp_path / "completions" / "00001.jsonl").read_text()
+
+    page = {}
+    exec(
+        "".join(re.findall("```python(.*?)```", (ROOT / "docs/agents.md").read_text(), re.S)), page
+    )
+    for agent in ({"tools": [page["multiply"]]}, {"rollout_func": page["think_again"]}):
+        own = trainer(
+            tmp_path / "other", page["correct"], [ask("?", answer=0)], styled("qwen3"), **agent
+        )
+        assert own.evaluate([ask("?", answer="")])["eval_reward"] == 1
