@@ -159,9 +159,9 @@ def learning(folder, held_out=32):
 
 
 def correct(completions, answer):
-    """With no cost for length, so that the long completions stay."""
+    """The answer may be anywhere. If it had to be last, the tail would be gone in ten steps."""
     return [
-        re.findall(r"\d+", completion[0]["content"])[-1:] == [str(right)]
+        str(right) in re.findall(r"\d+", completion[0]["content"])
         for completion, right in zip(completions, answer, strict=True)
     ]
 
@@ -172,10 +172,13 @@ def on_core(index, *arguments):
     return subprocess.Popen(command, preexec_fn=lambda: os.sched_setaffinity(0, [core]))
 
 
-def flight(folder, steps=30, staleness=4):
-    """Two runs in turn, each with a core for its trainer and a core for its worker."""
+def flight(folder, steps=20, staleness=4):
+    """Two runs in turn, each with a core for its trainer and a core for its worker.
+
+    The one in flight goes first, so that any compiling counts against it.
+    """
     found = {}
-    for most in (0, staleness):
+    for most in (staleness, 0):
         run = folder / str(most)
         settings = {
             "output-dir": run,
