@@ -47,3 +47,19 @@ def test_all_finish_and_no_page_is_lost_or_written_by_two(
                 scheduler.remove(request)
     assert [len(request.completion) for request in wanted] == lengths
     assert scheduler.pages.free == pages
+
+
+def test_the_oldest_go_first_and_the_youngest_lose_their_pages():
+    scheduler, wanted = Scheduler(4, 64), job.requests([200] * 4, 1, 100)
+    oldest, older, younger, youngest = wanted
+    scheduler.pages.grow(8)
+    scheduler.waiting.extend(wanted)
+    scheduler.schedule(ahead=8)
+    for request in (older, youngest, younger):
+        scheduler.pause(request)
+    for request in (older, younger):
+        request.give([0] * 190 if request is older else [0] * 100)
+        scheduler.resume(request)
+    scheduler.schedule(ahead=8)
+    assert (list(scheduler.running), list(scheduler.waiting)) == ([oldest, older], [younger])
+    assert (len(younger.pages), youngest.pages) == (1, [])

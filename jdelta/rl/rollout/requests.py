@@ -1,6 +1,7 @@
 """One sequence to sample, and what has been sampled for it."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, NamedTuple
 
@@ -64,6 +65,7 @@ class Request:
     recorded: int = 0  # Hidden states are kept for the prompt and up to this many more tokens.
     has_turns: bool = False  # When it stops it is paused, to be given more tokens or cancelled.
 
+    serial: int = dataclasses.field(init=False, default_factory=itertools.count().__next__)
     completion: list[int] = dataclasses.field(init=False, default_factory=list)
     # These four are of the latest turn.
     logprobs: list[float] = dataclasses.field(init=False, default_factory=list)

@@ -1,8 +1,10 @@
 """Who runs: requests enter when there is a slot and there are pages, and leave if pages run out."""
 
+import bisect
 import collections
 import dataclasses
 import itertools
+import operator
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,6 +13,8 @@ import numpy as np
 from jdelta.pallas.paged_reference import MOST_NEW
 from jdelta.rl.rollout.pages import Pages
 from jdelta.rl.rollout.requests import Request
+
+_serial = operator.attrgetter("serial")
 
 
 @dataclasses.dataclass(eq=False)
@@ -34,6 +38,7 @@ class Scheduler:
     """A request is waiting, running or paused. Only a running one is sure to have its pages.
 
     One that loses them is prefilled again when it next enters, and goes on with the same tokens.
+    The oldest come first, since theirs is the step that a trainer is waiting for.
     """
 
     def __init__(self, max_batch: int, page_size: int) -> None:
@@ -73,9 +78,10 @@ class Scheduler:
             if not request.pages:
                 request.prompt_version = version
             entry = self._admit(request, donor, ahead)
-            if entry is None and self.running:
-                break
             if entry is None:
+                holder = self._youngest_idle_holder()
+                if self.running and not (holder and holder.serial > request.serial):
+                    break
                 self._reclaim()
                 continue
             entries.append(entry)
@@ -91,7 +97,7 @@ class Scheduler:
 
     def resume(self, request: Request) -> None:
         self.paused.remove(request)
-        self.waiting.appendleft(request)
+        bisect.insort(self.waiting, request, key=_serial)
 
     def remove(self, request: Request) -> None:
         self._withdraw(request)
@@ -126,14 +132,17 @@ class Scheduler:
         return True
 
     def _reclaim(self) -> None:
-        """Takes the pages of one that is not running, or else of the last to have entered."""
-        idle = itertools.chain(self.paused, reversed(self.waiting))
-        victim = next((request for request in idle if request.pages), None)
+        """Takes the pages of the youngest that is not running, or else of the youngest that is."""
+        victim = self._youngest_idle_holder()
         if victim is None:
-            victim = next(reversed(self.running))
+            victim = max(self.running, key=_serial)
             self._withdraw(victim)
-            self.waiting.appendleft(victim)
+            bisect.insort(self.waiting, victim, key=_serial)
         self._release(victim)
+
+    def _youngest_idle_holder(self) -> Request | None:
+        idle = itertools.chain(self.paused, self.waiting)
+        return max((request for request in idle if request.pages), key=_serial, default=None)
 
     def _withdraw(self, request: Request) -> None:
         if request in self.running:
