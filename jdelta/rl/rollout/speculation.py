@@ -28,8 +28,7 @@ class Speculation:
         self, policy: Policy, drafter: Eagle | Literal["ngram"] | None = None, threshold: int = 32
     ) -> None:
         self._policy = policy
-        self._product_seconds: dict[int, float] = {}  # By tokens.
-        self._draft_share = 0.0  # The weights that a draft's level reads, over the policy's.
+        draft_share = 0.0
         self.eagle: Eagle | None = None
         self.ngrams: Any = None
         strategies = []
@@ -42,9 +41,9 @@ class Speculation:
                 layout.size(drafter.design.layer_fields())
                 + len(drafter.vocab) * policy.config.width
             )
-            self._draft_share = level / layout.weights_read(policy.config)
+            draft_share = level / layout.weights_read(policy.config)
             strategies += [s for s in WITH_EAGLE if s.shape.width <= len(drafter.vocab)]
-        self.tuner = Tuner(strategies, threshold, self._estimate)
+        self.tuner = Tuner(strategies, threshold, _Estimate(policy, draft_share))
 
     def use(self, eagle: Eagle) -> None:
         """Takes a copy of a drafter with the shapes of the first, which compiles nothing."""
@@ -53,7 +52,16 @@ class Speculation:
     def forget_ngrams(self) -> None:
         self.ngrams = jax.device_put(ngram.empty(), layout.everywhere(self._policy.mesh))
 
-    def _estimate(self, rows: int, strategy: Strategy, tokens: int) -> float:
+
+class _Estimate:
+    """Of a step's time. It stands apart so that no cycle keeps the policy's weights in memory."""
+
+    def __init__(self, policy: Policy, draft_share: float) -> None:
+        self._policy = policy
+        self._draft_share = draft_share  # Of the policy's weights, that a draft's level reads.
+        self._product_seconds: dict[int, float] = {}  # By tokens.
+
+    def __call__(self, rows: int, strategy: Strategy, tokens: int) -> float:
         """Attention reads the live keys and values once for each tile of queries."""
         config = self._policy.config
         depth, width, nodes = strategy.shape

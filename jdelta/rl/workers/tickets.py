@@ -1,7 +1,8 @@
 """A worker's episodes: it carries out orders on an engine, and changes weights between steps."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import Future
+from typing import NamedTuple
 
 from jdelta.models import sampling
 from jdelta.rl.rollout.engine import Engine
@@ -12,32 +13,33 @@ from jdelta.rl.workers.orders import Begin, End, GoOn, Order, Sample, Use
 from jdelta.sync.report import SyncReport
 
 
+class _Coming(NamedTuple):
+    """A version that is being prefetched."""
+
+    version: int
+    staged: Future
+
+
 class Tickets:
     """The requests that a worker holds, by ticket.
-
-    Args:
-        on_entering: Is shown new requests before the engine gets them.
 
     Attributes:
         synced: The report of the latest sync.
     """
 
-    def __init__(
-        self, run: Run, policy: Policy, engine: Engine, on_entering: Callable[[list[Request]], None]
-    ) -> None:
+    def __init__(self, run: Run, policy: Policy, engine: Engine) -> None:
         self.synced: SyncReport | None = None
         how = sampling.settings(run.temperature, run.top_k, run.top_p, policy.config.vocab)
         self._rules = Rules(how, frozenset(run.eos_token_ids))
         self._seed = run.seed
         self._policy = policy
         self._engine = engine
-        self._on_entering = on_entering
         self._requests: dict[int, Request] = {}
         self._tickets: dict[Request, int] = {}
         self._new: dict[Request, int] = {}  # Not yet in the engine, with the versions they need.
         self._wanted = -1  # The latest version to have been ordered,
-        self._version = -1  # the one that the policy has,
-        self._coming: tuple[int, Future] | None = None  # and the one that is being prefetched.
+        self._version = -1  # and the one that the policy has.
+        self._coming: _Coming | None = None
 
     def __len__(self) -> int:
         return len(self._requests)
@@ -58,21 +60,21 @@ class Tickets:
                 case End(ticket) if ticket in self._requests:
                     self._forget(self._requests[ticket])
 
-    def catch_up(self) -> None:
-        """Takes a newer version, and lets in the requests that have theirs.
+    def catch_up(self) -> list[Request]:
+        """Takes a newer version, and returns the requests that have now entered the engine.
 
         While there is work, it takes one only once that is staged, so the pause is the patch alone.
         """
         if self._version < self._wanted:
             if not (self._engine.is_busy and self._coming):
                 self._sync(self._wanted)
-            elif self._coming[1].done():
-                self._sync(self._coming[0])
-        if entering := [r for r, version in self._new.items() if version <= self._version]:
-            for request in entering:
-                del self._new[request]
-            self._on_entering(entering)
-            self._engine.add(entering)
+            elif self._coming.staged.done():
+                self._sync(self._coming.version)
+        entering = [request for request, version in self._new.items() if version <= self._version]
+        for request in entering:
+            del self._new[request]
+        self._engine.add(entering)
+        return entering
 
     def step(self) -> dict[int, Sample]:
         """The turns that have ended, by ticket."""
@@ -104,7 +106,7 @@ class Tickets:
         self.synced = self._policy.sync(version, timeout=0)
         self._version = version
         following = max(self._wanted, version + 1)
-        self._coming = following, self._policy.subscriber.prefetch(following)
+        self._coming = _Coming(following, self._policy.subscriber.prefetch(following))
 
 
 def _last_turn(request: Request) -> Sample:

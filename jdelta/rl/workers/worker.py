@@ -138,7 +138,7 @@ class Worker:
         self._engine = Engine(policy, self._speculation, max_batch, cache_gb)
         if self._tutor and run.train_drafter:
             self._engine.recording = recording(self._tutor.subject, run.max_new_tokens)
-        self._tickets = Tickets(run, policy, self._engine, self._choose_recorded)
+        self._tickets = Tickets(run, policy, self._engine)
         self._recorded: list[Request] = []  # Until the tutor gets them.
         self._inbox: queue.SimpleQueue[list[Order] | Exception] = queue.SimpleQueue()
         self._seconds = Seconds()
@@ -156,10 +156,10 @@ class Worker:
             while not self._over.is_set():
                 if orders := self._await_orders():
                     self._obey(orders)
-                self._tickets.catch_up()
+                self._choose_recorded(self._tickets.catch_up())
                 if self._engine.is_busy:
                     self._step(line)
-                if self._recorded and not self._tickets:
+                elif self._recorded and not self._tickets:  # No sync is due, to take the tables.
                     self._begin_teaching()
         return self._ended
 
@@ -244,6 +244,7 @@ class Worker:
             yield
         finally:
             self._over.set()
+            self._engine.clear()  # The next session's worker needs the pool's memory.
             thread.join()
             if self._tutor:
                 self._tutor.close()
