@@ -180,10 +180,6 @@ class Store:
         found = self._request("list", prefix, lambda kv: kv.list(span))
         return sorted(key.decode(errors="replace") for key in found)
 
-    def remove(self, key: str) -> None:
-        """Deletes one key, with no listing."""
-        self._request("delete", key, lambda kv: kv.write(key, None))
-
     def delete(self, start: str, stop: str | None = None, sparing: Iterable[str] = ()) -> None:
         """Deletes from `start` up to `stop`, or else everything that begins with `start`."""
         stop = stop or _after(start)

@@ -17,7 +17,7 @@ from jdelta.models.checkpoint import Checkpoint
 from jdelta.rl import GRPOConfig, GRPOTrainer
 from jdelta.rl.agent.chat import LEAST_TRANSFORMERS
 from jdelta.rl.agent.transcript import Group
-from jdelta.rl.workers.dispatcher import Turns
+from jdelta.rl.workers.dispatcher import Entrusted
 from jdelta.rl.workers.orders import Result, Sample, Seconds
 from tests.models.tiny import SMOL
 from tests.rl.samplers import MODEL
@@ -182,7 +182,7 @@ class Scripted:
         self._taken = collections.Counter()
 
     def begin(self, openings):
-        return [self._sample(Turns(opening, None)) for opening in openings]
+        return [self._sample(Entrusted(opening, None)) for opening in openings]
 
     def go_on(self, episode, tokens):
         episode.completion += episode.result.result().sample.token_ids + tokens

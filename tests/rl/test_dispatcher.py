@@ -12,6 +12,7 @@ from jdelta.rl.workers import line
 from jdelta.rl.workers.board import ORDERS, RESULTS, Board
 from jdelta.rl.workers.dispatcher import Dispatcher, Opening
 from jdelta.rl.workers.orders import Begin, End, GoOn, Result, Sample, Seconds, Use
+from jdelta.rl.workers.roster import Roster
 from tests.servers import wait_for
 
 
@@ -48,7 +49,7 @@ def dispatching(url, names, timeout, on_overdue=lambda _: None):
     board = Board(str(url))
     board.session = "0"
     workers = [Actor(board, name) for name in names]
-    dispatcher = Dispatcher(board, timeout, set, on_overdue)
+    dispatcher = Dispatcher(Roster(board, timeout, set, on_overdue))
 
     async def play(request, count):
         (turns,) = dispatcher.begin([Opening((5,), request, 0, 99, has_turns=count > 1)])
@@ -90,7 +91,7 @@ def test_a_silent_workers_episode_goes_on_from_its_tokens_and_a_late_answer_is_d
 def test_a_hung_workers_episode_goes_to_another_but_a_slow_one_keeps_its_own(
     tmp_path, monkeypatch, caplog
 ):
-    monkeypatch.setattr("jdelta.rl.workers.dispatcher.DEADLINE_TIMEOUTS", 0.1)
+    monkeypatch.setattr("jdelta.rl.workers.roster.DEADLINE_TIMEOUTS", 0.1)
     overdue = []
     names = ["free", "hung", "slow"]
     with dispatching(tmp_path, names, 10, overdue.append) as (play, _, free, hung, slow):
@@ -110,6 +111,23 @@ def test_a_hung_workers_episode_goes_to_another_but_a_slow_one_keeps_its_own(
         assert [future.result(60) for future in played] == [[0], [1], [2]]
     assert overdue == ["hung"]
     assert "worker hung has sampled nothing" in caplog.text
+
+
+def test_a_newcomer_shares_what_has_not_begun_and_a_backlog_waits_for_any(tmp_path, monkeypatch):
+    monkeypatch.setattr("jdelta.rl.workers.dispatcher.MOST_OWED", 4)
+
+    def requests(orders):
+        return [order.starts[0].request for order in orders if isinstance(order, Begin)]
+
+    with dispatching(tmp_path, "a", timeout=60) as (play, _, a):
+        for request in range(9):
+            play(request)
+        assert requests(a.orders()) == [0, 1, 2, 3]
+        b = Actor(a.board, "b")
+        orders = b.orders()
+        assert requests(orders) == [2, 3, 5, 7]
+        b.answer(ticket_in(orders), 1)
+        assert requests(b.orders()) == [8]
 
 
 def test_a_worker_with_other_weights_ends_every_episode(tmp_path):
@@ -135,8 +153,8 @@ def test_more_than_a_record_holds_arrives_whole_and_in_order(tmp_path, monkeypat
         worker.is_listening.set()
         trainer.send(sent)
         wait_for(lambda: sum(map(len, records)) == len(sent), "all of them")
-        wait_for(lambda: not any(tmp_path.glob("work/0/orders/*")), "their deletion")
-    assert len(records) > 10
+        wait_for(lambda: len(list(tmp_path.glob("work/0/orders/*"))) < 5, "their deletion")
+    assert len(records) > 16
     assert list(itertools.chain(*records)) == sent
 
 

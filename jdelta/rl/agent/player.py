@@ -14,7 +14,7 @@ from jdelta.rl.agent.toolbox import Toolbox
 from jdelta.rl.agent.transcript import Group, Played, Transcript
 from jdelta.rl.grpo.config import GRPOConfig
 from jdelta.rl.rollout.prompts import Encoder
-from jdelta.rl.workers.dispatcher import Dispatcher, Opening, Turns
+from jdelta.rl.workers.dispatcher import Dispatcher, Entrusted, Opening
 from jdelta.rl.workers.orders import Result
 
 
@@ -54,11 +54,11 @@ class Player:
         """The episodes begin together. Their environments are kept until the block ends."""
         opened = await lanes.together(map(self._open, groups))
         episodes = [episode for group in opened for episode in group]
-        turns = dispatcher.begin(episode.opening for episode in episodes)
+        entrusted = dispatcher.begin(episode.opening for episode in episodes)
         results: list[Result] = []
         await lanes.together(
             self._play(dispatcher, episode, own, results)
-            for episode, own in zip(episodes, turns, strict=True)
+            for episode, own in zip(episodes, entrusted, strict=True)
         )
         yield Played([episode.transcript for episode in episodes], results)
         for episode in episodes:
@@ -95,14 +95,14 @@ class Player:
         return toolbox, await self.environments.reset(toolbox, group.row)
 
     async def _play(
-        self, dispatcher: Dispatcher, episode: _Playing, turns: Turns, results: list[Result]
+        self, dispatcher: Dispatcher, episode: _Playing, entrusted: Entrusted, results: list[Result]
     ) -> None:
         transcript = episode.transcript
         most = self._args.max_tool_calling_iterations
         before: Sequence[int] = transcript.prompt
         try:
             for iteration in itertools.count():
-                result = await turns.result
+                result = await entrusted.result
                 results.append(result)
                 transcript.add_turn(result.sample)
                 may_call = most is None or iteration < most
@@ -113,10 +113,10 @@ class Player:
                 if not _room(episode):
                     transcript.finish_reason = "length"
                     break
-                dispatcher.go_on(turns, given)
+                dispatcher.go_on(entrusted, given)
                 before = given
         finally:
-            dispatcher.end(turns)
+            dispatcher.end(entrusted)
         transcript.text = self.encoder.decode(transcript.tokens)
         if self.environments and episode.toolbox:
             transcript.own_rewards = await self.environments.rewards(episode.toolbox, episode.group)

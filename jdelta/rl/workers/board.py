@@ -4,7 +4,7 @@ work/run                     The current session. Each start of a trainer is a n
 work/SESSION/trainer         Rewritten by the trainer every second, for as long as it trains.
 work/SESSION/beats/NAME      Rewritten by a worker every second, for as long as it lives.
 work/SESSION/pulses/NAME     Rewritten by a worker with a beat, if its sampler has moved on.
-work/SESSION/orders/NAME.N   The trainer's Nth record for a worker, which deletes it once read.
+work/SESSION/orders/NAME.N   The trainer's Nth record for a worker, which deletes those it has read.
 work/SESSION/results/NAME.N  That worker's Nth for the trainer, which does the same.
 work/SESSION/turns/N         Created by the worker that trains the drafter at a version.
 """
@@ -20,6 +20,7 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from msgspec import Struct
 
+from jdelta import threads
 from jdelta.errors import ConflictError, FormatError, StoreError, UsageError
 from jdelta.format import envelope
 from jdelta.models.lora import Lora
@@ -141,7 +142,9 @@ class Board:
 
     def beats(self) -> dict[str, int | None]:
         prefix = self._key("beats", "")
-        return {key.removeprefix(prefix): self._load(key, int) for key in self._store.list(prefix)}
+        keys = self._store.list(prefix)
+        counts = threads.transfer(lambda key: self._load(key, int), keys)
+        return {key.removeprefix(prefix): count for key, count in zip(keys, counts, strict=True)}
 
     def write_pulse(self, worker: str, pulse: int) -> None:
         self._store.write(self._key("pulses", worker), envelope.dump(pulse))
@@ -158,8 +161,8 @@ class Board:
     def look(self, shelf: Shelf, worker: str, number: int) -> list[Any] | None:
         return self._load(self._numbered(shelf, worker, number), list[shelf.kind])  # type: ignore[name-defined]
 
-    def discard(self, shelf: Shelf, worker: str, number: int) -> None:
-        self._store.remove(self._numbered(shelf, worker, number))
+    def discard(self, shelf: Shelf, worker: str, before: int) -> None:
+        self._store.delete(self._numbered(shelf, worker, 0), self._numbered(shelf, worker, before))
 
     def claim_turn(self, worker: str, version: int) -> bool:
         """Whether this worker is the first to be idle at `version`."""

@@ -18,6 +18,7 @@ _POLL_SHARE = 0.1
 _LEAST_POLL_SECONDS = 0.002
 _MOST_POLL_SECONDS = 0.05
 _CLOSING_SECONDS = 1.0
+_DISCARDED_AT_ONCE = 16  # A request for each would make reading slower than writing.
 
 
 class Line:
@@ -97,9 +98,10 @@ class Line:
                 time.sleep(min(max(delay, _LEAST_POLL_SECONDS), _MOST_POLL_SECONDS))
                 continue
             self._deliver(messages)
-            self._board.discard(self._receives, self._worker, number)
             self._last_active = time.monotonic()
             number += 1
+            if not number % _DISCARDED_AT_ONCE:
+                self._board.discard(self._receives, self._worker, before=number)
 
 
 def _records(messages: Sequence[Any]) -> Iterator[list[msgspec.Raw]]:

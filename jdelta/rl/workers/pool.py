@@ -24,6 +24,7 @@ from jdelta.rl.rollout.policy import Policy
 from jdelta.rl.workers.board import PROTOCOL, Board, Run
 from jdelta.rl.workers.dispatcher import Dispatcher
 from jdelta.rl.workers.local import LocalWorkers
+from jdelta.rl.workers.roster import Roster
 from jdelta.rl.workers.worker import Worker
 from jdelta.store import keys
 
@@ -55,7 +56,7 @@ def session(
         board.held(run),
         contextlib.closing(LocalWorkers(board.url, args)) as local,
     ):
-        yield Dispatcher(board, args.worker_timeout, local.exited, local.replace)
+        yield Dispatcher(Roster(board, args.worker_timeout, local.exited, local.replace))
         board.check_held()
         board.write_run(msgspec.structs.replace(run, ended=True))
         deadline = time.monotonic() + _GRACE_SECONDS
@@ -85,7 +86,7 @@ def here(policy: Policy, args: GRPOConfig) -> Iterator[Dispatcher]:
                 return []
 
             try:
-                yield Dispatcher(board, args.worker_timeout, exited)
+                yield Dispatcher(Roster(board, args.worker_timeout, exited))
             finally:
                 worker.stop()
 
