@@ -32,6 +32,8 @@ from jdelta.sync.report import PublishReport
 
 _FLAT_ROUNDS = 10  # In a row with no advantage at all, which is then no accident.
 
+_Rounds = Iterator[list[tuple[int, Drawn]]]  # Each one's rows, with their positions in the run.
+
 
 class _Ordered(NamedTuple):
     """A round that is being played."""
@@ -68,6 +70,7 @@ class Loop:
     progress: Progress
     _upload: Future[PublishReport] | None = dataclasses.field(init=False, default=None)
     _ahead: deque[_Ordered] = dataclasses.field(init=False, default_factory=deque)
+    _lead: int = dataclasses.field(init=False, default=0)  # Rounds in flight beyond the next.
     _warnings: notices.Once = dataclasses.field(init=False, default_factory=notices.Once)
     _flat_rounds: int = dataclasses.field(init=False, default=0)
     _last_step_at: float = dataclasses.field(init=False, default=0.0)
@@ -120,12 +123,7 @@ class Loop:
             self._learn(self.progress, None)
         rounds = self._rounds_left()
         while self.progress.step < steps and not self.audience.wants_stop:
-            self._order(rounds, args.max_staleness + 1 if self._is_in_flight else 1)
-            self.audience.sampling()
-            ordered = self._ahead.popleft()
-            rolled = ordered.rolled.result()
-            self._order(rounds, args.max_staleness)
-            current = self._score(ordered.rows, rolled)
+            current = self._score(*self._next_round(rounds))
             self.team.run(Core.begin, current.episodes)
             self._learn(current.progress, current)
         self.sent()
@@ -136,8 +134,7 @@ class Loop:
     def _is_in_flight(self) -> bool:
         return self.args.max_staleness > 1
 
-    def _rounds_left(self) -> Iterator[list[tuple[int, Drawn]]]:
-        """Each one's rows, with their positions in the run."""
+    def _rounds_left(self) -> _Rounds:
         position = self.progress.position
         source = self.rows.starting_at(max(position - 1, 0))
         if position and next(source).trail != self.progress.trail and self.progress.trail:
@@ -146,7 +143,28 @@ class Loop:
         for _ in range(self.progress.step, self.schedule.steps, self.args.num_iterations):
             yield list(itertools.islice(numbered, prompts_per_step(self.args)))
 
-    def _order(self, rounds: Iterator[list[tuple[int, Drawn]]], count: int) -> None:
+    def _next_round(self, rounds: _Rounds) -> tuple[list[Drawn], Rolled]:
+        """Waits for it, and sees to it that the workers have others to go on with."""
+        self._order(rounds, 1)
+        if self._is_in_flight:
+            self._lead = self._lead_needed()
+            self._order(rounds, 1 + self._lead)
+        self.audience.sampling()
+        ordered = self._ahead.popleft()
+        rolled = ordered.rolled.result()
+        if self.args.max_staleness == 1:
+            self._order(rounds, 1)
+        return ordered.rows, rolled
+
+    def _lead_needed(self) -> int:
+        """One more round if the trainer must wait, and one fewer if a spare one is only ageing."""
+        are_over = [ordered.rolled.done() for ordered in self._ahead]
+        if not are_over[0]:
+            return min(self._lead + 1, self.args.max_staleness)
+        has_spare = are_over[1:2] == [True]
+        return max(self._lead - has_spare, 1)
+
+    def _order(self, rounds: _Rounds, count: int) -> None:
         """Begins rounds with the latest weights, until `count` have yet to be taken.
 
         They are taken in order, and each makes one version. That is what bounds their staleness.
