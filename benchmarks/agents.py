@@ -140,7 +140,7 @@ def pace(folder, episodes=32, repeats=3):
 
 
 def learning(folder, held_out=32):
-    """The built-in task with its own settings, and one episode for each of some unseen rows."""
+    """The built-in task with its own settings, and two episodes for each of some unseen rows."""
     settings = {"task": "products", "output_dir": str(folder), "save_steps": 0}
     task, args = recipe.load(None, settings | {"num_generations_eval": 2})
     rows = task.rows()

@@ -43,7 +43,7 @@ class Wait:
 
     def mention(self, message: str, *, is_usual: bool = False) -> None:
         """Call it as often as is handy. A wait that `is_usual` in a healthy run gets longer."""
-        if self.seconds > PATIENCE_SECONDS * (_USUAL if is_usual else 1):
+        if self.seconds > (usual_wait() if is_usual else PATIENCE_SECONDS):
             self._once.warn(message, topic="the wait")
 
 
@@ -53,10 +53,15 @@ def listing(names: Collection[str], most: int = 12) -> str:
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
 
 
+def usual_wait() -> float:
+    """Seconds after which a kind of wait that healthy runs have too is mentioned."""
+    return _USUAL * PATIENCE_SECONDS
+
+
 @contextlib.contextmanager
 def if_slow(once: Once, message: str) -> Iterator[None]:
     """Gives a warning if the block takes as long as a usual wait may. It is for others' code."""
-    timer = threading.Timer(_USUAL * PATIENCE_SECONDS, once.warn, [message])
+    timer = threading.Timer(usual_wait(), once.warn, [message])
     timer.daemon = True
     timer.start()
     try:

@@ -1,6 +1,7 @@
 """A decoder's Hugging Face checkpoint."""
 
 import contextlib
+import copy
 import functools
 import json
 import os
@@ -8,7 +9,7 @@ import pathlib
 import re
 import tempfile
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from jax.sharding import Mesh
@@ -86,6 +87,13 @@ class Checkpoint(ModelFolder):
         """In place of its own, for prompts, for the end of a turn, and among its `files`."""
         self.tokenizer = tokenizer
         self._has_other_tokenizer = True
+
+    def with_private_tokenizer(self) -> Self:
+        """For another thread. Each call of a tokenizer sets its truncation for all callers."""
+        twin = copy.copy(self)
+        if self.has_tokenizer:
+            twin.tokenizer = copy.deepcopy(self.tokenizer)
+        return twin
 
     @property
     def chat_template(self) -> str:

@@ -38,9 +38,12 @@ class Lane:
 
     def __init__(self) -> None:
         self._calls: queue.SimpleQueue | None = None
+        self._abandoned: Future[Outcome] | None = None
 
     def submit(self, fn: Callable[[], Any]) -> Future[Outcome]:
-        if self._calls is None:
+        is_stuck = self._abandoned is not None and not self._abandoned.done()
+        self._abandoned = None
+        if self._calls is None or is_stuck:
             self._calls = queue.SimpleQueue()
             threading.Thread(
                 target=_serve, args=[self._calls], name="jdelta-lane", daemon=True
@@ -53,15 +56,16 @@ class Lane:
     async def attempt(self, fn: Callable[[], Any]) -> Outcome:
         """A plain function runs on the lane, and whatever is to be awaited in `shared_loop`.
 
-        If this is cancelled, a plain function keeps its thread, and later calls get a new one.
+        If this is cancelled, a plain function runs on. A call that finds it so gets a new thread.
         """
         if inspect.iscoroutinefunction(fn):
             outcome = _outcome(fn)
         else:
+            future = self.submit(fn)
             try:
-                outcome = await asyncio.wrap_future(self.submit(fn))
+                outcome = await asyncio.wrap_future(future)
             except asyncio.CancelledError:
-                self._calls = None
+                self._abandoned = future
                 raise
         if not inspect.isawaitable(outcome.value):
             return outcome

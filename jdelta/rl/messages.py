@@ -63,6 +63,11 @@ def parse(text: str, what: str) -> Any:
         ) from None
 
 
+def whole(text: str) -> str:
+    """Half of a surrogate pair, as from a file's name or a model's JSON, cannot be encoded."""
+    return text.encode(errors="replace").decode()
+
+
 def _unwrapped(value: Any) -> Any:
     """pandas gives a Parquet file's lists as NumPy arrays."""
     return value.tolist() if hasattr(value, "tolist") else value

@@ -26,7 +26,7 @@ _SUMS = {
     "max_completion_length": 32,
     "gradient_checkpointing": False,
 }
-_BUILT_IN = {
+_BUILT_IN: dict[str, dict[str, Any]] = {
     "sums": _SUMS,
     "products": _SUMS | {"max_steps": 15, "max_completion_length": 72},
 }

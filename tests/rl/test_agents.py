@@ -1,6 +1,7 @@
 """Whole runs with tools, environments and a `rollout_func`, on real workers and a tiny model."""
 
 import collections
+import gc
 import json
 import random
 import re
@@ -9,6 +10,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -161,6 +163,19 @@ def test_a_run_in_flight_learns_evaluates_and_resumes(tmp_path):
     assert rewards[-1] > rewards[0] + 0.05
 
 
+def test_evaluating_leaves_no_weights_for_the_garbage_collector(tmp_path, monkeypatch):
+    """On a GPU, the trainer needs their memory at once."""
+    own, made = trainer(tmp_path), []
+    policy = own._policy
+    monkeypatch.setattr(own, "_policy", lambda: made.append(weakref.ref(x := policy())) or x)
+    gc.disable()
+    try:
+        own.evaluate(ROWS[:1])
+        wait_for(lambda: made[0]() is None, "the policy's end", seconds=10)
+    finally:
+        gc.enable()
+
+
 def two_turns(prompts, trainer):
     """From many threads, with three tokens of its own between the turns."""
 
@@ -245,4 +260,5 @@ def test_the_example_and_the_manuals_code_run(tmp_path, styled):
         own = trainer(
             tmp_path / "other", page["correct"], [ask("?", answer=0)], styled("qwen3"), **agent
         )
-        assert own.evaluate([ask("?", answer="")])["eval_reward"] == 1
+        rows = [ask("?", answer="e"), ask("?", answer="never said")]
+        assert 0 < own.evaluate(rows)["eval_reward"] <= 0.5

@@ -184,6 +184,34 @@ def test_environments_are_chosen_reset_kept_apart_and_rewarded(model):
     assert rows[1]["prompt"] == ask("Now: ")["prompt"]
 
 
+def test_a_timeout_in_an_environment_that_is_tied_to_its_thread_does_not_stop_the_run(
+    model, caplog
+):
+    released = threading.Event()
+
+    class Stuck(Ledger):
+        def hang(self) -> str:
+            """Waits."""
+            released.wait()
+
+    script, settings = {"Reach 0?": [call("hang"), "Done"]}, {"tool_timeout": 0.2}
+    found = play(model, script, [{"target": 0}], settings=settings, environment_factory=Stuck)
+    released.set()
+    assert np.isnan(found.scores["Stuck"]).all()
+    assert "after a tool's timeout, Stuck.get_reward raised" in caplog.text
+
+
+def test_environments_are_reused_and_no_more_are_in_flight_than_allowed(model):
+    def counted(environments):
+        used.update(environments)
+        return [0] * len(environments)
+
+    used, settings = set(), {"max_inflight_tasks": 4, "num_generations": 2}
+    rows = [{"target": 1}] * 9
+    play(model, {"Reach 1?": ["No"]}, rows, counted, 2, settings, environment_factory=Ledger)
+    assert len(used) == 4
+
+
 def test_an_environments_own_error_stops_the_run(model):
     with pytest.raises(TypeError, match="target"):
         play(model, {"Hi?": []}, reward=None, environment_factory=Ledger)

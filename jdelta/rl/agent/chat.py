@@ -100,7 +100,8 @@ class ToolChat:
                 turn, how, prefix=list(before), tools=list(schemas)
             )
         except (ValueError, TypeError, RecursionError) as error:
-            problem = f"The call is malformed: {str(error).splitlines()[0]:.200}"
+            reason = str(error).partition("\n")[0]
+            problem = f"The call is malformed: {reason:.200}"
             message = {"role": "assistant", "content": self._encoder.decode(turn)}
             return Reply(message, [Call("unknown", {}, problem)])
         message = {"role": "assistant"} | parsed | {"content": parsed.get("content") or ""}

@@ -80,11 +80,12 @@ class Custom:
         if calling is None:
             raise UsageError(ONLY_INSIDE)
         encoded = [tuple(self._encoder.encode(x, f"prompt {i}")) for i, x in enumerate(prompts)]
-        context = self._checkpoint.config.context
-        episodes = self._dispatcher.begin(
-            Opening(ids, *calling.noise(ids), min(len(ids) + max_new_tokens, context), False)
-            for ids in encoded
-        )
+        openings = []
+        for prompt in encoded:
+            request, sample = calling.noise(prompt)
+            limit = min(len(prompt) + max_new_tokens, self._checkpoint.config.context)
+            openings.append(Opening(prompt, request, sample, limit=limit, has_turns=False))
+        episodes = self._dispatcher.begin(openings)
         try:
             results = [await episode.result for episode in episodes]
         finally:
@@ -152,7 +153,8 @@ def _check_keys(output: Any, count: int) -> None:
         )
     for key, values in output.items():
         is_needed = key in _REQUIRED[:2] or (key in ("logprobs", _MASK) and values is not None)
-        if len(values) != count if _is_column(values) else is_needed:
+        is_right = len(values) == count if _is_column(values) else not is_needed
+        if not is_right:
             raise UsageError(
                 f"rollout_func's {key} must have an entry for each of the {count} prompts, which "
                 "come already repeated num_generations times"

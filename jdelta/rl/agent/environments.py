@@ -1,5 +1,6 @@
 """A run's tools and environments. An instance serves one episode at a time, and is then reused."""
 
+import asyncio
 import dataclasses
 import inspect
 from collections.abc import Callable, Iterable, Mapping
@@ -85,16 +86,27 @@ class Environments:
         if not isinstance(found, str | list | None):
             name = type(box.environment).__name__
             raise UsageError(f"{name}.reset must return text or None, not {found!r:.80}")
-        return messages.as_text(found or "", "what reset returned")
+        return messages.whole(messages.as_text(found or "", "what reset returned"))
 
     async def rewards(self, box: Toolbox, group: Group) -> dict[str, Any]:
         name = self._kind(group).reward
-        return {name: await self._call(box, "get_reward", {})} if name else {}
+        try:
+            return {name: await self._call(box, "get_reward", {})} if name else {}
+        except Exception as error:
+            if not box.has_timed_out:
+                raise
+            problem = f"after a tool's timeout, {name}.get_reward raised {error!r:.200}"
+            self._warnings.warn(f"{problem}; such episodes get None from it", topic=name)
+            return {}
 
     async def _call(self, box: Toolbox, method: str, columns: Row) -> Any:
-        name = f"{type(box.environment).__name__}.{method}"
-        with notices.if_slow(self._warnings, f"waiting for {name}"):
+        message = f"waiting for {type(box.environment).__name__}.{method}"
+        loop = asyncio.get_running_loop()
+        reminder = loop.call_later(notices.usual_wait(), self._warnings.warn, message)
+        try:
             return await box.lane.call(getattr(box.environment, method), **columns)
+        finally:
+            reminder.cancel()
 
     def _kind(self, group: Group) -> _Kind:
         name = group.row.get(_COLUMN) if self._is_chosen else None

@@ -14,7 +14,7 @@ from jdelta.models.checkpoint import import_transformers
 from jdelta.rl.agent.chat import Call, Schema
 from jdelta.rl.agent.transcript import ToolUse
 from jdelta.rl.lanes import Lane
-from jdelta.rl.messages import Message
+from jdelta.rl.messages import Message, whole
 
 Tool = Callable[..., Any]
 
@@ -72,7 +72,7 @@ class Toolbox:
             content, problem = await self._run(call, timeout)
         if problem is not None:
             content = str({"error": problem})
-        message = {"role": "tool", "name": _whole(call.name), "content": _whole(content)}
+        message = {"role": "tool", "name": whole(call.name), "content": whole(content)}
         return Answer(message, ToolUse(problem is not None, time.perf_counter() - started))
 
     async def _run(self, call: Call, timeout: float) -> tuple[str, str | None]:
@@ -105,8 +105,3 @@ def _as_text(result: Any) -> str:
     ):
         return "".join(str(block["text"]) for block in blocks)
     return str(result)
-
-
-def _whole(text: str) -> str:
-    """Half of a surrogate pair, as from a file's name or a model's JSON, cannot be tokenised."""
-    return text.encode(errors="replace").decode()

@@ -134,6 +134,7 @@ class GRPOConfig:
     top_p: float = _positive(1.0, "Sample from this much of the probability.")
     max_tool_calling_iterations: int | None = _setting(None, "Turns whose calls are made.", 0)
     tool_timeout: float = _positive(300.0, "Seconds after which a tool call counts as failed.")
+    max_inflight_tasks: int = _setting(1024, "Most episodes with tools or environments at once.", 1)
 
     workers: int = _setting(1, "Workers to start here. Others may join with `jdelta worker`.", 0)
     worker_timeout: float = _setting(30.0, "Seconds of silence that mean a worker is dead.", 2)
@@ -183,6 +184,10 @@ class GRPOConfig:
 
 def prompts_per_step(args: GRPOConfig) -> int:
     return args.completions_per_step // args.num_generations
+
+
+def groups_in_flight(args: GRPOConfig) -> int:
+    return max(args.max_inflight_tasks // args.num_generations, 1)
 
 
 def least_rate(args: GRPOConfig) -> float:

@@ -47,6 +47,7 @@ class Rollouts:
     rewards: Rewards
     dispatcher: Dispatcher
     state: Callable[[], Any]  # Gives the rewards' `trainer_state`.
+    places: asyncio.Semaphore  # For groups that hold tools or environments.
     _start: Callable[[Coroutine[Any, Any, Any]], Future[Any]] = dataclasses.field(init=False)
 
     @contextlib.contextmanager
@@ -59,7 +60,7 @@ class Rollouts:
         """Plays the groups, with the weights of `upload` or later ones.
 
         Args:
-            at_once: The most groups that may hold tools and environments at a time.
+            at_once: The most of them that may have `places` at a time.
         """
         return self._start(self._roll(groups, upload, asyncio.Semaphore(at_once)))
 
@@ -84,7 +85,7 @@ class Rollouts:
         self.dispatcher.use(await asyncio.wrap_future(upload))
 
     async def _roll(
-        self, groups: Sequence[Group], upload: Upload | None, places: asyncio.Semaphore
+        self, groups: Sequence[Group], upload: Upload | None, share: asyncio.Semaphore
     ) -> Rolled:
         if upload:
             await self._use(upload)
@@ -94,7 +95,7 @@ class Rollouts:
         if self.custom:
             played = await self.custom.play(groups)
         elif self.player.environments:
-            parts = await lanes.together(self._play_and_score(group, places) for group in groups)
+            parts = await lanes.together(self._play_and_score(group, share) for group in groups)
             played = Played(
                 transcripts=[x for part, _ in parts for x in part.transcripts],
                 results=[x for part, _ in parts for x in part.results],
@@ -113,8 +114,8 @@ class Rollouts:
         )
 
     async def _play_and_score(
-        self, group: Group, places: asyncio.Semaphore
+        self, group: Group, share: asyncio.Semaphore
     ) -> tuple[Played, np.ndarray]:
-        async with places, self.player.play(self.dispatcher, [group]) as played:
+        async with share, self.places, self.player.play(self.dispatcher, [group]) as played:
             score = self.rewards.score_episodes
             return played, await lanes.Lane().call(score, played.transcripts, self.state())

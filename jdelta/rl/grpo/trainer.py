@@ -1,5 +1,6 @@
 """The GRPO trainer: fp32 master weights here, and workers that follow them through a stream."""
 
+import asyncio
 import contextlib
 import datetime
 import functools
@@ -20,7 +21,7 @@ from jdelta.rl.agent.player import Player
 from jdelta.rl.agent.toolbox import Tool
 from jdelta.rl.grpo import checkpoints, evaluation, folder, origins, survey, team
 from jdelta.rl.grpo.agent import Agent
-from jdelta.rl.grpo.config import GRPOConfig
+from jdelta.rl.grpo.config import GRPOConfig, groups_in_flight
 from jdelta.rl.grpo.core import Core
 from jdelta.rl.grpo.evaluation import Datasets, Evaluation, Named
 from jdelta.rl.grpo.loop import Loop
@@ -274,7 +275,14 @@ class GRPOTrainer:
         own = None
         if function := self._agent.rollout_func:
             own = Custom(lambda x: function(x, self), self._checkpoint, player.encoder, dispatcher)
-        self._rollouts = Rollouts(player, own, self._rewards, dispatcher, lambda: self.state)
+        self._rollouts = Rollouts(
+            player=player,
+            custom=own,
+            rewards=self._rewards,
+            dispatcher=dispatcher,
+            state=lambda: self.state,
+            places=asyncio.Semaphore(groups_in_flight(self._args)),
+        )
         try:
             with self._rollouts.running():
                 yield self._rollouts
@@ -325,10 +333,9 @@ class GRPOTrainer:
 
     def _player(self, today: datetime.datetime | None = None) -> Player:
         args = self._args
-        encoder = Encoder(
-            self._checkpoint, today, args.chat_template_kwargs, args.max_prompt_length
-        )
-        return Player(self._checkpoint, encoder, self._agent.environments, args)
+        checkpoint = self._checkpoint.with_private_tokenizer()
+        encoder = Encoder(checkpoint, today, args.chat_template_kwargs, args.max_prompt_length)
+        return Player(checkpoint, encoder, self._agent.environments, args)
 
     def _result(self, version: int) -> Result:
         url = self._board().stream_url

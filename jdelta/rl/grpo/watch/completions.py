@@ -61,4 +61,4 @@ def _chat_as_text(chat: Sequence[Message]) -> str:
         if message["content"] or not calls:
             lines.append(f"{role}: {message['content']}")
         lines += [f"{role} calls {call.get('name')}: {call.get('arguments')}" for call in calls]
-    return "\n".join(lines).encode(errors="replace").decode()  # JSON may spell half a character.
+    return messages.whole("\n".join(lines))

@@ -99,7 +99,9 @@ class View:
         self._print([_HEADER] * self._needs_header + [line])
         self._needs_header = False
         means = _rewards(metrics, "rewards/")
-        if details := means * (len(means) > 1) + _tools(metrics, ""):
+        details = means if len(means) > 1 else []
+        details += _tools(metrics, "")
+        if details:
             self._print([", ".join(details)], indent=6)
 
     def evaluation(self, step: int, metrics: Metrics) -> None:
