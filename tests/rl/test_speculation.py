@@ -172,7 +172,8 @@ def test_the_real_switch_compiles_nothing_for_a_useless_drafter(untrained, monke
 
 @slow
 def test_the_real_switch_on_a_mesh_with_top_p(plain, trained, monkeypatch):
-    monkeypatch.setattr(Speculation, "_estimate", lambda *_: 1)  # So that no timing decides.
+    # So that no timing decides.
+    monkeypatch.setattr("jdelta.rl.rollout.speculation._Estimate.__call__", lambda *_: 1)
     options = {"max_new_tokens": 200, "seed": 0, "top_p": 0.9, "eos_token_ids": []}
     found = tiny(drafter=trained, mesh=(1, 2)).generate(PROMPTS[0], **options)
     assert ids(found) == ids(plain.generate(PROMPTS[0], **options))
