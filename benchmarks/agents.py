@@ -172,7 +172,7 @@ def on_core(index, *arguments):
     return subprocess.Popen(command, preexec_fn=lambda: os.sched_setaffinity(0, [core]))
 
 
-def flight(folder, steps=20, staleness=4):
+def flight(folder, steps=20, staleness=4, limit=512):
     """Two runs in turn, each with a core for its trainer and a core for its worker.
 
     The one in flight goes first, so that any compiling counts against it.
@@ -184,7 +184,7 @@ def flight(folder, steps=20, staleness=4):
             "output-dir": run,
             "reward": f"{__file__}:correct",
             "max-steps": steps,
-            "max-completion-length": 256,
+            "max-completion-length": limit,
             "max-staleness": most,
             "workers": 0,
             "save-steps": 0,
