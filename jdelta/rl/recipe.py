@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import importlib.util
 import pathlib
+import re
 import sys
 import tomllib
 from collections.abc import Mapping
@@ -109,6 +110,7 @@ class Task:
         template = tasks.CHATML
         if self.chat_template not in (None, "chatml"):
             template = datasets.read_text(pathlib.Path(self.chat_template).expanduser())
+            template = re.sub(r"(?<=%})\s+\Z", "", template)  # Or it would end every prompt.
 
         from jdelta.models.checkpoint import Checkpoint
 

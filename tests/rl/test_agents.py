@@ -238,12 +238,13 @@ def test_the_command_takes_tools_and_a_template(tmp_path, styled):
         "def length(completions):\n    return [len(x[0]['content']) for x in completions]\n"
     )
     (tmp_path / "prompts.csv").write_text("prompt\nWhen?\n")
-    (tmp_path / "chat.jinja").write_text(tasks.CHATML.replace("You can call", "Here are"))
+    template = tasks.CHATML.replace("You can call", "Here are").strip()
+    (tmp_path / "chat.jinja").write_text(f"{template} \n\n")
     flags = "--tools own.py:clock --reward own.py:length --dataset prompts.csv --chat --max-steps 1"
     flags += " --chat-template chat.jinja --max-completion-length 4 --save-steps 0"
     command = [sys.executable, "-m", "jdelta", "train", "--model", styled("qwen3"), *flags.split()]
     assert b"tool calls 0.00" in subprocess.check_output(command, cwd=tmp_path)
-    assert "Here are" in Checkpoint(tmp_path / "runs/grpo/model").chat_template
+    assert Checkpoint(tmp_path / "runs/grpo/model").chat_template == template
 
 
 @needs_tools
