@@ -77,10 +77,9 @@ def products(seed: int = 0) -> list[dict[str, Any]]:
 
 
 def products_reward(completions: Sequence[Chat], answer: Sequence[int], **_: Any) -> list[bool]:
-    """1 if the last number in the model's last turn is the answer."""
+    """1 for a last turn like the example's. The number alone could come from a call, cut short."""
     return [
-        re.findall(r"\d+", completion[-1]["content"])[-1:] == [str(right)]
-        and completion[-1]["role"] == "assistant"
+        completion[-1]["content"].strip() == f"It is {right}."
         for completion, right in zip(completions, answer, strict=True)
     ]
 

@@ -139,7 +139,8 @@ def test_the_built_in_task_on_smollm2s_tokenizer():
     question = row["prompt"][-1]["content"]
     a, b = map(int, question.removesuffix("?").split()[2::2])
     agent = {"tools": [tasks.multiply], "processing_class": tokenizer}
-    for last, reward in ((f"It is {a * b}.", 1), ("It is 943.", 0)):
+    cut_short = call("multiply", a=a * b).partition("}")[0].removeprefix("<tool_call>")
+    for last, reward in ((f"It is {a * b}.", 1), ("It is 943.", 0), (cut_short, 0)):
         script = {question: [call("multiply", a=a, b=b), last]}
         scored = play(SMOL, script, [row], tasks.products_reward, **agent)
         assert scored.totals == [[reward]]
