@@ -73,10 +73,11 @@ def test_each_kind_of_failure_costs_one_turn(model, caplog):
     assert "the tool misbehave raised SystemExit('bye')" in caplog.text
 
 
-def test_a_huge_result_ends_its_episode(model):
+def test_a_huge_result_ends_its_episode(model, caplog):
     script = {"Hi?": [call("repeat", text="word ", times=10**7)]}
     (found,) = play(model, script, tools=TOOLS).transcripts
     assert (found.length, results(found)) == (len(found.tokens), [])
+    assert "did not fit in max_completion_length" in caplog.text
 
 
 def test_no_episode_or_reward_waits_for_another_groups_tools(model):

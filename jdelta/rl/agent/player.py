@@ -17,6 +17,11 @@ from jdelta.rl.rollout.prompts import Encoder
 from jdelta.rl.workers.dispatcher import Dispatcher, Entrusted, Opening
 from jdelta.rl.workers.orders import Result
 
+_NO_ROOM = (
+    "a tool's result did not fit in max_completion_length, or in the model's context. Such "
+    "episodes end with their call, and do not count as cut"
+)
+
 
 class _Playing(NamedTuple):
     """An episode that has its prompt."""
@@ -136,7 +141,9 @@ class Player:
         transcript.tool_uses += [answer.use for answer in answers]
         told = [answer.message for answer in answers]
         given = self._chat.write(told, _room(episode))
-        if given is not None:
+        if given is None:
+            episode.toolbox.warnings.warn(_NO_ROOM)
+        else:
             transcript.messages += told
         return given
 
