@@ -185,7 +185,8 @@ def _function(reference: str, what: str) -> Any:
     path = pathlib.Path(file).expanduser().resolve()
     spec = importlib.util.spec_from_file_location(f"jdelta_reward_{path}", path)
     if not (path.is_file() and spec and spec.loader):
-        raise UsageError(f"{what} is FILE.py:FUNCTION, and {reference!r} names no Python file")
+        lacking = "Python file" if file else "function"
+        raise UsageError(f"{what} is FILE.py:FUNCTION, and {reference!r} names no {lacking}")
     if spec.name not in sys.modules:
         sys.path.append(str(path.parent))  # For the modules beside it.
         sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)

@@ -92,3 +92,9 @@ def test_what_cannot_arrive_is_named(model, prompt, message):
 def test_a_lesser_loss_is_mentioned_once(model, caplog, first, message):
     tiny(model).generate([[first, user("hi")]] * 2, max_new_tokens=1)
     assert [message in said for said in caplog.messages] == [True]
+
+
+def test_a_broken_template_is_blamed_rather_than_the_prompt(tmp_path):
+    model = with_tokenizer(tmp_path / "model", "<s>\n{{ messages }", eos="</s>")
+    with pytest.raises(jdelta.UsageError, match="not valid Jinja at line 2"):
+        ids(model, [[user("hi")]])

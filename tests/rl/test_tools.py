@@ -70,7 +70,7 @@ def test_each_kind_of_failure_costs_one_turn(model, caplog):
         assert problem in first
         assert (second, transcript.messages[-1]["content"]) == ("3", "3")
         assert [use.has_failed for use in transcript.tool_uses] == [True, False]
-    assert "the tool misbehave raised SystemExit('bye')" in caplog.text
+    assert f"the tool misbehave raised SystemExit('bye') at {__file__}:" in caplog.text
 
 
 def test_a_huge_result_ends_its_episode(model, caplog):

@@ -121,12 +121,12 @@ class Custom:
             logprobs = _numbers(output, "logprobs", index).astype(float).tolist()
         if not len(tokens) == len(mask) == len(logprobs):
             raise UsageError(
-                f"rollout_func gave episode {index} {len(tokens)} completion_ids, {len(logprobs)} "
+                f"rollout_func's episode {index} has {len(tokens)} completion_ids, {len(logprobs)} "
                 f"logprobs and a mask of {len(mask)}; each token needs one of each"
             )
         if not prompt or len(prompt) + len(tokens) > config.context:
             raise UsageError(
-                f"rollout_func gave episode {index} {len(prompt)} prompt_ids and {len(tokens)} "
+                f"rollout_func's episode {index} has {len(prompt)} prompt_ids and {len(tokens)} "
                 f"completion_ids; it needs a prompt, and at most {config.context} tokens in all"
             )
         columns = {

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import inspect
 import time
+import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -35,9 +36,10 @@ def schemas_of(tools: Iterable[Tool]) -> list[Schema]:
         try:
             found[tool.__name__] = import_transformers().utils.get_json_schema(tool)
         except Exception as error:  # Its errors have no common base.
+            hint = ". A method whose name begins with '_' is no tool" * inspect.ismethod(tool)
             raise UsageError(
                 f"the tool {tool.__qualname__} needs type hints, and a docstring with an 'Args:' "
-                f"section if it takes any: {error}"
+                f"section if it takes any: {str(error).removesuffix('.')}{hint}"
             ) from None
     return list(found.values())
 
@@ -89,7 +91,8 @@ class Toolbox:
             return "", f"Tool {call.name} gave no result within {timeout:g} seconds."
         if error is None:
             return value, None
-        self._warn(call, f"raised {error!r:.200}")
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        self._warn(call, f"raised {error!r:.200} at {frame.filename}:{frame.lineno}")
         return "", str(error) or type(error).__name__
 
     def _warn(self, call: Call, problem: str) -> None:

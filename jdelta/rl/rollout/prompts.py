@@ -9,6 +9,7 @@ import secrets
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jinja2
 import numpy as np
 
 from jdelta import notices
@@ -191,6 +192,9 @@ class Encoder:
                 chat_template=self._template,
                 **options,
             )
+        except jinja2.TemplateSyntaxError as error:
+            problem = f"is not valid Jinja at line {error.lineno}: {error.message}"
+            raise UsageError(f"the chat template {problem}") from error
         except Exception as error:  # A template is a program, and may raise anything.
             raise UsageError(f"the chat template refuses {what}: {error!s:.300}") from error
 
