@@ -36,7 +36,7 @@ def schemas_of(tools: Iterable[Tool]) -> list[Schema]:
         try:
             found[tool.__name__] = import_transformers().utils.get_json_schema(tool)
         except Exception as error:  # Its errors have no common base.
-            hint = ". A method whose name begins with '_' is no tool" * inspect.ismethod(tool)
+            hint = ". To hide a method, begin its name with '_'" if inspect.ismethod(tool) else ""
             raise UsageError(
                 f"the tool {tool.__qualname__} needs type hints, and a docstring with an 'Args:' "
                 f"section if it takes any: {str(error).removesuffix('.')}{hint}"
