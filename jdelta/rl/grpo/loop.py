@@ -140,8 +140,8 @@ class Loop:
         if position and next(source).trail != self.progress.trail and self.progress.trail:
             logger.warning("the dataset's first %d rows are not those that this run had", position)
         numbered = enumerate(source, position)
-        for _ in range(self.progress.step, self.schedule.steps, self.args.num_iterations):
-            yield list(itertools.islice(numbered, prompts_per_step(self.args)))
+        starts = range(self.progress.step, self.schedule.steps, self.args.num_iterations)
+        return (list(itertools.islice(numbered, prompts_per_step(self.args))) for _ in starts)
 
     def _next_round(self, rounds: _Rounds) -> tuple[list[Drawn], Rolled]:
         """Waits for it, and sees to it that the workers have others to go on with."""
