@@ -33,7 +33,8 @@ def test_of_a_7b_rollout_only_a_buffers_worth_is_recorded():
 
 
 @pytest.mark.slow
-def test_a_tutor_trains_eagle3_beside_a_policy_on_two_devices(tmp_path):
+def test_a_tutor_trains_eagle3_beside_a_policy_on_two_devices(tmp_path, monkeypatch):
+    monkeypatch.setattr(tutoring, "_SHARE_SECONDS", np.inf)  # So only a turn's end publishes.
     policy, first = Policy(Checkpoint(MODEL), mesh=(1, 2)), random_drafter({})
     stream.publish(str(tmp_path), first)
     subject = tutoring.Subject(str(tmp_path), 60, first.design, policy.config, policy.dtype)
