@@ -19,6 +19,7 @@ def test_example(path, tmp_path):
 
 
 @pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.ipynb")), ids=lambda path: path.name)
+@pytest.mark.slow
 def test_notebook(path, tmp_path, monkeypatch):
     small = {"WIDTH": 128, "TOKENS": 8, "BATCH": 1, "MODEL": with_tokenizer(tmp_path / "model")}
     for name, value in (small | {"TMPDIR": tmp_path}).items():

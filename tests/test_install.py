@@ -6,12 +6,15 @@ import shutil
 import subprocess
 import sys
 
+import pytest
+
 import jdelta
 from tests.arrays import versions
 from tests.rl.samplers import MODEL
 from tests.sync.streams import publish
 
 
+@pytest.mark.slow
 def test_a_read_only_install_with_no_home(tmp_path):
     """Root may write anywhere, so a file stands wherever a folder for a cache would be made."""
     package = pathlib.Path(jdelta.__file__).parent

@@ -38,6 +38,7 @@ def compilations():
         logger.setLevel(logging.NOTSET)
 
 
+@pytest.mark.slow
 def test_ten_times_the_tensors_compile_no_more(tmp_path, rng):
     shapes = [(8, 32), (64,), (3, 5)]
     counts = []

@@ -56,7 +56,12 @@ def test_xla_matches_dense_attention_both_ways(rng, dtype, tolerance):
 @pytest.mark.parametrize(
     ("groups", "shape"),
     [
-        pytest.param([(150, 140, 1, 200), (9, 12)], (1, 2, 128), id="more tiles than stages"),
+        pytest.param(
+            [(150, 140, 1, 200), (9, 12)],
+            (1, 2, 128),
+            id="more tiles than stages",
+            marks=pytest.mark.slow,
+        ),
         pytest.param([(5, 100, 23)], (2, 1, 64), id="one tile"),
     ],
 )

@@ -49,6 +49,7 @@ def test_a_group_that_fits_reads_its_prompt_once(rng):
     assert batch.tokens.shape == (1, 128)
 
 
+@pytest.mark.slow
 def test_25_steps_of_long_tailed_lengths_compile_the_gradient_4_times(rng):
     args = GRPOConfig(max_completion_length=1024, dtype="float32")
     shapes = Shapes.of(args, layout.make_mesh(), prompt=60, context=4096)

@@ -40,6 +40,7 @@ def test_ids_masks_messages_and_metrics_are_trls(styled, case):
 
 @needs_tools
 @pytest.mark.parametrize("style", TEMPLATES)
+@pytest.mark.slow
 def test_the_gradient_is_that_of_a_plain_masked_loss(styled, style):
     played = play(styled(style), scripts(style), tools=TOOLS).transcripts[1:4]
     advantages = np.array([1.0, -0.5, 2.0])

@@ -68,6 +68,7 @@ def test_what_is_not_supported_is_named(settings, message):
         parsed(**settings)
 
 
+@pytest.mark.slow
 def test_dropout_follows_the_step_and_the_reference_is_the_base():
     args = dataclasses.replace(ARGS, beta=0.1, per_device_train_batch_size=8)
     shapes = Shapes(layout.make_mesh(), (128,))

@@ -107,6 +107,7 @@ def test_with_unchanged_weights_the_importance_ratio_is_one():
     assert sums.correction / sums.tokens == pytest.approx(1, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_micro_batches_shards_remat_and_chunked_logits_change_nothing(rng, monkeypatch):
     samples, advantages = sampled(), rng.normal(size=8)
     whole, _ = step(dataclasses.replace(ARGS, gradient_checkpointing=False), samples, advantages)
@@ -120,6 +121,7 @@ def test_micro_batches_shards_remat_and_chunked_logits_change_nothing(rng, monke
     )
 
 
+@pytest.mark.slow
 def test_the_forward_pass_has_the_published_values_and_bf16_leaves_no_wide_product(rng):
     """The master weights are dithered, and the reference is the checkpoint's own."""
     samples, advantages = sampled(), rng.normal(size=8)

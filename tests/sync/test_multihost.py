@@ -54,6 +54,7 @@ def each(answers, field):
     return [answer.get(field, answer) for answer in answers]
 
 
+@pytest.mark.slow
 def test_two_trainer_hosts_feed_two_sampler_hosts(tmp_path, start):
     trainer, sampler = start("trainer"), start("sampler")
     for step in range(3):
