@@ -1,16 +1,14 @@
 """Stores Transformers' fp32 logits, and the tiny models that they are for.
 
-Needs the `compare` extra: `python tests/models/make_reference.py`.
+Needs the `compare` extra: `python -m tests.models.make_reference`.
 """
-
-import pathlib
 
 import numpy as np
 import torch
 import transformers
 
-FOLDER = pathlib.Path(__file__).parent / "reference"
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from tests.models.tiny import REFERENCE, SMOL, SMOL_COMMIT
+
 SHAPE = {
     "vocab_size": 96,
     "hidden_size": 32,
@@ -51,7 +49,7 @@ CONFIGS = {
 def store(name, model, tokens, positions, ids):
     logits = model.float()(torch.tensor([tokens])).logits[0].numpy()[positions][:, ids]
     arrays = {"tokens": np.int32(tokens), "positions": positions, "ids": np.int32(ids)}
-    np.savez_compressed(FOLDER / f"{name}.npz", logits=logits, **arrays)
+    np.savez_compressed(REFERENCE / f"{name}.npz", logits=logits, **arrays)
 
 
 if __name__ == "__main__":
@@ -61,12 +59,16 @@ if __name__ == "__main__":
         for parameter in model.parameters():
             drawn = torch.randn_like(parameter) * 0.25 + (parameter.ndim == 1) * 0.5
             parameter.data = drawn.bfloat16()
-        model.save_pretrained(FOLDER / name, max_shard_size="30KB" if name == "llama3" else "1GB")
+        model.save_pretrained(
+            REFERENCE / name, max_shard_size="30KB" if name == "llama3" else "1GB"
+        )
         tokens = torch.randint(96, (1500,)).tolist()
         store(name, model, tokens, np.r_[:4, 500:504, 1492:1500], np.arange(96))
 
     chat = [{"role": "user", "content": "What is 17 + 25? Explain it to a child."}]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL, revision=SMOL_COMMIT)
     tokens = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
-    model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        SMOL, revision=SMOL_COMMIT, dtype=torch.float32
+    )
     store("smollm2", model, tokens, np.arange(len(tokens)), np.arange(0, 49152, 193))

@@ -18,7 +18,7 @@ from jdelta.interop import checkout, hf, publish, tensor_files
 from jdelta.layout import trees
 from jdelta.models.checkpoint import Checkpoint
 from jdelta.rl import Sampler
-from tests.models.tiny import REFERENCE, SMOL
+from tests.models.tiny import REFERENCE, SMOL, SMOL_COMMIT
 from tests.servers import serve
 
 WEIGHT = "model.layers.0.mlp.down_proj.weight"
@@ -201,7 +201,7 @@ def test_settings_that_would_change_the_result_are_refused(model, setting):
 
 
 def test_a_byte_level_tokenizer_that_is_labelled_as_llamas_keeps_its_spaces(tmp_path):
-    smol = Checkpoint(SMOL).folder
+    smol = Checkpoint(SMOL, SMOL_COMMIT).folder
     shutil.copytree(REFERENCE / "llama3", tmp_path, dirs_exist_ok=True)
     shutil.copy(smol / "tokenizer.json", tmp_path)
     config = json.loads((smol / "tokenizer_config.json").read_text())

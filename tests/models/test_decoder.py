@@ -13,11 +13,11 @@ from jdelta.models import layout
 from jdelta.models.checkpoint import Checkpoint
 from jdelta.models.decoder import Decoder
 from tests.arrays import assert_same, changed
-from tests.models.tiny import REFERENCE, SMOL, TINY
+from tests.models.tiny import REFERENCE, SMOL, SMOL_COMMIT, TINY
 
 
-def logit_error(model, reference, mesh, stacked):
-    checkpoint, stored = Checkpoint(model), np.load(REFERENCE / f"{reference}.npz")
+def logit_error(checkpoint, reference, mesh, stacked):
+    stored = np.load(REFERENCE / f"{reference}.npz")
     decoder = Decoder(checkpoint.config, checkpoint.params("float32", mesh, stacked=stacked))
     logits = np.asarray(jax.jit(Decoder.__call__)(decoder, stored["tokens"][None]))[0]
     return np.abs(logits[stored["positions"]][:, stored["ids"]] - stored["logits"]).max()
@@ -26,11 +26,12 @@ def logit_error(model, reference, mesh, stacked):
 @pytest.mark.parametrize("name", TINY)
 @pytest.mark.parametrize(("stacked", "mesh"), [(False, (1, 1)), (True, (2, 2))])
 def test_logits_match_transformers(name, stacked, mesh):
-    assert logit_error(REFERENCE / name, name, layout.make_mesh(*mesh), stacked) < 1e-3
+    assert logit_error(Checkpoint(REFERENCE / name), name, layout.make_mesh(*mesh), stacked) < 1e-3
 
 
 def test_smollm2_logits_match_transformers():
-    assert logit_error(SMOL, "smollm2", layout.make_mesh(), stacked=True) < 1e-3
+    checkpoint = Checkpoint(SMOL, SMOL_COMMIT)
+    assert logit_error(checkpoint, "smollm2", layout.make_mesh(), stacked=True) < 1e-3
 
 
 @pytest.mark.parametrize("name", TINY)

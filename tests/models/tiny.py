@@ -3,3 +3,4 @@ import pathlib
 REFERENCE = pathlib.Path(__file__).parent / "reference"
 TINY = ["llama3", "llama-biased", "qwen2", "qwen3"]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOL_COMMIT = "12fd25f77366fa6b3b4b768ec3050bf629380bac"  # The stored references are of this one.

@@ -14,7 +14,7 @@ import torch
 import transformers
 import trl
 
-from tests.models.tiny import SMOL
+from tests.models.tiny import SMOL, SMOL_COMMIT
 from tests.rl import fixed_batch
 from tests.rl.fixed_batch import ADVANTAGES, CASES, COMPLETIONS, PROMPTS, SHARED, STORED, summary
 from tests.rl.samplers import MODEL
@@ -92,7 +92,9 @@ def gradients(model):
 
 
 def losses():
-    model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        SMOL, revision=SMOL_COMMIT, dtype=torch.float32
+    )
     # Or the lookup gives the padding id no gradient, and in this model that id ends every turn.
     model.model.embed_tokens.padding_idx = None
     inputs = fixed_inputs(model)

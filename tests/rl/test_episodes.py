@@ -15,7 +15,7 @@ from jdelta.rl.grpo import episodes, metrics
 from jdelta.rl.grpo.batch import Shapes
 from jdelta.rl.grpo.learner import Learner
 from jdelta.rl.grpo.watch import completions
-from tests.models.tiny import SMOL
+from tests.models.tiny import SMOL, SMOL_COMMIT
 from tests.rl import agents
 from tests.rl.agents import CASES, TEMPLATES, TOOLS, ask, call, needs_tools, nothing, play, scripts
 
@@ -134,7 +134,7 @@ def test_the_log_has_whole_transcripts_and_nothing_for_a_terminal_to_obey(styled
 
 @needs_tools
 def test_the_built_in_task_on_smollm2s_tokenizer():
-    tokenizer = Checkpoint(SMOL, lazy=True).tokenizer
+    tokenizer = Checkpoint(SMOL, SMOL_COMMIT, lazy=True).tokenizer
     tokenizer.chat_template = tasks.CHATML
     row = tasks.products()[0]
     question = row["prompt"][-1]["content"]
@@ -143,7 +143,7 @@ def test_the_built_in_task_on_smollm2s_tokenizer():
     cut_short = call("multiply", a=a * b).partition("}")[0].removeprefix("<tool_call>")
     for last, reward in ((f"It is {a * b}.", 1), ("It is 943.", 0), (cut_short, 0)):
         script = {question: [call("multiply", a=a, b=b), last]}
-        scored = play(SMOL, script, [row], tasks.products_reward, **agent)
+        scored = play(SMOL, script, [row], tasks.products_reward, revision=SMOL_COMMIT, **agent)
         assert scored.totals == [[reward]]
         assert scored.transcripts[0].messages[1]["content"] == str(row["answer"])
 
@@ -173,4 +173,4 @@ def test_a_template_that_cannot_serve_is_refused_before_anything_is_written(
 def test_an_old_transformers_is_named(monkeypatch):
     monkeypatch.setattr(chat, "LEAST_TRANSFORMERS", "99")
     with pytest.raises(jdelta.UsageError, match="need Transformers 99 or later"):
-        GRPOTrainer(SMOL, nothing, None, [ask("?")], tools=TOOLS)
+        GRPOTrainer(SMOL, nothing, None, [ask("?")], tools=TOOLS, revision=SMOL_COMMIT)

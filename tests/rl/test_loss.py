@@ -17,7 +17,7 @@ from jdelta.rl.grpo.learner import Learner, Update
 from jdelta.rl.grpo.objective import Objective
 from jdelta.rl.grpo.scoring import Scores
 from tests.arrays import assert_same
-from tests.models.tiny import SMOL
+from tests.models.tiny import SMOL, SMOL_COMMIT
 from tests.rl import fixed_batch
 from tests.rl.samplers import MODEL, PROMPTS, tiny
 
@@ -58,7 +58,7 @@ def assert_trls(name, args, sums, tensors):
 
 @pytest.fixture
 def smol():
-    checkpoint = Checkpoint(SMOL)
+    checkpoint = Checkpoint(SMOL, SMOL_COMMIT)
     return checkpoint.config, checkpoint.params("float32", layout.make_mesh(), stacked=True)
 
 
