@@ -70,7 +70,7 @@ class View:
         if self._console.is_jupyter:
             self._display("phase", {"text/plain": f"{self._step} of {self._steps} steps: {doing}"})
         elif self._console.is_terminal:
-            self._bar.update(self._task, description=doing)
+            self._bar.update(self._task, description=doing, refresh=True)
         elif not (self._has_logged or self._is_hidden):  # From then on, its lines show progress.
             after = f", after step {self._step}" if self._step else ""
             print(f"jdelta: {doing}{after}", file=sys.stderr, flush=True)
