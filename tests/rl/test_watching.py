@@ -134,6 +134,7 @@ def test_a_program_in_a_terminal_shows_progress_and_keeps_its_output(tmp_path):
     )
     screen, terminal = pty.openpty()
     env = os.environ | {"COLUMNS": "80", "TERM": "xterm"}
+    env["TRANSFORMERS_NO_ADVISORY_WARNINGS"] = "1"  # The helpers import it before jdelta does.
     command = [sys.executable, "-c", script, tmp_path]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=terminal, env=env) as program:
         os.close(terminal)
