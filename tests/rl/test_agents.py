@@ -122,8 +122,8 @@ def test_weights_change_in_mid_episode_and_staleness_is_bounded(tmp_path, talker
     stream, resets = tmp_path / "run" / "stream", []
 
     class Patient:
-        def reset(self, prompt):
-            self._round = len(resets) // 16
+        def reset(self, version):
+            self._version = version
             resets.append(self)
             return "hi"
 
@@ -133,7 +133,7 @@ def test_weights_change_in_mid_episode_and_staleness_is_bounded(tmp_path, talker
             Args:
                 text: Anything.
             """
-            newest = f"*/versions/{min(self._round, 5):012d}/manifest"
+            newest = f"*/versions/{self._version:012d}/manifest"
             wait_for(lambda: any(stream.glob(newest)), "the version")
             time.sleep(0.2)
             self._said = text
@@ -142,13 +142,42 @@ def test_weights_change_in_mid_episode_and_staleness_is_bounded(tmp_path, talker
         def get_reward(self):
             return len(self._said)
 
-    options = {"environment_factory": Patient, "rows": None, "max_staleness": 2, "max_steps": 6}
-    history = train(tmp_path / "run", None, **talker | options, drafter="eagle")
+    rows = [{"version": index // 2} for index in range(12)]  # Two groups make a round.
+    options = {"rows": rows, "shuffle_dataset": False, "max_staleness": 2, "max_steps": 6}
+    options |= {"environment_factory": Patient, "drafter": "eagle"}
+    history = train(tmp_path / "run", None, **talker | options)
     assert max(column(history, "rollout/max_staleness")) == 2
     assert all(0 < x < 2 for x in column(history, "rollout/mean_staleness")[2:])
     assert min(column(history, "rollout/mixed_ratio")[2:]) > 0.5
     assert column(history, "sync/sampler_digest") == column(history, "sync/trainer_digest")
     assert len(set(resets)) <= 3 * 16 < len(resets) == 6 * 16
+
+
+@needs_tools
+@slow
+def test_an_environment_needs_no_dataset_and_no_reward_function(tmp_path, talker):
+    class Listener:
+        def reset(self, **row):
+            self._heard = 0
+            return "w3."
+
+        def say(self, text: str) -> str:
+            """Answers.
+
+            Args:
+                text: Anything.
+            """
+            self._heard += 1
+            return "hi"
+
+        def get_reward(self):
+            return self._heard
+
+    options = {"environment_factory": Listener, "rows": None, "max_steps": 2}
+    history = train(tmp_path / "run", None, **talker | options)
+    assert len(history) == 2
+    assert column(history, "rewards/Listener/mean") == column(history, "tools/call_frequency")
+    assert min(column(history)) > 1
 
 
 @slow
