@@ -166,20 +166,21 @@ def correct(completions, answer):
     ]
 
 
-def on_core(index, *arguments):
+def on_core(index, cache, *arguments):
     core = sorted(os.sched_getaffinity(0))[index]
     command = [sys.executable, "-m", "jdelta", *map(str, arguments)]
-    return subprocess.Popen(command, preexec_fn=lambda: os.sched_setaffinity(0, [core]))
+    env = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(cache)}
+    return subprocess.Popen(command, env=env, preexec_fn=lambda: os.sched_setaffinity(0, [core]))
 
 
 def flight(folder, steps=20, staleness=4, limit=512):
     """Two runs in turn, each with a core for its trainer and a core for its worker.
 
-    The one in flight goes first, so that any compiling counts against it.
+    Each begins with an empty compilation cache, so neither gains from the other's.
     """
     found = {}
     for most in (staleness, 0):
-        run = folder / str(most)
+        run, cache = folder / str(most), folder / f"compiled-{most}"
         settings = {
             "output-dir": run,
             "reward": f"{__file__}:correct",
@@ -190,7 +191,10 @@ def flight(folder, steps=20, staleness=4, limit=512):
             "save-steps": 0,
         }
         flags = [f"--{name}={value}" for name, value in settings.items()]
-        with on_core(0, "train", *flags) as trainer, on_core(1, "worker", run) as worker:
+        with (
+            on_core(0, cache, "train", *flags) as trainer,
+            on_core(1, cache, "worker", run) as worker,
+        ):
             if trainer.wait():
                 worker.kill()
         history = list(map(json.loads, (run / "metrics.jsonl").read_text().splitlines()))
