@@ -1,6 +1,6 @@
 """Agentic runs on SmolLM2: episodes beside lockstep, learning to use a tool, and weights in flight.
 
-python -m benchmarks.agents runs/agents [pace] [learning] [flight]
+python -m benchmarks.agents runs/agents [pace] [learning] [flight] [equal_work]
 """
 
 import argparse
@@ -173,7 +173,7 @@ def on_core(index, cache, *arguments):
     return subprocess.Popen(command, env=env, preexec_fn=lambda: os.sched_setaffinity(0, [core]))
 
 
-def flight(folder, steps=20, staleness=4, limit=512):
+def race(folder, *own_flags, steps=20, staleness=4, limit=512):
     """Two runs in turn, each with a core for its trainer and a core for its worker.
 
     Each begins with an empty compilation cache, so neither gains from the other's.
@@ -192,7 +192,7 @@ def flight(folder, steps=20, staleness=4, limit=512):
         }
         flags = [f"--{name}={value}" for name, value in settings.items()]
         with (
-            on_core(0, cache, "train", *flags) as trainer,
+            on_core(0, cache, "train", *flags, *own_flags) as trainer,
             on_core(1, cache, "worker", run) as worker,
         ):
             if trainer.wait():
@@ -205,8 +205,17 @@ def flight(folder, steps=20, staleness=4, limit=512):
     return found
 
 
+def flight(folder):
+    return {seed: race(folder / str(seed), f"--seed={seed}") for seed in (42, 43)}
+
+
+def equal_work(folder):
+    """Runs that learn drift to different lengths. At this rate, both keep the first policy's."""
+    return race(folder, "--learning-rate=1e-12", steps=10)
+
+
 def main():
-    parts = {part.__name__: part for part in (pace, learning, flight)}
+    parts = {part.__name__: part for part in (pace, learning, flight, equal_work)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=pathlib.Path)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
