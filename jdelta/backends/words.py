@@ -16,6 +16,7 @@ from jax import lax
 from jax.experimental.layout import Format
 
 from jdelta.backends.base import Array, Device, Layout, Shard
+from jdelta.errors import UsageError
 from jdelta.format.tensor import KEY_DTYPES, WORDS, Tensor, dtype_name, item_bytes, numpy_dtype
 
 
@@ -29,6 +30,16 @@ def is_plain(dtype: str) -> bool:
 
 def jax_dtype(name: str) -> Any:
     return jax.random.key_dtype(KEY_DTYPES[name][0]) if name in KEY_DTYPES else numpy_dtype(name)
+
+
+def float_dtype(dtype: Any) -> np.dtype | None:
+    """Checks the `dtype` argument of the public API."""
+    try:
+        if dtype is None or jnp.issubdtype(jnp.dtype(dtype), jnp.floating):
+            return None if dtype is None else jnp.dtype(dtype)
+    except TypeError:
+        pass
+    raise UsageError(f"dtype must be a floating-point type such as 'bfloat16', not {dtype!r}")
 
 
 @contextlib.contextmanager

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 from jax.typing import DTypeLike
 
+from jdelta.backends import words
 from jdelta.errors import UsageError
 from jdelta.format import codecs
 from jdelta.format.tensor import Tensor, check_same
 from jdelta.interop import groups, sources
 from jdelta.interop.groups import Source
 from jdelta.layout import trees
-from jdelta.sync import arguments
 from jdelta.weights.delta import apply, diff
 
 _MOST_SUBTREES = 12  # To print. More are the layers of one model.
@@ -92,7 +92,7 @@ def measure(
         raise UsageError("measuring takes two or more consecutive checkpoints")
     if not link_mbps > 0:
         raise UsageError(f"the link's speed must be positive, not {link_mbps}")
-    found = [sources.narrow(_source(c), select, arguments.float_dtype(dtype)) for c in checkpoints]
+    found = [sources.narrow(_source(c), select, words.float_dtype(dtype)) for c in checkpoints]
     found[1:] = [sources.conform(source, found[0].tensors) for source in found[1:]]
     for number, source in enumerate(found[1:], 2):
         check_same(found[0].tensors, source.tensors, ("checkpoint 1", f"checkpoint {number}"))

@@ -45,7 +45,7 @@ def from_path(
 ) -> Iterator[PublishReport]:
     """One version; or for a folder of TRL's patches, one for each step that the stream lacks."""
     path = pathlib.Path(location).expanduser()
-    cast = arguments.float_dtype(dtype)
+    cast = words.float_dtype(dtype)
     is_trl = trl.is_patches(path)
     found = dict(trl.read(path)) if is_trl else {step: sources.read(path)}
     narrowed = {label: sources.narrow(source, select, cast) for label, source in found.items()}

@@ -5,9 +5,6 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
-import jax.numpy as jnp
-import numpy as np
-
 from jdelta.errors import UsageError
 from jdelta.format.manifest import MAX_METADATA_BYTES
 
@@ -20,15 +17,6 @@ def optional_int(name: str, value: Any, least: int = -(2**63)) -> int | None:
     if number is not None and not least <= number < 2**63:
         raise UsageError(f"{name} must be from {least} to 2**63 - 1, not {number}")
     return number
-
-
-def float_dtype(dtype: Any) -> np.dtype | None:
-    try:
-        if dtype is None or jnp.issubdtype(jnp.dtype(dtype), jnp.floating):
-            return None if dtype is None else jnp.dtype(dtype)
-    except TypeError:
-        pass
-    raise UsageError(f"dtype must be a floating-point type such as 'bfloat16', not {dtype!r}")
 
 
 def metadata_json(metadata: Mapping[str, Any] | None) -> str:

@@ -12,7 +12,7 @@ from typing import Any, Literal, NamedTuple, Self
 from jax.typing import DTypeLike
 
 from jdelta import threads
-from jdelta.backends import choice
+from jdelta.backends import choice, words
 from jdelta.errors import UsageError
 from jdelta.format import codecs
 from jdelta.format.tensor import Tensor, check_same
@@ -78,7 +78,7 @@ class Publisher:
         self._codec = codecs.checked_name(codec)
         if baseline not in ("device", "host"):
             raise UsageError(f"baseline is 'device' or 'host', not {baseline!r}")
-        self._dtype = arguments.float_dtype(dtype)
+        self._dtype = words.float_dtype(dtype)
         self._convert = convert
         snapshot_every = arguments.optional_int("snapshot_every", snapshot_every, least=1)
         self._keep = arguments.optional_int("keep", keep, least=1)
@@ -211,16 +211,16 @@ class Publisher:
             has_chunks = old is baseline or (old and old.chunking.homes.keys() == chunks)
             is_held = old and has_chunks and old.return_to(parent.id)
         if hosts.any(not is_held) or old is None:
-            words = reader.read_chunks(self._writer.stream, head, parent, list(chunks), hosts)
+            held = reader.read_chunks(self._writer.stream, head, parent, list(chunks), hosts)
         elif hosts.any(old is not baseline):
             with hosts.together():
-                words = {chunk: old.read(chunk) for chunk in chunks}
+                held = {chunk: old.read(chunk) for chunk in chunks}
         else:
             return
         del old  # Its memory goes before the new one's is taken.
         self._baseline = baseline
         with hosts.together():
-            baseline.load(words, parent.id)
+            baseline.load(held, parent.id)
 
     def _wait_for_snapshot(self, baseline: Baseline, draft: Draft) -> None:
         """Back-pressure: one snapshot at a time, in bounded memory."""

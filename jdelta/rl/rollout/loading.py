@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
+from jdelta.backends import words
 from jdelta.errors import UsageError
 from jdelta.interop import hf
 from jdelta.interop.tensor_files import Tensors
@@ -21,7 +22,6 @@ from jdelta.store import model_files
 from jdelta.store.kv import Store
 from jdelta.store.specs import Url
 from jdelta.store.stream import Stream
-from jdelta.sync import arguments
 
 if TYPE_CHECKING:
     from jdelta.rl.grpo.saved import Saved
@@ -47,7 +47,7 @@ def policy(
     if is_other and (path / hf.ADAPTER_WEIGHTS).exists():
         found = _of_peft(path)
     elif is_other and (path / "progress").is_dir():
-        found = _of_run(path, np.dtype(arguments.float_dtype(dtype)))
+        found = _of_run(path, np.dtype(words.float_dtype(dtype)))
     elif is_other and ((path / "jdelta-run.json").exists() or _is_beside_checkpoints(path)):
         raise UsageError(
             f"{model} is neither a model nor a checkpoint; give a run's model/ folder, or one that "

@@ -9,6 +9,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
+from jdelta.backends import words
 from jdelta.errors import UsageError
 from jdelta.layout import trees
 from jdelta.layout.program import Convert
@@ -21,7 +22,6 @@ from jdelta.models.lora import Lora
 from jdelta.rl import compilation
 from jdelta.store.kv import DEFAULT_TIMEOUT
 from jdelta.store.specs import Url
-from jdelta.sync import arguments
 from jdelta.sync.report import SyncReport
 from jdelta.sync.subscriber import Subscriber
 
@@ -39,7 +39,7 @@ class Policy:
     ) -> None:
         compilation.cache_on_disk()
         self.checkpoint, self.config = checkpoint, checkpoint.config
-        self.dtype = np.dtype(arguments.float_dtype(dtype))
+        self.dtype = np.dtype(words.float_dtype(dtype))
         self.mesh = mesh if isinstance(mesh, Mesh) else layout.make_mesh(*mesh, last=True)
         self.pulse = 0  # Grows with each sync and each pass, so that a hang can be told from work.
         self._subscriber: Subscriber | None = None
