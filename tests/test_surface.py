@@ -37,7 +37,9 @@ def members(name, cls):
     fields = (
         [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
     )
-    for member in sorted({*vars(cls), *fields}):
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("jdelta.")]
+    inherited = [member for base in ours if inspect.isabstract(base) for member in vars(base)]
+    for member in sorted({*vars(cls), *inherited, *fields}):
         if member in PROTOCOLS:
             yield f"{name}.{member}"
         elif not member.startswith("_"):

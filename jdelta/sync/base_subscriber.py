@@ -1,0 +1,316 @@
+"""What every subscriber does, whatever holds its weights. It needs no JAX."""
+
+import abc
+import itertools
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple, Protocol, Self
+
+import numpy as np
+
+from jdelta.errors import ConflictError, FormatError, UsageError, WaitError
+from jdelta.format.head import Head
+from jdelta.format.manifest import Commit, Manifest
+from jdelta.format.tensor import Tensor
+from jdelta.layout.hosts import Hosts
+from jdelta.notices import logger
+from jdelta.store.kv import Store
+from jdelta.store.specs import Url
+from jdelta.store.stream import Stream
+from jdelta.sync import arguments
+from jdelta.sync.prefetch import Prefetch
+from jdelta.sync.reader import Prefetched, Reader
+from jdelta.sync.report import SyncReport
+from jdelta.weights.replica import Replica
+
+# Finds the version that a replica holds, if that is worth starting from. A collective.
+Recognise = Callable[[], Commit | None]
+
+
+class Weights(Protocol):
+    """A subscriber's weights, planned for one set of the stream's tensors."""
+
+    tensors: tuple[Tensor, ...]
+    replica: Replica
+
+    def has_lost_leaves(self) -> bool:
+        """Whether the caller has taken away memory that the replica holds."""
+
+    def reopen(self) -> None:
+        """Prepares for a load from a snapshot, with no version to go back to."""
+
+    def join(self) -> object:
+        """Any work towards `assemble` that the host can do while the devices check."""
+
+    def assemble(self, manifest: Manifest) -> Any:
+        """What is served, once the replica holds `manifest`."""
+
+
+class _Served(NamedTuple):
+    """A checked version and its weights. They change together, in one assignment."""
+
+    head: Head
+    commit: Commit
+    weights: Weights
+    tree: Any
+
+
+class _Found(NamedTuple):
+    """The version that a sync moves to."""
+
+    head: Head
+    target: Commit
+    waited: float  # Seconds, for it to exist.
+
+
+class BaseSubscriber(abc.ABC):
+    """Finds versions, has the reader patch them in, and undoes a sync that fails.
+
+    A subclass says what the weights are, with `_plan` and `_start`.
+    """
+
+    def __init__(self, url: Url | Sequence[Url], hosts: Hosts, store_timeout: float) -> None:
+        self._hosts = hosts
+        self._stream = Stream(Store(url, store_timeout))
+        self._weights: Weights | None = None  # Until the stream's tensors are known.
+        self._served: _Served | None = None
+        self._prefetch: Prefetch | None = None  # The latest that was asked for.
+        self._prefetched: Prefetched | None = None
+        self._bytes_reported = 0
+        self._closed = False
+        self._syncing = threading.Lock()  # For all of a sync, with any wait for its version.
+        self._using_weights = threading.Lock()  # To patch them, or to stage against them.
+        self._asking = threading.Lock()  # For `_prefetch`. It is never held for long.
+
+    @abc.abstractmethod
+    def _plan(self, tensors: tuple[Tensor, ...]) -> Weights:
+        """Weights for the stream's tensors. It must hold no collective."""
+
+    @abc.abstractmethod
+    def _start(self, weights: Any, recognise: Recognise) -> Commit | None:
+        """Gives the first of `_plan`'s weights what the caller had. Returns its version, if any."""
+
+    @property
+    def version(self) -> int | None:
+        """None until a sync succeeds, and if altered weights could not be healed."""
+        served = self._served
+        return served.commit.version if served else None
+
+    def prefetch(self, version: int | None = None) -> Future[int | None]:
+        """Starts to download `version`, or the newest, and to stage it on the devices.
+
+        It returns at once. The weights stay usable, and the next `sync` only patches and verifies.
+        The future gives the version that was fetched. That is None if there was nothing to do, as
+        before the first sync, which streams. A failure is not lost if nobody looks: `sync` fetches
+        for itself.
+        """
+        version = arguments.optional_int("version", version, least=0)
+        with self._asking:
+            self._check_open()
+            if self._served is None:
+                nothing: Future[int | None] = Future()
+                nothing.set_result(None)
+                return nothing
+            running = self._prefetch
+            if running and running.serves(version):
+                return running.future
+            if running:
+                running.is_stopped = True
+            self._prefetch = Prefetch(self._stream, version, self._fetch)
+            return self._prefetch.future
+
+    def sync(self, version: int | None = None, timeout: float | None = None) -> SyncReport:
+        """Moves to the newest version, or to exactly `version`, and checks every live weight.
+
+        Waits up to `timeout` seconds, or forever, for that version to be published. After an
+        error or an interrupt, the weights are whole at `version`. If they span hosts, all of those
+        must call this, and they all move or all stay.
+        """
+        started = time.perf_counter()
+        version = arguments.optional_int("version", version, least=0)
+        store = self._stream.store
+        with self._syncing:
+            self._check_open()
+            self._finish_prefetch()
+            bytes_before = store.bytes_read
+            waited = 0.0
+            for attempt in itertools.count(1):
+                found = None
+                try:
+                    found = self._find(version, timeout)
+                    waited += found.waited
+                    with self._using_weights:
+                        digest = self._move(found.head, found.target)
+                    break
+                except FormatError as error:
+                    if not self._can_retry(attempt, found.head if found else None):
+                        raise
+                    logger.warning("%s; trying again from %s", error, store)
+            assert found is not None
+            bytes_prefetched = bytes_before - self._bytes_reported
+            self._bytes_reported = store.bytes_read
+            return SyncReport(
+                version=found.target.version,
+                step=found.target.step,
+                metadata=found.target.metadata,
+                digest=digest,
+                bytes_read=self._bytes_reported - bytes_before,
+                bytes_prefetched=bytes_prefetched,
+                paused=time.perf_counter() - started - waited,
+            )
+
+    def close(self) -> None:
+        """Ends any prefetch, and frees what it staged. The weights stay usable.
+
+        A `sync` that is waiting on another thread raises a `UsageError`, as do later calls.
+        """
+        with self._asking:
+            self._closed = True
+            running = self._prefetch
+        if running:
+            running.is_stopped = True
+            running.future.ended.wait()
+        with self._using_weights:
+            self._prefetched = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise UsageError("the subscriber is closed")
+
+    def _fetch(self, prefetch: Prefetch, head: Head) -> int | None:
+        """Runs on a prefetch's thread, once its version exists."""
+        version = head.newest if prefetch.version is None else prefetch.version
+        with self._using_weights:
+            served = self._served
+            if prefetch.is_stopped or served is None or served.head.id != head.id:
+                return None
+            if self._prefetched and self._prefetched.target.version == version:
+                return version
+            self._prefetched = None
+            if version == served.commit.version:
+                return None
+            target = self._stream.version(head.id, version)
+            if target.tensors == served.weights.tensors:
+                reader = Reader(self._stream, head, target, served.weights.replica)
+                self._prefetched = reader.prefetch(served.commit)
+            return version if self._prefetched else None
+
+    def _finish_prefetch(self) -> None:
+        """Waits for a download that has begun, but not for a version that has yet to appear."""
+        with self._asking:
+            running = self._prefetch
+        if running:
+            if running.version is None:
+                running.future.ended.wait()
+            running.is_stopped = True
+        with self._using_weights:
+            pass
+
+    def _find(self, version: int | None, timeout: float | None) -> _Found:
+        """The version that all hosts will move to."""
+        served = self._served
+        prefetched = self._prefetched
+        known = [(served.head, served.commit)] if served else []
+        known += [(prefetched.head, prefetched.target)] if prefetched else []
+        waited = 0.0
+        with self._hosts.together():
+            head = prefetched.head if prefetched and prefetched.target.version == version else None
+            if head is None or not self._stream.is_still(head):
+                head, waited = self._wait(version or 0, timeout)
+        if version is None:
+            version = int(self._hosts.gather(np.array([head.newest])).min())
+        with self._hosts.together():
+            commits = (commit for seen, commit in known if seen.id == head.id)
+            target = next((commit for commit in commits if commit.version == version), None)
+            if target is None:
+                head = self._stream.reach(head, version)
+                target = self._stream.version(head.id, version)
+        if self._hosts.differ(target.id):
+            raise ConflictError("the hosts see different streams or asked for different versions")
+        return _Found(head, target, waited)
+
+    def _wait(self, version: int, timeout: float | None) -> tuple[Head, float]:
+        """The head once `version` exists, and the seconds for which it did not."""
+        head = self._stream.latest()
+        if head and head.newest >= version:
+            return head, 0.0
+        started = time.perf_counter()
+        try:
+            head = self._stream.wait(version, timeout, give_up=lambda: self._closed)
+        except WaitError:
+            self._check_open()
+            raise
+        return head, time.perf_counter() - started
+
+    def _can_retry(self, attempt: int, head: Head | None) -> bool:
+        """Whether retention overtook the last attempt, or another may get what it lacked."""
+        store = self._stream.store
+        with self._hosts.together():
+            now = self._stream.head() if head else None
+            overtaken = bool(head and now and now.oldest > head.oldest)
+            # A relay has been told of the damage, and will now fetch those bytes again.
+            again = overtaken or store.fail_over(attempt) or (store.is_relay and attempt == 1)
+        return self._hosts.any(again)
+
+    def _move(self, head: Head, target: Commit) -> str:
+        """Serves `target` and returns its live digest; or raises, and serves what it did before."""
+        prefetched = self._prefetched
+        self._prefetched = None
+        weights = self._weights_for(head, target)
+        replica = weights.replica
+        previous = self._served if self._served and self._served.weights is weights else None
+        held = previous.commit if previous and previous.head.id == head.id else None
+        try:
+            with self._hosts.together():
+                if previous is None or weights.has_lost_leaves():
+                    held = None
+                    weights.reopen()
+                else:
+                    replica.begin()
+            reader = Reader(self._stream, head, target, replica)
+            measured = reader.load(held, prefetched, meanwhile=weights.join)
+            digest = replica.digest(measured, target)
+            self._served = _Served(head, target, weights, weights.assemble(target))
+        except BaseException as error:
+            if previous:
+                self._go_back(previous, is_collective=isinstance(error, Exception))
+            raise
+        self._weights = weights
+        replica.keep(target)
+        return digest
+
+    def _weights_for(self, head: Head, target: Commit) -> Weights:
+        """The weights so far, or new ones if this is the first sync or the stream was replaced."""
+        old = self._served.weights if self._served else self._weights
+        if old and old.tensors == target.tensors:
+            return old
+        with self._hosts.together():
+            new = self._plan(target.tensors)
+        if old is None:
+            held = self._start(new, Reader(self._stream, head, target, new.replica).recognise)
+            self._served = _Served(head, held, new, new.assemble(held)) if held else None
+            self._weights = new
+        return new
+
+    def _go_back(self, previous: _Served, is_collective: bool) -> None:
+        """Undoes a failed sync, and goes on serving the previous version only if it is whole."""
+        self._served = None
+        head, commit, weights, _ = previous
+        if not is_collective and self._hosts.count > 1:
+            weights.replica.undo()
+            return  # The other hosts are elsewhere, and checking needs them.
+        try:
+            with self._hosts.together():
+                weights.replica.undo()
+            Reader(self._stream, head, commit, weights.replica).check()
+            self._served = previous._replace(tree=weights.assemble(commit))
+        except Exception as error:  # It must not hide the one that ended the sync.
+            logger.warning("%s, so no weights will be served until a sync succeeds", error)
