@@ -47,16 +47,21 @@ class DeltaSave(ocp.args.CheckpointArgs):
     """An item that is saved as the next version of the writer's stream."""
 
     writer: DeltaWriter
+    """Use one for all of a run's checkpoints, so that each is a delta from the last."""
     params: PyTree
+    """The tree to save. Its names, shapes and dtypes must be the same at every step."""
 
 
 @ocp.args.register_with_handler(DeltaCheckpointHandler, for_restore=True)
 @dataclasses.dataclass
 class DeltaRestore(ocp.args.CheckpointArgs):
-    """`like` and `convert` are as for a `Subscriber`, but the values in `like` are never used."""
+    """Restores an item that `DeltaSave` saved, and verifies it."""
 
     like: PyTree = None
+    """Arrays or `ShapeDtypeStruct`s that give the result's structure and shardings. The arrays'
+    values are never used. By default the result is a flat dict on the default device."""
     convert: Convert | None = None
+    """A JAX function from the flat dict of saved tensors to the result, as for a `Subscriber`."""
 
 
 @v1.handlers.register_handler

@@ -42,6 +42,7 @@ class DeltaWriter:
         self._last: Job[PublishReport] | None = None
 
     def close(self) -> None:
+        """Waits for the last version to be written. The end of a `with` block does so too."""
         self._pins.close()
         self._publisher.close()
 

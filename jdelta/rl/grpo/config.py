@@ -59,8 +59,9 @@ def _choices(field: dataclasses.Field) -> tuple[Any, ...]:
 @_taking_trl_settings
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GRPOConfig:
-    """`jdelta train --help` lists the settings, and `docs/trl.md` what becomes of TRL's others.
+    """The settings of a run, as keywords. Each is also a flag of `jdelta train`.
 
+    Those that TRL has too have its meanings, and `docs/trl.md` says what becomes of its others.
     A setting in steps may also be a share of the run, between 0 and 1.
     """
 
@@ -179,6 +180,7 @@ class GRPOConfig:
 
     @property
     def completions_per_step(self) -> int:
+        """`per_device_train_batch_size` x `gradient_accumulation_steps` x FSDP devices."""
         return self.mesh[0] * self.per_device_train_batch_size * self.gradient_accumulation_steps
 
 

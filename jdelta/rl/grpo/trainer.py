@@ -126,6 +126,7 @@ class GRPOTrainer:
 
     @property
     def args(self) -> GRPOConfig:
+        """The run's settings."""
         return self._args
 
     @property
@@ -139,6 +140,7 @@ class GRPOTrainer:
         return self._callbacks.state
 
     def add_callback(self, callback: Any) -> None:
+        """Adds one of Transformers' `TrainerCallback`s, as a class or an instance."""
         self._callbacks.add(callback)
 
     def train(self, resume_from_checkpoint: Resume = False) -> list[Metrics]:
@@ -162,6 +164,9 @@ class GRPOTrainer:
         """Samples for every prompt, and returns the metrics of rewards and lengths as `eval_*`.
 
         It uses the last weights that `train` published, and before that the starting model.
+
+        Args:
+            eval_dataset: Rows, or a dict of datasets by name. By default, the trainer's.
         """
         rows = self._eval_rows if eval_dataset is None else self._read(eval_dataset)
         if rows is None:
@@ -183,6 +188,10 @@ class GRPOTrainer:
 
         It has the run's settings, and may be called from many threads. A prompt that is repeated
         gets a different completion each time.
+
+        Args:
+            prompts: Each is a string, a list of chat messages, or token ids.
+            max_new_tokens: By default, `max_completion_length`.
         """
         most = self._args.max_completion_length if max_new_tokens is None else max_new_tokens
         if not (isinstance(most, int) and most > 0):

@@ -28,13 +28,18 @@ from jdelta.sync.report import SyncReport
 
 @dataclasses.dataclass(frozen=True)
 class Completion:
+    """What the model sampled for one prompt."""
+
     text: str
+    """Without special tokens."""
     token_ids: list[int]
     """With the EOS token, or the one that completed a stop string, if either ended it."""
     logprobs: list[float]
     """After temperature and before top-k and top-p, as the trainer computes them."""
     finish_reason: Literal["stop", "length"]
+    """It is "stop" after an EOS token or a stop string, and "length" at a limit."""
     prompt_ids: list[int]
+    """The prompt as the model got it, after any chat template."""
     version: int | None
     """Of the stream, if the weights came from one."""
     steps: int
@@ -74,7 +79,8 @@ class Sampler:
         revision: str | None = None,
         cache_gb: float | None = None,
     ) -> Self:
-        """
+        """Makes a sampler for a Hugging Face checkpoint.
+
         Args:
             model: A name on the Hugging Face Hub, or the folder of a model, a LoRA adapter or one
                 of a run's checkpoints.
@@ -123,14 +129,29 @@ class Sampler:
         stop: Iterable[str] | str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Completion]:
-        """Returns `n` completions for the first prompt, then `n` for the second, and so on.
+        """Samples completions. Calls from several threads take turns.
 
-        A prompt is a string, a list of chat messages, or token ids. Temperature 0 is greedy.
-        A completion ends with an EOS token, or with the token that completes a `stop` string.
+        A completion depends only on the weights, the settings, `seed`, its prompt's request id and
+        its own index among the `n`. The rest of the batch and the drafter matter only where
+        rounding flips a near-tie.
 
-        A completion depends only on the weights, the settings, `seed`, its prompt's request id
-        (by default the prompt's index) and its own index among the `n`: not on the rest of the
-        batch, and not on the drafter. `seed=None` draws a fresh seed.
+        Args:
+            prompts: Each is a string to continue, a list of chat messages, or token ids.
+            n: Completions for each prompt.
+            max_new_tokens: The most tokens in a completion. A full context also ends it.
+            temperature: 0 is greedy.
+            top_k: Sample from this many likeliest tokens.
+            top_p: Sample from this much of the probability.
+            seed: By default, a fresh one.
+            request_ids: One for each prompt. By default, its index.
+            eos_token_ids: The tokens that end a completion. By default, all that the config, the
+                generation config or the tokenizer names.
+            hidden_states: Also return the states after the final norm.
+            stop: A completion ends with the token that completes any of these strings.
+            chat_template_kwargs: For the chat template, such as `{"enable_thinking": False}`.
+
+        Returns:
+            `n` completions for the first prompt, then `n` for the second, and so on.
         """
         checkpoint, config = self._policy.checkpoint, self._policy.config
         if min(n, max_new_tokens) < 1:
