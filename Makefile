@@ -5,12 +5,13 @@ EXTRAS ?= test,lint
 BIN = $(VENV)/bin
 RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 
-.PHONY: demo test test-slow lint
+.PHONY: demo docs test test-slow lint
 
 demo: $(VENV)/.installed
 	$(BIN)/jdelta train --max-steps 5 --drafter eagle --save-steps 0 --output-dir $(RUN)
-	$(BIN)/jdelta generate "What is 17 + 25?" --model $(RUN)/model --drafter $(RUN)/drafter \
-		--max-new-tokens 32 --temperature 0
+
+docs:
+	$(PYTHON) docs/make_api.py
 
 test: $(VENV)/.extras
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow'

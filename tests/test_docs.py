@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from docs import make_api
 from jdelta.store import relay_tree
 from jdelta.weights import delta
 
@@ -39,3 +40,17 @@ def test_the_path_of_a_weight_is_short_and_names_real_files():
     files = re.findall(r"^\d+\. `(.*?)`", text, re.MULTILINE)
     assert 0 < len(files) <= 25
     assert [name for name in files if not (ROOT / "jdelta" / name).is_file()] == []
+
+
+def test_the_api_reference_is_up_to_date():
+    assert make_api.PAGE.read_text(encoding="utf-8") == make_api.page(), "run `make docs`"
+
+
+def test_the_api_reference_has_every_pinned_name():
+    entries = dict(
+        re.findall(r"^### `(.*?)`(.*?)(?=^##+ `jdelta|\Z)", make_api.page(), re.M | re.S)
+    )
+    pinned = (ROOT / "tests/surface.txt").read_text()
+    names = re.findall(r"^(jdelta(?:\.[a-z]+(?=\.))?\.\w+)(?:\.([a-z]\w*))?", pinned, re.M)
+    assert len(names) > 100
+    assert [(x, member) for x, member in names if not re.search(rf"\b{member}\b", entries[x])] == []
