@@ -1,6 +1,5 @@
 """Weights that live in files, taken a group of tensors at a time so that memory is bounded."""
 
-import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -25,21 +24,30 @@ GROUP_BYTES = 64 << 20  # A larger tensor is a group by itself.
 
 
 class Source(NamedTuple):
-    """Weights that are read on demand."""
+    """Weights that are read on demand.
+
+    `load` takes the names of a whole group, so that its requests can be joined or sent side by
+    side. It returns their values in that order: NumPy arrays, except for PRNG keys.
+    """
 
     tensors: Sequence[Tensor]
-    load: Callable[[str], Any]  # Gives a NumPy array, unless the tensor is a PRNG key.
+    load: Callable[[Sequence[str]], list[Any]]
     outline: Outline | None = None
+
+    def load_group(self, group: Sequence[Tensor]) -> dict[Tensor, Any]:
+        return dict(zip(group, self.load([tensor.name for tensor in group]), strict=True))
 
     def in_forms(self, forms: Mapping[str, Tensor]) -> "Source":
         """With some tensors, by name, in equivalent forms."""
         if not forms:
             return self
         tensors = {tensor.name: forms.get(tensor.name, tensor) for tensor in self.tensors}
-        names = {tensor.name: name for name, tensor in tensors.items()}
+        old_names = {tensor.name: name for name, tensor in tensors.items()}
 
-        def load(name: str) -> Any:
-            return equivalents.recast(self.load(names[name]), tensors[names[name]])
+        def load(names: Sequence[str]) -> list[Any]:
+            wanted = [old_names[name] for name in names]
+            found = zip(wanted, self.load(wanted), strict=True)
+            return [equivalents.recast(array, tensors[name]) for name, array in found]
 
         outline = self.outline and tuple(
             Branch(branch.path, tensors[branch.tensor].name) if branch.tensor else branch
@@ -55,11 +63,14 @@ def of(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
 def by_size(tensors: Iterable[Tensor], limit: int) -> Iterator[list[Tensor]]:
     """Consecutive tensors of at most `limit` bytes together, or one that is larger."""
     group: list[Tensor] = []
+    size = 0
     for tensor in tensors:
-        if group and tensor.nbytes + sum(t.nbytes for t in group) > limit:
+        if group and size + tensor.nbytes > limit:
             yield group
             group = []
+            size = 0
         group.append(tensor)
+        size += tensor.nbytes
     if group:
         yield group
 
@@ -76,16 +87,14 @@ def read(
 
 
 def as_source(stream: Stream, head: Head, commit: Commit) -> Source:
-    """A version, of which one group is held at a time."""
+    """A version, of which only the tensors that are asked for are read."""
     router = Router(stream, head, commit, wants=lambda _: True)
-    homes = {t.name: (t, tuple(group)) for group in of(commit.tensors) for t in group}
-    read_group = functools.lru_cache(1)(
-        lambda group: _read_group(stream, head, commit, group, router, base=None)
-    )
+    by_name = {tensor.name: tensor for tensor in commit.tensors}
 
-    def load(name: str) -> Any:
-        tensor, group = homes[name]
-        return equivalents.recast(as_array(tensor, read_group(group)[tensor]), tensor)
+    def load(names: Sequence[str]) -> list[Any]:
+        group = [by_name[name] for name in names]
+        found = _read_group(stream, head, commit, sorted(group), router, base=None)
+        return [equivalents.recast(as_array(tensor, found[tensor]), tensor) for tensor in group]
 
     return Source(commit.tensors, load, attachments.load_outline(stream, head.id, commit))
 
@@ -106,8 +115,9 @@ def _read_group(
 ) -> dict[Tensor, np.ndarray]:
     flat = replica.blank([Chunk(tensor, grid.whole(tensor.word_shape)) for tensor in group])
     if base:
+        held = base[1].load_group(group)
         for chunk in flat:
-            flat[chunk][...] = words.on_host(base[1].load(chunk.tensor.name)).reshape(-1)
+            flat[chunk][...] = words.on_host(held.pop(chunk.tensor)).reshape(-1)
     reader = Reader(stream, head, commit, Replica.of_chunks(group, flat), router)
     reader.load(base[0] if base else None)
     return {chunk.tensor: found.reshape(chunk.tensor.word_shape) for chunk, found in flat.items()}

@@ -100,7 +100,8 @@ def measure(
     changed, sizes = collections.Counter[str](), collections.Counter[str]()
     seconds, warm = dict.fromkeys(("full", *typing.get_args(codecs.Name)), 0.0), set[str]()
     for group in groups.of(tensors):
-        versions = ({t.name: source.load(t.name) for t in group} for source in found)
+        names = [tensor.name for tensor in group]
+        versions = (dict(zip(names, source.load(names), strict=True)) for source in found)
         dtypes = {tensor.dtype for tensor in group}
         for old, new in itertools.pairwise(versions):
             for codec in typing.get_args(codecs.Name):
@@ -135,4 +136,5 @@ def _source(checkpoint: Any) -> Source:
     if isinstance(checkpoint, str | os.PathLike):
         return sources.read(checkpoint)
     arrays: dict[str, Any] = trees.arrays(trees.flatten(checkpoint))
-    return Source([trees.describe(*item) for item in arrays.items()], arrays.__getitem__)
+    tensors = [trees.describe(*item) for item in arrays.items()]
+    return Source(tensors, lambda names: [arrays[name] for name in names])

@@ -64,10 +64,8 @@ def read(folder: pathlib.Path) -> Source:
         Tensor(t.name, key_dtypes[t.name], t.shape[:-1]) if t.name in key_dtypes else t
         for t in tensors
     ]
-    mates = {t.name: tuple(m.name for m in group) for group in groups.of(tensors) for t in group}
 
-    @functools.lru_cache(1)
-    def restore(names: tuple[str, ...]) -> dict[str, Any]:
+    def restore(names: Sequence[str]) -> dict[str, Any]:
         item = tree.rebuild(dict.fromkeys(tree.leaves, ocp.PLACEHOLDER) | dict.fromkeys(names, 0))
         how = jax.tree.map(lambda _: ocp.RestoreArgs(restore_type=np.ndarray), item)
         try:
@@ -77,8 +75,9 @@ def read(folder: pathlib.Path) -> Source:
 
     by_name = {tensor.name: tensor for tensor in tensors}
 
-    def load(name: str) -> Any:
-        return equivalents.recast(np.asarray(restore(mates[name])[name]), by_name[name])
+    def load(names: Sequence[str]) -> list[Any]:
+        found = restore(names)
+        return [equivalents.recast(np.asarray(found[name]), by_name[name]) for name in names]
 
     outline = tuple(b if b.tensor in arrays else _emptied(b) for b in trees.outline(metadata, tree))
     boxed = _boxed(outline)

@@ -134,7 +134,7 @@ def _changes(
 
 
 def _load(source: Source, group: list[Tensor]) -> dict[Tensor, np.ndarray]:
-    return {tensor: words.on_host(source.load(tensor.name)) for tensor in group}
+    return {tensor: words.on_host(array) for tensor, array in source.load_group(group).items()}
 
 
 def _regions(

@@ -2,14 +2,14 @@
 
 import os
 import pathlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from jdelta.errors import UsageError
 from jdelta.format import outline
-from jdelta.format.tensor import Tensor
+from jdelta.format.tensor import Tensor, dtype_name
 from jdelta.interop import groups, hf, orbax_files, quantized, trl
 from jdelta.interop.groups import Source
 from jdelta.interop.tensor_files import Tensors
@@ -60,9 +60,12 @@ def narrow(source: Source, select: str | None, dtype: np.dtype | None) -> Source
         )
     tensors = {tensor.name.removeprefix(prefix): tensor.cast(dtype) for tensor in chosen}
 
-    def load(name: str) -> Any:
-        array = source.load(prefix + name)
-        return array if str(array.dtype) == tensors[name].dtype else array.astype(dtype)
+    def load(names: Sequence[str]) -> list[Any]:
+        arrays = source.load([prefix + name for name in names])
+        return [
+            array if dtype_name(array.dtype) == tensors[name].dtype else array.astype(dtype)
+            for name, array in zip(names, arrays, strict=True)
+        ]
 
     renamed = [tensor._replace(name=name) for name, tensor in tensors.items()]
     return Source(renamed, load, source.outline and outline.under(source.outline, prefix))

@@ -76,7 +76,7 @@ class Tensors(Mapping[str, np.ndarray]):
 
     @property
     def source(self) -> Source:
-        return Source(list(self.headers.values()), self.__getitem__)
+        return Source(list(self.headers.values()), lambda names: [self[name] for name in names])
 
     def __getitem__(self, name: str) -> np.ndarray:
         tensor, path, offset = self._places[name]

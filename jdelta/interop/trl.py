@@ -15,7 +15,7 @@ import numpy as np
 from jdelta import notices
 from jdelta.errors import UsageError
 from jdelta.format.tensor import Tensor, check_same
-from jdelta.interop import ledger, tensor_files
+from jdelta.interop import groups, ledger, tensor_files
 from jdelta.interop.groups import Source
 from jdelta.interop.tensor_files import Tensors
 from jdelta.notices import logger
@@ -66,7 +66,7 @@ def read(folder: pathlib.Path) -> dict[int, Source]:
         else:
             skipped.append(path.name)
             continue
-        found[step] = Source(list(tensors.values()), functools.partial(_replay, histories))
+        found[step] = Source(list(tensors.values()), functools.partial(_load, histories))
     if not found:
         raise UsageError(f"{folder} has no anchors/step_N.safetensors to start from")
     if skipped:
@@ -84,15 +84,18 @@ def write(folder: pathlib.Path, step: int, new: Source, old: Source | None) -> N
             )
     if old is None or step % _ANCHOR_EVERY == 0:
         kind, counts = "anchors", {tensor: tensor.size for tensor in new.tensors}
-        layout, arrays = list(counts), map(new.load, (tensor.name for tensor in counts))
+        layout = list(counts)
+        arrays = _values(layout, new)
     else:
-        kind, counts = "deltas", {t: n for t in new.tensors if (n := _changes(t, old, new)[0].size)}
+        kind = "deltas"
+        changes = _changes(new.tensors, old, new)
+        counts = {tensor: indices.size for tensor, indices, _ in changes if indices.size}
         layout = [
             Tensor(f"{tensor.name}.{column}", dtype, (count,))
             for tensor, count in counts.items()
             for column, dtype in (("indices", "int32"), ("values", "bfloat16"))
         ]
-        arrays = _columns(list(counts), old, new)  # type: ignore[assignment]
+        arrays = (column for _, *columns in _changes(list(counts), old, new) for column in columns)
     changed, total = sum(counts.values()), sum(tensor.size for tensor in counts)
     metadata = {
         "format": "sparse_weight_patch",
@@ -113,15 +116,25 @@ def write(folder: pathlib.Path, step: int, new: Source, old: Source | None) -> N
         (scratch / path.name).replace(path)
 
 
-def _columns(tensors: Sequence[Tensor], old: Source, new: Source) -> Iterator[np.ndarray]:
-    for tensor in tensors:
-        yield from _changes(tensor, old, new)
+def _values(tensors: Sequence[Tensor], source: Source) -> Iterator[np.ndarray]:
+    for group in groups.by_size(tensors, groups.GROUP_BYTES):
+        yield from source.load_group(group).values()
 
 
-def _changes(tensor: Tensor, old: Source, new: Source) -> tuple[np.ndarray, np.ndarray]:
-    before, after = (side.load(tensor.name).reshape(-1).view(np.uint16) for side in (old, new))
-    indices = np.flatnonzero(before != after)
-    return indices.astype(np.int32), after[indices]
+def _changes(
+    tensors: Sequence[Tensor], old: Source, new: Source
+) -> Iterator[tuple[Tensor, np.ndarray, np.ndarray]]:
+    """Each tensor, with the positions at which it differs and its new bits there."""
+    for tensor, *sides in zip(tensors, _values(tensors, old), _values(tensors, new), strict=True):
+        before, after = (side.reshape(-1).view(np.uint16) for side in sides)
+        indices = np.flatnonzero(before != after)
+        yield tensor, indices.astype(np.int32), after[indices]
+
+
+def _load(
+    histories: dict[str, list[tuple[pathlib.Path, Tensors]]], names: Sequence[str]
+) -> list[np.ndarray]:
+    return [_replay(histories, name) for name in names]
 
 
 def _replay(histories: dict[str, list[tuple[pathlib.Path, Tensors]]], name: str) -> np.ndarray:
