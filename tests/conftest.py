@@ -21,6 +21,7 @@ import pytest
 from jdelta.backends.device import slabs
 from jdelta.format import grid
 from jdelta.sync import upload
+from tests.gcs import gcs, gcs_address, gs_url  # noqa: F401
 from tests.servers import minio, relays, s3_url  # noqa: F401
 
 jax.config.update("jax_num_cpu_devices", 8)
