@@ -1,11 +1,12 @@
 """Plans: how each leaf of a subscriber's params follows from the stream's tensors."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from rich.filesize import decimal
 
 from jdelta.backends import words
 from jdelta.errors import UsageError
@@ -35,7 +36,8 @@ class Residual(NamedTuple):
 class Plan:
     """Says for each leaf whether it is patched in place (affine) or recomputed (residual).
 
-    Print it to see why, and each kind's share of the bytes.
+    Print it to see why, each kind's share of the bytes, and the memory that residuals take
+    besides their own.
     """
 
     sources: Mapping[str, Tensor]
@@ -53,12 +55,24 @@ class Plan:
 
     def __repr__(self) -> str:
         rows = [(x.leaf.tensor, "affine", _origin(x.pieces)) for x in self.affine]
-        rows += [(x.leaf.tensor, "residual", f"because of {x.reason}") for x in self.residual]
+        rows += [
+            (leaf.tensor, "residual", f"because of {reason}; keeps {decimal(self._kept([leaf]))}")
+            for leaf, reason in self.residual
+        ]
         cells = [(tensor.name, str(tensor), kind, why) for tensor, kind, why in sorted(rows)]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
         share = self.affine_share
-        return "\n".join([*lines, f"{share:.2%} of bytes affine, {1 - share:.2%} residual"])
+        total = f"{share:.2%} of bytes affine, {1 - share:.2%} residual"
+        if self.residual:
+            total += f", which keep {decimal(self._kept(x.leaf for x in self.residual))} of sources"
+        return "\n".join([*lines, total])
+
+    def _kept(self, leaves: Iterable[Placed]) -> int:
+        """The bytes of one copy of the sources that some residual leaves are computed from."""
+        assert self.program is not None
+        inputs = self.program.subset({leaf.tensor.name for leaf in leaves}).inputs
+        return sum(self.sources[name].nbytes for name in inputs)
 
 
 def make(
