@@ -71,6 +71,11 @@ def _parse(url: str) -> dict[str, Any]:
             "headers": headers,
             **path_on_host,
         }
+    if scheme == "memory":
+        raise UsageError(
+            "each opening of memory:// is a new store; open one with "
+            'tensorstore.KvStore.open("memory://").result(), and give that to both sides'
+        )
     raise UsageError(f"cannot open {url!r}: use a path, file://, s3://, gs:// or a relay's http://")
 
 
