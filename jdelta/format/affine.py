@@ -9,6 +9,7 @@ destination side; `flip` turns them on the source. No stride is negative, and a 
 repeats an element.
 """
 
+import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -17,6 +18,10 @@ import numpy as np
 
 from jdelta.format.grid import Box, extents
 from jdelta.format.tensor import Shape
+
+# Where `copies` evaluates its polynomials, and modulo what.
+_POINT = 0x9E3779B97F4A7C15F39CC0605CEDC835 >> 2
+_PRIME = 2**127 - 1
 
 
 class Axis(NamedTuple):
@@ -152,19 +157,24 @@ def copies(pieces: Sequence[Piece], size: int) -> int | None:
     Write the positions read as a polynomial, the sum of x**position. For one piece that is a
     product of geometric series, so comparing values at one point costs nothing per element.
     """
-    prime, x = 2**127 - 1, 0x9E3779B97F4A7C15F39CC0605CEDC835 >> 2
-
-    def series(count: int, stride: int) -> int:
-        if not stride:
-            return count
-        return (pow(x, count * stride, prime) - 1) * pow(pow(x, stride, prime) - 1, -1, prime)
-
     times, rest = divmod(sum(piece.size for piece in pieces), size)
     total = sum(
-        pow(x, piece.src, prime) * math.prod(series(n, src) for n, src, _ in piece.axes)
+        _power(piece.src) * math.prod(_series(n, src) for n, src, _ in piece.axes)
         for piece in pieces
     )
-    return None if rest or (total - times * series(size, 1)) % prime else times
+    return None if rest or (total - times * _series(size, 1)) % _PRIME else times
+
+
+@functools.lru_cache(1 << 14)
+def _power(exponent: int) -> int:
+    return pow(_POINT, exponent, _PRIME)
+
+
+@functools.lru_cache(1 << 12)
+def _series(count: int, stride: int) -> int:
+    if not stride:
+        return count
+    return (_power(count * stride) - 1) * pow(_power(stride) - 1, -1, _PRIME)
 
 
 def _aligned(piece: Piece, shape: Shape) -> Iterator[Piece]:
