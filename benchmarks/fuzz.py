@@ -7,6 +7,7 @@ Checksums are recomputed, so the decoders really see the damage. Each input must
 """
 
 import argparse
+import base64
 import collections
 import faulthandler
 import json
@@ -24,14 +25,17 @@ os.environ["NUMBA_CACHE_DIR"] = str(
 )
 
 import ml_dtypes
+import msgspec
 import numpy as np
 import tensorstore as ts
 import xxhash
 import zstandard
 
 import jdelta
-from jdelta.format import envelope, grid, parts
+from jdelta.format import envelope, grid, index, parts
 from jdelta.format.codecs import Codec
+from jdelta.format.listing import Listed
+from jdelta.format.manifest import FORMAT_VERSION
 
 VALUES = [0, 1, 2, 3, 4, -1, 255, 2**22 + 1, 2**31, 2**32, 2**62, 2**64, 0.5, None, True]
 VALUES += ["", "../x", "float64", "int4", "object", "key<fry>", [], [0], {}, "0" * 16]
@@ -80,26 +84,60 @@ def mutate_json(rng, node):
         node[key] = rng.choice(VALUES)
 
 
-def mutate(rng, part, sealed, standalone):
-    """A damaged part and manifest, in which every checksum is right."""
-    manifest = json.loads(zstandard.decompress(envelope.unseal(sealed, "")))
-    data, kind = bytes(parts.split(part, "")[0]), rng.random()
-    if kind < 0.6:
-        payloads = [p for entry in manifest["entries"] for p in entry["payloads"] if p]
-        payload, donor = rng.choice(payloads), rng.choice(payloads)
-        source = donor if rng.random() < 0.1 else payload
-        new = mutate_bytes(rng, data[source[4] :][: source[5]])
-        payload[0] = rng.choice(list(Codec)) if rng.random() < 0.1 else source[0]
-        payload[4:] = len(data), len(new), xxhash.xxh3_64_hexdigest(new)
-        data += new
-    elif kind < 0.92:
-        mutate_json(rng, manifest)
-    text = json.dumps(manifest).encode()
-    body = zstandard.compress(mutate_bytes(rng, text) if 0.92 <= kind < 0.96 else text)
-    sealed = envelope.seal(mutate_bytes(rng, body) if kind >= 0.96 else body)
-    packer = parts.Packer()
-    packer.add(parts.Encoded(Codec.FAST, 0, data))
-    return packer.finish(sealed if standalone else b""), sealed
+def opened(sealed):
+    return json.loads(zstandard.decompress(envelope.unseal(sealed, "", FORMAT_VERSION)))
+
+
+def mutate_payload(rng, data, payloads):
+    """One of `payloads` gets other bytes, which are added to the part's `data`."""
+    place = rng.choice([i for i, payload in enumerate(payloads) if payload])
+    source = rng.choice(list(filter(None, payloads))) if rng.random() < 0.1 else payloads[place]
+    new = mutate_bytes(rng, data[source.offset :][: source.size])
+    codec = rng.choice(list(Codec)) if rng.random() < 0.1 else source.codec
+    payload = parts.Payload(codec, 0, 0, len(data), len(new), xxhash.xxh3_64_intdigest(new))
+    return data + new, place, payload
+
+
+def mutate_record(rng, record, version):
+    kind = rng.random()
+    if kind < 0.8:
+        mutate_json(rng, record)
+    text = json.dumps(record).encode()
+    body = zstandard.compress(mutate_bytes(rng, text) if 0.8 <= kind < 0.9 else text)
+    return envelope.seal(mutate_bytes(rng, body) if kind >= 0.9 else body, version)
+
+
+def mutate_delta(rng, delta):
+    """A damaged file, in which every checksum is right."""
+    data, sealed = map(bytes, parts.split(delta, ""))
+    listing = opened(sealed)
+    if rng.random() >= 0.6:
+        return parts.join([data], mutate_record(rng, listing, 1))
+    items = [item for entry in listing["entries"] for item in entry["payloads"] if item]
+    payloads = [msgspec.convert(item, Listed).payload for item in items]
+    data, place, payload = mutate_payload(rng, data, payloads)
+    items[place][:] = msgspec.to_builtins(Listed.of(payload, items[place][1]))
+    return parts.join([data], envelope.dump(listing))
+
+
+def mutate_version(rng, part, sealed, catalog):
+    """The same for a version's part, manifest and catalog."""
+    data, manifest, kind = bytes(parts.split(part, "")[0]), opened(sealed), rng.random()
+    if kind >= 0.85:
+        catalog = mutate_record(rng, opened(catalog), 1)
+        manifest["catalog"] = xxhash.xxh3_128_hexdigest(catalog)
+    elif kind >= 0.7:
+        return part, mutate_record(rng, manifest, FORMAT_VERSION), catalog
+    else:
+        rows = index.as_rows(base64.b64decode(manifest["index"]))
+        sums, payloads = index.unpack(rows, np.zeros(len(rows), int), "")
+        data, place, payload = mutate_payload(rng, data, payloads)
+        if kind >= 0.55:
+            field = {rng.choice(["part", "offset", "size"]): rng.choice([0, 1, 255, 2**25 - 1])}
+            payload = rng.choice([None, payloads[place]._replace(**field)])
+        payloads[place] = payload
+        manifest["index"] = index.pack(index.Records(sums, payloads))
+    return parts.join([data]), envelope.dump(manifest, version=FORMAT_VERSION), catalog
 
 
 def check(got, want):
@@ -111,7 +149,7 @@ def delta_target(old, new, codec):
     data = jdelta.diff(old, new, codec=codec).to_bytes()
 
     def attempt(rng):
-        mutated, _ = mutate(rng, data, parts.split(data, "")[1], standalone=True)
+        mutated = mutate_delta(rng, data)
         arrays = {name: x.copy() for name, x in old.items()}
         try:
             check(jdelta.apply(arrays, jdelta.Delta.from_bytes(mutated), donate=True), new)
@@ -129,13 +167,16 @@ def stream_target(old, new, codec):
             publisher.publish(tree)
     keys = [key for key in store.list().result() if b"000000000001/" in key]
     keys.sort(key=lambda key: key.endswith(b"manifest"))
-    originals = [store[key] for key in keys]
+    (catalog_key,) = [key for key in store.list().result() if b"/files/" in key]
+    files = catalog_key[:-32]
+    originals = [store[key] for key in (*keys, catalog_key)]
     subscriber = jdelta.Subscriber(store, like=old)
 
     def attempt(rng):
         if subscriber.version != 0:
             subscriber.sync(0)
-        store[keys[0]], store[keys[1]] = mutate(rng, *originals, standalone=False)
+        store[keys[0]], store[keys[1]], catalog = mutate_version(rng, *originals)
+        store[files + xxhash.xxh3_128_hexdigest(catalog).encode()] = catalog
         try:
             subscriber.sync(1)
         finally:

@@ -36,9 +36,9 @@ def weights(step):
 
 def publish(progress):
     import jdelta
-    from jdelta.sync import upload
+    from jdelta.format import packing
 
-    upload.PART_BYTES = 4096  # Several parts for each version, so that a kill can fall between.
+    packing.PART_BYTES = 4096  # Several parts for each version, so that a kill can fall between.
     with jdelta.Publisher(URL, snapshot_every=7, keep=30) as publisher:
         for step in itertools.count(max(progress[1] - 3, 0)):  # As if from an older checkpoint.
             publisher.publish(weights(step), step=step).result()

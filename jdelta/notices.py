@@ -31,9 +31,10 @@ class Once:
 
 
 class Wait:
-    """A wait, which says once what it is for if it grows long."""
+    """A wait, which says once what it is for if it grows long, unless it `is_quiet`."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_quiet: bool = False) -> None:
+        self._is_quiet = is_quiet
         self._started = time.monotonic()
         self._once = Once()
 
@@ -43,7 +44,7 @@ class Wait:
 
     def mention(self, message: str, *, is_usual: bool = False) -> None:
         """Call it as often as is handy. A wait that `is_usual` in a healthy run gets longer."""
-        if self.seconds > (usual_wait() if is_usual else PATIENCE_SECONDS):
+        if not self._is_quiet and self.seconds > (usual_wait() if is_usual else PATIENCE_SECONDS):
             self._once.warn(message, topic="the wait")
 
 

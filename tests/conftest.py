@@ -19,8 +19,7 @@ import numpy as np
 import pytest
 
 from jdelta.backends.device import slabs
-from jdelta.format import grid
-from jdelta.sync import upload
+from jdelta.format import grid, index, packing
 from tests.gcs import gcs, gcs_address, gs_url  # noqa: F401
 from tests.servers import minio, relays, s3_url  # noqa: F401
 
@@ -71,5 +70,13 @@ def rng():
 def small_chunks(monkeypatch):
     """Makes small tensors span many chunks, parts and slabs."""
     monkeypatch.setattr(grid, "TARGET_CHUNK_WORDS", 256)
-    monkeypatch.setattr(upload, "PART_BYTES", 1024)
+    monkeypatch.setattr(packing, "PART_BYTES", 1024)
     monkeypatch.setattr(slabs, "SLAB_BYTES", 1 << 17)
+
+
+@pytest.fixture(params=["manifest", "parts"])
+def index_place(request, monkeypatch):
+    """Puts a small model's index where a large one's is, too."""
+    if request.param == "parts":
+        monkeypatch.setattr(index, "INLINE_RECORDS", 0)
+    return request.param

@@ -29,14 +29,15 @@ def log(
     versions = audit.log(_open(url, timeout), last)
     if as_json:
         return _print_json(versions)
-    print(f"{'version':>8} {'step':>8} {'changed':>8} {'size':>10}  {'digest':32}  snapshot")
+    titles = f"{'version':>8} {'step':>8} {'changed':>8} {'size':>10}  {'digest':32}"
+    print(f"{titles}  {'time':20}  snapshot")
     for row in versions:
         if row.error:
             print(f"{row.version:>8} {row.error}")
             continue
         step, share = "-" if row.step is None else row.step, row.changed / max(row.elements, 1)
         cells = f"{row.version:>8} {step:>8} {share:>8.2%} {decimal(row.bytes):>10}  {row.digest}"
-        print(f"{cells}  yes" if row.snapshot else cells)
+        print(f"{cells}  {row.time}" + ("  yes" if row.snapshot else ""))
     return None
 
 

@@ -5,7 +5,7 @@ A *sum* is two uint32 lanes, which add with wrap-around. The backends compute th
 
 import functools
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -43,21 +43,37 @@ def total(sums: Iterable[np.ndarray]) -> np.ndarray:
 
 
 def to_hex(sums: Iterable[np.ndarray]) -> str:
-    return np.array(list(sums), "<u4").tobytes().hex()
+    return to_bytes(np.array(list(sums))).hex()
+
+
+def to_bytes(sums: np.ndarray) -> bytes:
+    return sums.astype("<u4").tobytes()
 
 
 def from_hex(text: str) -> np.ndarray:
-    return np.frombuffer(bytes.fromhex(text), "<u4").reshape(-1, 2)
+    return from_bytes(bytes.fromhex(text))
 
 
-def tree_digest(sums: Iterable[tuple[Tensor, np.ndarray]]) -> str:
-    """One hex string for a set of tensors, each given with its sum."""
-    ordered = sorted(sums, key=lambda item: item[0].name)
-    fields = (_header(tensor) + lanes.astype("<u4").tobytes() for tensor, lanes in ordered)
+def from_bytes(data: bytes) -> np.ndarray:
+    return np.frombuffer(data, "<u4").reshape(-1, 2)
+
+
+def by_row(sums: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:
+    """`count` totals, given the one to which each of `sums` adds."""
+    totals = np.zeros((count, 2), np.uint32)
+    np.add.at(totals, rows, sums)
+    return totals
+
+
+def tree_digest(tensors: Sequence[Tensor], sums: np.ndarray) -> str:
+    """One hex string for a set of tensors, given a row of `sums` for each."""
+    lanes = to_bytes(sums)
+    order = sorted(range(len(tensors)), key=lambda row: tensors[row].name)
+    fields = [_header(tensors[row]) + lanes[8 * row : 8 * row + 8] for row in order]
     return xxhash.xxh3_128_hexdigest(b"".join(fields))
 
 
-@functools.lru_cache(1 << 16)
+@functools.lru_cache(1 << 18)
 def _header(tensor: Tensor) -> bytes:
     shape = struct.pack(f"<{len(tensor.shape)}Q", *tensor.shape)
     fields = tensor.name.encode(), tensor.dtype.encode(), shape

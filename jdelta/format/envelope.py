@@ -12,53 +12,58 @@ from jdelta.format import codecs
 
 T = TypeVar("T")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # Of everything but the manifests in a stream.
 MAX_BYTES = 64 << 20  # Of a body, as stored and as JSON.
 _MAGIC = b"JDLT"
 _HEADER = struct.Struct("<4sIQQ")
 HEADER_BYTES = _HEADER.size
 
 
-def seal(body: bytes) -> bytes:
-    return _HEADER.pack(_MAGIC, FORMAT_VERSION, len(body), xxhash.xxh3_64_intdigest(body)) + body
+def seal(body: bytes, version: int = FORMAT_VERSION) -> bytes:
+    return _HEADER.pack(_MAGIC, version, len(body), xxhash.xxh3_64_intdigest(body)) + body
 
 
-def check_version(version: int, what: str) -> None:
-    if version != FORMAT_VERSION:
+def check_version(version: int, what: str, newest: int = FORMAT_VERSION) -> None:
+    if version not in range(1, newest + 1):
         raise FormatError(
-            f"{what} has format version {version}, and this jdelta reads version "
-            f"{FORMAT_VERSION}: upgrade jdelta"
+            f"{what} has format version {version}, and this jdelta reads up to version "
+            f"{newest}: upgrade jdelta"
         )
 
 
-def body_bytes(data: bytes, what: str) -> int:
+def version_of(data: bytes) -> int | None:
+    """What an envelope says that it is. Nothing is checked."""
+    return _HEADER.unpack_from(data)[1] if len(data) >= HEADER_BYTES else None
+
+
+def body_bytes(data: bytes, what: str, newest: int = FORMAT_VERSION) -> int:
     """The length of the body, from the first `HEADER_BYTES` of an envelope."""
     if len(data) < HEADER_BYTES or not data.startswith(_MAGIC):
         raise FormatError(f"{what} is damaged, or was not written by jdelta")
     _, version, length, _ = _HEADER.unpack_from(data)
-    check_version(version, what)
+    check_version(version, what, newest)
     if length > MAX_BYTES:
         raise FormatError(f"{what} declares {length} bytes, and the limit is {MAX_BYTES}")
     return length
 
 
-def unseal(data: bytes, what: str) -> bytes:
-    length, body = body_bytes(data, what), data[HEADER_BYTES:]
+def unseal(data: bytes, what: str, newest: int = FORMAT_VERSION) -> bytes:
+    length, body = body_bytes(data, what, newest), data[HEADER_BYTES:]
     if len(body) != length or xxhash.xxh3_64_intdigest(body) != _HEADER.unpack_from(data)[3]:
         raise FormatError(f"{what} is damaged: its checksum does not match")
     return body
 
 
-def dump(record: object) -> bytes:
+def dump(record: object, what: str = "the manifest", version: int = FORMAT_VERSION) -> bytes:
     """A record as compressed JSON in an envelope."""
     text = msgspec.json.encode(record)
     if len(text) > MAX_BYTES:
-        raise UsageError(f"the manifest needs {len(text)} bytes, and the limit is {MAX_BYTES}")
-    return seal(zstandard.compress(text))
+        raise UsageError(f"{what} needs {len(text)} bytes, and the limit is {MAX_BYTES}")
+    return seal(zstandard.compress(text), version)
 
 
-def load(data: bytes, kind: type[T], what: str) -> T:
-    body = unseal(data, what)
+def load(data: bytes, kind: type[T], what: str, newest: int = FORMAT_VERSION) -> T:
+    body = unseal(data, what, newest)
     try:
         return msgspec.json.decode(codecs.decompress(body, MAX_BYTES), type=kind)
     except (ValueError, RecursionError, msgspec.MsgspecError) as error:

@@ -61,11 +61,14 @@ def spans(size: int, cuts: Iterable[int]) -> list[range]:
     return [range(a, b) for a, b in itertools.pairwise((0, *cuts, size)) if a < b]
 
 
-@functools.lru_cache(1 << 13)
-def chunks(tensor: Tensor, cuts: Cuts) -> tuple[Chunk, ...]:
-    """A tensor's chunks, in row-major order of the grid."""
-    axes = (spans(size, at) for size, at in zip(tensor.word_shape, cuts, strict=True))
-    return tuple(Chunk(tensor, box) for box in itertools.product(*axes))
+@functools.lru_cache(1 << 12)
+def boxes(shape: Shape, cuts: Cuts) -> tuple[Box, ...]:
+    """Those between the cuts, in row-major order of the grid."""
+    return tuple(itertools.product(*(spans(n, at) for n, at in zip(shape, cuts, strict=True))))
+
+
+def chunks(tensor: Tensor, cuts: Cuts) -> list[Chunk]:
+    return [Chunk(tensor, box) for box in boxes(tensor.word_shape, cuts)]
 
 
 def cut(tensor: Tensor, shards: Iterable[Box]) -> Cuts:

@@ -1,131 +1,54 @@
-"""Manifests: which tensors there are, their chunks and digests, and where the changes lie.
+"""Manifests: what a version is. Nothing that one stores grows with the number of shards.
 
 A record that decodes is consistent: each `__post_init__` rejects what its type cannot.
 """
 
+import dataclasses
 import functools
-import itertools
 import json
-import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 import numpy as np
-from msgspec import Meta, Struct
+from msgspec import Meta
 
-from jdelta.format import codecs, compact, digest, grid
+from jdelta.errors import FormatError
+from jdelta.format import codecs, digest, index, parts
+from jdelta.format.catalog import Catalog, Count, Share
 from jdelta.format.codecs import Codec
-from jdelta.format.grid import Chunk
+from jdelta.format.index import Index, Records
+from jdelta.format.parts import Payload
 from jdelta.format.tensor import Tensor
 
-MAX_RANK = 32
-MAX_PART_BYTES = 64 << 20
+FORMAT_VERSION = 2  # Of a manifest in a stream. `listing.py` reads version 1.
 MAX_METADATA_BYTES = 1 << 20
 
-Count = Annotated[int, Meta(ge=0, le=1 << 62)]
-Sums = Annotated[str, Meta(pattern=r"\A(?:[0-9a-f]{16})*\Z")]
 Kind = Literal["version", "snapshot"]
 Id = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
 
 
-class Payload(Struct, frozen=True, array_like=True):
-    """Where one chunk's encoded change is."""
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Manifest:
+    """A set of tensors, and the change that leads to them. The arrays have a row for each."""
 
-    codec: Codec
-    changed: Count  # Elements.
-    host: Count  # With `part`, this names the part.
-    part: Count
-    offset: Count  # Within the part's data.
-    size: Annotated[int, Meta(gt=0)]
-    checksum: str
-
-
-class Entry(Struct, frozen=True, omit_defaults=True):
-    """One tensor. `sums` and `payloads` have an item for each chunk; None means unchanged."""
-
-    name: str
-    dtype: str
-    shape: Annotated[tuple[Count, ...], Meta(max_length=MAX_RANK)]
-    cuts: tuple[tuple[Count, ...], ...]
-    sums: Sums
-    payloads: tuple[Payload | None, ...]
-    base: Sums = ""  # In a `Delta`: the sum of the whole tensor before the change.
-
-    def __post_init__(self) -> None:
-        count = _count_chunks(self.tensor, self.cuts)
-        if len(self.payloads) != count or len(self.sums) != 16 * count:
-            raise ValueError(f"tensor {self.name!r} does not list its {count} chunks")
-        for chunk, payload in zip(self.chunks, self.payloads, strict=True):
-            if (size := chunk.size) > grid.MAX_CHUNK_WORDS:
-                raise ValueError(f"{chunk} is over the limit of {grid.MAX_CHUNK_WORDS} words")
-            if payload and (payload.size > codecs.max_bytes(chunk) or payload.changed > size):
-                raise ValueError(f"the payload of {chunk} is too large")
-            if payload and payload.codec == Codec.COMPACT and not compact.serves(self.dtype):
-                raise ValueError(f"the compact codec does not serve the dtype of {chunk}")
+    catalog: Catalog
+    sums: np.ndarray  # uint32[tensors, 2]
+    changed: np.ndarray  # Elements.
+    sizes: np.ndarray  # Bytes of payloads.
+    records: Index
 
     @property
-    def tensor(self) -> Tensor:
-        return Tensor(self.name, self.dtype, self.shape)
-
-    @property
-    def chunks(self) -> tuple[Chunk, ...]:
-        return grid.chunks(self.tensor, self.cuts)
-
-    @property
-    def chunk_sums(self) -> np.ndarray:
-        return digest.from_hex(self.sums)
-
-    @property
-    def sum(self) -> np.ndarray:
-        sums = self.chunk_sums
-        return sums[0] if len(sums) == 1 else sums.sum(0, dtype=np.uint32)
-
-
-@functools.lru_cache(1 << 13)
-def _count_chunks(tensor: Tensor, cuts: grid.Cuts) -> int:
-    """Checks a grid without building it."""
-    shape = tensor.word_shape
-    if len(cuts) != len(shape) or any(
-        a >= b
-        for size, at in zip(shape, cuts, strict=True)
-        for a, b in itertools.pairwise((0, *at, max(size, 1)))
-    ):
-        raise ValueError(f"the cuts of tensor {tensor.name!r} do not fit its shape")
-    if math.prod(size or 1 for size in shape) >= 1 << 58:
-        raise ValueError(f"tensor {tensor.name!r} is too large")
-    return math.prod(len(at) + 1 for at in cuts) if tensor.size else 0
-
-
-class Manifest(Struct, frozen=True, dict=True):
-    """A set of tensors, in order of name, and the change that leads to them."""
-
-    entries: tuple[Entry, ...]
-
-    def __post_init__(self) -> None:
-        if any(a.name >= b.name for a, b in itertools.pairwise(self.entries)):
-            raise ValueError("its tensors are not in order of name")
-
-    @functools.cached_property
     def tensors(self) -> tuple[Tensor, ...]:
-        return tuple(entry.tensor for entry in self.entries)
+        return self.catalog.tensors
 
     @functools.cached_property
-    def payloads(self) -> dict[Chunk, Payload]:
-        """Of the chunks that changed."""
-        pairs = (zip(entry.chunks, entry.payloads, strict=True) for entry in self.entries)
-        return {chunk: payload for pair in pairs for chunk, payload in pair if payload}
-
-    @property
-    def changed(self) -> int:
-        return sum(payload.changed for payload in self.payloads.values())
-
-    @property
     def digest(self) -> str:
-        return digest.tree_digest((entry.tensor, entry.sum) for entry in self.entries)
+        return digest.tree_digest(self.tensors, self.sums)
 
 
-class Commit(Manifest, frozen=True, omit_defaults=True):
-    """A manifest in a stream: a version's delta, or its snapshot."""
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Label:
+    """Where a version or a snapshot stands in its stream, and what its publisher said of it."""
 
     kind: Kind
     id: Id  # Unique to the attempt that wrote it.
@@ -134,20 +57,15 @@ class Commit(Manifest, frozen=True, omit_defaults=True):
     snapshot: Count  # The latest version, up to this one, at which a snapshot was begun.
     step: int | None
     metadata_json: Annotated[str, Meta(max_length=MAX_METADATA_BYTES)]
+    rising: Count = 0  # For this many versions back, steps are known never to have fallen.
     codec: codecs.Name = "fast"  # The publisher's, so that readers keep what the next delta needs.
     files: Id | None = None  # Names the model's config and tokenizer files.
     outline: Id | None = None  # Names the structure of the pytree that was published.
 
     def __post_init__(self) -> None:
-        super().__post_init__()
-        payloads = [payload for entry in self.entries for payload in entry.payloads]
-        if self.parent is None and not all(p and p.codec == Codec.VALUES for p in payloads):
-            raise ValueError("it has no parent, yet lacks the values of some chunk")
         first = self.version == 0 or self.kind == "snapshot"
-        if self.snapshot > self.version or (first and self.parent):
+        if max(self.snapshot, self.rising) > self.version or (first and self.parent):
             raise ValueError("it refers to a version that cannot come before it")
-        if any(p and p.offset + p.size > MAX_PART_BYTES for p in payloads):
-            raise ValueError(f"a part is over the limit of {MAX_PART_BYTES} bytes")
         if not isinstance(self.metadata, dict):
             raise ValueError("its metadata is not a JSON object")
 
@@ -155,35 +73,88 @@ class Commit(Manifest, frozen=True, omit_defaults=True):
     def metadata(self) -> Any:
         return json.loads(self.metadata_json)
 
-    def follows(self, previous: "Commit") -> bool:
-        return self.parent == previous.id and self.tensors == previous.tensors
+    @property
+    def label_fields(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(Label)}
 
     def __str__(self) -> str:
         return describe(self.kind, self.version)
 
 
-def entries(
-    cuts: Mapping[Tensor, grid.Cuts],
-    sums: Mapping[Chunk, np.ndarray],
-    payloads: Mapping[Chunk, Payload],
-    bases: Mapping[Chunk, np.ndarray] | None = None,
-) -> tuple[Entry, ...]:
-    """The entries of a manifest. Only that of a `Delta` has `bases`, the sums before the change."""
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Commit(Label, Manifest):
+    """A manifest in a stream: a version's delta, or its snapshot."""
 
-    def entry(tensor: Tensor) -> Entry:
-        chunks = grid.chunks(tensor, cuts[tensor])
-        base = [] if bases is None else [digest.total(bases[chunk] for chunk in chunks)]
-        return Entry(
-            name=tensor.name,
-            dtype=tensor.dtype,
-            shape=tensor.shape,
-            cuts=cuts[tensor],
-            sums=digest.to_hex(sums[chunk] for chunk in chunks),
-            payloads=tuple(map(payloads.get, chunks)),
-            base=digest.to_hex(base),
+    catalog_checksum: str | None  # None in format 1, where each manifest has its own.
+    nbytes: int  # As stored, with its parts.
+
+    def follows(self, previous: "Commit") -> bool:
+        is_same = self.catalog is previous.catalog or self.tensors == previous.tensors
+        return self.parent == previous.id and is_same
+
+    def payloads(self, share: Share) -> Sequence[Payload | None]:
+        """Of some chunks, each within its limits. None is a chunk that did not change."""
+        payloads = self.records(share.numbers).payloads
+        try:
+            for chunk, payload in zip(share.chunks, payloads, strict=True):
+                if self.parent is None and not (payload and payload.codec == Codec.VALUES):
+                    raise ValueError(f"it has no parent, yet lacks the values of {chunk}")
+                if payload:
+                    parts.check_limits(payload, chunk)
+                    if payload.offset + payload.size > parts.MAX_BYTES:
+                        raise ValueError(f"a part is over the limit of {parts.MAX_BYTES} bytes")
+        except ValueError as error:
+            raise FormatError(f"the index of {self} is damaged: {error}") from None
+        return payloads
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Stored(Label):
+    """A commit as its manifest has it."""
+
+    catalog: Id
+    sums: bytes
+    changed: list[Count]
+    sizes: list[Count]
+    part_bytes: Count
+    index: bytes | None  # All the records, unless they are in the hosts' parts.
+
+    def resolve(self, catalog: Catalog, nbytes: int, in_parts: Index) -> Commit:
+        """Given its catalog, its own size, and a reader of the hosts' indexes."""
+        count = len(catalog.items)
+        fits = (len(self.sums), len(self.changed), len(self.sizes)) == (8 * count, count, count)
+        index_bytes = catalog.chunk_count * index.RECORD_BYTES
+        what = f"the manifest of {self}"
+        if not fits or (self.index is not None and len(self.index) != index_bytes):
+            raise FormatError(f"{what} is damaged: it does not fit its catalog")
+        rows = index.as_rows(self.index or b"")
+
+        def inline(numbers: np.ndarray) -> Records:
+            return index.unpack(rows[numbers], catalog.hosts(numbers), what)
+
+        return Commit(
+            **self.label_fields,
+            catalog=catalog,
+            catalog_checksum=self.catalog,
+            sums=digest.from_bytes(self.sums),
+            changed=np.array(self.changed, np.int64),
+            sizes=np.array(self.sizes, np.int64),
+            records=in_parts if self.index is None else inline,
+            nbytes=nbytes + self.part_bytes,
         )
 
-    return tuple(map(entry, sorted(cuts)))
+
+def most_bytes(catalog: Catalog) -> int:
+    """No manifest of these tensors is longer as JSON, however they change."""
+    # For each tensor: its sum in base64, and two counts, each with a comma.
+    counts = (len(f"{t.size},{2 * t.nbytes + 64 * t.words},") for t in catalog.tensors)
+    inline = 4 * index.INLINE_RECORDS * index.RECORD_BYTES // 3
+    return 11 * len(catalog.items) + sum(counts) + inline + 2 * MAX_METADATA_BYTES + 1024
+
+
+def step_order(step: int | None) -> float:
+    """No step comes before every step."""
+    return -np.inf if step is None else step
 
 
 def describe(kind: Kind, version: int) -> str:

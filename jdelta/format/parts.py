@@ -2,7 +2,7 @@
 
 import json
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,11 +13,22 @@ from jdelta.format import changes, codecs, compact, envelope
 from jdelta.format.changes import Change, Sparse, Values, Xor
 from jdelta.format.codecs import Codec
 from jdelta.format.grid import Chunk
-from jdelta.format.manifest import Payload
 
 # The header is padded to a fixed length, so a payload's place is known without reading it. The
 # safetensors library chooses its own padding, which is why the header is written here.
 DATA_START = 256
+MAX_BYTES = 64 << 20  # Of the data of a part in a stream.
+
+
+class Payload(NamedTuple):
+    """Where one chunk's encoded change is."""
+
+    codec: Codec
+    host: int  # With `part`, this names the part.
+    part: int
+    offset: int  # Within the part's data.
+    size: int
+    checksum: int  # Only its low 32 bits need be known.
 
 
 class Encoded(NamedTuple):
@@ -56,29 +67,36 @@ def encode_values(chunk: Chunk, words: np.ndarray) -> Encoded:
 class Packer:
     """Gathers one host's payloads into numbered parts. Equal payloads are stored once."""
 
-    def __init__(self, host: int = 0) -> None:
-        self.part = 0
-        self.size = 0
+    def __init__(self, host: int = 0, first: int = 0) -> None:
+        self.part = first
+        self.size = 0  # Of the open part's data.
+        self.total = 0  # Of all parts'.
         self._host = host
         self._data: list[bytes] = []
         self._places: dict[bytes, tuple[int, int]] = {}
 
     def add(self, encoded: Encoded) -> Payload:
-        codec, changed, data = encoded
+        codec, _, data = encoded
         identity = xxhash.xxh3_128_digest(data)
         if identity not in self._places:  # A tied head is the usual repeat.
             self._places[identity] = (self.part, self.size)
             self._data.append(data)
             self.size += len(data)
+            self.total += len(data)
         part, offset = self._places[identity]
-        checksum = xxhash.xxh3_64_hexdigest(data)
-        return Payload(codec, changed, self._host, part, offset, len(data), checksum)
+        checksum = xxhash.xxh3_64_intdigest(data)
+        return Payload(codec, self._host, part, offset, len(data), checksum)
 
     def finish(self, manifest: bytes = b"") -> bytes:
         """Returns the open part, and begins the next."""
-        part = b"".join((_header(self.size, len(manifest)), *self._data, manifest))
+        part = join(self._data, manifest)
         self.part, self.size, self._data = self.part + 1, 0, []
         return part
+
+
+def join(data: Sequence[bytes], manifest: bytes = b"") -> bytes:
+    """The part that holds `data`, back to back."""
+    return b"".join((_header(sum(map(len, data)), len(manifest)), *data, manifest))
 
 
 def sizes(start: bytes, what: str) -> tuple[int, int]:
@@ -103,8 +121,16 @@ def split(part: bytes, what: str) -> tuple[memoryview, bytes]:
     return memoryview(part)[DATA_START:end], part[end:]
 
 
+def check_limits(payload: Payload, chunk: Chunk) -> None:
+    """Raises a `ValueError` for a payload that is not worth fetching."""
+    if not 0 < payload.size <= codecs.max_bytes(chunk):
+        raise ValueError(f"the payload of {chunk} cannot have {payload.size} bytes")
+    if payload.codec == Codec.COMPACT and not compact.serves(chunk.tensor.dtype):
+        raise ValueError(f"the compact codec does not serve the dtype of {chunk}")
+
+
 def check(payload: Payload, data: bytes | memoryview, chunk: Chunk, what: str) -> None:
-    if xxhash.xxh3_64_hexdigest(data) != payload.checksum:
+    if (xxhash.xxh3_64_intdigest(data) ^ payload.checksum) & 0xFFFFFFFF:
         raise FormatError(f"{what} is damaged at {chunk}: its checksum does not match")
 
 

@@ -79,7 +79,7 @@ def read(
     stream: Stream, head: Head, commit: Commit, base: tuple[Commit, Source] | None = None
 ) -> Iterator[tuple[Tensor, np.ndarray]]:
     """Each tensor's verified words, in order of name. `base` is a version that is at hand."""
-    router = Router(stream, head, commit, wants=lambda _: True)  # One search serves every group.
+    router = Router(stream, head, commit)  # One search serves every group.
     for group in of(commit.tensors):
         found = _read_group(stream, head, commit, group, router, base)
         for tensor in group:  # Each is freed as soon as its consumer is done with it.
@@ -88,7 +88,7 @@ def read(
 
 def as_source(stream: Stream, head: Head, commit: Commit) -> Source:
     """A version, of which only the tensors that are asked for are read."""
-    router = Router(stream, head, commit, wants=lambda _: True)
+    router = Router(stream, head, commit)
     by_name = {tensor.name: tensor for tensor in commit.tensors}
 
     def load(names: Sequence[str]) -> list[Any]:

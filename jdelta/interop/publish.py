@@ -14,8 +14,10 @@ from jdelta.backends import words
 from jdelta.backends.host import scan, sums
 from jdelta.backends.host.scan import Region
 from jdelta.errors import FormatError, UsageError
+from jdelta.format import catalog as catalogs
 from jdelta.format import codecs, grid, parts
-from jdelta.format.grid import Chunk, Cuts
+from jdelta.format.catalog import Catalog
+from jdelta.format.grid import Chunk
 from jdelta.format.manifest import Commit
 from jdelta.format.parts import Outgoing
 from jdelta.format.tensor import Tensor, check_same
@@ -76,32 +78,29 @@ def _publish(writer: Writer, source: Source, *, step: int | None, metadata: str)
 
     def attempt(tip: Tip) -> tuple[Source, Draft, Commit]:
         ours = sources.conform(source, tip.parent.tensors) if tip.parent else source
-        cuts = {
-            tensor: grid.cut(tensor, [grid.whole(tensor.word_shape)]) for tensor in ours.tensors
-        }
+        catalog = catalogs.of_one_host(ours.tensors)
         outline = attachments.of_outline(ours.outline)
-        draft = writer.draft(tip, cuts, ALONE, step=step, metadata=metadata, outline=outline)
+        draft = writer.draft(tip, catalog, ALONE, step=step, metadata=metadata, outline=outline)
         if tip.parent is None:
-            return ours, draft, writer.commit(draft, _values(ours, cuts, expected=None))
+            return ours, draft, writer.commit(draft, _values(ours, catalog, expected=None))
         check_same(ours.tensors, tip.parent.tensors, ("the source", "the stream"))
         olds = groups.read(writer.stream, tip.head, tip.parent)
-        return ours, draft, writer.commit(draft, _changes(ours, cuts, olds, draft.label.codec))
+        return ours, draft, writer.commit(draft, _changes(ours, catalog, olds, draft.label.codec))
 
     written, draft, commit = writer.at_tip(ALONE, attempt)
     if draft.snapshot:
-        writer.snapshot(draft, _values(written, draft.snapshot.cuts, expected=commit))
-    return PublishReport.of(commit, Timings(0.0, time.perf_counter() - started))
+        writer.snapshot(draft, _values(written, draft.snapshot.catalog, expected=commit))
+    report = PublishReport.of(commit, Timings(0.0, time.perf_counter() - started))
+    writer.announce(is_last=True)
+    return report
 
 
-def _values(
-    source: Source, cuts: Mapping[Tensor, Cuts], expected: Commit | None
-) -> Iterator[Outgoing]:
+def _values(source: Source, catalog: Catalog, expected: Commit | None) -> Iterator[Outgoing]:
     """All of a source. A snapshot reads it a second time, and `expected` is the first."""
-    stated = {
-        chunk: total
-        for entry in (expected.entries if expected else ())
-        for chunk, total in zip(entry.chunks, entry.chunk_sums, strict=True)
-    }
+    stated = {}
+    if expected:
+        share = catalog.everything()
+        stated = dict(zip(share.chunks, expected.records(share.numbers).sums, strict=True))
 
     def encode(item: tuple[Chunk, Region]) -> Outgoing:
         chunk, region = item
@@ -112,12 +111,12 @@ def _values(
         return Outgoing(chunk, total, parts.encode_values(chunk, flat))
 
     for group in groups.of(source.tensors):
-        yield from threads.compute(encode, _regions(_load(source, group), cuts).items())
+        yield from threads.compute(encode, _regions(_load(source, group), catalog).items())
 
 
 def _changes(
     source: Source,
-    cuts: Mapping[Tensor, Cuts],
+    catalog: Catalog,
     olds: Iterator[tuple[Tensor, np.ndarray]],
     codec: codecs.Name,
 ) -> Iterator[Outgoing]:
@@ -127,8 +126,8 @@ def _changes(
         return Outgoing(chunk, total, change and parts.encode(chunk, change, new.flat_copy, codec))
 
     for group in groups.of(source.tensors):
-        before = _regions(dict(itertools.islice(olds, len(group))), cuts)
-        after = _regions(_load(source, group), cuts)
+        before = _regions(dict(itertools.islice(olds, len(group))), catalog)
+        after = _regions(_load(source, group), catalog)
         yield from threads.compute(encode, [(c, before[c], after[c]) for c in after])
         del before, after  # Let go of one group before the next is read.
 
@@ -137,11 +136,9 @@ def _load(source: Source, group: list[Tensor]) -> dict[Tensor, np.ndarray]:
     return {tensor: words.on_host(array) for tensor, array in source.load_group(group).items()}
 
 
-def _regions(
-    arrays: Mapping[Tensor, np.ndarray], cuts: Mapping[Tensor, Cuts]
-) -> dict[Chunk, Region]:
+def _regions(arrays: Mapping[Tensor, np.ndarray], catalog: Catalog) -> dict[Chunk, Region]:
     return {
         chunk: Region(array, chunk.box)
         for tensor, array in arrays.items()
-        for chunk in grid.chunks(tensor, cuts[tensor])
+        for chunk in grid.chunks(tensor, catalog.grid(catalog.rows[tensor.name]).cuts)
     }

@@ -9,6 +9,7 @@ from typing import NamedTuple, Self
 
 from jdelta.format import affine, digest
 from jdelta.format.affine import Piece
+from jdelta.format.catalog import Catalog
 from jdelta.format.digest import Segment
 from jdelta.format.grid import Chunk
 from jdelta.format.tensor import Tensor
@@ -88,6 +89,25 @@ class Placement:
             if not tensor.size or affine.copies(self._everywhere[name].first, tensor.words) == 1
         )
 
+    def touched(self, catalog: Catalog) -> dict[int, Sequence[int]]:
+        """By row, the places among a tensor's chunks of those that have a landing here."""
+        alike: dict[object, list[int]] = {}
+        found: dict[int, Sequence[int]] = {}
+        for name, held in self._by_source.items():
+            if isinstance(name, str):
+                row = catalog.rows[name]
+                shape = catalog.tensors[row].word_shape
+                pieces = {_footprint(item.piece): item.piece for item in held}
+                kind = (shape, catalog.items[row].grid, frozenset(pieces))
+                if kind not in alike:
+                    alike[kind] = [
+                        place
+                        for place, box in enumerate(catalog.boxes(row))
+                        if any(affine.crop_source(piece, shape, box) for piece in pieces.values())
+                    ]
+                found[row] = alike[kind]
+        return found
+
     def landings(self, chunk: Chunk) -> list[Landing]:
         """Everywhere on this host that a chunk's words are, whatever grid it is from."""
         if chunk not in self._landings:
@@ -111,14 +131,19 @@ class Placement:
             self._covers[chunk] = found if is_covered else []
         return self._covers[chunk]
 
-    def copies(self, chunk: Chunk) -> int | None:
-        """How often all hosts together hold each word of a chunk, or None if that varies."""
-        tensor = chunk.tensor
-        pieces = self._everywhere[tensor.name].pieces
+    def tensor_copies(self, tensor: Tensor) -> int | None:
+        """How often all hosts together hold each word of a tensor, or None if that varies."""
         if tensor.name not in self._copies:
-            self._copies[tensor.name] = affine.copies(pieces, tensor.words)
-        if self._copies[tensor.name] is not None:
-            return self._copies[tensor.name]
+            pieces = self._everywhere[tensor.name].pieces
+            self._copies[tensor.name] = affine.copies(pieces, tensor.words) if tensor.size else 0
+        return self._copies[tensor.name]
+
+    def copies(self, chunk: Chunk) -> int | None:
+        """The same for a chunk."""
+        tensor = chunk.tensor
+        if (count := self.tensor_copies(tensor)) is not None:
+            return count
+        pieces = self._everywhere[tensor.name].pieces
         if chunk not in self._copies:
             parts = (affine.crop_source(piece, tensor.word_shape, chunk.box) for piece in pieces)
             self._copies[chunk] = affine.copies([x for part in parts for x in part], chunk.size)

@@ -27,7 +27,8 @@ class Processes(Hosts):
         if self._ours not in self._processes:
             raise UsageError("this process holds no shard of these arrays")
         self.count = len(self._processes)
-        self.index = self._processes.index(self._ours)
+        self._indexes = {process: index for index, process in enumerate(self._processes)}
+        self.index = self._indexes[self._ours]
         if self.count > 1:
             mesh = Mesh(np.array([first[process] for process in self._processes]), "hosts")
             self._rows = NamedSharding(mesh, PartitionSpec("hosts"))
@@ -43,6 +44,10 @@ class Processes(Hosts):
         Each host has its own copy of a local array, and the first speaks for them all.
         """
         return self.holds(device) if leaf.is_global else self.index == 0
+
+    def speaker(self, leaf: Placed, device: Device) -> int:
+        """The index of the host that `answers_for` a shard. It is no collective."""
+        return self._indexes[device.process_index] if leaf.is_global else 0
 
     def gather(self, row: np.ndarray) -> np.ndarray:
         if self.count == 1 or not row.size:

@@ -11,7 +11,7 @@ from jax.tree_util import KeyPath
 
 from jdelta.backends.base import Array
 from jdelta.errors import UsageError
-from jdelta.format.manifest import MAX_RANK
+from jdelta.format.catalog import MAX_RANK
 from jdelta.format.outline import Branch, Empty, Outline
 from jdelta.format.tensor import Tensor, dtype_name, item_bytes
 

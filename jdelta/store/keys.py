@@ -3,6 +3,7 @@
 import re
 import secrets
 import time
+from typing import Literal
 
 from jdelta.format.manifest import Kind
 
@@ -12,8 +13,8 @@ KINDS: tuple[Kind, ...] = ("version", "snapshot")
 OBJECT = re.compile(
     r"(?P<stream>[0-9a-f]{32})/(?:files/[0-9a-f]{32}|"
     r"(?P<kind>version|snapshot)s/(?P<version>[0-9]{12})/"
-    r"(?:manifest|(?P<attempt>[0-9a-f]{32})/(?P<host>[0-9]{1,19})"
-    r"(?:(?P<part>-[0-9]{1,19}\.safetensors)|\.(?P<note>done|failed))))"
+    r"(?:manifest|(?P<attempt>[0-9a-f]{32})/(?:(?P<part>[0-9]{1,19}-[0-9]{1,19}\.safetensors)|"
+    r"(?P<note>(?:done|failed)/[0-9]{1,19}|[0-9]{1,19}\.(?:done|failed)))))"  # Or as in format 1.
 )
 
 
@@ -22,8 +23,13 @@ def new_id() -> str:
     return f"{int(time.time()):010x}{secrets.token_hex(11)}"
 
 
+def begun(attempt: str) -> int:
+    """Unix time."""
+    return int(attempt[:10], 16)
+
+
 def age(attempt: str) -> float:
-    return time.time() - int(attempt[:10], 16)
+    return time.time() - begun(attempt)
 
 
 def shelf(stream: str, kind: Kind) -> str:
@@ -45,6 +51,11 @@ def attempt(stream: str, kind: Kind, version: int, attempt: str) -> str:
 
 def part(prefix: str, host: int, number: int) -> str:
     return f"{prefix}{host}-{number}.safetensors"
+
+
+def notes(prefix: str, outcome: Literal["done", "failed"]) -> str:
+    """The prefix of the notes, each named by its host, through which an attempt's hosts agree."""
+    return f"{prefix}{outcome}/"
 
 
 def files(stream: str, checksum: str) -> str:

@@ -50,6 +50,7 @@ class Endpoint:
         spec = specs.make(url.spec() if isinstance(url, ts.KvStore) else url)
         self.name = specs.describe(spec)
         self.is_relay = spec.get("driver") == "http"
+        self.is_local = spec.get("driver") in ("file", "memory")
         self._discovering: ts.KvStore | None = None  # The same, but it asks for its region.
         if isinstance(url, ts.KvStore):  # Used as it is, as it may share its context.
             self._store = url if not url.path or url.path.endswith("/") else url + "/"
@@ -124,6 +125,11 @@ class Store:
     def is_relay(self) -> bool:
         return self._current.is_relay
 
+    @property
+    def is_local(self) -> bool:
+        """Whether it is a folder or memory, where requests are quick, free and not rationed."""
+        return self._current.is_local
+
     def read(self, key: str, span: range | None = None) -> bytes | None:
         """None if the key is missing. An object that ends within `span` is a `FormatError`."""
         return self.read_stamped(key, span).data
@@ -165,15 +171,13 @@ class Store:
 
     def create(self, key: str, data: bytes) -> bool:
         """Writes a key unless it exists. Returns whether it now holds `data`."""
-        found = self.read_stamped(key)
-        if found.data is None:
-            if self.write(key, data, found.generation):
-                return True
-            # A missing bucket, and a write that landed but was retried, both look like losing.
-            found = self.read_stamped(key)
-        if found.data is None:
+        if self.write(key, data, _no_generation()):
+            return True
+        # A missing bucket, and a write that landed but was retried, both look like losing.
+        found = self.read(key)
+        if found is None:
             raise StoreError(f"cannot write {key} in {self}; does the bucket exist?")
-        return found.data == data
+        return found == data
 
     def list(self, prefix: str) -> Sequence[str]:
         span = ts.KvStore.KeyRange(prefix, _after(prefix))
@@ -196,9 +200,8 @@ class Store:
         """Raises unless creating one key twice fails the second time, which commits rely on."""
         folder = f"probes/{secrets.token_hex(16)}/"
         key = f"{folder}key"
-        missing = self.read_stamped(key).generation
         self.create(key, b"first")
-        self.write(key, b"second", missing)
+        self.write(key, b"second", _no_generation())
         atomic = self.read(key) == b"first"
         self.delete(folder)
         if not atomic:
@@ -256,6 +259,12 @@ class Store:
             return missing
         may_pass = any(isinstance(error, UnavailableError) for error in problems)
         raise (UnavailableError if may_pass else StoreError)("; ".join(map(str, problems)))
+
+
+@functools.cache
+def _no_generation() -> bytes:
+    """That of a missing key, in every driver. tensorstore has no name for it in Python."""
+    return ts.KvStore.open("memory://").result().read("missing").result().stamp.generation
 
 
 def _delete_range(span: ts.KvStore.KeyRange, kv: ts.KvStore) -> ts.Future:

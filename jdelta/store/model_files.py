@@ -8,7 +8,6 @@ import re
 from jdelta import notices
 from jdelta.errors import UsageError
 from jdelta.format.manifest import Commit
-from jdelta.store import attachments
 from jdelta.store.attachments import Attachment
 from jdelta.store.stream import Stream
 
@@ -41,14 +40,14 @@ def pack(folder: str | os.PathLike[str]) -> Attachment:
     if not (files := read(folder)):
         raise UsageError(f"{folder} is not a folder with a config.json or tokenizer files")
     name_others(pathlib.Path(folder).expanduser())
-    return Attachment.of(files)
+    return Attachment.of(files, "the record of config and tokenizer files")
 
 
 def load(stream: Stream, stream_id: str, commit: Commit) -> dict[str, bytes]:
     if commit.files is None:
         return {}
     what = f"the config and tokenizer files of {commit}"
-    files = attachments.load(stream, stream_id, commit.files, dict[str, bytes], what)
+    files = stream.attachment(stream_id, commit.files, dict[str, bytes], what)
     if unknown := sorted(files.keys() - set(NAMES)):
         _WARNINGS.warn(
             f"this jdelta does not write the stream's {notices.listing(unknown)}; upgrade it"

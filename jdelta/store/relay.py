@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import hmac
 from collections.abc import Awaitable, Callable, Sequence
 
@@ -9,7 +10,7 @@ from aiohttp import web
 
 from jdelta.errors import FormatError, StoreError, WaitError
 from jdelta.format.head import Head
-from jdelta.notices import logger
+from jdelta.notices import Wait, logger
 from jdelta.store import keys
 from jdelta.store.kv import Store
 from jdelta.store.relay_cache import Cache, Shared
@@ -29,6 +30,8 @@ class Relay:
         self._stream = Stream(Store(list(upstreams), timeout))
         self._cache = Cache(self._stream.store, cache_bytes)
         self._heads, self._watches = Shared(1), Shared(16)
+        # One wait spans the watches for a version, so that the polling of the store backs off.
+        self._wait_for = functools.lru_cache(16)(lambda version: Wait(is_quiet=True))
         self._token = token
         self._stream_id = ""
         self._bytes_out = 0
@@ -102,7 +105,7 @@ class Relay:
         if match and match["stream"] != self._stream_id:
             await self._revalidate()
         ours = match and match["stream"] == self._stream_id and not match["note"]
-        size = await self._cache.size(key) if ours else None
+        size = await self._cache.size(key, _asked(request)) if ours else None
         if size is None:
             raise web.HTTPNotFound
         span, response = _response(request, size)
@@ -129,7 +132,7 @@ class Relay:
 
     def _watch(self, version: int) -> bool:
         try:
-            self._stream.wait(version, _WATCH_SECONDS)
+            self._stream.wait(version, _WATCH_SECONDS, within=self._wait_for(version))
         except WaitError:
             return False
         return True
@@ -137,6 +140,13 @@ class Relay:
     async def _close(self, app: web.Application) -> None:
         for calls in (self._cache, self._heads, self._watches):
             calls.close()
+
+
+def _asked(request: web.Request) -> range:
+    """The bytes that were asked for, if that is clear without the object's size."""
+    with contextlib.suppress(ValueError, TypeError):
+        return range(request.http_range.start, request.http_range.stop)
+    return range(0)
 
 
 def _response(request: web.Request, size: int) -> tuple[range, web.StreamResponse]:

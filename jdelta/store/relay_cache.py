@@ -2,19 +2,19 @@
 
 import asyncio
 import collections
-from collections.abc import AsyncIterator, Callable, Hashable
+from collections.abc import AsyncIterator, Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from jdelta.errors import FormatError, StoreError
-from jdelta.format import envelope, parts
-from jdelta.format.manifest import MAX_PART_BYTES
+from jdelta.format import envelope, manifest, parts
 from jdelta.store.kv import Store
 
 T = TypeVar("T")
+Block = range | None  # Of an object's bytes. None is all of them.
 
 BLOCK_BYTES = 256 << 10  # What has to arrive before it can be forwarded.
-_BLOCKS_AHEAD = 4
+_BLOCKS_AHEAD = 16  # A subscriber's request, so that all of one is on its way at once.
 _ENTRY_BYTES = 512  # Counted for each entry, so that many small ones are bounded too.
 
 
@@ -49,20 +49,25 @@ class Cache:
     def __init__(self, upstream: Store, capacity: int) -> None:
         self.nbytes = 0
         self._upstream, self._capacity = upstream, capacity
-        self._entries: collections.OrderedDict[tuple[str, range], bytes] = collections.OrderedDict()
+        self._entries: collections.OrderedDict[tuple[str, Block], bytes] = collections.OrderedDict()
         self._truncated: collections.deque[str] = collections.deque(maxlen=1024)
         self._calls = Shared(64)
 
-    async def size(self, key: str) -> int | None:
-        """The object's length, which its header gives, or None if it is missing."""
+    async def size(self, key: str, asked: range) -> int | None:
+        """The object's length, or None if it is missing. What was `asked` for is sent for too."""
         if key in self._truncated:
             self._truncated.remove(key)  # The next request looks again, in case it was repaired.
             raise FormatError(f"{key} is truncated")
-        start = await self._read(key, range(_header_bytes(key)))
+        first = _first_block(key)
+        if first is not None and (key, first) not in self._entries:
+            for block in _blocks(asked, asked.stop)[:_BLOCKS_AHEAD]:  # They save a round trip.
+                if (key, block) not in self._entries:
+                    self._start(key, block).cancel()
+        start = await self._read(key, first)
         if start is None:
             return None
         try:
-            return len(start) + _body_bytes(start, key)
+            return _size(start, key)
         except FormatError:
             self.drop(key)
             raise
@@ -74,12 +79,8 @@ class Cache:
 
     async def stream(self, key: str, span: range, size: int) -> AsyncIterator[bytes]:
         """Yields the bytes in `span` as their blocks arrive."""
-        header = _header_bytes(key)
-        first = max(span.start - header, 0) // BLOCK_BYTES * BLOCK_BYTES + header
-        blocks = [range(header)] if span.start < header else []
-        blocks += [
-            range(at, min(at + BLOCK_BYTES, size)) for at in range(first, span.stop, BLOCK_BYTES)
-        ]
+        first = _first_block(key)
+        blocks: Sequence[Block] = [None] if first is None else _blocks(span, size)
         ahead: collections.deque[asyncio.Task[bytes | None]] = collections.deque()
         try:
             for i, block in enumerate(blocks):
@@ -87,9 +88,10 @@ class Cache:
                     ahead.append(asyncio.create_task(self._read(key, later)))
                 data = await ahead.popleft()
                 if data is None:
-                    self._forget((key, range(header)))
+                    self._forget((key, first))
                     raise StoreError(f"{key} was deleted while it was being read")
-                yield data[max(span.start - block.start, 0) : span.stop - block.start]
+                start = block.start if block else 0
+                yield data[max(span.start - start, 0) : span.stop - start]
         except FormatError:
             self._truncated.append(key)  # The response may have begun; the client's retry is told.
             raise
@@ -101,44 +103,61 @@ class Cache:
     def close(self) -> None:
         self._calls.close()
 
-    async def _read(self, key: str, span: range) -> bytes | None:
-        name, loop = (key, span), asyncio.get_running_loop()
+    async def _read(self, key: str, block: Block) -> bytes | None:
+        name = (key, block)
         if name in self._entries:
             self._entries.move_to_end(name)
             return self._entries[name]
-
-        def fetch() -> bytes | None:
-            data = self._upstream.read(key, span)
-            if data is not None:  # This is queued before the call's end, so there is no gap.
-                loop.call_soon_threadsafe(self._remember, name, data)
-            return data
-
         joined = name in self._calls
-        data = await self._calls.start(name, fetch)
+        data = await self._start(key, block)
         if data is None and joined:  # That call may have looked before the object was written.
-            return await self._calls.start(name, fetch)
+            return await self._start(key, block)
         return data
 
-    def _remember(self, name: tuple[str, range], data: bytes) -> None:
+    def _start(self, key: str, block: Block) -> asyncio.Future[bytes | None]:
+        """The fetch goes on even if its future is cancelled."""
+        loop = asyncio.get_running_loop()
+
+        def fetch() -> bytes | None:
+            data = self._upstream.read(key, block)
+            if data is not None:  # This is queued before the call's end, so there is no gap.
+                loop.call_soon_threadsafe(self._remember, (key, block), data)
+            return data
+
+        return self._calls.start((key, block), fetch)
+
+    def _remember(self, name: tuple[str, Block], data: bytes) -> None:
         self._forget(name)
         self._entries[name] = data
         self.nbytes += len(data) + _ENTRY_BYTES
         while self.nbytes > self._capacity:
             self._forget(next(iter(self._entries)))
 
-    def _forget(self, name: tuple[str, range]) -> None:
+    def _forget(self, name: tuple[str, Block]) -> None:
         if name in self._entries:
             self.nbytes -= len(self._entries.pop(name)) + _ENTRY_BYTES
 
 
-def _header_bytes(key: str) -> int:
-    return parts.DATA_START if key.endswith(".safetensors") else envelope.HEADER_BYTES
+def _first_block(key: str) -> Block:
+    """What gives an object's size. Anything but a part is of use only whole, so it is one block."""
+    return range(parts.DATA_START) if key.endswith(".safetensors") else None
 
 
-def _body_bytes(header: bytes, key: str) -> int:
-    if len(header) == envelope.HEADER_BYTES:
-        return envelope.body_bytes(header, key)
-    size = sum(parts.sizes(header, key))
-    if size > MAX_PART_BYTES:
-        raise FormatError(f"{key} declares {size} bytes, and the limit is {MAX_PART_BYTES}")
-    return size
+def _blocks(span: range, size: int) -> list[range]:
+    """Those of a part that hold `span`."""
+    header = parts.DATA_START
+    first = max(span.start - header, 0) // BLOCK_BYTES * BLOCK_BYTES + header
+    starts = range(first, min(span.stop, header + parts.MAX_BYTES), BLOCK_BYTES)
+    blocks = [range(at, min(at + BLOCK_BYTES, size)) for at in starts]
+    return [range(header), *blocks] if span.start < header else blocks
+
+
+def _size(start: bytes, key: str) -> int:
+    """From an object's first block."""
+    if _first_block(key) is None:
+        envelope.unseal(start, key, newest=manifest.FORMAT_VERSION)
+        return len(start)
+    size = sum(parts.sizes(start, key))
+    if size > parts.MAX_BYTES:
+        raise FormatError(f"{key} declares {size} bytes, and the limit is {parts.MAX_BYTES}")
+    return parts.DATA_START + size

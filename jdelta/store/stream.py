@@ -1,24 +1,43 @@
 """A stream's head and manifests: reading them, finding the newest version, and waiting for one."""
 
-import math
+import functools
+import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
 
 from jdelta import threads
-from jdelta.errors import ConflictError, FormatError, StoreError, UsageError, WaitError
-from jdelta.format import envelope, manifest, parts
+from jdelta.errors import ConflictError, FormatError, StoreError, UsageError
+from jdelta.format import envelope, manifest
+from jdelta.format.catalog import Catalog
 from jdelta.format.head import HEAD_BYTES, Head
-from jdelta.format.manifest import Commit, Kind
+from jdelta.format.listing import ListedCommit
+from jdelta.format.manifest import Commit, Kind, Stored
 from jdelta.notices import Wait
-from jdelta.store import keys
+from jdelta.store import indexes, keys
 from jdelta.store.kv import Store
+from jdelta.store.polling import Poll
 
-_NEWS_SECONDS = 5.0
+T = TypeVar("T")
+
+HEAD_SECONDS = 1.0  # Between writes of the head. Google Cloud Storage allows no more of one object.
+_CATALOGS = 4  # That are kept in memory. A stream gets another when its trainer's sharding changes.
+
+
+class Seen(NamedTuple):
+    """What a look for one version found."""
+
+    head: Head | None  # With `newest` exact.
+    commit: Commit | None = None  # That version, if it could be read along with the head.
 
 
 class Stream:
     def __init__(self, store: Store) -> None:
         self.store = store
+        self._catalogs: dict[str, Catalog] = {}
+        self._reading_catalog = threading.Lock()
+        self._head_written = time.monotonic()  # For all that is known, by another process.
+        self._writing_head = threading.Lock()
 
     def head(self) -> Head | None:
         """As stored: its `newest` is only a hint."""
@@ -27,14 +46,31 @@ class Stream:
     def latest(self) -> Head | None:
         """The head, with `newest` exact."""
         head = self.head()
-        if head is None:
-            return None
-        low, step = head.newest, 1
-        while self._exists(head.id, low + step):
-            low, step = low + step, 2 * step
-        while step := step // 2:
-            low += step * self._exists(head.id, low + step)
-        return head._replace(newest=low)
+        return head and self._exact(head, {})
+
+    def look(self, known: Head | None, version: int) -> Seen:
+        """Given an earlier head, one round of requests does if `version` is the next or newest."""
+        if known is None:
+            return Seen(self.latest())
+
+        def peek() -> Commit | bool:
+            try:
+                return self.find(known.id, "version", version) or False
+            except FormatError:  # It is there. Whoever needs it will say what is wrong.
+                return True
+
+        asks: list[Callable[[], Any]] = [
+            self.head,
+            peek,
+            lambda: self._exists(known.id, version + 1),
+        ]
+        head, found, has_next = threads.transfer(lambda ask: ask(), asks)
+        if head is None or head.id != known.id:
+            return Seen(head and self._exact(head, {}))
+        answers = {version: bool(found), version + 1: has_next}
+        least = max(head.newest, known.newest, *(v for v, exists in answers.items() if exists))
+        commit = found if isinstance(found, Commit) else None
+        return Seen(self._exact(head._replace(newest=least), answers), commit)
 
     def is_still(self, known: Head) -> bool:
         """Whether the stream has been neither deleted nor replaced."""
@@ -51,48 +87,52 @@ class Stream:
         """Like `latest`, but begins a stream if there is none."""
         if self.head() is None:
             self.store.create(keys.HEAD, Head(keys.new_id(), -1, 0).to_bytes())
+            self._head_written = time.monotonic()
         return self.existing()
+
+    def current(self, stream: str) -> Head:
+        """The stored head, which must still be that of `stream`."""
+        return self._ours(self.head(), stream)
+
+    @property
+    def is_head_free(self) -> bool:
+        """Whether `raise_head` would write without waiting."""
+        return time.monotonic() >= self._head_written + HEAD_SECONDS
 
     def raise_head(self, least: Head) -> Head:
         """Raises `newest` and `oldest` to at least those given. Neither ever falls."""
-        for _ in range(100):
-            head, generation = self._stamped_head()
-            if head is None or head.id != least.id:
-                raise ConflictError(f"the stream in {self.store} was deleted or replaced")
-            new = Head(head.id, max(head.newest, least.newest), max(head.oldest, least.oldest))
-            if new == head or self.store.write(keys.HEAD, new.to_bytes(), generation):
-                return new
+        with self._writing_head:
+            for _ in range(100):
+                found, generation = self._stamped_head()
+                head = self._ours(found, least.id)
+                new = Head(head.id, max(head.newest, least.newest), max(head.oldest, least.oldest))
+                if new == head:
+                    return new
+                if not self.store.is_local:
+                    time.sleep(max(self._head_written + HEAD_SECONDS - time.monotonic(), 0))
+                try:
+                    if self.store.write(keys.HEAD, new.to_bytes(), generation):
+                        return new
+                finally:
+                    self._head_written = time.monotonic()
         raise StoreError(f"cannot update {keys.HEAD} in {self.store}")
 
-    def wait(
-        self,
-        version: int,
-        timeout: float | None,
-        give_up: Callable[[], bool] = lambda: False,
-        within: Wait | None = None,
-    ) -> Head:
-        """Like `latest`, once `version` has been committed.
-
-        `give_up` ends it as a timeout does. `within` is a longer wait that this is a part of.
-        """
-        started, delay, wait = time.monotonic(), 0.005, within or Wait()
+    def wait(self, version: int, timeout: float | None, within: Wait | None = None) -> None:
+        """Returns once `version` has been committed. `within` is a longer wait that has this."""
+        poll = Poll(self.store, f"version {version}", timeout, within=within)
         while (head := self.latest()) is None or head.newest < version:
-            now = time.monotonic()
-            left = math.inf if timeout is None else started + timeout - now
-            state = f"its newest is {head.newest}" if head and head.newest >= 0 else "it is empty"
-            state = state if head else "it is empty, or is not a stream's folder"
-            if left <= 0 or give_up():
-                raise WaitError(f"version {version} did not appear in {self.store}: {state}")
-            if head is None:
-                wait.mention(f"there is no stream in {self.store} yet; waiting for one")
-            else:
-                message = f"waiting for version {version} in {self.store}: {state}"
-                wait.mention(message, is_usual=True)
-            news = keys.news(version, min(left, _NEWS_SECONDS, self.store.timeout / 2))
-            if not (self.store.is_relay and self.store.read(news) is not None):
-                time.sleep(max(min(delay, left) - (time.monotonic() - now), 0))
-                delay = min(1.5 * delay, 0.1)
-        return head
+            poll.pause(head, version)
+
+    def look_until(
+        self, known: Head | None, version: int, poll: Poll
+    ) -> tuple[Head, Commit | None]:
+        """Like `look`, once `version` has been committed."""
+        while True:
+            head, commit = self.look(known, version)
+            if head and head.newest >= version:
+                return head, commit
+            poll.pause(head, version)
+            known = known and head
 
     def reach(self, head: Head, version: int) -> Head:
         """The head to read `version` under. What a pin needs is kept below the oldest."""
@@ -106,13 +146,42 @@ class Stream:
         key = keys.manifest(stream, kind, version)
         what = f"the manifest of {manifest.describe(kind, version)} ({key})"
         with self.store.checking(key):
-            data = self.read_record(key, what)
+            data = self.store.read(key)
             if data is None:
                 return None
-            commit = envelope.load(data, Commit, what)
-            if (commit.kind, commit.version) != (kind, version):
-                raise FormatError(f"{what} is that of {commit}")
-        return commit
+            stored: ListedCommit | Stored
+            if envelope.version_of(data) == 1:
+                stored = envelope.load(data, ListedCommit, what)
+            else:
+                stored = envelope.load(data, Stored, what, newest=manifest.FORMAT_VERSION)
+            if (stored.kind, stored.version) != (kind, version):
+                raise FormatError(f"{what} is that of {stored}")
+        if isinstance(stored, ListedCommit):
+            return stored.resolve(len(data))
+        return self.resolve(stream, stored, len(data))
+
+    def resolve(self, stream: str, stored: Stored, nbytes: int) -> Commit:
+        """The commit that a manifest of `nbytes` stands for."""
+        with self._reading_catalog:
+            catalog = self._catalogs.get(stored.catalog)
+            if catalog is None:
+                what = f"the catalog of {stored}"
+                catalog = self.attachment(stream, stored.catalog, Catalog, what)
+                self.remember(stored.catalog, catalog)
+        prefix = keys.attempt(stream, stored.kind, stored.version, stored.id)
+        in_parts = functools.partial(indexes.read, self.store, prefix, catalog)
+        return stored.resolve(catalog, nbytes, in_parts)
+
+    def remember(self, checksum: str, catalog: Catalog) -> None:
+        """Saves reading a catalog. Its commits then share all that is derived from it."""
+        self._catalogs = dict([*self._catalogs.items(), (checksum, catalog)][-_CATALOGS:])
+
+    def attachment(self, stream: str, checksum: str, kind: type[T], what: str) -> T:
+        key = keys.files(stream, checksum)
+        with self.store.checking(key):
+            if (data := self.store.read(key)) is None:
+                raise FormatError(f"{key}, {what}, is missing")
+            return envelope.load(data, kind, key)
 
     def version(self, stream: str, version: int) -> Commit:
         commit = self.find(stream, "version", version)
@@ -145,13 +214,25 @@ class Stream:
                     raise FormatError(f"{commit} does not follow from the stored {older}")
                 yield (commit := older)
 
-    def read_record(self, key: str, what: str) -> bytes | None:
-        """An envelope. Its length is checked before its body is fetched."""
-        start = self.store.read(key, range(envelope.HEADER_BYTES))
-        if start is None:
-            return None
-        span = range(len(start), len(start) + envelope.body_bytes(start, what))
-        return start + (self.store.read(key, span) or b"") if span else start
+    def _exact(self, head: Head, answers: Mapping[int, bool]) -> Head:
+        """Searches on from the head's hint. `answers` has what is known of some versions."""
+
+        def exists(version: int) -> bool:
+            return answers[version] if version in answers else self._exists(head.id, version)
+
+        low = head.newest
+        step = 1
+        while exists(low + step):
+            low += step
+            step *= 2
+        while step := step // 2:
+            low += step * exists(low + step)
+        return head._replace(newest=low)
+
+    def _ours(self, head: Head | None, stream: str) -> Head:
+        if head is None or head.id != stream:
+            raise ConflictError(f"the stream in {self.store} was deleted or replaced")
+        return head
 
     def _exists(self, stream: str, version: int) -> bool:
         try:
@@ -162,12 +243,3 @@ class Stream:
     def _stamped_head(self) -> tuple[Head | None, bytes]:
         data, generation = self.store.read_stamped(keys.HEAD, range(HEAD_BYTES))
         return None if data is None else Head.from_bytes(data, f"head in {self.store}"), generation
-
-
-def stored_bytes(commit: Commit) -> int:
-    """The size of a commit's manifest and parts."""
-    ends: dict[tuple[int, int], int] = {}
-    for payload in commit.payloads.values():
-        part = payload.host, payload.part
-        ends[part] = max(ends.get(part, 0), parts.DATA_START + payload.offset + payload.size)
-    return len(envelope.dump(commit)) + sum(ends.values())

@@ -2,15 +2,19 @@
 
 import dataclasses
 from collections.abc import Iterator
+from datetime import UTC, datetime
 from typing import Any
+
+import numpy as np
 
 from jdelta import threads
 from jdelta.errors import DigestError, FormatError
+from jdelta.format.catalog import Share
 from jdelta.format.codecs import Codec
 from jdelta.format.head import Head
 from jdelta.format.manifest import Commit
-from jdelta.store import pins, retention
-from jdelta.store.stream import Stream, stored_bytes
+from jdelta.store import keys, pins, retention
+from jdelta.store.stream import Stream
 from jdelta.sync import download
 from jdelta.sync.reader import Reader
 from jdelta.weights import replica
@@ -30,6 +34,7 @@ class Version:
     digest: str | None = None
     metadata: dict[str, Any] | None = None
     error: str | None = None
+    time: str | None = None  # When its publishing began, in ISO 8601.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,12 +56,13 @@ def log(stream: Stream, last: int | None = None) -> Iterator[Version]:
         return Version(
             version=version,
             step=commit.step,
-            changed=commit.changed,
-            elements=sum(tensor.size for tensor in commit.tensors),
-            bytes=stored_bytes(commit),
+            changed=int(commit.changed.sum()),
+            elements=commit.catalog.elements,
+            bytes=commit.nbytes,
             snapshot=snapshot,
             digest=commit.digest,
             metadata=commit.metadata,
+            time=datetime.fromtimestamp(keys.begun(commit.id), UTC).strftime("%Y-%m-%dT%H:%M:%SZ"),
         )
 
     return threads.transfer(describe, _kept(stream, head)[-(last or 0) :])
@@ -107,15 +113,24 @@ def _replay(
 ) -> Replica | None:
     """The weights after `commit`, if they can be had. Without a base, what can be read still is."""
     if commit.parent is None:
-        copy = Replica.of_chunks(commit.tensors, replica.blank(commit.payloads))
+        copy = Replica.of_chunks(commit.tensors, replica.blank(commit.catalog.everything().chunks))
     try:
         if copy:
             Reader(stream, head, commit, copy).replay()
         else:
-            plain = {c for c, payload in commit.payloads.items() if payload.codec != Codec.COMPACT}
-            for _ in download.updates(stream.store, head.id, [commit], wants=plain.__contains__):
+            plain = _without_base(commit)
+            for _ in download.updates(stream.store, head.id, [commit], share=lambda _: plain):
                 pass
     except (FormatError, DigestError) as error:
         damage.append(str(error))
         return None
     return copy
+
+
+def _without_base(commit: Commit) -> Share:
+    """The chunks whose payloads decode without their old words."""
+    share = commit.catalog.everything()
+    kept = np.flatnonzero(
+        [p is not None and p.codec != Codec.COMPACT for p in commit.payloads(share)]
+    )
+    return Share([share.chunks[place] for place in kept], share.numbers[kept], share.rows[kept])

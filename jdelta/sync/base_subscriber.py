@@ -17,12 +17,14 @@ from jdelta.format.tensor import Tensor
 from jdelta.layout.hosts import Hosts
 from jdelta.notices import logger
 from jdelta.store.kv import Store
+from jdelta.store.polling import Poll
 from jdelta.store.specs import Url
 from jdelta.store.stream import Stream
 from jdelta.sync import arguments
 from jdelta.sync.prefetch import Prefetch
 from jdelta.sync.reader import Prefetched, Reader
-from jdelta.sync.report import SyncReport
+from jdelta.sync.report import SyncReport, changed_between, log_sync
+from jdelta.sync.steps import Steps
 from jdelta.weights.replica import Replica
 
 # Finds the version that a replica holds, if that is worth starting from. A collective.
@@ -57,6 +59,9 @@ class _Served(NamedTuple):
     tree: Any
 
 
+_AtHand = list[tuple[Head, Commit]]  # Manifests that have been read, each under a head.
+
+
 class _Found(NamedTuple):
     """The version that a sync moves to."""
 
@@ -74,6 +79,7 @@ class BaseSubscriber(abc.ABC):
     def __init__(self, url: Url | Sequence[Url], hosts: Hosts, store_timeout: float) -> None:
         self._hosts = hosts
         self._stream = Stream(Store(url, store_timeout))
+        self._steps = Steps(self._stream)
         self._weights: Weights | None = None  # Until the stream's tensors are known.
         self._served: _Served | None = None
         self._prefetch: Prefetch | None = None  # The latest that was asked for.
@@ -98,6 +104,12 @@ class BaseSubscriber(abc.ABC):
         served = self._served
         return served.commit.version if served else None
 
+    @property
+    def latest(self) -> int | None:
+        """The stream's newest version, or None if it has none. It asks the store each time."""
+        head = self._stream.latest()
+        return head.newest if head and head.newest >= 0 else None
+
     def prefetch(self, version: int | None = None) -> Future[int | None]:
         """Starts to download `version`, or the newest, and to stage it on the devices.
 
@@ -109,7 +121,8 @@ class BaseSubscriber(abc.ABC):
         version = arguments.optional_int("version", version, least=0)
         with self._asking:
             self._check_open()
-            if self._served is None:
+            served = self._served
+            if served is None:
                 nothing: Future[int | None] = Future()
                 nothing.set_result(None)
                 return nothing
@@ -118,28 +131,35 @@ class BaseSubscriber(abc.ABC):
                 return running.future
             if running:
                 running.is_stopped = True
-            self._prefetch = Prefetch(self._stream, version, self._fetch)
+            self._prefetch = Prefetch(self._stream, served.head, version, self._fetch)
             return self._prefetch.future
 
-    def sync(self, version: int | None = None, timeout: float | None = None) -> SyncReport:
-        """Moves to the newest version, or to exactly `version`, and checks every live weight.
+    def sync(
+        self, version: int | None = None, timeout: float | None = None, *, step: int | None = None
+    ) -> SyncReport:
+        """Moves to a version, and checks every live weight.
 
+        That is exactly `version`, or the newest with the label `step`, or else the newest of all.
         Waits up to `timeout` seconds, or forever, for that version to be published. After an
         error or an interrupt, the weights are whole at `version`. If they span hosts, all of those
         must call this, and they all move or all stay.
         """
         started = time.perf_counter()
         version = arguments.optional_int("version", version, least=0)
+        step = arguments.optional_int("step", step)
+        if version is not None and step is not None:
+            raise UsageError("sync takes a version or a step, and not both")
         store = self._stream.store
         with self._syncing:
             self._check_open()
             self._finish_prefetch()
             bytes_before = store.bytes_read
+            before = self._served.commit if self._served else None
             waited = 0.0
             for attempt in itertools.count(1):
                 found = None
                 try:
-                    found = self._find(version, timeout)
+                    found = self._find(version, step, timeout)
                     waited += found.waited
                     with self._using_weights:
                         digest = self._move(found.head, found.target)
@@ -151,7 +171,7 @@ class BaseSubscriber(abc.ABC):
             assert found is not None
             bytes_prefetched = bytes_before - self._bytes_reported
             self._bytes_reported = store.bytes_read
-            return SyncReport(
+            report = SyncReport(
                 version=found.target.version,
                 step=found.target.step,
                 metadata=found.target.metadata,
@@ -159,7 +179,10 @@ class BaseSubscriber(abc.ABC):
                 bytes_read=self._bytes_reported - bytes_before,
                 bytes_prefetched=bytes_prefetched,
                 paused=time.perf_counter() - started - waited,
+                changed_tensors=changed_between(before, found.target),
             )
+        log_sync(report, store)
+        return report
 
     def close(self) -> None:
         """Ends any prefetch, and frees what it staged. The weights stay usable.
@@ -185,8 +208,8 @@ class BaseSubscriber(abc.ABC):
         if self._closed:
             raise UsageError("the subscriber is closed")
 
-    def _fetch(self, prefetch: Prefetch, head: Head) -> int | None:
-        """Runs on a prefetch's thread, once its version exists."""
+    def _fetch(self, prefetch: Prefetch, head: Head, seen: Commit | None) -> int | None:
+        """Runs on a prefetch's thread, once its version exists. `seen` was read on the way."""
         version = head.newest if prefetch.version is None else prefetch.version
         with self._using_weights:
             served = self._served
@@ -197,7 +220,9 @@ class BaseSubscriber(abc.ABC):
             self._prefetched = None
             if version == served.commit.version:
                 return None
-            target = self._stream.version(head.id, version)
+            target = (
+                seen if seen and seen.version == version else self._stream.version(head.id, version)
+            )
             if target.tensors == served.weights.tensors:
                 reader = Reader(self._stream, head, target, served.weights.replica)
                 self._prefetched = reader.prefetch(served.commit)
@@ -214,41 +239,59 @@ class BaseSubscriber(abc.ABC):
         with self._using_weights:
             pass
 
-    def _find(self, version: int | None, timeout: float | None) -> _Found:
+    def _find(self, version: int | None, step: int | None, timeout: float | None) -> _Found:
         """The version that all hosts will move to."""
-        served = self._served
-        prefetched = self._prefetched
-        known = [(served.head, served.commit)] if served else []
-        known += [(prefetched.head, prefetched.target)] if prefetched else []
-        waited = 0.0
+        at_hand = [(self._served.head, self._served.commit)] if self._served else []
+        at_hand += [(self._prefetched.head, self._prefetched.target)] if self._prefetched else []
+        what = f"version {version or 0}" if step is None else f"a version with step {step}"
+        poll = Poll(self._stream.store, what, timeout, give_up=lambda: self._closed)
         with self._hosts.together():
-            head = prefetched.head if prefetched and prefetched.target.version == version else None
-            if head is None or not self._stream.is_still(head):
-                head, waited = self._wait(version or 0, timeout)
+            try:
+                if version is None:
+                    head, number = self._await_newest(step, at_hand, poll)
+                else:
+                    head = self._await_version(version, at_hand, poll)
+            except WaitError:
+                self._check_open()
+                raise
         if version is None:
-            version = int(self._hosts.gather(np.array([head.newest])).min())
+            version = int(self._hosts.gather(np.array([number])).min())
         with self._hosts.together():
-            commits = (commit for seen, commit in known if seen.id == head.id)
-            target = next((commit for commit in commits if commit.version == version), None)
+            target = _among(at_hand, head, version)
             if target is None:
                 head = self._stream.reach(head, version)
                 target = self._stream.version(head.id, version)
         if self._hosts.differ(target.id):
             raise ConflictError("the hosts see different streams or asked for different versions")
-        return _Found(head, target, waited)
+        return _Found(head, target, poll.seconds)
 
-    def _wait(self, version: int, timeout: float | None) -> tuple[Head, float]:
-        """The head once `version` exists, and the seconds for which it did not."""
-        head = self._stream.latest()
-        if head and head.newest >= version:
-            return head, 0.0
-        started = time.perf_counter()
-        try:
-            head = self._stream.wait(version, timeout, give_up=lambda: self._closed)
-        except WaitError:
-            self._check_open()
-            raise
-        return head, time.perf_counter() - started
+    def _await_version(self, version: int, at_hand: _AtHand, poll: Poll) -> Head:
+        """The head once `version` exists. Its commit joins `at_hand` if that costs no more time."""
+        known = at_hand[-1][0] if at_hand else None
+        is_staged = self._prefetched and self._prefetched.target.version == version
+        if known and is_staged and self._stream.is_still(known):
+            return known
+        head, commit = self._stream.look_until(known, version, poll)
+        if commit and version >= head.oldest:
+            at_hand.append((head, commit))
+        return head
+
+    def _await_newest(self, step: int | None, at_hand: _AtHand, poll: Poll) -> tuple[Head, int]:
+        """The head and the newest version, of those with `step` if there is one."""
+        known = at_hand[-1][0] if at_hand else None
+        for seen in at_hand:
+            self._steps.note(*seen)
+        while True:
+            head, commit = self._stream.look(known, known.newest + 1 if known else 0)
+            if head and commit:
+                self._steps.note(head, commit)
+            if head and head.newest >= 0:
+                version = head.newest if step is None else self._steps.newest(head, step)
+                if version is not None:
+                    at_hand += [(head, commit)] if commit and commit.version == version else []
+                    return head, version
+            poll.pause(head, head.newest + 1 if head else 0)
+            known = head
 
     def _can_retry(self, attempt: int, head: Head | None) -> bool:
         """Whether retention overtook the last attempt, or another may get what it lacked."""
@@ -314,3 +357,8 @@ class BaseSubscriber(abc.ABC):
             self._served = previous._replace(tree=weights.assemble(commit))
         except Exception as error:  # It must not hide the one that ended the sync.
             logger.warning("%s, so no weights will be served until a sync succeeds", error)
+
+
+def _among(at_hand: _AtHand, head: Head, version: int) -> Commit | None:
+    ours = (commit for seen, commit in at_hand if seen.id == head.id)
+    return next((commit for commit in ours if commit.version == version), None)

@@ -11,21 +11,23 @@ import numpy as np
 from jdelta import threads
 from jdelta.errors import FormatError
 from jdelta.format import changes, parts
+from jdelta.format.catalog import Catalog, Share
 from jdelta.format.changes import Update
 from jdelta.format.codecs import Codec
 from jdelta.format.grid import Chunk
-from jdelta.format.manifest import Commit, Payload
-from jdelta.store import keys
+from jdelta.format.manifest import Commit
+from jdelta.format.parts import Payload
+from jdelta.store import keys, ranges
 from jdelta.store.kv import Store
+from jdelta.store.ranges import Request, Wanted
 
-Wants = Callable[[Chunk], bool]
 # For a chunk that is held whole, a function that reads a copy of its flat words.
 Bases = Callable[[Chunk], Callable[[], np.ndarray] | None]
 # The flat words of some chunks in the version before a commit.
 Recall = Callable[[Commit, Sequence[Chunk]], Mapping[Chunk, np.ndarray]]
 
 _BATCH_BYTES = 16 * threads.CORES << 20
-_REQUEST_BYTES = 4 << 20
+_RECORDS = 1 << 20  # Of indexes, that are held at once.
 
 
 class DamagedCommitError(FormatError):
@@ -53,14 +55,16 @@ class _Step(NamedTuple):
     commit: Commit
     payload: Payload
     key: str
+    place: int  # Among the steps of its batch.
 
 
-class _Request(NamedTuple):
-    span: range  # Of the part's data.
+class _Plan(NamedTuple):
+    """How to fetch a batch."""
+
+    first: Commit
+    histories: list[tuple[Chunk, list[_Step]]]
     steps: list[_Step]
-
-
-_Histories = list[tuple[Chunk, list[_Step]]]
+    requests: list[Request]
 
 
 def updates(
@@ -68,47 +72,43 @@ def updates(
     stream: str,
     commits: Sequence[Commit],
     *,
-    wants: Wants,
+    share: Callable[[Catalog], Share],
     held: Bases = lambda _: None,
     recall: Recall = lambda *_: {},
 ) -> Generator[Batch, None, None]:
-    """One merged change for each chunk that is wanted; or one for each grid, if that changed.
+    """One merged change for each chunk of a `share`; or one for each grid, if that changed.
 
     The compact codec needs a chunk's old words. They come from the chunk's own history, or from
     `held`, which has those from before the first commit, or at worst from `recall`.
     """
-    runs = itertools.groupby(commits, lambda c: [entry.cuts for entry in c.entries])
-    batches = [
-        (run[0], batch)
-        for run in (list(same_grid) for _, same_grid in runs)
-        for batch in _batches(stream, run, wants)
-    ]
-    requests = [_requests(batch) for _, batch in batches]
+    plans, ahead = itertools.tee(
+        plan for run in _runs(commits) for plan in _plans(stream, run, share(run[0].catalog))
+    )
 
-    def fetch(request: _Request) -> memoryview:
-        (commit, _, key), span = request.steps[0], request.span
-        with _blaming(commit), store.checking(key):
-            data = store.read(
-                key, range(parts.DATA_START + span.start, parts.DATA_START + span.stop)
-            )
+    def fetch(item: tuple[_Plan, Request]) -> memoryview:
+        plan, (key, span, serves) = item
+        with _blaming(plan.steps[serves[0]].commit), store.checking(key):
+            data = store.read(key, span)
             if data is None:
                 raise FormatError(f"{key} is missing")
         return memoryview(data)
 
-    fetched = threads.transfer(fetch, itertools.chain(*requests), lambda request: len(request.span))
+    asked = ((plan, request) for plan in ahead for request in plan.requests)
+    fetched = threads.transfer(fetch, asked, lambda item: len(item[1].span))
     with contextlib.closing(fetched):
-        for (first, batch), asked in zip(batches, requests, strict=True):
-            data = {
-                (key, payload): body[payload.offset - span.start :][: payload.size]
-                for (span, steps), body in zip(asked, fetched, strict=False)
-                for _, payload, key in steps
-            }
-            needy = [chunk for chunk, steps in batch if _needs_base(steps)]
+        for first, histories, steps, requests in plans:
+            data = {}
+            for (_, span, serves), body in zip(requests, fetched, strict=False):
+                for place in serves:
+                    payload = steps[place].payload
+                    start = parts.DATA_START + payload.offset - span.start
+                    data[place] = body[start : start + payload.size]
+            needy = [chunk for chunk, history in histories if _needs_base(history)]
             live = {c: read for c in needy if first is commits[0] and (read := held(c))}
             rest = [chunk for chunk in needy if chunk not in live]
             recalled = recall(first, rest) if rest else {}
             merge = functools.partial(_merge, store, data, live, recalled)
-            yield Batch(first, threads.compute_all(merge, batch))
+            yield Batch(first, threads.compute_all(merge, histories))
 
 
 def _needs_base(steps: Sequence[_Step]) -> bool:
@@ -118,7 +118,7 @@ def _needs_base(steps: Sequence[_Step]) -> bool:
 
 def _merge(
     store: Store,
-    data: Mapping[tuple[str, Payload], memoryview],
+    data: Mapping[int, memoryview],
     live: Mapping[Chunk, Callable[[], np.ndarray]],
     recalled: Mapping[Chunk, np.ndarray],
     item: tuple[Chunk, list[_Step]],
@@ -126,13 +126,13 @@ def _merge(
     chunk, steps = item
     scratch = live[chunk]() if chunk in live else recalled.get(chunk)
     merged: changes.Change | None = None
-    for commit, payload, key in steps:
+    for commit, payload, key, place in steps:
         with _blaming(commit):
             with store.checking(key):
-                parts.check(payload, data[key, payload], chunk, key)
+                parts.check(payload, data[place], chunk, key)
             base = merged.words if isinstance(merged, changes.Values) else scratch
             try:
-                change = parts.decode(payload, data[key, payload], chunk, key, base)
+                change = parts.decode(payload, data[place], chunk, key, base)
             except FormatError as error:
                 if chunk in live:
                     raise StaleBaseError(f"cannot apply {commit}: {error}") from None
@@ -145,44 +145,74 @@ def _merge(
     return Update(chunk, merged)
 
 
-def _batches(stream: str, commits: Sequence[Commit], wants: Wants) -> Iterator[_Histories]:
-    histories: dict[Chunk, list[_Step]] = {}
+def _runs(commits: Sequence[Commit]) -> list[list[Commit]]:
+    """Consecutive commits that have the same chunks."""
+    runs: list[list[Commit]] = []
     for commit in commits:
-        prefix = keys.attempt(stream, commit.kind, commit.version, commit.id)
-        for chunk, payload in commit.payloads.items():
-            if wants(chunk):
-                step = _Step(commit, payload, keys.part(prefix, payload.host, payload.part))
-                earlier = [] if payload.codec == Codec.VALUES else histories.get(chunk, [])
-                histories[chunk] = [*earlier, step]
-    batch: _Histories = []
+        if not (runs and commit.catalog.is_cut_like(runs[-1][0].catalog)):
+            runs.append([])
+        runs[-1].append(commit)
+    return runs
+
+
+def _plans(stream: str, commits: Sequence[Commit], share: Share) -> Iterator[_Plan]:
+    @functools.cache
+    def key_of(commit: Commit, host: int, part: int) -> str:
+        return keys.part(keys.attempt(stream, commit.kind, commit.version, commit.id), host, part)
+
+    histories: list[tuple[Chunk, list[_Step]]] = []
+    steps: list[_Step] = []
     size = 0
-    for chunk, steps in histories.items():
+    for chunk, changed in _histories(commits, share):
         if size >= _BATCH_BYTES:
-            yield batch
-            batch, size = [], 0
-        batch.append((chunk, steps))
-        decoded = min(16 * sum(step.payload.changed for step in steps), 4 * chunk.size)
-        size += decoded + sum(step.payload.size for step in steps)
-    yield batch
+            yield _plan(commits[0], histories, steps)
+            histories = []
+            steps = []
+            size = 0
+        start = len(steps)
+        for commit, payload in changed:
+            key = key_of(commit, payload.host, payload.part)
+            steps.append(_Step(commit, payload, key, len(steps)))
+        histories.append((chunk, steps[start:]))
+        size += _bytes_held(chunk, [payload for _, payload in changed])
+    yield _plan(commits[0], histories, steps)
 
 
-def _requests(batch: _Histories) -> list[_Request]:
-    """Payloads that lie side by side in a part are fetched together."""
-    steps = (step for _, history in batch for step in history)
-    found: list[_Request] = []
-    for step in sorted(steps, key=lambda step: (step.key, step.payload.offset)):
-        start, stop = step.payload.offset, step.payload.offset + step.payload.size
-        last = found[-1] if found and found[-1].steps[0].key == step.key else None
-        if (
-            last
-            and start <= last.span.stop
-            and stop <= max(last.span.stop, last.span.start + _REQUEST_BYTES)
-        ):
-            last.steps.append(step)
-            found[-1] = last._replace(span=range(last.span.start, max(stop, last.span.stop)))
-        else:
-            found.append(_Request(range(start, stop), [step]))
-    return found
+def _histories(
+    commits: Sequence[Commit], share: Share
+) -> Iterator[tuple[Chunk, list[tuple[Commit, Payload]]]]:
+    """The payloads of each chunk that changed, from the last that has its values."""
+    count = max(_RECORDS // len(commits), 1)
+    for start in range(0, len(share.chunks), count):
+        window = share.take(slice(start, start + count))
+        columns = []
+        for commit in commits:
+            with _blaming(commit):
+                columns.append(commit.payloads(window))
+        for chunk, *payloads in zip(window.chunks, *columns, strict=True):
+            changed: list[tuple[Commit, Payload]] = []
+            for commit, payload in zip(commits, payloads, strict=True):
+                if payload:
+                    if payload.codec == Codec.VALUES:
+                        changed.clear()
+                    changed.append((commit, payload))
+            if changed:
+                yield chunk, changed
+
+
+def _bytes_held(chunk: Chunk, payloads: Sequence[Payload]) -> int:
+    """Roughly, as they are fetched and decoded. A sparse change takes about a byte to store."""
+    stored = sum(payload.size for payload in payloads)
+    is_dense = any(payload.codec in (Codec.XOR, Codec.VALUES) for payload in payloads)
+    return stored + (4 * chunk.size if is_dense else min(16 * stored, 4 * chunk.size))
+
+
+def _plan(first: Commit, histories: list[tuple[Chunk, list[_Step]]], steps: list[_Step]) -> _Plan:
+    wanted = []
+    for _, payload, key, _ in steps:
+        start = parts.DATA_START + payload.offset
+        wanted.append(Wanted(key, start, start + payload.size))
+    return _Plan(first, histories, steps, ranges.requests(wanted))
 
 
 @contextlib.contextmanager

@@ -27,7 +27,7 @@ from jdelta.store.kv import DEFAULT_TIMEOUT, Store
 from jdelta.store.specs import Url
 from jdelta.sync import arguments, reader
 from jdelta.sync.jobs import Job, Worker
-from jdelta.sync.report import PublishReport, Timings
+from jdelta.sync.report import PublishReport, Timings, log_publish
 from jdelta.sync.writer import Draft, Tip, Writer
 from jdelta.weights.baseline import Baseline, Findings, LostError, Reading
 
@@ -138,7 +138,7 @@ class Publisher:
             tree, baseline, outline = prepared
             draft = self._writer.draft(
                 tip,
-                baseline.chunking.cuts,
+                baseline.chunking.catalog,
                 hosts,
                 step=step,
                 metadata=metadata_json,
@@ -154,6 +154,7 @@ class Publisher:
         """Waits for all background work, and raises any failure that has not been shown."""
         with self._lock:
             self._stop()
+            self._writer.announce(is_last=True)
             self._raise_failures()
 
     def __enter__(self) -> Self:
@@ -203,7 +204,7 @@ class Publisher:
         if parent is None:
             self._baseline = baseline
             return
-        check_same(baseline.chunking.cuts, parent.tensors, ("params", "the stream"))
+        check_same(baseline.chunking.catalog.tensors, parent.tensors, ("params", "the stream"))
         hosts = baseline.hosts
         chunks = baseline.chunking.homes.keys()
         old = self._baseline
@@ -238,7 +239,9 @@ class Publisher:
             started = time.perf_counter()
             written = self._writer.commit(draft, chunks)
             baseline.confirm()
-            return PublishReport.of(written, Timings(paused, time.perf_counter() - started))
+            report = PublishReport.of(written, Timings(paused, time.perf_counter() - started))
+            log_publish(report, self._writer.stream.store)
+            return report
 
         def snapshot(reading: Reading) -> None:
             try:
@@ -257,6 +260,7 @@ class Publisher:
             baseline.delta(findings, self._codec) if draft.parent else baseline.values(findings)
         )
         self._commit = job = self._commits.submit(f"publishing version {version}", commit)
+        self._commits.submit("updating the head", lambda: self._writer.announce(is_last=False))
         if draft.snapshot:
             work = functools.partial(snapshot, baseline.begin_reading())
             self._snapshot = self._upkeep.submit(f"the snapshot of version {version}", work)

@@ -52,7 +52,7 @@ class Reader:
         self._head = head
         self._target = target
         self._replica = replica
-        self._router = router or Router(stream, head, target, replica.wants)
+        self._router = router or Router(stream, head, target, replica.share)
 
     def load(
         self,
@@ -73,11 +73,11 @@ class Reader:
             The sums of the live weights, which are those of the target.
         """
         replica = self._replica
-        if not replica.can_follow(self._target):
-            replica.renew_spares(self._target)
-            held = None
         while True:
             with replica.hosts.together():
+                if not replica.can_follow(self._target):
+                    replica.renew_spares(self._target)
+                    held = None
                 if held and prefetched and self._leads_on(held, prefetched):
                     for staged in prefetched.patches:
                         replica.apply(staged)
@@ -156,7 +156,7 @@ class Reader:
             self._stream.store,
             self._head.id,
             route,
-            wants=self._replica.wants,
+            share=self._replica.share,
             held=self._replica.base,
             recall=self._recall,
         )

@@ -1,10 +1,11 @@
 """What publishers and subscribers report of a version."""
 
 import dataclasses
+import itertools
 from typing import Any, Self
 
 from jdelta.format.manifest import Commit
-from jdelta.store.stream import stored_bytes
+from jdelta.notices import logger
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +33,8 @@ class PublishReport:
     """Elements whose bits changed."""
     elements: int
     timings: Timings
+    changed_tensors: tuple[str, ...] = dataclasses.field(default=(), repr=False)
+    """The names of the tensors that have any of those elements, in order."""
 
     @classmethod
     def of(cls, commit: Commit, timings: Timings) -> Self:
@@ -39,11 +42,12 @@ class PublishReport:
             version=commit.version,
             step=commit.step,
             digest=commit.digest,
-            bytes=stored_bytes(commit),
-            full_bytes=sum(tensor.nbytes for tensor in commit.tensors),
-            changed=commit.changed,
-            elements=sum(tensor.size for tensor in commit.tensors),
+            bytes=commit.nbytes,
+            full_bytes=commit.catalog.nbytes,
+            changed=int(commit.changed.sum()),
+            elements=commit.catalog.elements,
             timings=timings,
+            changed_tensors=tuple(itertools.compress(commit.catalog.rows, commit.changed.tolist())),
         )
 
 
@@ -65,3 +69,40 @@ class SyncReport:
     """By this host, since the sync before."""
     paused: float
     """Seconds inside `sync`, apart from any wait for the version to exist."""
+    changed_tensors: tuple[str, ...] = dataclasses.field(default=(), repr=False)
+    """The names of the stream's tensors that differ from the version held before, in order.
+
+    If none was held, that is all of them.
+    """
+
+
+def changed_between(old: Commit | None, new: Commit) -> tuple[str, ...]:
+    if old is None or old.tensors != new.tensors:
+        return tuple(new.catalog.rows)
+    return tuple(itertools.compress(new.catalog.rows, (old.sums != new.sums).any(axis=1).tolist()))
+
+
+def log_publish(report: PublishReport, store: object) -> None:
+    logger.info(
+        "published version %d (step %s) to %s: %.2f%% changed, %s bytes, paused %.3f s, "
+        "uploaded in %.3f s",
+        report.version,
+        report.step,
+        store,
+        100 * report.changed / max(report.elements, 1),
+        f"{report.bytes:,}",
+        report.timings.paused,
+        report.timings.upload,
+    )
+
+
+def log_sync(report: SyncReport, store: object) -> None:
+    logger.info(
+        "synced to version %d (step %s) from %s: %d tensors changed, %s bytes, paused %.3f s",
+        report.version,
+        report.step,
+        store,
+        len(report.changed_tensors),
+        f"{report.bytes_read + report.bytes_prefetched:,}",
+        report.paused,
+    )

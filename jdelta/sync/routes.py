@@ -4,8 +4,10 @@ import contextlib
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from jdelta.errors import FormatError
-from jdelta.format.grid import Chunk
+from jdelta.format.catalog import Catalog, Share
 from jdelta.format.head import Head
 from jdelta.format.manifest import Commit
 from jdelta.store.stream import Stream
@@ -14,15 +16,19 @@ _MANIFEST_BYTES_PER_TENSOR = 32  # Roughly. It makes a long run of empty deltas 
 
 
 class Router:
-    """Finds ways to `target` for a reader of the chunks that it `wants`."""
+    """Finds ways to `target` for a reader of a `share` of the chunks, or of all of them."""
 
     def __init__(
-        self, stream: Stream, head: Head, target: Commit, wants: Callable[[Chunk], bool]
+        self,
+        stream: Stream,
+        head: Head,
+        target: Commit,
+        share: Callable[[Catalog], Share] | None = None,
     ) -> None:
         self._stream = stream
         self._head = head
         self._target = target
-        self._wants = wants
+        self._share = share
         self._damaged: dict[str, FormatError] = {}
         self._routes: dict[str | None, list[Commit]] = {}
 
@@ -99,8 +105,9 @@ class Router:
         return snapshot if snapshot and snapshot.id not in self._damaged else None
 
     def _cost(self, commit: Commit) -> int:
-        sizes = (payload.size for chunk, payload in commit.payloads.items() if self._wants(chunk))
-        return sum(sizes) + _MANIFEST_BYTES_PER_TENSOR * len(commit.entries)
+        """Of all of each tensor that is wanted, which is known without reading an index."""
+        rows = np.unique(self._share(commit.catalog).rows) if self._share else slice(None)
+        return int(commit.sizes[rows].sum()) + _MANIFEST_BYTES_PER_TENSOR * len(commit.sizes)
 
 
 def starts_afresh(route: list[Commit]) -> bool:

@@ -7,23 +7,26 @@ Everything that writes a version does it through this, from whatever source. It 
 - **Repair.** If the newest version cannot be read, the next holds all its values.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+import contextlib
+import dataclasses
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVar
 
-from jdelta.errors import DigestError, FormatError
-from jdelta.format import codecs
-from jdelta.format.grid import Cuts
+import numpy as np
+
+from jdelta.errors import DigestError, FormatError, JdeltaError, UsageError
+from jdelta.format import codecs, envelope, index, manifest
+from jdelta.format.catalog import Catalog
 from jdelta.format.head import Head
-from jdelta.format.manifest import Commit
+from jdelta.format.manifest import Commit, Label, step_order
 from jdelta.format.parts import Outgoing
-from jdelta.format.tensor import Tensor
 from jdelta.layout.hosts import Hosts
 from jdelta.notices import logger
 from jdelta.store import attachments, keys, retention
 from jdelta.store.attachments import Attachment
 from jdelta.store.kv import Store
 from jdelta.store.stream import Stream
-from jdelta.sync.upload import Label, Upload
+from jdelta.sync.upload import Upload
 
 T = TypeVar("T")
 
@@ -41,7 +44,7 @@ class Draft(NamedTuple):
     parent: Commit | None
     version: Upload
     snapshot: Upload | None
-    attachments: list[Attachment]  # Those that the parent lacks.
+    attachments: list[Attachment]  # Those to be written before it.
 
     @property
     def label(self) -> Label:
@@ -68,6 +71,8 @@ class Writer:
         # A head until its newest version has been read, and None after a commit has failed.
         self._position: Tip | Head | None = self.stream.open()
         self._lacks_snapshot = False
+        self._catalog: tuple[Catalog, Attachment] | None = None  # The latest.
+        self._unannounced: Head | None = None  # What the stored head has yet to say.
 
     def at_tip(self, hosts: Hosts, attempt: Callable[[Tip], T]) -> T:
         """Calls `attempt`; and again with no parent, if it cannot read that. A collective."""
@@ -89,7 +94,7 @@ class Writer:
     def draft(
         self,
         tip: Tip,
-        cuts: Mapping[Tensor, Cuts],
+        catalog: Catalog,
         hosts: Hosts,
         *,
         step: int | None,
@@ -100,7 +105,9 @@ class Writer:
         head, parent = tip
         version = head.newest + 1
         every = self._snapshot_every
-        lacks_snapshot = hosts.any(self._lacks_snapshot)
+        is_large = catalog.chunk_count > index.INLINE_RECORDS
+        lacks_snapshot, is_large = hosts.gather(np.array([self._lacks_snapshot, is_large])).any(0)
+        listed = self._attach(catalog)
         is_due = every is not None and (version % every == 0 or lacks_snapshot)
         old_files, old_outline = (parent.files, parent.outline) if parent else (None, None)
         label = Label(
@@ -111,18 +118,32 @@ class Writer:
             snapshot=parent.snapshot if parent and not is_due else version,
             step=step,
             metadata_json=metadata,
+            rising=parent.rising + 1
+            if parent and step_order(step) >= step_order(parent.step)
+            else 0,
             codec=self._codec,
             files=self._files.checksum if self._files else old_files,
             outline=outline.checksum if outline else old_outline,
         )
+        upload = Upload(
+            stream=self.stream,
+            stream_id=head.id,
+            hosts=hosts,
+            catalog=catalog,
+            catalog_checksum=listed.checksum,
+            is_inline=not is_large,
+            label=label,
+        )
         snapshot = None
+        stored = [old_files, old_outline]
         if parent and is_due:
-            whole = label._replace(kind="snapshot", id=hosts.first(keys.new_id()), parent=None)
-            snapshot = Upload(self.stream, head.id, hosts, cuts, whole)
-        new = [
-            x for x in (self._files, outline) if x and x.checksum not in (old_files, old_outline)
-        ]
-        return Draft(parent, Upload(self.stream, head.id, hosts, cuts, label), snapshot, new)
+            attempt = hosts.first(keys.new_id())
+            whole = dataclasses.replace(label, kind="snapshot", id=attempt, parent=None)
+            snapshot = dataclasses.replace(upload, label=whole)
+        elif parent:  # Every version needs the catalog, so each snapshot writes it afresh.
+            stored.append(parent.catalog_checksum)
+        new = [x for x in (self._files, outline, listed) if x and x.checksum not in stored]
+        return Draft(parent, upload, snapshot, new)
 
     def commit(self, draft: Draft, chunks: Iterable[Outgoing]) -> Commit:
         """Writes a version, given all of this host's chunks. It may run in the background."""
@@ -134,7 +155,19 @@ class Writer:
         if commit.snapshot == commit.version:
             self._lacks_snapshot = False
         self._position = Tip(Head(upload.stream_id, commit.version, 0), commit)
+        self._unannounced = self._position.head if upload.hosts.index == 0 else None
         return commit
+
+    def announce(self, *, is_last: bool) -> None:
+        """Puts the newest version in the head, unless that was just written and more may follow.
+
+        Readers search on from there, so it only saves them requests, and no failure matters.
+        """
+        head = self._unannounced
+        if head and self._position is not None and (is_last or self.stream.is_head_free):
+            self._unannounced = None
+            with contextlib.suppress(JdeltaError):
+                self.stream.raise_head(head)
 
     def snapshot(self, draft: Draft, chunks: Iterable[Outgoing]) -> None:
         """Writes a committed draft's snapshot. Later versions may be written meanwhile."""
@@ -144,6 +177,19 @@ class Writer:
         except BaseException:
             self._lacks_snapshot = True
             raise
+
+    def _attach(self, catalog: Catalog) -> Attachment:
+        """Refuses tensors that are past a limit, before any of them is uploaded."""
+        if self._catalog is None or self._catalog[0] is not catalog:
+            what = f"{len(catalog.items):,} tensors"
+            if (most := manifest.most_bytes(catalog)) > envelope.MAX_BYTES:
+                raise UsageError(
+                    f"the manifest of {what} may need {most} bytes, and the limit is "
+                    f"{envelope.MAX_BYTES}; stack some of them, or publish several streams"
+                )
+            self._catalog = (catalog, Attachment.of(catalog, f"the catalog of {what}"))
+        self.stream.remember(self._catalog[1].checksum, catalog)
+        return self._catalog[1]
 
     def _agree_on_head(self, hosts: Hosts) -> Head:
         position = self._position

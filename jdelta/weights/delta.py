@@ -11,10 +11,11 @@ from jdelta import threads
 from jdelta.backends import choice
 from jdelta.backends.base import Array, Device, Group, Scan, Shard
 from jdelta.errors import DigestError, FormatError, UsageError
-from jdelta.format import affine, codecs, envelope, grid, manifest, parts
+from jdelta.format import affine, codecs, envelope, grid, listing, parts
 from jdelta.format.changes import Update
 from jdelta.format.grid import Chunk
-from jdelta.format.manifest import Manifest, Payload
+from jdelta.format.listing import Listed, Listing
+from jdelta.format.parts import Payload
 from jdelta.format.tensor import Tensor, check_same
 from jdelta.layout import aliases, equivalents, shards, trees
 from jdelta.layout.chunking import Chunking
@@ -33,23 +34,23 @@ class Delta:
     """The bits that changed between two pytrees. Make one with `diff` or `Delta.from_bytes`."""
 
     _data: bytes
-    _manifest: Manifest = dataclasses.field(compare=False)
+    _listing: Listing = dataclasses.field(compare=False)
 
     @property
     def changed(self) -> int:
         """The number of elements whose bits changed."""
-        return self._manifest.changed
+        return int(self._listing.manifest.changed.sum())
 
     @property
     def changed_by_tensor(self) -> dict[str, int]:
         """That number for each tensor."""
-        entries = self._manifest.entries
-        return {entry.name: sum(p.changed for p in entry.payloads if p) for entry in entries}
+        manifest = self._listing.manifest
+        return dict(zip(manifest.catalog.rows, manifest.changed.tolist(), strict=True))
 
     @property
     def digest(self) -> str:
         """The digest of the tree that `apply` returns."""
-        return self._manifest.digest
+        return self._listing.manifest.digest
 
     def to_bytes(self) -> bytes:
         """The delta as a safetensors file."""
@@ -62,15 +63,15 @@ class Delta:
             raise UsageError(f"from_bytes takes bytes, not a {type(data).__name__}")
         data = bytes(data)
         chunks, sealed = parts.split(data, _WHAT)
-        delta = cls(data, envelope.load(sealed, Manifest, _WHAT))
-        if any(len(entry.base) != 16 for entry in delta._manifest.entries):
+        delta = cls(data, envelope.load(sealed, Listing, _WHAT))
+        if any(len(entry.base) != 16 for entry in delta._listing.entries):
             raise FormatError(f"{_WHAT} is damaged: it does not name its base")
-        for chunk, payload in delta._manifest.payloads.items():
+        for chunk, payload in delta._listing.payloads.items():
             parts.check(payload, chunks[payload.offset :][: payload.size], chunk, _WHAT)
         return delta
 
     def __repr__(self) -> str:
-        total = sum(tensor.size for tensor in self._manifest.tensors)
+        total = self._listing.catalog.elements
         return f"<Delta: {self.changed:,} of {total:,} elements changed, {len(self._data):,} bytes>"
 
     def _decode(self, replica: Replica) -> list[Update]:
@@ -84,7 +85,7 @@ class Delta:
                 chunk, parts.decode(payload, data, chunk, _WHAT, read() if read else None)
             )
 
-        return threads.compute_all(decode, self._manifest.payloads.items())
+        return threads.compute_all(decode, self._listing.payloads.items())
 
 
 def diff(old: PyTree, new: PyTree, *, codec: str = "fast", backend: str | None = None) -> Delta:
@@ -136,10 +137,10 @@ def diff(old: PyTree, new: PyTree, *, codec: str = "fast", backend: str | None =
 
     packer = parts.Packer()
     encoded = zip(chunking.homes, threads.compute_all(encode, chunking.homes), strict=True)
-    payloads = {chunk: packer.add(item) for chunk, item in encoded if item}
+    payloads = {chunk: Listed.of(packer.add(item), item.changed) for chunk, item in encoded if item}
     sums = {chunk: scan.sum for chunk, scan in scans.items()}
     bases = {chunk: scan.base for chunk, scan in scans.items()}
-    record = Manifest(manifest.entries(chunking.cuts, sums, payloads, bases))
+    record = listing.of_delta(chunking.catalog, sums=sums, bases=bases, payloads=payloads)
     return Delta(packer.finish(envelope.dump(record)), record)
 
 
@@ -154,14 +155,14 @@ def apply(old: PyTree, delta: Delta, *, donate: bool = False, backend: str | Non
     if not isinstance(delta, Delta):
         raise UsageError(f"apply takes a Delta, not a {type(delta).__name__}; see Delta.from_bytes")
     backend = choice.resolve(backend)
-    record = delta._manifest
+    record = delta._listing.manifest
     original = trees.flatten(old)
     tree, placed = _conformed(original, record.tensors)
     arrays = tree.leaves
     originals = dict(zip(arrays, original.leaves.values(), strict=True))
     check_same(_tensors(placed), record.tensors, ("old", _WHAT))
     arrays = aliases.separate(arrays) if donate else arrays
-    names = [entry.name for entry in record.entries]
+    names = list(record.catalog.rows)
     leaves = Leaves(as_they_are(placed, replicas=True), ALONE, backend)
     leaves.hold([arrays[name] for name in names], donated=donate)
     replica = leaves.replica
@@ -172,7 +173,7 @@ def apply(old: PyTree, delta: Delta, *, donate: bool = False, backend: str | Non
 
     replica.begin()
     try:
-        if wrong := replica.wrong_bases(replica.measure(), record):
+        if wrong := replica.wrong_bases(replica.measure(), record, delta._listing.bases):
             raise DigestError(f"tensor {wrong[0]!r} is not the one that the delta was made from")
         replica.apply(replica.stage(delta._decode(replica)))
         if wrong := replica.mismatches(replica.measure(), record):

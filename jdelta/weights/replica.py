@@ -23,6 +23,7 @@ from jdelta.backends.host import sums
 from jdelta.backends.host.buffers import FlatBuffers
 from jdelta.format import affine, compact, digest, grid
 from jdelta.format.affine import Axis, Piece
+from jdelta.format.catalog import Catalog, Share
 from jdelta.format.changes import Update, Values
 from jdelta.format.digest import Segment
 from jdelta.format.grid import Chunk
@@ -50,6 +51,18 @@ class Measured(NamedTuple):
 
     held: np.ndarray  # Over every copy.
     first: np.ndarray  # Over one copy.
+
+
+class _Needs(NamedTuple):
+    """What checking this replica takes from every manifest that has one catalog and codec."""
+
+    catalog: Catalog
+    is_compact: bool
+    rows: np.ndarray  # The catalog's row of each of the replica's tensors.
+    copies: np.ndarray  # Of each tensor, or 0 if that varies within it.
+    chunks: Share  # Those whose own sums matter: they are of such a tensor, or need a spare.
+    chunk_copies: np.ndarray  # Of each, beyond what `copies` counts.
+    spares: dict[Chunk, int]  # The chunks that need one, each with its place in `chunks`.
 
 
 class _Expected(NamedTuple):
@@ -104,6 +117,8 @@ class Replica:
             if isinstance(source, int):
                 self._constants.setdefault(slot, []).append(Block(piece, Values(constants[source])))
                 self._constant_sum += sums.of_piece(constants[source], "", _in_source(piece))
+        self._share: tuple[Catalog, _Spares | None, Share] | None = None  # The latest of each.
+        self._needs: _Needs | None = None
         self._expected: _Expected | None = None
         self._spares: _Spares | None = None
         self._before: _Spares | None = None  # The spares when the undo log began.
@@ -123,11 +138,15 @@ class Replica:
             replica.buffers[0].hold(slot, flat, donated=True)
         return replica
 
-    def wants(self, chunk: Chunk) -> bool:
-        """Whether the chunk touches anything that this host holds."""
-        if self._placement.landings(chunk):
-            return True
-        return self._spares is not None and self._spares.replica.wants(chunk)
+    def share(self, catalog: Catalog) -> Share:
+        """The chunks that touch anything that this host holds."""
+        spares = self._spares
+        if not (self._share and self._share[0] is catalog and self._share[1] is spares):
+            picks = self._placement.touched(catalog)
+            for row, places in spares.replica._placement.touched(catalog).items() if spares else ():
+                picks[row] = sorted({*picks.get(row, ()), *places})
+            self._share = (catalog, spares, catalog.share(picks))
+        return self._share[2]
 
     def base(self, chunk: Chunk) -> Callable[[], np.ndarray] | None:
         """For a chunk that is held whole, a function that reads a copy of its flat words."""
@@ -215,47 +234,72 @@ class Replica:
         )
         return list(itertools.compress(labels, is_wrong)) if is_wrong.any() else []
 
-    def wrong_bases(self, measured: Measured, manifest: Manifest) -> list[str]:
-        """The tensors that are not what a `Delta` was made from. They must be held whole."""
-        entries = [entry for entry in manifest.entries if entry.chunks]
-        copies = np.array([self._placement.copies(e.chunks[0]) for e in entries], np.uint32)
-        expected = copies[:, None] * digest.from_hex("".join(entry.base for entry in entries))
-        held = measured.held[[self._rows[entry.name] for entry in entries]]
-        return [entry.name for entry in itertools.compress(entries, (held != expected).any(axis=1))]
+    def wrong_bases(self, measured: Measured, manifest: Manifest, bases: np.ndarray) -> list[str]:
+        """The tensors that lack the sums that a `Delta` was made from. They must be held whole."""
+        needs = self._need(manifest)
+        is_wrong = (measured.held[:-1] != needs.copies[:, None] * bases[needs.rows]).any(axis=1)
+        return list(itertools.compress(self._placement.tensors, is_wrong))
 
     def digest(self, measured: Measured, manifest: Manifest | None = None) -> str:
         """The digest of the stream's tensors, from the live words of one copy of each.
 
         A tensor that the weights do not hold whole has no live sum, and takes that of `manifest`.
         """
-        whole = self._placement.whole
-        stated = self._expect(manifest).sums if manifest else measured.first
-        return digest.tree_digest(
-            (tensor, measured.first[row] if name in whole else stated[row])
-            for row, (name, tensor) in enumerate(self._placement.tensors.items())
-        )
+        tensors = self._placement.tensors
+        live = measured.first[:-1]
+        stated = self._expect(manifest).sums if manifest else live
+        is_whole = np.array([name in self._placement.whole for name in tensors], bool)
+        return digest.tree_digest(list(tensors.values()), np.where(is_whole[:, None], live, stated))
 
     def _expect(self, manifest: Manifest) -> _Expected:
-        """It visits every chunk, so the last answer is kept: `prefetch` asks ahead of the pause."""
+        """It may read from the store, so the last answer is kept: `prefetch` asks ahead."""
         if self._expected and self._expected.manifest is manifest:
             return self._expected
-        entries = [entry for entry in manifest.entries if entry.name in self._rows]
-        chunks = [chunk for entry in entries for chunk in entry.chunks]
-        chunk_sums = digest.from_hex("".join(entry.sums for entry in entries))
-        rows = np.array([self._rows[chunk.tensor.name] for chunk in chunks], int)
-        copies = list(map(self._placement.copies, chunks))
-        held, stated = np.zeros((2, len(self._rows) + 1, 2), np.uint32)
-        np.add.at(held, rows, np.array([n or 0 for n in copies], np.uint32)[:, None] * chunk_sums)
-        np.add.at(stated, rows, chunk_sums)
-        is_compact = isinstance(manifest, Commit) and manifest.codec == "compact"
-        spares = {
-            chunk: total
-            for chunk, count, total in zip(chunks, copies, chunk_sums, strict=True)
-            if (count is None or (is_compact and self._lacks_base(chunk)))
-            and self._placement.landings(chunk)
-        }
+        needs = self._need(manifest)
+        stated = manifest.sums[needs.rows]
+        chunk_sums = manifest.records(needs.chunks.numbers).sums
+        rows = np.array([self._rows[chunk.tensor.name] for chunk in needs.chunks.chunks], int)
+        held = digest.by_row(needs.chunk_copies[:, None] * chunk_sums, rows, len(self._rows) + 1)
+        held[:-1] += needs.copies[:, None] * stated
+        spares = {chunk: chunk_sums[place] for chunk, place in needs.spares.items()}
         self._expected = _Expected(manifest, held, stated, spares)
         return self._expected
+
+    def _need(self, manifest: Manifest) -> _Needs:
+        catalog = manifest.catalog
+        is_compact = isinstance(manifest, Commit) and manifest.codec == "compact"
+        if self._needs and self._needs.catalog is catalog and self._needs.is_compact == is_compact:
+            return self._needs
+        placement = self._placement
+        copies = {
+            catalog.rows[name]: placement.tensor_copies(tensor)
+            for name, tensor in placement.tensors.items()
+        }
+        picks: dict[int, Sequence[int]] = {}
+        for row, places in placement.touched(catalog).items() if is_compact else ():
+            boxes = catalog.boxes(row)
+            picks[row] = [
+                i for i in places if self._lacks_base(Chunk(catalog.tensors[row], boxes[i]))
+            ]
+        picks |= {row: range(len(catalog.boxes(row))) for row, n in copies.items() if n is None}
+        share = catalog.share({row: places for row, places in picks.items() if places})
+        counts = list(map(placement.copies, share.chunks))
+        is_counted = np.array([copies[row] is not None for row in share.rows.tolist()], bool)
+        self._needs = _Needs(
+            catalog=catalog,
+            is_compact=is_compact,
+            rows=np.array(list(copies), int),
+            copies=np.array([count or 0 for count in copies.values()], np.uint32),
+            chunks=share,
+            chunk_copies=np.array([count or 0 for count in counts], np.uint32) * ~is_counted,
+            spares={
+                chunk: place
+                for place, (chunk, count) in enumerate(zip(share.chunks, counts, strict=True))
+                if (count is None or (is_compact and self._lacks_base(chunk)))
+                and placement.landings(chunk)
+            },
+        )
+        return self._needs
 
     def _lacks_base(self, chunk: Chunk) -> bool:
         return compact.serves(chunk.tensor.dtype) and not self._placement.cover(chunk)

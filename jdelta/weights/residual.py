@@ -70,8 +70,11 @@ class Residuals:
         """
         if not self._groups:
             return {}
-        sums = {entry.name: entry.sum.tobytes() for entry in manifest.entries}
-        stamps = [b"".join(sums[s.tensor.name] for s in group.sources) for group in self._groups]
+        rows = manifest.catalog.rows
+        stamps = [
+            manifest.sums[[rows[source.tensor.name] for source in group.sources]].tobytes()
+            for group in self._groups
+        ]
         with self._hosts.together():
             stale = [
                 group.made_from != stamp

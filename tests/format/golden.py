@@ -6,9 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jdelta
-from jdelta.format import envelope, grid
+from jdelta.format import grid, index, manifest
 
 FOLDER = pathlib.Path(__file__).parent / "golden"
+DELTAS = sorted(path.parent for path in FOLDER.glob("*/delta.safetensors"))
 
 
 def weights(version):
@@ -27,11 +28,10 @@ def weights(version):
 
 if __name__ == "__main__":
     grid.TARGET_CHUNK_WORDS = 256
-    folder = FOLDER / f"v{envelope.FORMAT_VERSION}"
+    folder = FOLDER / f"v{manifest.FORMAT_VERSION}"
     folder.mkdir(parents=True)  # A released format's files are never written again.
-    (folder / "delta.safetensors").write_bytes(jdelta.diff(weights(0), weights(1)).to_bytes())
-    compact = jdelta.diff(weights(0), weights(1), codec="compact")
-    (folder / "compact.safetensors").write_bytes(compact.to_bytes())
-    with jdelta.Publisher(folder / "stream", snapshot_every=2) as publisher:
-        for version in range(4):
-            publisher.publish(weights(version), step=10 * version, metadata={"run": "golden"})
+    for name, most_inline in {"stream": index.INLINE_RECORDS, "stream-large": 0}.items():
+        index.INLINE_RECORDS = most_inline
+        with jdelta.Publisher(folder / name, snapshot_every=2) as publisher:
+            for version in range(4):
+                publisher.publish(weights(version), step=10 * version, metadata={"run": "golden"})

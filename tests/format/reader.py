@@ -1,5 +1,8 @@
 """A reader in plain NumPy, written from docs/format.md alone. It imports nothing from jdelta."""
 
+import base64
+import binascii
+import collections
 import itertools
 import json
 import struct
@@ -14,7 +17,8 @@ import zstandard
 def open_envelope(data):
     magic, version, length, checksum = struct.unpack_from("<4sIQQ", data)
     body = data[24:]
-    assert (magic, version, length) == (b"JDLT", 1, len(body))
+    assert (magic, length) == (b"JDLT", len(body))
+    assert version in (1, 2)
     assert checksum == xxhash.xxh3_64_intdigest(body)
     return body
 
@@ -128,7 +132,7 @@ def apply_manifest(tree, manifest, part_data):
             if payload:
                 codec, _, host, part, offset, size, checksum = payload
                 data = part_data(host, part)[offset : offset + size]
-                assert xxhash.xxh3_64_hexdigest(data) == checksum
+                assert xxhash.xxh3_64_hexdigest(data).endswith(checksum)
                 if codec == 1:
                     where, masks = decode_fast(data)
                     chunk[where] ^= np.array(masks, words.dtype)
@@ -141,6 +145,30 @@ def apply_manifest(tree, manifest, part_data):
         assert sums.hex() == entry["sums"]
         new[name] = words.reshape(-1).view(entry["dtype"]).reshape(entry["shape"])
     return new
+
+
+def as_listing(manifest, catalog, part_data):
+    """A manifest of format 2, with the `entries` that format 1 would have."""
+    entries, numbers, places = [], itertools.count(), collections.defaultdict(itertools.count)
+    for row, (name, dtype, shape, grid) in enumerate(catalog["items"]):
+        cuts, hosts = catalog["grids"][grid]
+        sums, payloads = b"", []
+        for host in hosts:
+            if manifest["index"] is None:
+                page, place = divmod(next(places[host]), 2**18)
+                record = part_data(host, page)[24 * place :][:24]
+            else:
+                record = base64.b64decode(manifest["index"])[24 * next(numbers) :][:24]
+            assert binascii.crc_hqx(record[:22], 0xFFFF) == int.from_bytes(record[22:], "little")
+            codec, size, offset, part, checksum = map(Bits(record[8:]).number, (3, 26, 26, 25, 32))
+            sums += record[:8]
+            payloads.append(codec and [codec, None, host, part, offset, size, f"{checksum:08x}"])
+        total = np.frombuffer(sums, "<u4").reshape(-1, 2).sum(0, dtype="<u4")
+        assert total.tobytes() == base64.b64decode(manifest["sums"])[8 * row :][:8]
+        assert manifest["sizes"][row] == sum(payload[5] for payload in payloads if payload)
+        fields = {"name": name, "dtype": dtype, "shape": shape, "cuts": cuts}
+        entries.append(fields | {"sums": sums.hex(), "payloads": payloads})
+    return manifest | {"entries": entries}
 
 
 def apply_delta(tree, data):
@@ -166,6 +194,9 @@ def read_stream(folder, kind, first):
                 "chunks"
             ].tobytes()
 
+        if "catalog" in manifest:
+            catalog = (folder / stream.hex() / "files" / manifest["catalog"]).read_bytes()
+            manifest = as_listing(manifest, read_manifest(catalog), part_data)
         tree = tree or {e["name"]: np.zeros(e["shape"], e["dtype"]) for e in manifest["entries"]}
         tree, kind = apply_manifest(tree, manifest, part_data), "version"
         yield tree

@@ -60,7 +60,7 @@ def test_the_wrong_base_is_named(rng):
         jdelta.apply(new, jdelta.diff(old, new, codec="compact"))
 
 
-@pytest.mark.parametrize("release", sorted(golden.FOLDER.iterdir()), ids=lambda path: path.name)
+@pytest.mark.parametrize("release", golden.DELTAS, ids=lambda path: path.name)
 def test_golden_compact_delta(release):
     delta = jdelta.Delta.from_bytes((release / "compact.safetensors").read_bytes())
     assert_same(jdelta.apply(golden.weights(0), delta), golden.weights(1))

@@ -1,14 +1,20 @@
 """The bytes match docs/format.md, and what earlier releases stored still opens."""
 
+import shutil
+
 import numpy as np
 import pytest
 import safetensors.numpy
 
 import jdelta
+from jdelta.store.kv import Store
+from jdelta.store.stream import Stream
+from jdelta.sync import audit
 from tests.arrays import assert_same, changed, random
 from tests.format import golden, reader
+from tests.sync import streams
 
-RELEASES = sorted(golden.FOLDER.iterdir())
+STREAMS = sorted(str(path.relative_to(golden.FOLDER)) for path in golden.FOLDER.glob("*/stream*"))
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "uint8", "int64", "complex128"])
@@ -21,7 +27,7 @@ def test_the_plain_reader_reads_deltas(rng, small_chunks, dtype, share):
     assert delta.digest == reader.digest(new)
 
 
-def test_the_plain_reader_reads_streams(tmp_path, small_chunks):
+def test_the_plain_reader_reads_streams(tmp_path, small_chunks, index_place):
     with jdelta.Publisher(tmp_path, snapshot_every=2) as publisher:
         for version in range(4):
             publisher.publish(golden.weights(version))
@@ -30,7 +36,7 @@ def test_the_plain_reader_reads_streams(tmp_path, small_chunks):
     assert_same(list(reader.read_stream(tmp_path, "snapshot", 2)), expected[2:])
 
 
-@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
+@pytest.mark.parametrize("release", golden.DELTAS, ids=lambda path: path.name)
 def test_golden_delta(release):
     data = (release / "delta.safetensors").read_bytes()
     assert_same(jdelta.apply(golden.weights(0), jdelta.Delta.from_bytes(data)), golden.weights(1))
@@ -38,13 +44,36 @@ def test_golden_delta(release):
     assert {p[0] for entry in manifest["entries"] for p in entry["payloads"] if p} == {1, 2, 3}
 
 
-@pytest.mark.parametrize("release", RELEASES, ids=lambda path: path.name)
-def test_golden_stream(release):
-    subscriber = jdelta.Subscriber(release / "stream")
+@pytest.mark.parametrize("name", STREAMS)
+def test_golden_stream(name):
+    subscriber = jdelta.Subscriber(golden.FOLDER / name)
     for version in (3, 0, 1, 2):
         report = subscriber.sync(version)
         assert (report.step, report.metadata) == (10 * version, {"run": "golden"})
         assert_same(subscriber.params, golden.weights(version))
+
+
+@pytest.mark.parametrize("name", STREAMS)
+def test_a_golden_stream_is_continued(tmp_path, name):
+    url = shutil.copytree(golden.FOLDER / name, tmp_path / "stream")
+    follower = streams.at(url, 2)
+    with jdelta.Publisher(url) as publisher:
+        report = publisher.publish(golden.weights(4), step=40).result()
+    assert report.changed == jdelta.diff(golden.weights(3), golden.weights(4)).changed
+    for subscriber in (follower, jdelta.Subscriber(url)):
+        assert subscriber.sync().version == 4
+        assert_same(subscriber.params, golden.weights(4))
+    assert follower.sync(step=10).version == 1
+    assert [v.damage for v in audit.verify(Stream(Store(url)))] == [[]] * 5
+    assert_same(list(reader.read_stream(url, "version", 0))[-1], golden.weights(4))
+
+
+def test_a_newer_manifest_asks_for_an_upgrade(tmp_path):
+    streams.publish(tmp_path, [golden.weights(0)])
+    path = streams.folder(tmp_path, 0) / "manifest"
+    path.write_bytes(path.read_bytes().replace(b"JDLT\2", b"JDLT\3", 1))
+    with pytest.raises(jdelta.FormatError, match=r"format version 3.*upgrade jdelta"):
+        streams.at(tmp_path, 0)
 
 
 def test_a_newer_format_asks_for_an_upgrade():

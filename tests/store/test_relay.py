@@ -26,10 +26,11 @@ def gated(tmp_path):
             if not path.is_file():
                 return self.send_error(404)
             data = path.read_bytes()
-            first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+            asked = self.headers.get("Range", f"bytes=0-{len(data) - 1}")
+            first, last = map(int, asked.removeprefix("bytes=").split("-"))
             if first > BLOCK_BYTES:
                 gate.wait(120)
-            self.send_response(206)
+            self.send_response(206 if "Range" in self.headers else 200)
             self.send_header("Content-Range", f"bytes {first}-{last}/{len(data)}")
             self.send_header("Content-Length", str(last + 1 - first))
             self.end_headers()
@@ -115,16 +116,17 @@ def test_damage_upstream_is_gone_around(tmp_path, rng, relays):
 
 
 def test_a_repair_gets_through_relays_that_cached_the_damage(tmp_path, rng, relays):
-    trees = versions(rng, 4, SHAPES)
-    publish(tmp_path, trees)
+    trees = versions(rng, 3, SHAPES)
     url = relays(relays(tmp_path).url).url
     subscriber = jdelta.Subscriber(url)
     damage = [
-        (parts(tmp_path, 0)[0], -1),
-        (parts(tmp_path, 1)[0], 20),  # In its header.
-        (folder(tmp_path, 2) / "manifest", -1),
+        ("*/*.safetensors", -1),
+        ("*/*.safetensors", 20),  # In its header.
+        ("manifest", -1),
     ]
-    for version, (path, at) in enumerate(damage):
+    for version, (pattern, at) in enumerate(damage):
+        publish(tmp_path, [trees[version]])
+        (path,) = folder(tmp_path, version).glob(pattern)
         corrupt(path, at)
         with pytest.raises(jdelta.FormatError):
             subscriber.sync(version)

@@ -1,8 +1,10 @@
 """Looking into a stream's folder, and making its store fail."""
 
 import contextlib
+import dataclasses
 
 import jdelta
+from jdelta.format import envelope, manifest
 from jdelta.store import keys
 from jdelta.store.kv import Endpoint
 
@@ -31,6 +33,15 @@ def folder(root, version, kind="version"):
 
 def parts(root, version, kind="version"):
     return sorted(folder(root, version, kind).glob("*/*.safetensors"))
+
+
+def read_manifest(path):
+    return envelope.load(path.read_bytes(), manifest.Stored, "", manifest.FORMAT_VERSION)
+
+
+def write_manifest(path, stored, **changes):
+    changed = dataclasses.replace(stored, **changes)
+    path.write_bytes(envelope.dump(changed, version=manifest.FORMAT_VERSION))
 
 
 def corrupt(path, at=-1):

@@ -3,18 +3,26 @@ import threading
 
 import jax
 import jax.numpy as jnp
-import msgspec
 import numpy as np
 import pytest
 
 import jdelta
 from jdelta.backends.host import loops
 from jdelta.backends.host.backend import HostBuffers
-from jdelta.format import envelope
-from jdelta.format.manifest import Commit
 from jdelta.weights.replica import Replica
 from tests.arrays import assert_same, changed, flip_in_memory, mesh, put, versions
-from tests.sync.streams import at, corrupt, fail, folder, intercepted, parts, parts_read, publish
+from tests.sync.streams import (
+    at,
+    corrupt,
+    fail,
+    folder,
+    intercepted,
+    parts,
+    parts_read,
+    publish,
+    read_manifest,
+    write_manifest,
+)
 
 
 @pytest.mark.parametrize(
@@ -192,9 +200,8 @@ def test_a_wrong_digest_leaves_the_old_version(tmp_path, rng, backend, prefetch)
     trees = versions(rng, 2)
     publish(tmp_path, trees)
     path = folder(tmp_path, 1) / "manifest"
-    commit = envelope.load(path.read_bytes(), Commit, "")
-    entries = (*commit.entries[:2], msgspec.structs.replace(commit.entries[2], sums="0" * 16))
-    path.write_bytes(envelope.dump(msgspec.structs.replace(commit, entries=entries)))
+    stored = read_manifest(path)
+    write_manifest(path, stored, sums=stored.sums[:16] + bytes(8))
     subscriber = at(tmp_path, 0, backend=backend)
     if prefetch:
         assert subscriber.prefetch().result() == 1
@@ -310,11 +317,10 @@ def test_finding_the_newest_of_ten_thousand(tmp_path, rng):
     (tree,) = versions(rng, 1)
     publish(tmp_path, [tree])
     first = folder(tmp_path, 0)
-    commit = envelope.load((first / "manifest").read_bytes(), Commit, "")
+    commit = read_manifest(first / "manifest")
     for version in range(1, 10_000):
         (place := first.with_name(f"{version:012d}")).mkdir()
-        record = msgspec.structs.replace(commit, version=version, snapshot=version)
-        (place / "manifest").write_bytes(envelope.dump(record))
+        write_manifest(place / "manifest", commit, version=version, snapshot=version)
     shutil.copytree(first / commit.id, place / commit.id)
 
     def requests():
@@ -326,4 +332,4 @@ def test_finding_the_newest_of_ten_thousand(tmp_path, rng):
     assert newest == 9_999
     assert with_a_useless_hint < 32
     publish(tmp_path, [tree], snapshot_every=None)
-    assert requests() == (10_000, 6)
+    assert requests() == (10_000, 5)

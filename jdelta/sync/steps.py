@@ -1,0 +1,59 @@
+"""Finding a version by its step. Steps need not grow, but each manifest says how long they have."""
+
+import bisect
+from typing import NamedTuple
+
+from jdelta.format.head import Head
+from jdelta.format.manifest import Label, step_order
+from jdelta.store.stream import Stream
+
+
+class _Mark(NamedTuple):
+    order: float
+    rising: int
+
+
+class Steps:
+    """Searches one store's stream, and remembers the labels that it has read."""
+
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+        self._stream_id = ""
+        self._marks: dict[int, _Mark] = {}
+
+    def note(self, head: Head, label: Label) -> None:
+        self._enter(head)
+        self._marks[label.version] = _Mark(step_order(label.step), label.rising)
+
+    def newest(self, head: Head, step: int) -> int | None:
+        """The newest kept version with that step."""
+        self._enter(head)
+
+        def order(version: int) -> float:
+            return self._mark(head, version).order
+
+        top = head.newest
+        while top >= head.oldest:
+            if order(top) == step:
+                return top
+            first = max(top - self._mark(head, top).rising, head.oldest)
+            if order(top) > step:
+                back = 1  # It is most likely a recent one.
+                while top - back > first and order(top - back) > step:
+                    back *= 2
+                low = max(top - back, first)
+                found = bisect.bisect_right(range(top), step_order(step), lo=low, key=order) - 1
+                if found >= low and order(found) == step:
+                    return found
+            top = first - 1
+        return None
+
+    def _enter(self, head: Head) -> None:
+        if head.id != self._stream_id:
+            self._marks = {}
+            self._stream_id = head.id
+
+    def _mark(self, head: Head, version: int) -> _Mark:
+        if version not in self._marks:
+            self.note(head, self._stream.version(head.id, version))
+        return self._marks[version]
