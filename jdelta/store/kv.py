@@ -164,7 +164,7 @@ class Store:
 
     def write(self, key: str, data: bytes, generation: bytes | None = None) -> bool:
         """With a `generation`, writes only if the object still has it, and says whether it did."""
-        stamp = self._request("write", key, lambda kv: kv.write(key, data, if_equal=generation))
+        stamp = self.request("write", key, lambda kv: kv.write(key, data, if_equal=generation))
         if not stamp.generation and generation is None:
             raise StoreError(f"cannot write {key} in {self}; does the bucket exist?")
         return bool(stamp.generation)
@@ -180,8 +180,8 @@ class Store:
         return found == data
 
     def list(self, prefix: str) -> Sequence[str]:
-        span = ts.KvStore.KeyRange(prefix, _after(prefix))
-        found = self._request("list", prefix, lambda kv: kv.list(span))
+        span = ts.KvStore.KeyRange(prefix, _after(prefix) if prefix else "")
+        found = self.request("list", prefix, lambda kv: kv.list(span))
         return sorted(key.decode(errors="replace") for key in found)
 
     def delete(self, start: str, stop: str | None = None, sparing: Iterable[str] = ()) -> None:
@@ -190,7 +190,7 @@ class Store:
         spared = sorted(key for key in sparing if start <= key < stop)
         lows = [start, *(f"{key}\0" for key in spared)]
         for span in map(ts.KvStore.KeyRange, lows, [*spared, stop]):
-            self._request("delete", start, functools.partial(_delete_range, span))
+            self.request("delete", start, functools.partial(_delete_range, span))
 
     def check_writable(self) -> None:
         if len(self._endpoints) > 1 or self.is_relay:
@@ -210,7 +210,8 @@ class Store:
                 "could corrupt a stream; use a store with conditional writes (If-None-Match)"
             )
 
-    def _request(self, verb: str, key: str, send: Send) -> Any:
+    def request(self, verb: str, key: str, send: Send) -> Any:
+        """Awaits any operation on the KvStore, with this store's retries, timeout and errors."""
         return self._retrying(lambda: self._current.request(verb, key, send))
 
     def _retrying(self, attempt: Callable[[], T]) -> T:
