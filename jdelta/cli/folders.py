@@ -25,21 +25,22 @@ class Kind(enum.StrEnum):
 
 
 def publish(
-    source: Annotated[pathlib.Path, typer.Argument(metavar="SOURCE")],
+    source: Annotated[str, typer.Argument(metavar="SOURCE")],
     url: Url,
     dtype: Dtype = None,
     select: Select = None,
     codec: Annotated[str, typer.Option(metavar="fast|compact")] = "fast",
     step: Annotated[int | None, typer.Option(help="A label for subscribers.")] = None,
     files: Annotated[
-        pathlib.Path | None, typer.Option(help="Take config and tokenizer files from this folder.")
+        str | None,
+        typer.Option(metavar="FOLDER", help="Take config and tokenizer files from this folder."),
     ] = None,
     snapshot_every: Annotated[int, typer.Option(min=1)] = 50,
 ) -> None:
     """Add a checkpoint to a stream.
 
     SOURCE is a safetensors file, a Hugging Face folder, an Orbax checkpoint, or a folder of TRL's
-    anchors and deltas.
+    anchors and deltas. It may be in a bucket, as s3://... or gs://..., and so may --files.
     """
     from rich.filesize import decimal
 
@@ -108,14 +109,17 @@ def checkout(
 
 
 def measure(
-    checkpoints: Annotated[list[pathlib.Path], typer.Argument(metavar="OLD NEW ...")],
+    checkpoints: Annotated[list[str], typer.Argument(metavar="OLD NEW ...")],
     dtype: Dtype = None,
     select: Select = None,
     link_mbps: Annotated[float, typer.Option(help="The link's speed, in Mbit/s.")] = 1000.0,
     as_json: Json = False,
     plot: Annotated[pathlib.Path | None, typer.Option(help="Save a figure to this file.")] = None,
 ) -> None:
-    """Show what deltas would save between consecutive checkpoints of your own."""
+    """Show what deltas would save between consecutive checkpoints of your own.
+
+    Each is a path, or an s3:// or gs:// URL.
+    """
     from jdelta.interop import measure
 
     found = measure.measure(*checkpoints, dtype=dtype, select=select, link_mbps=link_mbps)

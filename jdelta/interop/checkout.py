@@ -11,7 +11,7 @@ from jdelta import notices
 from jdelta.errors import UsageError
 from jdelta.format.head import Head
 from jdelta.format.manifest import Commit
-from jdelta.interop import groups, hf, ledger, orbax_files, sources, trl
+from jdelta.interop import groups, hf, ledger, locations, orbax_files, sources, trl
 from jdelta.interop.groups import Source
 from jdelta.layout import equivalents
 from jdelta.notices import logger
@@ -40,10 +40,11 @@ def to_folder(
     folder = pathlib.Path(dest).expanduser().absolute()
     if not (is_free(folder) or (kind == "trl" and trl.is_patches(folder))):
         raise UsageError(f"{dest} already exists; choose a new folder")
-    if isinstance(url, str) and "://" not in url and (reference := pins.read_reference(url)):
+    may_be_item = isinstance(url, str) and ("://" not in url or url.startswith(locations.SCHEMES))
+    if may_be_item and (reference := pins.read_reference(str(url))):
         if version is not None:
             raise UsageError(f"{url} is one version already; give its stream to choose another")
-        stream, head, commit = pins.follow(url, reference)
+        stream, head, commit = pins.follow(str(url), reference)
     else:
         stream = Stream(Store(url))
         head = stream.existing()

@@ -12,6 +12,7 @@ from jdelta import notices
 from jdelta.errors import UsageError
 from jdelta.format.tensor import Tensor
 from jdelta.interop import groups, tensor_files
+from jdelta.interop.locations import Location
 from jdelta.interop.tensor_files import Tensors
 from jdelta.notices import logger
 from jdelta.store import model_files
@@ -28,11 +29,11 @@ HOW_TO_CONVERT = (
 )
 
 
-def is_model(folder: pathlib.Path) -> bool:
+def is_model(folder: Location) -> bool:
     return any((folder / name).exists() for name in (_SINGLE, _INDEX))
 
 
-def weight_files(folder: pathlib.Path) -> list[str]:
+def weight_files(folder: Location) -> list[str]:
     """The names of the files that hold a model's weights, whether or not they are there."""
     if not (folder / _INDEX).exists():
         return [_SINGLE]
@@ -47,13 +48,13 @@ def weight_files(folder: pathlib.Path) -> list[str]:
     return [_SINGLE]
 
 
-def read(folder: pathlib.Path) -> Tensors:
+def read(folder: Location) -> Tensors:
     """A model's weights. Any others in its folder are named in a warning."""
     if not is_model(folder):
         raise UsageError(f"{folder} {lack_of_weights(folder)}")
     names = weight_files(folder)
     tensors = Tensors(*(folder / name for name in names))
-    present = [path.name for path in sorted(folder.glob("model-*-of-*.safetensors"))]
+    present = _names(folder, "model-*-of-*.safetensors")
     unread = [name for name in present if name not in names]
     if (folder / _INDEX).exists():
         listed = read_json(folder / _INDEX).get("weight_map", {})
@@ -67,14 +68,14 @@ def read(folder: pathlib.Path) -> Tensors:
     return tensors
 
 
-def lack_of_weights(folder: pathlib.Path) -> str:
+def lack_of_weights(folder: Location) -> str:
     """Ends a sentence about a folder that is not a model's, with what it holds instead."""
     if (folder / ADAPTER_CONFIG).exists():
         return (
             "holds only an adapter; merge it into its base, as with save_model(merge=True) or "
             "PEFT's merge_and_unload"
         )
-    found = [path.name for suffix in _WEIGHTS for path in sorted(folder.glob(f"*.{suffix}"))]
+    found = [name for suffix in _WEIGHTS for name in _names(folder, f"*.{suffix}")]
     lack = f"has no {_SINGLE} or index" + (f", only {notices.listing(found)}" if found else "")
     return f"{lack}; {HOW_TO_CONVERT}" if "pytorch_model.bin" in found else lack
 
@@ -103,7 +104,7 @@ def write_adapter(
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
 
 
-def read_json(path: pathlib.Path) -> dict[str, Any]:
+def read_json(path: Location) -> dict[str, Any]:
     try:
         found = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -130,3 +131,7 @@ def add_files(folder: pathlib.Path, files: Mapping[str, bytes], tensors: Sequenc
         and "quantization_config" not in config
     ):
         path.write_text(json.dumps(config | stated, indent=2))
+
+
+def _names(folder: Location, pattern: str) -> list[str]:
+    return sorted(path.name for path in folder.glob(pattern))

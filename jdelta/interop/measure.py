@@ -16,7 +16,7 @@ from jdelta.backends import words
 from jdelta.errors import UsageError
 from jdelta.format import codecs
 from jdelta.format.tensor import Tensor, check_same
-from jdelta.interop import groups, sources
+from jdelta.interop import groups, locations, sources
 from jdelta.interop.groups import Source
 from jdelta.layout import trees
 from jdelta.weights.delta import apply, diff
@@ -83,7 +83,8 @@ def measure(
     """Measures the deltas between two or more consecutive checkpoints, in bounded memory.
 
     Args:
-        checkpoints: Pytrees, or paths: safetensors, Hugging Face folders or Orbax checkpoints.
+        checkpoints: Pytrees; or safetensors files, Hugging Face folders or Orbax checkpoints, by
+            their paths or their `s3://` or `gs://` URLs.
         dtype: Cast floats to this first, as a `Publisher` would: "bfloat16" for fp32 checkpoints.
         select: Only the tensors under this name, such as "params".
         link_mbps: The link's speed, in megabits a second.
@@ -134,7 +135,7 @@ def measure(
 
 def _source(checkpoint: Any) -> Source:
     if isinstance(checkpoint, str | os.PathLike):
-        return sources.read(checkpoint)
+        return sources.read(locations.parse(checkpoint))
     arrays: dict[str, Any] = trees.arrays(trees.flatten(checkpoint))
     tensors = [trees.describe(*item) for item in arrays.items()]
     return Source(tensors, lambda names: [arrays[name] for name in names])

@@ -1,9 +1,8 @@
-"""Publishing checkpoints that are on disk."""
+"""Publishing checkpoints that are on disk or in a bucket."""
 
 import contextlib
 import itertools
 import os
-import pathlib
 import time
 from collections.abc import Iterator, Mapping
 
@@ -21,11 +20,13 @@ from jdelta.format.grid import Chunk
 from jdelta.format.manifest import Commit
 from jdelta.format.parts import Outgoing
 from jdelta.format.tensor import Tensor, check_same
-from jdelta.interop import groups, sources, trl
+from jdelta.interop import groups, locations, sources, trl
 from jdelta.interop.groups import Source
+from jdelta.interop.locations import Location
 from jdelta.layout.hosts import ALONE
 from jdelta.notices import logger
 from jdelta.store import attachments, model_files
+from jdelta.store.attachments import Attachment
 from jdelta.store.kv import Store
 from jdelta.store.specs import Url
 from jdelta.store.stream import Stream
@@ -46,14 +47,12 @@ def from_path(
     files: str | os.PathLike[str] | None = None,
 ) -> Iterator[PublishReport]:
     """One version; or for a folder of TRL's patches, one for each step that the stream lacks."""
-    path = pathlib.Path(location).expanduser()
+    path = locations.parse(location)
     cast = words.float_dtype(dtype)
     is_trl = trl.is_patches(path)
     found = dict(trl.read(path)) if is_trl else {step: sources.read(path)}
     narrowed = {label: sources.narrow(source, select, cast) for label, source in found.items()}
-    packed = model_files.pack(files or path) if files or model_files.read(path) else None
-    if files and (own := model_files.read(path)) and own != model_files.read(files):
-        logger.warning("the files of %s replace the source's %s", files, notices.listing(own))
+    packed = _model_files(path, locations.parse(files) if files else None)
     name = codecs.checked_name(codec)
     writer = Writer(Store(url), codec=name, snapshot_every=snapshot_every, files=packed)
     done = _last_trl_step(writer.stream) if is_trl else 0
@@ -61,6 +60,17 @@ def from_path(
         if not is_trl or (label or 0) > done:
             metadata = arguments.metadata_json({"trl_step": label} if is_trl else None)
             yield _publish(writer, source, step=label, metadata=metadata)
+
+
+def _model_files(source: Location, chosen: Location | None) -> Attachment | None:
+    """Those of the folder that was chosen, or else the source's own, if it has any."""
+    if chosen is None:
+        return model_files.pack(source) if model_files.names_in(source) else None
+    packed = model_files.pack(chosen)
+    own = model_files.read(source)
+    if own and Attachment.of(own) != packed:
+        logger.warning("the files of %s replace the source's %s", chosen, notices.listing(own))
+    return packed
 
 
 def _last_trl_step(stream: Stream) -> int:

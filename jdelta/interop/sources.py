@@ -1,7 +1,5 @@
-"""Weights from whatever kind of checkpoint a path holds."""
+"""Weights from whatever kind of checkpoint a path or a bucket holds."""
 
-import os
-import pathlib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,16 +10,17 @@ from jdelta.format import outline
 from jdelta.format.tensor import Tensor, dtype_name
 from jdelta.interop import groups, hf, orbax_files, quantized, trl
 from jdelta.interop.groups import Source
+from jdelta.interop.locations import Location
 from jdelta.interop.tensor_files import Tensors
 from jdelta.layout import equivalents
 from jdelta.store import pins
 
 
-def read(location: str | os.PathLike[str]) -> Source:
+def read(path: Location) -> Source:
     """From a safetensors file, a Hugging Face folder or an Orbax item, plain or of deltas."""
-    path = pathlib.Path(location).expanduser()
     if path.is_file():
-        if trl.is_sparse(file := Tensors(path), path):
+        file = Tensors(path)
+        if trl.is_sparse(path, file.metadata, file):
             raise UsageError(f"{path} is one of TRL's deltas; give the folder that has its anchors")
         return file.source
     if not path.is_dir():
@@ -31,7 +30,7 @@ def read(location: str | os.PathLike[str]) -> Source:
     item = orbax_files.find(path)
     if item is None:
         raise UsageError(f"{path} is not an Orbax checkpoint, and {hf.lack_of_weights(path)}")
-    if reference := pins.read_reference(str(item)):
+    if (item / pins.REFERENCE).is_file() and (reference := pins.read_reference(str(item))):
         stream, head, commit = pins.follow(str(item), reference)
         return groups.as_source(stream, stream.reach(head, commit.version), commit)
     return orbax_files.read(item)

@@ -1,22 +1,31 @@
-"""Safetensors files, a tensor at a time.
+"""Safetensors files, on this machine or in a bucket, a few tensors at a time.
 
-The library checks each header. Its NumPy side knows no fp8, and writes only from a dict that is
-all in memory, so the bytes are moved here.
+The library checks a header only in a whole local file. Its NumPy side knows no fp8, and writes only
+from a dict that is all in memory. So both the checks and the moving of bytes are done here.
 """
 
+import dataclasses
 import itertools
 import json
 import pathlib
 import struct
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
+import msgspec
 import numpy as np
-import safetensors
 
+from jdelta import threads
 from jdelta.errors import UsageError
 from jdelta.format.tensor import Tensor, item_bytes, numpy_dtype
+from jdelta.interop import locations
 from jdelta.interop.groups import Source
+from jdelta.interop.locations import Location
+
+REQUEST_BYTES = 4 << 20  # Small enough that a group is many requests, side by side.
+_MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
+_MAX_FILE_BYTES = 1 << 48
+_Count = Annotated[int, msgspec.Meta(ge=0, le=_MAX_FILE_BYTES)]
 
 _CODES = {
     "bool": "BOOL",
@@ -35,40 +44,53 @@ _CODES = {
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
+    """Where a tensor's bytes begin."""
+
     tensor: Tensor
-    path: pathlib.Path
+    path: Location
     offset: int
+
+
+class Header(NamedTuple):
+    """What one file holds."""
+
+    path: Location
+    metadata: dict[str, str]
+    places: dict[str, Place]
+
+
+class _Entry(msgspec.Struct):
+    """A tensor in a header."""
+
+    dtype: str
+    shape: tuple[_Count, ...]
+    data_offsets: tuple[_Count, _Count]
+
+
+@dataclasses.dataclass
+class _Request:
+    """Consecutive bytes of a file, and the parts of arrays that they fill."""
+
+    first: Place  # The tensor in which it starts.
+    start: int
+    size: int = 0
+    buffers: list[memoryview] = dataclasses.field(default_factory=list)
 
 
 class Tensors(Mapping[str, np.ndarray]):
     """The tensors of some files, read on demand."""
 
-    def __init__(self, *paths: pathlib.Path) -> None:
+    def __init__(self, *paths: Location) -> None:
         self.metadata: dict[str, str] = {}
-        self._places: dict[str, _Place] = {}
-        for path in paths:
-            try:
-                with safetensors.safe_open(path, "numpy"), path.open("rb") as file:
-                    header = json.loads(file.read(struct.unpack("<Q", file.read(8))[0]))
-                    start = file.tell()
-            except (OSError, safetensors.SafetensorError) as error:
-                is_tiny = path.is_file() and path.stat().st_size < 1024
-                is_pointer = is_tiny and b"git-lfs" in path.read_bytes()
-                reason = "it is only a pointer; run git lfs pull" if is_pointer else error
-                raise UsageError(f"cannot read {path} as safetensors: {reason}") from None
-            self.metadata |= header.pop("__metadata__", None) or {}
-            for name, fields in header.items():
-                if fields["dtype"] not in _DTYPES:
-                    raise UsageError(
-                        f"tensor {name!r} in {path} is {fields['dtype']}, which is not supported"
-                    )
-                if name in self._places:
-                    raise UsageError(
-                        f"tensor {name!r} is in both {self._places[name].path} and {path}"
-                    )
-                tensor = Tensor(name, _DTYPES[fields["dtype"]], tuple(fields["shape"]))
-                self._places[name] = _Place(tensor, path, start + fields["data_offsets"][0])
+        self._places: dict[str, Place] = {}
+        for header in read_headers(paths):
+            for name in sorted(header.places.keys() & self._places.keys()):
+                raise UsageError(
+                    f"tensor {name!r} is in both {self._places[name].path} and {header.path}"
+                )
+            self.metadata |= header.metadata
+            self._places |= header.places
 
     @property
     def headers(self) -> dict[str, Tensor]:
@@ -76,14 +98,10 @@ class Tensors(Mapping[str, np.ndarray]):
 
     @property
     def source(self) -> Source:
-        return Source(list(self.headers.values()), lambda names: [self[name] for name in names])
+        return Source(list(self.headers.values()), self._load)
 
     def __getitem__(self, name: str) -> np.ndarray:
-        tensor, path, offset = self._places[name]
-        data = np.fromfile(path, np.uint8, tensor.nbytes, offset=offset)
-        if data.size != tensor.nbytes:
-            raise UsageError(f"{path} was cut short while tensor {name!r} was being read")
-        return data.view(numpy_dtype(tensor.dtype)).reshape(tensor.shape)
+        return self._load([name])[0]
 
     def __contains__(self, name: object) -> bool:
         return name in self._places
@@ -93,6 +111,33 @@ class Tensors(Mapping[str, np.ndarray]):
 
     def __len__(self) -> int:
         return len(self._places)
+
+    def _load(self, names: Sequence[str]) -> list[np.ndarray]:
+        return load([self._places[name] for name in names])
+
+
+def read_headers(paths: Iterable[Location]) -> list[Header]:
+    """Side by side. Each is checked against its file's length."""
+
+    def read(path: Location) -> Header:
+        try:
+            return _read_header(path)
+        except (OSError, ValueError, msgspec.MsgspecError) as error:
+            reason = getattr(error, "strerror", None) or error
+            raise UsageError(f"cannot read {path} as safetensors: {reason}") from None
+
+    return list(threads.transfer(read, paths))
+
+
+def load(places: Sequence[Place]) -> list[np.ndarray]:
+    """The tensors' values. Neighbours in a file share a request, and requests go side by side."""
+    arrays = [np.empty(place.tensor.nbytes, np.uint8) for place in places]
+    for _ in threads.transfer(_send, _requests(places, arrays), lambda request: request.size):
+        pass
+    return [
+        array.view(numpy_dtype(place.tensor.dtype)).reshape(place.tensor.shape)
+        for place, array in zip(places, arrays, strict=True)
+    ]
 
 
 def write(
@@ -119,3 +164,69 @@ def write(
         for tensor, array in zip(tensors, arrays, strict=False):
             file.seek(first + starts[tensor])
             file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+
+def _read_header(path: Location) -> Header:
+    """Raises a `ValueError` that says what is wrong with the file."""
+    prefix = locations.read_span(path, 0, 8)
+    if prefix == b"version ":  # As a pointer of Git LFS begins.
+        raise ValueError("it is only a pointer; run git lfs pull")
+    length = int.from_bytes(prefix or b"", "little")
+    if not 0 < length <= _MAX_HEADER_BYTES:
+        raise ValueError("it does not begin with the length of a header")
+    if (text := locations.read_span(path, 8, length)) is None:
+        raise ValueError("it ends within its header")
+    fields = msgspec.json.decode(text, type=dict)
+    metadata = msgspec.convert(fields.pop("__metadata__", None) or {}, dict[str, str])
+    entries = msgspec.convert(fields, dict[str, _Entry])
+
+    places = {}
+    data_start = 8 + length
+    end = 0
+    for name, entry in sorted(entries.items(), key=lambda item: item[1].data_offsets):
+        if entry.dtype not in _DTYPES:
+            raise ValueError(f"tensor {name!r} is {entry.dtype}, which is not supported")
+        tensor = Tensor(name, _DTYPES[entry.dtype], entry.shape)
+        expected = (end, end + tensor.nbytes)
+        if entry.data_offsets != expected:
+            raise ValueError(f"tensor {name!r} is at {entry.data_offsets}, and not {expected}")
+        places[name] = Place(tensor, path, data_start + end)
+        end += tensor.nbytes
+
+    size = data_start + end
+    if locations.read_span(path, size - 1, 1) is None:
+        raise ValueError(f"it is cut short, at less than the {size:,} bytes that its header gives")
+    if locations.read_span(path, size, 1) is not None:
+        raise ValueError(f"it goes on past the {size:,} bytes that its header gives")
+    return Header(path, metadata, places)
+
+
+def _requests(places: Sequence[Place], arrays: Sequence[np.ndarray]) -> list[_Request]:
+    """Requests of at most `REQUEST_BYTES` that fill `arrays`, and read nothing else."""
+    requests: list[_Request] = []
+    newest: dict[Location, _Request] = {}  # In each file.
+    for place, array in sorted(zip(places, arrays, strict=True), key=lambda pair: pair[0].offset):
+        for skipped in range(0, array.size, REQUEST_BYTES):
+            buffer = array.data[skipped : skipped + REQUEST_BYTES]
+            start = place.offset + skipped
+            request = newest.get(place.path)
+            if (
+                request is None
+                or request.start + request.size != start
+                or request.size + len(buffer) > REQUEST_BYTES
+            ):
+                request = newest[place.path] = _Request(place, start)
+                requests.append(request)
+            request.buffers.append(buffer)
+            request.size += len(buffer)
+    return requests
+
+
+def _send(request: _Request) -> None:
+    tensor, path, _ = request.first
+    try:
+        is_whole = locations.read_into(path, request.start, request.buffers)
+    except OSError as error:
+        raise UsageError(f"cannot read {tensor.name!r} from {path}: {error.strerror}") from None
+    if not is_whole:
+        raise UsageError(f"{path} was cut short while tensor {tensor.name!r} was being read")

@@ -4,11 +4,12 @@
 ascending flat int32 positions, and `NAME.values`, the new values there. Steps count from 1.
 """
 
+import collections
 import functools
 import json
 import pathlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -17,56 +18,61 @@ from jdelta.errors import UsageError
 from jdelta.format.tensor import Tensor, check_same
 from jdelta.interop import groups, ledger, tensor_files
 from jdelta.interop.groups import Source
-from jdelta.interop.tensor_files import Tensors
+from jdelta.interop.locations import Location
+from jdelta.interop.tensor_files import Header
 from jdelta.notices import logger
 
 _ANCHOR_EVERY = 10
 
+# For each tensor, the steps that make its values: an anchor, and then the deltas that change it.
+_Histories = dict[str, list[int]]
 
-def is_patches(folder: pathlib.Path) -> bool:
+
+def is_patches(folder: Location) -> bool:
     return any((folder / name).is_dir() for name in ("anchors", "deltas"))
 
 
-def listed(folder: pathlib.Path) -> dict[int, pathlib.Path]:
+def listed(folder: Location) -> dict[int, Location]:
     """Each step's file, in order. A step in which nothing changed may have none."""
     paths = [path for kind in ("deltas", "anchors") for path in folder.glob(f"{kind}/*")]
     matches = ((re.fullmatch(r"step_(\d+)\.safetensors", path.name), path) for path in paths)
     return dict(sorted({int(match[1]): path for match, path in matches if match}.items()))
 
 
-def is_sparse(file: Tensors, path: pathlib.Path) -> bool:
-    """Refuses the dialect that it cannot read."""
-    sparse = file.metadata.get("sparse") == "True"
-    if sparse and ("encoding" in file.metadata or any(name.endswith(".idx") for name in file)):
+def is_sparse(path: Location, metadata: Mapping[str, str], names: Iterable[str]) -> bool:
+    """Whether a file is a delta. Refuses the dialect that it cannot read."""
+    sparse = metadata.get("sparse") == "True"
+    if sparse and ("encoding" in metadata or any(name.endswith(".idx") for name in names)):
         raise UsageError(
             f"{path} is in TRL's other dialect, with .idx and .val tensors and the encoding "
-            f"{file.metadata.get('encoding')!r}; jdelta reads the one with .indices and .values"
+            f"{metadata.get('encoding')!r}; jdelta reads the one with .indices and .values"
         )
     return sparse
 
 
-def read(folder: pathlib.Path) -> dict[int, Source]:
+def read(folder: Location) -> dict[int, Source]:
     """The weights at each step, from the first anchor on."""
     tensors: dict[str, Tensor] = {}
-    histories: dict[str, list[tuple[pathlib.Path, Tensors]]] = {}  # An anchor, and then deltas.
+    histories: _Histories = {}
     found, skipped = {}, []
-    for step, path in listed(folder).items():
-        file = Tensors(path)
-        if not is_sparse(file, path):  # A later anchor may leave out what has not changed.
-            theirs = {tensor.name: tensor for tensor in file.source.tensors}
+    paths = listed(folder)
+    files = dict(zip(paths, tensor_files.read_headers(paths.values()), strict=True))
+    for step, (path, metadata, places) in files.items():
+        if not is_sparse(path, metadata, places):  # A later anchor may have only what has changed.
+            theirs = {name: place.tensor for name, place in places.items()}
             tensors = tensors or theirs
             ours = (tensors[name] for name in theirs if name in tensors)
             check_same(theirs.values(), ours, (str(path), "the first anchor"))
-            histories = histories | {name: [(path, file)] for name in theirs}
+            histories = histories | {name: [step] for name in theirs}
         elif tensors:
-            names = {key.rpartition(".")[0] for key in file}
+            names = {key.rpartition(".")[0] for key in places}
             for name in sorted(names - tensors.keys()):
                 raise UsageError(f"{path} changes the tensor {name!r}, which no anchor has")
-            histories = histories | {name: [*histories[name], (path, file)] for name in names}
+            histories = histories | {name: [*histories[name], step] for name in names}
         else:
             skipped.append(path.name)
             continue
-        found[step] = Source(list(tensors.values()), functools.partial(_load, histories))
+        found[step] = Source(list(tensors.values()), functools.partial(_replay, files, histories))
     if not found:
         raise UsageError(f"{folder} has no anchors/step_N.safetensors to start from")
     if skipped:
@@ -131,23 +137,34 @@ def _changes(
         yield tensor, indices.astype(np.int32), after[indices]
 
 
-def _load(
-    histories: dict[str, list[tuple[pathlib.Path, Tensors]]], names: Sequence[str]
+def _replay(
+    files: Mapping[int, Header], histories: _Histories, names: Sequence[str]
 ) -> list[np.ndarray]:
-    return [_replay(histories, name) for name in names]
+    """The values of some tensors, with one delta's share of them in memory at a time."""
+    anchored = tensor_files.load([files[histories[name][0]].places[name] for name in names])
+    changed = collections.defaultdict[int, dict[str, np.ndarray]](dict)
+    for name, array in zip(names, anchored, strict=True):
+        for step in histories[name][1:]:
+            changed[step][name] = array
+    for step in sorted(changed):
+        _patch(changed[step], files[step])
+    return anchored
 
 
-def _replay(histories: dict[str, list[tuple[pathlib.Path, Tensors]]], name: str) -> np.ndarray:
-    (_, anchor), *deltas = histories[name]
-    array = anchor[name]
-    for path, file in deltas:
-        indices, values = (file.get(f"{name}.{column}") for column in ("indices", "values"))
+def _patch(arrays: Mapping[str, np.ndarray], delta: Header) -> None:
+    keys = [f"{name}.{column}" for name in arrays for column in ("indices", "values")]
+    places = {key: delta.places[key] for key in keys if key in delta.places}
+    columns = dict(zip(places, tensor_files.load(list(places.values())), strict=True))
+    for name, array in arrays.items():
+        indices = columns.get(f"{name}.indices")
+        values = columns.get(f"{name}.values")
         if (
             indices is None
             or values is None
             or (indices.dtype, values.dtype, indices.shape) != (np.int32, array.dtype, values.shape)
             or not ((indices >= 0) & (indices < array.size)).all()
         ):
-            raise UsageError(f"the indices and values of {name!r} in {path} do not fit the tensor")
+            raise UsageError(
+                f"the indices and values of {name!r} in {delta.path} do not fit the tensor"
+            )
         array.reshape(-1)[indices] = values
-    return array

@@ -4,8 +4,10 @@ import itertools
 import os
 import pathlib
 import re
+from collections.abc import Iterator
+from typing import Protocol
 
-from jdelta import notices
+from jdelta import notices, threads
 from jdelta.errors import UsageError
 from jdelta.format.manifest import Commit
 from jdelta.store.attachments import Attachment
@@ -31,15 +33,34 @@ _NOT_OTHERS = re.compile(
 _WARNINGS = notices.Once()  # Both the weights' reader and `pack` look at a folder.
 
 
-def read(folder: str | os.PathLike[str]) -> dict[str, bytes]:
-    path = pathlib.Path(folder).expanduser()
-    return {name: (path / name).read_bytes() for name in NAMES if (path / name).is_file()}
+class ReadablePath(Protocol):
+    """As much of a `pathlib.Path` as is needed here. A name in a bucket has these too."""
+
+    @property
+    def name(self) -> str: ...
+    def __truediv__(self, name: str, /) -> "ReadablePath": ...
+    def exists(self) -> bool: ...
+    def is_file(self) -> bool: ...
+    def is_dir(self) -> bool: ...
+    def glob(self, pattern: str, /) -> Iterator["ReadablePath"]: ...
+    def read_bytes(self) -> bytes: ...
 
 
-def pack(folder: str | os.PathLike[str]) -> Attachment:
+def names_in(folder: ReadablePath) -> list[str]:
+    return [name for name in NAMES if (folder / name).is_file()]
+
+
+def read(folder: str | os.PathLike[str] | ReadablePath) -> dict[str, bytes]:
+    path = _as_path(folder)
+    names = names_in(path)
+    contents = threads.transfer(lambda name: (path / name).read_bytes(), names)
+    return dict(zip(names, contents, strict=True))
+
+
+def pack(folder: str | os.PathLike[str] | ReadablePath) -> Attachment:
     if not (files := read(folder)):
         raise UsageError(f"{folder} is not a folder with a config.json or tokenizer files")
-    name_others(pathlib.Path(folder).expanduser())
+    name_others(_as_path(folder))
     return Attachment.of(files, "the record of config and tokenizer files")
 
 
@@ -55,10 +76,10 @@ def load(stream: Stream, stream_id: str, commit: Commit) -> dict[str, bytes]:
     return {name: files[name] for name in NAMES if name in files}
 
 
-def name_others(folder: pathlib.Path, used: frozenset[str] = frozenset()) -> None:
+def name_others(folder: ReadablePath, used: frozenset[str] = frozenset()) -> None:
     """Warns of the weights and settings in a model's folder that are neither read nor carried."""
     others = []
-    for path in sorted(folder.glob("[!.]*")):
+    for path in sorted(folder.glob("[!.]*"), key=lambda path: path.name):
         is_known = path.name in used or path.name in NAMES or _NOT_OTHERS.fullmatch(path.name)
         if is_known and not path.exists():
             _WARNINGS.warn(f"{path} is a link to nothing, so it is left out")
@@ -72,6 +93,11 @@ def name_others(folder: pathlib.Path, used: frozenset[str] = frozenset()) -> Non
         _WARNINGS.warn(message)
 
 
-def _may_matter(file: pathlib.Path) -> bool:
+def _as_path(folder: str | os.PathLike[str] | ReadablePath) -> ReadablePath:
+    return pathlib.Path(folder).expanduser() if isinstance(folder, str | os.PathLike) else folder
+
+
+def _may_matter(file: ReadablePath) -> bool:
+    suffix = pathlib.PurePath(file.name).suffix
     is_named_so = file.name.lower().startswith(("model", "tokenizer", "weights"))
-    return file.suffix in _WEIGHTS_OR_SETTINGS or (is_named_so and file.suffix != ".md")
+    return suffix in _WEIGHTS_OR_SETTINGS or (is_named_so and suffix != ".md")
