@@ -13,6 +13,7 @@ import tensorstore as ts
 
 from jdelta import threads
 from jdelta.errors import FormatError, StoreError, UsageError
+from jdelta.format.tensor import Tensor, numpy_dtype
 from jdelta.interop.locations import Location
 from jdelta.interop.orbax_metadata import Metadata
 from jdelta.layout import trees
@@ -136,6 +137,16 @@ class Database:
             chunk_layout=ts.ChunkLayout(chunk_shape=_chunk_shape(array)),
             context=self._context,
         )
+
+
+def check(tensor: Tensor) -> None:
+    """Raises unless a checkpoint can hold it."""
+    if not tensor.size:
+        raise UsageError(f"Orbax cannot hold the empty tensor {tensor.name!r}")
+    try:
+        ts.dtype(numpy_dtype(tensor.dtype))
+    except ValueError:
+        raise UsageError(f"Orbax cannot hold the {tensor.dtype} tensor {tensor.name!r}") from None
 
 
 def _chunk_shape(array: np.ndarray) -> list[int]:

@@ -72,8 +72,7 @@ def write(
     `arrays` has the data of PRNG keys, which is marked as keys again only for an outline.
     """
     for tensor in tensors:
-        if not tensor.size:
-            raise UsageError(f"Orbax cannot hold the empty tensor {tensor.name!r}")
+        orbax_arrays.check(equivalents.as_data(tensor))
     keys = [tensor for tensor in tensors if tensor.dtype in KEY_DTYPES] if outline else []
     outline = _completed(outline or _implied_outline(tensors), tensors)
     names = {branch.tensor: orbax_metadata.array_name(branch) for branch in outline}

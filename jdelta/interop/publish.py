@@ -68,7 +68,7 @@ def _model_files(source: Location, chosen: Location | None) -> Attachment | None
         return model_files.pack(source) if model_files.names_in(source) else None
     packed = model_files.pack(chosen)
     own = model_files.read(source)
-    if own and Attachment.of(own) != packed:
+    if own and own != model_files.read(chosen):
         logger.warning("the files of %s replace the source's %s", chosen, notices.listing(own))
     return packed
 

@@ -92,3 +92,10 @@ def test_orbax_restores_a_checkout_of_many_groups_and_chunks(tmp_path, rng, monk
     assert_same(ocp.StandardCheckpointer().restore(out), tree)
     assert_same(ocp.v1.load(out), tree)
     assert put(out, tmp_path / "again")[0].digest == jdelta.digest(tree)
+
+
+@pytest.mark.parametrize(("shape", "dtype", "kind"), [(0, "uint8", "empty"), (2, "uint4", "uint4")])
+def test_what_orbax_cannot_hold_is_named(tmp_path, shape, dtype, kind):
+    streams.publish(tmp_path / "stream", [{"w": np.ones(shape, dtype)}])
+    with pytest.raises(jdelta.UsageError, match=f"Orbax cannot hold the {kind} tensor 'w'"):
+        checkout.to_folder(tmp_path / "stream", tmp_path / "out", "orbax")
