@@ -69,7 +69,7 @@ def publish(
 
 def checkout(
     url: Url,
-    dest: Annotated[pathlib.Path, typer.Argument(metavar="DEST", help="A new folder.")],
+    dest: Annotated[str, typer.Argument(metavar="DEST", help="A new folder.")],
     kind: Annotated[Kind, typer.Option("--format")] = Kind.hf,
     version: Annotated[int | None, typer.Option(min=0, help="By default, the newest.")] = None,
     follow: Annotated[bool, typer.Option("--follow", help="Keep DEST current.")] = False,
@@ -87,6 +87,10 @@ def checkout(
     """
     if follow and version is not None:
         raise UsageError("--follow takes the newest version, so it cannot have --version")
+    if "://" in dest:
+        raise UsageError(
+            f"DEST is a folder on this machine; check out to one, and copy it to {dest}"
+        )
 
     from jdelta.interop import checkout
     from jdelta.interop import follow as following
@@ -100,7 +104,7 @@ def checkout(
         print(f"{dest} has version {commit.version}, with digest {commit.digest}", flush=True)
         env = os.environ | {
             "JDELTA_VERSION": str(commit.version),
-            "JDELTA_FOLDER": str(dest.absolute()),
+            "JDELTA_FOLDER": str(pathlib.Path(dest).absolute()),
         }
         if command and (status := subprocess.call(command, shell=True, env=env)):
             print(f"jdelta: the command ended with status {status}", file=sys.stderr)

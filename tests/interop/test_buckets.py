@@ -151,7 +151,9 @@ def test_a_whole_bucket_with_a_folder_marker(gcs, tmp_path, rng):
     assert put("gs://streams", tmp_path / "stream")[0].digest == jdelta.digest(tree)
 
 
-def test_other_schemes_say_what_to_do(tmp_path):
+def test_urls_that_cannot_be_used_say_what_to_do(gs_url, tmp_path):
+    with pytest.raises(jdelta.UsageError, match=f"check out to one, and copy it to {gs_url}"):
+        run("checkout", tmp_path / "stream", gs_url)
     with pytest.raises(jdelta.UsageError, match=r"from ftp://; use a path, s3:// or gs://"):
         put("ftp://127.0.0.1/model", tmp_path / "stream")
 
