@@ -12,7 +12,7 @@ from tests.arrays import assert_same, versions
 from tests.sync.streams import at, publish
 
 
-def test_publishing_syncing_and_retention(gcs, gs_url, rng, small_chunks):
+def test_a_quick_run_with_retention_never_writes_the_head_too_soon(gcs, gs_url, rng, small_chunks):
     trees = versions(rng, 7)
     subscriber = jdelta.Subscriber(gs_url)
     with jdelta.Publisher(gs_url, snapshot_every=3, keep=2) as publisher:
@@ -21,6 +21,10 @@ def test_publishing_syncing_and_retention(gcs, gs_url, rng, small_chunks):
             if version in (0, 1, 6):  # At 6, the versions that follow 1 are no longer all kept.
                 assert subscriber.sync().version == version
                 assert_same(subscriber.params, tree)
+
+    heads = [r for r in gcs.requests if r.method == "POST" and r.name.endswith("/head")]
+    assert len(heads) > 2
+    assert {request.status for request in heads} == {200}
 
     def kept():
         return {int(name.split("/")[3]) for name in gcs.objects if "/versions/" in name}
