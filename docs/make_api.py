@@ -17,7 +17,8 @@ PAGE = ROOT / "docs" / "api.md"
 PACKAGES = ("jdelta", "jdelta.orbax", "jdelta.rl")
 WIDTH = 100
 
-_PREFACE = """# API reference
+_PREFACE = """<!-- fmt:off -->
+# API reference
 
 `make docs` writes this page from the docstrings. `jdelta --help` describes the command."""
 _SECTION = re.compile(r"(Args|Attributes|Returns|Raises):\n")
@@ -35,6 +36,11 @@ def parse(module: str) -> ast.Module:
     path = ROOT.joinpath(*module.split("."))
     file = path / "__init__.py" if path.is_dir() else path.with_suffix(".py")
     return ast.parse(file.read_text(encoding="utf-8"))
+
+
+def code(node: ast.AST) -> str:
+    """With the quotes that the source has."""
+    return ast.unparse(node).replace("'", '"')
 
 
 def find(module: str, name: str) -> Definition | None:
@@ -73,7 +79,7 @@ def members(cls: Definition) -> dict[str, Definition]:
     found = {}
     for base in cls.node.bases:
         generic = base.value if isinstance(base, ast.Subscript) else base
-        if parent := find(cls.module, ast.unparse(generic)):
+        if parent := find(cls.module, code(generic)):
             found |= members(parent)
     for node in cls.node.body:
         if (name := name_of(node)) and not any(x.endswith(".setter") for x in decorators(node)):
@@ -82,7 +88,7 @@ def members(cls: Definition) -> dict[str, Definition]:
 
 
 def decorators(node: ast.stmt) -> list[str]:
-    return [ast.unparse(decorator) for decorator in getattr(node, "decorator_list", [])]
+    return [code(decorator) for decorator in getattr(node, "decorator_list", [])]
 
 
 def prose(docstring: str | None) -> Iterator[str]:
@@ -105,13 +111,13 @@ def prose(docstring: str | None) -> Iterator[str]:
 def value_of(module: str, default: ast.expr) -> str:
     """A default as the caller would write it, so a named constant gives its value."""
     if isinstance(default, ast.Name) and (named := find(module, default.id)):
-        return ast.unparse(named.node.value) if isinstance(named.node, ast.Assign) else "..."
-    return ast.unparse(default)
+        return code(named.node.value) if isinstance(named.node, ast.Assign) else "..."
+    return code(default)
 
 
 def parameters(function: Definition) -> Iterator[str]:
     def written(argument: ast.arg, default: ast.expr | None = None) -> str:
-        text = ast.unparse(argument)
+        text = code(argument)
         return text if default is None else f"{text} = {value_of(function.module, default)}"
 
     given = function.node.args
@@ -129,7 +135,7 @@ def parameters(function: Definition) -> Iterator[str]:
 
 def signature(name: str, function: Definition) -> str:
     listed = list(parameters(function))
-    result = "" if function.node.name == "__init__" else f" -> {ast.unparse(function.node.returns)}"
+    result = "" if function.node.name == "__init__" else f" -> {code(function.node.returns)}"
     text = f"{name}({', '.join(listed)}){result}"
     if len(text) > WIDTH:
         text = f"{name}(\n" + "".join(f"    {parameter},\n" for parameter in listed) + f"){result}"
@@ -149,7 +155,7 @@ def fields(cls: Definition, indent: str = "") -> Iterator[str]:
                 meaning = help_text
             case ast.Call():  # `dataclasses.field`.
                 default = None
-        kind = ast.unparse(node.annotation)
+        kind = code(node.annotation)
         shown = "" if default is None else f" = {value_of(cls.module, default)}"
         yield f"{indent}- `{name_of(node)}: {kind}{shown}` {' '.join(meaning.split())}".rstrip()
         record = find(cls.module, kind)
@@ -173,7 +179,7 @@ def describe_class(name: str, cls: Definition) -> Iterator[str]:
         yield signature(name, constructor)
     yield from prose(ast.get_docstring(cls.node))
     if name.endswith("Error"):
-        yield f"It is a kind of {' and '.join(f'`{ast.unparse(x)}`' for x in cls.node.bases)}."
+        yield f"It is a kind of {' and '.join(f'`{code(x)}`' for x in cls.node.bases)}."
     if listed := "\n".join(fields(cls)):
         yield "**Fields:**"
         yield listed
@@ -181,7 +187,7 @@ def describe_class(name: str, cls: Definition) -> Iterator[str]:
         if isinstance(member.node, ast.FunctionDef):
             yield f"#### `{name}.{short}`"
             if any(x.endswith("property") for x in decorators(member.node)):
-                yield f"```python\n{short}: {ast.unparse(member.node.returns)}\n```"
+                yield f"```python\n{short}: {code(member.node.returns)}\n```"
             else:
                 is_of_class = "classmethod" in decorators(member.node)
                 yield signature(f"{name}.{short}" if is_of_class else short, member)
@@ -207,7 +213,7 @@ def aliases(kinds: Iterable[tuple[str, ast.expr]]) -> Iterator[str]:
         for name in (node.id for node in ast.walk(kind) if isinstance(node, ast.Name)):
             alias = find(module, name)
             if alias and isinstance(alias.node, ast.Assign | ast.AnnAssign):
-                yield f"{name} = {ast.unparse(alias.node.value)}"
+                yield f"{name} = {code(alias.node.value)}"
                 yield from aliases([(alias.module, alias.node.value)])
 
 
