@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import json
 import pathlib
 import socket
 import sys
@@ -12,7 +13,10 @@ import typer
 
 from jdelta.cli.options import CacheGb, parse_mesh
 from jdelta.errors import UsageError
-from jdelta.rl import recipe
+from jdelta.notices import logger
+from jdelta.rl import recipe, tasks
+
+_ACCURACY = "eval_rewards/accuracy/mean"
 
 
 def train(
@@ -30,6 +34,9 @@ def train(
     rows = task.rows()
     rewards = task.rewards()
     tools = task.tool_functions()
+    if not args.disable_tqdm:  # Importing JAX takes seconds, and a download may take minutes.
+        is_folder = pathlib.Path(task.model).expanduser().is_dir()
+        logger.info("opening %s%s", task.model, "" if is_folder else ", which is downloaded once")
 
     import jax
 
@@ -63,6 +70,21 @@ def train(
     trainer.train(True if resume and has_own else resume_from or resume)
     if jax.process_index() == 0:
         print(f"the model, the metrics and a figure are in {args.output_dir}")
+        if isinstance(task, recipe.HeldOutSums):
+            _print_accuracy(args.output_dir)
+
+
+def _print_accuracy(output_dir: str) -> None:
+    """From the run's file, which also has the evaluations from before it was resumed."""
+    lines = pathlib.Path(output_dir, "evaluations.jsonl").expanduser().read_text().splitlines()
+    accuracies = {row["step"]: row[_ACCURACY] for row in map(json.loads, lines) if _ACCURACY in row}
+    figures = [
+        f"{accuracy:.0%} after step {step}" if step else f"{accuracy:.0%} before training"
+        for step, accuracy in accuracies.items()
+        if step in (0, max(accuracies))
+    ]
+    if figures:
+        print(f"accuracy on {tasks.HELD_OUT} held-out sums: {', '.join(figures)}")
 
 
 def _flag(name: str, kind: Any, default: Any, option: Any) -> inspect.Parameter:

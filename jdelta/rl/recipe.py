@@ -124,6 +124,20 @@ class Task:
         return datasets.read(path, self.chat, self.prompt_column)
 
 
+class HeldOutSums(Task):
+    """The built-in sums, of which some are kept from training to measure its effect."""
+
+    def rows(self) -> list[dict[str, Any]]:
+        return tasks.training_sums()
+
+    def eval_rows(self) -> list[dict[str, Any]]:
+        return tasks.held_out_sums()
+
+    def rewards(self) -> list[Any]:
+        """`load` gives the second no weight, so that it is only reported."""
+        return [tasks.arithmetic_reward, tasks.accuracy]
+
+
 FIELDS = {field.name: field for kind in (Task, GRPOConfig) for field in dataclasses.fields(kind)}
 LISTS = ("reward", "tools", "reward_weights", "report_to")
 
@@ -137,7 +151,14 @@ def load(path: pathlib.Path | None, flags: Mapping[str, Any]) -> tuple[Task, GRP
     )
     if "num_train_epochs" in settings:
         settings.setdefault("max_steps", -1)
-    if task.eval_dataset and "eval_strategy" not in settings:
+    has_own_parts = task.dataset or task.eval_dataset or task.reward or task.task == "products"
+    holds_out = not has_own_parts and settings.get("eval_strategy") != "no"
+    if holds_out:
+        task = HeldOutSums(**dataclasses.asdict(task))
+        settings.setdefault("eval_on_start", True)
+        settings.setdefault("num_generations_eval", 1)
+        settings["reward_weights"] = (*settings.get("reward_weights", [1.0]), 0.0)
+    if (task.eval_dataset or holds_out) and "eval_strategy" not in settings:
         settings["eval_strategy"] = "steps"
         settings.setdefault("eval_steps", sys.maxsize)  # The last step is always evaluated.
     defaults = {} if task.dataset else _BUILT_IN[task.task or "sums"]

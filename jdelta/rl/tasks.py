@@ -1,11 +1,15 @@
 """Built-in tasks, for demonstrations and benchmarks."""
 
+import itertools
 import random
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 Chat = list[dict[str, Any]]
+
+HELD_OUT = 100  # Sums. An accuracy on so many has a standard error of 5 points at most.
+_TERMS = range(2, 31)
 
 # A short chat template with tools, for a model that has ChatML's tokens, as SmolLM2 does.
 CHATML = r"""
@@ -33,17 +37,35 @@ CHATML = r"""
 
 def arithmetic(seed: int = 0) -> list[dict[str, Any]]:
     """Every sum of two numbers from 2 to 30, shuffled."""
-    pairs = [(a, b) for a in range(2, 31) for b in range(2, 31)]
+    pairs = list(itertools.product(_TERMS, repeat=2))
     random.Random(seed).shuffle(pairs)
-    return [{"prompt": _chat(f"What is {a} + {b}?"), "answer": a + b} for a, b in pairs]
+    return [_sum(a, b) for a, b in pairs]
+
+
+def held_out_sums() -> list[dict[str, Any]]:
+    """Sums to evaluate on. No two of them have the same pair of numbers."""
+    return [_sum(a, b) for a, b in _held_out_pairs()]
+
+
+def training_sums() -> list[dict[str, Any]]:
+    """The rest. With 17 + 25 held out, 25 + 17 is not trained on either."""
+    held_out = [{a, b} for a, b in _held_out_pairs()]
+    return [_sum(a, b) for a, b in itertools.product(_TERMS, repeat=2) if {a, b} not in held_out]
+
+
+def accuracy(completions: Sequence[Chat], answer: Sequence[int], **_: Any) -> list[bool]:
+    """Whether a completion's last number is the answer."""
+    return [
+        re.findall(r"\d+", completion[0]["content"])[-1:] == [str(right)]
+        for completion, right in zip(completions, answer, strict=True)
+    ]
 
 
 def arithmetic_reward(completions: Sequence[Chat], answer: Sequence[int], **_: Any) -> list[float]:
     """1 if the last number is the answer, less 0.002 for each character."""
-    texts = [completion[0]["content"] for completion in completions]
     return [
-        (re.findall(r"\d+", text)[-1:] == [str(right)]) - 0.002 * len(text)
-        for text, right in zip(texts, answer, strict=True)
+        is_right - 0.002 * len(completion[0]["content"])
+        for completion, is_right in zip(completions, accuracy(completions, answer), strict=True)
     ]
 
 
@@ -108,6 +130,16 @@ def word_problems(seed: int = 0) -> Iterator[Chat]:
         if text not in seen:
             seen.add(text)
             yield _chat(f"{text} Think step by step.")
+
+
+def _held_out_pairs() -> list[tuple[int, int]]:
+    rng = random.Random(0)
+    pairs = rng.sample(list(itertools.combinations_with_replacement(_TERMS, 2)), HELD_OUT)
+    return [rng.choice([(a, b), (b, a)]) for a, b in pairs]
+
+
+def _sum(a: int, b: int) -> dict[str, Any]:
+    return {"prompt": _chat(f"What is {a} + {b}?"), "answer": a + b}
 
 
 def _chat(question: str) -> Chat:

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import tracemalloc
 
 import pyarrow
@@ -9,7 +10,7 @@ import pytest
 from pyarrow import parquet
 
 import jdelta
-from jdelta.rl import GRPOConfig, datasets, recipe
+from jdelta.rl import GRPOConfig, datasets, recipe, tasks
 from jdelta.rl.grpo.rows import Rows
 
 ROWS = [{"prompt": "Add 1, 2; é", "answer": 3}, {"prompt": 'Say "hi"\nnow', "answer": None}]
@@ -138,6 +139,23 @@ def test_a_file_of_settings_may_have_trls_and_tables(tmp_path):
     _, args = recipe.load(path, flags)
     assert (args.warmup_steps, args.max_steps, args.report_to) == (0.1, -1, ())
     assert args.chat_template_kwargs | args.lr_scheduler_kwargs == {"think": False, "min_lr": 0}
+
+
+def test_the_built_in_task_is_evaluated_on_sums_that_it_never_trains_on():
+    def pairs(rows):
+        return {frozenset(re.findall(r"\d+", row["prompt"][0]["content"])) for row in rows}
+
+    task, args = recipe.load(None, {"reward_weights": ["2"]})
+    held_out = pairs(task.eval_rows())
+    assert len(held_out) == len(task.eval_rows()) == 100
+    assert not held_out & pairs(task.rows())
+    assert args.eval_on_start
+    weights = dict(zip(task.rewards(), args.reward_weights, strict=True))
+    assert weights == {tasks.arithmetic_reward: 2, tasks.accuracy: 0}
+
+    whole, args = recipe.load(None, {"eval_strategy": "no"})
+    assert pairs(whole.rows()) == held_out | pairs(task.rows())
+    assert (whole.eval_rows(), args.eval_on_start) == (None, False)
 
 
 def test_flags_override_the_file(tmp_path):

@@ -14,6 +14,7 @@ from jdelta.rl.grpo.metrics import Metrics
 from jdelta.rl.grpo.watch.completions import Shown, printable
 
 WIDTH = 80
+_COMPILED = ("evaluating", "sampling", "learning")  # Phases that are slow the first time.
 _COLUMNS = "{:>5} {:>8} {:>7} {:>4} {:>7} {:>8} {:>9} {:>7} {:>7} {:>7}"
 _HEADER = _COLUMNS.format(
     "step", "reward", "length", "cut", "entropy", "tok/pass", "sent", "of full", "time", "weights"
@@ -37,6 +38,7 @@ class View:
         self._lines = sys.stdout if self._console.is_jupyter else lines
         self._needs_header = True
         self._has_logged = False
+        self._phases: set[str] = set()  # Those of `_COMPILED` that have begun before.
         self._displays: dict[str, Any] = {}
         self._bar = progress.Progress(
             progress.SpinnerColumn(),
@@ -67,6 +69,9 @@ class View:
         self._bar.update(self._task, completed=step)
 
     def phase(self, doing: str) -> None:
+        if doing in _COMPILED and doing not in self._phases:
+            self._phases.add(doing)
+            doing = f"compiling and {doing}"
         if self._console.is_jupyter:
             self._display("phase", {"text/plain": f"{self._step} of {self._steps} steps: {doing}"})
         elif self._console.is_terminal:
