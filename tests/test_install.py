@@ -10,8 +10,30 @@ import pytest
 
 import jdelta
 from tests.arrays import versions
-from tests.rl.samplers import MODEL
+from tests.rl.samplers import MODEL, with_tokenizer
 from tests.sync.streams import publish
+
+ROOT = pathlib.Path(__file__).parent.parent
+
+
+@pytest.mark.slow
+def test_the_command_trains_from_a_wheel(tmp_path):
+    """Only jdelta is installed anew. Its dependencies are this environment's."""
+    site = tmp_path / "site"
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
+    subprocess.run([*pip, "--target", site, ROOT], check=True)
+    sources = {path.relative_to(ROOT) for path in (ROOT / "jdelta").rglob("*.py")}
+    assert [path for path in [*sources, "jdelta/py.typed"] if not (site / path).is_file()] == []
+
+    def run(*command):
+        env = os.environ | {"PYTHONPATH": str(site)}
+        return subprocess.check_output(command, cwd=tmp_path, env=env, text=True)
+
+    assert run(sys.executable, "-c", "import jdelta; print(jdelta.__file__)").startswith(str(site))
+    model = with_tokenizer(tmp_path / "model")
+    flags = ["--model", model, "--max-steps=1", "--max-completion-length=2", "--save-steps=0"]
+    last = run(site / "bin" / "jdelta", "train", *flags).splitlines()[-1]
+    assert last == "accuracy on 100 held-out sums: 0% before training, 0% after step 1"
 
 
 @pytest.mark.slow
