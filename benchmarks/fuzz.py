@@ -134,7 +134,7 @@ def mutate_version(rng, part, sealed, catalog):
         data, place, payload = mutate_payload(rng, data, payloads)
         if kind >= 0.55:
             field = {rng.choice(["part", "offset", "size"]): rng.choice([0, 1, 255, 2**25 - 1])}
-            payload = rng.choice([None, payloads[place]._replace(**field)])
+            payload = rng.choice([None, msgspec.structs.replace(payloads[place], **field)])
         payloads[place] = payload
         manifest["index"] = index.pack(index.Records(sums, payloads))
     return parts.join([data]), envelope.dump(manifest, version=FORMAT_VERSION), catalog

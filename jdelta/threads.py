@@ -23,6 +23,9 @@ B = TypeVar("B")
 _ALLOWED = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 CORES = min(_ALLOWED or 1, 32)
 TRANSFER_BYTES = 64 << 20
+# Work is counted in words that a compiled loop streams through.
+CHANGE_WORDS = 32  # What coding or patching one change takes.
+_PYTHON_WORDS = 1 << 15  # What the Python around one call takes, with the GIL.
 
 
 class Latch:
@@ -64,6 +67,10 @@ class _Task(Generic[B]):
                 self._error = error
             self._fn = fn = None
         self._finished.open()
+
+    @property
+    def is_finished(self) -> bool:
+        return self._finished.is_open
 
     def result(self) -> B:
         self._finished.wait()
@@ -126,13 +133,19 @@ _IO = _Pool("io", 64)
 _SHELTER = _Pool("shelter", 1)  # For `uninterrupted`, which must not queue behind a slow store.
 
 
-def compute(fn: Callable[[A], B], items: Iterable[A]) -> Generator[B, None, None]:
-    """Like `map`, on all cores."""
-    return _map(_COMPUTE, fn, items, lambda _: 1 / (2 * CORES))
+def compute(
+    fn: Callable[[A], B], items: Iterable[A], words: Callable[[A], int]
+) -> Generator[B, None, None]:
+    """Like `map`, on all cores. A call of too few `words` to be worth handing over runs here."""
+    return _map(_COMPUTE, fn, items, lambda x: 0 if words(x) < _PYTHON_WORDS else 1 / (2 * CORES))
 
 
-def compute_all(fn: Callable[[A], B], items: Iterable[A]) -> list[B]:
-    """Like `list(map(...))`, on all cores, for results that need no memory bound."""
+def compute_all(fn: Callable[[A], B], items: Iterable[A], words: int | None = None) -> list[B]:
+    """Like `list(map(...))`, on all cores, for results that need no memory bound.
+
+    Given the work of all the calls in `words`, it uses no more threads than that keeps busy. More
+    would only pass the GIL around, which makes many small calls several times slower.
+    """
     # Each thread draws items until none is left: a task for each would cost more than many do.
     waiting = collections.deque(enumerate(items))
     results: list[Any] = [None] * len(waiting)
@@ -147,7 +160,8 @@ def compute_all(fn: Callable[[A], B], items: Iterable[A]) -> list[B]:
                 except BaseException as error:
                     failures[index] = error
 
-    tasks = [_Task(work) for _ in range(min(CORES, len(waiting)))]
+    useful = CORES if words is None else 1 + words // (_PYTHON_WORDS * max(len(waiting), 1))
+    tasks = [_Task(work) for _ in range(min(CORES, useful, len(waiting)))]
     try:
         for task in tasks:
             _COMPUTE.submit(task)
@@ -184,7 +198,10 @@ def uninterrupted(fn: Callable[[], B]) -> B:
 def _map(
     pool: _Pool, fn: Callable[[A], B], items: Iterable[A], share: Callable[[A], float]
 ) -> Generator[B, None, None]:
-    """Yields results in order, running ahead until the tasks' shares add up to 1."""
+    """Yields results in order, running ahead until the tasks' shares add up to 1.
+
+    An item with no share is not handed to the pool.
+    """
     pending: collections.deque[tuple[_Task[B], float]] = collections.deque()
     load = 0.0
 
@@ -196,10 +213,18 @@ def _map(
 
     try:
         for item in items:
-            pending.append((_Task(functools.partial(fn, item)), share(item)))
-            pool.submit(pending[-1][0])
-            load += pending[-1][1]
-            while load >= 1:
+            part = share(item)
+            if not (part or pending):
+                yield fn(item)
+                continue
+            task = _Task(functools.partial(fn, item))
+            pending.append((task, part))
+            if part:
+                pool.submit(task)
+            else:
+                task.run()
+            load += part
+            while load >= 1 or (pending and pending[0][0].is_finished):
                 yield take()
         while pending:
             yield take()

@@ -4,6 +4,7 @@ A `Scanner` holds a sender's words, and `Buffers` hold a receiver's.
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
@@ -54,6 +55,10 @@ class Group:
     views: Mapping[Chunk, View]
     inline: Inline | None = None
     is_temporary: bool = False  # Whether the inputs are made for the scan, and so take room too.
+
+    @functools.cached_property
+    def words(self) -> int:
+        return sum(chunk.size for chunk in self.views)
 
 
 class Scan(NamedTuple):

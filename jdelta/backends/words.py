@@ -58,7 +58,7 @@ def fetch(x: Array) -> np.ndarray:
     """Contiguous, and on a CPU a view. `device_get` would keep one, and so prevent a donation."""
     if isinstance(x, np.ndarray):
         return np.asarray(x, order="C")
-    with unguarded():
+    with jax.transfer_guard_device_to_host("allow"):  # `unguarded` takes longer than the view does.
         return np.asarray(x, order="C")
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import astuple
 
 from jdelta.errors import FormatError
 from jdelta.format import digest
@@ -46,7 +47,7 @@ def pack(records: Records) -> bytes:
     for at, payload in zip(range(0, len(sums), _SUM_BYTES), records.payloads, strict=True):
         fields = 0
         if payload:
-            codec, _, part, offset, size, checksum = payload
+            codec, _, part, offset, size, checksum = astuple(payload)
             fields = codec | size << 3 | offset << 29 | part << 55 | (checksum & 0xFFFFFFFF) << 80
         body = sums[at : at + _SUM_BYTES] + fields.to_bytes(_CHECKED_BYTES - _SUM_BYTES, "little")
         found.append(body + _check_of(body))

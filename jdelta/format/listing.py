@@ -10,6 +10,7 @@ from typing import Annotated
 
 import numpy as np
 from msgspec import Meta, Struct
+from msgspec.structs import astuple
 
 from jdelta.format import digest, grid, parts
 from jdelta.format.catalog import MAX_RANK, Catalog, Count, Counts, Grid
@@ -36,7 +37,7 @@ class Listed(Struct, frozen=True, array_like=True):
 
     @classmethod
     def of(cls, payload: Payload, changed: int) -> "Listed":
-        codec, host, part, offset, size, checksum = payload
+        codec, host, part, offset, size, checksum = astuple(payload)
         return cls(codec, changed, host, part, offset, size, f"{checksum:016x}")
 
     @property
@@ -126,7 +127,7 @@ class ListedCommit(Label, Listing):
     def resolve(self, nbytes: int) -> Commit:
         """Given its own size."""
         ends: dict[tuple[int, int], int] = {}
-        for _, host, part, offset, size, _ in self.payloads.values():
+        for _, host, part, offset, size, _ in map(astuple, self.payloads.values()):
             ends[host, part] = max(ends.get((host, part), 0), parts.DATA_START + offset + size)
         return Commit(
             **self.label_fields,

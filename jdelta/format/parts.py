@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 import xxhash
+from msgspec import Struct
 
 from jdelta.errors import FormatError
 from jdelta.format import changes, codecs, compact, envelope
@@ -20,8 +21,11 @@ DATA_START = 256
 MAX_BYTES = 64 << 20  # Of the data of a part in a stream.
 
 
-class Payload(NamedTuple):
-    """Where one chunk's encoded change is."""
+class Payload(Struct, frozen=True, gc=False):
+    """Where one chunk's encoded change is.
+
+    A step makes one for each chunk. As tuples they would set off Python's cycle collector.
+    """
 
     codec: Codec
     host: int  # With `part`, this names the part.
@@ -50,12 +54,13 @@ def encode(
 ) -> Encoded:
     """`values` fetches the new words: `compact` needs them, and they may beat a dense XOR."""
     changed = changes.count(change, chunk.tensor.words_per_element)
-    if name == "compact" and isinstance(change, Sparse) and compact.serves(chunk.tensor.dtype):
-        return Encoded(
-            Codec.COMPACT, changed, compact.encode(*change, values(), chunk.tensor.dtype)
-        )
-    options: list[Change] = [change] if isinstance(change, Sparse) else [change, Values(values())]
-    codec, data = min(map(codecs.encode, options), key=lambda option: len(option[1]))
+    if not isinstance(change, Sparse):
+        options = codecs.encode(change), codecs.encode(Values(values()))
+        codec, data = min(options, key=lambda option: len(option[1]))
+    elif name == "compact" and compact.serves(chunk.tensor.dtype):
+        codec, data = Codec.COMPACT, compact.encode(*change, values(), chunk.tensor.dtype)
+    else:
+        codec, data = codecs.encode(change)
     return Encoded(codec, changed, data)
 
 

@@ -41,11 +41,11 @@ class Tensor(NamedTuple):
 
     @property
     def word(self) -> np.dtype:
-        return WORDS[min(item_bytes(self.dtype), 4)]
+        return _word(self.dtype)
 
     @property
     def words_per_element(self) -> int:
-        return max(item_bytes(self.dtype) // 4, 1)
+        return item_bytes(self.dtype) // 4 or 1
 
     @property
     def word_shape(self) -> Shape:
@@ -92,6 +92,11 @@ def numpy_dtype(name: str) -> np.dtype:
 @functools.cache
 def item_bytes(dtype: str) -> int:
     return 4 * KEY_DTYPES[dtype][1] if dtype in KEY_DTYPES else numpy_dtype(dtype).itemsize
+
+
+@functools.cache
+def _word(dtype: str) -> np.dtype:
+    return WORDS[min(item_bytes(dtype), 4)]
 
 
 def check_same(left: Iterable[Tensor], right: Iterable[Tensor], sides: tuple[str, str]) -> None:

@@ -121,7 +121,7 @@ def _values(source: Source, catalog: Catalog, expected: Commit | None) -> Iterat
         return Outgoing(chunk, total, parts.encode_values(chunk, flat))
 
     for group in groups.of(source.tensors):
-        yield from threads.compute(encode, _regions(_load(source, group), catalog).items())
+        yield from threads.compute(encode, _regions(_load(source, group), catalog).items(), _words)
 
 
 def _changes(
@@ -138,8 +138,12 @@ def _changes(
     for group in groups.of(source.tensors):
         before = _regions(dict(itertools.islice(olds, len(group))), catalog)
         after = _regions(_load(source, group), catalog)
-        yield from threads.compute(encode, [(c, before[c], after[c]) for c in after])
+        yield from threads.compute(encode, [(c, before[c], after[c]) for c in after], _words)
         del before, after  # Let go of one group before the next is read.
+
+
+def _words(item: tuple[Chunk, *tuple[Region, ...]]) -> int:
+    return item[0].size
 
 
 def _load(source: Source, group: list[Tensor]) -> dict[Tensor, np.ndarray]:

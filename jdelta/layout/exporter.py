@@ -2,8 +2,10 @@
 
 import enum
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from operator import eq
 from typing import Any, NamedTuple
 
 import jax
@@ -61,7 +63,7 @@ class Exporter:
     def __init__(
         self, params: Tree, convert: Convert | None, dtype: np.dtype | None, backend: str | None
     ) -> None:
-        self.signature = signature(params)
+        self.signature = [shards.placed(name, leaf) for name, leaf in params.leaves.items()]
         self._params = {leaf.tensor.name: leaf for leaf in self.signature}
         self._dtype = dtype
         self._backend = backend
@@ -79,6 +81,11 @@ class Exporter:
             for group in self._deal(kind, alike)
         ]
         self.tensors = [leaf for batch in self.batches for leaf in batch.outputs]
+
+    def takes(self, params: Tree) -> bool:
+        """Whether these have the names, forms and places of the params that it was made for."""
+        found = itertools.starmap(shards.placed, params.leaves.items())
+        return len(params.leaves) == len(self.signature) and all(map(eq, found, self.signature))
 
     def forms_for(self, stream: Iterable[Tensor]) -> dict[str, Tensor]:
         """The forms that some params must take, by name, to continue a stream of these tensors."""
@@ -213,10 +220,6 @@ class _Compiled:
     def __call__(self, starts: np.ndarray, *inputs: Array) -> list[Array]:
         with words.unguarded():
             return self._finish(self.executable(starts, *inputs))
-
-
-def signature(params: Tree) -> list[Placed]:
-    return [shards.placed(name, leaf) for name, leaf in params.leaves.items()]
 
 
 def _most_tensors(kind: _Kind, nbytes: int) -> float:

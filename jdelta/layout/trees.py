@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.tree_util import KeyPath
+from msgspec import Struct
 
 from jdelta.backends.base import Array
 from jdelta.errors import UsageError
@@ -32,7 +33,7 @@ class Tree(NamedTuple):
         return self._replace(leaves=dict.fromkeys(self.leaves))
 
 
-class _Leaf(NamedTuple):
+class _Leaf(Struct, gc=False):
     path: KeyPath
     value: Any
 
@@ -41,19 +42,22 @@ def flatten(tree: PyTree) -> Tree:
     """Functions and a module's settings count as structure, so `rebuild` gives them back."""
     found: list[_Leaf] = []
     for path, node in jax.tree.leaves_with_path(tree, is_leaf=_is_flax_box):
-        inside = jax.tree.leaves_with_path(node) if _is_flax_box(node) else [((), node)]
+        if not _is_flax_box(node):
+            found.append(_Leaf(path, node))
+            continue
+        inside = jax.tree.leaves_with_path(node)
         # A box around one array is not a level of the model, so it adds nothing to the name.
         found += [_Leaf((*path, *rest) if len(inside) > 1 else path, x) for rest, x in inside]
     static = {place: leaf.value for place, leaf in enumerate(found) if _is_static(leaf)}
     if len(static) == len(found):  # This is no model, so let `as_array` say what it is.
         static = {}
     leaves: dict[str, Any] = {}
-    for place, (path, value) in enumerate(found):
+    for place, leaf in enumerate(found):
         if place not in static:
-            name = jax.tree_util.keystr(path, simple=True, separator=".")
+            name = jax.tree_util.keystr(leaf.path, simple=True, separator=".")
             if name in leaves:
                 raise UsageError(f"two leaves are both named {name!r}; rename one")
-            leaves[name] = value
+            leaves[name] = leaf.value
     return Tree(leaves, functools.partial(_unflatten, jax.tree.structure(tree), static))
 
 
@@ -132,6 +136,8 @@ def _is_static(leaf: _Leaf) -> bool:
     A callable with no name may be a layer that is not a pytree, whose weights must not be lost.
     """
     value = leaf.value
+    if isinstance(value, jax.Array):
+        return False
     if isinstance(value, functools.partial):
         bound = jax.tree.leaves((value.args, value.keywords))
         return not any(isinstance(x, jax.Array | np.ndarray) for x in bound)

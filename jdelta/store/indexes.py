@@ -27,7 +27,7 @@ def read(store: Store, prefix: str, catalog: Catalog, numbers: np.ndarray) -> Re
             part, place = divmod(first, index.PART_RECORDS)
             start = parts.DATA_START + place * RECORD_BYTES
             stop = start + run.size * RECORD_BYTES
-            wanted.append(Wanted(keys.part(prefix, host, part), start, stop))
+            wanted.append((keys.part(prefix, host, part), start, stop))
             runs.append(run)
 
     def fetch(request: Request) -> tuple[np.ndarray, Records]:
@@ -37,9 +37,8 @@ def read(store: Store, prefix: str, catalog: Catalog, numbers: np.ndarray) -> Re
             data = store.read(key, span)
             if data is None:
                 raise FormatError(f"{key} is missing")
-            pieces = (
-                data[wanted[i].start - span.start : wanted[i].stop - span.start] for i in serves
-            )
+            bounds = (wanted[i][1:] for i in serves)
+            pieces = (data[start - span.start : stop - span.start] for start, stop in bounds)
             return filled, index.unpack(index.as_rows(b"".join(pieces)), hosts[filled], key)
 
     sums = np.empty((numbers.size, 2), np.uint32)

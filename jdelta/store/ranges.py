@@ -9,10 +9,7 @@ _FEW_REQUESTS = 128
 _GAP_BYTES = 16 << 10
 
 
-class Wanted(NamedTuple):
-    key: str
-    start: int
-    stop: int
+Wanted = tuple[str, int, int]  # A key, and where its bytes start and stop.
 
 
 class Request(NamedTuple):
@@ -29,14 +26,17 @@ def requests(wanted: Sequence[Wanted]) -> list[Request]:
 
 
 def _merged(wanted: Sequence[Wanted], order: Sequence[int], gap: int) -> list[Request]:
-    found: list[Request] = []
+    groups: list[list[int]] = []
+    spans: list[Wanted] = []
     for place in order:
         key, start, stop = wanted[place]
-        if found and found[-1].key == key:
-            _, span, serves = found[-1]
-            if start <= span.stop + gap and stop <= max(span.stop, span.start + _REQUEST_BYTES):
-                serves.append(place)
-                found[-1] = Request(key, range(span.start, max(stop, span.stop)), serves)
+        if spans:
+            last, low, high = spans[-1]
+            if key == last and start <= high + gap and stop <= max(high, low + _REQUEST_BYTES):
+                groups[-1].append(place)
+                spans[-1] = (key, low, max(stop, high))
                 continue
-        found.append(Request(key, range(start, stop), [place]))
-    return found
+        groups.append([place])
+        spans.append((key, start, stop))
+    pairs = zip(spans, groups, strict=True)
+    return [Request(key, range(start, stop), serves) for (key, start, stop), serves in pairs]

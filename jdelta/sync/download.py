@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from jdelta import threads
 from jdelta.errors import FormatError
@@ -19,7 +20,7 @@ from jdelta.format.manifest import Commit
 from jdelta.format.parts import Payload
 from jdelta.store import keys, ranges
 from jdelta.store.kv import Store
-from jdelta.store.ranges import Request, Wanted
+from jdelta.store.ranges import Request
 
 # For a chunk that is held whole, a function that reads a copy of its flat words.
 Bases = Callable[[Chunk], Callable[[], np.ndarray] | None]
@@ -28,6 +29,7 @@ Recall = Callable[[Commit, Sequence[Chunk]], Mapping[Chunk, np.ndarray]]
 
 _BATCH_BYTES = 16 * threads.CORES << 20
 _RECORDS = 1 << 20  # Of indexes, that are held at once.
+_DENSE = (Codec.XOR, Codec.VALUES)
 
 
 class DamagedCommitError(FormatError):
@@ -49,21 +51,45 @@ class Batch(NamedTuple):
     updates: list[Update]
 
 
-class _Step(NamedTuple):
+class _Step(Struct, gc=False):
     """One payload on the way to a chunk's final state."""
 
     commit: Commit
     payload: Payload
     key: str
-    place: int  # Among the steps of its batch.
+    fetched: bytes = b""  # What a request brought,
+    start: int = 0  # and the payload's place in that.
+
+
+class _History(Struct, gc=False):
+    """A chunk's steps, from the last that has its values."""
+
+    chunk: Chunk
+    steps: tuple[_Step, ...]
+
+    @property
+    def needs_base(self) -> bool:
+        codecs = [step.payload.codec for step in self.steps]
+        return Codec.COMPACT in codecs and codecs[0] != Codec.VALUES
+
+    @property
+    def nbytes(self) -> int:
+        """Roughly, once fetched and decoded. A sparse change takes about a byte to store."""
+        dense = 4 * self.chunk.size
+        stored = decoded = 0
+        for step in self.steps:
+            stored += step.payload.size
+            decoded += dense if step.payload.codec in _DENSE else 16 * step.payload.size
+        return stored + min(decoded, dense)
 
 
 class _Plan(NamedTuple):
     """How to fetch a batch."""
 
     first: Commit
-    histories: list[tuple[Chunk, list[_Step]]]
-    steps: list[_Step]
+    histories: list[_History]
+    nbytes: int
+    steps: list[_Step]  # All those of the histories.
     requests: list[Request]
 
 
@@ -85,59 +111,59 @@ def updates(
         plan for run in _runs(commits) for plan in _plans(stream, run, share(run[0].catalog))
     )
 
-    def fetch(item: tuple[_Plan, Request]) -> memoryview:
+    def fetch(item: tuple[_Plan, Request]) -> bytes:
         plan, (key, span, serves) = item
         with _blaming(plan.steps[serves[0]].commit), store.checking(key):
             data = store.read(key, span)
             if data is None:
                 raise FormatError(f"{key} is missing")
-        return memoryview(data)
+        return data
 
     asked = ((plan, request) for plan in ahead for request in plan.requests)
     fetched = threads.transfer(fetch, asked, lambda item: len(item[1].span))
     with contextlib.closing(fetched):
-        for first, histories, steps, requests in plans:
-            data = {}
-            for (_, span, serves), body in zip(requests, fetched, strict=False):
-                for place in serves:
-                    payload = steps[place].payload
-                    start = parts.DATA_START + payload.offset - span.start
-                    data[place] = body[start : start + payload.size]
-            needy = [chunk for chunk, history in histories if _needs_base(history)]
+        for first, histories, nbytes, steps, requests in plans:
+            for (_, span, serves), data in zip(requests, fetched, strict=False):
+                for step in map(steps.__getitem__, serves):
+                    step.fetched = data
+                    step.start = parts.DATA_START + step.payload.offset - span.start
+            needy = [history.chunk for history in histories if history.needs_base]
             live = {c: read for c in needy if first is commits[0] and (read := held(c))}
             rest = [chunk for chunk in needy if chunk not in live]
             recalled = recall(first, rest) if rest else {}
-            merge = functools.partial(_merge, store, data, live, recalled)
-            yield Batch(first, threads.compute_all(merge, histories))
-
-
-def _needs_base(steps: Sequence[_Step]) -> bool:
-    codecs = [step.payload.codec for step in steps]
-    return Codec.COMPACT in codecs and codecs[0] != Codec.VALUES
+            merge = functools.partial(_merge, store, live, recalled)
+            words = nbytes + sum(chunk.size for chunk in needy)
+            merged = threads.compute_all(merge, histories, words)
+            for step in steps:  # `tee` holds on to plans that it has given out.
+                step.fetched = b""
+            yield Batch(first, merged)
 
 
 def _merge(
     store: Store,
-    data: Mapping[int, memoryview],
     live: Mapping[Chunk, Callable[[], np.ndarray]],
     recalled: Mapping[Chunk, np.ndarray],
-    item: tuple[Chunk, list[_Step]],
+    history: _History,
 ) -> Update:
-    chunk, steps = item
-    scratch = live[chunk]() if chunk in live else recalled.get(chunk)
+    chunk = history.chunk
+    read = live.get(chunk)
+    scratch = read() if read else recalled.get(chunk)
     merged: changes.Change | None = None
-    for commit, payload, key, place in steps:
-        with _blaming(commit):
-            with store.checking(key):
-                parts.check(payload, data[place], chunk, key)
-            base = merged.words if isinstance(merged, changes.Values) else scratch
-            try:
-                change = parts.decode(payload, data[place], chunk, key, base)
-            except FormatError as error:
-                if chunk in live:
-                    raise StaleBaseError(f"cannot apply {commit}: {error}") from None
-                raise
-        if scratch is not None and commit is not steps[-1].commit:
+    for step in history.steps:
+        data = memoryview(step.fetched)[step.start : step.start + step.payload.size]
+        try:
+            parts.check(step.payload, data, chunk, step.key)
+        except FormatError as error:
+            store.report_damage(step.key)
+            raise _damaged(step.commit, error) from None
+        base = merged.words if isinstance(merged, changes.Values) else scratch
+        try:
+            change = parts.decode(step.payload, data, chunk, step.key, base)
+        except FormatError as error:
+            if read:
+                raise StaleBaseError(f"cannot apply {step.commit}: {error}") from None
+            raise _damaged(step.commit, error) from None
+        if scratch is not None and step is not history.steps[-1]:
             assert not isinstance(change, changes.Values)  # That would begin the history.
             changes.xor_into(scratch, change)
         merged = change if merged is None else changes.compose(merged, change, chunk.size)
@@ -156,70 +182,59 @@ def _runs(commits: Sequence[Commit]) -> list[list[Commit]]:
 
 
 def _plans(stream: str, commits: Sequence[Commit], share: Share) -> Iterator[_Plan]:
+    batch: list[_History] = []
+    size = 0
+    for history in _histories(stream, commits, share):
+        if size >= _BATCH_BYTES:
+            yield _plan(commits[0], batch, size)
+            batch = []
+            size = 0
+        batch.append(history)
+        size += history.nbytes
+    yield _plan(commits[0], batch, size)
+
+
+def _histories(stream: str, commits: Sequence[Commit], share: Share) -> Iterator[_History]:
+    """Of the chunks that changed."""
+
     @functools.cache
     def key_of(commit: Commit, host: int, part: int) -> str:
         return keys.part(keys.attempt(stream, commit.kind, commit.version, commit.id), host, part)
 
-    histories: list[tuple[Chunk, list[_Step]]] = []
-    steps: list[_Step] = []
-    size = 0
-    for chunk, changed in _histories(commits, share):
-        if size >= _BATCH_BYTES:
-            yield _plan(commits[0], histories, steps)
-            histories = []
-            steps = []
-            size = 0
-        start = len(steps)
-        for commit, payload in changed:
-            key = key_of(commit, payload.host, payload.part)
-            steps.append(_Step(commit, payload, key, len(steps)))
-        histories.append((chunk, steps[start:]))
-        size += _bytes_held(chunk, [payload for _, payload in changed])
-    yield _plan(commits[0], histories, steps)
-
-
-def _histories(
-    commits: Sequence[Commit], share: Share
-) -> Iterator[tuple[Chunk, list[tuple[Commit, Payload]]]]:
-    """The payloads of each chunk that changed, from the last that has its values."""
     count = max(_RECORDS // len(commits), 1)
     for start in range(0, len(share.chunks), count):
         window = share.take(slice(start, start + count))
         columns = []
         for commit in commits:
             with _blaming(commit):
-                columns.append(commit.payloads(window))
-        for chunk, *payloads in zip(window.chunks, *columns, strict=True):
-            changed: list[tuple[Commit, Payload]] = []
-            for commit, payload in zip(commits, payloads, strict=True):
-                if payload:
+                columns.append((commit, commit.payloads(window)))
+        for place, chunk in enumerate(window.chunks):
+            steps: list[_Step] = []
+            for commit, payloads in columns:
+                if payload := payloads[place]:
                     if payload.codec == Codec.VALUES:
-                        changed.clear()
-                    changed.append((commit, payload))
-            if changed:
-                yield chunk, changed
+                        steps.clear()
+                    steps.append(_Step(commit, payload, key_of(commit, payload.host, payload.part)))
+            if steps:
+                yield _History(chunk, tuple(steps))
 
 
-def _bytes_held(chunk: Chunk, payloads: Sequence[Payload]) -> int:
-    """Roughly, as they are fetched and decoded. A sparse change takes about a byte to store."""
-    stored = sum(payload.size for payload in payloads)
-    is_dense = any(payload.codec in (Codec.XOR, Codec.VALUES) for payload in payloads)
-    return stored + (4 * chunk.size if is_dense else min(16 * stored, 4 * chunk.size))
-
-
-def _plan(first: Commit, histories: list[tuple[Chunk, list[_Step]]], steps: list[_Step]) -> _Plan:
+def _plan(first: Commit, histories: list[_History], nbytes: int) -> _Plan:
+    steps = [step for history in histories for step in history.steps]
     wanted = []
-    for _, payload, key, _ in steps:
-        start = parts.DATA_START + payload.offset
-        wanted.append(Wanted(key, start, start + payload.size))
-    return _Plan(first, histories, steps, ranges.requests(wanted))
+    for step in steps:
+        start = parts.DATA_START + step.payload.offset
+        wanted.append((step.key, start, start + step.payload.size))
+    return _Plan(first, histories, nbytes, steps, ranges.requests(wanted))
 
 
 @contextlib.contextmanager
 def _blaming(commit: Commit) -> Iterator[None]:
     try:
         yield
-    except StaleBaseError:
-        raise
     except FormatError as error:
-        raise DamagedCommitError(f"cannot read {commit}: {error}", commit.id) from None
+        raise _damaged(commit, error) from None
+
+
+def _damaged(commit: Commit, error: FormatError) -> DamagedCommitError:
+    return DamagedCommitError(f"cannot read {commit}: {error}", commit.id)

@@ -16,7 +16,7 @@ from jdelta.backends import choice, words
 from jdelta.errors import UsageError
 from jdelta.format import codecs
 from jdelta.format.tensor import Tensor, check_same
-from jdelta.layout import equivalents, exporter, trees
+from jdelta.layout import equivalents, trees
 from jdelta.layout.exporter import Exporter
 from jdelta.layout.program import Convert
 from jdelta.layout.trees import PyTree, Tree
@@ -177,7 +177,7 @@ class Publisher:
     def _prepare(self, params: PyTree, flat: Tree) -> _Prepared:
         """With the baseline so far, or for params of a new structure or sharding an empty one."""
         flat = equivalents.conform(flat, self._forms) if self._forms else flat
-        if self._baseline and self._baseline.exporter.signature == exporter.signature(flat):
+        if self._baseline and self._baseline.exporter.takes(flat):
             return _Prepared(flat, self._baseline, self._outline)
         made = Exporter(flat, self._convert, self._dtype, self._backend)
         outline = made.outline if self._convert else trees.outline(params, flat)

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,7 @@ from jdelta.backends.base import Array, Backend, Group, Scan, Scanner
 from jdelta.backends.host import sums as host_sums
 from jdelta.errors import DigestError, JdeltaError
 from jdelta.format import changes, codecs, parts
-from jdelta.format.changes import Xor
+from jdelta.format.changes import Sparse, Xor
 from jdelta.format.grid import Chunk
 from jdelta.format.parts import Outgoing
 from jdelta.layout import shards
@@ -120,6 +120,8 @@ class Baseline:
             for group in groups
             for chunk in group.views
         }
+        # The order in which subscribers read, so that their requests run together.
+        self._order = self.chunking.catalog.written_by(self.hosts.index).chunks
         self._state: _Committed | _Ahead | None = None
         self._reading: Reading | None = None
         self._lock = threading.Lock()
@@ -195,7 +197,13 @@ class Baseline:
             return Outgoing(chunk, total, encoded)
 
         yield from (Outgoing(c, scan.sum, None) for c, scan in scans.items() if not scan.change)
-        yield from threads.compute(encode, _by_name(findings.changes))
+
+        def words(chunk: Chunk) -> int:
+            change = scans[chunk].change
+            is_listed = codec == "fast" and isinstance(change, Sparse)
+            return threads.CHANGE_WORDS * change.masks.size if change and is_listed else chunk.size
+
+        yield from threads.compute(encode, (c for c in self._order if scans[c].change), words)
 
     def begin_reading(self) -> Reading:
         """Keeps the version of the last `advance` readable, until `end_reading`."""
@@ -234,7 +242,7 @@ class Baseline:
                 raise DigestError(f"the publisher's copy of {chunk} does not have its digest")
             return Outgoing(chunk, sums[chunk], parts.encode_values(chunk, words))
 
-        yield from threads.compute(encode, map(read, _by_name(sums)))
+        yield from threads.compute(encode, map(read, self._order), lambda item: item[1].size)
 
     def _scan(
         self, batch: Batch, groups: list[Group], params: Mapping[str, Array], compare: bool
@@ -260,8 +268,3 @@ class Baseline:
             reading.since.append(moved)
         self._reading = reading
         self._state = state
-
-
-def _by_name(chunks: Iterable[Chunk]) -> list[Chunk]:
-    """The order in which subscribers read, so that their requests run together."""
-    return sorted(chunks, key=lambda chunk: (chunk.tensor.name, [span.start for span in chunk.box]))

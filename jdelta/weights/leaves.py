@@ -18,12 +18,8 @@ from jdelta.weights.replica import Replica
 
 
 class _Joined(NamedTuple):
-    parts: list[dict[Device, Array]]  # For each leaf, its shards.
+    shards: dict[int, Array]  # By slot.
     arrays: list[Array]
-
-    def is_made_of(self, parts: list[dict[Device, Array]]) -> bool:
-        pairs = zip(self.parts, parts, strict=True)
-        return all(ours[device] is theirs[device] for ours, theirs in pairs for device in ours)
 
 
 class Leaves:
@@ -38,7 +34,9 @@ class Leaves:
         self._cut = cut
         self._backend = backend
         by_backend: dict[object, list[int]] = {}
-        for slot, (_, shard) in enumerate(cut.slots):
+        self._slots: list[list[tuple[int, Device]]] = [[] for _ in cut.leaves]  # Of each leaf.
+        for slot, (leaf, shard) in enumerate(cut.slots):
+            self._slots[leaf].append((slot, shard.device))
             chosen = choice.select(shard.device, backend, shard.layout)
             device = shard.device if chosen.on_device else None
             by_backend.setdefault((chosen, device), []).append(slot)
@@ -62,15 +60,18 @@ class Leaves:
 
     def arrays(self, *, donated: bool) -> list[Array]:
         """The leaves as they are now. `donated` says whether the next patch may overwrite them."""
-        parts: list[dict[Device, Array]] = [{} for _ in self._cut.leaves]
+        held: dict[int, Array] = {}
         for buffers in self.replica.buffers:
-            for slot, array in buffers.arrays(donated=donated).items():
-                leaf, shard = self._cut.slots[slot]
-                parts[leaf][shard.device] = array
-        if self._joined is None or not self._joined.is_made_of(parts):
-            self._joined = _Joined(parts, list(map(shards.join, self._cut.leaves, parts)))
-        self.latest = list(self._joined.arrays)
-        return list(self._joined.arrays)
+            held |= buffers.arrays(donated=donated)
+        joined = self._joined
+        if joined is None or any(held[slot] is not x for slot, x in joined.shards.items()):
+            arrays = [
+                shards.join(leaf, {device: held[slot] for slot, device in ours})
+                for leaf, ours in zip(self._cut.leaves, self._slots, strict=True)
+            ]
+            self._joined = joined = _Joined(held, arrays)
+        self.latest = list(joined.arrays)
+        return list(joined.arrays)
 
     def _open(self, group: Sequence[int], segments: Sequence[tuple[int, Segment]]) -> Buffers:
         ours = {slot: self._cut.slots[slot].shard for slot in group}

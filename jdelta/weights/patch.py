@@ -1,10 +1,12 @@
 """Patches: changes that have been given their places in a receiver's slots, and their undoing."""
 
+import collections
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from jdelta import threads
 from jdelta.backends.base import Buffers, Lane, Points, Step
@@ -32,6 +34,12 @@ class Patch(NamedTuple):
     is_kept: bool = False  # Whether it is in memory anyway, so that its masks can be the undo log.
 
 
+class _Landed(Struct, gc=False):
+    slot: int
+    piece: Piece
+    change: Sparse
+
+
 def stage(
     updates: Sequence[Update], placement: Placement, buffers: Mapping[int, Buffers], ahead: bool
 ) -> Patch:
@@ -43,19 +51,20 @@ def stage(
         buffers: What holds each slot.
         ahead: Whether this is before the pause, so that the patch should move to the devices now.
     """
-    sparse: dict[int, list[tuple[Piece, Sparse]]] = {}
     blocks: dict[int, list[Block]] = {}
+    sparse: list[_Landed] = []
     for chunk, change in updates:
         change = _listed(change)
         for slot, piece in placement.landings(chunk):
             if isinstance(change, Sparse):
-                sparse.setdefault(slot, []).append((piece, change))
+                sparse.append(_Landed(slot, piece, change))
             else:
                 blocks.setdefault(slot, []).append(Block(piece, change))
-    by_buffers: dict[Buffers, dict[int, list[Points]]] = {}
-    for slot, points in zip(sparse, threads.compute_all(_place, sparse.values()), strict=True):
-        if points:
-            by_buffers.setdefault(buffers[slot], {})[slot] = points
+    words = threads.CHANGE_WORDS * sum(landed.change.masks.size for landed in sparse)
+    by_buffers: dict[Buffers, dict[int, list[Points]]] = collections.defaultdict(dict)
+    for landed, points in zip(sparse, threads.compute_all(_place, sparse, words), strict=True):
+        if points.places.size:
+            by_buffers[buffers[landed.slot]].setdefault(landed.slot, []).append(points)
     staged = [owner.stage(points, upload=ahead) for owner, points in by_buffers.items()]
     return Patch([lane for lanes in staged for lane in lanes], blocks, is_kept=ahead)
 
@@ -116,17 +125,14 @@ def apply(patch: Patch, buffers: Mapping[int, Buffers], log: UndoLog | None) -> 
 
 
 def _listed(change: Change) -> Change:
-    is_small = isinstance(change, Dense) and change.masks.size <= _LISTED_WORDS
-    return changes.to_sparse(change) if isinstance(change, Dense) and is_small else change
+    if isinstance(change, Dense) and change.masks.size <= _LISTED_WORDS:
+        return changes.to_sparse(change)
+    return change
 
 
-def _place(landed: Iterable[tuple[Piece, Sparse]]) -> list[Points]:
-    found = []
-    for piece, change in landed:
-        held, places = sums.route(piece, change.positions)
-        if places.size:
-            found.append(Points(places, change.masks[held]))
-    return found
+def _place(landed: _Landed) -> Points:
+    held, places = sums.route(landed.piece, landed.change.positions)
+    return Points(places, landed.change.masks[held])
 
 
 def _compressed_xor(owner: Buffers, slot: int, piece: Piece, masks: np.ndarray) -> Step:

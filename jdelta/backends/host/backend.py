@@ -53,8 +53,17 @@ class HostBuffers(FlatBuffers):
         return words.on_host(self._arrays[slot]).reshape(-1)
 
     def _writable(self, slot: int) -> np.ndarray:
-        if slot in self._written:
-            return self._written[slot]
+        if slot not in self._written:
+            self._prepare([slot])
+        return self._written[slot]
+
+    def _prepare(self, slots: Sequence[int]) -> None:
+        with words.local():
+            for slot in slots:
+                if slot not in self._written:
+                    self._claim(slot)
+
+    def _claim(self, slot: int) -> None:
         array = self._arrays[slot]
         tensor, device, _ = self._shards[slot]
         if isinstance(array, np.ndarray):
@@ -62,15 +71,13 @@ class HostBuffers(FlatBuffers):
                 self._arrays[slot] = np.array(array, order="C")
             self._written[slot] = self._readable(slot)
         elif device.platform == "cpu" and words.is_plain(tensor.dtype):
-            with words.local():
-                array = array if self._donated[slot] else jax.device_put(array, may_alias=False)
-                self._arrays[slot] = array = _take_over(array).block_until_ready()
-            memory = (ctypes.c_char * array.nbytes).from_address(array.unsafe_buffer_pointer())
+            array = array if self._donated[slot] else jax.device_put(array, may_alias=False)
+            self._arrays[slot] = array = _take_over(array).block_until_ready()
+            memory = (ctypes.c_char * tensor.nbytes).from_address(array.unsafe_buffer_pointer())
             self._written[slot] = np.frombuffer(memory, tensor.word)
         else:
             self._written[slot] = self._readable(slot).copy()
             self._detached.add(slot)
-        return self._written[slot]
 
 
 class HostScanner:
@@ -84,8 +91,9 @@ class HostScanner:
         regions: dict[Chunk, Region] = {}
         for group, shards in inputs.items():
             regions |= _regions(group, shards)
+        work = sum(group.words for group in inputs)
         take = self._advance if compare else self._fill
-        scans = threads.compute_all(lambda chunk: take(chunk, regions[chunk]), regions)
+        scans = threads.compute_all(lambda chunk: take(chunk, regions[chunk]), regions, work)
         self._scans.update(zip(regions, scans, strict=True))
 
     def finish(self) -> Callable[[], dict[Chunk, Scan]]:
@@ -132,7 +140,9 @@ class HostBackend:
     ) -> dict[Chunk, Scan]:
         before = _regions(group, old)
         after = _regions(group, new)
-        scans = threads.compute_all(lambda c: scan.compare(c, before[c], after[c]), group.views)
+        scans = threads.compute_all(
+            lambda c: scan.compare(c, before[c], after[c]), group.views, group.words
+        )
         return dict(zip(group.views, scans, strict=True))
 
     def buffers(

@@ -2,18 +2,24 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jdelta import threads
 from jdelta.backends.base import Array, Lane, Points
 from jdelta.backends.host import loops, sums
-from jdelta.format import affine
+from jdelta.format import affine, digest
 from jdelta.format.affine import Piece
 from jdelta.format.digest import Segment
 
 _TASK_WORDS = 1 << 25  # A larger segment is summed on several cores.
+_FEW = 1 << 10  # Changes.
+
+
+class _Task(NamedTuple):
+    slot: int
+    sum: Callable[[np.ndarray], np.ndarray]
 
 
 class FlatBuffers:
@@ -30,7 +36,10 @@ class FlatBuffers:
         return dict(self._arrays)
 
     def stage(self, points: Mapping[int, Sequence[Points]], *, upload: bool) -> list[Lane]:
-        return [[functools.partial(self._patch, slot, found)] for slot, found in points.items()]
+        """The slots with few changes share a lane, as threads would only slow them down."""
+        few = [slot for slot, found in points.items() if sum(x.masks.size for x in found) < _FEW]
+        runs = [[slot] for slot in points.keys() - few] + [few]
+        return [[functools.partial(self._patch, slots, points)] for slots in runs if slots]
 
     def read(self, slot: int, piece: Piece) -> np.ndarray:
         return piece.view(self._readable(slot)).copy()
@@ -42,20 +51,33 @@ class FlatBuffers:
         piece.view(self._writable(slot))[...] ^= masks
 
     def sums(self) -> Callable[[], np.ndarray]:
-        tasks = [
-            (index, slot, Segment(key, part))
+        tasks, owners, words = self._tasks
+        found = threads.compute_all(lambda t: t.sum(self._readable(t.slot)), tasks, words)
+        totals = digest.by_row(
+            np.array(found, np.uint32).reshape(-1, 2), owners, len(self._segments)
+        )
+        return lambda: totals
+
+    @functools.cached_property
+    def _tasks(self) -> tuple[list[_Task], np.ndarray, int]:
+        """With the segment that each is of, and the words in them all."""
+        parts = [
+            (index, _Task(slot, sums.summing(Segment(key, part))))
             for index, (slot, (key, piece)) in enumerate(self._segments)
             for part in affine.split(piece, _TASK_WORDS)
         ]
-        found = threads.compute_all(lambda t: sums.of_segment(self._readable(t[1]), t[2]), tasks)
-        totals = np.zeros((len(self._segments), 2), np.uint32)
-        np.add.at(totals, [task[0] for task in tasks], np.array(found, np.uint32).reshape(-1, 2))
-        return lambda: totals
+        words = sum(segment.piece.size for _, segment in self._segments)
+        return [task for _, task in parts], np.array([index for index, _ in parts], int), words
 
-    def _patch(self, slot: int, points: Sequence[Points]) -> None:
-        words = self._writable(slot)
-        for places, masks in points:
-            loops.patch(words, places, masks)
+    def _prepare(self, slots: Sequence[int]) -> None:
+        """Does ahead, for many slots at once, whatever `_writable` would have to."""
+
+    def _patch(self, slots: Sequence[int], points: Mapping[int, Sequence[Points]]) -> None:
+        self._prepare(slots)
+        arrays = list(map(self._writable, slots))  # Nothing can fail after this.
+        for slot, words in zip(slots, arrays, strict=True):
+            for places, masks in points[slot]:
+                loops.patch(words, places, masks)
 
     def _readable(self, slot: int) -> np.ndarray:
         return self._arrays[slot]

@@ -2,9 +2,9 @@
 
 import functools
 import math
-from typing import NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from jdelta.backends.base import Scan
 from jdelta.backends.host import loops, sums
@@ -14,7 +14,7 @@ from jdelta.format.grid import Box, Chunk
 from jdelta.format.tensor import Shape
 
 
-class Region(NamedTuple):
+class Region(Struct, gc=False):
     """A chunk's words: a box of a contiguous array of words."""
 
     words: np.ndarray
@@ -22,15 +22,17 @@ class Region(NamedTuple):
 
     @classmethod
     def of_flat(cls, words: np.ndarray, chunk: Chunk) -> "Region":
-        shape = grid.extents(chunk.box)
-        return cls(words.reshape(shape), grid.whole(shape))
+        shape, box = _alone(chunk.box)
+        return cls(words.reshape(shape), box)
 
     def flat_copy(self) -> np.ndarray:
         return np.array(self.words[grid.slices(self.box)], order="C").reshape(-1)
 
 
 def compare(chunk: Chunk, old: Region, new: Region) -> Scan:
-    table = _runs(chunk, (old.words.shape, old.box), (new.words.shape, new.box))
+    table = _runs(
+        (chunk.tensor.word_shape, chunk.box), (old.words.shape, old.box), (new.words.shape, new.box)
+    )
     segments = sums.chunk_segments(chunk)
     limit = changes.sparse_limit(chunk.size)
     total, base, positions, masks = loops.scan(
@@ -71,14 +73,20 @@ def account(
 
 
 @functools.lru_cache(1 << 15)
-def _runs(chunk: Chunk, *regions: tuple[Shape, Box]) -> np.ndarray:
-    """The table that `loops.scan` takes."""
-    shape = chunk.tensor.word_shape
-    extents = grid.extents(chunk.box)
+def _alone(box: Box) -> tuple[Shape, Box]:
+    """An array that holds just this box, and all of that."""
+    return grid.extents(box), grid.whole(grid.extents(box))
+
+
+@functools.lru_cache(1 << 15)
+def _runs(*regions: tuple[Shape, Box]) -> np.ndarray:
+    """The table that `loops.scan` takes, for a chunk in its tensor and then in two arrays."""
+    shape, box = regions[0]
+    extents = grid.extents(box)
     # From the last axis that the chunk does not span on, its words are contiguous everywhere.
     inner = max((axis for axis in range(len(shape)) if extents[axis] < shape[axis]), default=0)
     columns = [(1, *extents[:inner], math.prod(extents[inner:]))]
-    for outer, box in ((shape, chunk.box), *regions):
+    for outer, box in regions:
         strides = affine.strides(outer)
         columns.append((affine.dot((span.start for span in box), strides), *strides[:inner], 1))
     return np.array(columns, np.int64).T.copy()

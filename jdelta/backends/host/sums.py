@@ -1,6 +1,7 @@
 """Sums of words that are in host memory, and the places that a piece gives some positions."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 
@@ -21,7 +22,10 @@ def _offsets(first: int, axes: list[tuple[int, int]]) -> np.ndarray:
 
 def route(piece: Piece, positions: np.ndarray) -> tuple[np.ndarray | slice, np.ndarray]:
     """Of ascending source `positions` in a chunk: the ones that a piece holds, and their places."""
-    start, stop = positions.searchsorted(np.array([piece.src, piece.src_end], np.uint32))
+    start, stop = 0, positions.size
+    end = piece.src_end
+    if stop and (piece.src > positions.item(0) or end <= positions.item(-1)):
+        start, stop = positions.searchsorted(np.array([piece.src, end], np.uint32))
     if all(axis[1:] == (1, 1) for axis in piece.axes):
         held, shift = positions[start:stop], piece.dst - piece.src
         return slice(start, stop), held + np.int64(shift) if shift else held
@@ -37,7 +41,13 @@ def route(piece: Piece, positions: np.ndarray) -> tuple[np.ndarray | slice, np.n
 
 def of_segment(words: np.ndarray, segment: Segment) -> np.ndarray:
     """The sum of a segment whose destination is the flat array `words`."""
-    return loops.digest(readonly(words), _runs(segment.piece), segment.key)
+    return summing(segment)(words)
+
+
+def summing(segment: Segment) -> Callable[[np.ndarray], np.ndarray]:
+    """`of_segment`, for a segment that is summed again and again."""
+    table = _runs(segment.piece)
+    return lambda words: loops.digest(readonly(words), table, segment.key)
 
 
 @functools.lru_cache(1 << 15)
@@ -54,7 +64,7 @@ def of_chunk(words: np.ndarray, chunk: Chunk) -> np.ndarray:
     return digest.total(of_segment(words, segment) for segment in chunk_segments(chunk))
 
 
-@functools.lru_cache(1 << 15)
+@functools.lru_cache(1 << 20)  # Each step visits every chunk, so a cache of fewer would never hit.
 def chunk_segments(chunk: Chunk) -> list[Segment]:
     """From the tensor to the chunk. There is one, unless the chunk spans a multiple of 2**32."""
     return digest.segments(chunk.tensor.name, affine.from_box(chunk.tensor.word_shape, chunk.box))
