@@ -29,7 +29,10 @@ def of_outline(outline: Outline | None) -> Attachment | None:
 
 
 def store(stream: Stream, stream_id: str, attachment: Attachment) -> None:
-    stream.store.write(keys.files(stream_id, attachment.checksum), attachment.data)
+    """Writes it, unless it is there and sound."""
+    key = keys.files(stream_id, attachment.checksum)
+    if stream.store.read(key) != attachment.data:
+        stream.store.write(key, attachment.data)
 
 
 def load_outline(stream: Stream, stream_id: str, commit: Commit) -> Outline | None:

@@ -44,7 +44,8 @@ class Draft(NamedTuple):
     parent: Commit | None
     version: Upload
     snapshot: Upload | None
-    attachments: list[Attachment]  # Those to be written before it.
+    catalog: Attachment
+    attachments: list[Attachment]  # Those that the parent lacks.
 
     @property
     def label(self) -> Label:
@@ -135,15 +136,13 @@ class Writer:
             label=label,
         )
         snapshot = None
-        stored = [old_files, old_outline]
         if parent and is_due:
             attempt = hosts.first(keys.new_id())
             whole = dataclasses.replace(label, kind="snapshot", id=attempt, parent=None)
             snapshot = dataclasses.replace(upload, label=whole)
-        elif parent:  # Every version needs the catalog, so each snapshot writes it afresh.
-            stored.append(parent.catalog_checksum)
+        stored = (old_files, old_outline, parent.catalog_checksum if parent else None)
         new = [x for x in (self._files, outline, listed) if x and x.checksum not in stored]
-        return Draft(parent, upload, snapshot, new)
+        return Draft(parent, upload, snapshot, listed, new)
 
     def commit(self, draft: Draft, chunks: Iterable[Outgoing]) -> Commit:
         """Writes a version, given all of this host's chunks. It may run in the background."""
@@ -173,6 +172,8 @@ class Writer:
         """Writes a committed draft's snapshot. Later versions may be written meanwhile."""
         assert draft.snapshot is not None
         try:
+            if draft.snapshot.hosts.index == 0:  # Without it, even a snapshot could not be read.
+                attachments.store(self.stream, draft.snapshot.stream_id, draft.catalog)
             draft.snapshot.run(chunks)
         except BaseException:
             self._lacks_snapshot = True
