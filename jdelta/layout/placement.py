@@ -4,7 +4,7 @@ A receiver's memory is a list of *slots*, each the flat words of a shard or of a
 """
 
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, Self
 
 from jdelta.format import affine, digest
@@ -41,17 +41,25 @@ class Landing(NamedTuple):
 
 
 class Placement:
-    """The pieces that this host holds of some tensors, beside what all hosts hold."""
+    """The pieces that this host holds of some tensors, beside what all hosts hold.
+
+    A `tied` tensor is in memory that another is patched in. It is summed, but nothing of it lands.
+    """
 
     def __init__(
-        self, tensors: Iterable[Tensor], held: Sequence[Held], everywhere: Mapping[str, Everywhere]
+        self,
+        tensors: Iterable[Tensor],
+        held: Sequence[Held],
+        everywhere: Mapping[str, Everywhere],
+        tied: Collection[Source] = (),
     ) -> None:
         self.tensors = {tensor.name: tensor for tensor in tensors}
         self.held = held
         self._everywhere = everywhere
         self._by_source: dict[Source, list[Held]] = {}
         for item in held:
-            self._by_source.setdefault(item.source, []).append(item)
+            if item.source not in tied:
+                self._by_source.setdefault(item.source, []).append(item)
         self._landings: dict[Chunk, list[Landing]] = {}
         self._covers: dict[Chunk, list[Landing]] = {}
         self._copies: dict[str | Chunk, int | None] = {}
