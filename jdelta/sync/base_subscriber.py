@@ -41,7 +41,10 @@ class Weights(Protocol):
         """Whether the caller has taken away memory that the replica holds."""
 
     def reopen(self) -> None:
-        """Prepares for a load from a snapshot, with no version to go back to."""
+        """Prepares for a load from a snapshot, with no version to go back to.
+
+        If it begins the replica's log, a load that fails is undone all the same.
+        """
 
     def join(self) -> object:
         """Any work towards `assemble` that the host can do while the devices check."""
@@ -97,6 +100,13 @@ class BaseSubscriber(abc.ABC):
     @abc.abstractmethod
     def _start(self, weights: Any, recognise: Recognise) -> Commit | None:
         """Gives the first of `_plan`'s weights what the caller had. Returns its version, if any."""
+
+    def _has_moved(self, weights: Any) -> bool:
+        """Whether the caller now keeps its weights elsewhere, so they need a new plan and start.
+
+        All hosts ask together, and must get the same answer.
+        """
+        return False
 
     @property
     def version(self) -> int | None:
@@ -223,7 +233,7 @@ class BaseSubscriber(abc.ABC):
             target = (
                 seen if seen and seen.version == version else self._stream.version(head.id, version)
             )
-            if target.tensors == served.weights.tensors:
+            if target.tensors == served.weights.tensors and not served.weights.has_lost_leaves():
                 reader = Reader(self._stream, head, target, served.weights.replica)
                 self._prefetched = reader.prefetch(served.commit)
             return version if self._prefetched else None
@@ -305,6 +315,8 @@ class BaseSubscriber(abc.ABC):
 
     def _move(self, head: Head, target: Commit) -> str:
         """Serves `target` and returns its live digest; or raises, and serves what it did before."""
+        if self._weights and self._has_moved(self._weights):
+            self._served = self._weights = self._prefetched = None
         prefetched = self._prefetched
         self._prefetched = None
         weights = self._weights_for(head, target)
@@ -325,6 +337,8 @@ class BaseSubscriber(abc.ABC):
         except BaseException as error:
             if previous:
                 self._go_back(previous, is_collective=isinstance(error, Exception))
+            else:
+                replica.undo()
             raise
         self._weights = weights
         replica.keep(target)
