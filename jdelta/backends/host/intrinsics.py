@@ -40,7 +40,7 @@ def mix(_: Any, word: Any, base: Any, index: Any, stride: Any, key0: Any, key1: 
 
     def lower(context: Any, ops: Any, signature: Any, args: Any) -> Any:
         word, base, index, stride, *key = args
-        lanes = _hash(ops, word, ops.add(base, ops.mul(index, stride)), *key)
+        lanes = _hash(ops, word, *_salts(ops, ops.add(base, ops.mul(index, stride)), *key))
         return context.make_tuple(ops, _SUM, lanes)
 
     return _SUM(*[types.uint32] * 6), lower
@@ -58,28 +58,38 @@ def mix_vectors(
             ops.shuffle_vector(ops.insert_element(zero, x, _I32(0)), zero, zero) for x in args[2:]
         )
         first = ops.add(base, ops.mul(_VECTOR(list(range(LANES))), stride))
-        positions, *sums = (cgutils.alloca_once_value(ops, x) for x in (first, zero, zero))
+        # The salts are affine in the position, so they are stepped. LLVM would multiply each time.
+        salts = [cgutils.alloca_once_value(ops, x) for x in _salts(ops, first, *key)]
+        steps = _salts(ops, ops.mul(stride, _VECTOR(LANES)), zero, zero)
+        sums = [cgutils.alloca_once_value(ops, zero) for _ in range(2)]
         size = arrays[0].nitems
         with cgutils.for_range(ops, ops.udiv(size, size.type(LANES))) as loop:
-            at, here = ops.mul(loop.index, size.type(LANES)), ops.load(positions)
+            at = ops.mul(loop.index, size.type(LANES))
+            here = [ops.load(salt) for salt in salts]
             for array in arrays:
                 _prefetch(ops, ops.gep(array.data, [ops.add(at, size.type(_AHEAD))]))
             loaded = ops.zext(_load(ops, arrays[0], at, LANES), _VECTOR)
-            for total, lane in zip(sums, _hash(ops, loaded, here, *key), strict=True):
+            for total, lane in zip(sums, _hash(ops, loaded, *here), strict=True):
                 ops.store(ops.add(ops.load(total), lane), total)
-            ops.store(ops.add(here, ops.mul(stride, _VECTOR(LANES))), positions)
+            for salt, value, step in zip(salts, here, steps, strict=True):
+                ops.store(ops.add(value, step), salt)
         name = f"llvm.vector.reduce.add.v{LANES}i32"
         return context.make_tuple(ops, _SUM, [_call(ops, name, _I32, ops.load(x)) for x in sums])
 
     return _SUM(words, other, *[types.uint32] * 4), lower
 
 
-def _hash(ops: Any, word: Any, position: Any, key0: Any, key1: Any) -> tuple[Any, Any]:
+def _salts(ops: Any, position: Any, key0: Any, key1: Any) -> tuple[Any, Any]:
+    """What a position and the key bring to each of the hash's two rounds."""
+    return ops.add(ops.mul(position, position.type(STEP)), key0), ops.add(position, key1)
+
+
+def _hash(ops: Any, word: Any, salt0: Any, salt1: Any) -> tuple[Any, Any]:
     """`jdelta.pallas.hashing.mix`, on 32-bit scalars or vectors."""
     const = word.type
-    a = ops.mul(ops.xor(word, ops.add(ops.mul(position, const(STEP)), key0)), const(FIRST))
+    a = ops.mul(ops.xor(word, salt0), const(FIRST))
     a = ops.xor(a, ops.lshr(a, const(16)))
-    b = ops.mul(ops.xor(a, ops.add(position, key1)), const(SECOND))
+    b = ops.mul(ops.xor(a, salt1), const(SECOND))
     b = ops.xor(b, ops.lshr(b, const(15)))
     return b, ops.mul(a, b)
 
