@@ -1,6 +1,7 @@
 """Bit-exact delta weight sync for JAX."""
 
-from typing import TYPE_CHECKING
+import importlib
+from typing import TYPE_CHECKING, Any
 
 from jdelta import lazy
 from jdelta.errors import (
@@ -15,6 +16,7 @@ from jdelta.errors import (
 )
 
 if TYPE_CHECKING:
+    from jdelta import torch as torch
     from jdelta.interop.measure import Measurement, measure
     from jdelta.store.relay_tree import relay_parents
     from jdelta.sync.publisher import Publisher
@@ -44,7 +46,7 @@ __all__ = [
     "relay_parents",
 ]
 
-__getattr__ = lazy.exports(
+_export = lazy.exports(
     __name__,
     {
         "weights.delta": ["Delta", "apply", "diff", "digest"],
@@ -55,6 +57,11 @@ __getattr__ = lazy.exports(
         "store.relay_tree": ["relay_parents"],
     },
 )
+
+
+def __getattr__(name: str) -> Any:
+    # `torch` is not in `__all__`, where `from jdelta import *` would put it in PyTorch's place.
+    return importlib.import_module("jdelta.torch") if name == "torch" else _export(name)
 
 
 def __dir__() -> list[str]:

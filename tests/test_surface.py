@@ -12,7 +12,7 @@ import typer
 
 from jdelta import cli
 
-PACKAGES = ("jdelta", "jdelta.orbax", "jdelta.rl")
+PACKAGES = ("jdelta", "jdelta.orbax", "jdelta.rl", "jdelta.torch")
 PROTOCOLS = ("__enter__", "__exit__")
 
 

@@ -1,0 +1,134 @@
+"""Buffers over PyTorch's memory, which patch it and sum it on the device where it is."""
+
+import contextlib
+import functools
+import importlib.util
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from jdelta.backends.base import Array, Buffers, Lane, Points
+from jdelta.backends.host.buffers import FlatBuffers
+from jdelta.format.affine import Piece
+from jdelta.format.digest import Segment
+from jdelta.torch import batches, eager, live
+from jdelta.torch.batches import Batch
+
+AHEAD_BYTES = 1 << 30  # Of changes that `prefetch` puts on a device. The rest wait on the host.
+
+
+class Programs(Protocol):
+    """The two operations that a device runs. The modules `eager` and `kernels` each have them."""
+
+    def patch(self, batch: Batch) -> None: ...
+
+    def plan_sums(
+        self, segments: Sequence[tuple[torch.Tensor, Segment]]
+    ) -> Callable[[], torch.Tensor]:
+        """A function that sums each segment of its flat words, and gives int32[segments, 2]."""
+
+
+def programs_for(device: torch.device) -> Programs | None:
+    """None stands for the host's own loops."""
+    if device.type == "cpu":
+        return None
+    if device.type == "cuda" and importlib.util.find_spec("triton"):
+        from jdelta.torch import kernels
+
+        return kernels
+    return eager
+
+
+def over(words: Mapping[int, torch.Tensor], segments: Sequence[tuple[int, Segment]]) -> Buffers:
+    """Buffers that hold the flat words of some slots, which are all on one device."""
+    device = next(iter(words.values())).device
+    programs = programs_for(device)
+    opened = DeviceBuffers(device, programs, segments) if programs else FlatBuffers(segments)
+    for slot, flat in words.items():
+        opened.hold(slot, flat if programs else live.to_numpy(flat), donated=True)
+    return opened
+
+
+class DeviceBuffers:
+    """`Buffers` whose arrays are flat tensors of words on one device, always patched in place.
+
+    jdelta calls these from many threads, and each thread has a current CUDA stream of its own. So
+    all work goes to one private stream, which orders it. A write or a sum first waits for the whole
+    device, where the model may still be running. Every sync ends by reading sums, which waits for
+    the private stream.
+    """
+
+    def __init__(
+        self, device: torch.device, programs: Programs, segments: Sequence[tuple[int, Segment]]
+    ) -> None:
+        self._device = device
+        self._programs = programs
+        self._segments = segments
+        self._words: dict[int, torch.Tensor] = {}
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def hold(self, slot: int, array: Array, *, donated: bool) -> None:
+        self._words[slot] = array
+
+    def arrays(self, *, donated: bool) -> dict[int, Array]:
+        return dict(self._words)
+
+    def stage(self, points: Mapping[int, Sequence[Points]], *, upload: bool) -> list[Lane]:
+        room = AHEAD_BYTES if upload else 0
+        lane: Lane = []
+        for batch in batches.pack(points, self._words):
+            room -= batch.nbytes
+            if room >= 0:
+                with self._on_stream(), contextlib.suppress(torch.OutOfMemoryError):
+                    batch = batch.to(self._device)
+            lane.append(functools.partial(self._patch, batch))
+        return [lane]
+
+    def read(self, slot: int, piece: Piece) -> np.ndarray:
+        with self._on_stream():
+            words = eager.view(self._words[slot], piece)
+            return live.to_numpy(words.to("cpu", copy=True, memory_format=torch.contiguous_format))
+
+    def write(self, slot: int, piece: Piece, values: np.ndarray) -> None:
+        with self._after_the_model():
+            eager.view(self._words[slot], piece).copy_(live.from_numpy(values))
+
+    def xor(self, slot: int, piece: Piece, masks: np.ndarray) -> None:
+        with self._after_the_model():
+            uploaded = live.from_numpy(masks).to(self._device)
+            eager.view(self._words[slot], piece).bitwise_xor_(uploaded)
+
+    def sums(self) -> Callable[[], np.ndarray]:
+        with self._after_the_model():
+            totals = self._sum()
+
+        def wait() -> np.ndarray:
+            with self._on_stream():
+                return live.to_numpy(totals.cpu())
+
+        return wait
+
+    @functools.cached_property
+    def _sum(self) -> Callable[[], torch.Tensor]:
+        return self._programs.plan_sums([(self._words[slot], s) for slot, s in self._segments])
+
+    def _patch(self, batch: Batch) -> None:
+        with self._after_the_model():
+            self._programs.patch(batch.to(self._device))
+
+    @contextlib.contextmanager
+    def _after_the_model(self) -> Iterator[None]:
+        if self._device.type != "cpu":
+            torch.accelerator.synchronize(self._device)
+        with self._on_stream():
+            yield
+
+    @contextlib.contextmanager
+    def _on_stream(self) -> Iterator[None]:
+        if self._stream is None:
+            yield
+            return
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            yield

@@ -1,0 +1,54 @@
+"""Copies: what loading a checkpoint would write into a model, and where."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Self
+
+import torch
+
+from jdelta.errors import MismatchError
+from jdelta.format.affine import Axis, Piece
+from jdelta.format.tensor import Tensor
+from jdelta.torch import live
+
+
+class Copy(NamedTuple):
+    """A strided part of one of the stream's tensors, or a constant, and the memory it fills."""
+
+    source: str | bytes  # The tensor's name, or the bits of the constant.
+    target: str  # The name of the model's tensor.
+    words: torch.Tensor  # Flat, from the first word that is written to the last.
+    piece: Piece  # From the source's flat words to those.
+
+    @classmethod
+    def of(cls, source: str | bytes, part: torch.Tensor, target: str, into: torch.Tensor) -> Self:
+        """For `into.copy_(part)`, where `part` is a view of a row-major source."""
+        axes = map(Axis, into.shape, part.expand(into.shape).stride(), into.stride())
+        piece = Piece(part.storage_offset(), 0, tuple(axes))
+        words = live.flat_words(into)
+        return cls(source, target, words, piece.widen(into.element_size() // words.element_size()))
+
+    @property
+    def nbytes(self) -> int:
+        return self.piece.size * self.words.element_size()
+
+
+def by_name(tensors: Sequence[Tensor], named: Mapping[str, torch.Tensor]) -> list[Copy]:
+    """Each of the stream's tensors goes whole to the model's tensor of that name, if it has one."""
+    found = []
+    for tensor in tensors:
+        name = tensor.name
+        if name not in named:
+            continue
+        into = named[name]
+        live.check_patchable(name, into)
+        held = live.describe(name, into)
+        if held != tensor:
+            advice = ""
+            if held.shape == tensor.shape:
+                advice = "; bits cannot be cast, so cast the model or give the Publisher a dtype"
+            raise MismatchError(
+                f"tensor {name!r} is {tensor} in the stream but {held} in the model{advice}"
+            )
+        if tensor.size:
+            found.append(Copy.of(name, torch.empty(tensor.shape, device="meta"), name, into))
+    return found

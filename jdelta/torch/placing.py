@@ -1,0 +1,79 @@
+"""The placement of a model's copies, beside those that the other hosts have."""
+
+import functools
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from jdelta.format.affine import Axis, Piece
+from jdelta.format.tensor import WORDS, Tensor
+from jdelta.layout.hosts import Hosts
+from jdelta.layout.placement import Everywhere, Held, Placement, first_copy
+from jdelta.torch.copies import Copy
+
+# Most tensors are cut like many others, so each list of pieces goes with the names that have it.
+_Cuts = list[tuple[tuple[Piece, ...], list[str]]]
+
+
+class Placed(NamedTuple):
+    """Where the stream's tensors are in a model. Each copy is a slot, numbered in order."""
+
+    placement: Placement
+    constants: list[np.ndarray]
+    unused: list[str]  # The tensors of which no host holds any part.
+
+
+def place(
+    tensors: Sequence[Tensor], copies: Sequence[Copy], tied: Collection[str], hosts: Hosts
+) -> Placed:
+    """A collective."""
+    held = []
+    constants: list[np.ndarray] = []
+    slots: dict[str, list[int]] = {}
+    for slot, copy in enumerate(copies):
+        if isinstance(copy.source, str):
+            slots.setdefault(copy.source, []).append(slot)
+        else:
+            held.append(Held(len(constants), slot, copy.piece, is_first=False))
+            constants.append(np.frombuffer(copy.source, WORDS[copy.words.element_size()]))
+    ours = {name: tuple(_read(copies[slot].piece) for slot in slots[name]) for name in slots}
+    by_host = _exchange(ours, hosts)
+    choose_first = functools.cache(first_copy)
+    everywhere = {}
+    for tensor in tensors:
+        rows = [theirs.get(tensor.name, ()) for theirs in by_host]
+        pieces = tuple(piece for row in rows for piece in row)
+        first = choose_first(pieces, tensor.words)
+        everywhere[tensor.name] = Everywhere(pieces, tuple(pieces[index] for index in first))
+        before_ours = sum(map(len, rows[: hosts.index]))
+        for index, slot in enumerate(slots.get(tensor.name, ()), before_ours):
+            held.append(Held(tensor.name, slot, copies[slot].piece, is_first=index in first))
+    unused = [t.name for t in tensors if t.size and not everywhere[t.name].pieces]
+    return Placed(Placement(tensors, held, everywhere, tied), constants, unused)
+
+
+def _read(piece: Piece) -> Piece:
+    """The same piece, with a row-major destination. Other hosts need only know what it reads."""
+    axes = []
+    step = 1
+    for extent, src, _ in reversed(piece.axes):
+        axes.append(Axis(extent, src, step))
+        step *= extent
+    return Piece(piece.src, 0, tuple(reversed(axes)))
+
+
+def _exchange(
+    ours: dict[str, tuple[Piece, ...]], hosts: Hosts
+) -> list[dict[str, tuple[Piece, ...]]]:
+    """Every host's pieces of each tensor."""
+    alike: dict[tuple[Piece, ...], list[str]] = {}
+    for name, pieces in ours.items():
+        alike.setdefault(pieces, []).append(name)
+    data = msgspec.msgpack.encode(list(alike.items()))
+    sizes = hosts.gather(np.array([len(data)]))[:, 0]
+    rows = hosts.gather(np.frombuffer(data.ljust(sizes.max()), np.uint8))
+    messages = (row[:size].tobytes() for row, size in zip(rows, sizes, strict=True))
+    decoded = (msgspec.msgpack.decode(message, type=_Cuts) for message in messages)
+    return [{name: pieces for pieces, names in cuts for name in names} for cuts in decoded]

@@ -1,0 +1,117 @@
+"""A model's own memory, as the weights that a subscriber patches."""
+
+import collections
+from collections.abc import Sequence
+
+from jdelta import notices
+from jdelta.backends.base import Buffers
+from jdelta.errors import MismatchError
+from jdelta.format.digest import Segment
+from jdelta.format.manifest import Manifest
+from jdelta.format.tensor import Tensor
+from jdelta.layout.hosts import Hosts
+from jdelta.notices import logger
+from jdelta.torch import buffers, live, overlaps, placing
+from jdelta.torch.copies import Copy
+from jdelta.weights.replica import Replica
+
+
+class ModelWeights:
+    """The replica that a reader patches, over the memory that some copies fill.
+
+    Making one is a collective.
+
+    Args:
+        tensors: Those of the stream.
+        model: The module or dict that has the memory.
+        copies: What loading the stream's tensors would write, in order.
+        hosts: Those that hold the rest of the model.
+        is_blank: Whether the model was never loaded, so that it has nothing worth going back to.
+        optional: The model's tensors that no stream is expected to give.
+    """
+
+    def __init__(
+        self,
+        tensors: tuple[Tensor, ...],
+        model: live.Model,
+        copies: Sequence[Copy],
+        hosts: Hosts,
+        *,
+        is_blank: bool = False,
+        optional: frozenset[str] = frozenset(),
+    ) -> None:
+        self.tensors = tensors
+        self._model = model
+        self._is_blank = is_blank
+        with hosts.together():
+            self._locations = live.locations(live.tensors(model))
+            self._copies, self.ties = overlaps.resolve(copies)
+        self._addresses = self._current_addresses()
+        placed = placing.place(tensors, self._copies, self.ties, hosts)
+        _report(tensors, placed.unused, [name for name in self._unfilled() if name not in optional])
+        by_device: dict[object, list[int]] = {}
+        for slot, copy in enumerate(self._copies):
+            by_device.setdefault(copy.words.device, []).append(slot)
+        self.replica = Replica(
+            placement=placed.placement,
+            groups=list(by_device.values()),
+            open_buffers=self._open_buffers,
+            hosts=hosts,
+            constants=placed.constants,
+        )
+
+    def has_moved(self) -> bool:
+        """Whether any tensor was replaced, cast or moved since this was planned."""
+        return live.locations(live.tensors(self._model)) != self._locations
+
+    def has_lost_leaves(self) -> bool:
+        """Whether a storage has given up its memory for other, as `share_memory_` has it do."""
+        return self._current_addresses() != self._addresses
+
+    def reopen(self) -> None:
+        """The model's weights may be its owner's only copy, so even this load is logged."""
+        if not self._is_blank:
+            self.replica.begin()
+
+    def join(self) -> None:
+        """The model is whole already."""
+
+    def assemble(self, manifest: Manifest) -> live.Model:
+        self._is_blank = False
+        return self._model
+
+    def _open_buffers(
+        self, slots: Sequence[int], segments: Sequence[tuple[int, Segment]]
+    ) -> Buffers:
+        return buffers.over({slot: self._copies[slot].words for slot in slots}, segments)
+
+    def _current_addresses(self) -> list[int]:
+        return [copy.words.data_ptr() for copy in self._copies]
+
+    def _unfilled(self) -> list[str]:
+        """The model's tensors that the copies do not fill, under any of their names."""
+        written: collections.Counter[object] = collections.Counter()
+        for copy in self._copies:
+            if copy.source not in self.ties:
+                written[self._locations[copy.target]] += copy.nbytes
+        return [
+            name
+            for name, value in live.tensors(self._model).items()
+            if written[self._locations[name]] < value.numel() * value.element_size()
+        ]
+
+
+def _report(tensors: Sequence[Tensor], unused: list[str], unfilled: list[str]) -> None:
+    """Names what the stream and the model do not have in common."""
+    if unused and len(unused) == sum(tensor.size > 0 for tensor in tensors):
+        raise MismatchError(
+            f"the model uses none of the stream's tensors. The stream has "
+            f"{notices.listing(unused, most=3)}, and the model {notices.listing(unfilled, most=3)}"
+        )
+    if unused:
+        logger.warning("the model does not use the stream's %s", notices.listing(unused))
+    if unfilled:
+        logger.warning(
+            "the stream lacks all or part of the model's %s; that will never be updated",
+            notices.listing(unfilled),
+        )
