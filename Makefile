@@ -2,13 +2,14 @@
 PYTHON ?= python3
 VENV ?= .venv
 EXTRAS ?= test,lint
+ENGINES_VENV ?= .venv-engines
 BIN = $(VENV)/bin
 RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
 INSTALL = --quiet
 # The demo and the tests start many processes, and each would compile every module again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs test test-slow lint
+.PHONY: demo docs test test-slow test-engines lint
 
 # Here pip shows its progress, and skips compiling thousands of modules that are never imported.
 demo: INSTALL = --no-compile
@@ -23,6 +24,9 @@ test: $(VENV)/.extras
 
 test-slow: $(VENV)/.extras
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
+
+test-engines: $(ENGINES_VENV)/.engines
+	$(ENGINES_VENV)/bin/pytest --confcutdir tests/engines tests/engines
 
 lint: $(VENV)/.extras
 	$(BIN)/ruff check .
@@ -39,4 +43,13 @@ $(VENV)/.installed: pyproject.toml
 
 $(VENV)/.extras: $(VENV)/.installed
 	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable '.[$(EXTRAS)]'
+	touch $@
+
+# vLLM's own requirements come to many gigabytes, so the list has only what the tests import.
+# uv unpacks those in half the time that pip takes.
+$(ENGINES_VENV)/.engines: pyproject.toml .ci/requirements-engines.txt
+	$(PYTHON) -m venv $(ENGINES_VENV)
+	$(ENGINES_VENV)/bin/pip install --quiet --no-compile torch==2.13.0 uv==0.14.0
+	$(ENGINES_VENV)/bin/uv pip install --quiet --python $(ENGINES_VENV) --no-deps \
+		--requirement .ci/requirements-engines.txt --editable .
 	touch $@

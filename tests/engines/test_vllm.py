@@ -1,0 +1,252 @@
+"""The plug-in, in vLLM's own models, loaders and process groups."""
+
+import pytest
+import safetensors.torch
+import torch
+
+import jdelta
+from tests.engines import changes
+from tests.engines.weights import bits, publish, tiny, versions
+from tests.engines.workers import Workers
+
+pytestmark = pytest.mark.usefixtures("small_chunks")
+
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+MODELS = {
+    "llama": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "qwen2, tied": ("qwen2", {"num_key_value_heads": 1, "tie_word_embeddings": True}),
+    "qwen3": ("qwen3", {"num_key_value_heads": 1}),
+    "qwen3 with experts": ("qwen3_moe", EXPERTS),
+}
+EMBEDDINGS = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+
+
+class Run:
+    """Versions of a model, each as a Hugging Face folder, and the stream of them."""
+
+    def __init__(self, folder, family="qwen3", codec="fast", edit=dict, **settings):
+        model = tiny(family, **settings)
+        self.other = folder / "other"  # With weights that the stream never had.
+        tiny(family, seed=1, **settings).save_pretrained(self.other)
+        model.save_pretrained(folder / "first")
+        self.trees = versions(safetensors.torch.load_file(folder / "first" / "model.safetensors"))
+        self.folders = [folder / str(index) for index in range(len(self.trees))]
+        for tree, path in zip(self.trees, self.folders, strict=True):
+            model.config.save_pretrained(path)
+            safetensors.torch.save_file(tree, path / "model.safetensors")
+        self.url = str(folder / "stream")
+        publish(self.url, map(edit, self.trees), codec=codec)
+
+    def is_held(self, ranks, version):
+        assert ranks.version() == [version] * ranks.count
+        return ranks.bits() == ranks.fresh_bits(self.folders[version])
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return Run(tmp_path_factory.mktemp("run"))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_follows_a_stream_and_equals_a_fresh_load(tmp_path, ranks, name):
+    family, settings = MODELS[name]
+    run = Run(tmp_path, family, **settings)
+    ranks.start(run.other)
+    addresses = ranks.addresses()
+    ranks.init(url=run.url)
+    for info, version in [({"version": 0}, 0), ({"step": 10}, 1), ({"version": 3}, 3), ({}, 4)]:
+        ranks.update(**info)
+        assert run.is_held(ranks, version)
+    assert ranks.addresses() == addresses  # CUDA graphs hold them.
+    assert not any(ranks.warnings())
+    assert not any(ranks.has_jax())
+
+
+@pytest.mark.parametrize(
+    "settings", [{"as_a_device": True}, {"pipeline": True}, {"load_format": "dummy"}]
+)
+def test_other_ways_to_serve_a_compact_stream(tmp_path, two_ranks, settings):
+    run = Run(tmp_path, codec="compact", tie_word_embeddings=True)
+    two_ranks.start(run.other, **settings)
+    two_ranks.init(url=run.url)
+    for version in (0, 1, 2, 4):
+        two_ranks.update(version=version)
+        assert run.is_held(two_ranks, version)
+    assert not any(two_ranks.warnings())
+
+
+@pytest.mark.parametrize(
+    ("name", "place", "blamed"),
+    [
+        ("model.layers.1.self_attn.qkv_proj.weight", -1, "v_proj"),
+        ("model.norm.weight", 0, "model.norm.weight"),  # Every rank has a copy.
+        (EMBEDDINGS, -1, "constants"),  # Padding.
+    ],
+)
+def test_a_weight_altered_on_one_rank_is_noticed_by_all(run, ranks, name, place, blamed):
+    ranks.start(run.folders[0])
+    ranks.init(url=run.url)
+    ranks.update(version=0)
+    ranks.alter(name, place)
+    ranks.update(version=1)
+    assert all(blamed in warning for (warning,) in ranks.warnings())
+    assert run.is_held(ranks, 1)
+
+
+@pytest.mark.parametrize("is_first", [True, False])
+def test_if_one_rank_fails_all_stay(run, two_ranks, is_first):
+    two_ranks.start(run.other)
+    two_ranks.init(url=run.url, prefetch=False)
+    if not is_first:
+        two_ranks.update(version=0)
+    before = two_ranks.bits()
+    two_ranks.cut_off()
+    for outcome in two_ranks.outcomes("update", version=1):
+        assert isinstance(outcome, jdelta.StoreError)
+    assert two_ranks.version() == [None if is_first else 0] * 2
+    assert two_ranks.bits() == before
+    two_ranks.mend()
+    two_ranks.update(version=1)
+    assert run.is_held(two_ranks, 1)
+
+
+def test_the_next_version_is_prefetched(run, two_ranks):
+    two_ranks.start(run.folders[0])
+    two_ranks.init(url=run.url)
+    two_ranks.update(version=0)
+    assert two_ranks.wait_for_prefetch() == [1, 1]
+    assert run.is_held(two_ranks, 0)
+    two_ranks.cut_off()
+    two_ranks.update(version=1)
+    assert run.is_held(two_ranks, 1)
+
+
+@pytest.mark.parametrize("names", [[EMBEDDINGS, HEAD], [HEAD]])
+def test_a_tied_head_in_the_stream(tmp_path, ranks, names):
+    def renamed(tree):
+        rest = {name: x for name, x in tree.items() if name != EMBEDDINGS}
+        return rest | dict.fromkeys(names, tree[EMBEDDINGS])
+
+    run = Run(tmp_path, "qwen2", edit=renamed, tie_word_embeddings=True)
+    ranks.start(run.other)
+    ranks.init(url=run.url)
+    for version in (0, 1):
+        ranks.update(version=version)
+        assert run.is_held(ranks, version)
+    assert not any(ranks.warnings())
+
+
+def test_a_tied_model_refuses_an_untied_stream(tmp_path, run, one_rank):
+    tiny("qwen3", tie_word_embeddings=True).save_pretrained(tmp_path)
+    one_rank.start(tmp_path)
+    before = one_rank.bits()
+    one_rank.init(url=run.url)
+    with pytest.raises(jdelta.DigestError, match=f"{HEAD}.* ties it to '{EMBEDDINGS}'"):
+        one_rank.update()
+    assert one_rank.bits() == before
+
+
+def test_what_has_no_partner_is_named(tmp_path, run, one_rank):
+    tree = {name: x for name, x in run.trees[1].items() if "1.self_attn.k_proj" not in name}
+    publish(tmp_path, [tree | {"model.rotary_emb.inv_freq": torch.ones(4)}])
+    one_rank.start(run.folders[0])
+    one_rank.init(url=str(tmp_path))
+    one_rank.update()
+    ((unused, lacking),) = one_rank.warnings()
+    assert unused.endswith("the stream's 'model.rotary_emb.inv_freq'")
+    assert "the model's 'model.layers.1.self_attn.qkv_proj.weight';" in lacking
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        (
+            "model.extra.weight",
+            torch.ones(4),
+            r"loader failed at the stream's 'model.extra.weight'",
+        ),
+        (changes.NORM, torch.ones(128), "'model.norm.weight' is torch.float32 in the stream"),
+        (changes.NORM, torch.ones(5).bfloat16(), "loader failed at the stream's 'model.norm"),
+    ],
+)
+def test_a_stream_that_does_not_fit(tmp_path, run, two_ranks, name, value, message):
+    publish(tmp_path, [run.trees[1] | {name: value}])
+    two_ranks.start(run.other)
+    before = two_ranks.bits()
+    two_ranks.init(url=str(tmp_path))
+    with pytest.raises(jdelta.MismatchError, match=message):
+        two_ranks.update()
+    assert two_ranks.bits() == before
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (changes.quantise, "quantised with fp8"),
+        (changes.quantise_a_layer, r"'model.layers.1.mlp.down_proj' .* by Fp8LinearMethod"),
+        (changes.repack_a_layer, r"'model.layers.1.mlp.down_proj' .* repacked"),
+        (changes.derive_after_loading, r"'model.folded' .* would go stale"),
+        (changes.offload, "offloaded"),
+    ],
+)
+def test_a_model_that_is_changed_after_loading_is_refused_at_once(run, one_rank, change, message):
+    one_rank.start(run.other)
+    with pytest.raises(jdelta.UsageError, match=message):
+        one_rank.restart_after(change)
+
+
+def test_repacked_experts_are_refused(tmp_path, one_rank):
+    tiny("qwen3_moe", **EXPERTS).save_pretrained(tmp_path)
+    with pytest.raises(jdelta.UsageError, match=r"layers.0.mlp.experts.*FLASHINFER_CUTEDSL"):
+        one_rank.start(tmp_path, expert_backend="FLASHINFER_CUTEDSL")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (changes.compute_in_the_loader, "applies aten.add.Tensor to 'model.norm.weight'"),
+        (changes.change_after_the_copy, "applies aten.exp_.default to 'model.norm.weight'"),
+        (changes.overlap_in_the_loader, r"overlap .* 'model.norm.weight'"),
+    ],
+)
+def test_a_loader_that_xor_cannot_follow_is_refused(run, one_rank, change, message):
+    one_rank.start(run.other)
+    before = one_rank.bits()
+    one_rank.restart_after(change)
+    one_rank.init(url=run.url)
+    with pytest.raises(jdelta.UsageError, match=message):
+        one_rank.update()
+    assert one_rank.bits() == before
+
+
+def test_a_loader_that_clears_and_transposes_is_followed(run, one_rank):
+    one_rank.start(run.other)
+    one_rank.restart_after(changes.transpose_in_the_loader)
+    one_rank.init(url=run.url)
+    for version in (0, 1):
+        one_rank.update(version=version)
+        expected = bits({changes.NORM: run.trees[version][changes.NORM].view(8, 16).t()})
+        assert one_rank.bits()[0].items() >= expected.items()
+
+
+def test_requests_that_are_not_usable(run, one_rank):
+    one_rank.start(run.other)
+    with pytest.raises(jdelta.UsageError, match="call init_weight_transfer_engine"):
+        one_rank.update()
+    with pytest.raises(jdelta.UsageError, match="missing required field `url`"):
+        one_rank.init()
+    one_rank.init(url=run.url)
+    with pytest.raises(jdelta.UsageError, match="'versoin', and jdelta takes only version, step"):
+        one_rank.update(versoin=1)
+    with pytest.raises(jdelta.UsageError, match=r"got `str` - at `\$.version`"):
+        one_rank.update(version="1")
+    with pytest.raises(jdelta.WaitError):
+        one_rank.update(version=9, timeout=0)
+
+
+def test_through_the_llm_class(tmp_path, run, one_rank):
+    with Workers(1, tmp_path) as alone:  # `LLM` makes process groups of its own.
+        (found,) = alone.follow_in_llm(run.folders[0], run.url, [{"version": 1}, {"step": 20}, {}])
+    one_rank.start(run.other)
+    assert found == [one_rank.fresh_bits(run.folders[version])[0] for version in (1, 2, 4)]
