@@ -70,7 +70,8 @@ class Exporter:
         traced = Program(convert, params) if convert else None
         self._graph = Graph(traced, self._params)
         tensors = dict(traced.tensors) if traced else {n: x.tensor for n, x in self._params.items()}
-        self._origins = {name: x for name in tensors if (x := self._graph.input_of(name))}
+        origins = {name: self._graph.input_of(name) for name in tensors}
+        self._origins = {name: source for name, source in origins.items() if source is not None}
         for name, source in self._origins.items():  # Tracing narrows 64-bit dtypes; undo that.
             tensors[name] = self._params[source].tensor._replace(name=name)
         self.outline = traced.outline if traced else None  # Of what `convert` gives.
@@ -150,16 +151,16 @@ class Exporter:
         compiled: dict[object, "_Compiled"],
     ) -> Batch:
         tensors = [tensor.cast(self._dtype) for tensor in group]
-        sources = [self._graph.input_of(tensor.name) for tensor in group]
+        sources = [self._origins[t.name] for t in group if t.name in self._origins]
         if kind.way == _Way.AS_IT_IS:
-            inputs = tuple(filter(None, sources))
+            inputs = tuple(sources)
             outputs = [
                 Placed(t, self._params[n].sharding) for t, n in zip(tensors, inputs, strict=True)
             ]
             return Batch(outputs, inputs, functools.partial(_cast_on_host, tensors))
         call = self._cut(group)
         if kind.way == _Way.INLINE:
-            shardings = [self._params[name].sharding for name in filter(None, sources)]
+            shardings = [self._params[name].sharding for name in sources]
             if not call.computation.only_casts:
                 (device,) = {device for order in kind.devices for device in order or ()}
                 shardings = [jax.sharding.make_single_device_sharding(device)] * len(group)

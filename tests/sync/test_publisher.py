@@ -12,7 +12,7 @@ import tensorstore as ts
 import jdelta
 from jdelta.backends.host import loops
 from tests.arrays import assert_same, bits, mesh, put, random, versions
-from tests.sync.streams import corrupt, fail, folder, intercepted, parts, publish
+from tests.sync.streams import at, corrupt, fail, folder, intercepted, parts, publish
 
 
 def assert_newest(url, tree, version):
@@ -68,6 +68,11 @@ def test_keys_and_small_leaves_travel(tmp_path, rng):
     ]
     publish(tmp_path, trees)
     assert_newest(tmp_path, trees[1], 1)
+
+
+def test_a_bare_array_is_a_tree(tmp_path):
+    publish(tmp_path, [np.zeros(3), np.ones(3)])
+    assert_same(at(tmp_path, 1, like=np.zeros(3)).params, np.ones(3))
 
 
 def test_every_kind_of_url(tmp_path, rng):
