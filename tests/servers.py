@@ -96,13 +96,14 @@ def s3_url(minio, monkeypatch):
 
 
 @contextlib.contextmanager
-def outages(endpoint):
+def proxy(endpoint, before=lambda method, path: None):
     """Yields the URL of a proxy to a server, and an event. While that is set, it answers 503."""
     down = threading.Event()
 
     class Handler(http.server.BaseHTTPRequestHandler):
         def do_GET(self):
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            before(self.command, self.path)
             if down.is_set():
                 return self.send_error(503)
             upstream = http.client.HTTPConnection(endpoint.removeprefix("http://"))

@@ -15,7 +15,7 @@ import pytest
 import jdelta
 from jdelta.rl.grpo.learner import Learner
 from tests.rl.runs import column, ended, low_ids, train, workers
-from tests.servers import outages, wait_for
+from tests.servers import proxy, wait_for
 from tests.sync.streams import fail, intercepted
 
 SETTINGS = {"max_steps": 6, "save_steps": 500, "num_iterations": 2}
@@ -186,7 +186,7 @@ def test_a_minute_of_503s(tmp_path, s3_url, minio, monkeypatch, expected, caplog
             down.set()
             threading.Timer(61, down.clear).start()
 
-    with outages(minio["AWS_ENDPOINT_URL"]) as (endpoint, down):
+    with proxy(minio["AWS_ENDPOINT_URL"]) as (endpoint, down):
         monkeypatch.setenv("AWS_ENDPOINT_URL_S3", endpoint)
         history = train(tmp_path, url=s3_url, on_step=go_down, **SETTINGS)
     for name in (*EXACT, "sync/sampler_digest"):

@@ -10,7 +10,7 @@ from jdelta.store import retention, specs
 from jdelta.store.kv import Store
 from jdelta.store.stream import Stream
 from tests.arrays import assert_same, versions
-from tests.servers import free_port, outages, run_minio, serve
+from tests.servers import free_port, proxy, run_minio, serve
 from tests.sync.streams import publish
 
 
@@ -105,7 +105,7 @@ def test_a_gs_url_becomes_a_spec():
 
 @pytest.mark.slow
 def test_an_outage_is_waited_out_and_mentioned_once(s3_url, minio, monkeypatch, rng, caplog):
-    with outages(minio["AWS_ENDPOINT_URL"]) as (endpoint, down):
+    with proxy(minio["AWS_ENDPOINT_URL"]) as (endpoint, down):
         monkeypatch.setenv("AWS_ENDPOINT_URL_S3", endpoint)
         with jdelta.Publisher(s3_url, store_timeout=600) as publisher:
             down.set()
