@@ -1,7 +1,7 @@
 """Publish-to-serving time across a shaped link. Needs root, iproute2 and `minio`.
 
-Two network namespaces are joined by a veth pair with a token bucket on each end. The trainer and
-the sampler are in the near one.
+Two network namespaces are joined by a link with a round trip of 50 ms, for jdelta and its peers
+alike. The trainer and the sampler are in the near one.
 
 - Through MinIO, which is in the far one, every byte crosses twice: up, and then down.
 - Through relays, every byte crosses once: a root in the far one serves the trainer's folder to a
@@ -22,12 +22,12 @@ import tempfile
 import tensorstore as ts
 
 import jdelta
-from benchmarks import peers, probes, speed, traces
+from benchmarks import peers, probes, speed, traces, wan
+from benchmarks.wan import FAR
 from jdelta.store import specs
 from tests import servers
 
-FAR = "10.77.0.2"
-BURSTS = {"100mbit": "128kb", "1gbit": "1mb"}
+ROUND_TRIP = 0.05
 _FILE_SERVER = f"""
 import sys
 from aiohttp import web
@@ -37,20 +37,8 @@ web.run_app(app, host="{FAR}", port=8471)
 """
 
 
-def sh(command):
-    subprocess.run(command.split(), check=True)
-
-
 def measure(stream):
-    near, far = (f"jdelta-{side}-{os.getpid()}" for side in ("near", "far"))
-    with contextlib.ExitStack() as stack:
-        for space in (near, far):
-            sh(f"ip netns add {space}")
-            stack.callback(sh, f"ip netns del {space}")
-        sh(f"ip link add wan netns {near} type veth peer name wan netns {far}")
-        for space, address in ((near, "10.77.0.1"), (far, FAR)):
-            for command in (f"addr add {address}/30 dev wan", "link set wan up", "link set lo up"):
-                sh(f"ip -n {space} {command}")
+    with wan.link(ROUND_TRIP) as (near, far):
         command = ["ip", "netns", "exec", near, sys.executable, "-m", __name__]
         return json.loads(subprocess.check_output([*command, str(stream), near, far]))
 
@@ -110,10 +98,8 @@ def inside(stream, near, far):
         for name, method in peers.PEERS.items():
             steps["minio"][name] = theirs(method, *[f"s3://streams/{name}"] * 2, versions[0])
             steps["relays"][name] = theirs(method, folder / name, f"{files}/{name}", versions[0])
-        for rate, burst in BURSTS.items():
-            for space in (near, far):
-                bucket = f"tbf rate {rate} burst {burst} latency 50ms"
-                sh(f"tc -n {space} qdisc replace dev wan root {bucket}")
+        for rate in wan.BURSTS:
+            wan.limit((near, far), rate)
             for path, contenders in steps.items():
                 times = {name: [] for name in contenders}
                 for turn in range(6):  # An even number, so that all end on the first version.
