@@ -45,7 +45,7 @@ $(VENV)/.extras: $(VENV)/.installed
 	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable '.[$(EXTRAS)]'
 	touch $@
 
-# vLLM's own requirements come to many gigabytes, so the list has only what the tests import.
+# vLLM's own requirements come to many gigabytes, so the list has only those that are imported.
 # uv unpacks those in half the time that pip takes.
 $(ENGINES_VENV)/.engines: pyproject.toml .ci/requirements-engines.txt
 	$(PYTHON) -m venv $(ENGINES_VENV)
