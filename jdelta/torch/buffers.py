@@ -55,9 +55,9 @@ class DeviceBuffers:
     """`Buffers` whose arrays are flat tensors of words on one device, always patched in place.
 
     jdelta calls these from many threads, and each thread has a current CUDA stream of its own. So
-    all work goes to one private stream, which orders it. A write or a sum first waits for the whole
-    device, where the model may still be running. Every sync ends by reading sums, which waits for
-    the private stream.
+    all work goes to one private stream, where a prefetch does not hold up the model. A write or a
+    sum first waits for the whole device, on which the model may still be running, and a write has
+    finished when it returns.
     """
 
     def __init__(
@@ -92,16 +92,17 @@ class DeviceBuffers:
             return live.to_numpy(words.to("cpu", copy=True, memory_format=torch.contiguous_format))
 
     def write(self, slot: int, piece: Piece, values: np.ndarray) -> None:
-        with self._after_the_model():
+        with self._writing():
             eager.view(self._words[slot], piece).copy_(live.from_numpy(values))
 
     def xor(self, slot: int, piece: Piece, masks: np.ndarray) -> None:
-        with self._after_the_model():
+        with self._writing():
             uploaded = live.from_numpy(masks).to(self._device)
             eager.view(self._words[slot], piece).bitwise_xor_(uploaded)
 
     def sums(self) -> Callable[[], np.ndarray]:
-        with self._after_the_model():
+        self._wait_for_device()
+        with self._on_stream():
             totals = self._sum()
 
         def wait() -> np.ndarray:
@@ -115,15 +116,19 @@ class DeviceBuffers:
         return self._programs.plan_sums([(self._words[slot], s) for slot, s in self._segments])
 
     def _patch(self, batch: Batch) -> None:
-        with self._after_the_model():
+        with self._writing():
             self._programs.patch(batch.to(self._device))
 
-    @contextlib.contextmanager
-    def _after_the_model(self) -> Iterator[None]:
+    def _wait_for_device(self) -> None:
         if self._device.type != "cpu":
             torch.accelerator.synchronize(self._device)
+
+    @contextlib.contextmanager
+    def _writing(self) -> Iterator[None]:
+        self._wait_for_device()
         with self._on_stream():
             yield
+        self._wait_for_device()
 
     @contextlib.contextmanager
     def _on_stream(self) -> Iterator[None]:

@@ -53,7 +53,7 @@ def check_patchable(name: str, value: torch.Tensor) -> None:
     if hasattr(value, "device_mesh"):
         problem = "is a DTensor; give each process a whole model, or serve it with vLLM"
     elif not _is_plain(value):
-        problem = "is sparse, quantised or wrapped; only plain strided tensors can be patched"
+        problem = "is sparse, quantised, wrapped or lazy; only plain tensors can be patched"
     elif value.is_meta:
         problem = "is on the meta device; give it memory first, with model.to_empty(device=...)"
     elif _repeats_memory(value):

@@ -49,21 +49,26 @@ def test_sums_are_the_formats(programs, word, monkeypatch):
 def test_the_kernels_compile_for_gpus_and_load_whole_vectors(tmp_path):
     """In a process of its own, since Triton either interprets or compiles."""
     script = """
-import triton
+import types, torch, triton
 from triton.backends.compiler import GPUTarget
 from jdelta.torch import kernels
 
-def compiled(kernel, arch, types, **constants):
-    signature = dict(zip(kernel.arg_names, [*types, *["constexpr"] * len(constants)]))
-    source = triton.compiler.ASTSource(kernel, signature, constants)
-    return triton.compile(source, GPUTarget("cuda", arch, 32)).asm
+def compiled(kernel, arch, *args):
+    # As a launch would compile it, on a driver that says only which GPU it has.
+    triton.runtime.driver.set_active(types.SimpleNamespace(
+        get_current_device=lambda: arch,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", arch, 32),
+    ))
+    return kernel.warmup(*args, grid=(1,)).asm
 
-for arch, size, held in [(90, 2, "*i16"), (80, 4, "*i32"), (100, 1, "*u8")]:
-    word = kernels.WORDS[size]
-    assert compiled(kernels.xor_points, arch, ["*i64", "*i32", held], word=word)["cubin"]
-    sums = compiled(kernels.sum_tiles, arch, ["*i64", "*i32"], word=word, is_aligned=True)
-    assert sums["cubin"] and "ld.global.v4.b32" in sums["ptx"], (arch, size)
-sums = compiled(kernels.sum_tiles, 90, ["*i64", "*i32"], word=kernels.WORDS[2], is_aligned=False)
+table, ints = torch.zeros(16, dtype=torch.int64), torch.zeros(16, dtype=torch.int32)
+for arch, dtype in [(90, torch.int16), (80, torch.int32), (100, torch.uint8)]:
+    word = kernels.WORDS[dtype.itemsize]
+    assert compiled(kernels.xor_points, arch, table, ints, ints.to(dtype), word)["cubin"]
+    sums = compiled(kernels.sum_tiles, arch, table, ints, word, True)
+    assert sums["cubin"] and "ld.global.v4.b32" in sums["ptx"], arch
+sums = compiled(kernels.sum_tiles, 90, table, ints, kernels.WORDS[2], False)
 assert sums["cubin"] and "ld.global.v" not in sums["ptx"]
 """
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_HOME": str(tmp_path)}
