@@ -3,7 +3,9 @@
 Run it in the environment that `make test-engines` makes: `python -m benchmarks.engines`.
 
 Each step changes `--share` of the weights. Every method then takes a model to that version, in an
-order that rotates, and all use every core. The files are in the page cache.
+order that rotates, and all use every core. The files are in the page cache. Keep the
+machine otherwise idle: PyTorch's threads spin for each other, so any other load slows the baselines
+far more than it slows a sync.
 
 - `load_weights, from memory`: the tensors are already in this process. It is one copy, unchecked.
 - `load_weights, from the file`: vLLM's default loader reads the safetensors file into the model.
@@ -16,6 +18,7 @@ from tests.engines import cpu_vllm
 # isort: split
 import argparse
 import json
+import os
 import pathlib
 import shutil
 import statistics
@@ -109,6 +112,7 @@ def measure(folder, steps, share):
     medians = {name: statistics.median(times[name][WARM_STEPS:]) for name in sorted(times)}
     return {
         "cores": threads.CORES,
+        "load_average": round(os.getloadavg()[0], 1),
         "changed": round(report.changed / report.elements, 4),
         "median_ms": {name: round(1e3 * median, 1) for name, median in medians.items()},
         "least_ms": {name: round(1e3 * min(times[name]), 1) for name in medians},
