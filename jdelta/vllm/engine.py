@@ -22,8 +22,11 @@ class InitInfo:
 
     url: str | dict[str, Any] | list[str]
     """The stream, or a list of its relays to try in turn."""
-    prefetch: bool = True
-    """After each update, wait for the next version and stage it while the model runs."""
+    prefetch: bool | None = None
+    """After each update, wait for the next version and stage it while the model runs.
+
+    By default it does, unless the model may sleep: the device's memory is then another's.
+    """
     store_timeout: float = DEFAULT_TIMEOUT
 
 
@@ -73,7 +76,8 @@ class Engine(WeightTransferEngine):
         )
         self.shutdown()
         self.subscriber = subscriber
-        self._prefetches = init_info.prefetch
+        may_sleep = self.model_config.enable_sleep_mode
+        self._prefetches = not may_sleep if init_info.prefetch is None else init_info.prefetch
 
     def start_weight_update(self) -> None:
         """Weights are patched where they are, so there is nothing to prepare."""

@@ -14,6 +14,12 @@ from jdelta.errors import UsageError
 _PLAIN_METHODS = ("UnquantizedLinearMethod", "UnquantizedEmbeddingMethod")
 _EXPERTS_METHOD = "UnquantizedFusedMoEMethod"
 _PLAIN_EXPERT_BACKENDS = ("TRITON", "BATCHED_TRITON")
+# The classes whose hook after loading derives nothing from weights, unless this attribute is true.
+_IDLE_HOOKS = {
+    "Attention": "has_sink",
+    "MMEncoderAttention": "fp8_enabled",
+    "MoERunner": "_fse_fuse_gate",
+}
 
 
 def check(config: VllmConfig, model: torch.nn.Module) -> None:
@@ -65,8 +71,6 @@ def _hook_problem(module: torch.nn.Module) -> str | None:
     if hook is None or isinstance(module, QuantizeMethodBase):  # Its layer answers for a method.
         return None
     owner = hook.__qualname__.partition(".")[0]
-    if owner == "Attention" and not module.has_sink:
-        return None
-    if owner == "MoERunner" and not module._fse_fuse_gate:
+    if owner in _IDLE_HOOKS and not getattr(module, _IDLE_HOOKS[owner], True):
         return None
     return "derives tensors from its weights after loading, and those would go stale"

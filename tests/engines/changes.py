@@ -1,4 +1,4 @@
-"""Ways to make a loaded vLLM model unfit for patching. Each runs in a worker process."""
+"""Changes to a loaded vLLM model, most of which rule patching out. Each runs in a worker process."""
 
 import torch
 
@@ -48,9 +48,11 @@ def overlap_in_the_loader(model, config):
     model.get_parameter(NORM).weight_loader = load
 
 
-def transpose_in_the_loader(model, config):
-    """This one can be followed."""
+def allow_sleep(model, config):
+    config.model_config.enable_sleep_mode = True
 
+
+def transpose_in_the_loader(model, config):
     def load(into, loaded):
         into.data.zero_()
         into.data.view(16, 8).copy_(loaded.view(8, 16).t().contiguous())

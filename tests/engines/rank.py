@@ -103,7 +103,8 @@ class Rank:
         return "jax" in sys.modules
 
     def wait_for_prefetch(self):
-        return self._engine.subscriber._prefetch.future.result(60)
+        running = self._engine.subscriber._prefetch
+        return running and running.future.result(60)
 
     def alter(self, name, place):
         """Flips one bit, on the last rank alone."""

@@ -122,6 +122,14 @@ def test_the_next_version_is_prefetched(run, two_ranks):
     assert run.is_held(two_ranks, 1)
 
 
+def test_a_model_that_may_sleep_does_not_prefetch(run, one_rank):
+    one_rank.start(run.folders[0])
+    one_rank.restart_after(changes.allow_sleep)
+    one_rank.init(url=run.url)
+    one_rank.update(version=0)
+    assert one_rank.wait_for_prefetch() == [None]
+
+
 @pytest.mark.parametrize("names", [[EMBEDDINGS, HEAD], [HEAD]])
 def test_a_tied_head_in_the_stream(tmp_path, ranks, names):
     def renamed(tree):
