@@ -1,4 +1,4 @@
-"""Changes to a loaded vLLM model, most of which rule patching out. Each runs in a worker process."""
+"""Changes to a loaded vLLM model, most of which rule patching out. They run in the workers."""
 
 import torch
 

@@ -36,9 +36,13 @@ layer_utils.check_cpu_sgl_kernel = lambda *_: False
 registry._run_in_subprocess = lambda function: function()
 
 
-def configure(folder, ranks=1, *, pipeline=False, load_format="auto", dtype="auto", **sections):
+def configure(folder, ranks=1, *, split="tensors", load_format="auto", dtype="auto"):
     vllm.plugins.load_general_plugins()
-    parallel = {"pipeline_parallel_size" if pipeline else "tensor_parallel_size": ranks}
+    parallel = {
+        "tensors": {"tensor_parallel_size": ranks},
+        "layers": {"pipeline_parallel_size": ranks},
+        "experts": {"tensor_parallel_size": ranks, "enable_expert_parallel": True},
+    }[split]
     return vllm.config.VllmConfig(
         model_config=vllm.config.ModelConfig(
             str(folder), dtype=dtype, skip_tokenizer_init=True, enforce_eager=True
@@ -47,7 +51,6 @@ def configure(folder, ranks=1, *, pipeline=False, load_format="auto", dtype="aut
         parallel_config=vllm.config.ParallelConfig(**parallel),
         compilation_config=vllm.config.CompilationConfig(custom_ops=["none"]),
         weight_transfer_config=vllm.config.WeightTransferConfig(backend="jdelta"),
-        **sections,
     )
 
 

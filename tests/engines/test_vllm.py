@@ -64,13 +64,23 @@ def test_a_model_follows_a_stream_and_equals_a_fresh_load(tmp_path, ranks, name)
 
 
 @pytest.mark.parametrize(
-    "settings", [{"as_a_device": True}, {"pipeline": True}, {"load_format": "dummy"}]
+    "settings", [{"as_a_device": True}, {"split": "layers"}, {"load_format": "dummy"}]
 )
 def test_other_ways_to_serve_a_compact_stream(tmp_path, two_ranks, settings):
     run = Run(tmp_path, codec="compact", tie_word_embeddings=True)
     two_ranks.start(run.other, **settings)
     two_ranks.init(url=run.url)
     for version in (0, 1, 2, 4):
+        two_ranks.update(version=version)
+        assert run.is_held(two_ranks, version)
+    assert not any(two_ranks.warnings())
+
+
+def test_ranks_that_each_hold_some_of_the_experts(tmp_path, two_ranks):
+    run = Run(tmp_path, "qwen3_moe", **EXPERTS)
+    two_ranks.start(run.other, split="experts")
+    two_ranks.init(url=run.url)
+    for version in (0, 1, 3):
         two_ranks.update(version=version)
         assert run.is_held(two_ranks, version)
     assert not any(two_ranks.warnings())
