@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 # Here pip shows its progress, and skips compiling thousands of modules that are never imported.
 demo: INSTALL = --no-compile
 demo: $(VENV)/.installed
-	$(BIN)/jdelta train --max-steps 5 --save-steps 0 --output-dir $(RUN)
+	$(BIN)/jdelta train --max-steps 5 --eval-on-start --save-steps 0 --output-dir $(RUN)
 
 docs:
 	$(PYTHON) docs/make_api.py

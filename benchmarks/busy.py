@@ -21,7 +21,7 @@ def seconds(options, busy):
             process = stack.enter_context(subprocess.Popen([sys.executable, "-c", "while 1: pass"]))
             stack.callback(process.kill)
         command = [sys.executable, "-m", "jdelta", "train", "--max-steps", "3", *options]
-        command += ["--output-dir", folder, "--eval-strategy", "no"]
+        command += ["--output-dir", folder]
         return timed(lambda: subprocess.run(command, check=True, stdout=sys.stderr))[1]
 
 

@@ -12,8 +12,7 @@ from jdelta.rl import GRPOTrainer, recipe
 def record(folder):
     """Trains on the built-in task for 25 steps, unless `folder` has a run. Returns its stream."""
     if not pathlib.Path(folder, "model").exists():
-        settings = {"output_dir": str(folder), "save_steps": 0, "eval_strategy": "no"}
-        task, args = recipe.load(None, settings)
+        task, args = recipe.load(None, {"output_dir": str(folder), "save_steps": 0})
         GRPOTrainer(task.model, task.rewards(), args, task.rows()).train(
             resume_from_checkpoint=True
         )

@@ -31,8 +31,7 @@ from jdelta.rl.rollout.speculation import Speculation
 
 
 def train(folder, rows=None, reward=tasks.arithmetic_reward, on_step=lambda _: None, **settings):
-    usual = {"output_dir": str(folder), "save_steps": 0, "eval_strategy": "no"}
-    _, args = recipe.load(None, usual | settings)
+    _, args = recipe.load(None, {"output_dir": str(folder), "save_steps": 0} | settings)
     trainer = GRPOTrainer(
         recipe.DEFAULT_MODEL, reward, args, rows or tasks.arithmetic(), on_step=on_step
     )

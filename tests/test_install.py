@@ -34,7 +34,7 @@ def test_the_command_trains_from_a_wheel(tmp_path):
     assert run(sys.executable, "-c", "import jdelta; print(jdelta.__file__)").startswith(str(site))
     model = with_tokenizer(tmp_path / "model")
     flags = ["--model", model, "--max-steps=1", "--max-completion-length=2", "--save-steps=0"]
-    output = run(site / "bin" / "jdelta", "train", *flags)
+    output = run(site / "bin" / "jdelta", "train", "--eval-on-start", *flags)
     assert output.startswith(f"jdelta: opening {model}\n")
     assert "published version" not in output
     assert "accuracy on 100 held-out sums: 0% before training, 0% after step 1\n" in output

@@ -152,10 +152,10 @@ def load(path: pathlib.Path | None, flags: Mapping[str, Any]) -> tuple[Task, GRP
     if "num_train_epochs" in settings:
         settings.setdefault("max_steps", -1)
     has_own_parts = task.dataset or task.eval_dataset or task.reward or task.task == "products"
-    holds_out = not has_own_parts and settings.get("eval_strategy") != "no"
+    evaluates = settings.get("eval_on_start") or settings.get("eval_strategy", "no") != "no"
+    holds_out = evaluates and not has_own_parts
     if holds_out:
         task = HeldOutSums(**dataclasses.asdict(task))
-        settings.setdefault("eval_on_start", True)
         settings.setdefault("num_generations_eval", 1)
         settings["reward_weights"] = (*settings.get("reward_weights", [1.0]), 0.0)
     if (task.eval_dataset or holds_out) and "eval_strategy" not in settings:

@@ -145,15 +145,15 @@ def test_the_built_in_task_is_evaluated_on_sums_that_it_never_trains_on():
     def pairs(rows):
         return {frozenset(re.findall(r"\d+", row["prompt"][0]["content"])) for row in rows}
 
-    task, args = recipe.load(None, {"reward_weights": ["2"]})
+    task, args = recipe.load(None, {"reward_weights": ["2"], "eval_on_start": True})
     held_out = pairs(task.eval_rows())
     assert len(held_out) == len(task.eval_rows()) == 100
     assert not held_out & pairs(task.rows())
-    assert args.eval_on_start
+    assert args.eval_strategy == "steps"
     weights = dict(zip(task.rewards(), args.reward_weights, strict=True))
     assert weights == {tasks.arithmetic_reward: 2, tasks.accuracy: 0}
 
-    whole, args = recipe.load(None, {"eval_strategy": "no"})
+    whole, args = recipe.load(None, {})
     assert pairs(whole.rows()) == held_out | pairs(task.rows())
     assert (whole.eval_rows(), args.eval_on_start) == (None, False)
 
