@@ -8,6 +8,7 @@ import time
 from collections.abc import Collection, Iterator
 
 logger = logging.getLogger("jdelta")
+versions_logger = logger.getChild("versions")  # A line for each publish and sync.
 
 PATIENCE_SECONDS = 10.0  # A wait that may never end is mentioned after this long.
 _USUAL = 6  # Times as long, for a kind of wait that healthy runs have too.

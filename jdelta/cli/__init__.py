@@ -8,7 +8,7 @@ import typer
 
 from jdelta.cli import drafter, folders, generate, relay, streams, train
 from jdelta.errors import JdeltaError
-from jdelta.notices import logger
+from jdelta.notices import logger, versions_logger
 
 app = typer.Typer(
     help="Bit-exact delta weight sync and fast rollouts for RL on JAX.",
@@ -38,6 +38,7 @@ def main() -> None:
     handler.setFormatter(logging.Formatter("jdelta: %(message)s"))
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
+    versions_logger.setLevel(logging.WARNING)  # Each command has its own line for a version.
     logger.propagate = False  # Orbax's logging gives the root logger a handler too.
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

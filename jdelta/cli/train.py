@@ -43,11 +43,6 @@ def train(
     from jdelta.rl import GRPOTrainer
     from jdelta.rl.grpo import checkpoints
     from jdelta.rl.workers import gpus
-    from jdelta.sync import report
-
-    # A step's own line has its sync, so the stream's lines would only repeat it.
-    repeated = report.log_publish.__name__, report.log_sync.__name__
-    logger.addFilter(lambda record: record.funcName not in repeated)
 
     class Command(GRPOTrainer):
         def _lines(self) -> TextIO:

@@ -5,7 +5,7 @@ import itertools
 from typing import Any, Self
 
 from jdelta.format.manifest import Commit
-from jdelta.notices import logger
+from jdelta.notices import versions_logger
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,8 +23,11 @@ class PublishReport:
     """One committed version. The sizes and counts are for all hosts together."""
 
     version: int
+    """Its number in the stream, from 0."""
     step: int | None
+    """The label that `publish` was given."""
     digest: str
+    """Of the stream's tensors, as `jdelta.digest` would give it."""
     bytes: int
     """What a subscriber at the previous version has to read: the manifest and the parts."""
     full_bytes: int
@@ -32,12 +35,15 @@ class PublishReport:
     changed: int
     """Elements whose bits changed."""
     elements: int
+    """Of all the tensors."""
     timings: Timings
+    """Seconds: `paused` inside `publish`, and `upload` in the background."""
     changed_tensors: tuple[str, ...] = dataclasses.field(default=(), repr=False)
-    """The names of the tensors that have any of those elements, in order."""
+    """The names of the tensors in which any element changed, in order."""
 
     @classmethod
     def of(cls, commit: Commit, timings: Timings) -> Self:
+        """For jdelta's own use, as a `Commit` is not public."""
         return cls(
             version=commit.version,
             step=commit.step,
@@ -56,8 +62,11 @@ class SyncReport:
     """What one `Subscriber.sync` did."""
 
     version: int
+    """The one that is now held."""
     step: int | None
+    """Its label, from the publisher."""
     metadata: dict[str, Any]
+    """What the publisher gave with it."""
     digest: str
     """Of the stream's tensors, computed from the live weights. It is the publisher's.
 
@@ -83,7 +92,7 @@ def changed_between(old: Commit | None, new: Commit) -> tuple[str, ...]:
 
 
 def log_publish(report: PublishReport, store: object) -> None:
-    logger.info(
+    versions_logger.info(
         "published version %d (step %s) to %s: %.2f%% changed, %s bytes, paused %.3f s, "
         "uploaded in %.3f s",
         report.version,
@@ -97,7 +106,7 @@ def log_publish(report: PublishReport, store: object) -> None:
 
 
 def log_sync(report: SyncReport, store: object) -> None:
-    logger.info(
+    versions_logger.info(
         "synced to version %d (step %s) from %s: %d tensors changed, %s bytes, paused %.3f s",
         report.version,
         report.step,
