@@ -3,9 +3,9 @@
 Run it in the environment that `make test-engines` makes: `python -m benchmarks.engines`.
 
 Each step changes `--share` of the weights. Every method then takes a model to that version, in an
-order that rotates, and all use every core. The files are in the page cache. Keep the
-machine otherwise idle: PyTorch's threads spin for each other, so any other load slows the baselines
-far more than it slows a sync.
+order that rotates. The files are in the page cache. A sync uses every core. Each baseline runs on
+every core and on one, and counts at its faster, because PyTorch's threads spin for each other if
+anything else is running. Even so, only an idle machine gives a fair ratio.
 
 - `load_weights, from memory`: the tensors are already in this process. It is one copy, unchecked.
 - `load_weights, from the file`: vLLM's default loader reads the safetensors file into the model.
@@ -93,33 +93,36 @@ def measure(folder, steps, share):
         safetensors.numpy.save_file(tree, file)
         tensors = [(name, x.clone()) for name, x in safetensors.torch.load_file(file).items()]
         assert ahead.engine.subscriber.prefetch(version).result() == version
-        methods = [
+        baselines = [
             ("load_weights, from memory", reloaded.load_weights, tensors),
             ("load_weights, from the file", loader.load_weights, reloaded, config.model_config),
-            ("sync", plain.update, version),
-            ("sync, after prefetch", ahead.update, version),
+        ]
+        methods = [
+            *((cores, *baseline) for baseline in baselines for cores in {1, threads.CORES}),
+            (threads.CORES, "sync", plain.update, version),
+            (threads.CORES, "sync, after prefetch", ahead.update, version),
         ]
         turn = version % len(methods)
-        for name, *call in methods[turn:] + methods[:turn]:
+        for cores, name, *call in methods[turn:] + methods[:turn]:
+            torch.set_num_threads(cores)
             with set_current_vllm_config(config):
-                times.setdefault(name, []).append(seconds(*call))
+                times.setdefault((name, cores), []).append(seconds(*call))
             ahead.engine.subscriber.prefetch(version)  # Ends its polling, which would slow others.
         check_same(plain.model, reloaded)
         check_same(ahead.model, reloaded)
     for follower in (plain, ahead):
         follower.engine.shutdown()
     publisher.close()
-    medians = {name: statistics.median(times[name][WARM_STEPS:]) for name in sorted(times)}
+    medians = {key: statistics.median(times[key][WARM_STEPS:]) for key in sorted(times)}
+    best = {name: min(medians[key] for key in medians if key[0] == name) for name, _ in medians}
     return {
-        "cores": threads.CORES,
         "load_average": round(os.getloadavg()[0], 1),
         "changed": round(report.changed / report.elements, 4),
-        "median_ms": {name: round(1e3 * median, 1) for name, median in medians.items()},
-        "least_ms": {name: round(1e3 * min(times[name]), 1) for name in medians},
+        "median_ms": {f"{name}, on {n}": round(1e3 * x, 1) for (name, n), x in medians.items()},
         "times_as_fast": {
-            f"{ours} / {theirs}": round(medians[theirs] / medians[ours], 2)
-            for ours in medians
-            for theirs in medians
+            f"{ours} / {theirs}": round(best[theirs] / best[ours], 2)
+            for ours in best
+            for theirs in best
             if ours.startswith("sync") and theirs.startswith("load")
         },
     }
@@ -130,7 +133,6 @@ def main():
     parser.add_argument("--steps", type=int, default=8)
     parser.add_argument("--share", type=float, default=0.01)
     args = parser.parse_args()
-    torch.set_num_threads(threads.CORES)
     with tempfile.TemporaryDirectory() as folder:
         print(json.dumps(measure(pathlib.Path(folder), args.steps, args.share), indent=2))
 
