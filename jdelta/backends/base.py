@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
+from msgspec import Struct
 
 from jdelta.format.affine import Piece
 from jdelta.format.changes import Xor
@@ -61,7 +62,7 @@ class Group:
         return sum(chunk.size for chunk in self.views)
 
 
-class Scan(NamedTuple):
+class Scan(Struct, frozen=True, gc=False):
     """What comparing two versions of a chunk found."""
 
     sum: np.ndarray  # Of the new words, from a full pass.

@@ -6,7 +6,7 @@ become unsigned integers before anything else is done to them.
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -58,7 +58,7 @@ def fetch(x: Array) -> np.ndarray:
     """Contiguous, and on a CPU a view. `device_get` would keep one, and so prevent a donation."""
     if isinstance(x, np.ndarray):
         return np.asarray(x, order="C")
-    with jax.transfer_guard_device_to_host("allow"):  # `unguarded` takes longer than the view does.
+    with _fetching():
         return np.asarray(x, order="C")
 
 
@@ -103,11 +103,27 @@ _from_words = jax.jit(from_words, static_argnums=1)
 def on_host(x: Array) -> np.ndarray:
     """The words of `x`, contiguous. It is a view wherever that is possible."""
     if x.dtype.itemsize <= 4:
-        return fetch(x).view(WORDS[x.dtype.itemsize])
+        return _view(fetch(x))
     tensor = Tensor("", dtype_name(x.dtype), x.shape)
     if tensor.dtype in KEY_DTYPES:
         x = on_device(x)
     return fetch(x).reshape(-1).view(tensor.word).reshape(tensor.word_shape)
+
+
+def all_on_host(arrays: Iterable[Array]) -> list[np.ndarray]:
+    """`on_host` for many. Lifting the guard takes a good part of the time of one view."""
+    with _fetching():
+        return [
+            _view(np.asarray(x, order="C")) if x.dtype.itemsize <= 4 else on_host(x) for x in arrays
+        ]
+
+
+def _view(fetched: np.ndarray) -> np.ndarray:
+    return fetched.view(WORDS[fetched.itemsize])
+
+
+def _fetching() -> contextlib.AbstractContextManager[Any]:
+    return jax.transfer_guard_device_to_host("allow")
 
 
 def on_device(x: Array, device: Device = None) -> jax.Array:

@@ -20,11 +20,18 @@ def to_bytes(words: np.ndarray, end: int) -> bytes:
     return words.view(np.uint8)[: -(-end // 8)].tobytes()
 
 
-def from_bytes(data: bytes | memoryview) -> tuple[np.ndarray, int]:
-    """The words, with room to read a little past the end, and the number of bits."""
-    words = np.zeros(len(data) // 8 + 4, np.uint64)
-    words.view(np.uint8)[: len(data)] = np.frombuffer(data, np.uint8)
-    return words, 8 * len(data)
+@jit
+def padded(data: np.ndarray) -> tuple[np.ndarray, int]:
+    """The words of some bytes, with room to read a little past the end, and the number of bits."""
+    words = np.zeros(data.size // 8 + 4, np.uint64)
+    target = words.view(np.uint8)
+    for i in range(data.size):
+        target[i] = data[i]
+    return words, 8 * data.size
+
+
+def as_array(data: bytes | memoryview) -> np.ndarray:
+    return np.frombuffer(memoryview(data).toreadonly(), np.uint8)
 
 
 @inline

@@ -15,6 +15,7 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from jdelta.format import grid
+from jdelta.format.digest import TreeDigest
 from jdelta.format.grid import Box, Chunk
 from jdelta.format.tensor import Tensor
 
@@ -77,6 +78,10 @@ class Catalog(Struct, frozen=True, dict=True):
     @functools.cached_property
     def rows(self) -> dict[str, int]:
         return {item.name: row for row, item in enumerate(self.items)}
+
+    @functools.cached_property
+    def digest(self) -> TreeDigest:
+        return TreeDigest(self.tensors)
 
     @functools.cached_property
     def elements(self) -> int:

@@ -42,7 +42,7 @@ def encode(positions: np.ndarray, masks: np.ndarray, new: np.ndarray, dtype: str
 
 def decode(data: bytes | memoryview, old: np.ndarray, dtype: str) -> tuple[np.ndarray, np.ndarray]:
     """Returns positions and masks, or raises a `ValueError`."""
-    return _decode(*bits.from_bytes(data), _readonly(old), _mantissa_bits(dtype))
+    return _decode(*bits.padded(bits.as_array(data)), _readonly(old), _mantissa_bits(dtype))
 
 
 @functools.cache

@@ -65,15 +65,23 @@ def by_row(sums: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:
     return totals
 
 
-def tree_digest(tensors: Sequence[Tensor], sums: np.ndarray) -> str:
-    """One hex string for a set of tensors, given a row of `sums` for each."""
-    lanes = to_bytes(sums)
-    order = sorted(range(len(tensors)), key=lambda row: tensors[row].name)
-    fields = [_header(tensors[row]) + lanes[8 * row : 8 * row + 8] for row in order]
-    return xxhash.xxh3_128_hexdigest(b"".join(fields))
+class TreeDigest:
+    """Gives one hex string for a set of tensors, from a row of sums for each."""
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._order = sorted(range(len(tensors)), key=lambda row: tensors[row].name)
+        fields = [_header(tensors[row]) + bytes(8) for row in self._order]
+        self._blank = np.frombuffer(b"".join(fields), np.uint8)
+        ends = np.cumsum(list(map(len, fields)), dtype=int)
+        self._places = (ends[:, None] + np.arange(-8, 0)).reshape(-1)  # Of the sums' bytes.
+
+    def __call__(self, sums: np.ndarray) -> str:
+        data = self._blank.copy()
+        data[self._places] = np.frombuffer(to_bytes(sums[self._order]), np.uint8)
+        return xxhash.xxh3_128_hexdigest(data.data)
 
 
-@functools.lru_cache(1 << 18)
+@functools.lru_cache(1 << 16)
 def _header(tensor: Tensor) -> bytes:
     shape = struct.pack(f"<{len(tensor.shape)}Q", *tensor.shape)
     fields = tensor.name.encode(), tensor.dtype.encode(), shape

@@ -8,10 +8,11 @@ empty. Gaps, runs and the few tails are each Rice-coded with a parameter of thei
 import numpy as np
 
 from jdelta.format.bits import (
+    as_array,
     bit_length,
-    from_bytes,
     get,
     get_rice,
+    padded,
     put,
     put_rice,
     signed,
@@ -28,7 +29,7 @@ def encode(positions: np.ndarray, masks: np.ndarray) -> bytes:
 
 def decode(data: bytes | memoryview, size: int, word: np.dtype) -> tuple[np.ndarray, np.ndarray]:
     """Returns positions and masks, or raises a `ValueError`."""
-    positions, masks = _decode(*from_bytes(data), size, 8 * word.itemsize)
+    positions, masks = _decode(as_array(data), size, 8 * word.itemsize)
     return positions, masks.astype(word)
 
 
@@ -63,7 +64,8 @@ def _encode(positions: np.ndarray, masks: np.ndarray) -> tuple[np.ndarray, int]:
 
 
 @jit
-def _decode(words: np.ndarray, end: int, size: int, bits: int) -> tuple[np.ndarray, np.ndarray]:
+def _decode(data: np.ndarray, size: int, bits: int) -> tuple[np.ndarray, np.ndarray]:
+    words, end = padded(data)
     count, tailed = get(words, 0, _COUNT_BITS), get(words, _COUNT_BITS, _COUNT_BITS)
     if not tailed <= count <= size:
         raise ValueError("there are more changes than words")

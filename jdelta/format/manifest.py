@@ -43,7 +43,7 @@ class Manifest:
 
     @functools.cached_property
     def digest(self) -> str:
-        return digest.tree_digest(self.tensors, self.sums)
+        return self.catalog.digest(self.sums)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)

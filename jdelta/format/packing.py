@@ -7,7 +7,6 @@ from msgspec import Struct
 
 from jdelta.format import digest, index, parts
 from jdelta.format.catalog import Catalog
-from jdelta.format.grid import Chunk
 from jdelta.format.index import Records
 from jdelta.format.manifest import Label, Stored
 from jdelta.format.parts import Outgoing, Payload
@@ -69,23 +68,22 @@ class Packing:
         ours = self._share.chunks
         pages = 0 if self._is_inline else -(-len(ours) // index.PART_RECORDS)
         packer = parts.Packer(self._host, first=pages)
-        sums: dict[Chunk, np.ndarray] = {}
-        payloads: dict[Chunk, Payload] = {}
-        changed: dict[Chunk, int] = {}
+        places = {chunk: place for place, chunk in enumerate(ours)}
+        sums: list[np.ndarray | None] = [None] * len(ours)
+        payloads: list[Payload | None] = [None] * len(ours)
+        changed = [0] * len(ours)
         for chunk, total, encoded in chunks:
-            sums[chunk] = total
+            place = places[chunk]
+            sums[place] = total
             if encoded:
-                payloads[chunk] = packer.add(encoded)
-                changed[chunk] = encoded.changed
+                payloads[place] = packer.add(encoded)
+                changed[place] = encoded.changed
             if packer.size >= PART_BYTES:
                 yield packer.part, packer.finish()
         if packer.size:
             yield packer.part, packer.finish()
 
-        records = Records(
-            sums=np.array([sums[chunk] for chunk in ours], np.uint32).reshape(-1, 2),
-            payloads=list(map(payloads.get, ours)),
-        )
+        records = Records(np.array(sums, np.uint32).reshape(-1, 2), payloads)
         packed = index.pack(records)
         page_bytes = index.PART_RECORDS * index.RECORD_BYTES
         for page in range(pages):
@@ -93,8 +91,8 @@ class Packing:
         data_bytes = packer.total + (0 if self._is_inline else len(packed))
         self.tally = Tally(
             sums=digest.to_bytes(digest.by_row(records.sums, self._share.rows, self._tensors)),
-            changed=self._by_tensor([changed.get(chunk, 0) for chunk in ours]),
-            sizes=self._by_tensor([payload.size if payload else 0 for payload in records.payloads]),
+            changed=self._by_tensor(changed),
+            sizes=self._by_tensor([payload.size if payload else 0 for payload in payloads]),
             part_bytes=packer.part * parts.DATA_START + data_bytes,
             indexes={self._host: packed} if self._is_inline else {},
         )

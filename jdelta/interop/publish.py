@@ -132,8 +132,9 @@ def _changes(
 ) -> Iterator[Outgoing]:
     def encode(item: tuple[Chunk, Region, Region]) -> Outgoing:
         chunk, old, new = item
-        total, _, change = scan.compare(chunk, old, new)
-        return Outgoing(chunk, total, change and parts.encode(chunk, change, new.flat_copy, codec))
+        found = scan.compare(chunk, old, new)
+        encoded = found.change and parts.encode(chunk, found.change, new.flat_copy, codec)
+        return Outgoing(chunk, found.sum, encoded)
 
     for group in groups.of(source.tensors):
         before = _regions(dict(itertools.islice(olds, len(group))), catalog)

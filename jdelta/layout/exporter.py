@@ -2,10 +2,8 @@
 
 import enum
 import functools
-import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from operator import eq
 from typing import Any, NamedTuple
 
 import jax
@@ -85,8 +83,10 @@ class Exporter:
 
     def takes(self, params: Tree) -> bool:
         """Whether these have the names, forms and places of the params that it was made for."""
-        found = itertools.starmap(shards.placed, params.leaves.items())
-        return len(params.leaves) == len(self.signature) and all(map(eq, found, self.signature))
+        leaves = params.leaves
+        return list(leaves) == list(self._params) and all(
+            map(Placed.describes, self.signature, leaves.values())
+        )
 
     def forms_for(self, stream: Iterable[Tensor]) -> dict[str, Tensor]:
         """The forms that some params must take, by name, to continue a stream of these tensors."""

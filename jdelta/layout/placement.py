@@ -7,10 +7,12 @@ import functools
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, Self
 
+import numpy as np
+
 from jdelta.format import affine, digest
 from jdelta.format.affine import Piece
 from jdelta.format.catalog import Catalog
-from jdelta.format.digest import Segment
+from jdelta.format.digest import Segment, TreeDigest
 from jdelta.format.grid import Chunk
 from jdelta.format.tensor import Tensor
 
@@ -89,13 +91,17 @@ class Placement:
         ]
 
     @functools.cached_property
-    def whole(self) -> frozenset[str]:
-        """The tensors whose first pieces hold every word exactly once."""
-        return frozenset(
-            name
+    def is_whole(self) -> np.ndarray:
+        """For each tensor, whether its first pieces hold every word exactly once."""
+        flags = [
+            not tensor.size or affine.copies(self._everywhere[name].first, tensor.words) == 1
             for name, tensor in self.tensors.items()
-            if not tensor.size or affine.copies(self._everywhere[name].first, tensor.words) == 1
-        )
+        ]
+        return np.array(flags, bool)
+
+    @functools.cached_property
+    def digest(self) -> TreeDigest:
+        return TreeDigest(list(self.tensors.values()))
 
     def touched(self, catalog: Catalog) -> dict[int, Sequence[int]]:
         """By row, the places among a tensor's chunks of those that have a landing here."""

@@ -14,7 +14,7 @@ from jdelta.backends.base import Array, Device, Layout
 from jdelta.errors import UsageError
 from jdelta.format import grid
 from jdelta.format.grid import Box
-from jdelta.format.tensor import Shape, Tensor, item_bytes
+from jdelta.format.tensor import Shape, Tensor, dtype_name, item_bytes
 from jdelta.layout import trees
 
 
@@ -43,6 +43,15 @@ class Placed(NamedTuple):
         shape = self.shard(next(iter(self.boxes))).shape
         return frozenset(axis for axis, size in enumerate(shape) if size < self.tensor.shape[axis])
 
+    def describes(self, array: Array) -> bool:
+        """Whether `placed` would give this for an array, found in a fraction of the time."""
+        return (
+            array.shape == self.tensor.shape
+            and dtype_name(array.dtype) == self.tensor.dtype
+            and getattr(array, "sharding", None) == self.sharding
+            and _layout(array) == self.layout
+        )
+
     def shard(self, box: Box) -> Tensor:
         """The dtype and shape of one shard, with no name."""
         return Tensor("", self.tensor.dtype, grid.extents(box)[: len(self.tensor.shape)])
@@ -70,8 +79,8 @@ def is_gone(array: Any) -> bool:
 def _layout(leaf: Any) -> Layout:
     """The layout that a leaf has or asks for, unless that is row-major."""
     layout = getattr(getattr(leaf, "format", None), "layout", None)
-    order = list(getattr(layout, "major_to_minor", ()))
-    return None if order == sorted(order) else layout
+    order = tuple(getattr(layout, "major_to_minor", ()))
+    return None if order == tuple(range(len(order))) else layout
 
 
 def default_sharding() -> Sharding:
@@ -90,8 +99,9 @@ def split(array: Array) -> dict[Device, Array]:
     """This host's shards. They share their memory with `array`."""
     if not isinstance(array, jax.Array):
         return {None: array}
-    if _is_one_piece(array.sharding):
-        (device,) = array.devices()
+    sharding = array.sharding
+    if _is_one_piece(sharding):
+        (device,) = sharding.device_set
         is_settled = array.committed or device == jax.local_devices()[0]
         return {device: array if is_settled else words.upload(array, device)}
     with _precision(array.dtype.itemsize):

@@ -61,6 +61,26 @@ def flatten(tree: PyTree) -> Tree:
     return Tree(leaves, functools.partial(_unflatten, jax.tree.structure(tree), static))
 
 
+class Flattener:
+    """`flatten`, for a loop. Naming leaves takes most of the time, so it keeps the last names."""
+
+    def __init__(self) -> None:
+        self._last: tuple[Any, Tree] | None = None
+
+    def __call__(self, tree: PyTree) -> Tree:
+        """The tree, with each of its leaves as an array."""
+        values, structure = jax.tree.flatten(tree)
+        is_plain = all(issubclass(kind, jax.Array | np.ndarray) for kind in set(map(type, values)))
+        if not (is_plain and self._last and _is_same(structure, self._last[0])):
+            flat = flatten(tree)
+            self._last = (structure, flat.skeleton()) if is_plain else None
+            return flat._replace(leaves=arrays(flat))
+        names = self._last[1].leaves
+        return self._last[1]._replace(
+            leaves=dict(zip(names, map(as_array, names, values), strict=True))
+        )
+
+
 def outline(tree: PyTree, flat: Tree) -> Outline:
     """A tree's nodes as Orbax would save them, with the names that its leaves have in `flat`."""
     names = iter(flat.leaves)
@@ -128,6 +148,13 @@ def describe(name: str, leaf: Any) -> Tensor:
     if len(tensor.shape) > MAX_RANK:
         raise UsageError(f"tensor {name!r} has more than {MAX_RANK} axes")
     return tensor
+
+
+def _is_same(structure: Any, other: Any) -> bool:
+    try:
+        return structure == other
+    except ValueError:  # A node keeps something like an array among its settings.
+        return False
 
 
 def _is_static(leaf: _Leaf) -> bool:

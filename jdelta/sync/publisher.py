@@ -94,6 +94,7 @@ class Publisher:
         self._baseline: Baseline | None = None  # Until the first params show their structure.
         self._outline: Attachment | None = None  # Of the params that it was made for.
         self._forms: dict[str, Tensor] = {}  # Of the params that the stream holds in another.
+        self._flatten = trees.Flattener()
         self._commits = Worker("commit")
         self._upkeep = Worker("upkeep")
         self._commit: Job[PublishReport] | None = None  # The latest of each.
@@ -116,8 +117,7 @@ class Publisher:
         started = time.perf_counter()
         step = arguments.optional_int("step", step)
         metadata_json = arguments.metadata_json(metadata)
-        tree = trees.flatten(params)
-        tree = tree._replace(leaves=trees.arrays(tree))
+        tree = self._flatten(params)
         with self._lock:
             if self._closed:
                 raise UsageError("the publisher is closed")

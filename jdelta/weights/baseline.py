@@ -4,13 +4,13 @@ import dataclasses
 import itertools
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jdelta import threads
 from jdelta.backends import choice
-from jdelta.backends.base import Array, Backend, Group, Scan, Scanner
+from jdelta.backends.base import Array, Backend, Device, Group, Scan, Scanner
 from jdelta.backends.host import sums as host_sums
 from jdelta.errors import DigestError, JdeltaError
 from jdelta.format import changes, codecs, parts
@@ -191,19 +191,20 @@ class Baseline:
         """Encodes the last `advance`. It must be consumed before the next."""
         scans = findings.scans()
 
-        def encode(chunk: Chunk) -> Outgoing:
-            total, _, change = scans[chunk]
+        def encode(item: tuple[Chunk, Scan]) -> Outgoing:
+            chunk, scan = item
+            change = scan.change
             encoded = change and parts.encode(chunk, change, lambda: self.read(chunk), codec)
-            return Outgoing(chunk, total, encoded)
+            return Outgoing(chunk, scan.sum, encoded)
 
-        yield from (Outgoing(c, scan.sum, None) for c, scan in scans.items() if not scan.change)
+        def words(item: tuple[Chunk, Scan]) -> int:
+            chunk, scan = item
+            change = scan.change
+            if isinstance(change, Sparse) and codec == "fast":
+                return threads.CHANGE_WORDS * change.masks.size
+            return chunk.size if change else 0
 
-        def words(chunk: Chunk) -> int:
-            change = scans[chunk].change
-            is_listed = codec == "fast" and isinstance(change, Sparse)
-            return threads.CHANGE_WORDS * change.masks.size if change and is_listed else chunk.size
-
-        yield from threads.compute(encode, (c for c in self._order if scans[c].change), words)
+        yield from threads.compute(encode, ((chunk, scans[chunk]) for chunk in self._order), words)
 
     def begin_reading(self) -> Reading:
         """Keeps the version of the last `advance` readable, until `end_reading`."""
@@ -248,11 +249,15 @@ class Baseline:
         self, batch: Batch, groups: list[Group], params: Mapping[str, Array], compare: bool
     ) -> None:
         arrays = batch.run(*(params[name] for name in batch.inputs))
-        split = [shards.split(array) for array in arrays]
+        on: dict[Device, list[Any]] = {group.device: [None] * len(arrays) for group in groups}
+        for place, array in enumerate(arrays):
+            for device, shard in shards.split(array).items():
+                if device in on:
+                    on[device][place] = shard
         inputs: dict[Scanner, dict[Group, list[Array]]] = {}
         for group in groups:
             scanner = self._homes[next(iter(group.views))]
-            inputs.setdefault(scanner, {})[group] = [found[group.device] for found in split]
+            inputs.setdefault(scanner, {})[group] = on[group.device]
         for scanner, ours in inputs.items():
             scanner.scan(ours, compare=compare)
 

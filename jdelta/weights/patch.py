@@ -11,9 +11,10 @@ from msgspec import Struct
 from jdelta import threads
 from jdelta.backends.base import Buffers, Lane, Points, Step
 from jdelta.backends.host import sums
-from jdelta.format import changes, codecs
+from jdelta.format import affine, changes, codecs, grid
 from jdelta.format.affine import Piece
 from jdelta.format.changes import Change, Dense, Sparse, Update, Values
+from jdelta.format.grid import Box
 from jdelta.layout.placement import Placement
 
 _LISTED_WORDS = 8192  # A dense change of no more is listed, to share a launch with the sparse ones.
@@ -52,16 +53,18 @@ def stage(
         ahead: Whether this is before the pause, so that the patch should move to the devices now.
     """
     blocks: dict[int, list[Block]] = {}
-    sparse: list[_Landed] = []
+    sparse: list[_Landed] = []  # Those whose positions are not their places already.
+    by_buffers: dict[Buffers, dict[int, list[Points]]] = collections.defaultdict(dict)
     for chunk, change in updates:
         change = _listed(change)
         for slot, piece in placement.landings(chunk):
-            if isinstance(change, Sparse):
+            if isinstance(change, Sparse) and piece == _all_of(chunk.box):
+                by_buffers[buffers[slot]].setdefault(slot, []).append(Points(*change))
+            elif isinstance(change, Sparse):
                 sparse.append(_Landed(slot, piece, change))
             else:
                 blocks.setdefault(slot, []).append(Block(piece, change))
     words = threads.CHANGE_WORDS * sum(landed.change.masks.size for landed in sparse)
-    by_buffers: dict[Buffers, dict[int, list[Points]]] = collections.defaultdict(dict)
     for landed, points in zip(sparse, threads.compute_all(_place, sparse, words), strict=True):
         if points.places.size:
             by_buffers[buffers[landed.slot]].setdefault(landed.slot, []).append(points)
@@ -128,6 +131,11 @@ def _listed(change: Change) -> Change:
     if isinstance(change, Dense) and change.masks.size <= _LISTED_WORDS:
         return changes.to_sparse(change)
     return change
+
+
+@functools.lru_cache(1 << 12)
+def _all_of(box: Box) -> Piece:
+    return affine.identity(grid.volume(box))
 
 
 def _place(landed: _Landed) -> Points:

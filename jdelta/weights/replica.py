@@ -245,11 +245,9 @@ class Replica:
 
         A tensor that the weights do not hold whole has no live sum, and takes that of `manifest`.
         """
-        tensors = self._placement.tensors
         live = measured.first[:-1]
         stated = self._expect(manifest).sums if manifest else live
-        is_whole = np.array([name in self._placement.whole for name in tensors], bool)
-        return digest.tree_digest(list(tensors.values()), np.where(is_whole[:, None], live, stated))
+        return self._placement.digest(np.where(self._placement.is_whole[:, None], live, stated))
 
     def _expect(self, manifest: Manifest) -> _Expected:
         """It may read from the store, so the last answer is kept: `prefetch` asks ahead."""

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -9,16 +10,20 @@ import numpy as np
 from jdelta import threads
 from jdelta.backends import words
 from jdelta.backends.base import Array, Group, Scan, Shard
-from jdelta.backends.host import loops, scan, sums
+from jdelta.backends.host import loops, packs, scan, sums
 from jdelta.backends.host.buffers import FlatBuffers
+from jdelta.backends.host.packs import Pack
 from jdelta.backends.host.scan import Region
+from jdelta.format import grid
 from jdelta.format.changes import Sparse, Xor
 from jdelta.format.digest import Segment
 from jdelta.format.grid import Chunk
+from jdelta.format.tensor import Tensor
 
 # Donation waits for the array's readers and invalidates it. If anything else still holds the
 # memory, such as a NumPy view, XLA copies. Either way nobody else can see the result's buffer.
-_take_over = jax.jit(lambda x: x, donate_argnums=0)
+_donate = jax.jit(lambda arrays: arrays, donate_argnums=0)
+_AT_ONCE = 32
 
 
 class HostBuffers(FlatBuffers):
@@ -40,10 +45,12 @@ class HostBuffers(FlatBuffers):
         self._donated[slot] = donated
 
     def arrays(self, *, donated: bool) -> dict[int, Array]:
-        for slot, array in list(self._arrays.items()):
-            if slot in self._detached:
-                array = words.restore(self._written[slot], *self._shards[slot])
-            self.hold(slot, array, donated=donated)
+        for slot in list(self._detached):
+            self.hold(
+                slot, words.restore(self._written[slot], *self._shards[slot]), donated=donated
+            )
+        self._written.clear()
+        self._donated = dict.fromkeys(self._arrays, donated)
         return dict(self._arrays)
 
     def _readable(self, slot: int) -> np.ndarray:
@@ -58,43 +65,92 @@ class HostBuffers(FlatBuffers):
         return self._written[slot]
 
     def _prepare(self, slots: Sequence[int]) -> None:
+        alike: dict[Shard, list[int]] = {}
+        for slot in slots:
+            if slot not in self._written:
+                alike.setdefault(self._shards[slot], []).append(slot)
         with words.local():
-            for slot in slots:
-                if slot not in self._written:
+            for (tensor, device, _), ours in alike.items():
+                is_plain = device and device.platform == "cpu" and words.is_plain(tensor.dtype)
+                in_place = [
+                    s for s in ours if is_plain and not isinstance(self._arrays[s], np.ndarray)
+                ]
+                self._take_over(in_place, tensor)
+                for slot in set(ours).difference(in_place):
                     self._claim(slot)
+
+    def _take_over(self, slots: Sequence[int], tensor: Tensor) -> None:
+        """For JAX's arrays of one shape and dtype. It compiles for two counts of them at most."""
+        memory = ctypes.c_char * tensor.nbytes
+        for ours in _runs(slots):
+            arrays = [
+                self._arrays[slot] if self._donated[slot] else self._copy(slot) for slot in ours
+            ]
+            self._arrays.update(zip(ours, _donate(arrays), strict=True))
+            for slot in ours:
+                address = self._arrays[slot].block_until_ready().unsafe_buffer_pointer()
+                self._written[slot] = np.frombuffer(memory.from_address(address), tensor.word)
+
+    def _copy(self, slot: int) -> jax.Array:
+        return jax.device_put(self._arrays[slot], may_alias=False)
 
     def _claim(self, slot: int) -> None:
         array = self._arrays[slot]
-        tensor, device, _ = self._shards[slot]
         if isinstance(array, np.ndarray):
             if not (self._donated[slot] and array.flags.writeable and array.flags.c_contiguous):
                 self._arrays[slot] = np.array(array, order="C")
             self._written[slot] = self._readable(slot)
-        elif device.platform == "cpu" and words.is_plain(tensor.dtype):
-            array = array if self._donated[slot] else jax.device_put(array, may_alias=False)
-            self._arrays[slot] = array = _take_over(array).block_until_ready()
-            memory = (ctypes.c_char * tensor.nbytes).from_address(array.unsafe_buffer_pointer())
-            self._written[slot] = np.frombuffer(memory, tensor.word)
         else:
             self._written[slot] = self._readable(slot).copy()
             self._detached.add(slot)
 
 
+class _Packed(NamedTuple):
+    pack: Pack
+    sources: list[tuple[int, tuple[slice, ...]]]  # For each chunk, its shard and its place there.
+
+
+_Job = _Packed | Chunk
+
+
 class HostScanner:
     """A `Scanner` that keeps each chunk's flat words, and accounts for changes as it finds them."""
 
-    def __init__(self) -> None:
-        self._words: dict[Chunk, np.ndarray] = {}
+    def __init__(self, groups: Sequence[Group]) -> None:
         self._scans: dict[Chunk, Scan] = {}
+        self._words: dict[Chunk, np.ndarray] = {}
+        self._packed: set[Chunk] = set()  # Their words are views of their packs'.
+        self._jobs: dict[Group, list[_Job]] = {}
+        for group in groups:
+            jobs: list[_Job] = []
+            for pack in packs.of(group.views):
+                self._words |= pack.views
+                self._packed.update(pack.chunks)
+                views = [group.views[chunk] for chunk in pack.chunks]
+                jobs.append(_Packed(pack, [(shard, grid.slices(box)) for shard, box in views]))
+            jobs += [chunk for chunk in group.views if chunk not in self._packed]
+            self._jobs[group] = jobs
 
     def scan(self, inputs: Mapping[Group, Sequence[Array]], *, compare: bool) -> None:
-        regions: dict[Chunk, Region] = {}
-        for group, shards in inputs.items():
-            regions |= _regions(group, shards)
-        work = sum(group.words for group in inputs)
-        take = self._advance if compare else self._fill
-        scans = threads.compute_all(lambda chunk: take(chunk, regions[chunk]), regions, work)
-        self._scans.update(zip(regions, scans, strict=True))
+        fetched = {group: _fetch(group, shards) for group, shards in inputs.items()}
+
+        def run(item: tuple[Group, _Job]) -> dict[Chunk, Scan]:
+            group, job = item
+            shards = fetched[group]
+            if isinstance(job, _Packed):
+                arrays = [shards[shard][box] for shard, box in job.sources]
+                return dict(zip(job.pack.chunks, job.pack.advance(arrays), strict=True))
+            shard, box = group.views[job]
+            take = self._advance if compare else self._fill
+            return {job: take(job, Region(shards[shard], box))}
+
+        jobs = [
+            (group, job)
+            for group in inputs
+            for job in (self._jobs[group] if compare else group.views)
+        ]
+        for found in threads.compute_all(run, jobs, sum(group.words for group in inputs)):
+            self._scans.update(found)
 
     def finish(self) -> Callable[[], dict[Chunk, Scan]]:
         scans = self._scans
@@ -102,8 +158,8 @@ class HostScanner:
         return lambda: scans
 
     def load(self, words: dict[Chunk, np.ndarray]) -> None:
-        self._words = dict(words)
-        words.clear()
+        while words:
+            self._keep(*words.popitem())
 
     def read(self, chunk: Chunk) -> np.ndarray:
         return self._words[chunk].copy()
@@ -111,8 +167,14 @@ class HostScanner:
     def xor(self, changes: Mapping[Chunk, Xor]) -> None:
         threads.compute_all(lambda chunk: self._xor(chunk, changes[chunk]), changes)
 
+    def _keep(self, chunk: Chunk, flat: np.ndarray) -> None:
+        if chunk in self._packed:
+            self._words[chunk][:] = flat
+        else:
+            self._words[chunk] = flat
+
     def _fill(self, chunk: Chunk, new: Region) -> Scan:
-        self._words[chunk] = new.flat_copy()
+        self._keep(chunk, new.flat_copy())
         total = sums.of_chunk(self._words[chunk], chunk)
         return Scan(total, total, None)
 
@@ -133,7 +195,7 @@ class HostBackend:
     on_device = False
 
     def scanner(self, groups: Sequence[Group]) -> HostScanner:
-        return HostScanner()
+        return HostScanner(groups)
 
     def compare(
         self, group: Group, old: Sequence[Array], new: Sequence[Array]
@@ -151,8 +213,19 @@ class HostBackend:
         return HostBuffers(shards, segments)
 
 
-def _regions(group: Group, shards: Sequence[Array]) -> dict[Chunk, Region]:
-    """A shard is fetched once for all its chunks."""
+def _runs(slots: Sequence[int]) -> list[Sequence[int]]:
+    """As many runs of `_AT_ONCE` as there are, and the rest one by one."""
+    whole = len(slots) - len(slots) % _AT_ONCE
+    runs = [slots[start : start + _AT_ONCE] for start in range(0, whole, _AT_ONCE)]
+    return runs + [[slot] for slot in slots[whole:]]
+
+
+def _fetch(group: Group, shards: Sequence[Array]) -> dict[int, np.ndarray]:
+    """The words of each shard that has a chunk of the group."""
     used = {view.shard for view in group.views.values()}
-    fetched = {index: words.on_host(shards[index]) for index in used}
+    return dict(zip(used, words.all_on_host(shards[index] for index in used), strict=True))
+
+
+def _regions(group: Group, shards: Sequence[Array]) -> dict[Chunk, Region]:
+    fetched = _fetch(group, shards)
     return {chunk: Region(fetched[view.shard], view.box) for chunk, view in group.views.items()}

@@ -113,6 +113,30 @@ def scan(
 
 
 @jit
+def scan_runs(
+    old: np.ndarray, new: np.ndarray, runs: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """`scan` for each row of `runs`: a start in both arrays, a length, a position and a key.
+
+    It gives both sums of each run, where each one's changes stop, and all the changes.
+    """
+    totals, bases = np.empty((len(runs), 2), np.uint32), np.empty((len(runs), 2), np.uint32)
+    stops, count = np.empty(len(runs), np.int64), 0
+    indices, masks = np.empty(old.size, np.uint32), np.empty(old.size, old.dtype)
+    for i in range(len(runs)):
+        start, length, position, key0, key1 = runs[i]
+        table = np.array(((1, position, start, start), (length, 1, 1, 1)))
+        total, base, ours, our_masks = scan(old, new, table, (key0, key1), length)
+        for lane in range(2):
+            totals[i, lane], bases[i, lane] = total[lane], base[lane]
+        for j in range(ours.size):
+            indices[count + j], masks[count + j] = ours[j], our_masks[j]
+        count += ours.size
+        stops[i] = count
+    return totals, bases, stops, indices[:count].copy(), masks[:count].copy()
+
+
+@jit
 def patch(words: np.ndarray, positions: np.ndarray, masks: np.ndarray) -> None:
     for i in range(positions.size):
         words[np.uint64(positions[i])] ^= masks[i]
