@@ -240,10 +240,14 @@ def test_residual_leaves(tmp_path, rng, monkeypatch, placing):
         "float32[16,",
         "16]",
         "residual",
-        "because of a cast from bfloat16 to float32",
+        "because of a cast from bfloat16 to float32; keeps 512 bytes",
     ]
     assert lines[3][3:] == ["affine", "from p"]
-    assert str(subscriber.plan).endswith("21.62% of bytes affine, 78.38% residual")
+    assert (
+        str(subscriber.plan)
+        .splitlines()[-1]
+        .startswith("21.62% of bytes affine, 78.38% residual, which keep")
+    )
 
     flip_in_memory(subscriber.params["fp8"])
     subscriber.sync()

@@ -133,7 +133,12 @@ def test_a_first_sync_can_be_tried_again(rng):
     assert at > 200
 
 
-@pytest.mark.parametrize("run", [threads.compute, threads.compute_all, threads.transfer])
+def compute(fn, items):
+    """One call is small, and so is not handed to the pool."""
+    return threads.compute(fn, items, words=lambda item: 0 if item == 2 else 2**20)
+
+
+@pytest.mark.parametrize("run", [compute, threads.compute_all, threads.transfer])
 def test_a_pool_leaves_no_task_running_and_goes_on_working(run):
     running = set()
 

@@ -10,8 +10,8 @@ import pytest
 import tensorstore as ts
 
 import jdelta
-from jdelta.backends.host import loops
-from tests.arrays import assert_same, bits, mesh, put, random, versions
+from jdelta.backends.host import loops, packs
+from tests.arrays import assert_same, bits, changed, mesh, put, random, versions
 from tests.sync.streams import at, corrupt, fail, folder, intercepted, parts, publish
 
 
@@ -68,6 +68,21 @@ def test_keys_and_small_leaves_travel(tmp_path, rng):
     ]
     publish(tmp_path, trees)
     assert_newest(tmp_path, trees[1], 1)
+
+
+def test_many_small_tensors_beside_a_large_one(tmp_path, rng, monkeypatch):
+    monkeypatch.setattr(packs, "_PACK_WORDS", 1000)
+    shapes = {f"w{i}": (8, 16) for i in range(70)} | {"large": (300, 300)}
+    trees = versions(rng, 1, shapes)
+    trees[0]["wide"] = jnp.asarray(random(rng, (50,), "float32"))
+    for share in (0.02, 0.5, 0, 0.02):
+        trees.append(changed(rng, trees[-1], share))
+    reports = publish(tmp_path, trees[:3]) + publish(tmp_path, trees[3:])
+    subscriber = at(tmp_path, 0)
+    for version in range(1, 5):
+        assert reports[version].changed == jdelta.diff(trees[version - 1], trees[version]).changed
+        subscriber.sync(version)
+        assert_same(subscriber.params, trees[version])
 
 
 def test_a_bare_array_is_a_tree(tmp_path):
