@@ -51,7 +51,7 @@ class ModelFolder:
     def _download(self, revision: str | None, patterns: list[str]) -> pathlib.Path:
         try:
             found = huggingface_hub.snapshot_download(
-                self.name, revision=revision, allow_patterns=patterns
+                self.name, revision=self._commit or self._served(revision), allow_patterns=patterns
             )
         except Exception as error:  # The Hub's client has no common base for its errors.
             advice = " ".join(str(error).split())
@@ -59,3 +59,11 @@ class ModelFolder:
                 f"{self.name} is not a folder, and downloading it failed: {advice}"
             ) from error
         return pathlib.Path(str(found))
+
+    def _served(self, revision: str | None) -> str | None:
+        """The commit whose config is served. A mirror's index may name one that it lacks."""
+        try:
+            config = huggingface_hub.hf_hub_download(self.name, "config.json", revision=revision)
+        except huggingface_hub.errors.EntryNotFoundError:
+            return revision
+        return pathlib.Path(config).parent.name

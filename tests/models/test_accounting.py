@@ -242,4 +242,4 @@ def test_a_gated_model_gets_the_hubs_advice_and_a_revision_is_asked_for(tmp_path
         env |= {"HF_ENDPOINT": f"http://127.0.0.1:{port}", "HF_HOME": str(tmp_path)}
         said = subprocess.run(command, env=env, capture_output=True, text=True).stderr
     assert "Please log in" in said
-    assert any(path.endswith("/v2") for path in asked)
+    assert any("v2" in path.split("/") for path in asked)
