@@ -49,14 +49,17 @@ class Poll:
         self._hold = hold
         self._first_pause: float | None = None
 
-    def pause(self, head: Head | None, version: int) -> None:
-        """Returns when it is time to look for `version` again. `head` is what the last look saw."""
+    def pause(self, head: Head | None, version: int, detail: str = "") -> None:
+        """Returns when it is time to look for `version` again.
+
+        `head` is what the last look saw, and `detail` tells more of its newest version.
+        """
         store = self._store
         now = time.monotonic()
         self._first_pause = self._first_pause or now
         left = self._deadline - now
         state = f"its newest is {head.newest}" if head and head.newest >= 0 else "it is empty"
-        state = state if head else "it is empty, or is not a stream's folder"
+        state = state + detail if head else "it is empty, or is not a stream's folder"
         if left <= 0 or self._give_up():
             raise WaitError(f"{self._what} did not appear in {store}: {state}")
         if head is None:

@@ -300,7 +300,8 @@ class BaseSubscriber(abc.ABC):
                 if version is not None:
                     at_hand += [(head, commit)] if commit and commit.version == version else []
                     return head, version
-            poll.pause(head, head.newest + 1 if head else 0)
+            detail = self._steps.describe(head) if head and head.newest >= 0 else ""
+            poll.pause(head, head.newest + 1 if head else 0, detail)
             known = head
 
     def _can_retry(self, attempt: int, head: Head | None) -> bool:

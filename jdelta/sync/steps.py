@@ -3,6 +3,7 @@
 import bisect
 from typing import NamedTuple
 
+from jdelta.errors import FormatError
 from jdelta.format.head import Head
 from jdelta.format.manifest import Label, step_order
 from jdelta.store.stream import Stream
@@ -26,13 +27,14 @@ class Steps:
         self._marks[label.version] = _Mark(step_order(label.step), label.rising)
 
     def newest(self, head: Head, step: int) -> int | None:
-        """The newest kept version with that step."""
+        """The newest kept version with that step, or None if it may be yet to come."""
         self._enter(head)
 
         def order(version: int) -> float:
             return self._mark(head, version).order
 
         top = head.newest
+        starts = []  # Of the runs of versions whose steps do not fall.
         while top >= head.oldest:
             if order(top) == step:
                 return top
@@ -46,7 +48,18 @@ class Steps:
                 if found >= low and order(found) == step:
                     return found
             top = first - 1
+            starts.append(first)
+        if head.oldest and all(order(first) > step for first in starts):
+            raise FormatError(
+                f"step {step} is no longer kept, if it was published; the oldest version is "
+                f"{head.oldest}, with step {order(head.oldest)}"
+            )
         return None
+
+    def describe(self, head: Head) -> str:
+        """Ends a sentence about the newest version."""
+        order = self._mark(head, head.newest).order
+        return ", with no step" if order == step_order(None) else f", with step {order}"
 
     def _enter(self, head: Head) -> None:
         if head.id != self._stream_id:

@@ -62,6 +62,14 @@ def test_it_waits_for_a_step_past_other_versions(tmp_path):
         subscriber.sync(1, step=20)
 
 
+def test_a_step_that_retention_has_passed_is_not_waited_for(tmp_path):
+    labelled(tmp_path, range(0, 60, 10), keep=1, snapshot_every=2)
+    with pytest.raises(jdelta.FormatError, match=r"step 10 is no longer kept.*4, with step 40"):
+        jdelta.Subscriber(tmp_path).sync(step=10)
+    with pytest.raises(jdelta.WaitError, match="its newest is 5, with step 50"):
+        jdelta.Subscriber(tmp_path).sync(step=60, timeout=0)
+
+
 def test_reports_name_the_tensors_that_changed(tmp_path, rng):
     first, second = versions(rng, 2)
     trees = [first, first | {"b": second["b"]}, first | {"c": second["c"]}]
