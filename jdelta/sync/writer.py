@@ -202,5 +202,11 @@ class Writer:
         if head.newest < 0:
             return Tip(head, None)
         parent = self.stream.version(head.id, head.newest)
+        if parent.catalog_checksum is None:
+            logger.warning(
+                "%s goes on in format %d; its subscribers and relays need this release of jdelta",
+                self.stream.store,
+                manifest.FORMAT_VERSION,
+            )
         self._lacks_snapshot = not retention.has_snapshot(self.stream, head, parent.snapshot)
         return Tip(head, parent)

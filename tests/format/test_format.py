@@ -54,12 +54,13 @@ def test_golden_stream(name):
 
 
 @pytest.mark.parametrize("name", STREAMS)
-def test_a_golden_stream_is_continued(tmp_path, name):
+def test_a_golden_stream_is_continued(tmp_path, name, caplog):
     url = shutil.copytree(golden.FOLDER / name, tmp_path / "stream")
     follower = streams.at(url, 2)
     with jdelta.Publisher(url) as publisher:
         report = publisher.publish(golden.weights(4), step=40).result()
     assert report.changed == jdelta.diff(golden.weights(3), golden.weights(4)).changed
+    assert ("goes on in format 2" in caplog.text) == name.startswith("v1")
     for subscriber in (follower, jdelta.Subscriber(url)):
         assert subscriber.sync().version == 4
         assert_same(subscriber.params, golden.weights(4))
