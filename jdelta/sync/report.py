@@ -93,10 +93,8 @@ def changed_between(old: Commit | None, new: Commit) -> tuple[str, ...]:
 
 def log_publish(report: PublishReport, store: object) -> None:
     versions_logger.info(
-        "published version %d (step %s) to %s: %.2f%% changed, %s bytes, paused %.3f s, "
-        "uploaded in %.3f s",
-        report.version,
-        report.step,
+        "published %s to %s: %.3g%% changed, %s bytes, paused %.3f s, uploaded in %.3f s",
+        _named(report),
         store,
         100 * report.changed / max(report.elements, 1),
         f"{report.bytes:,}",
@@ -107,11 +105,14 @@ def log_publish(report: PublishReport, store: object) -> None:
 
 def log_sync(report: SyncReport, store: object) -> None:
     versions_logger.info(
-        "synced to version %d (step %s) from %s: %d tensors changed, %s bytes, paused %.3f s",
-        report.version,
-        report.step,
+        "synced to %s from %s: changes in %d of its tensors, %s bytes, paused %.3f s",
+        _named(report),
         store,
         len(report.changed_tensors),
         f"{report.bytes_read + report.bytes_prefetched:,}",
         report.paused,
     )
+
+
+def _named(report: PublishReport | SyncReport) -> str:
+    return f"version {report.version}" + ("" if report.step is None else f" (step {report.step})")
