@@ -4,8 +4,9 @@ import contextlib
 import math
 import os
 import pathlib
+import posixpath
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -78,7 +79,7 @@ class Arrays:
 
         def open_array(name: str) -> ts.TensorStore:
             def send(_: ts.KvStore) -> ts.Future:
-                return ts.open(spec, kvstore=root + f"{name}/", read=True, context=context)
+                return ts.open(spec, kvstore=root + _prefix(name), read=True, context=context)
 
             with self._reading(name):
                 return self._store.request("open", name, send)
@@ -113,7 +114,7 @@ class Database:
         """In one commit, which makes one file."""
         with _as_os_error(), ts.Transaction(atomic=True) as transaction:
             root = self._root.with_transaction(transaction)
-            created = [self._create(root + f"{name}/", array) for name, array in arrays.items()]
+            created = [self._create(root + _prefix(name), array) for name, array in arrays.items()]
             writes = [
                 stored.result().write(array, can_reference_source_data_indefinitely=True)
                 for stored, array in zip(created, arrays.values(), strict=True)
@@ -147,6 +148,20 @@ def check(tensor: Tensor) -> None:
         ts.dtype(numpy_dtype(tensor.dtype))
     except ValueError:
         raise UsageError(f"Orbax cannot hold the {tensor.dtype} tensor {tensor.name!r}") from None
+
+
+def check_apart(names: Iterable[str]) -> None:
+    """Raises if two arrays would be stored in one place, on which a transaction hangs."""
+    seen: dict[str, str] = {}
+    for name in names:
+        if (prefix := _prefix(name)) in seen:
+            raise UsageError(f"Orbax cannot hold both {seen[prefix]!r} and {name!r}; rename one")
+        seen[prefix] = name
+
+
+def _prefix(name: str) -> str:
+    """Orbax adds no slash to a name that ends in one, or to the empty name of a lone array."""
+    return posixpath.join(name, "")
 
 
 def _chunk_shape(array: np.ndarray) -> list[int]:

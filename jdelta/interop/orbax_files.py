@@ -76,6 +76,7 @@ def write(
     keys = [tensor for tensor in tensors if tensor.dtype in KEY_DTYPES] if outline else []
     outline = _completed(outline or _implied_outline(tensors), tensors)
     names = {branch.tensor: orbax_metadata.array_name(branch) for branch in outline}
+    orbax_arrays.check_apart(names[tensor.name] for tensor in tensors)
     database = orbax_arrays.Database(folder)
     for group in groups.of(tensors):
         database.add({names[tensor.name]: next(arrays) for tensor in group})

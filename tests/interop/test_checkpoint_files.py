@@ -99,3 +99,18 @@ def test_what_orbax_cannot_hold_is_named(tmp_path, shape, dtype, kind):
     streams.publish(tmp_path / "stream", [{"w": np.ones(shape, dtype)}])
     with pytest.raises(jdelta.UsageError, match=f"Orbax cannot hold the {kind} tensor 'w'"):
         checkout.to_folder(tmp_path / "stream", tmp_path / "out", "orbax")
+
+
+@pytest.mark.parametrize("tree", [np.ones(3), {"a/": np.ones(3)}])
+def test_a_lone_array_and_a_final_slash_are_where_orbax_has_them(tmp_path, tree):
+    ocp.PyTreeCheckpointer().save(tmp_path / "item", tree)
+    assert put(tmp_path / "item", tmp_path / "read")[0].digest == jdelta.digest(tree)
+    streams.publish(tmp_path / "stream", [tree])
+    checkout.to_folder(tmp_path / "stream", tmp_path / "out", "orbax")
+    assert_same(ocp.PyTreeCheckpointer().restore(tmp_path / "out"), tree)
+
+
+def test_two_arrays_for_one_place_are_refused(tmp_path):
+    streams.publish(tmp_path / "stream", [{"a": np.ones(2), "a/": np.ones(3)}])
+    with pytest.raises(jdelta.UsageError, match="Orbax cannot hold both 'a' and 'a/'"):
+        checkout.to_folder(tmp_path / "stream", tmp_path / "out", "orbax")
