@@ -122,7 +122,7 @@ def read_headers(paths: Iterable[Location]) -> list[Header]:
     def read(path: Location) -> Header:
         try:
             return _read_header(path)
-        except (OSError, ValueError, msgspec.MsgspecError) as error:
+        except (OSError, ValueError, RecursionError, msgspec.MsgspecError) as error:
             reason = getattr(error, "strerror", None) or error
             raise UsageError(f"cannot read {path} as safetensors: {reason}") from None
 

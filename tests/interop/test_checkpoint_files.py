@@ -114,3 +114,10 @@ def test_two_arrays_for_one_place_are_refused(tmp_path):
     streams.publish(tmp_path / "stream", [{"a": np.ones(2), "a/": np.ones(3)}])
     with pytest.raises(jdelta.UsageError, match="Orbax cannot hold both 'a' and 'a/'"):
         checkout.to_folder(tmp_path / "stream", tmp_path / "out", "orbax")
+
+
+def test_a_header_that_is_nested_too_deeply_is_refused(tmp_path):
+    text = b'{"a":' + b"[" * 100_000
+    (tmp_path / "file").write_bytes(struct.pack("<Q", len(text)) + text)
+    with pytest.raises(jdelta.UsageError, match="file as safetensors"):
+        sources.read(tmp_path / "file")
