@@ -75,7 +75,7 @@ class Reader:
         replica = self._replica
         while True:
             with replica.hosts.together():
-                if not replica.can_follow(self._target):
+                if not self._can_follow():
                     replica.renew_spares(self._target)
                     held = None
                 if held and prefetched and self._leads_on(held, prefetched):
@@ -93,7 +93,7 @@ class Reader:
 
     def prefetch(self, held: Commit) -> Prefetched | None:
         """Does all of `load` that leaves the weights as they are, unless that needs a snapshot."""
-        if not self._replica.can_follow(self._target):
+        if not self._can_follow():
             return None
         route = self._router.route(held)
         if routes.starts_afresh(route) and held.version != self._target.version - 1:
@@ -124,6 +124,15 @@ class Reader:
         if wrong := self._replica.mismatches(measured, self._target):
             raise DigestError(f"{wrong[0]} does not have its digest at {self._target}")
         return measured
+
+    def _can_follow(self) -> bool:
+        try:
+            return self._replica.can_follow(self._target)
+        except FormatError:  # Its index is damaged, but that of its snapshot has the same sums.
+            snapshot = self._stream.snapshot(self._head.id, self._target)
+            if snapshot is None or snapshot is self._target:
+                raise
+            return self._replica.can_follow(self._target, snapshot.records)
 
     def _leads_on(self, held: Commit, prefetched: Prefetched) -> bool:
         return prefetched.base == held.id and prefetched.target.version <= self._target.version

@@ -27,6 +27,7 @@ from jdelta.format.catalog import Catalog, Share
 from jdelta.format.changes import Update, Values
 from jdelta.format.digest import Segment
 from jdelta.format.grid import Chunk
+from jdelta.format.index import Index
 from jdelta.format.manifest import Commit, Manifest
 from jdelta.format.tensor import Tensor
 from jdelta.layout.hosts import ALONE, Hosts
@@ -120,6 +121,7 @@ class Replica:
         self._share: tuple[Catalog, _Spares | None, Share] | None = None  # The latest of each.
         self._needs: _Needs | None = None
         self._expected: _Expected | None = None
+        self._kept: _Expected | None = None  # So that going back needs nothing from the store.
         self._spares: _Spares | None = None
         self._before: _Spares | None = None  # The spares when the undo log began.
         self._log: UndoLog | None = None
@@ -154,10 +156,13 @@ class Replica:
             return functools.partial(self._read, chunk)
         return self._spares.replica.base(chunk) if self._spares else None
 
-    def can_follow(self, manifest: Manifest) -> bool:
-        """Whether deltas alone can reach `manifest`. New spares need a snapshot."""
+    def can_follow(self, manifest: Manifest, index: Index | None = None) -> bool:
+        """Whether deltas alone can reach `manifest`. New spares need a snapshot.
+
+        It reads what checking will need from the manifest's index, or from an equal `index`.
+        """
         held = self._spares.words if self._spares else {}
-        return self._expect(manifest).spares.keys() <= held.keys()
+        return self._expect(manifest, index).spares.keys() <= held.keys()
 
     def renew_spares(self, manifest: Manifest) -> None:
         """Begins the spares that `manifest` needs, blank. A snapshot must follow."""
@@ -195,7 +200,8 @@ class Replica:
         self._log = self._before = None
 
     def keep(self, manifest: Manifest | None = None) -> None:
-        """Drops the log, and the spares that `manifest` does not need."""
+        """Drops the log, and the spares that `manifest`, which is now held, does not need."""
+        self._kept = self._expect(manifest) if manifest else None
         self._log = self._before = None
         if self._spares:
             self._spares.replica.keep()
@@ -249,13 +255,14 @@ class Replica:
         stated = self._expect(manifest).sums if manifest else live
         return self._placement.digest(np.where(self._placement.is_whole[:, None], live, stated))
 
-    def _expect(self, manifest: Manifest) -> _Expected:
+    def _expect(self, manifest: Manifest, index: Index | None = None) -> _Expected:
         """It may read from the store, so the last answer is kept: `prefetch` asks ahead."""
-        if self._expected and self._expected.manifest is manifest:
-            return self._expected
+        for known in (self._expected, self._kept):
+            if known and known.manifest is manifest:
+                return known
         needs = self._need(manifest)
         stated = manifest.sums[needs.rows]
-        chunk_sums = manifest.records(needs.chunks.numbers).sums
+        chunk_sums = (index or manifest.records)(needs.chunks.numbers).sums
         rows = np.array([self._rows[chunk.tensor.name] for chunk in needs.chunks.chunks], int)
         held = digest.by_row(needs.chunk_copies[:, None] * chunk_sums, rows, len(self._rows) + 1)
         held[:-1] += needs.copies[:, None] * stated

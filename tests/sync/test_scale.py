@@ -126,6 +126,35 @@ def test_part_of_a_tensor_is_checked_from_the_index(
         assert_same(subscriber.params, np.asarray(tree["w"])[:41])
 
 
+@pytest.fixture
+def part_of_version_0(tmp_path, rng, monkeypatch):
+    """A subscriber that needs chunks' sums from the index, and the four versions of its stream."""
+    monkeypatch.setattr(index, "INLINE_RECORDS", 0)
+    trees = [np.asarray(tree["w"]) for tree in versions(rng, 4, {"w": (64, 32)})]
+    publish(tmp_path, [{"w": w} for w in trees], snapshot_every=3)
+    return at(tmp_path, 0, convert=lambda w: w["w"][:41]), [w[:41] for w in trees]
+
+
+def test_going_back_needs_nothing_from_the_store(part_of_version_0):
+    subscriber, expected = part_of_version_0
+
+    def only_the_new_index(verb, key):
+        if key.endswith(".safetensors") and not ("0001/" in key and "/0-0." in key):
+            raise jdelta.StoreError("injected")
+
+    with intercepted(only_the_new_index), pytest.raises(jdelta.StoreError):
+        subscriber.sync(1)
+    assert subscriber.version == 0
+    assert_same(subscriber.params, expected[0])
+
+
+def test_a_snapshots_index_stands_in_for_a_lost_one(tmp_path, part_of_version_0):
+    subscriber, expected = part_of_version_0
+    streams.parts(tmp_path, 3)[0].unlink()
+    subscriber.sync()
+    assert_same(subscriber.params, expected[3])
+
+
 def test_the_next_snapshot_restores_a_damaged_catalog(tmp_path, rng):
     trees = versions(rng, 3)
     with jdelta.Publisher(tmp_path, snapshot_every=2) as publisher:
