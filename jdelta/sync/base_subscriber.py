@@ -277,7 +277,7 @@ class BaseSubscriber(abc.ABC):
 
     def _await_version(self, version: int, at_hand: _AtHand, poll: Poll) -> Head:
         """The head once `version` exists. Its commit joins `at_hand` if that costs no more time."""
-        known = at_hand[-1][0] if at_hand else None
+        known = _last_known(at_hand)
         is_staged = self._prefetched and self._prefetched.target.version == version
         if known and is_staged and self._stream.is_still(known):
             return known
@@ -288,7 +288,7 @@ class BaseSubscriber(abc.ABC):
 
     def _await_newest(self, step: int | None, at_hand: _AtHand, poll: Poll) -> tuple[Head, int]:
         """The head and the newest version, of those with `step` if there is one."""
-        known = at_hand[-1][0] if at_hand else None
+        known = _last_known(at_hand)
         for seen in at_hand:
             self._steps.note(*seen)
         while True:
@@ -354,6 +354,8 @@ class BaseSubscriber(abc.ABC):
             new = self._plan(target.tensors)
         if old is None:
             held = self._start(new, Reader(self._stream, head, target, new.replica).recognise)
+            if held:
+                new.replica.keep(held)
             self._served = _Served(head, held, new, new.assemble(held)) if held else None
             self._weights = new
         return new
@@ -372,6 +374,14 @@ class BaseSubscriber(abc.ABC):
             self._served = previous._replace(tree=weights.assemble(commit))
         except Exception as error:  # It must not hide the one that ended the sync.
             logger.warning("%s, so no weights will be served until a sync succeeds", error)
+
+
+def _last_known(at_hand: _AtHand) -> Head | None:
+    """A head that vouches only for what has been read, since a store may be rolled back."""
+    if not at_hand:
+        return None
+    head, commit = at_hand[-1]
+    return head._replace(newest=commit.version)
 
 
 def _among(at_hand: _AtHand, head: Head, version: int) -> Commit | None:

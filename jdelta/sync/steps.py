@@ -29,7 +29,21 @@ class Steps:
     def newest(self, head: Head, step: int) -> int | None:
         """The newest kept version with that step, or None if it may be yet to come."""
         self._enter(head)
+        while True:
+            try:
+                return self._search(head, step)
+            except FormatError:
+                now = self._stream.head()
+                if not (now and now.id == head.id and head.oldest < now.oldest <= head.newest):
+                    raise
+                head = head._replace(oldest=now.oldest)  # Retention overtook the search.
 
+    def describe(self, head: Head) -> str:
+        """Ends a sentence about the newest version."""
+        order = self._mark(head, head.newest).order
+        return ", with no step" if order == step_order(None) else f", with step {order}"
+
+    def _search(self, head: Head, step: int) -> int | None:
         def order(version: int) -> float:
             return self._mark(head, version).order
 
@@ -55,11 +69,6 @@ class Steps:
                 f"{head.oldest}, with step {order(head.oldest)}"
             )
         return None
-
-    def describe(self, head: Head) -> str:
-        """Ends a sentence about the newest version."""
-        order = self._mark(head, head.newest).order
-        return ", with no step" if order == step_order(None) else f", with step {order}"
 
     def _enter(self, head: Head) -> None:
         if head.id != self._stream_id:
