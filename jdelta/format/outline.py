@@ -26,6 +26,8 @@ def is_implied(outline: Outline) -> bool:
 
 def under(outline: Outline, prefix: str) -> Outline:
     """The subtree whose tensors' names begin with `prefix`, which is empty or ends in a dot."""
+    if not prefix:
+        return outline
     return tuple(
         Branch(
             branch.path[depth:], branch.tensor and branch.tensor.removeprefix(prefix), branch.empty

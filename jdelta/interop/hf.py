@@ -3,6 +3,7 @@
 import collections
 import json
 import pathlib
+import posixpath
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -38,6 +39,8 @@ def weight_files(folder: Location) -> list[str]:
     if not (folder / _INDEX).exists():
         return [_SINGLE]
     shards = sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))
+    if not (shards or (folder / _SINGLE).exists()):
+        raise UsageError(f"{folder / _INDEX} has no weight_map, so it names no shards")
     if not (folder / _SINGLE).exists() or _SINGLE in shards:
         return shards
     if any((folder / name).exists() for name in shards):
@@ -55,7 +58,7 @@ def read(folder: Location) -> Tensors:
     names = weight_files(folder)
     tensors = Tensors(*(folder / name for name in names))
     present = _names(folder, "model-*-of-*.safetensors")
-    unread = [name for name in present if name not in names]
+    unread = [name for name in present if name not in map(posixpath.normpath, names)]
     if (folder / _INDEX).exists():
         listed = read_json(folder / _INDEX).get("weight_map", {})
         if sorted(set(listed.values())) != names:
@@ -120,7 +123,12 @@ def add_files(folder: pathlib.Path, files: Mapping[str, bytes], tensors: Sequenc
         (folder / name).write_bytes(data)
     if not (path := folder / "config.json").exists():
         return
-    config, sizes = read_json(path), collections.Counter[str]()
+    try:
+        config = read_json(path)
+    except UsageError:
+        logger.warning("the stream's config.json is not a JSON object, and is written as it is")
+        return
+    sizes = collections.Counter[str]()
     for tensor in tensors:
         sizes[tensor.dtype] += tensor.size
     dtype = max(sizes, key=sizes.__getitem__, default="")

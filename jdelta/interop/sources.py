@@ -19,6 +19,8 @@ from jdelta.store import pins
 def read(path: Location) -> Source:
     """From a safetensors file, a Hugging Face folder or an Orbax item, plain or of deltas."""
     if path.is_file():
+        if path.name.endswith(".json"):
+            raise UsageError(f"{path} holds no weights; give the folder that it is in")
         file = Tensors(path)
         if trl.is_sparse(path, file.metadata, file):
             raise UsageError(f"{path} is one of TRL's deltas; give the folder that has its anchors")

@@ -1,6 +1,7 @@
 """A model's config and tokenizer files, which travel with a stream as one object."""
 
 import itertools
+import json
 import os
 import pathlib
 import re
@@ -60,6 +61,12 @@ def read(folder: str | os.PathLike[str] | ReadablePath) -> dict[str, bytes]:
 def pack(folder: str | os.PathLike[str] | ReadablePath) -> Attachment:
     if not (files := read(folder)):
         raise UsageError(f"{folder} is not a folder with a config.json or tokenizer files")
+    try:
+        json.loads(files.get("config.json", b"{}"))
+    except ValueError as error:
+        _WARNINGS.warn(
+            f"the config.json in {folder} is not JSON, so no loader will read it: {error}"
+        )
     name_others(_as_path(folder))
     return Attachment.of(files, "the record of config and tokenizer files")
 
