@@ -64,9 +64,7 @@ def pack(folder: str | os.PathLike[str] | ReadablePath) -> Attachment:
     try:
         json.loads(files.get("config.json", b"{}"))
     except ValueError as error:
-        _WARNINGS.warn(
-            f"the config.json in {folder} is not JSON, so no loader will read it: {error}"
-        )
+        _WARNINGS.warn(f"the config.json in {folder} is not JSON: {error}")
     name_others(_as_path(folder))
     return Attachment.of(files, "the record of config and tokenizer files")
 
