@@ -2,8 +2,8 @@
 
     python -m benchmarks.sync runs/benchmark
 
-It records the trace with jdelta's trainer, and writes `results.json` and `results.png`. `--only`
-runs some parts again, and keeps the others.
+It records the trace with jdelta's trainer, and writes `results.json`, `results.png` and the
+README's `headline.png`. `--only` runs some parts again, and keeps the others.
 """
 
 import argparse
@@ -91,6 +91,29 @@ def plot(results, path):
     figure.savefig(path, dpi=100)
 
 
+def headline(results, path):
+    """With the shipped codec."""
+    names = {"fast": "jdelta"} | {name: name for name in ("NeMo-DCR", "slime", "PULSE", "TRL")}
+    names["safetensors"] = "Full copy"
+    panels = {
+        "Megabytes for one step": [results["real"]["methods"][x]["bytes"] / 1e6 for x in names],
+        "Seconds from publishing to serving\n(S3, 100 Mbit/s, 50 ms)": [
+            results["link"]["minio 100mbit"][name] for name in names
+        ],
+    }
+    figure = Figure(figsize=(8, 2.8), layout="constrained")
+    for axes, (title, values) in zip(figure.subplots(1, 2), panels.items(), strict=True):
+        bars = axes.barh(list(names.values()), values, color=["C0"] + ["0.7"] * (len(names) - 1))
+        axes.bar_label(bars, fmt=" %.3g")
+        axes.set(title=title, xlim=(0, 1.25 * values[-2]), xticks=[])
+        axes.text(
+            0.98, 0.115, f"{values[-1]:.3g} →", ha="right", va="center", transform=axes.transAxes
+        )
+        axes.invert_yaxis()
+        axes.spines[["top", "right", "bottom"]].set_visible(False)
+    figure.savefig(path, dpi=100)
+
+
 if __name__ == "__main__":
     parts = {fn.__name__: fn for fn in (real, link, rates, scale, saves, commands)}
     parser = argparse.ArgumentParser(description=__doc__)
@@ -108,3 +131,5 @@ if __name__ == "__main__":
             )
         path.write_text(json.dumps(results, indent=1))
     plot(results, args.folder / "results.png")
+    if {"real", "link"} <= results.keys():
+        headline(results, args.folder / "headline.png")
