@@ -15,12 +15,13 @@ from tests.sync.streams import at, publish
 def test_a_quick_run_with_retention_never_writes_the_head_too_soon(gcs, gs_url, rng, small_chunks):
     trees = versions(rng, 7)
     subscriber = jdelta.Subscriber(gs_url)
-    with jdelta.Publisher(gs_url, snapshot_every=3, keep=2) as publisher:
-        for version, tree in enumerate(trees):
-            publisher.publish(tree).result()
-            if version in (0, 1, 6):  # At 6, the versions that follow 1 are no longer all kept.
-                assert subscriber.sync().version == version
-                assert_same(subscriber.params, tree)
+    for run in (range(5), range(5, 7)):  # Each must write the head, however quick it is.
+        with jdelta.Publisher(gs_url, snapshot_every=3, keep=2) as publisher:
+            for version in run:
+                publisher.publish(trees[version]).result()
+                if version in (0, 1, 6):  # At 6, not all the versions that follow 1 are kept.
+                    assert subscriber.sync().version == version
+                    assert_same(subscriber.params, trees[version])
 
     heads = [r for r in gcs.requests if r.method == "POST" and r.name.endswith("/head")]
     assert len(heads) > 2
