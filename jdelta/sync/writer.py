@@ -107,7 +107,8 @@ class Writer:
         version = head.newest + 1
         every = self._snapshot_every
         is_large = catalog.chunk_count > index.INLINE_RECORDS
-        lacks_snapshot, is_large = hosts.gather(np.array([self._lacks_snapshot, is_large])).any(0)
+        flags = hosts.gather(np.array([self._lacks_snapshot, is_large]))
+        lacks_snapshot, is_large = map(any, flags.T)
         listed = self._attach(catalog)
         is_due = every is not None and (version % every == 0 or lacks_snapshot)
         old_files, old_outline = (parent.files, parent.outline) if parent else (None, None)

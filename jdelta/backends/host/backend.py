@@ -89,7 +89,9 @@ class HostBuffers(FlatBuffers):
             self._arrays.update(zip(ours, _donate(arrays), strict=True))
             for slot in ours:
                 address = self._arrays[slot].block_until_ready().unsafe_buffer_pointer()
-                self._written[slot] = np.frombuffer(memory.from_address(address), tensor.word)
+                self._written[slot] = np.frombuffer(
+                    memoryview(memory.from_address(address)), tensor.word
+                )
 
     def _copy(self, slot: int) -> jax.Array:
         return jax.device_put(self._arrays[slot], may_alias=False)
