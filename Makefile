@@ -5,14 +5,15 @@ EXTRAS ?= test,lint
 ENGINES_VENV ?= .venv-engines
 BIN = $(VENV)/bin
 RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
-INSTALL = --quiet
-# The demo and the tests start many processes, and each would compile every module again.
+QUIET = --quiet
+# Most of the modules that pip would compile are never imported. Python compiles the others, and
+# must keep them, since the demo and the tests start many processes.
+INSTALL = $(BIN)/pip install --no-compile $(QUIET) $(PIP_FLAGS)
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo docs test test-slow test-engines lint
 
-# Here pip shows its progress, and skips compiling thousands of modules that are never imported.
-demo: INSTALL = --no-compile
+demo: QUIET =
 demo: $(VENV)/.installed
 	$(BIN)/jdelta train --max-steps 5 --eval-on-start --save-steps 0 --output-dir $(RUN)
 
@@ -38,11 +39,11 @@ $(VENV)/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jdelta needs Python 3.11 or later: set PYTHON")'
 	@echo 'Installing jdelta and its dependencies in $(VENV). This happens once.'
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install $(INSTALL) $(PIP_FLAGS) --editable .
+	$(INSTALL) --editable .
 	touch $@
 
 $(VENV)/.extras: $(VENV)/.installed
-	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable '.[$(EXTRAS)]'
+	$(INSTALL) --editable '.[$(EXTRAS)]'
 	touch $@
 
 # vLLM's own requirements come to many gigabytes, so the list has only those that are imported.
