@@ -21,14 +21,25 @@ from tests.rl.samplers import MODEL, with_tokenizer
 from tests.servers import wait_for
 
 
-def test_faults_workers_and_speculation_do_not_change_a_run(tmp_path):
-    expected = train(tmp_path / "plain")
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    """The folder and the history of an undisturbed run."""
+    folder = tmp_path_factory.mktemp("plain")
+    return folder, train(folder)
+
+
+def test_a_run_keeps_its_worker_in_sync_and_is_not_overwritten(plain):
+    folder, expected = plain
     assert column(expected, "sync/sampler_digest") == column(expected, "sync/trainer_digest")
-    assert (tmp_path / "plain" / "run.png").exists()
+    assert (folder / "run.png").exists()
     assert not workers()
     with pytest.raises(jdelta.UsageError, match="already holds a run"):
-        train(tmp_path / "plain")
+        train(folder)
 
+
+@pytest.mark.slow
+def test_killing_the_trainer_does_not_change_a_run(tmp_path, plain):
+    folder, expected = plain
     script = (
         "import os, sys; from tests.rl.runs import train\n"
         "train(sys.argv[1], on_step=lambda m: m['step'] == 7 and (print(flush=True), input()))"
@@ -42,7 +53,7 @@ def test_faults_workers_and_speculation_do_not_change_a_run(tmp_path):
     resumed = train(tmp_path / "killed", resume=True)
     for name in ("step", "reward", "grad_norm", "num_tokens", "sync/trainer_digest"):
         assert column(resumed, name) == column(expected, name)
-    assert_same(*(dict(hf.read(tmp_path / run / "model")) for run in ("killed", "plain")))
+    assert_same(*(dict(hf.read(run / "model")) for run in (tmp_path / "killed", folder)))
 
 
 @pytest.mark.slow
@@ -57,7 +68,7 @@ def test_every_backend_gives_the_same_run(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_killing_a_speculating_worker_mid_rollout_does_not_change_a_run(tmp_path, caplog):
+def test_killing_a_speculating_worker_mid_rollout_does_not_change_a_run(tmp_path, plain, caplog):
     def stop_one(metrics):
         if metrics["step"] == 2:  # It gets the next order, and dies with it.
             wait_for(
@@ -71,7 +82,7 @@ def test_killing_a_speculating_worker_mid_rollout_does_not_change_a_run(tmp_path
             victim.suspend()
             threading.Timer(1, victim.kill).start()
 
-    expected = train(tmp_path / "a", save_steps=0)
+    _, expected = plain
     found = train(tmp_path / "b", on_step=stop_one, workers=2, drafter="eagle", save_steps=0)
     assert column(found) == column(expected)
     assert "its episodes will go on elsewhere" in caplog.text
