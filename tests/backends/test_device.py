@@ -57,6 +57,7 @@ def test_ten_times_the_tensors_compile_no_more(tmp_path, rng):
 
 
 @pytest.mark.parametrize("name", ["host", "xla"])
+@pytest.mark.slow
 def test_experts_that_are_unstacked_share_a_compilation(tmp_path, rng, name):
     def unstack(tree):
         return {f"{i}.{j}": tree["w"][i, j].T for i in range(4) for j in range(96)}
@@ -68,6 +69,7 @@ def test_experts_that_are_unstacked_share_a_compilation(tmp_path, rng, name):
     assert sum("convert" in name or "scan_slab" in name for name in names) == 1
 
 
+@pytest.mark.slow
 def test_nothing_compiles_as_the_number_of_changes_drifts(tmp_path, rng):
     tree, on = {"w": random(rng, (256, 512)), "b": random(rng, (512,))}, mesh()
     subscriber = jdelta.Subscriber(tmp_path, like=put(tree, on, "y"), backend="xla")
@@ -193,6 +195,7 @@ def test_chunks_far_into_a_tensor(rng, name, first_row):
     assert held.sums()().sum(0, dtype=np.uint32).tobytes() == found.sum.tobytes()
 
 
+@pytest.mark.slow
 def test_a_device_patch_past_31_bit_positions():
     shard = Shard(Tensor("", "uint8", (32800, 65536)), jax.devices()[0])
     held = choice.select(shard.device, "xla").buffers({0: shard}, [])

@@ -89,7 +89,9 @@ def random_sharding(rng, on, shape):
     return NamedSharding(on, PartitionSpec(*(names or None for names in spec)))
 
 
-@pytest.mark.parametrize("seed", range(48))
+@pytest.mark.parametrize(
+    "seed", [*range(12), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(12, 48))]
+)
 def test_random_chains_and_shardings(tmp_path, small_chunks, seed):
     rng = np.random.default_rng(seed)
     shape = tuple(rng.choice([4, 6, 8, 12], rng.integers(2, 4)).tolist())

@@ -65,6 +65,7 @@ def test_25_steps_of_long_tailed_lengths_compile_the_gradient_4_times(rng):
     assert held < 1.3 * used
 
 
+@pytest.mark.slow
 def test_memory_is_linear_in_the_length(rng):
     def scratch(tokens):
         args = GRPOConfig(max_completion_length=tokens, dtype="float32")

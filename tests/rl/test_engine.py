@@ -46,9 +46,8 @@ def prefilled(calls):
     return sum(segments.counts.sum() for *_, segments in calls)
 
 
-@pytest.mark.parametrize(
-    ("page_size", "tokens", "lag"), [(5, 260, 0), (5, 260, 1), pytest.param(64, 384, 0, marks=slow)]
-)
+@pytest.mark.parametrize(("page_size", "tokens", "lag"), [(5, 260, 0), (5, 260, 1), (64, 384, 0)])
+@slow
 def test_rows_that_lose_their_pages_go_on_with_the_same_tokens(
     policy, monkeypatch, page_size, tokens, lag
 ):
@@ -138,6 +137,7 @@ def test_weights_that_gave_nans_leave_nothing_in_the_pool():
 
 
 @pytest.mark.parametrize("lag", [0, 1])
+@slow
 def test_eight_tokens_take_one_launch_and_one_read_at_any_length(policy, lag):
     engine, (request, *_) = engine_of(policy, lag=lag), requests()
     request.limit, request.rules = 1200, type(request.rules)(request.rules.sampling, frozenset())

@@ -75,6 +75,7 @@ def test_loss_and_gradients_are_trls(smol):
         assert_trls(name, args, sums, layout.to_hf(config, jax.device_get(*back(slopes))))
 
 
+@pytest.mark.slow
 def test_with_lora_they_are_trls_and_pefts(smol):
     config, params = smol
     adapter = peft.parse(peft.settings_of(LoraConfig(**fixed_batch.LORA)), config, "it")
@@ -97,6 +98,7 @@ def step(args, samples, advantages, mesh=(1, 1), sizes=(512,)):
     return learner, learner.differentiate(1)
 
 
+@pytest.mark.slow
 def test_with_unchanged_weights_the_importance_ratio_is_one():
     options = {"temperature": 0.6, "top_p": 0.8}
     samples = sampled(eos_token_ids=range(0, 96, 8), **options)

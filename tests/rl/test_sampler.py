@@ -51,6 +51,7 @@ def test_tokens_and_logprobs_follow_the_model(sampler, options):
         assert ((np.exp(table) * better).sum(1) / top < options.get("top_p", 1)).all()
 
 
+@pytest.mark.slow
 def test_a_completion_does_not_depend_on_the_batch(sampler):
     options = {"n": 3, "max_new_tokens": 40, "seed": 1}
     together = sampler.generate(PROMPTS, **options)
@@ -81,6 +82,7 @@ def test_no_seed_gives_fresh_samples(sampler):
     )
 
 
+@pytest.mark.slow
 def test_either_eos_stops(sampler):
     found = sampler.generate(PROMPTS, n=4, max_new_tokens=100, seed=0, temperature=3)
     assert {c.token_ids[-1] for c in found if c.finish_reason == "stop"} == {2, 3}
@@ -97,6 +99,7 @@ def test_limits(tmp_path):
         sampler.generate([[5], [5] * 128])
 
 
+@pytest.mark.slow
 def test_a_long_prompt_and_its_hidden_states(sampler, rng):
     prompt = rng.integers(96, size=700).tolist()
     (c,) = sampler.generate(prompt, max_new_tokens=5, eos_token_ids=[], hidden_states=True)
@@ -159,6 +162,7 @@ def test_threads_may_share_a_sampler(sampler):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+@pytest.mark.slow
 def test_no_cache_outlives_the_weights(tmp_path, dtype):
     old = dict(hf.read(MODEL))
     new = old | {name: -x for name, x in old.items() if "v_proj" in name}

@@ -98,7 +98,8 @@ def test_eagle3_learns_and_speculates_in_a_pool_that_is_too_small():
     assert sum(len(r.completion) for r in wanted) > 1.3 * sum(r.steps for r in wanted)
 
 
-@pytest.mark.parametrize("variant", [pytest.param(None, marks=slow), {}], ids=["eagle", "eagle3"])
+@pytest.mark.parametrize("variant", [None, {}], ids=["eagle", "eagle3"])
+@slow
 def test_drafts_are_those_of_the_plain_network(tmp_path, monkeypatch, variant):
     """For a group's second row, after a prefill and after steps, plain or not, across pages."""
     trees, grow = [], drafting.Drafting.grow
@@ -144,6 +145,7 @@ def test_eos_or_the_limit_inside_an_accepted_draft(plain):
 
 
 @pytest.mark.parametrize("total", [128, 129, 140])
+@slow
 def test_speculating_at_the_end_of_a_page(plain, trained, total):
     options = {"max_new_tokens": total - 110, "seed": 0, "eos_token_ids": [], "hidden_states": True}
     prompt = list(range(4, 59)) * 2
@@ -164,6 +166,7 @@ def test_switching_on_and_off_needs_no_second_prefill(plain, trained, monkeypatc
     assert sampler._speculation.tuner.used[:4] == [PLAIN, NGRAM, TREE, PLAIN]
 
 
+@slow
 def test_the_real_switch_compiles_nothing_for_a_useless_drafter(untrained, monkeypatch):
     calls = spy(monkeypatch, steps, "decode")
     tiny(drafter=untrained).generate(PROMPTS[0], max_new_tokens=100, seed=0, eos_token_ids=[])
@@ -230,6 +233,7 @@ def test_the_drafter_survives_syncs_and_new_params(tmp_path, trained):
     assert min(rates) > 0.9 * rates[0] > 1.2
 
 
+@slow
 def test_a_drafter_that_gives_nans_does_no_harm(plain, untrained, tmp_path):
     drafter, config = files.load(untrained)
     broken = dataclasses.replace(drafter, params=jax.tree.map(lambda x: x * np.nan, drafter.params))

@@ -86,6 +86,7 @@ class World:
 
 
 @pytest.mark.parametrize("landed", [False, True])
+@pytest.mark.slow
 def test_a_failure_at_every_operation_of_a_run(landed):
     for index in itertools.count():
         world = World()
