@@ -5,13 +5,14 @@ EXTRAS ?= test,lint
 ENGINES_VENV ?= .venv-engines
 BIN = $(VENV)/bin
 RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
+PYTEST = $(BIN)/pytest --numprocesses 2 --dist worksteal
 QUIET = --quiet
 # Most of the modules that pip would compile are never imported. Python compiles the others, and
 # must keep them, since the demo and the tests start many processes.
 INSTALL = $(BIN)/pip install --no-compile $(QUIET) $(PIP_FLAGS)
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs test test-slow test-engines lint
+.PHONY: demo docs test test-slow test-all test-engines lint
 
 demo: QUIET =
 demo: $(VENV)/.installed
@@ -21,10 +22,13 @@ docs:
 	$(PYTHON) docs/make_api.py
 
 test: $(VENV)/.extras
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow'
+	$(PYTEST) -m 'not slow'
 
 test-slow: $(VENV)/.extras
-	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow
+	$(PYTEST) -m slow
+
+test-all: $(VENV)/.extras
+	$(PYTEST)
 
 test-engines: $(ENGINES_VENV)/.engines
 	$(ENGINES_VENV)/bin/pytest --confcutdir tests/engines tests/engines
