@@ -16,7 +16,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 demo: QUIET =
 demo: $(VENV)/.installed
-	$(BIN)/jdelta train --max-steps 5 --eval-on-start --save-steps 0 --output-dir $(RUN)
+	$(BIN)/jdelta train --max-steps 3 --eval-on-start --save-steps 0 --output-dir $(RUN)
 
 docs:
 	$(PYTHON) docs/make_api.py
@@ -39,10 +39,11 @@ lint: $(VENV)/.extras
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The pip that comes with Python 3.11 takes more than twice as long as a current one.
 $(VENV)/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jdelta needs Python 3.11 or later: set PYTHON")'
 	@echo 'Installing jdelta and its dependencies in $(VENV). This happens once.'
-	$(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv --upgrade-deps $(VENV)
 	$(INSTALL) --editable .
 	touch $@
 
