@@ -87,8 +87,17 @@ class Scanner(Protocol):
     def load(self, words: dict[Chunk, np.ndarray]) -> None:
         """Takes the flat words of all its chunks out of `words`."""
 
-    def read(self, chunk: Chunk) -> np.ndarray:
-        """A copy of a chunk's flat words."""
+    def read(self, chunk: Chunk, *, lasting: bool) -> Callable[[], dict[Chunk, np.ndarray]]:
+        """Takes hold of the array that has `chunk`, as it is now.
+
+        Args:
+            chunk: Any one of the array's chunks.
+            lasting: Whether the words must stay as they are when the scanner next changes.
+
+        Returns:
+            A function that gives the flat words of each of the array's chunks, which must not be
+            written to. It launches nothing, so it never waits for what a device has queued.
+        """
 
     def xor(self, changes: Mapping[Chunk, Xor]) -> None: ...
 
@@ -131,6 +140,9 @@ class Buffers(Protocol):
 
     def read(self, slot: int, piece: Piece) -> np.ndarray:
         """A copy of a piece's words, in the shape of its extents."""
+
+    def on_host(self, slot: int) -> np.ndarray:
+        """Gives all of a slot's flat words, to read until its next write. It launches nothing."""
 
     def write(self, slot: int, piece: Piece, values: np.ndarray) -> None: ...
 

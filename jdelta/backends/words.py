@@ -110,6 +110,17 @@ def on_host(x: Array) -> np.ndarray:
     return fetch(x).reshape(-1).view(tensor.word).reshape(tensor.word_shape)
 
 
+def download(shard: Array) -> np.ndarray:
+    """Copies a whole shard's words to the host, on a stream that computation does not hold up.
+
+    JAX keeps an array's host copy for as long as the array lives. So this reads through a second
+    array over the same buffer, and the copy is freed with the result.
+    """
+    if isinstance(shard, np.ndarray):
+        return on_host(shard)
+    return on_host(jax.make_array_from_single_device_arrays(shard.shape, shard.sharding, [shard]))
+
+
 def all_on_host(arrays: Iterable[Array]) -> list[np.ndarray]:
     """`on_host` for many. Lifting the guard takes a good part of the time of one view."""
     with _fetching():

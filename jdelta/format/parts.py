@@ -49,18 +49,24 @@ class Outgoing(NamedTuple):
     encoded: Encoded | None  # None if it did not change.
 
 
+def needs_values(chunk: Chunk, change: Xor, name: codecs.Name) -> bool:
+    """Whether `encode` reads the new words: `compact` does, and they may beat a dense XOR."""
+    is_compact = name == "compact" and compact.serves(chunk.tensor.dtype)
+    return is_compact or not isinstance(change, Sparse)
+
+
 def encode(
     chunk: Chunk, change: Xor, values: Callable[[], np.ndarray], name: codecs.Name
 ) -> Encoded:
-    """`values` fetches the new words: `compact` needs them, and they may beat a dense XOR."""
+    """Codes a chunk's change. It calls `values` for the new words only if it `needs_values`."""
     changed = changes.count(change, chunk.tensor.words_per_element)
-    if not isinstance(change, Sparse):
-        options = codecs.encode(change), codecs.encode(Values(values()))
-        codec, data = min(options, key=lambda option: len(option[1]))
-    elif name == "compact" and compact.serves(chunk.tensor.dtype):
+    if not needs_values(chunk, change, name):
+        codec, data = codecs.encode(change)
+    elif isinstance(change, Sparse):
         codec, data = Codec.COMPACT, compact.encode(*change, values(), chunk.tensor.dtype)
     else:
-        codec, data = codecs.encode(change)
+        options = codecs.encode(change), codecs.encode(Values(values()))
+        codec, data = min(options, key=lambda option: len(option[1]))
     return Encoded(codec, changed, data)
 
 

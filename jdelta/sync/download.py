@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,8 +22,8 @@ from jdelta.store import keys, ranges
 from jdelta.store.kv import Store
 from jdelta.store.ranges import Request
 
-# For a chunk that is held whole, a function that reads a copy of its flat words.
-Bases = Callable[[Chunk], Callable[[], np.ndarray] | None]
+# For those chunks that are held whole, groups of functions that each read a copy of its flat words.
+Bases = Callable[[Sequence[Chunk]], Iterable[Mapping[Chunk, Callable[[], np.ndarray]]]]
 # The flat words of some chunks in the version before a commit.
 Recall = Callable[[Commit, Sequence[Chunk]], Mapping[Chunk, np.ndarray]]
 
@@ -99,7 +99,7 @@ def updates(
     commits: Sequence[Commit],
     *,
     share: Callable[[Catalog], Share],
-    held: Bases = lambda _: None,
+    held: Bases = lambda _: (),
     recall: Recall = lambda *_: {},
 ) -> Generator[Batch, None, None]:
     """One merged change for each chunk of a `share`; or one for each grid, if that changed.
@@ -127,16 +127,28 @@ def updates(
                 for step in map(steps.__getitem__, serves):
                     step.fetched = data
                     step.start = parts.DATA_START + step.payload.offset - span.start
-            needy = [history.chunk for history in histories if history.needs_base]
-            live = {c: read for c in needy if first is commits[0] and (read := held(c))}
-            rest = [chunk for chunk in needy if chunk not in live]
-            recalled = recall(first, rest) if rest else {}
-            merge = functools.partial(_merge, store, live, recalled)
-            words = nbytes + sum(chunk.size for chunk in needy)
-            merged = threads.compute_all(merge, histories, words)
+            needy = {history.chunk: history for history in histories if history.needs_base}
+            done = _merge_held(store, needy, held) if needy and first is commits[0] else {}
+            rest = [chunk for chunk in needy if chunk not in done]
+            merge = functools.partial(_merge, store, {}, recall(first, rest) if rest else {})
+            others = [x for x in histories if x.chunk not in done] if done else histories
+            words = nbytes + sum(chunk.size for chunk in rest)
+            merged = [*done.values(), *threads.compute_all(merge, others, words)]
             for step in steps:  # `tee` holds on to plans that it has given out.
                 step.fetched = b""
             yield Batch(first, merged)
+
+
+def _merge_held(store: Store, needy: Mapping[Chunk, _History], held: Bases) -> dict[Chunk, Update]:
+    """Merges the histories of the chunks whose old words are held, a group at a time."""
+    merged: dict[Chunk, Update] = {}
+    for live in held(list(needy)):
+        merge = functools.partial(_merge, store, live, {})
+        words = sum(chunk.size for chunk in live)
+        updates = threads.compute_all(merge, [needy[chunk] for chunk in live], words)
+        merged |= zip(live, updates, strict=True)
+        del live, merge  # One group's words go before the next is fetched.
+    return merged
 
 
 def _merge(

@@ -31,8 +31,6 @@ from jdelta.sync.report import PublishReport, Timings, log_publish
 from jdelta.sync.writer import Draft, Tip, Writer
 from jdelta.weights.baseline import Baseline, Findings, LostError, Reading
 
-_READING_BYTES = 256 << 20  # Of masks held for a slow snapshot, before `publish` waits for it.
-
 
 class _Prepared(NamedTuple):
     """Params in the forms that the stream has them in, and the baseline that can scan them."""
@@ -215,7 +213,7 @@ class Publisher:
             held = reader.read_chunks(self._writer.stream, head, parent, list(chunks), hosts)
         elif hosts.any(old is not baseline):
             with hosts.together():
-                held = {chunk: old.read(chunk) for chunk in chunks}
+                held = old.copy()
         else:
             return
         del old  # Its memory goes before the new one's is taken.
@@ -226,7 +224,7 @@ class Publisher:
     def _wait_for_snapshot(self, baseline: Baseline, draft: Draft) -> None:
         """Back-pressure: one snapshot at a time, in bounded memory."""
         is_due = draft.label.snapshot == draft.label.version
-        if self._snapshot and (is_due or baseline.reading_bytes > _READING_BYTES):
+        if self._snapshot and (is_due or baseline.is_reading_full):
             self._snapshot.ended.wait()
 
     def _queue(

@@ -166,7 +166,7 @@ class Reader:
             self._head.id,
             route,
             share=self._replica.share,
-            held=self._replica.base,
+            held=self._replica.bases,
             recall=self._recall,
         )
 

@@ -91,6 +91,10 @@ class DeviceBuffers:
             words = eager.view(self._words[slot], piece)
             return live.to_numpy(words.to("cpu", copy=True, memory_format=torch.contiguous_format))
 
+    def on_host(self, slot: int) -> np.ndarray:
+        with self._on_stream():
+            return live.to_numpy(self._words[slot].cpu())
+
     def write(self, slot: int, piece: Piece, values: np.ndarray) -> None:
         with self._writing():
             eager.view(self._words[slot], piece).copy_(live.from_numpy(values))

@@ -1,9 +1,11 @@
 """The baseline: a sender's copy of the last version, with which the next one is compared."""
 
+import collections
 import dataclasses
+import functools
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +25,9 @@ from jdelta.layout.exporter import Batch, Exporter
 from jdelta.layout.processes import Processes
 
 Sums = Mapping[Chunk, np.ndarray]
+
+_REORDER_BYTES = 256 << 20  # Of payloads that wait for their turn. Any more go out of order.
+_LEAST_MASK_BYTES = 256 << 20  # That a reading may hold, however small the model.
 
 
 class LostError(JdeltaError):
@@ -52,6 +57,11 @@ class Findings:
     def changes(self) -> dict[Chunk, Xor]:
         return {chunk: scan.change for chunk, scan in self.scans().items() if scan.change}
 
+    @functools.cached_property
+    def nbytes(self) -> int:
+        """The host memory that the changes take."""
+        return sum(x.nbytes for change in self.changes.values() for x in change)
+
     def scans(self) -> dict[Chunk, Scan]:
         with self._lock:
             if self._scans is None:
@@ -80,6 +90,14 @@ class Reading:
     """A version that is being read whole. The masks since keep it readable meanwhile."""
 
     since: list[Findings] = dataclasses.field(default_factory=list)
+
+
+class _Fetched(NamedTuple):
+    """A chunk's flat words on the host, and the scans that have changed them since a version."""
+
+    chunk: Chunk
+    words: np.ndarray
+    since: Sequence[Mapping[Chunk, Scan]] = ()
 
 
 class _Committed(NamedTuple):
@@ -122,6 +140,7 @@ class Baseline:
         }
         # The order in which subscribers read, so that their requests run together.
         self._order = self.chunking.catalog.written_by(self.hosts.index).chunks
+        self._nbytes = sum(chunk.size * chunk.tensor.word.itemsize for chunk in self._order)
         self._state: _Committed | _Ahead | None = None
         self._reading: Reading | None = None
         self._lock = threading.Lock()
@@ -184,27 +203,32 @@ class Baseline:
                 )
             self._state = _Committed(commit_id, sums)
 
-    def read(self, chunk: Chunk) -> np.ndarray:
-        return self._homes[chunk].read(chunk)
+    def copy(self) -> dict[Chunk, np.ndarray]:
+        """Copies the flat words of all its chunks to the host, as `load` takes them."""
+        return {chunk: words.copy() for chunk, words, _ in self._fetch(self._homes)}
 
     def delta(self, findings: Findings, codec: codecs.Name) -> Iterator[Outgoing]:
         """Encodes the last `advance`. It must be consumed before the next."""
         scans = findings.scans()
+        needed = {
+            chunk
+            for chunk, scan in scans.items()
+            if scan.change and parts.needs_values(chunk, scan.change, codec)
+        }
 
-        def encode(item: tuple[Chunk, Scan]) -> Outgoing:
-            chunk, scan = item
+        def encode(item: _Fetched) -> Outgoing:
+            scan = scans[item.chunk]
             change = scan.change
-            encoded = change and parts.encode(chunk, change, lambda: self.read(chunk), codec)
-            return Outgoing(chunk, scan.sum, encoded)
+            encoded = change and parts.encode(item.chunk, change, lambda: item.words, codec)
+            return Outgoing(item.chunk, scan.sum, encoded)
 
-        def words(item: tuple[Chunk, Scan]) -> int:
-            chunk, scan = item
-            change = scan.change
+        def work(item: _Fetched) -> int:
+            change = scans[item.chunk].change
             if isinstance(change, Sparse) and codec == "fast":
                 return threads.CHANGE_WORDS * change.masks.size
-            return chunk.size if change else 0
+            return item.words.size
 
-        yield from threads.compute(encode, ((chunk, scans[chunk]) for chunk in self._order), words)
+        yield from _in_order(threads.compute(encode, self._fetch(needed), work), self._order)
 
     def begin_reading(self) -> Reading:
         """Keeps the version of the last `advance` readable, until `end_reading`."""
@@ -216,34 +240,61 @@ class Baseline:
             self._reading = None
 
     @property
-    def reading_bytes(self) -> int:
-        """Of the masks that are held for a reading. Ask only when no commit is under way."""
+    def is_reading_full(self) -> bool:
+        """Whether a reading's masks take as much memory as this host's share of the weights.
+
+        That is 33 steps that each change 1% of bf16 weights. Ask only between commits.
+        """
         reading = self._reading
-        found = [findings.changes for findings in reading.since] if reading else []
-        return sum(x.nbytes for changed in found for change in changed.values() for x in change)
+        held = sum(findings.nbytes for findings in reading.since) if reading else 0
+        return held >= max(self._nbytes, _LEAST_MASK_BYTES)
 
     def values(self, findings: Findings, reading: Reading | None = None) -> Iterator[Outgoing]:
         """Encodes all of a version. Without a `reading`, it must end before the next `advance`."""
         sums = findings.sums
 
-        def read(chunk: Chunk) -> tuple[Chunk, np.ndarray]:
-            with self._lock:  # Not in the pool, which `advance` needs while it holds the lock.
-                if reading and self._reading is not reading:
-                    raise LostError("the publisher's copy of it was lost with an unfinished scan")
-                words = self.read(chunk)
-                since = list(reading.since) if reading else []
-            for later in since:
-                if change := later.scans()[chunk].change:
+        def encode(item: _Fetched) -> Outgoing:
+            chunk, words, since = item
+            if later := [change for scans in since if (change := scans[chunk].change)]:
+                words = words.copy()
+                for change in later:
                     changes.xor_into(words, change)
-            return chunk, words
-
-        def encode(item: tuple[Chunk, np.ndarray]) -> Outgoing:
-            chunk, words = item
             if not np.array_equal(host_sums.of_chunk(words, chunk), sums[chunk]):
                 raise DigestError(f"the publisher's copy of {chunk} does not have its digest")
             return Outgoing(chunk, sums[chunk], parts.encode_values(chunk, words))
 
-        yield from threads.compute(encode, map(read, self._order), lambda item: item[1].size)
+        fetched = self._fetch(self._homes, reading)
+        yield from _in_order(threads.compute(encode, fetched, lambda x: x.words.size), self._order)
+
+    def _fetch(
+        self, needed: Container[Chunk], reading: Reading | None = None
+    ) -> Iterator[_Fetched]:
+        """Yields each chunk once, with its words if it is `needed` and otherwise with none.
+
+        A device's array is copied whole, when the first of its chunks is due, and they all follow.
+        """
+        no_words = np.empty(0)
+        ahead: set[Chunk] = set()
+        for chunk in self._order:
+            if chunk not in needed:
+                yield _Fetched(chunk, no_words)
+            elif chunk not in ahead:
+                for item in self._fetch_array(chunk, reading):
+                    if item.chunk in needed:
+                        ahead.add(item.chunk)
+                        yield item
+
+    def _fetch_array(self, chunk: Chunk, reading: Reading | None) -> list[_Fetched]:
+        """Copies the array that has `chunk`. That is outside the lock, so `advance` never waits."""
+        with self._lock:  # Not in the pool, which `advance` needs while it holds the lock.
+            if reading and self._reading is not reading:
+                raise LostError("the publisher's copy of it was lost with an unfinished scan")
+            fetch = self._homes[chunk].read(chunk, lasting=reading is not None)
+            later = list(reading.since) if reading else []
+        fetched = fetch()
+        del fetch  # It holds the array on its device.
+        since = [findings.scans() for findings in later]
+        return [_Fetched(chunk, words, since) for chunk, words in fetched.items()]
 
     def _scan(
         self, batch: Batch, groups: list[Group], params: Mapping[str, Array], compare: bool
@@ -273,3 +324,26 @@ class Baseline:
             reading.since.append(moved)
         self._reading = reading
         self._state = state
+
+
+def _in_order(chunks: Iterable[Outgoing], order: Sequence[Chunk]) -> Iterator[Outgoing]:
+    """Puts encoded chunks back in `order`, as far as `_REORDER_BYTES` of them can wait."""
+    due = collections.deque(order)
+    waiting: dict[Chunk, Outgoing] = {}
+    held = 0
+    for item in chunks:
+        waiting[item.chunk] = item
+        held += _payload_bytes(item)
+        while due and (ready := waiting.pop(due[0], None)):
+            due.popleft()
+            held -= _payload_bytes(ready)
+            yield ready
+        if held > _REORDER_BYTES:
+            yield from (waiting[chunk] for chunk in due if chunk in waiting)
+            due = collections.deque(chunk for chunk in due if chunk not in waiting)
+            waiting = {}
+            held = 0
+
+
+def _payload_bytes(item: Outgoing) -> int:
+    return len(item.encoded.data) if item.encoded else 0

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -15,7 +15,6 @@ from jdelta.format import affine, codecs, envelope, grid, listing, parts
 from jdelta.format.changes import Update
 from jdelta.format.grid import Chunk
 from jdelta.format.listing import Listed, Listing
-from jdelta.format.parts import Payload
 from jdelta.format.tensor import Tensor, check_same
 from jdelta.layout import aliases, equivalents, shards, trees
 from jdelta.layout.chunking import Chunking
@@ -77,15 +76,21 @@ class Delta:
     def _decode(self, replica: Replica) -> list[Update]:
         chunks, _ = parts.split(self._data, _WHAT)
 
-        def decode(item: tuple[Chunk, Payload]) -> Update:
-            chunk, payload = item
-            read = replica.base(chunk) if payload.codec == codecs.Codec.COMPACT else None
-            data = chunks[payload.offset :][: payload.size]
-            return Update(
-                chunk, parts.decode(payload, data, chunk, _WHAT, read() if read else None)
-            )
+        payloads = self._listing.payloads
 
-        return threads.compute_all(decode, self._listing.payloads.items())
+        def decode(item: tuple[Chunk, Callable[[], np.ndarray] | None]) -> Update:
+            chunk, read_base = item
+            payload = payloads[chunk]
+            data = chunks[payload.offset :][: payload.size]
+            base = read_base() if read_base else None
+            return Update(chunk, parts.decode(payload, data, chunk, _WHAT, base))
+
+        compact = [chunk for chunk in payloads if payloads[chunk].codec == codecs.Codec.COMPACT]
+        updates: list[Update] = []
+        for bases in replica.bases(compact):
+            updates += threads.compute_all(decode, bases.items())
+        done = {update.chunk for update in updates}
+        return updates + threads.compute_all(decode, [(c, None) for c in payloads if c not in done])
 
 
 def diff(old: PyTree, new: PyTree, *, codec: str = "fast", backend: str | None = None) -> Delta:

@@ -13,7 +13,7 @@ Nothing here needs JAX: the weights are whatever its `Buffers` hold.
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -38,6 +38,8 @@ from jdelta.weights.patch import Block, Patch, UndoLog
 # Makes the buffers for some slots, given the segments that they are to sum.
 Opener = Callable[[Sequence[int], Sequence[tuple[int, Segment]]], Buffers]
 Chore = Callable[[], object]
+
+_BASE_BYTES = 256 << 20  # Of slots on the host, past which `bases` begins another group.
 
 
 class Staged(NamedTuple):
@@ -150,11 +152,31 @@ class Replica:
             self._share = (catalog, spares, catalog.share(picks))
         return self._share[2]
 
-    def base(self, chunk: Chunk) -> Callable[[], np.ndarray] | None:
-        """For a chunk that is held whole, a function that reads a copy of its flat words."""
-        if self._placement.cover(chunk):
-            return functools.partial(self._read, chunk)
-        return self._spares.replica.base(chunk) if self._spares else None
+    def bases(self, chunks: Sequence[Chunk]) -> Iterator[dict[Chunk, Callable[[], np.ndarray]]]:
+        """For each chunk that is held whole, gives a function that reads a copy of its flat words.
+
+        They come in groups. A group keeps whole slots in host memory, since cutting a chunk out on
+        a device would be a launch, which waits for all that the sampler has queued.
+        """
+        covers = {chunk: self._placement.cover(chunk) for chunk in chunks}
+        whole = [chunk for chunk in chunks if covers[chunk]]
+        group: dict[Chunk, Callable[[], np.ndarray]] = {}
+        fetched: dict[int, np.ndarray] = {}
+        nbytes = 0
+        for chunk in sorted(whole, key=lambda chunk: covers[chunk][0][0]):
+            slots = {slot for slot, _ in covers[chunk]}
+            if nbytes >= _BASE_BYTES and not slots <= fetched.keys():
+                yield group
+                group = {}
+                fetched = {slot: fetched[slot] for slot in slots if slot in fetched}
+                nbytes = sum(words.nbytes for words in fetched.values())
+            for slot in [slot for slot in slots if slot not in fetched]:
+                fetched[slot] = self._owners[slot].on_host(slot)
+                nbytes += fetched[slot].nbytes
+            group[chunk] = functools.partial(_gather, chunk, covers[chunk], fetched)
+        yield group
+        if self._spares:
+            yield from self._spares.replica.bases([chunk for chunk in chunks if not covers[chunk]])
 
     def can_follow(self, manifest: Manifest, index: Index | None = None) -> bool:
         """Whether deltas alone can reach `manifest`. New spares need a snapshot.
@@ -309,15 +331,6 @@ class Replica:
     def _lacks_base(self, chunk: Chunk) -> bool:
         return compact.serves(chunk.tensor.dtype) and not self._placement.cover(chunk)
 
-    def _read(self, chunk: Chunk) -> np.ndarray:
-        (slot, piece), *others = cover = self._placement.cover(chunk)
-        if not others and all(axis.src == 1 for axis in piece.axes):
-            return self._owners[slot].read(slot, piece).reshape(-1)
-        words = np.empty(chunk.size, chunk.tensor.word)
-        for slot, piece in cover:
-            piece.flip().view(words)[...] = self._owners[slot].read(slot, piece)
-        return words
-
     def _spare_excess(self, chunk: Chunk, spare: np.ndarray) -> np.ndarray:
         """The spare's sum, less what this host's pieces add if the copies cannot be counted."""
         total = sums.of_chunk(spare, chunk)
@@ -334,6 +347,16 @@ class Replica:
 def blank(chunks: Sequence[Chunk] | Mapping[Chunk, object]) -> dict[Chunk, np.ndarray]:
     """Flat words for `Replica.of_chunks`, all zero."""
     return {chunk: np.zeros(chunk.size, chunk.tensor.word) for chunk in chunks}
+
+
+def _gather(
+    chunk: Chunk, cover: Sequence[tuple[int, Piece]], slots: Mapping[int, np.ndarray]
+) -> np.ndarray:
+    """Copies a chunk's flat words out of the slots that hold its pieces."""
+    words = np.empty(chunk.size, chunk.tensor.word)
+    for slot, piece in cover:
+        piece.flip().view(words)[...] = piece.view(slots[slot])
+    return words
 
 
 def _spares(words: dict[Chunk, np.ndarray]) -> _Spares | None:

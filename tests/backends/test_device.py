@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jdelta
-from jdelta.backends import choice
+from jdelta.backends import choice, words
 from jdelta.backends.base import Group, Points, Shard, View
 from jdelta.backends.device import buffers, scan, scanner
 from jdelta.backends.host import sums
@@ -147,7 +147,7 @@ def test_without_donation_leaves_that_do_not_change_are_shared(rng, monkeypatch,
 
 
 def test_only_changes_leave_the_device(rng, monkeypatch):
-    monkeypatch.setattr(scanner.SlabCopy, "read", lambda *_: pytest.fail("a chunk was fetched"))
+    monkeypatch.setattr(words, "download", lambda *_: pytest.fail("a slab was fetched"))
     fetched, get = [], jax.device_get
     monkeypatch.setattr(jax, "device_get", lambda x: fetched.extend(jax.tree.leaves(x)) or get(x))
     old, new = jax.device_put(versions(rng, 2, {"w": (1024, 1024)}, 0.01))

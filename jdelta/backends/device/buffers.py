@@ -148,6 +148,11 @@ class DeviceBuffers:
             found[index] = words.fetch(part).reshape(found[index].shape)
         return found
 
+    def on_host(self, slot: int) -> np.ndarray:
+        fetched = words.download(self._copies.get(slot, self._arrays[slot]))
+        order = words.memory_order(self._shards[slot])
+        return (fetched if order is None else fetched.transpose(order)).reshape(-1)
+
     def write(self, slot: int, piece: Piece, values: np.ndarray) -> None:
         self._update(reference.write, slot, piece, values)
 

@@ -95,11 +95,6 @@ def compact(
     return ends[-1], Listed(positions, _take(old, positions), _take(new, positions))
 
 
-@functools.partial(jax.jit, static_argnames="size")
-def cut(slab: jax.Array, start: jax.Array, size: int) -> jax.Array:
-    return lax.dynamic_slice(slab, [start], [size], allow_negative_indices=False)
-
-
 def _nth_one(bitmaps: list[jax.Array], ranks: jax.Array) -> jax.Array:
     """Where the one with `ranks` ones before it is, in a run of uint32s. It halves the run."""
     places = jnp.zeros_like(ranks)

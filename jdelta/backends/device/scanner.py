@@ -64,12 +64,10 @@ class SlabCopy:
             flat[start : start + chunk.size] = chunks.pop(chunk)
         self.words = jax.device_put(flat, self.device).block_until_ready()
 
-    def read(self, chunk: Chunk) -> np.ndarray:
-        with words.local():
-            blocks = scan.cut(
-                self.words, np.int32(self.slab.starts[chunk]), slabs.padded(chunk.size)
-            )
-        return words.fetch(blocks)[: chunk.size].copy()
+    def read(self) -> Callable[[], dict[Chunk, np.ndarray]]:
+        """`Scanner.read`. No slab is ever written to or donated, so holding it keeps its words."""
+        held = self.words
+        return lambda: self.slab.split(words.download(held))
 
     def xor(self, found: Mapping[Chunk, Xor]) -> None:
         points = []
@@ -78,7 +76,7 @@ class SlabCopy:
                 positions, masks = changes.to_sparse(found[chunk])
                 points.append(Points(positions + np.int64(start), masks))
         buffers = DeviceBuffers({0: self._shard}, (), self._kernels)
-        buffers.hold(0, self.words, donated=True)
+        buffers.hold(0, self.words, donated=False)
         for step in itertools.chain(*buffers.stage({0: points}, upload=False)):
             step()
         self.words = buffers.arrays(donated=True)[0]
@@ -124,23 +122,24 @@ class _Found:
         totals = np.add.reduceat(self.sums, [x // BLOCK for x in starts.values()], dtype=np.uint32)
         columns = zip(*self.listed, strict=True) if self.listed else [[np.zeros(0, int)]] * 3
         places, old, new = (np.concatenate(column)[: self.count] for column in columns)
+        fetch = functools.cache(self.copy.read())
         scans = {}
         for (chunk, start), total in zip(starts.items(), totals, strict=True):
             if len(sums.chunk_segments(chunk)) > 1:  # A descriptor has room for one key.
-                total = sums.of_chunk(self.copy.read(chunk), chunk)
+                total = sums.of_chunk(fetch()[chunk], chunk)
             ours = slice(*places.searchsorted(np.array([start, start + chunk.size], places.dtype)))
             positions = (places[ours] - start).astype(np.uint32)
             scans[chunk] = host_scan.account(chunk, total, positions, old[ours], new[ours])
         return scans
 
     def _from_old_slab(self) -> dict[Chunk, Scan]:
+        old = self.copy.slab.split(self.old)
+        fetch = self.copy.read()
         return {
             chunk: host_scan.compare(
-                chunk,
-                old=Region.of_flat(self.old[start : start + chunk.size], chunk),
-                new=Region.of_flat(self.copy.read(chunk), chunk),
+                chunk, old=Region.of_flat(old[chunk], chunk), new=Region.of_flat(new, chunk)
             )
-            for chunk, start in self.copy.slab.starts.items()
+            for chunk, new in fetch().items()
         }
 
 
@@ -199,8 +198,8 @@ class DeviceScanner:
             for copy in self._all:
                 copy.load(chunks)
 
-    def read(self, chunk: Chunk) -> np.ndarray:
-        return self._homes[chunk].read(chunk)
+    def read(self, chunk: Chunk, *, lasting: bool) -> Callable[[], dict[Chunk, np.ndarray]]:
+        return self._homes[chunk].read()
 
     def xor(self, found: Mapping[Chunk, Xor]) -> None:
         for copy in dict.fromkeys(self._homes[chunk] for chunk in found):

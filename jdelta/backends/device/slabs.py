@@ -46,6 +46,10 @@ class Slab:
     def size(self) -> int:
         return len(self.table) * BLOCK
 
+    def split(self, words: np.ndarray) -> dict[Chunk, np.ndarray]:
+        """Cuts the slab's words into a view for each chunk."""
+        return {chunk: words[start : start + chunk.size] for chunk, start in self.starts.items()}
+
 
 def plan(group: Group) -> list[Slab]:
     """Slabs for a group. A tensor is split only if it is too large for one."""

@@ -163,8 +163,9 @@ class HostScanner:
         while words:
             self._keep(*words.popitem())
 
-    def read(self, chunk: Chunk) -> np.ndarray:
-        return self._words[chunk].copy()
+    def read(self, chunk: Chunk, *, lasting: bool) -> Callable[[], dict[Chunk, np.ndarray]]:
+        flat = self._words[chunk].copy() if lasting else self._words[chunk]
+        return lambda: {chunk: flat}
 
     def xor(self, changes: Mapping[Chunk, Xor]) -> None:
         threads.compute_all(lambda chunk: self._xor(chunk, changes[chunk]), changes)

@@ -44,6 +44,9 @@ class FlatBuffers:
     def read(self, slot: int, piece: Piece) -> np.ndarray:
         return piece.view(self._readable(slot)).copy()
 
+    def on_host(self, slot: int) -> np.ndarray:
+        return self._readable(slot)
+
     def write(self, slot: int, piece: Piece, values: np.ndarray) -> None:
         piece.view(self._writable(slot))[...] = values
 
