@@ -150,9 +150,10 @@ class BaseSubscriber(abc.ABC):
         """Moves to a version, and checks every live weight.
 
         That is exactly `version`, or the newest with the label `step`, or else the newest of all.
-        Waits up to `timeout` seconds, or forever, for that version to be published. After an
-        error or an interrupt, the weights are whole at `version`. If they span hosts, all of those
-        must call this, and they all move or all stay.
+        Waits up to `timeout` seconds, or forever, for that version to be published. A step that
+        the trainer has since gone back before must be published again. After an error or an
+        interrupt, the weights are whole at `version`. If they span hosts, all of those must call
+        this, and they all move or all stay.
         """
         started = time.perf_counter()
         version = arguments.optional_int("version", version, least=0)

@@ -110,7 +110,8 @@ class Publisher:
         commit, and raises any background failure that no future has shown yet, in which case it
         publishes nothing. If `params` spans hosts, all of them must call this.
 
-        `step` and `metadata` are labels for subscribers, and need not grow.
+        `step` and `metadata` are labels for subscribers. A step that is lower than earlier ones
+        abandons them, as after a restart from a checkpoint.
         """
         started = time.perf_counter()
         step = arguments.optional_int("step", step)

@@ -27,7 +27,10 @@ class Steps:
         self._marks[label.version] = _Mark(step_order(label.step), label.rising)
 
     def newest(self, head: Head, step: int) -> int | None:
-        """The newest kept version with that step, or None if it may be yet to come."""
+        """Finds the newest kept version with that step, or None if it may be yet to come.
+
+        A later version with a lower step has abandoned it: the trainer went back to a checkpoint.
+        """
         self._enter(head)
         while True:
             try:
@@ -50,17 +53,16 @@ class Steps:
         top = head.newest
         starts = []  # Of the runs of versions whose steps do not fall.
         while top >= head.oldest:
-            if order(top) == step:
-                return top
             first = max(top - self._mark(head, top).rising, head.oldest)
+            found = top  # The run's last version whose step is no higher.
             if order(top) > step:
                 back = 1  # It is most likely a recent one.
                 while top - back > first and order(top - back) > step:
                     back *= 2
                 low = max(top - back, first)
                 found = bisect.bisect_right(range(top), step_order(step), lo=low, key=order) - 1
-                if found >= low and order(found) == step:
-                    return found
+            if found >= first and order(found) != step_order(None):
+                return found if order(found) == step else None
             top = first - 1
             starts.append(first)
         if head.oldest and all(order(first) > step for first in starts):

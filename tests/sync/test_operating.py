@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from tensorstore import KvStore
 from typer.testing import CliRunner
@@ -25,13 +25,17 @@ def labelled(url, steps, **options):
 
 
 @settings(max_examples=25)
+@example([0, 1, 2, 3, 1], False)
+@example([0, 2, 4, None, 3, None], False)
+@example([0, 1, 2, 3, 1, 2, 3, 2], False)
 @given(st.lists(st.none() | st.integers(-1, 5), min_size=1, max_size=12), st.booleans())
-def test_a_step_is_the_newest_version_with_that_label(steps, is_sorted):
+def test_a_step_is_the_newest_version_with_that_label_that_no_restart_abandoned(steps, is_sorted):
     steps = sorted(steps, key=lambda step: -2 if step is None else step) if is_sorted else steps
     labelled(url := KvStore.open("memory://").result(), steps)
     subscriber = jdelta.Subscriber(url)
     for step in range(-1, 6):
-        if having := [version for version, label in enumerate(steps) if label == step]:
+        having = [version for version, label in enumerate(steps) if label == step]
+        if having and all(label is None or label >= step for label in steps[having[-1] :]):
             assert subscriber.sync(step=step, timeout=0).version == having[-1]
             assert subscriber.params["w"] == having[-1]
         else:
@@ -60,6 +64,19 @@ def test_it_waits_for_a_step_past_other_versions(tmp_path):
     assert (subscriber.version, subscriber.latest) == (2, 3)
     with pytest.raises(jdelta.UsageError, match="not both"):
         subscriber.sync(1, step=20)
+
+
+def test_after_a_restart_it_waits_for_the_new_runs_step(tmp_path):
+    labelled(tmp_path, [0, 1, 2, 3])
+    subscriber = jdelta.Subscriber(tmp_path)
+    assert subscriber.sync(step=2).version == 2
+    labelled(tmp_path, [1])
+    with pytest.raises(jdelta.WaitError, match="its newest is 4, with step 1"):
+        subscriber.sync(step=2, timeout=0)
+    later = threading.Timer(0.1, labelled, (tmp_path, [2]))
+    later.start()
+    assert subscriber.sync(step=2, timeout=60).version == 5
+    later.join()
 
 
 def test_a_step_that_retention_has_passed_is_not_waited_for(tmp_path):
