@@ -32,15 +32,22 @@ class Copy(NamedTuple):
         return self.piece.size * self.words.element_size()
 
 
-def by_name(tensors: Sequence[Tensor], named: Mapping[str, torch.Tensor]) -> list[Copy]:
-    """Each of the stream's tensors goes whole to the model's tensor of that name, if it has one."""
+class Place(NamedTuple):
+    """All or part of one of the model's tensors."""
+
+    target: str  # The tensor's name in the model.
+    view: torch.Tensor
+
+
+def by_name(tensors: Sequence[Tensor], places: Mapping[str, Place]) -> list[Copy]:
+    """Copies each of the stream's tensors whole to the place of that name, if there is one."""
     found = []
     for tensor in tensors:
         name = tensor.name
-        if name not in named:
+        if name not in places:
             continue
-        into = named[name]
-        live.check_patchable(name, into)
+        target, into = places[name]
+        live.check_patchable(target, into)
         held = live.describe(name, into)
         if held != tensor:
             advice = ""
@@ -50,5 +57,5 @@ def by_name(tensors: Sequence[Tensor], named: Mapping[str, torch.Tensor]) -> lis
                 f"tensor {name!r} is {tensor} in the stream but {held} in the model{advice}"
             )
         if tensor.size:
-            found.append(Copy.of(name, torch.empty(tensor.shape, device="meta"), name, into))
+            found.append(Copy.of(name, torch.empty(tensor.shape, device="meta"), target, into))
     return found

@@ -48,6 +48,11 @@ def describe(name: str, value: torch.Tensor) -> Tensor:
     return Tensor(name, str(value.dtype).removeprefix("torch."), tuple(value.shape))
 
 
+def storage_id(value: torch.Tensor) -> int:
+    """Identifies a tensor's storage, even one that has no address."""
+    return value.untyped_storage()._cdata
+
+
 def check_patchable(name: str, value: torch.Tensor) -> None:
     """Raises unless the tensor is plain memory, with a place of its own for each element."""
     if hasattr(value, "device_mesh"):

@@ -22,13 +22,16 @@ class Subscriber(BaseSubscriber):
     """Moves a PyTorch model to the versions of a stream, bit for bit and in place.
 
     The stream's tensors go to the parameters and buffers of the same names, on the devices where
-    those are. A warning names any on either side that has no partner. After a failed `sync`, even
-    the first, the model has the weights that it had before. Do not run the model during a `sync`.
+    those are. A Transformers model also follows the names that it saves its weights under. After a
+    failed `sync`, even the first, the model has the weights that it had before. Do not run the
+    model during a `sync`.
 
     Args:
         url: The stream, or a list of its relays to try in turn.
         model: A `torch.nn.Module`, or a dict of tensors. If it already holds a recent version,
             that saves its download.
+        strict: Raise a `MismatchError` if the model and the stream both have tensors left over,
+            since one that is misnamed would stay stale. Other leftovers are named in a warning.
         store_timeout: Seconds for which a store or relay that is silent or busy is tried.
     """
 
@@ -37,12 +40,14 @@ class Subscriber(BaseSubscriber):
         url: Url | Sequence[Url],
         model: "torch.nn.Module | Mapping[str, torch.Tensor]",
         *,
+        strict: bool = True,
         store_timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
         from jdelta.torch import live
 
         live.check_model(model)
         self._model = model
+        self._strict = strict
         self._ties: Mapping[str, str] = {}
         super().__init__(url, self._find_hosts(), store_timeout)
 
@@ -52,10 +57,10 @@ class Subscriber(BaseSubscriber):
 
     def _open(self, tensors: tuple[Tensor, ...]) -> "ModelWeights":
         """The model's weights, with a place for each of the stream's tensors."""
-        from jdelta.torch import copies, live, weights
+        from jdelta.torch import copies, saved_names, weights
 
-        found = copies.by_name(tensors, live.tensors(self._model))
-        return weights.ModelWeights(tensors, self._model, found, self._hosts)
+        found = copies.by_name(tensors, saved_names.choose(self._model, tensors))
+        return weights.ModelWeights(tensors, self._model, found, self._hosts, strict=self._strict)
 
     def _plan(self, tensors: tuple[Tensor, ...]) -> "ModelWeights":
         weights = self._open(tensors)

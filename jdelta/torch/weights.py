@@ -3,6 +3,8 @@
 import collections
 from collections.abc import Sequence
 
+import torch
+
 from jdelta import notices
 from jdelta.backends.base import Buffers
 from jdelta.errors import MismatchError
@@ -26,8 +28,10 @@ class ModelWeights:
         model: The module or dict that has the memory.
         copies: What loading the stream's tensors would write, in order.
         hosts: Those that hold the rest of the model.
-        is_blank: Whether the model was never loaded, so that it has nothing worth going back to.
-        optional: The model's tensors that no stream is expected to give.
+        strict: Whether it is an error for the stream and the model both to have tensors left over.
+        is_blank: Whether the model was never loaded. It then has nothing worth going back to, and
+            the stream must fill all of it.
+        optional: The model's tensors that no stream is expected to give, each by any of its names.
     """
 
     def __init__(
@@ -37,6 +41,7 @@ class ModelWeights:
         copies: Sequence[Copy],
         hosts: Hosts,
         *,
+        strict: bool,
         is_blank: bool = False,
         optional: frozenset[str] = frozenset(),
     ) -> None:
@@ -44,11 +49,16 @@ class ModelWeights:
         self._model = model
         self._is_blank = is_blank
         with hosts.together():
-            self._locations = live.locations(live.tensors(model))
+            self._named = live.tensors(model)
+            self._locations = live.locations(self._named)
             self._copies, self.ties = overlaps.resolve(copies)
         self._addresses = self._current_addresses()
         placed = placing.place(tensors, self._copies, self.ties, hosts)
-        _report(tensors, placed.unused, [name for name in self._unfilled() if name not in optional])
+        _check_leftovers(
+            tensors, placed.unused, self._unfilled(optional), strict=strict, is_blank=is_blank
+        )
+        patched = {self._locations[copy.target] for copy in self._copies}
+        self._targets = [name for name, place in self._locations.items() if place in patched]
         by_device: dict[object, list[int]] = {}
         for slot, copy in enumerate(self._copies):
             by_device.setdefault(copy.words.device, []).append(slot)
@@ -62,7 +72,8 @@ class ModelWeights:
 
     def has_moved(self) -> bool:
         """Whether any tensor was replaced, cast or moved since this was planned."""
-        return live.locations(live.tensors(self._model)) != self._locations
+        self._named = live.tensors(self._model)
+        return live.locations(self._named) != self._locations
 
     def has_lost_leaves(self) -> bool:
         """Whether a storage has given up its memory for other, as `share_memory_` has it do."""
@@ -77,6 +88,8 @@ class ModelWeights:
         """The model is whole already."""
 
     def assemble(self, manifest: Manifest) -> live.Model:
+        """Tells autograd of the writes, so that it refuses a graph that saved the old weights."""
+        torch.autograd.graph.increment_version([self._named[name] for name in self._targets])
         self._is_blank = False
         return self._model
 
@@ -88,25 +101,47 @@ class ModelWeights:
     def _current_addresses(self) -> list[int]:
         return [copy.words.data_ptr() for copy in self._copies]
 
-    def _unfilled(self) -> list[str]:
+    def _unfilled(self, optional: frozenset[str]) -> list[str]:
         """The model's tensors that the copies do not fill, under any of their names."""
         written: collections.Counter[object] = collections.Counter()
         for copy in self._copies:
             if copy.source not in self.ties:
                 written[self._locations[copy.target]] += copy.nbytes
+        excused = {self._locations.get(name) for name in optional}
         return [
             name
-            for name, value in live.tensors(self._model).items()
-            if written[self._locations[name]] < value.numel() * value.element_size()
+            for name, value in self._named.items()
+            if self._locations[name] not in excused
+            and written[self._locations[name]] < value.numel() * value.element_size()
         ]
 
 
-def _report(tensors: Sequence[Tensor], unused: list[str], unfilled: list[str]) -> None:
-    """Names what the stream and the model do not have in common."""
+def _check_leftovers(
+    tensors: Sequence[Tensor],
+    unused: list[str],
+    unfilled: list[str],
+    *,
+    strict: bool,
+    is_blank: bool,
+) -> None:
+    """Names what the stream and the model do not have in common, and raises if that is unsafe."""
+    theirs = notices.listing(unused, most=3)
+    ours = notices.listing(unfilled, most=3)
     if unused and len(unused) == sum(tensor.size > 0 for tensor in tensors):
         raise MismatchError(
-            f"the model uses none of the stream's tensors. The stream has "
-            f"{notices.listing(unused, most=3)}, and the model {notices.listing(unfilled, most=3)}"
+            f"the model uses none of the stream's tensors. The stream has {theirs}, and the model "
+            f"{ours}"
+        )
+    if unfilled and is_blank:
+        raise MismatchError(
+            f"the stream lacks all or part of the model's {ours}, which would keep its random "
+            "values. Publish the whole model, or load its checkpoint first"
+        )
+    if unfilled and unused and strict:
+        raise MismatchError(
+            f"all or part of the model's {ours} would never be updated, while the stream's "
+            f"{theirs} is not used. Publish under the model's names, or set strict to false if "
+            "that is meant"
         )
     if unused:
         logger.warning("the model does not use the stream's %s", notices.listing(unused))

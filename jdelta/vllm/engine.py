@@ -28,6 +28,8 @@ class InitInfo:
     By default it does, unless the model may sleep: the device's memory is then another's.
     """
     store_timeout: float = DEFAULT_TIMEOUT
+    strict: bool = True
+    """Refuse a stream if it and the model both have tensors left over."""
 
 
 @dataclasses.dataclass
@@ -71,6 +73,7 @@ class Engine(WeightTransferEngine):
             init_info.url,
             self.model,
             self.vllm_config,
+            strict=init_info.strict,
             is_blank=self._is_blank,
             store_timeout=init_info.store_timeout,
         )

@@ -24,10 +24,11 @@ class RankSubscriber(Subscriber):
         model: torch.nn.Module,
         config: VllmConfig,
         *,
+        strict: bool,
         is_blank: bool,
         store_timeout: float,
     ) -> None:
-        super().__init__(url, model, store_timeout=store_timeout)
+        super().__init__(url, model, strict=strict, store_timeout=store_timeout)
         self._config = config
         self._is_blank = is_blank
 
@@ -46,7 +47,13 @@ class RankSubscriber(Subscriber):
                 for name, _ in module.named_buffers(path)
             )
         weights = ModelWeights(
-            tensors, model, copies, self._hosts, is_blank=self._is_blank, optional=scales
+            tensors,
+            model,
+            copies,
+            self._hosts,
+            strict=self._strict,
+            is_blank=self._is_blank,
+            optional=scales,
         )
         self._is_blank = False
         return weights

@@ -70,10 +70,10 @@ class _Recorder(TorchDispatchMode):
         self.refusal: JdeltaError | None = None
         self._sources = sources
         self._named = named
-        self._source_names = {_storage(source): name for name, source in sources.items()}
+        self._source_names = {live.storage_id(source): name for name, source in sources.items()}
         self._target_names: dict[int, list[str]] = {}
         for name, value in named.items():
-            self._target_names.setdefault(_storage(value), []).append(name)
+            self._target_names.setdefault(live.storage_id(value), []).append(name)
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -131,11 +131,13 @@ class _Recorder(TorchDispatchMode):
             )
 
     def _source(self, view: torch.Tensor) -> str | None:
-        return self._source_names.get(_storage(view))
+        return self._source_names.get(live.storage_id(view))
 
     def _target(self, view: torch.Tensor) -> str | None:
         """The model's tensor that `view` is part of. Several may be cut from one storage."""
-        starts = {n: self._named[n].data_ptr() for n in self._target_names.get(_storage(view), ())}
+        starts = {
+            n: self._named[n].data_ptr() for n in self._target_names.get(live.storage_id(view), ())
+        }
         before = (name for name in starts if starts[name] <= view.data_ptr())
         return max(before, key=starts.__getitem__, default=next(iter(starts), None))
 
@@ -145,8 +147,3 @@ def _without_data(tensor: Tensor) -> torch.Tensor:
     if not isinstance(dtype, torch.dtype):
         raise MismatchError(f"tensor {tensor.name!r} is {tensor.dtype}, which PyTorch lacks")
     return torch.empty(tensor.shape, dtype=dtype, device="meta")
-
-
-def _storage(value: torch.Tensor) -> int:
-    """Identifies a tensor's storage, even one that has no address."""
-    return value.untyped_storage()._cdata

@@ -6,8 +6,10 @@ import subprocess
 import sys
 
 import pytest
+import safetensors.torch
 import torch
 import transformers
+from transformers import core_model_loading as loading
 
 import jdelta
 from jdelta.torch import batches, buffers, eager, kernels
@@ -176,15 +178,92 @@ def test_tied_weights_that_the_stream_parts_are_refused(tmp_path):
     assert holds(model, {"a": old, "b": old})
 
 
-def test_what_has_no_partner_is_named(tmp_path, caplog):
+def test_what_has_no_partner_is_refused_or_named(tmp_path, caplog):
     publish(tmp_path, [{"both": torch.ones(3), "theirs": torch.ones(3)}])
     model = {"both": torch.zeros(3), "ours": torch.zeros(3)}
-    jdelta.torch.Subscriber(tmp_path, model).sync()
+    with pytest.raises(jdelta.MismatchError, match=r"'ours' would never.*'theirs' is not used"):
+        jdelta.torch.Subscriber(tmp_path, model).sync()
+    assert not model["both"].any()
+    jdelta.torch.Subscriber(tmp_path, model, strict=False).sync()
     assert holds(model, {"both": torch.ones(3), "ours": torch.zeros(3)})
     assert "does not use the stream's 'theirs'" in caplog.text
     assert "the model's 'ours'; that will never be updated" in caplog.text
     with pytest.raises(jdelta.MismatchError, match=r"stream has 'both'.* the model 'model.both'"):
-        jdelta.torch.Subscriber(tmp_path, {"model.both": torch.zeros(3)}).sync()
+        jdelta.torch.Subscriber(tmp_path, {"model.both": torch.zeros(3)}, strict=False).sync()
+
+
+@pytest.mark.parametrize("names", [["a"], ["a", "b", "c"]])
+def test_leftovers_on_one_side_alone_are_allowed(tmp_path, names):
+    publish(tmp_path, [dict.fromkeys(names, torch.ones(3))])
+    model = {"a": torch.zeros(3), "b": torch.zeros(3)}
+    jdelta.torch.Subscriber(tmp_path, model).sync()
+    assert [bool(x.all()) for x in model.values()] == [True, "b" in names]
+
+
+SAVED_OTHERWISE = {
+    "qwen3_moe": {"num_experts": 12, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+    "mixtral": {"num_local_experts": 4},  # Its experts are renamed too.
+    "gpt_neox": {},
+}
+
+
+@pytest.mark.parametrize("family", SAVED_OTHERWISE)
+@pytest.mark.parametrize("is_loaded", [True, False])
+def test_a_model_follows_the_names_that_it_is_saved_under(tmp_path, caplog, family, is_loaded):
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    model = tiny(family, num_hidden_layers=1, **SAVED_OTHERWISE[family])
+    model.save_pretrained(tmp_path)
+    first = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    assert first.keys() != model.state_dict().keys()
+    trees = versions(first, (1.0, 0.02))[1:]
+    publish(tmp_path / "stream", trees, codec="compact")
+    if is_loaded:  # Its tensors may be mapped from the file, so that is not written again.
+        model = load(tmp_path)
+    subscriber = jdelta.torch.Subscriber(tmp_path / "stream", model)
+    for version, tree in enumerate(trees):
+        subscriber.sync(version)
+        model.config.save_pretrained(tmp_path / str(version))
+        safetensors.torch.save_file(tree, tmp_path / str(version) / "model.safetensors")
+        assert holds(model, load(tmp_path / str(version)).state_dict())
+    assert not [record for record in caplog.records if record.name == "jdelta"]
+
+
+def test_a_model_with_fused_experts_follows_its_own_names_too(tmp_path):
+    model = tiny("qwen3_moe", num_hidden_layers=1, **SAVED_OTHERWISE["qwen3_moe"])
+    tree = versions(model.state_dict(), (1.0,))[1]
+    publish(tmp_path, [tree | {"step": torch.ones(())}])
+    jdelta.torch.Subscriber(tmp_path, model).sync()
+    assert holds(model, tree)
+
+
+def test_a_tensor_that_is_computed_as_the_model_loads_is_refused(tmp_path):
+    model = tiny("llama", num_hidden_layers=1)
+    shuffled = loading.WeightConverter("wq.weight", "q_proj.weight", [loading.Interleave(0)])
+    model._weight_conversions = [shuffled]
+    model.save_pretrained(tmp_path)
+    publish(tmp_path / "stream", [safetensors.torch.load_file(tmp_path / "model.safetensors")])
+    with pytest.raises(jdelta.MismatchError, match=r"q_proj.weight' would never.*wq.weight"):
+        jdelta.torch.Subscriber(tmp_path / "stream", model).sync()
+
+
+@pytest.mark.parametrize("form", ["module", "state dict", "tied through data"])
+def test_a_sync_between_forward_and_backward_is_pytorchs_own_error(tmp_path, programs, form):
+    publish(tmp_path, [{"weight": torch.full((1, 1), value)} for value in (1.0, 5.0)])
+    layer, other = torch.nn.Linear(1, 1, bias=False), torch.nn.Linear(1, 1, bias=False)
+    model = {
+        "module": layer,
+        "state dict": layer.state_dict(),
+        "tied through data": {"weight": layer.weight.data, "alias": layer.weight},
+    }[form]
+    subscriber = jdelta.torch.Subscriber(tmp_path, model)
+    x = torch.ones(1, requires_grad=True)
+    for version in (0, 1):
+        stale, unrelated = layer(x), other(x)
+        subscriber.sync(version)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            stale.backward()
+        unrelated.backward()
+    assert torch.autograd.grad(layer(x), x)[0] == 5
 
 
 def freed():

@@ -165,15 +165,43 @@ def test_a_tied_model_refuses_an_untied_stream(tmp_path, run, one_rank):
     assert one_rank.bits() == before
 
 
-def test_what_has_no_partner_is_named(tmp_path, run, one_rank):
+def test_what_has_no_partner_is_refused_or_named(tmp_path, run, one_rank):
     tree = {name: x for name, x in run.trees[1].items() if "1.self_attn.k_proj" not in name}
     publish(tmp_path, [tree | {"model.rotary_emb.inv_freq": torch.ones(4)}])
     one_rank.start(run.folders[0])
     one_rank.init(url=str(tmp_path))
+    with pytest.raises(jdelta.MismatchError, match=r"qkv_proj.weight' would never be updated"):
+        one_rank.update()
+    one_rank.init(url=str(tmp_path), strict=False)
     one_rank.update()
     ((unused, lacking),) = one_rank.warnings()
     assert unused.endswith("the stream's 'model.rotary_emb.inv_freq'")
     assert "the model's 'model.layers.1.self_attn.qkv_proj.weight';" in lacking
+
+
+@pytest.mark.parametrize(
+    ("lacking", "split"), [(HEAD, "tensors"), (HEAD, "layers"), ("0.self_attn.k_proj", "tensors")]
+)
+def test_a_model_of_random_weights_needs_a_whole_stream(tmp_path, run, two_ranks, lacking, split):
+    publish(tmp_path, [{name: x for name, x in run.trees[0].items() if lacking not in name}])
+    two_ranks.start(run.other, load_format="dummy", split=split)
+    for strict in (True, False):
+        two_ranks.init(url=str(tmp_path), strict=strict)
+        for outcome in two_ranks.outcomes("update"):
+            assert isinstance(outcome, jdelta.MismatchError)
+    two_ranks.init(url=run.url)
+    two_ranks.update(version=0)
+    assert run.is_held(two_ranks, 0)
+
+
+def test_a_model_whose_layers_have_two_names_is_filled_by_a_whole_stream(tmp_path, one_rank):
+    settings = {"global_head_dim": 32, "hidden_size_per_layer_input": 16}
+    run = Run(tmp_path, "gemma4_text", vocab_size_per_layer_input=101, **settings)
+    one_rank.start(run.other, load_format="dummy")
+    one_rank.init(url=run.url)
+    one_rank.update(version=1)
+    assert run.is_held(one_rank, 1)
+    assert not any(one_rank.warnings())
 
 
 @pytest.mark.parametrize(
