@@ -27,6 +27,8 @@ class Subscriber(BaseSubscriber):
             `params`. By default that is a flat dict on the default device. Arrays that hold a
             recent version save its download, and leaves that the stream lacks keep their values.
         convert: A JAX function from the stream's flat dict of tensors to `params`.
+        strict: Raise a `MismatchError` if `like` and the stream both have tensors left over, since
+            a leaf that is misnamed would stay stale.
         donate: Patch in place. Any `sync`, even a failed one, invalidates earlier `params`.
         adopt: Take over the arrays in `like`, which then must not be used again.
         backend: "pallas", "xla" or "host". By default it follows the arrays.
@@ -39,6 +41,7 @@ class Subscriber(BaseSubscriber):
         *,
         like: PyTree = None,
         convert: Convert | None = None,
+        strict: bool = True,
         donate: bool = True,
         adopt: bool = False,
         backend: str | None = None,
@@ -48,6 +51,7 @@ class Subscriber(BaseSubscriber):
             raise UsageError("adopt=True takes over the arrays in like, and there is no like")
         self._like = None if like is None else Like.of(like)
         self._convert = convert
+        self._strict = strict
         self._donate = donate
         self._adopt = adopt
         self._backend = choice.resolve(backend)
@@ -80,6 +84,7 @@ class Subscriber(BaseSubscriber):
             hosts=self._processes,
             backend=self._backend,
             donate=self._donate,
+            strict=self._strict,
         )
 
     def _start(self, weights: Params, recognise: Recognise) -> Commit | None:

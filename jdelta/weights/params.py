@@ -1,11 +1,11 @@
 """A subscriber's params: its affine leaves, its residual leaves, and those that are its own."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 
+from jdelta import notices
 from jdelta.backends.base import Array
 from jdelta.errors import MismatchError
 from jdelta.format.manifest import Manifest
@@ -72,6 +72,7 @@ class Params:
         hosts: Processes,
         backend: str | None,
         donate: bool,
+        strict: bool,
     ) -> None:
         self.tensors = tuple(tensors)
         self.plan = plan.make(tensors, convert, like.leaves if like else None)
@@ -100,6 +101,8 @@ class Params:
         cut = slots.cut(held, tensors, hosts)
         self._leaves = Leaves(cut, hosts, backend, self.plan.constants)
         self.replica = self._leaves.replica
+        if strict and self.own:
+            self._check_leftovers()
 
     def start_from(self, values: Mapping[str, Array], *, adopt: bool) -> bool:
         """Holds the caller's arrays, if they are to be adopted or may be a whole version.
@@ -149,6 +152,18 @@ class Params:
         fields = {name: leaves[name].item() for name in self._fields}
         return self._tree.rebuild(leaves | fields | self._own_numbers)
 
+    def _check_leftovers(self) -> None:
+        """Raises if a leaf that is never updated might be meant for what the stream has spare."""
+        unused = self.replica.partly_held()
+        has_scalar = any(not tensor.shape for tensor in unused)
+        stale = [name for name in self.own if has_scalar or name not in self._own_numbers]
+        if stale and unused:
+            raise MismatchError(
+                f"like has {notices.listing(stale, most=3)}, which would never be updated, while "
+                f"all or part of the stream's {notices.listing([t.name for t in unused], most=3)} "
+                "is not used. Match them with convert, or give strict=False if that is meant"
+            )
+
 
 def _own_leaves(made: plan.Plan, like: Like) -> dict[str, Any]:
     """The leaves of `like` that the stream does not give, which keep their values."""
@@ -161,13 +176,4 @@ def _own_leaves(made: plan.Plan, like: Like) -> dict[str, Any]:
                 f"tensor {name!r} is in like but not in {origin}; rename it with convert, or give "
                 "its value in like if it is not meant to be synced" + trees.hint(name, made.sources)
             )
-    unused = [] if made.program else [name for name in made.sources if name not in given]
-    arrays = [name for name in own if name not in like.numbers]
-    if arrays and unused:
-        warnings.warn(
-            f"{arrays[0]!r} is in like but not in the stream, so it will never be updated, while "
-            f"the stream's {unused[0]!r} is not used. If they are the same, rename it with "
-            "convert.",
-            stacklevel=2,
-        )
     return {name: like.values[name] for name in own}

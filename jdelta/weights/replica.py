@@ -152,6 +152,11 @@ class Replica:
             self._share = (catalog, spares, catalog.share(picks))
         return self._share[2]
 
+    def partly_held(self) -> list[Tensor]:
+        """Lists the stream's tensors of which all hosts together lack some words, or all."""
+        tensors = self._placement.tensors.values()
+        return list(itertools.compress(tensors, ~self._placement.is_whole))
+
     def bases(self, chunks: Sequence[Chunk]) -> Iterator[dict[Chunk, Callable[[], np.ndarray]]]:
         """For each chunk that is held whole, gives a function that reads a copy of its flat words.
 

@@ -197,12 +197,45 @@ def test_a_leaf_that_the_stream_lacks(tmp_path, rng):
         jdelta.Subscriber(tmp_path, convert=lambda tensors: tensors["v"]).sync()
 
 
-def test_a_likely_misnaming_is_a_warning(tmp_path, rng):
-    (tree,) = versions(rng, 1, {"w": (4,), "head.weight": (4,)})
-    with jdelta.Publisher(tmp_path) as publisher:
-        publisher.publish(tree)
-    with pytest.warns(UserWarning, match=r"'head\.kernel' is in like but not in the stream"):
-        jdelta.Subscriber(tmp_path, like={"w": tree["w"], "head.kernel": tree["w"]}).sync()
+@pytest.mark.parametrize(
+    ("convert", "left", "unused"),
+    [
+        (None, np.zeros((2, 4), "bfloat16"), "b"),
+        (None, jnp.zeros(3), "b"),
+        (lambda stream: {"a": stream["a"]}, jnp.zeros(3), "b"),
+        (lambda stream: {"a": -stream["a"]}, jnp.zeros(3), "b"),
+        (lambda stream: {"a": stream["a"] + stream["b"][0]}, 0.5, "rate"),
+        (lambda stream: {"a": stream["b"][0], "rate": stream["rate"]}, jnp.zeros(3), "b"),
+    ],
+    ids=["misnamed", "reshaped", "forgotten", "beside a residual", "a number", "a layer"],
+)
+def test_a_leaf_that_may_be_meant_for_an_unused_tensor_is_refused(
+    tmp_path, rng, convert, left, unused
+):
+    (tree,) = versions(rng, 1, {"a": (4,), "b": (2, 4), "rate": ()})
+    publish(tmp_path, [tree])
+    like = {"a": tree["a"], "rate": tree["rate"], "B": left}
+    if unused == "rate":
+        del like["rate"]
+    strict = jdelta.Subscriber(tmp_path, like=like, convert=convert)
+    with pytest.raises(jdelta.MismatchError, match=f"'B'.* would never be updated.*'{unused}'"):
+        strict.sync()
+    assert strict.version is None
+    lenient = jdelta.Subscriber(tmp_path, like=like, convert=convert, strict=False)
+    lenient.sync()
+    assert_same(lenient.params["B"], left)
+
+
+@pytest.mark.parametrize(
+    "own", [{"b": jnp.ones(4, "bfloat16"), "frozen": jnp.ones(3)}, {"dropout": 0.1}, {}]
+)
+def test_leftovers_that_cannot_be_partners_are_allowed(tmp_path, rng, own):
+    (tree,) = versions(rng, 1, {"a": (4,), "b": (4,)})
+    publish(tmp_path, [tree])
+    like = {"a": jnp.zeros(4, "bfloat16")} | own
+    subscriber = jdelta.Subscriber(tmp_path, like=like)
+    subscriber.sync()
+    assert_same(subscriber.params, {name: tree.get(name, x) for name, x in like.items()})
 
 
 def quantise_and_merge(w):
