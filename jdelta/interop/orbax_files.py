@@ -23,6 +23,8 @@ from jdelta.notices import logger
 from jdelta.store import pins
 
 _COMMIT_FILE = "commit_success.txt"
+_STEP_FILE = "_CHECKPOINT_METADATA"
+_TMP = ".orbax-checkpoint-tmp"  # In the name of a step that is still being saved on a disk.
 
 
 def find(folder: Location) -> Location | None:
@@ -32,13 +34,8 @@ def find(folder: Location) -> Location | None:
     """
     if _is_item(folder):
         return folder
-    if step := _latest_step(folder):
-        return find(step)
-    items = [path for path in folder.iterdir() if _is_item(path)]
-    if len(items) > 1:
-        names = ", ".join(sorted(item.name for item in items))
-        raise UsageError(f"{folder} has several items ({names}); give the folder of one")
-    return items[0] if items else None
+    steps = _steps(folder)
+    return _only_item(_latest(folder, steps) if steps else folder)
 
 
 def read(folder: Location) -> Source:
@@ -87,17 +84,43 @@ def _is_item(folder: Location) -> bool:
     return (folder / orbax_metadata.TREE_FILE).is_file() or (folder / pins.REFERENCE).is_file()
 
 
-def _latest_step(folder: Location) -> Location | None:
+def _only_item(step: Location) -> Location | None:
+    if _is_item(step):
+        return step
+    items = [] if _steps(step) else [path for path in step.iterdir() if _is_item(path)]
+    if len(items) > 1:
+        names = notices.listing(sorted(item.name for item in items))
+        raise UsageError(f"{step} has several items ({names}); give the folder of one")
+    return items[0] if items else None
+
+
+def _steps(folder: Location) -> list[Location]:
+    """Lists a manager's steps in order, or none if `folder` is a step.
+
+    An item's name may end in a number too. Orbax marks a step with a file; where older releases did
+    not, an item with no number gives the others away.
+    """
+    if (folder / _STEP_FILE).is_file():
+        return []
+    names = {path: path.name.rpartition("_") for path in folder.iterdir() if path.is_dir()}
+    steps = [path for path, (_, _, number) in names.items() if number.isdecimal()]
+    unnumbered = names.keys() - set(steps)
+    if any(map(_is_item, steps)) and any(_is_item(x) for x in unnumbered if _TMP not in x.name):
+        return []
+    if len(prefixes := sorted({names[step][0] for step in steps})) > 1:
+        raise UsageError(
+            f"{folder} has several items or series of steps ({notices.listing(prefixes)}); give "
+            "the folder of one"
+        )
+    return sorted(steps, key=lambda step: int(names[step][2]))
+
+
+def _latest(folder: Location, steps: list[Location]) -> Location:
     """In a bucket, Orbax saves a step under its final name, and adds a file once it is whole.
 
     Older releases added none on a disk, so the file counts only where some step has it.
     """
-    numbers = {path: path.name.rpartition("_")[2] for path in folder.iterdir() if path.is_dir()}
-    steps = [path for path, number in numbers.items() if number.isdecimal()]
-    steps.sort(key=lambda path: int(numbers[path]))
     finished = [step for step in steps if (step / _COMMIT_FILE).is_file()] or steps
-    if not finished:
-        return None
     if later := [step.name for step in steps[steps.index(finished[-1]) + 1 :]]:
         logger.warning(
             "in %s, step %s is read, since there is no %s yet in %s",
