@@ -1,8 +1,14 @@
 """The errors that jdelta raises."""
 
+from jdelta.notices import printable_lines
+
 
 class JdeltaError(Exception):
     """The base of every error that jdelta raises on purpose."""
+
+    def __str__(self) -> str:
+        """The message, as text: it may quote a name in a file, or a server's answer."""
+        return printable_lines(super().__str__())
 
 
 class UsageError(JdeltaError, ValueError):

@@ -55,6 +55,16 @@ def listing(names: Collection[str], most: int = 12) -> str:
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
 
 
+def printable(text: str) -> str:
+    """Spells out the control characters in one line, so that a terminal does not act on them."""
+    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text.expandtabs(4))
+
+
+def printable_lines(text: str) -> str:
+    """Makes each line of a message `printable`."""
+    return "\n".join(map(printable, text.split("\n")))
+
+
 def usual_wait() -> float:
     """Seconds after which a kind of wait that healthy runs have too is mentioned."""
     return _USUAL * PATIENCE_SECONDS

@@ -8,7 +8,7 @@ import typer
 
 from jdelta.cli import drafter, folders, generate, relay, streams, train
 from jdelta.errors import JdeltaError
-from jdelta.notices import logger, versions_logger
+from jdelta.notices import logger, printable_lines, versions_logger
 
 app = typer.Typer(
     help="Bit-exact delta weight sync and fast rollouts for RL on JAX.",
@@ -33,9 +33,16 @@ for command in (
 app.add_typer(drafter.app, name="drafter")
 
 
+class _AsText(logging.Formatter):
+    """Keeps a terminal from acting on the names of files and tensors in a message."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable_lines(super().format(record))
+
+
 def main() -> None:
     handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("jdelta: %(message)s"))
+    handler.setFormatter(_AsText("jdelta: %(message)s"))
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
     versions_logger.setLevel(logging.WARNING)  # Each command has its own line for a version.

@@ -19,6 +19,7 @@ from jdelta.format.tensor import Tensor, check_same
 from jdelta.interop import groups, locations, sources
 from jdelta.interop.groups import Source
 from jdelta.layout import trees
+from jdelta.notices import printable
 from jdelta.weights.delta import apply, diff
 
 _MOST_SUBTREES = 12  # To print. More are the layers of one model.
@@ -44,10 +45,10 @@ class Measurement:
         lines = [f"{self.changed:.2%} of the elements change in a step. The most changed:"]
         full = max(self.bytes["full"], 1)
         most = sorted(self.tensors, key=self.tensors.__getitem__, reverse=True)[:5]
-        lines += [f"{self.tensors[name]:9.2%}  {name}" for name in most]
+        lines += [f"{self.tensors[name]:9.2%}  {printable(name)}" for name in most]
         if 1 < len(self.subtrees) <= _MOST_SUBTREES and self.subtrees.keys() != self.tensors.keys():
             lines += ["", "By subtree. To measure only what a sampler gets, use --select NAME:"]
-            lines += [f"{share:9.2%}  {name}" for name, share in self.subtrees.items()]
+            lines += [f"{share:9.2%}  {printable(name)}" for name, share in self.subtrees.items()]
         lines += ["", f"{'':8}{'bytes':>16} {'of full':>8}  at {self.link_mbps:g} Mbit/s"]
         lines += [
             f"{name:8}{size:16,} {size / full:8.2%}  {self.seconds[name]:.2f} s"

@@ -16,6 +16,7 @@ from jdelta.layout import equivalents, moves, shards, trees
 from jdelta.layout.moves import Pieces
 from jdelta.layout.program import Convert, Program
 from jdelta.layout.shards import Placed
+from jdelta.notices import printable
 
 
 class Affine(NamedTuple):
@@ -59,7 +60,7 @@ class Plan:
             (leaf.tensor, "residual", f"because of {reason}; keeps {decimal(self._kept([leaf]))}")
             for leaf, reason in self.residual
         ]
-        cells = [(tensor.name, str(tensor), kind, why) for tensor, kind, why in sorted(rows)]
+        cells = [(printable(t.name), str(t), kind, printable(why)) for t, kind, why in sorted(rows)]
         widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
         share = self.affine_share

@@ -2,7 +2,9 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import pytest
+import safetensors.numpy
 
 import jdelta
 from jdelta.interop import hf
@@ -39,6 +41,13 @@ def test_log_verify_and_gc(tmp_path, rng):
 def test_a_folder_with_no_stream_is_a_one_line_error(tmp_path, command):
     result = run(command, tmp_path)
     assert (result.returncode, result.stderr) == (1, f"jdelta: there is no stream in {tmp_path}/\n")
+
+
+def test_a_files_name_in_a_warning_stays_text(tmp_path):
+    (folder := tmp_path / "\x1b[2J").mkdir()
+    safetensors.numpy.save_file({"w": np.ones(3)}, folder / "model.safetensors")
+    (folder / "modeling.py").touch()
+    assert f"{tmp_path}/\\x1b[2J" in run("publish", folder, tmp_path / "stream").stderr
 
 
 def test_help_loads_no_jax():

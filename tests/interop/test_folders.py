@@ -104,6 +104,41 @@ def test_orbax_in_and_out(tmp_path, rng):
         put(tmp_path / "run", tmp_path / "stream", select="model")
 
 
+@pytest.mark.parametrize(
+    ("items", "is_marked"),
+    [
+        (["actor", "critic_1", "critic_2"], True),
+        (["critic_1", "critic_2"], True),
+        (["actor", "critic_1"], False),  # As older releases of Orbax left a step.
+        (["actor_1", "critic_2"], False),
+    ],
+)
+def test_items_whose_names_end_in_numbers_are_not_steps(tmp_path, items, is_marked):
+    saves = {name: ocp.args.StandardSave({"w": np.full(3, i)}) for i, name in enumerate(items)}
+    with ocp.CheckpointManager(tmp_path / "run") as manager:
+        manager.save(5, args=ocp.args.Composite(**saves))
+    if not is_marked:
+        (tmp_path / "run/5/_CHECKPOINT_METADATA").unlink()
+    for source in ("run", "run/5"):
+        with pytest.raises(jdelta.UsageError, match="has several items"):
+            put(tmp_path / source, tmp_path / "stream")
+    (report,) = put(tmp_path / "run/5" / items[0], tmp_path / "stream")
+    assert (report.version, report.digest) == (0, jdelta.digest({"w": np.full(3, 0)}))
+
+
+def test_steps_that_are_items_are_steps_and_runs_are_not(tmp_path):
+    with ocp.StandardCheckpointer() as checkpointer:
+        for path in ("seed_1/step_9", "seed_1/step_10", "seed_2/step_3"):
+            checkpointer.save(tmp_path / "runs" / path, {"w": np.full(3, len(path))})
+    shutil.copytree(
+        tmp_path / "runs/seed_1/step_9", tmp_path / "runs/seed_1/step_11.orbax-checkpoint-tmp"
+    )
+    (report,) = put(tmp_path / "runs/seed_1", tmp_path / "stream")
+    assert report.digest == jdelta.digest({"w": np.full(3, len("seed_1/step_10"))})
+    with pytest.raises(jdelta.UsageError, match="is not an Orbax checkpoint"):
+        put(tmp_path / "runs", tmp_path / "stream")
+
+
 def test_a_damaged_stream_leaves_no_folder(tmp_path, rng):
     streams.publish(tmp_path / "stream", versions(rng, 2))
     streams.corrupt(streams.parts(tmp_path / "stream", 0)[-1])
@@ -174,6 +209,17 @@ def test_the_commands(tmp_path, rng):
     found = json.loads(subprocess.check_output([*command, *arguments], cwd=tmp_path))
     assert found["bytes"]["full"] == sum(x.nbytes for x in trees[0].values()) // 2
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("name", ["\x1b[2J.w", "\x9b2J\r.w", "a\u202e\x07.w"])
+def test_a_tensors_name_stays_text(tmp_path, name):
+    trees = [{name: np.full(3, value), "b.w": np.zeros(3), "b.v": np.zeros(3)} for value in (0, 1)]
+    streams.publish(tmp_path, trees)
+    with pytest.raises(jdelta.UsageError) as caught:
+        jdelta.measure(*trees, select="c")
+    for shown in (jdelta.measure(*trees), at(tmp_path, 0).plan, caught.value):
+        assert ascii(name[:-2])[1:-1] in str(shown)
+        assert str(shown).replace("\n", "").isprintable()
 
 
 def test_measure(rng, monkeypatch):
