@@ -76,7 +76,7 @@ def gc(
     else:
         print(
             f"deleted {done.versions_deleted} versions and {done.uploads_deleted} abandoned "
-            f"uploads; {done.newest - done.oldest + 1} versions remain"
+            f"uploads; {done.versions_kept} versions remain"
         )
 
 

@@ -22,6 +22,7 @@ class Collected:
     newest: int
     versions_deleted: int
     uploads_deleted: int
+    versions_kept: int  # With those below the oldest that pins need.
 
 
 def trim(stream: Stream, keep: int) -> None:
@@ -56,7 +57,9 @@ def collect(stream: Stream, keep: int | None, grace: float = GRACE_SECONDS) -> C
     abandoned = _abandoned(stream, head, grace)
     for _ in threads.transfer(delete, abandoned):
         pass
-    return Collected(head.oldest, head.newest, len(deleted), len(abandoned))
+    return Collected(
+        head.oldest, head.newest, len(deleted), len(abandoned), len(set().union(*kept))
+    )
 
 
 def has_snapshot(stream: Stream, head: Head, version: int) -> bool:

@@ -7,8 +7,10 @@ import numpy as np
 import orbax.checkpoint as ocp
 import pytest
 from orbax.checkpoint import v1
+from typer.testing import CliRunner
 
 import jdelta
+from jdelta import cli
 from jdelta.interop import checkout
 from jdelta.orbax import DeltaRestore, DeltaSave, DeltaWriter
 from jdelta.orbax.handlers import DeltaCheckpointHandler
@@ -74,8 +76,10 @@ def test_restart_move_and_restore_onto_another_sharding(tmp_path, rng, asynchron
 def test_deleted_steps_free_what_no_other_needs(tmp_path, rng, options, steps, kept):
     save(tmp_path, trees := versions(rng, 11), **options)
     assert not {2, 3, 4, 5} & set(stored(tmp_path))  # With no call to gc.
-    retention.collect(stream := Stream(Store(tmp_path / "stream")), keep=1)
+    output = CliRunner().invoke(cli.app, ["gc", f"{tmp_path}/stream", "--keep=1"]).output
     assert stored(tmp_path) == kept
+    assert output.endswith(f"; {len(kept)} versions remain\n")
+    stream = Stream(Store(tmp_path / "stream"))
     assert [v.version for v in audit.verify(stream) if v.readable and not v.damage] == kept
     for step in steps:
         assert_same(restore(tmp_path, step), trees[step])
