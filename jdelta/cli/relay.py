@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from jdelta.errors import UsageError
+from jdelta.notices import logger
 
 
 def relay(
@@ -31,6 +32,13 @@ def relay(
     from jdelta.store.specs import TOKEN_VARIABLE
 
     token = os.environ.get(TOKEN_VARIABLE)
+    if not token:
+        logger.warning(
+            "%s is not set, so anyone who can reach %s:%d can read the weights",
+            TOKEN_VARIABLE,
+            host,
+            port,
+        )
     server = Relay(upstreams, cache_bytes=cache_mib << 20, token=token, timeout=timeout)
     try:
         web.run_app(
