@@ -13,93 +13,19 @@ import tensorstore as ts
 
 from jdelta import notices
 from jdelta.errors import FormatError, StoreError, UsageError
-from jdelta.store import keys, specs
+from jdelta.store import keys
+from jdelta.store.endpoint import Endpoint, Send, UnavailableError
 from jdelta.store.specs import Url
 
 T = TypeVar("T")
-Send = Callable[[ts.KvStore], ts.Future]
 
 DEFAULT_TIMEOUT = 60.0
 _MAX_DELAY_SECONDS = 4.0
-
-# tensorstore raises `ValueError` for everything, so its messages are all that tell causes apart.
-_PASSING = ("ABORTED", "UNAVAILABLE", "DEADLINE_EXCEEDED")
-_FULL = ("RESOURCE_EXHAUSTED", "http_response_code='507'", "Disk quota exceeded")
-_WRONG_REGION = ("http_response_code='301'", "PermanentRedirect", "AuthorizationHeaderMalformed")
-
-
-class UnavailableError(StoreError):
-    """The store is busy, down or silent, which may pass."""
-
-
-class FullError(StoreError):
-    """The store has no room."""
 
 
 class Stamped(NamedTuple):
     data: bytes | None  # None if the key is missing.
     generation: bytes
-
-
-class Endpoint:
-    """One store or relay."""
-
-    def __init__(self, url: Url, timeout: float) -> None:
-        self._timeout = timeout
-        self._warnings = notices.Once()
-        spec = specs.make(url.spec() if isinstance(url, ts.KvStore) else url)
-        self.name = specs.describe(spec)
-        self.is_relay = spec.get("driver") == "http"
-        self.is_local = spec.get("driver") in ("file", "memory")
-        self._discovering: ts.KvStore | None = None  # The same, but it asks for its region.
-        if isinstance(url, ts.KvStore):  # Used as it is, as it may share its context.
-            self._store = url if not url.path or url.path.endswith("/") else url + "/"
-        else:
-            self._store = self._open(spec)
-            if spec.pop("aws_region", None):
-                self._discovering = self._open(spec)
-
-    def request(self, verb: str, key: str, send: Send) -> Any:
-        """One attempt. Every operation on a store goes through here."""
-        store = self._store
-        future = send(store)
-        try:
-            return self._await(future)
-        except (ValueError, OSError, RuntimeError) as error:
-            what = f"cannot {verb} {key} in {self.name}"
-            if not future.done():  # tensorstore waits for a silent server forever.
-                future.cancel()
-                raise UnavailableError(f"{what}: no answer within {self._timeout:g} s") from None
-            message, reason = str(error), _brief(error)
-        if message.startswith("OUT_OF_RANGE"):
-            raise FormatError(f"{key} in {self.name} is truncated")
-        # AWS_REGION is where the program runs, which need not be where the bucket is. It is tried
-        # first, since asking takes a global endpoint that some networks cannot reach.
-        can_ask = self._discovering is not None and store is not self._discovering
-        if can_ask and any(sign in message for sign in _WRONG_REGION):
-            assert self._discovering is not None
-            self._store = self._discovering
-            return self.request(verb, key, send)
-        if any(sign in message for sign in _FULL):
-            raise FullError(f"{what}: {reason}")
-        raise (UnavailableError if message.startswith(_PASSING) else StoreError)(
-            f"{what}: {reason}"
-        )
-
-    def _await(self, future: ts.Future) -> Any:
-        if self._timeout <= 2 * notices.PATIENCE_SECONDS:
-            return future.result(self._timeout)
-        with contextlib.suppress(TimeoutError):
-            return future.result(2 * notices.PATIENCE_SECONDS)
-        message = f"{self.name} is slow to answer; waiting for up to {self._timeout:g} s"
-        self._warnings.warn(message)
-        return future.result(self._timeout - 2 * notices.PATIENCE_SECONDS)
-
-    def _open(self, spec: dict[str, Any]) -> ts.KvStore:
-        try:
-            return ts.KvStore.open(spec).result(self._timeout)
-        except ValueError as error:
-            raise UsageError(f"cannot open {self.name}: {_brief(error)}") from None
 
 
 class Store:
@@ -275,8 +201,3 @@ def _delete_range(span: ts.KvStore.KeyRange, kv: ts.KvStore) -> ts.Future:
 def _after(prefix: str) -> str:
     """The first key past all that begin with `prefix`."""
     return prefix[:-1] + chr(ord(prefix[-1]) + 1)
-
-
-def _brief(error: Exception) -> str:
-    """tensorstore appends its source locations and its spec, which may hold a token."""
-    return str(error).split(" [source locations")[0].split(" [tensorstore_spec")[0][:500]

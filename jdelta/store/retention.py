@@ -10,7 +10,7 @@ from jdelta.errors import FormatError
 from jdelta.format.head import Head
 from jdelta.format.manifest import Kind
 from jdelta.store import keys, pins
-from jdelta.store.kv import FullError
+from jdelta.store.endpoint import FullError
 from jdelta.store.stream import Stream
 
 GRACE_SECONDS = 24 * 3600.0

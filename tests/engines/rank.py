@@ -23,7 +23,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.worker_base import CompilationTimes
 
 import jdelta
-from jdelta.store.kv import Endpoint
+from jdelta.store.endpoint import Endpoint
 from jdelta.torch import buffers, eager
 
 

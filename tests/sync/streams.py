@@ -6,7 +6,7 @@ import dataclasses
 import jdelta
 from jdelta.format import envelope, manifest
 from jdelta.store import keys
-from jdelta.store.kv import Endpoint
+from jdelta.store.endpoint import Endpoint
 
 
 def publish(url, trees, **options):
