@@ -96,8 +96,11 @@ def s3_url(minio, monkeypatch):
 
 
 @contextlib.contextmanager
-def proxy(endpoint, before=lambda method, path: None):
-    """Yields the URL of a proxy to a server, and an event. While that is set, it answers 503."""
+def proxy(endpoint, before=lambda method, path: None, after=lambda method, status: None):
+    """Yields the URL of a proxy to a server, and an event. While that is set, it answers 503.
+
+    If `after` gives a status, that is the answer in place of the server's.
+    """
     down = threading.Event()
 
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -110,6 +113,8 @@ def proxy(endpoint, before=lambda method, path: None):
             with contextlib.closing(upstream), contextlib.suppress(ConnectionError):
                 upstream.request(self.command, self.path, body, dict(self.headers))
                 response = upstream.getresponse()
+                if status := after(self.command, response.status):
+                    return self.send_error(status)
                 self.send_response_only(response.status)
                 for name, value in response.getheaders():
                     if name.lower() != "transfer-encoding":

@@ -19,7 +19,8 @@ from jdelta.interop.locations import Location
 from jdelta.interop.orbax_metadata import Metadata
 from jdelta.layout import trees
 from jdelta.store import kv
-from jdelta.store.kv import Store, UnavailableError
+from jdelta.store.endpoint import UnavailableError
+from jdelta.store.kv import Store
 
 CHUNK_BYTES = 16 << 20
 _INDEX_CACHE = {"total_bytes_limit": 100_000_000}

@@ -1,6 +1,7 @@
 """One attempt at a request to a store or a relay, and what its failure means."""
 
 import contextlib
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,23 @@ Send = Callable[[ts.KvStore], ts.Future]
 _PASSING = ("ABORTED", "UNAVAILABLE", "DEADLINE_EXCEEDED")
 _FULL = ("RESOURCE_EXHAUSTED", "http_response_code='507'", "Disk quota exceeded")
 _WRONG_REGION = ("http_response_code='301'", "PermanentRedirect", "AuthorizationHeaderMalformed")
+_STATUS = re.compile(r"\[(?:http_response_code='|HTTP code )(\d{3})")
+# tensorstore knows only the standard statuses. Proxies add others, as Cloudflare does from 520 on.
+_PASSING_STATUSES = {499, *range(500, 600)} - {501, 505}
+
+_S3_RIGHTS = {
+    "read": "s3:GetObject, and s3:ListBucket, without which S3 hides that a key is missing",
+    "write": "s3:PutObject",
+    "list": "s3:ListBucket",
+    "delete": "s3:ListBucket and s3:DeleteObject",
+}
+_GCS_RIGHTS = {
+    "read": "storage.objects.get",
+    "write": "storage.objects.create, and storage.objects.delete to replace an object",
+    "list": "storage.objects.list",
+    "delete": "storage.objects.list and storage.objects.delete",
+}
+_BAD_LOGIN = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "RequestTimeTooSkewed")
 
 
 class UnavailableError(StoreError):
@@ -37,6 +55,7 @@ class Endpoint:
         self.name = specs.describe(spec)
         self.is_relay = spec.get("driver") == "http"
         self.is_local = spec.get("driver") in ("file", "memory")
+        self._rights = {"s3": _S3_RIGHTS, "gcs": _GCS_RIGHTS}.get(spec.get("driver", ""), {})
         self._discovering: ts.KvStore | None = None  # The same, but it asks for its region.
         if isinstance(url, ts.KvStore):  # Used as it is, as it may share its context.
             self._store = url if not url.path or url.path.endswith("/") else url + "/"
@@ -68,9 +87,12 @@ class Endpoint:
             return self.request(verb, key, send)
         if any(sign in message for sign in _FULL):
             raise FullError(f"{what}: {reason}")
-        raise (UnavailableError if message.startswith(_PASSING) else StoreError)(
-            f"{what}: {reason}"
-        )
+        status = max(map(int, _STATUS.findall(message)), default=None)
+        if message.startswith(_PASSING) or status in _PASSING_STATUSES:
+            raise UnavailableError(f"{what}: {reason}")
+        if status == 403 and self._rights and not any(sign in message for sign in _BAD_LOGIN):
+            raise StoreError(f"{what}: the role needs {self._rights[verb]}. {reason}")
+        raise StoreError(f"{what}: {reason}")
 
     def _await(self, future: ts.Future) -> Any:
         if self._timeout <= 2 * notices.PATIENCE_SECONDS:

@@ -7,6 +7,7 @@ import pytest
 
 import jdelta
 from jdelta.store import retention, specs
+from jdelta.store.endpoint import UnavailableError
 from jdelta.store.kv import Store
 from jdelta.store.stream import Stream
 from tests.arrays import assert_same, versions
@@ -115,6 +116,57 @@ def test_an_outage_is_waited_out_and_mentioned_once(s3_url, minio, monkeypatch, 
     (message,) = caplog.messages
     assert "503" in message
     assert "trying again for up to 600 s" in message
+
+
+@pytest.mark.parametrize("status", [499, 520, 522, 524, 530])
+def test_a_proxys_own_statuses_are_tried_again(s3_url, minio, monkeypatch, rng, status):
+    """The store has done each of these requests, and only its answer is lost."""
+    unlucky = {"GET", "PUT", "DELETE"}
+
+    def once(method, _):
+        return method in unlucky and (unlucky.discard(method) or status)
+
+    with proxy(minio["AWS_ENDPOINT_URL"], after=once) as (endpoint, _):
+        monkeypatch.setenv("AWS_ENDPOINT_URL_S3", endpoint)
+        (report,) = publish(s3_url, versions(rng, 1))
+        assert not unlucky
+        unlucky.add("GET")
+        assert jdelta.Subscriber(s3_url).sync().digest == report.digest
+
+
+@pytest.mark.parametrize(("status", "error"), [(522, UnavailableError), (501, jdelta.StoreError)])
+def test_a_status_in_front_of_a_relay(minio, status, error):
+    with (
+        proxy(minio["AWS_ENDPOINT_URL"], after=lambda *_: status) as (url, _),
+        pytest.raises(jdelta.StoreError, match=str(status)) as caught,
+    ):
+        jdelta.Subscriber(url, store_timeout=0.3).sync()
+    assert caught.type is error
+
+
+@pytest.mark.parametrize(
+    ("refused", "right"),
+    [
+        (("GET", 404), "s3:ListBucket"),
+        (("PUT", 200), "s3:PutObject"),
+        (("DELETE", 204), "s3:Delete"),
+    ],
+)
+def test_a_right_that_the_role_lacks_is_named(s3_url, minio, monkeypatch, rng, refused, right):
+    """AWS answers 403 for a missing key to a role that may not list, where MinIO answers 404."""
+    publish(s3_url, versions(rng, 1))
+    opening = jdelta.Publisher if refused[0] != "GET" else lambda x: jdelta.Subscriber(x).sync()
+    with proxy(minio["AWS_ENDPOINT_URL"], after=lambda *x: x == refused and 403) as (endpoint, _):
+        monkeypatch.setenv("AWS_ENDPOINT_URL_S3", endpoint)
+        with pytest.raises(jdelta.StoreError, match=f"the role needs .*{right}"):
+            opening(s3_url)
+
+
+def test_a_wrong_key_is_not_blamed_on_the_role(s3_url, monkeypatch):
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "mistyped")
+    with pytest.raises(jdelta.StoreError, match="SignatureDoesNotMatch") as caught:
+        jdelta.Subscriber(s3_url).sync()
+    assert "role" not in str(caught.value)
 
 
 def test_a_silent_store_is_mentioned_before_the_timeout(impatient, caplog):
