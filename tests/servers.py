@@ -165,8 +165,8 @@ class Relay:
 def relays():
     started = []
 
-    def start(*arguments):
-        started.append(Relay(*arguments))
+    def start(*arguments, port=None):
+        started.append(Relay(*arguments, port=port))
         return started[-1].ready()
 
     yield start

@@ -1,7 +1,9 @@
 """One attempt at a request to a store or a relay, and what its failure means."""
 
 import contextlib
+import math
 import re
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -9,10 +11,13 @@ import tensorstore as ts
 
 from jdelta import notices
 from jdelta.errors import FormatError, StoreError, UsageError
-from jdelta.store import specs
+from jdelta.store import keys, specs
 from jdelta.store.specs import Url
 
 Send = Callable[[ts.KvStore], ts.Future]
+
+REST_SECONDS = 1.0  # Before one that has failed is asked again. It doubles if it soon fails anew.
+_MOST_REST_SECONDS = 300.0
 
 # tensorstore raises `ValueError` for everything, so its messages are all that tell causes apart.
 _PASSING = ("ABORTED", "UNAVAILABLE", "DEADLINE_EXCEEDED")
@@ -57,6 +62,10 @@ class Endpoint:
         self.is_local = spec.get("driver") in ("file", "memory")
         self._rights = {"s3": _S3_RIGHTS, "gcs": _GCS_RIGHTS}.get(spec.get("driver", ""), {})
         self._discovering: ts.KvStore | None = None  # The same, but it asks for its region.
+        self._left_at = -math.inf
+        self._rest = REST_SECONDS
+        self._probe: ts.Future | None = None  # A read of its head, since it was left.
+        self._probed_at = -math.inf
         if isinstance(url, ts.KvStore):  # Used as it is, as it may share its context.
             self._store = url if not url.path or url.path.endswith("/") else url + "/"
         else:
@@ -93,6 +102,27 @@ class Endpoint:
         if status == 403 and self._rights and not any(sign in message for sign in _BAD_LOGIN):
             raise StoreError(f"{what}: the role needs {self._rights[verb]}. {reason}")
         raise StoreError(f"{what}: {reason}")
+
+    def leave(self) -> None:
+        """Notes that reads have gone elsewhere, since this one failed them."""
+        now = time.monotonic()
+        is_again = now - self._left_at < 2 * _MOST_REST_SECONDS
+        self._rest = min(2 * self._rest, _MOST_REST_SECONDS) if is_again else REST_SECONDS
+        self._left_at = now
+        self._probe = None
+
+    def is_back(self) -> bool:
+        """Says whether it has served a head since it was left. It asks, and never waits."""
+        probe = self._probe
+        is_answered = probe is None or probe.done()
+        if probe and is_answered and not probe.exception() and probe.result().state == "value":
+            return True
+        now = time.monotonic()
+        interval = REST_SECONDS if is_answered else self._timeout
+        if now >= max(self._left_at + self._rest, self._probed_at + interval):
+            self._probe = self._store.read(keys.HEAD)  # Dropping the last one cancels it.
+            self._probed_at = now
+        return False
 
     def _await(self, future: ts.Future) -> Any:
         if self._timeout <= 2 * notices.PATIENCE_SECONDS:

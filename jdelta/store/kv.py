@@ -29,7 +29,7 @@ class Stamped(NamedTuple):
 
 
 class Store:
-    """Given several URLs, reads go to the one that last worked, and then to the others in turn."""
+    """A stream's folder, at one URL or at several, of which reads use the first that works."""
 
     def __init__(self, url: Url | Sequence[Url], timeout: float = DEFAULT_TIMEOUT) -> None:
         urls: Sequence[Any] = url if isinstance(url, list | tuple) else [url]
@@ -61,6 +61,8 @@ class Store:
         return self.read_stamped(key, span).data
 
     def read_stamped(self, key: str, span: range | None = None) -> Stamped:
+        if key == keys.HEAD:  # A sync begins with it, and so keeps to one URL while that works.
+            self._go_back()
         return self._retrying(lambda: self._read_from_any(key, span))
 
     def report_damage(self, key: str) -> None:
@@ -85,7 +87,7 @@ class Store:
             return False
         with self._lock:
             following = self._endpoints.index(self._current) + 1
-            self._current = self._endpoints[following % len(self._endpoints)]
+            self._turn_to(self._endpoints[following % len(self._endpoints)])
         return True
 
     def write(self, key: str, data: bytes, generation: bytes | None = None) -> bool:
@@ -140,6 +142,22 @@ class Store:
         """Awaits any operation on the KvStore, with this store's retries, timeout and errors."""
         return self._retrying(lambda: self._current.request(verb, key, send))
 
+    def _turn_to(self, endpoint: Endpoint) -> None:
+        """Leaves the current URL, and any between it and that one. The caller has the lock."""
+        first, last = map(self._endpoints.index, (self._current, endpoint))
+        for passed in self._endpoints[first:last]:
+            passed.leave()
+        self._current = endpoint
+
+    def _go_back(self) -> None:
+        """Returns to the first of the earlier URLs that works again."""
+        with self._lock:
+            for endpoint in self._endpoints[: self._endpoints.index(self._current)]:
+                if endpoint.is_back():
+                    notices.logger.info("%s answers again, and is read from", endpoint.name)
+                    self._current = endpoint
+                    break
+
     def _retrying(self, attempt: Callable[[], T]) -> T:
         """Tries again while the store is unavailable, until the timeout."""
         started, delay, has_warned = time.monotonic(), 0.1, False
@@ -179,8 +197,10 @@ class Store:
                 continue
             with self._lock:
                 self.bytes_read += len(data or b"")
-                if problems or missing:
-                    self._current = endpoint
+                if (problems or missing) and endpoint is not self._current:
+                    reason = problems[0] if problems else f"{self} has no stream"
+                    notices.logger.warning("%s; reading from %s instead", reason, endpoint.name)
+                    self._turn_to(endpoint)
             return Stamped(data, found.stamp.generation)
         if missing:
             return missing

@@ -1,4 +1,6 @@
 import concurrent.futures
+import contextlib
+import functools
 import http.server
 import threading
 import urllib.error
@@ -7,10 +9,12 @@ import urllib.request
 import pytest
 
 import jdelta
+from jdelta.store import endpoint
+from jdelta.store.kv import Store
 from jdelta.store.relay_cache import BLOCK_BYTES
 from tests.arrays import assert_same, versions
 from tests.servers import get, serve, wait_for
-from tests.sync.streams import corrupt, folder, parts, publish
+from tests.sync.streams import corrupt, folder, intercepted, parts, publish
 
 SHAPES = {"a": (1000, 1000), "b": (500, 1000)}
 
@@ -84,6 +88,61 @@ def test_killing_a_middle_relay_mid_transfer_loses_nothing(tmp_path, rng, relays
     for subscriber in subscribers:
         assert_same(subscriber.params, trees[1])
     assert leaf.stats()["upstream"].startswith(root.url)
+
+
+def test_subscribers_and_relays_go_back_to_a_relay_that_restarts(tmp_path, rng, relays, caplog):
+    def follow(tree):
+        publish(tmp_path, [tree])
+        for subscriber in subscribers:
+            subscriber.sync()
+            assert_same(subscriber.params, tree)
+
+    def is_back():
+        for subscriber in subscribers:
+            subscriber.sync()
+        return "answers again" in caplog.text and leaf.stats()["upstream"].startswith(root.url)
+
+    caplog.set_level("INFO", "jdelta")
+    trees, root = versions(rng, 3, SHAPES), relays(tmp_path)
+    leaf = relays(root.url, tmp_path)
+    subscribers = [jdelta.Subscriber([root.url, tmp_path]), jdelta.Subscriber(leaf.url)]
+    follow(trees[0])
+    root.kill()
+    follow(trees[1])
+    assert caplog.text.count(f"reading from {tmp_path}/ instead") == 1
+    root = relays(tmp_path, port=int(root.url.rpartition(":")[2]))
+    wait_for(is_back, "both to go back")
+    follow(trees[2])
+    assert root.stats()["bytes_out"] > 2 * parts(tmp_path, 2)[0].stat().st_size - 1000
+
+
+def test_a_relay_that_hangs_costs_one_timeout_and_is_gone_back_to(tmp_path, rng, monkeypatch):
+    monkeypatch.setattr(endpoint, "REST_SECONDS", 0)
+    answering = threading.Event()
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def do_GET(self):
+            answering.wait(120)
+            with contextlib.suppress(ConnectionError):
+                super().do_GET()
+
+    publish(tmp_path, versions(rng, 1))
+    with serve(functools.partial(Handler, directory=tmp_path)) as port:
+        store = Store([f"http://127.0.0.1:{port}", tmp_path], timeout=1)
+        store.read("head")
+        with intercepted() as seen:
+            for _ in range(5):
+                store.read("head")
+        assert (len(seen), store.is_relay) == (5, False)
+        answering.set()
+        wait_for(lambda: store.read("head") and store.is_relay, "it to go back")
+
+
+def test_a_relay_with_no_token_says_so(tmp_path, relays, monkeypatch, capfd):
+    for token in ("secret", ""):
+        monkeypatch.setenv("JDELTA_RELAY_TOKEN", token)
+        relays(tmp_path)
+        assert ("anyone who can reach 127.0.0.1" in capfd.readouterr().err) == (not token)
 
 
 def test_news_is_pushed(tmp_path, rng, relays):
