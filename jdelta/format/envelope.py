@@ -36,6 +36,12 @@ def version_of(data: bytes) -> int | None:
     return _HEADER.unpack_from(data)[1] if len(data) >= HEADER_BYTES else None
 
 
+def is_intact(data: bytes) -> bool:
+    """Whether it is an envelope whose body has its length and checksum, from any release."""
+    version = version_of(data) or 0
+    return 0 < version < 256 and data == seal(data[HEADER_BYTES:], version)
+
+
 def body_bytes(data: bytes, what: str, newest: int = FORMAT_VERSION) -> int:
     """The length of the body, from the first `HEADER_BYTES` of an envelope."""
     if len(data) < HEADER_BYTES or not data.startswith(_MAGIC):

@@ -8,6 +8,7 @@ from typing import Literal
 from jdelta.format.manifest import Kind
 
 HEAD = "head"
+ID_PREFIX = "00"  # Of every id that is made before the year 2106.
 KINDS: tuple[Kind, ...] = ("version", "snapshot")
 
 OBJECT = re.compile(

@@ -83,12 +83,13 @@ class Stream:
             raise UsageError(f"there is no stream in {self.store}")
         return head
 
-    def open(self) -> Head:
-        """Like `latest`, but begins a stream if there is none."""
-        if self.head() is None:
-            self.store.create(keys.HEAD, Head(keys.new_id(), -1, 0).to_bytes())
-            self._head_written = time.monotonic()
-        return self.existing()
+    def replace_head(self, head: Head, generation: bytes | None) -> None:
+        """Writes a head over that `generation`, or over none, unless another writer is first."""
+        if generation is None:
+            self.store.create(keys.HEAD, head.to_bytes())
+        else:
+            self.store.write(keys.HEAD, head.to_bytes(), generation)
+        self._head_written = time.monotonic()
 
     def current(self, stream: str) -> Head:
         """The stored head, which must still be that of `stream`."""
@@ -241,5 +242,9 @@ class Stream:
             return True
 
     def _stamped_head(self) -> tuple[Head | None, bytes]:
-        data, generation = self.store.read_stamped(keys.HEAD, range(HEAD_BYTES))
-        return None if data is None else Head.from_bytes(data, f"head in {self.store}"), generation
+        try:
+            data, generation = self.store.read_stamped(keys.HEAD, range(HEAD_BYTES))
+            head = None if data is None else Head.from_bytes(data, f"head in {self.store}")
+        except FormatError as error:
+            raise FormatError(f"{error}. A publisher rebuilds a stream's damaged head") from None
+        return head, generation

@@ -11,14 +11,14 @@ import time
 from collections.abc import Iterable, Iterator
 
 from jdelta import threads
-from jdelta.errors import ConflictError, JdeltaError, StoreError
+from jdelta.errors import ConflictError, FormatError, JdeltaError, StoreError
 from jdelta.format import envelope, manifest
 from jdelta.format.catalog import Catalog
 from jdelta.format.manifest import Commit, Label
 from jdelta.format.packing import Packing, Tally
 from jdelta.format.parts import Outgoing
 from jdelta.layout.hosts import Hosts
-from jdelta.store import keys
+from jdelta.store import heads, keys
 from jdelta.store.stream import Stream
 
 FANOUT = 16
@@ -99,9 +99,17 @@ class Upload:
 
     def _confirm(self, commit: Commit) -> Commit:
         """A number that retention has deleted can be created again, but it must not count."""
-        if commit.kind == "version" and commit.version < self.stream.current(self.stream_id).oldest:
+        if commit.kind == "version" and commit.version < self._oldest():
             raise self._lost()
         return commit
+
+    def _oldest(self) -> int:
+        """Reads the oldest version that is kept, from a head that it rebuilds if need be."""
+        try:
+            return self.stream.current(self.stream_id).oldest
+        except FormatError:
+            heads.open_head(self.stream)
+            return self.stream.current(self.stream_id).oldest
 
     def _pauses(self, goal: str) -> Iterator[None]:
         """Sleeps between looks, until a host fails or none has written for too long."""

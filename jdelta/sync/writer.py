@@ -22,7 +22,7 @@ from jdelta.format.manifest import Commit, Label, step_order
 from jdelta.format.parts import Outgoing
 from jdelta.layout.hosts import Hosts
 from jdelta.notices import logger
-from jdelta.store import attachments, keys, retention
+from jdelta.store import attachments, heads, keys, retention
 from jdelta.store.attachments import Attachment
 from jdelta.store.kv import Store
 from jdelta.store.stream import Stream
@@ -70,7 +70,7 @@ class Writer:
         self._snapshot_every = snapshot_every
         self._files = files
         # A head until its newest version has been read, and None after a commit has failed.
-        self._position: Tip | Head | None = self.stream.open()
+        self._position: Tip | Head | None = heads.open_head(self.stream)
         self._lacks_snapshot = False
         self._catalog: tuple[Catalog, Attachment] | None = None  # The latest.
         self._unannounced: Head | None = None  # What the stored head has yet to say.
@@ -196,7 +196,8 @@ class Writer:
     def _agree_on_head(self, hosts: Hosts) -> Head:
         position = self._position
         with hosts.together():
-            head = position.head if isinstance(position, Tip) else position or self.stream.open()
+            head = position.head if isinstance(position, Tip) else position
+            head = head or heads.open_head(self.stream)
         return Head.from_bytes(bytes.fromhex(hosts.first(head.to_bytes().hex())), keys.HEAD)
 
     def _read_tip(self, head: Head) -> Tip:
