@@ -26,4 +26,6 @@ def peak(fn, *args, **options):
 
 
 def on_disk(folder):
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    """The bytes of the files under a folder. Hard links to one file count once."""
+    files = (path.stat() for path in folder.rglob("*") if path.is_file())
+    return sum({file.st_ino: file.st_size for file in files}.values())

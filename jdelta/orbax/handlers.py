@@ -94,10 +94,10 @@ class DeltaCheckpointableHandler:
 
 def _restore(folder: str, args: DeltaRestore) -> PyTree:
     reference = _reference(folder)
-    pins.follow(folder, reference)
-    stream = pins.resolve(folder, reference.stream)
-    with contextlib.suppress(StoreError):  # What is read-only is safe already.
-        cleanup.protect(stream)
+    stream = str(pins.follow(folder, reference)[0].store).rstrip("/")
+    if stream != pins.resolve(folder, pins.OWN_STREAM):
+        with contextlib.suppress(StoreError):  # What is read-only is safe already.
+            cleanup.protect(stream)
     like = jax.tree.map(_abstract, args.like)
     subscriber = Subscriber(stream, like=like, convert=args.convert)
     subscriber.sync(reference.version, timeout=0)

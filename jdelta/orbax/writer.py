@@ -12,9 +12,10 @@ import msgspec
 from etils import epath
 from orbax.checkpoint.utils import TMP_DIR_SUFFIX
 
+from jdelta import notices
 from jdelta.errors import UsageError
 from jdelta.layout.trees import PyTree
-from jdelta.orbax import cleanup
+from jdelta.orbax import cleanup, links
 from jdelta.store import pins
 from jdelta.store.kv import Store
 from jdelta.store.pins import Pin, Reference
@@ -39,6 +40,7 @@ class DeltaWriter:
         self._publisher = Publisher(self._folder, keep=keep, **options)
         self._stream = Stream(Store(self._folder))
         self._pins = Worker("pin")
+        self._warnings = notices.Once()
         self._last: Job[PublishReport] | None = None
 
     def close(self) -> None:
@@ -75,13 +77,25 @@ def begin(writer: DeltaWriter, params: PyTree, directory: Any) -> Future[Publish
 
 
 def finish(writer: DeltaWriter, report: PublishReport, directory: Any) -> None:
-    """Writes the reference, into a directory that by now exists."""
+    """Writes the reference, and on a disk the links, into a directory that by now exists."""
     if jax.process_index() == 0:
+        if writer._stream.store.is_local:
+            _link(writer, report.version, pathlib.Path(_absolute(directory)))
         names = _names(_absolute(directory))
         reference = Reference(_relative(writer._folder, names[-1]), report.version, report.digest)
         (epath.Path(directory) / pins.REFERENCE).write_bytes(msgspec.json.encode(reference))
         folders = [_relative(name, writer._folder) for name in names]
         pins.write(writer._stream, report.version, Pin(folders, pending_since=None))
+
+
+def _link(writer: DeltaWriter, version: int, item: pathlib.Path) -> None:
+    try:
+        links.link(writer._stream, version, item)
+    except OSError as error:  # As on a mounted bucket, or between two disks.
+        writer._warnings.warn(
+            f"cannot make hard links from {writer._folder} ({error.strerror}), so as in a bucket, "
+            "a copy of a step restores only within the checkpoints' root"
+        )
 
 
 def _names(directory: str) -> list[str]:

@@ -3,7 +3,8 @@
 Nobody says when a checkpoint is deleted, so collection looks for each pin's reference. Each side
 has the other's relative path, and so the two can be moved together. If they have been moved apart,
 or a disk is not mounted, every reference seems to be gone. So a missing one counts as deleted only
-if that of another step in the same root is still where it should be.
+if that of another step in the same root is still where it should be, and the root has no copy of
+it under another name.
 """
 
 import contextlib
@@ -15,6 +16,7 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
+from jdelta import threads
 from jdelta.errors import FormatError, JdeltaError
 from jdelta.format import envelope
 from jdelta.format.head import Head
@@ -25,6 +27,7 @@ from jdelta.store.kv import Store
 from jdelta.store.stream import Stream
 
 REFERENCE = "jdelta.json"
+OWN_STREAM = "stream"  # Beside it, on a disk: hard links to all that its version needs.
 
 
 class Reference(Struct, frozen=True):
@@ -79,6 +82,12 @@ def sweep(stream: Stream, head: Head, grace: float) -> list[int]:
             stream.store,
             keys.pin(head.id, unsure[0]),
         )
+    for root in {missing[version] for version in gone}:
+        ours = {version for version in gone if missing[version] == root}
+        try:
+            gone -= _copied(stream, head, resolve(str(stream.store), root), ours)
+        except JdeltaError:
+            gone -= ours
     for version in gone:
         stream.store.delete(key := keys.pin(head.id, version), f"{key}\0")
     return [version for version in versions if version not in gone]
@@ -97,16 +106,21 @@ def read_reference(folder: str) -> Reference | None:
 
 def follow(folder: str, reference: Reference) -> tuple[Stream, Head, Commit]:
     """The version that a reference in `folder` stands for."""
-    stream = Stream(Store(resolve(folder, reference.stream)))
-    if (head := stream.latest()) is None:
-        raise FormatError(
-            f"{folder} refers to a stream in {stream.store}, and there is none. A step does not "
-            "restore alone: move the whole root, or copy it out with jdelta checkout"
-        )
-    commit = stream.version(stream.reach(head, reference.version).id, reference.version)
-    if commit.digest != reference.digest:
-        raise FormatError(f"{commit} in {stream.store} is not what {folder} was saved with")
-    return stream, head, commit
+    own, stated = resolve(folder, OWN_STREAM), resolve(folder, reference.stream)
+    problems = []
+    for place in (own, stated, *_further_up(folder, reference.stream)):
+        try:
+            if found := _open(place, reference, folder):
+                return found
+        except JdeltaError as error:
+            if place in (own, stated):  # The others are only guesses.
+                problems.append(error)
+    if problems:
+        raise problems[0]
+    raise FormatError(
+        f"{folder} refers to a stream in {stated}, and there is none. This step does not restore "
+        "alone: move the whole root, or copy it out with jdelta checkout"
+    )
 
 
 def resolve(base: str, relative: str) -> str:
@@ -114,6 +128,35 @@ def resolve(base: str, relative: str) -> str:
     scheme, separator, path = base.rpartition("://")
     path = path if scheme else os.path.realpath(os.path.expanduser(path))
     return scheme + separator + posixpath.normpath(posixpath.join(path, relative))
+
+
+def _open(url: str, reference: Reference, folder: str) -> tuple[Stream, Head, Commit] | None:
+    """Finds a reference's version in the stream at `url`, or returns None if there is no stream."""
+    stream = Stream(Store(url))
+    if (head := stream.latest()) is None:
+        return None
+    commit = stream.version(stream.reach(head, reference.version).id, reference.version)
+    if commit.digest != reference.digest:
+        raise FormatError(f"{commit} in {stream.store} is not what {folder} was saved with")
+    return stream, head, commit
+
+
+def _further_up(folder: str, relative: str) -> list[str]:
+    """Lists where `relative` led, if `folder` has since been moved deeper, as to `best/7`."""
+    base = resolve(folder, ".")
+    depth = base.rpartition("://")[2].count("/")  # Below the bucket, or the file system's root.
+    spare = depth - relative.split("/").count("..")
+    return [resolve(base, "../" * levels + relative) for levels in range(1, spare + 1)]
+
+
+def _copied(stream: Stream, head: Head, root: str, versions: set[int]) -> set[int]:
+    """Finds those of `versions` that some item under `root` needs, whatever it is now named."""
+    names = set(Store(root).list(""))
+    items = [posixpath.dirname(name) for name in names if posixpath.basename(name) == REFERENCE]
+    needy = [item for item in items if posixpath.join(item, OWN_STREAM, keys.HEAD) not in names]
+    found = threads.transfer(lambda item: read_reference(resolve(root, item)), needy)
+    claims = [reference for reference in found if reference and reference.version in versions]
+    return {x.version for x in claims if stream.version(head.id, x.version).digest == x.digest}
 
 
 def _references(stream: Stream, pin: Pin, version: int) -> dict[str, Reference]:

@@ -71,7 +71,9 @@ def has_snapshot(stream: Stream, head: Head, version: int) -> bool:
 
 def pinned(stream: Stream, head: Head, versions: Iterable[int]) -> list[range]:
     """What those of `versions` that are below the oldest need, in order."""
-    return [range(_start(stream, head, v, 0), v + 1) for v in sorted(versions) if v < head.oldest]
+    return [
+        range(snapshot_before(stream, head, v), v + 1) for v in sorted(versions) if v < head.oldest
+    ]
 
 
 def _kept(stream: Stream, head: Head, grace: float) -> list[range]:
@@ -99,10 +101,10 @@ def _make_room(stream: Stream, trimmed: Head, grace: float) -> None:
 
 
 def _new_oldest(stream: Stream, head: Head, keep: int) -> int:
-    return _start(stream, head, head.newest - keep + 1, head.oldest)
+    return snapshot_before(stream, head, head.newest - keep + 1, head.oldest)
 
 
-def _start(stream: Stream, head: Head, version: int, floor: int) -> int:
+def snapshot_before(stream: Stream, head: Head, version: int, floor: int = 0) -> int:
     """The latest committed snapshot from which `version` follows, or else `floor`."""
     while version > floor:
         try:

@@ -1,3 +1,5 @@
+import errno
+import os
 import pathlib
 import shutil
 import threading
@@ -45,6 +47,20 @@ def restore(root, step, like=None):
     return found["policy"]
 
 
+def restore_item(folder):
+    return ocp.Checkpointer(DeltaCheckpointHandler()).restore(folder, args=DeltaRestore())
+
+
+@pytest.fixture
+def no_links(monkeypatch):
+    """Makes the disk one that has no hard links, so that steps are as in a bucket."""
+
+    def refuse(*_):
+        raise PermissionError(errno.EPERM, "Operation not permitted")
+
+    monkeypatch.setattr(os, "link", refuse)
+
+
 def stored(root):
     return sorted(
         int(path.name) for path in root.glob("stream/*/versions/*") if any(path.rglob("manifest"))
@@ -73,7 +89,7 @@ def test_restart_move_and_restore_onto_another_sharding(tmp_path, rng, asynchron
         ({"max_to_keep": 1, "best_fn": float}, [1], [0, 1, 9, 10]),
     ],
 )
-def test_deleted_steps_free_what_no_other_needs(tmp_path, rng, options, steps, kept):
+def test_deleted_steps_free_what_no_other_needs(tmp_path, rng, no_links, options, steps, kept):
     save(tmp_path, trees := versions(rng, 11), **options)
     assert not {2, 3, 4, 5} & set(stored(tmp_path))  # With no call to gc.
     output = CliRunner().invoke(cli.app, ["gc", f"{tmp_path}/stream", "--keep=1"]).output
@@ -85,7 +101,7 @@ def test_deleted_steps_free_what_no_other_needs(tmp_path, rng, options, steps, k
         assert_same(restore(tmp_path, step), trees[step])
 
 
-def test_a_save_in_flight_is_pinned(tmp_path, rng):
+def test_a_save_in_flight_is_pinned(tmp_path, rng, no_links):
     trees, gate = versions(rng, 3), threading.Event()
 
     class Slow(ocp.JsonCheckpointHandler):
@@ -143,7 +159,85 @@ def test_the_v1_checkpointer(tmp_path, rng):
     assert found["other"]["x"].size == 6
 
 
-def test_a_step_alone_does_not_restore_but_its_checkout_does(tmp_path, rng):
+def keep_aside(root, places):
+    """Copies or moves steps 1, 2 and so on to `places`, as for the best so far."""
+    for step, (move, place) in enumerate(places, 1):
+        move(root / str(step), place)
+
+
+def test_on_a_disk_a_step_restores_wherever_it_is_taken(tmp_path, rng):
+    trees, root = versions(rng, 12), tmp_path / "run"
+    places = [
+        (shutil.copytree, root / "best"),
+        (shutil.move, root / "renamed"),
+        (shutil.copytree, tmp_path / "far/away"),  # Its version has a snapshot.
+        (shutil.move, tmp_path / "moved"),
+    ]
+    save(root, trees[:6])
+    shared = {path.stat().st_ino for path in (root / "stream").rglob("*")}
+    linked = [path for path in root.glob("*/policy/stream/*/**/*") if path.is_file()]
+    assert all(path.stat().st_ino in shared or path.stat().st_nlink > 1 for path in linked)
+    keep_aside(root, places)
+    save(root, trees[6:], first=6, max_to_keep=1)
+    retention.collect(Stream(Store(root / "stream")), keep=1)
+    assert stored(root) == [9, 10, 11]
+    shutil.rmtree(root / "stream")
+    for step, (_, place) in enumerate(places, 1):
+        assert_same(restore_item(place / "policy"), trees[step])
+    assert not (root / "stream").exists()
+    checkout.to_folder(str(tmp_path / "moved/policy"), tmp_path / "out", "orbax")
+    assert_same(ocp.StandardCheckpointer().restore(tmp_path / "out"), trees[4])
+
+
+def test_with_no_links_a_step_restores_anywhere_in_its_root(tmp_path, rng, no_links, caplog):
+    trees = versions(rng, 12)
+    places = [(shutil.copytree, tmp_path / "best"), (shutil.move, tmp_path / "kept/by/loss/2")]
+    save(tmp_path, trees[:6], snapshot_every=1)
+    assert caplog.text.count("cannot make hard links") == 1
+    keep_aside(tmp_path, places)
+    save(tmp_path, trees[6:], first=6, snapshot_every=1, max_to_keep=1)
+    retention.collect(Stream(Store(tmp_path / "stream")), keep=1)
+    assert stored(tmp_path) == [1, 2, 11]
+    for step, (_, place) in enumerate(places, 1):
+        assert_same(restore_item(place / "policy"), trees[step])
+    shutil.rmtree(tmp_path / "best")
+    retention.collect(Stream(Store(tmp_path / "stream")), keep=1)
+    assert stored(tmp_path) == [2, 11]
+
+
+def test_a_renamed_step_in_a_bucket_keeps_its_weights(tmp_path, rng, no_links, s3_url):
+    save(tmp_path / "run", trees := versions(rng, 4), snapshot_every=1)
+    bucket = Store(s3_url)
+    for path in filter(pathlib.Path.is_file, (tmp_path / "run").rglob("*")):
+        key = str(path.relative_to(tmp_path / "run"))
+        if not key.startswith("2/"):
+            bucket.write(f"best/{key}" if key.startswith("1/") else key, path.read_bytes())
+    assert retention.collect(Stream(Store(f"{s3_url}/stream")), keep=1).versions_deleted == 1
+    commit = checkout.to_folder(f"{s3_url}/best/1/policy", tmp_path / "out")
+    assert commit.digest == jdelta.digest(trees[1])
+
+
+def test_a_snapshot_that_lands_while_a_step_is_linked(tmp_path, rng, monkeypatch):
+    trees, gate, link = versions(rng, 4), threading.Event(), os.link
+
+    def overtaken(source, target):
+        if "/3.orbax" in str(target) and not gate.is_set():
+            gate.set()
+            wait_for(lambda: stored(tmp_path / "run")[:1] != [0], "retention")
+        link(source, target)
+
+    monkeypatch.setattr(os, "link", overtaken)
+    save(tmp_path / "run", trees[:3])
+    for step in range(3):
+        shutil.rmtree(tmp_path / "run" / str(step))
+    shutil.rmtree(next(tmp_path.glob("run/stream/*/pins")))
+    with intercepted(lambda verb, key: verb == "write" and "snapshots/" in key and gate.wait(60)):
+        save(tmp_path / "run", trees[3:], first=3)
+    shutil.rmtree(tmp_path / "run/stream")
+    assert_same(restore(tmp_path / "run", 3), trees[3])
+
+
+def test_a_step_with_no_links_does_not_restore_alone_but_its_checkout_does(tmp_path, rng, no_links):
     save(tmp_path / "run", trees := versions(rng, 5))
     shutil.copytree(tmp_path / "run" / "1", tmp_path / "alone" / "1")
     with pytest.raises(jdelta.FormatError, match="does not restore alone"):
@@ -152,7 +246,7 @@ def test_a_step_alone_does_not_restore_but_its_checkout_does(tmp_path, rng):
     assert_same(ocp.StandardCheckpointer().restore(tmp_path / "out"), trees[1])
 
 
-def test_a_step_does_not_take_another_runs_weights(tmp_path, rng):
+def test_a_step_does_not_take_another_runs_weights(tmp_path, rng, no_links):
     save(tmp_path, versions(rng, 1))
     shutil.rmtree(tmp_path / "stream")
     publish(tmp_path / "stream", versions(rng, 1))
@@ -170,8 +264,13 @@ def test_golden_checkpoints(release, tmp_path):
     assert (tmp_path / "out" / "vocab.txt").read_text() == "golden\n"
 
 
+def test_a_golden_step_that_has_its_own_stream():
+    item = pathlib.Path(__file__).parent / "golden/alone-v1/policy"
+    assert jdelta.digest(restore_item(item)) == jdelta.digest(golden.weights(2))
+
+
 @pytest.mark.parametrize("linked", [True, False])
-def test_a_stream_that_is_moved_away_from_its_steps_keeps_them(tmp_path, rng, linked):
+def test_a_stream_that_is_moved_away_from_its_steps_keeps_them(tmp_path, rng, no_links, linked):
     trees, root, moved = versions(rng, 9), tmp_path / "run", tmp_path / "disk" / "stream"
     save(root, trees[:2])
     moved.parent.mkdir()
@@ -196,7 +295,7 @@ def cleaning(root):
 
 
 @pytest.mark.parametrize("folder", ["stream", "deltas/policy"])
-def test_orbax_does_not_clean_up_the_stream(tmp_path, rng, folder):
+def test_orbax_does_not_clean_up_the_stream(tmp_path, rng, no_links, folder):
     trees = versions(rng, 3)
     (tmp_path / "deltas").mkdir()
     (tmp_path / "deltas" / "commit_success.txt").touch()  # Until a step shows where the root is.
