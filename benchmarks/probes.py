@@ -3,6 +3,7 @@
 import ctypes
 import pathlib
 import re
+import statistics
 import time
 
 
@@ -10,6 +11,18 @@ def timed(fn, *args, **options):
     """The result, and the seconds that it took."""
     started = time.perf_counter()
     return fn(*args, **options), time.perf_counter() - started
+
+
+def median_seconds(fn, calls=3):
+    """The median time of some calls, after one that compiles."""
+    fn()
+    return statistics.median(timed(fn)[1] for _ in range(calls))
+
+
+def peak_gpu_memory(device):
+    """Yields a label and the most that JAX has held on a device, unless that is a CPU."""
+    if memory := device.memory_stats():
+        yield "peak GPU memory, GB", memory["peak_bytes_in_use"] / 1e9
 
 
 def resident(field="VmRSS"):

@@ -1,1 +1,1 @@
-"""Sync and sampling on a real GPU. See `__main__.py`."""
+"""The benchmark for a real GPU. See `__main__.py`."""

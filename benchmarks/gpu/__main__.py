@@ -1,12 +1,13 @@
-"""The kernels, a whole sync, decoding and training on a GPU, in ten minutes and with no download.
+"""Checks and times the kernels, sync, decoding and training on a GPU, with no download.
 
     python -m benchmarks.gpu results.json
-    python -m benchmarks.gpu results.json --only sync plain   # These get all of the time.
-    python -m benchmarks.gpu results.json --toy               # On a CPU, to show that it runs.
+    python -m benchmarks.gpu results.json --minutes 9 --only loop triton   # Adds to the file.
+    python -m benchmarks.gpu results.json --toy       # Tiny models, which a CPU can run too.
 
-The weights are random and have the shapes of Qwen2.5-7B. That needs 70 GB of GPU memory, 40 GB on
-the host, and 15 GB of temporary disk. Each part is a process of its own that reports figures as
-it finds them, so one that fails or runs out of time loses nothing else.
+It runs from a clone, and needs only jdelta's dependencies. The weights are random and have the
+shapes of Qwen2.5-7B, which takes 70 GB of GPU memory, 50 GB on the host, and 40 GB under TMPDIR.
+Each part is a process of its own, and its figures are saved as they come. So nothing that was
+measured is lost if a part crashes or hangs, or if this command is killed.
 """
 
 import argparse
@@ -20,116 +21,203 @@ import sys
 import tempfile
 import time
 
-SECONDS = 570
-# Each part's share of the time. What one leaves over goes to the next.
-SHARES = {
-    "conformance": 50,
-    "kernels": 25,
-    "sync": 130,
-    "plain": 30,
-    "decoding": 75,
-    "tail": 90,
-    "training": 90,
-    "grpo": 80,
+# The parts in the order in which they run, and the seconds that each may take. A part is a
+# generator in this package, "module.function" or a module's `figures`. A wrong kernel can hang or
+# abort its process, or spoil its CUDA context, so each kind is checked in a part of its own.
+PARTS = {
+    "conformance.xla": 120,
+    "conformance.pallas": 120,
+    "conformance.paged_attention": 60,
+    "conformance.packed_attention": 60,
+    "triton.conformance": 60,
+    "kernels": 60,
+    "sync": 180,
+    "loop.snapshots": 300,
+    "loop.compact": 150,
+    "plain": 60,
+    "triton.bandwidth": 40,
+    "triton.pause": 150,
+    "grpo": 120,
+    "training.attention": 60,
+    "training.gradient": 90,
+    "decoding": 120,
+    "tail": 120,
 }
-MODEL = "modelled"  # It needs no GPU, and runs beside the first parts.
+UNFINISHED = "was interrupted"  # A part's error for as long as it runs.
+_POLL_SECONDS = 0.1
+_FRACTIONS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")  # JAX refuses both.
 
-# The figures that are printed beside the modelled and the plain ones, each with its part.
-BESIDE = [
-    ("kernels", "pallas scan, GB/s"),
-    ("kernels", "pallas digest, GB/s"),
+# The figures that are printed again at the end, each with its part.
+HEADLINES = [
+    ("kernels", "pallas scan, % of copy"),
+    ("kernels", "xla scan, % of copy"),
     ("sync", "trainer paused, ms"),
+    ("plain", "trainer paused, ms"),
     ("sync", "sampler paused, ms"),
+    ("triton.pause", "sampler paused, ms"),
+    ("plain", "sampler paused, ms"),
     ("sync", "whole step, ms"),
+    ("plain", "whole step, ms"),
+    ("loop.snapshots", "worst pause beside a snapshot, ms"),
 ]
 
 
-class Part:
-    """A running part. Its folder is deleted however it ends."""
+class Results:
+    """The results file: the setting, and under "parts" each part's latest run."""
 
-    def __init__(self, name, toy):
-        self._folder = tempfile.TemporaryDirectory()
-        self._figures = pathlib.Path(self._folder.name, "figures.jsonl")
-        self._figures.touch()
-        self._started = time.monotonic()
-        command = [sys.executable, "-m", "benchmarks.gpu.part", name, self._figures]
-        # A trainer, a baseline and a sampler need more than JAX's default of three quarters.
-        # GRPO shares the GPU out by itself.
-        memory = {} if name == "grpo" else {"XLA_CLIENT_MEM_FRACTION": "0.92"}
-        env = os.environ | memory | {"TMPDIR": self._folder.name}
-        self._process = subprocess.Popen(command + ["--toy"] * toy, env=env, process_group=0)
-
-    def result(self, deadline):
+    def __init__(self, path, setting):
+        self._path = path
+        text = path.read_text() if path.exists() else ""
         try:
-            status = self._process.wait(max(deadline - time.monotonic(), 0))
-            error = f"ended with status {status}" if status else None
-        except subprocess.TimeoutExpired:
-            error = "ran out of time"
-        figures = dict(map(json.loads, self._figures.read_text().splitlines()))
-        return {"seconds": time.monotonic() - self._started, "error": error, "figures": figures}
+            self._content = json.loads(text) if text else setting | {"parts": {}}
+        except json.JSONDecodeError:
+            self._content = None
+        if not isinstance(self._content, dict) or "parts" not in self._content:
+            raise ValueError("it is not a results file")
+        earlier = {key: self._content.get(key) for key in setting}
+        if earlier != setting:
+            raise ValueError(f"its figures are for {earlier}, and this run is for {setting}")
+        self.parts = self._content["parts"]
+        self._save()
 
-    def close(self):
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
-        self._folder.cleanup()
+    def record(self, name, result):
+        self.parts[name] = result
+        self._save()
+
+    def _save(self):
+        """Replaces the file in one step, so that it is whole whenever this process is killed."""
+        partial = self._path.with_name(f"{self._path.name}.partial")
+        partial.write_text(json.dumps(self._content, indent=1))
+        partial.replace(self._path)
 
 
-def run(names, toy):
-    """Yields each part's name and result."""
+def choose(words):
+    """The parts that `words` name, whole or by either half, in the order of `PARTS`."""
+    return [name for name in PARTS if {name, *name.split(".")} & set(words)]
+
+
+def run(names, seconds, results, toy):
+    """Runs parts until `seconds` are spent. Returns a message for each that did not succeed."""
+    deadline = time.monotonic() + seconds
+    failures = []
+    for index, name in enumerate(names):
+        left = deadline - time.monotonic()
+        if left <= 0:
+            return [*failures, f"no time was left for --only {' '.join(names[index:])}"]
+        # Spare time is shared out. If time is short, it is better that the first parts finish.
+        stretch = max(left / sum(PARTS[later] for later in names[index:]), 1)
+        print(name, flush=True)
+        run_part(name, min(stretch * PARTS[name], left), results, toy)
+        result = results.parts[name]
+        for label, value in result["figures"].items():
+            print(f"  {label}: {_shown(value)}")
+        print(f"  {result['error'] or 'done'} after {result['seconds']:.0f} s", flush=True)
+        if result["error"]:
+            failures.append(f"{name} {result['error']}")
+    return failures
+
+
+def run_part(name, seconds, results, toy):
+    """Runs a part for at most `seconds`, and records its figures whenever there are new ones."""
     started = time.monotonic()
-    seconds = SECONDS / sum(SHARES[name] for name in names)
-    with contextlib.closing(Part(MODEL, toy)) as model:
-        deadline = started
-        for name in names:
-            deadline += SHARES[name] * seconds
-            with contextlib.closing(Part(name, toy)) as part:
-                result = part.result(deadline)
-            yield name, result
-        yield MODEL, model.result(deadline)
+
+    def record(error):
+        # What follows the last newline is a line that is, or was, still being written.
+        figures = dict(map(json.loads, lines.read_text().split("\n")[:-1]))
+        result = {"seconds": time.monotonic() - started, "error": error, "figures": figures}
+        results.record(name, result)
+
+    with tempfile.TemporaryDirectory(prefix="jdelta-benchmark-") as folder:
+        lines = pathlib.Path(folder, "figures.jsonl")
+        lines.touch()
+        command = [sys.executable, "-m", "benchmarks.gpu.part", name, lines] + ["--toy"] * toy
+        env = _environment(name) | {"TMPDIR": folder}
+        error = UNFINISHED
+        recorded_bytes = None
+        with subprocess.Popen(command, env=env, stdin=subprocess.PIPE, process_group=0) as process:
+            try:
+                while process.poll() is None and time.monotonic() - started < seconds:
+                    if lines.stat().st_size != recorded_bytes:
+                        recorded_bytes = lines.stat().st_size
+                        record(UNFINISHED)
+                    time.sleep(_POLL_SECONDS)
+                status = process.returncode
+                error = {None: "ran out of time", 0: None}.get(
+                    status, f"ended with status {status}"
+                )
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+                record(error)
 
 
-def print_beside(results, device):
-    def cell(part, name):
-        figure = results.get(part, {"figures": {}})["figures"].get(name)
-        return f"{'' if figure is None else format(figure, ',.1f'):>12}"
+def _environment(name):
+    env = os.environ | {"HF_HUB_OFFLINE": "1"}
+    if name.startswith("triton."):
+        return env | {"JAX_PLATFORMS": "cpu"}  # PyTorch has the GPU to itself.
+    if name == "grpo" or env.keys() & _FRACTIONS:  # GRPO shares the GPU out by itself.
+        return env
+    # A trainer, a baseline and a sampler need more than JAX's default of three quarters.
+    return env | {_FRACTIONS[0]: "0.92"}
 
-    print(f"\n{'':24}{'measured':>12}{'modelled':>12}{'plain':>12}")
-    for part, name in BESIDE:
-        if part in results:
-            print(f"{name:24}{cell(part, name)}{cell(MODEL, name)}{cell('plain', name)}")
-    print(f"Measured on {device}, and modelled for an H100 SXM.")
-    print("Plain is device_get, XOR and device_put.")
+
+def _shown(value):
+    return f"{value:,.2f}" if isinstance(value, float) else value
+
+
+def _probe(parser):
+    """JAX's platform, version and device, from a process that ends, and so frees the GPU."""
+    script = (
+        "import jax, jdelta.sync.publisher; "
+        "print(jax.default_backend(), jax.__version__, jax.devices()[0].device_kind)"
+    )
+    probe = subprocess.run([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True)
+    if probe.returncode:
+        parser.error("JAX and jdelta do not start here; pyproject.toml lists what they need")
+    return probe.stdout.splitlines()[-1].split(maxsplit=2)
 
 
 def main():
+    started = time.monotonic()
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks.gpu",
         description=__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("output", type=pathlib.Path)
-    parser.add_argument("--only", nargs="+", choices=SHARES, default=list(SHARES))
-    parser.add_argument("--toy", action="store_true")
-    args = parser.parse_args()
-    probe = (
-        "import jax; print(jax.default_backend(), jax.__version__, jax.devices()[0].device_kind)"
+    parser.add_argument("output", type=pathlib.Path, help="a JSON file, to make or to add to")
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        default=list(PARTS),
+        metavar="PART",
+        help=f"any of {', '.join(PARTS)}; either half of a name picks all that have it",
     )
-    found = subprocess.check_output([sys.executable, "-c", probe], text=True)
-    platform, version, device = found.strip().split(maxsplit=2)
+    parser.add_argument("--minutes", type=float, default=24, help="the time budget (default: 24)")
+    parser.add_argument("--toy", action="store_true", help="use tiny models")
+    args = parser.parse_args()
+    if unknown := [word for word in args.only if not choose([word])]:
+        parser.error(f"there is no part {unknown[0]!r}; the parts are {', '.join(PARTS)}")
+    if not 0 < args.minutes < float("inf"):
+        parser.error("--minutes must be a positive number")
+    platform, version, device = _probe(parser)
     if platform != "gpu" and not args.toy:
         parser.error("JAX sees no GPU; add --toy to run on a CPU")
-    parts = {}
-    results = {"device": device, "jax": version, "toy": args.toy, "parts": parts}
     try:
-        args.output.write_text(json.dumps(results))
-    except OSError as error:
-        parser.error(f"cannot write {args.output}: {error.strerror}")
-    for name, result in run(args.only, args.toy):
-        parts[name] = result
-        args.output.write_text(json.dumps(results, indent=1))
-    print_beside(parts, f"{device} at toy size" if args.toy else device)
-    if failures := [f"{name} {part['error']}" for name, part in parts.items() if part["error"]]:
+        results = Results(args.output, {"device": device, "jax": version, "toy": args.toy})
+    except (OSError, ValueError) as error:
+        parser.error(f"cannot add to {args.output}: {error}; name another file")
+
+    # As for Ctrl-C, the running part is ended and its folder deleted.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    seconds = 60 * args.minutes - (time.monotonic() - started)
+    failures = run(choose(args.only), seconds, results, args.toy)
+
+    print(f"\nOn {device} with jax {version}{', at toy size' * args.toy}:")
+    for name, label in HEADLINES:
+        value = results.parts.get(name, {"figures": {}})["figures"].get(label)
+        if isinstance(value, float):
+            print(f"  {name:16}{label:36}{_shown(value):>12}")
+    if failures:
         sys.exit("\n".join(failures))
 
 

@@ -1,6 +1,6 @@
-"""Each device backend against the host's, on random bits. Any mismatch fails the part."""
+"""The device backends against the host's bits, and the attention kernels against XLA."""
 
-import itertools
+import functools
 import tempfile
 
 import jax
@@ -8,10 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 import jdelta
+from benchmarks.gpu import checks
 from jdelta.backends import choice
-from jdelta.models import packed, paged
+from jdelta.backends.device.kernels import XLA
+from jdelta.models import kernels, packed, paged
 
-BACKENDS = ["pallas"] * choice.HAS_PALLAS + ["xla"]
 CASES = [
     ("bfloat16", (1000, 2080)),
     ("bfloat16", (333, 77)),
@@ -20,52 +21,94 @@ CASES = [
 ]
 
 
-def figures(toy):
+def xla(toy):
+    return checks.each(cases(functools.partial(_check_sync, "xla"), toy))
+
+
+def pallas(toy):
+    if not choice.HAS_PALLAS:
+        raise checks.Skipped(f"jax {jax.__version__} is too old for the Pallas kernels")
+    device = jax.devices()[0]
+    try:
+        choice.select(device, "pallas")
+    except jdelta.UsageError:  # The backend's own check stops at the first wrong kernel.
+        yield from checks.each(_kernels_alone(device))
+        raise
+    yield from checks.each(cases(functools.partial(_check_sync, "pallas"), toy))
+
+
+def paged_attention(toy):
+    _require_attention_kernels()
+    check = functools.partial(paged.check_kernel, dtype="bfloat16")
+    return checks.each(
+        {
+            f"{group} heads of {width}, {span} new": functools.partial(
+                check, group, width, spans=[span]
+            )
+            for group, width in [(7, 128), (3, 64)]
+            for span in (1, 32)
+        }
+    )
+
+
+def packed_attention(toy):
+    _require_attention_kernels()
+    check = functools.partial(packed.check_kernel, dtype="bfloat16")
+    return checks.each({f"heads of {x}": functools.partial(check, x) for x in (128, 64)})
+
+
+def cases(check, toy):
+    """For each dtype and shape, a function that calls `check` on versions of a random matrix."""
+    return {
+        f"{dtype}{list(shape)}": functools.partial(check, _versions(dtype, shape))
+        for dtype, shape in ([("bfloat16", (64, 96))] if toy else CASES)
+    }
+
+
+def _versions(dtype, shape):
+    """Four arrays of random bits. The changes fit one batch, then need several, then are dense."""
     rng = np.random.default_rng(0)
-    wrong = []
-    for name, (dtype, shape) in itertools.product(
-        BACKENDS, [("bfloat16", (64, 96))] if toy else CASES
-    ):
-        label = f"{name} {dtype}{list(shape)}"
-        try:
-            _check(_versions(rng, dtype, shape), name)
-        except Exception as error:  # The other cases help to find the cause.
-            wrong.append(label)
-            yield label, repr(error)
-        else:
-            yield label, "exact"
-    if getattr(jax.devices()[0], "compute_capability", None) == "9.0":
-        for group, width in [(7, 128), (3, 64)]:
-            paged.check_kernel(group, width, "bfloat16")
-        yield "paged attention", "as XLA's"
-        for width in (128, 64):
-            packed.check_kernel(width, "bfloat16")
-        yield "packed attention", "as XLA's"
-    if wrong:
-        raise AssertionError(f"these differ from the host: {', '.join(wrong)}")
-
-
-def _versions(rng, dtype, shape):
-    """The changes fit one batch, then need several, and then are dense."""
     word = f"u{jnp.dtype(dtype).itemsize}"
-    found = [rng.integers(0, 2**32, shape).astype(word)]
+    versions = [rng.integers(0, 2**32, shape).astype(word)]
     for share in (0.01, 0.1, 0.6):
         noise = rng.integers(0, 2**32, shape).astype(word)
-        found.append(np.where(rng.random(shape) < share, noise, found[-1]))
-    return [{"w": words.view(dtype)} for words in found]
+        versions.append(np.where(rng.random(shape) < share, noise, versions[-1]))
+    return [words.view(dtype) for words in versions]
 
 
-def _check(trees, name):
+def _check_sync(backend, versions):
     def both_ways(tree):
         return tree | {"transposed": tree["w"].T}
 
     with (
         tempfile.TemporaryDirectory() as url,
-        jdelta.Publisher(url, backend=name) as publisher,
-        jdelta.Subscriber(url, convert=both_ways, backend=name) as subscriber,
+        jdelta.Publisher(url, backend=backend) as publisher,
+        jdelta.Subscriber(url, convert=both_ways, backend=backend) as subscriber,
     ):
-        for tree in trees:
+        for version, matrix in enumerate(versions):
+            tree = {"w": matrix}
+            digest = jdelta.digest(tree, backend="host")
             sent = publisher.publish(jax.device_put(tree)).result()
-            assert sent.digest == jdelta.digest(tree, backend="host") == subscriber.sync().digest
+            assert sent.digest == digest, f"the publisher's digest of version {version} is wrong"
+            checks.synced(sent, subscriber.sync())
             for leaf, expected in both_ways(tree).items():
-                assert np.asarray(subscriber.params[leaf]).tobytes() == expected.tobytes()
+                held = np.asarray(subscriber.params[leaf]).tobytes()
+                assert held == expected.tobytes(), f"{leaf!r} is wrong in version {version}"
+
+
+def _kernels_alone(device):
+    """For each Pallas kernel, the backend's own check with XLA in place of the other two."""
+    from jdelta.backends.device.pallas import COMPILED, check
+
+    return {
+        f"{name} kernel": functools.partial(
+            check, XLA._replace(**{name: getattr(COMPILED, name)}), device
+        )
+        for name in ("scan", "digest", "xor")
+    }
+
+
+def _require_attention_kernels():
+    device = jax.devices()[0]
+    if not kernels.are_offered(device):
+        raise checks.Skipped(f"the attention kernels are not used on {device.device_kind}")

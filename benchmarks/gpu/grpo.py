@@ -4,11 +4,13 @@ import json
 import pathlib
 import tempfile
 
-import jax
+import ml_dtypes
 import numpy as np
 import safetensors.numpy
 
 from benchmarks import job as jobs
+from jdelta.models import layout
+from jdelta.models.config import Config
 from jdelta.rl import GRPOConfig, GRPOTrainer
 
 MODEL = jobs.narrowed(jobs.QWEN_7B, 4) | {
@@ -22,12 +24,20 @@ def even_ids(completion_ids):
     return [np.mean(np.array(ids) % 2 == 0) for ids in completion_ids]
 
 
+def _random_tensors(model):
+    """Made without JAX, which must not start before the trainer has shared the GPU out."""
+    rng = np.random.default_rng(0)
+    return {
+        name: rng.uniform(-0.035, 0.035, shape).astype(ml_dtypes.bfloat16)
+        for name, shape in layout.hf_shapes(Config.from_hf(model)).items()
+    }
+
+
 def figures(toy):
     model = jobs.TOY if toy else MODEL
     with tempfile.TemporaryDirectory() as folder:
         pathlib.Path(folder, "config.json").write_text(json.dumps(model))
-        tensors = jax.device_get(jobs.Job(model).random_tensors())
-        safetensors.numpy.save_file(tensors, f"{folder}/model.safetensors")
+        safetensors.numpy.save_file(_random_tensors(model), f"{folder}/model.safetensors")
         args = GRPOConfig(
             output_dir=f"{folder}/run", max_steps=3, max_completion_length=16, save_steps=0
         )

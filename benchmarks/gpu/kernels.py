@@ -6,7 +6,6 @@ One launch runs a kernel many times, so the host's dispatch is no part of the ti
 
 import functools
 import math
-import statistics
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from jax import lax
 
 import jdelta
 from benchmarks import probes
+from benchmarks.gpu import checks
 from jdelta.backends import choice
 from jdelta.backends.device import slabs
 from jdelta.backends.device.kernels import XLA
@@ -43,18 +43,32 @@ def figures(toy):
     if choice.HAS_PALLAS:
         try:
             backends["pallas"] = choice.select(jax.devices()[0], "pallas").kernels
-        except jdelta.UsageError as error:  # The conformance part fails for this.
+        except jdelta.UsageError as error:  # The conformance part says which kernel is wrong.
             yield "pallas", str(error)
-    rounds = 2 if toy else ROUNDS
-    for name, case in cases(backends, (32, 512) if toy else SHAPE).items():
-        launch = backends.get(name.split()[0], XLA).launch
-        run = functools.partial(launch, loop(case.step, rounds))
-        state, inputs = jax.tree.map(_make, (case.state, case.inputs))
-        times = []
-        for _ in range(2 if toy else 6):
-            state, seconds = probes.timed(_waited, run, state, inputs)
-            times.append(seconds)
-        yield f"{name}, GB/s", case.nbytes * rounds / statistics.median(times[1:]) / 1e9
+    shape, rounds = ((32, 512), 2) if toy else (SHAPE, ROUNDS)
+    rates = {
+        name: functools.partial(_rate, backends.get(name.split()[0], XLA), case, rounds, toy)
+        for name, case in cases(backends, shape).items()
+    }
+    measured = {}
+    for name, rate in checks.each(rates):
+        yield f"{name}, GB/s", rate
+        if isinstance(rate, float):
+            measured[name] = rate
+            if name != "copy" and "copy" in measured:
+                yield f"{name}, % of copy", 100 * rate / measured["copy"]
+
+
+def _rate(kernels, case, rounds, toy):
+    """A case's GB/s, counting reads and writes."""
+    program = loop(case.step, rounds)
+    state, inputs = jax.tree.map(_make, (case.state, case.inputs))
+
+    def run():
+        nonlocal state
+        state = jax.block_until_ready(kernels.launch(program, state, inputs))
+
+    return case.nbytes * rounds / probes.median_seconds(run, 1 if toy else 5) / 1e9
 
 
 def cases(backends, shape):
@@ -126,7 +140,3 @@ def _make(x):
     if isinstance(x, jax.ShapeDtypeStruct):
         return jax.random.bits(jax.random.key(np.random.randint(2**31)), x.shape, x.dtype)
     return jnp.array(x)
-
-
-def _waited(run, *args):
-    return jax.block_until_ready(run(*args))

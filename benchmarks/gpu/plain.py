@@ -5,7 +5,6 @@ nothing. Only the transfers count as pauses, and the XORs run on all cores.
 """
 
 import concurrent.futures
-import os
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +12,7 @@ import numpy as np
 
 from benchmarks import job as jobs
 from benchmarks import probes
+from jdelta.threads import CORES
 
 _PIECE = 1 << 24  # Words, for one thread.
 
@@ -31,10 +31,10 @@ def figures(toy):
     params = jobs.step(params, 0)
 
     new, getting = probes.timed(lambda: jax.device_get(_cast(params)))
+    yield "trainer paused, ms", 1e3 * getting
     _, xoring = probes.timed(_xor, held, new)
     _, putting = probes.timed(lambda: jax.block_until_ready(jax.device_put(held)))
     assert np.array_equal(held[-1], new[-1])
-    yield "trainer paused, ms", 1e3 * getting
     yield "sampler paused, ms", 1e3 * putting
     yield "whole step, ms", 1e3 * (getting + xoring + putting)
 
@@ -48,5 +48,5 @@ def _xor(held, new):
     def pieces(arrays):
         return [x[start : start + _PIECE] for x in arrays for start in range(0, x.size, _PIECE)]
 
-    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+    with concurrent.futures.ThreadPoolExecutor(CORES) as pool:
         list(pool.map(send, pieces(held), pieces(new)))

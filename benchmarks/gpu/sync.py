@@ -7,10 +7,9 @@ import jax
 
 from benchmarks import job as jobs
 from benchmarks import probes
+from benchmarks.gpu import checks
 from jdelta.backends import choice
 from jdelta.backends.device.kernels import XLA
-
-STEPS = 5  # After one that compiles. The figures are their medians.
 
 
 def figures(toy):
@@ -18,29 +17,38 @@ def figures(toy):
     device = jax.devices()[0]
     name = "xla" if toy or choice.select(device, None).kernels is XLA else "pallas"
     yield "backend", name
-    params = jax.block_until_ready(job.random())
     with (
         tempfile.TemporaryDirectory() as url,
         job.publisher(url, backend=name) as publisher,
         job.subscriber(url, backend=name) as subscriber,
     ):
-        yield "first publish, s", probes.timed(lambda: publisher.publish(params).result())[1]
-        yield "first sync, s", probes.timed(subscriber.sync)[1]
-        steps = []
-        for number in range(1 + STEPS):
-            params = jobs.step(params, number)
-            steps.append(_step(publisher, subscriber, params))
-    for label in steps[0]:
-        yield label, statistics.median(step[label] for step in steps[1:])
-    if memory := device.memory_stats():
-        yield "peak GPU memory, GB", memory["peak_bytes_in_use"] / 1e9
+        yield from measure(publisher, subscriber, job.random(), toy)
+    yield from probes.peak_gpu_memory(device)
+
+
+def measure(publisher, subscriber, params, toy):
+    """Yields the figures of the first version, and after each later step the medians so far.
+
+    It takes over `params`. The first step compiles, and does not count.
+    """
+    jax.block_until_ready(params)
+    yield "first publish, s", probes.timed(lambda: publisher.publish(params).result())[1]
+    yield "first sync, s", probes.timed(subscriber.sync)[1]
+    steps = []
+    for number in range(2 if toy else 6):
+        params = jobs.step(params, number)
+        steps.append(_step(publisher, subscriber, params))
+        if number:
+            yield "steps", number
+            for label in steps[0]:
+                yield label, statistics.median(step[label] for step in steps[1:])
 
 
 def _step(publisher, subscriber, params):
     sent, publishing = probes.timed(lambda: publisher.publish(params).result())
     _, fetching = probes.timed(lambda: subscriber.prefetch(sent.version).result())
     got, syncing = probes.timed(subscriber.sync, sent.version)
-    assert got.digest == sent.digest
+    checks.synced(sent, got)
     return {
         "trainer paused, ms": 1e3 * sent.timings.paused,
         "coding and upload, ms": 1e3 * sent.timings.upload,
