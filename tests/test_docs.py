@@ -44,13 +44,3 @@ def test_the_path_of_a_weight_is_short_and_names_real_files():
 
 def test_the_api_reference_is_up_to_date():
     assert make_api.PAGE.read_text(encoding="utf-8") == make_api.page(), "run `make docs`"
-
-
-def test_the_api_reference_has_every_pinned_name():
-    entries = dict(
-        re.findall(r"^### `(.*?)`(.*?)(?=^##+ `jdelta|\Z)", make_api.page(), re.M | re.S)
-    )
-    pinned = (ROOT / "tests/surface.txt").read_text()
-    names = re.findall(r"^(jdelta(?:\.[a-z]+(?=\.))?\.\w+)(?:\.([a-z]\w*))?", pinned, re.M)
-    assert len(names) > 100
-    assert [(x, member) for x, member in names if not re.search(rf"\b{member}\b", entries[x])] == []

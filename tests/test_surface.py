@@ -1,19 +1,33 @@
-"""What programs rely on: names, arguments, defaults and flags. It may grow, and never shrinks.
+"""What documented programs rely on: the names, arguments, defaults and flags in the manual.
 
-`surface.txt` has a line for each. `python -m tests.test_surface` prints today's.
+`surface.txt` has a line for each. `python -m tests.test_surface` prints today's. Whatever the
+manual does not show is not pinned, and may change freely.
 """
 
+import collections
 import dataclasses
+import functools
 import importlib
 import inspect
 import pathlib
+import pkgutil
+import re
 
 import typer
 
+from docs import make_api
 from jdelta import cli
+from jdelta.rl import GRPOConfig
 
-PACKAGES = ("jdelta", "jdelta.orbax", "jdelta.rl", "jdelta.torch")
-PROTOCOLS = ("__enter__", "__exit__")
+PINNED = pathlib.Path(__file__).with_name("surface.txt")
+
+
+@functools.cache
+def manual():
+    """The text of each page, by name. The reference is as the docstrings have it now."""
+    paths = [make_api.ROOT / "README.md", *sorted(make_api.PAGE.parent.glob("*.md"))]
+    pages = {path.name: path.read_text(encoding="utf-8") for path in paths}
+    return pages | {make_api.PAGE.name: make_api.page()}
 
 
 def arguments(name, function):
@@ -28,52 +42,102 @@ def arguments(name, function):
             yield f"{name}({'' if keyword else f'{place}: '}{stars}{parameter.name}{shown})"
 
 
-def members(name, cls):
-    if issubclass(cls, Exception):
-        bases = (base for base in cls.__mro__[1:] if issubclass(base, Exception))
-        yield from (f"{name} is a {base.__name__}" for base in bases)
-    else:
-        yield from arguments(name, cls)
-    fields = (
-        [field.name for field in dataclasses.fields(cls)] if dataclasses.is_dataclass(cls) else []
-    )
-    ours = [base for base in cls.__mro__ if base.__module__.startswith("jdelta.")]
-    inherited = [member for base in ours if inspect.isabstract(base) for member in vars(base)]
-    for member in sorted({*vars(cls), *inherited, *fields}):
-        if member in PROTOCOLS:
-            yield f"{name}.{member}"
-        elif not member.startswith("_"):
-            value = getattr(cls, member, None)
-            is_method = inspect.isroutine(value) and member not in fields
-            yield from arguments(f"{name}.{member}", value) if is_method else [f"{name}.{member}"]
-
-
-def flags(name, command):
+def members(name, cls, entry, text):
+    """What a class's `entry` in the reference shows of it, and what the manual's `text` does."""
+    short = cls.__name__
     yield name
-    positional = [p for p in command.params if p.param_type_name == "argument"]
-    for parameter in command.params:
-        names = [*parameter.opts, *parameter.secondary_opts]
-        if parameter in positional:
-            names = [f"argument {positional.index(parameter)}"]
-        yield from (f"{name} {flag} [{parameter.default}]" for flag in names)
+    if issubclass(cls, Exception):
+        bases = (base.__name__ for base in cls.__mro__[1:])
+        yield from (f"{name} is a {base}" for base in bases if f"`{base}`" in entry)
+    elif re.search(rf"\b{short}\(", text):  # Nobody calls a report's constructor.
+        yield from arguments(name, cls)
+    is_entered = "`with` block" in entry or re.search(rf"\bwith .*{re.escape(name)}\(", text)
+    if is_entered and hasattr(cls, "__enter__"):
+        yield f"with {name}"
+    yield from fields(name, cls, entry)
+    for member in re.findall(rf"^#### `{short}\.(\w+)`", entry, re.MULTILINE):
+        value = getattr(cls, member)
+        is_method = inspect.isroutine(value)
+        yield from arguments(f"{name}.{member}", value) if is_method else [f"{name}.{member}"]
+
+
+def fields(name, cls, entry):
+    """Those that the entry lists, with the fields of any that is a record itself."""
+    for field, kind in inspect.get_annotations(cls).items():
+        if f"- `{field}: " in entry:
+            yield f"{name}.{field}"
+            if dataclasses.is_dataclass(kind):
+                yield from fields(f"{name}.{field}", kind, entry)
+
+
+def names(pages):
+    """The entries of the reference, and any other name that a page gives in full."""
+    text = "\n".join(pages.values())
+    section = r"^### `(.*?)`(.*?)(?=^#{2,3} |\Z)"
+    entries = dict(re.findall(section, pages[make_api.PAGE.name], re.MULTILINE | re.DOTALL))
+    for name, entry in entries.items():
+        package, short = name.rsplit(".", 1)
+        value = getattr(importlib.import_module(package), short)
+        is_class = inspect.isclass(value)
+        yield from members(name, value, entry, text) if is_class else arguments(name, value)
+    for name in sorted(set(re.findall(r"\bjdelta(?:\.[a-z_]+)+\.[A-Z]\w*", text)) - entries.keys()):
+        pkgutil.resolve_name(name)  # It raises if the name is gone.
+        yield name
+
+
+def commands(name, command):
+    """Yields the full name and the parameters of a command, and of each below it."""
+    yield name, command.params
     for word, inner in getattr(command, "commands", {}).items():
-        yield from flags(f"{name} {word}", inner)
+        yield from commands(f"{name} {word}", inner)
 
 
-def surface():
-    for package in map(importlib.import_module, PACKAGES):
-        for short in package.__all__:
-            name, value = f"{package.__name__}.{short}", getattr(package, short)
-            yield from members(name, value) if inspect.isclass(value) else arguments(name, value)
-    yield from flags("$ jdelta", typer.main.get_command(cli.app))
+def flags(pages):
+    """The commands that the manual shows, with their arguments and the flags that it shows."""
+    every = dict(commands("jdelta", typer.main.get_command(cli.app)))
+    owners = collections.defaultdict(set)
+    for name, parameters in every.items():
+        for flag in (flag for p in parameters for flag in (*p.opts, *p.secondary_opts)):
+            owners[flag].add(name)
+    shown = set()  # Pairs of a command and a flag, which is None for the command itself.
+    for page in pages.values():
+        on_page = {name for name in every if re.search(rf"\b{name}\b", page)}
+        shown |= {(name, None) for name in on_page}
+        for flag in re.findall(r"(?<![\w-])--?[a-z][\w-]*", page):
+            # A flag is of the page's own commands, unless none of those has it.
+            shown |= {(name, flag) for name in owners[flag] & on_page or owners[flag]}
+    settings = {field.name for field in dataclasses.fields(GRPOConfig)}
+    for name in (name for name in every if (name, None) in shown):
+        yield f"$ {name}"
+        positional = [p for p in every[name] if p.param_type_name == "argument"]
+        for parameter in every[name]:
+            spellings = [*parameter.opts, *parameter.secondary_opts]
+            # The reference says that each setting is also a flag.
+            is_setting = name == "jdelta train" and parameter.name in settings
+            if parameter in positional:
+                spellings = [f"argument {positional.index(parameter)}"]
+            elif not is_setting:
+                spellings = [flag for flag in spellings if (name, flag) in shown]
+            yield from (f"$ {name} {flag} [{parameter.default}]" for flag in spellings)
 
 
-def test_the_public_surface_is_the_pinned_one():
-    pinned = set(pathlib.Path(__file__).with_name("surface.txt").read_text().splitlines())
-    found = set(surface())
-    assert not pinned - found, "released programs rely on these"
-    assert not found - pinned, "whatever is public is kept for good; pin it, or make it private"
+def surface(pages):
+    return [*names(pages), *flags(pages)]
+
+
+def test_what_the_manual_shows_is_what_is_pinned():
+    pinned, found = set(PINNED.read_text().splitlines()), set(surface(manual()))
+    assert not pinned - found, "documented programs rely on these; a break goes in CHANGELOG.md"
+    assert not found - pinned, "the manual now shows these; pin them in surface.txt"
+
+
+def test_a_thing_is_on_the_surface_only_once_a_page_shows_it():
+    bare = {make_api.PAGE.name: manual()[make_api.PAGE.name]}
+    shown = bare | {"page.md": "`jdelta log URL --last 3` and `SyncReport(1, ...)`"}
+    added = set(surface(shown)) - set(surface(bare))
+    assert {"$ jdelta log --last [None]", "jdelta.SyncReport(0: version)"} <= added
+    assert not [line for line in added if "--json" in line or "PublishReport" in line]
 
 
 if __name__ == "__main__":
-    print(*surface(), sep="\n")
+    print(*surface(manual()), sep="\n")
