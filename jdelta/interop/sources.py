@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from jdelta.errors import UsageError
-from jdelta.format import outline
+from jdelta.format import outline, quantized
 from jdelta.format.tensor import Tensor, dtype_name
-from jdelta.interop import groups, hf, orbax_files, quantized, trl
+from jdelta.interop import groups, hf, orbax_files, trl
 from jdelta.interop.groups import Source
 from jdelta.interop.locations import Location
 from jdelta.interop.tensor_files import Tensors
@@ -54,11 +54,7 @@ def narrow(source: Source, select: str | None, dtype: np.dtype | None) -> Source
             if tops
             else "there are no tensors"
         )
-    if dtype is not None and (sign := quantized.sign_in_tensors(chosen)):
-        raise UsageError(
-            f"the weights are quantised: {sign}. Casting them to {dtype} would not apply their "
-            "scales, so leave out the dtype"
-        )
+    quantized.check_cast(chosen, dtype)
     tensors = {tensor.name.removeprefix(prefix): tensor.cast(dtype) for tensor in chosen}
 
     def load(names: Sequence[str]) -> list[Any]:

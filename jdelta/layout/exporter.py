@@ -12,6 +12,7 @@ import numpy as np
 from jdelta.backends import choice, words
 from jdelta.backends.base import Array, Device, Group, Inline
 from jdelta.backends.device import slabs
+from jdelta.format import quantized
 from jdelta.format.tensor import Tensor
 from jdelta.layout import equivalents, shards
 from jdelta.layout.chunking import Chunking
@@ -72,6 +73,7 @@ class Exporter:
         self._origins = {name: source for name, source in origins.items() if source is not None}
         for name, source in self._origins.items():  # Tracing narrows 64-bit dtypes; undo that.
             tensors[name] = self._params[source].tensor._replace(name=name)
+        quantized.check_cast(tensors.values(), dtype)
         self.outline = traced.outline if traced else None  # Of what `convert` gives.
         compiled: dict[object, _Compiled] = {}
         self.batches = [

@@ -7,8 +7,9 @@ import pathlib
 import huggingface_hub
 
 from jdelta.errors import UsageError
-from jdelta.interop import hf, quantized
+from jdelta.interop import hf
 from jdelta.interop.tensor_files import Tensors
+from jdelta.store import model_files
 
 
 class ModelFolder:
@@ -25,8 +26,9 @@ class ModelFolder:
             raise UsageError(f"{self.name} is a folder, so it has no revision {revision!r}")
         if not (self.folder / "config.json").exists() and not hf.is_model(self.folder):
             raise UsageError(f"{self.name} {hf.lack_of_weights(self.folder)}")
-        if sign := quantized.sign_in_folder(self.folder):
-            raise UsageError(f"{self.name} is quantised, which is not supported: {sign}")
+        for name in model_files.QUANTIZATION:
+            if (self.folder / name).exists():
+                raise UsageError(f"{self.name} is quantised, which is not supported: it has {name}")
         self.hf_config = hf.read_json(self.folder / "config.json")
 
     @property

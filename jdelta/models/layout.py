@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 
 from jdelta import notices
 from jdelta.errors import UsageError
-from jdelta.interop import quantized
+from jdelta.format import quantized
 from jdelta.layout import trees
 from jdelta.models.config import Config
 from jdelta.models.decoder import Params

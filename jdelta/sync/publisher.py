@@ -47,7 +47,8 @@ class Publisher:
 
     Args:
         url: A path, `file://`, `s3://` or `gs://` URL, or a tensorstore spec.
-        dtype: Cast floating-point tensors to this, after `convert`.
+        dtype: Cast floating-point tensors to this, after `convert`. It is refused for quantised
+            weights, whose scales it would round.
         convert: A JAX function from params to the tree that the stream holds.
         codec: "fast", or "compact", which is smaller and reads the whole baseline at each step.
         snapshot_every: Also store every n-th version whole, for late joiners. None: only the first.

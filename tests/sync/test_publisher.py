@@ -55,6 +55,39 @@ def test_numpy_params_may_change_right_after_publish(tmp_path, rng):
         assert_same(subscriber.params["w"], expected[version])
 
 
+@pytest.mark.parametrize(
+    ("dtype", "codes", "scales"),
+    [
+        ("float8_e4m3fn", "up.weight", "up.weight_scale_inv"),
+        ("float8_e5m2", "kernel", "s"),
+        ("int8", "up.kernel.qvalue", "up.kernel.scale"),
+        ("int4", "weights.up", "scales.up"),
+        ("int32", "up.qweight", "up.scales"),
+    ],
+)
+def test_quantised_weights_are_not_cast(tmp_path, rng, dtype, codes, scales):
+    tree = {codes: random(rng, (8, 8), dtype), scales: rng.random(8, np.float32)}
+    with pytest.raises(jdelta.UsageError, match=f"quantised: '{codes}' is {dtype}.*'{scales}'"):
+        publish(tmp_path, [tree], dtype="bfloat16")
+    with pytest.raises(jdelta.UsageError, match="quantised"):
+        publish(tmp_path, [{}], convert=lambda _: jax.device_put(tree), dtype="bfloat16")
+    publish(tmp_path, [tree])
+    assert_newest(tmp_path, tree, 0)
+
+
+@pytest.mark.parametrize(
+    "tree",
+    [
+        {"w": np.ones((2, 2), "int8"), "w_scale": np.ones(2, "bfloat16")},  # Nothing is cast.
+        {"mask": np.ones((2, 2), "uint8"), "norm.scale": np.ones(2, "float32")},
+    ],
+)
+def test_a_cast_that_rounds_no_scale_is_made(tmp_path, tree):
+    publish(tmp_path, [tree], dtype="bfloat16")
+    cast = {name: x if "int" in x.dtype.name else x.astype("bfloat16") for name, x in tree.items()}
+    assert_newest(tmp_path, cast, 0)
+
+
 def test_keys_and_small_leaves_travel(tmp_path, rng):
     trees = [
         {
