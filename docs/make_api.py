@@ -21,7 +21,6 @@ _PREFACE = """<!-- fmt:off -->
 # API reference
 
 `make docs` writes this page from the docstrings. `jdelta --help` describes the command."""
-_INTERNAL = "For jdelta's own use"  # A method whose docstring starts so is left out.
 _SECTION = re.compile(r"(Args|Attributes|Returns|Raises):\n")
 
 
@@ -170,13 +169,8 @@ def public(cls: Definition) -> dict[str, Definition]:
     return {
         name: member
         for name, member in members(cls).items()
-        if not is_internal(name, member.node) or (name == "__init__" and has_arguments)
+        if not name.startswith("_") or (name == "__init__" and has_arguments)
     }
-
-
-def is_internal(name: str, node: ast.stmt) -> bool:
-    docstring = ast.get_docstring(node) if isinstance(node, ast.FunctionDef) else None
-    return name.startswith("_") or (docstring or "").startswith(_INTERNAL)
 
 
 def describe_class(name: str, cls: Definition) -> Iterator[str]:

@@ -38,7 +38,7 @@ class Measurement:
     seconds: dict[str, float]
     """The same: on the link, plus encoding and applying as measured here, with no overlap."""
     link_mbps: float
-    subtrees: dict[str, float] = dataclasses.field(default_factory=dict)
+    subtrees: dict[str, float]
     """The share of changed elements under each first part of the tensors' names."""
 
     def __str__(self) -> str:

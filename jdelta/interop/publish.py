@@ -31,7 +31,7 @@ from jdelta.store.kv import Store
 from jdelta.store.specs import Url
 from jdelta.store.stream import Stream
 from jdelta.sync import arguments
-from jdelta.sync.report import PublishReport, Timings
+from jdelta.sync.report import PublishReport, Timings, of_commit
 from jdelta.sync.writer import Draft, Tip, Writer
 
 
@@ -100,7 +100,7 @@ def _publish(writer: Writer, source: Source, *, step: int | None, metadata: str)
     written, draft, commit = writer.at_tip(ALONE, attempt)
     if draft.snapshot:
         writer.snapshot(draft, _values(written, draft.snapshot.catalog, expected=commit))
-    report = PublishReport.of(commit, Timings(0.0, time.perf_counter() - started))
+    report = of_commit(commit, Timings(0.0, time.perf_counter() - started))
     writer.announce(is_last=True)
     return report
 

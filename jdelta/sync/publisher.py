@@ -27,7 +27,7 @@ from jdelta.store.kv import DEFAULT_TIMEOUT, Store
 from jdelta.store.specs import Url
 from jdelta.sync import arguments, reader
 from jdelta.sync.jobs import Job, Worker
-from jdelta.sync.report import PublishReport, Timings, log_publish
+from jdelta.sync.report import PublishReport, Timings, log_publish, of_commit
 from jdelta.sync.writer import Draft, Tip, Writer
 from jdelta.weights.baseline import Baseline, Findings, LostError, Reading
 
@@ -239,7 +239,7 @@ class Publisher:
             started = time.perf_counter()
             written = self._writer.commit(draft, chunks)
             baseline.confirm()
-            report = PublishReport.of(written, Timings(paused, time.perf_counter() - started))
+            report = of_commit(written, Timings(paused, time.perf_counter() - started))
             log_publish(report, self._writer.stream.store)
             return report
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import itertools
-from typing import Any, Self
+from typing import Any
 
 from jdelta.format.manifest import Commit
 from jdelta.notices import versions_logger
@@ -38,23 +38,8 @@ class PublishReport:
     """Of all the tensors."""
     timings: Timings
     """Seconds: `paused` inside `publish`, and `upload` in the background."""
-    changed_tensors: tuple[str, ...] = dataclasses.field(default=(), repr=False)
+    changed_tensors: tuple[str, ...] = dataclasses.field(repr=False)
     """The names of the tensors in which any element changed, in order."""
-
-    @classmethod
-    def of(cls, commit: Commit, timings: Timings) -> Self:
-        """For jdelta's own use, as a `Commit` is not public."""
-        return cls(
-            version=commit.version,
-            step=commit.step,
-            digest=commit.digest,
-            bytes=commit.nbytes,
-            full_bytes=commit.catalog.nbytes,
-            changed=int(commit.changed.sum()),
-            elements=commit.catalog.elements,
-            timings=timings,
-            changed_tensors=tuple(itertools.compress(commit.catalog.rows, commit.changed.tolist())),
-        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,11 +63,26 @@ class SyncReport:
     """By this host, since the sync before."""
     paused: float
     """Seconds inside `sync`, apart from any wait for the version to exist."""
-    changed_tensors: tuple[str, ...] = dataclasses.field(default=(), repr=False)
+    changed_tensors: tuple[str, ...] = dataclasses.field(repr=False)
     """The names of the stream's tensors that differ from the version held before, in order.
 
     If none was held, that is all of them.
     """
+
+
+def of_commit(commit: Commit, timings: Timings) -> PublishReport:
+    """Makes the report of a version that has just been committed."""
+    return PublishReport(
+        version=commit.version,
+        step=commit.step,
+        digest=commit.digest,
+        bytes=commit.nbytes,
+        full_bytes=commit.catalog.nbytes,
+        changed=int(commit.changed.sum()),
+        elements=commit.catalog.elements,
+        timings=timings,
+        changed_tensors=tuple(itertools.compress(commit.catalog.rows, commit.changed.tolist())),
+    )
 
 
 def changed_between(old: Commit | None, new: Commit) -> tuple[str, ...]:

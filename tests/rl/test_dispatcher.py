@@ -132,11 +132,11 @@ def test_a_newcomer_shares_what_has_not_begun_and_a_backlog_waits_for_any(tmp_pa
 
 def test_a_worker_with_other_weights_ends_every_episode(tmp_path):
     with dispatching(tmp_path, "a", timeout=60) as (play, dispatcher, worker):
-        dispatcher.use(jdelta.PublishReport(3, 0, "ours", 0, 0, 0, 0, None))
+        dispatcher.use(jdelta.PublishReport(3, 0, "ours", 0, 0, 0, 0, None, ()))
         played = play(0)
         orders = worker.orders()
         assert list(map(type, orders)) == [Use, Begin]
-        worker.answer(ticket_in(orders), 1, jdelta.SyncReport(3, 0, {}, "theirs", 0, 0, 0))
+        worker.answer(ticket_in(orders), 1, jdelta.SyncReport(3, 0, {}, "theirs", 0, 0, 0, ()))
         for future in (played, play(1)):
             with pytest.raises(jdelta.DigestError, match="version 3, worker a has theirs"):
                 future.result(60)

@@ -27,7 +27,7 @@ def test_weighted_functions_take_the_columns_that_they_name():
         ]
 
     def length(completion_ids, **columns):
-        assert columns.keys() == {"prompts", "completions", "Right Answer"}
+        assert columns.keys() == {"prompts", "completions", "Right Answer", "trainer_state"}
         return [len(ids) or float("nan") for ids in completion_ids]
 
     both = Rewards([exact, length], [2, -0.5])

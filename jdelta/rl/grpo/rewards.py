@@ -162,10 +162,8 @@ def _bind(fn: RewardFunction, arguments: dict[str, Any], state: Any) -> dict[str
     parameters = inspect.signature(fn).parameters.values()
     loose = {"_".join(key.lower().split()): value for key, value in arguments.items()}
     loose = {_STATE: state} | loose | arguments
-    bound = {}
-    if any(p.kind == p.VAR_KEYWORD for p in parameters):
-        # A function that has not heard of the state may take all of its keywords for columns.
-        bound = ({_STATE: state} if _mentions_state(fn) else {}) | arguments
+    takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters)
+    bound = {_STATE: state} | arguments if takes_all else {}
     for p in parameters:
         if p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL):
             continue
@@ -177,12 +175,6 @@ def _bind(fn: RewardFunction, arguments: dict[str, Any], state: Any) -> dict[str
                 f"{', '.join(arguments)}"
             )
     return bound
-
-
-def _mentions_state(fn: Any) -> bool:
-    inner = inspect.unwrap(getattr(fn, "func", fn))
-    code = getattr(inner if inspect.isroutine(inner) else inner.__call__, "__code__", None)
-    return _STATE in getattr(code, "co_consts", ()) or _STATE in sources.text(fn)
 
 
 def _checked(name: str, result: Any, count: int) -> list[float]:
