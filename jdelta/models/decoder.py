@@ -6,11 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 
 from jdelta.models import attention, rope
 from jdelta.models.attention import KV
 from jdelta.models.config import Config
+from jdelta.models.flax_nnx import nnx
 from jdelta.models.rope import Rotation
 
 Params = Mapping[str, Any]  # See `layout.py`.
