@@ -1,5 +1,6 @@
 """Training an EAGLE drafter on the policy's own hidden states."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator
@@ -15,6 +16,7 @@ from jdelta.drafter.eagle import WINDOW, Eagle
 from jdelta.models.attention import KV
 from jdelta.models.config import Config
 from jdelta.models.decoder import Decoder, Params, linear
+from jdelta.pallas.products import einsum
 
 _ACCEPTANCE_WEIGHT = 0.8  # The rest is cross-entropy, which has a gradient even when far off.
 _DEPTH_DECAY = 0.8  # Of the loss, for each token deeper into a draft.
@@ -70,11 +72,11 @@ def _attend_unrolled(queries: jax.Array, passes: list[KV], segments: jax.Array) 
         segments[:, :, None] == segments[:, None]
     )
     queries = queries * queries.shape[-1] ** -0.5
-    scores = jnp.einsum("bhgqd,bhkd->bhgqk", queries, stored.keys)
+    scores = einsum("bhgqd,bhkd->bhgqk", queries, stored.keys)
     scores = jnp.where(is_seen[:, None, None], scores, -1e30)
-    diagonals = [jnp.einsum("bhgqd,bhqd->bhgq", queries, x.keys)[..., None] for x in drafted]
+    diagonals = [einsum("bhgqd,bhqd->bhgq", queries, x.keys)[..., None] for x in drafted]
     weights = jax.nn.softmax(jnp.concatenate([scores, *diagonals], -1))
-    mixed = jnp.einsum("bhgqk,bhkd->bhgqd", weights[..., :length], stored.values)
+    mixed = einsum("bhgqk,bhkd->bhgqd", weights[..., :length], stored.values)
     for index, entries in enumerate(drafted, length):
         mixed += weights[..., index, None] * entries.values[:, :, None]
     return mixed
@@ -114,7 +116,11 @@ def _update(
     def moved(x: jax.Array, update: jax.Array) -> jax.Array:
         return x - rate * (update + _WEIGHT_DECAY * x if x.ndim > 1 else update)
 
-    gradients, metrics = jax.grad(objective, has_aux=True)(eagle.params)
+    # The drafter is trained in float32, but it drafts in the policy's dtype. If that is narrower,
+    # the device's fast products are precise enough.
+    is_narrow = policy["embed"].dtype != jnp.float32
+    with jax.default_matmul_precision("default") if is_narrow else contextlib.nullcontext():
+        gradients, metrics = jax.grad(objective, has_aux=True)(eagle.params)
     updates, state = _OPTIMIZER.update(gradients, state)
     if not eagle.design.is_third:
         updates["fc"] *= np.array(_FC_RATES, np.float32).repeat(config.width)[None]

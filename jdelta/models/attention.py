@@ -5,6 +5,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jdelta.pallas.products import einsum
+
 _MASKED = -1e30  # Finite, so that a row with nothing to attend to gives no NaN.
 
 
@@ -30,12 +32,12 @@ def attend(
         parts.append((prefix, filled[:, None]))
     queries = queries * queries.shape[-1] ** -0.5
     scores = [
-        jnp.where(mask[:, None, None], _product("bhgqd,bhkd->bhgqk", queries, kv.keys), _MASKED)
+        jnp.where(mask[:, None, None], einsum("bhgqd,bhkd->bhgqk", queries, kv.keys), _MASKED)
         for kv, mask in parts
     ]
     weights = jnp.split(jax.nn.softmax(jnp.concatenate(scores, -1)), [visible.shape[-1]], -1)
     first, *rest = (
-        _product("bhgqk,bhkd->bhgqd", part, kv.values)
+        einsum("bhgqk,bhkd->bhgqd", part, kv.values)
         for part, (kv, _) in zip(weights, parts, strict=False)
     )
     return sum(rest, first)
@@ -43,7 +45,3 @@ def attend(
 
 def causal(tokens: int) -> jax.Array:
     return jnp.tri(tokens, dtype=bool)[None]
-
-
-def _product(spec: str, x: jax.Array, cached: jax.Array) -> jax.Array:
-    return jnp.einsum(spec, x.astype(cached.dtype), cached, preferred_element_type=jnp.float32)

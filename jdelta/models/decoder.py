@@ -12,6 +12,7 @@ from jdelta.models.attention import KV
 from jdelta.models.config import Config
 from jdelta.models.flax_nnx import nnx
 from jdelta.models.rope import Rotation
+from jdelta.pallas import products
 
 Params = Mapping[str, Any]  # See `layout.py`.
 Attend = Callable[[jax.Array, KV], jax.Array]  # From queries and the new keys and values.
@@ -162,7 +163,7 @@ def linear(x: jax.Array, weight: jax.Array) -> jax.Array:
 
 
 def _product(x: jax.Array, y: jax.Array) -> jax.Array:
-    return jnp.einsum("ai,bi->ab", x, y, preferred_element_type=jnp.float32)
+    return products.einsum("ai,bi->ab", x, y)
 
 
 def _narrow_backward(inputs: tuple[jax.Array, ...], slope: jax.Array) -> tuple[jax.Array, ...]:

@@ -15,12 +15,11 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 from jdelta.pallas.paged_reference import MASKED
+from jdelta.pallas.products import einsum
 
 T = TypeVar("T")
 
 RESULTS = "attention"  # What a checkpoint policy saves, to spare a second forward pass.
-
-_product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 class Meetings(NamedTuple):
@@ -101,9 +100,7 @@ class _Tiles:
         key = key_tile * self._size + within[None]
         is_seen = (key <= query) & (query < self.get(self._ends[:, None], key_tile).T)
         pair = self.get(self._queries, query_tile), self.get(self._keys, key_tile)
-        return jnp.where(
-            is_seen[None, None], _product("hgqd,hkd->hgqk", *pair) * self.scale, MASKED
-        )
+        return jnp.where(is_seen[None, None], einsum("hgqd,hkd->hgqk", *pair) * self.scale, MASKED)
 
     def fold(self, query_tile: jax.Array, add: Callable[[jax.Array, T], T], start: T) -> T:
         """Goes through the tiles of keys that some of these queries see."""
@@ -123,7 +120,7 @@ def _forward(
             higher = jnp.maximum(top, scores.max(-1, keepdims=True))
             weights = jnp.exp(scores - higher)
             decay = jnp.exp(top - higher)
-            new = _product("hgqk,hkd->hgqd", weights.astype(values.dtype), tiles.get(values, other))
+            new = einsum("hgqk,hkd->hgqd", weights.astype(values.dtype), tiles.get(values, other))
             return mixed * decay + new, higher, total * decay + weights.sum(-1, keepdims=True)
 
         zeros = jnp.zeros((*queries.shape[:2], tile, queries.shape[3]), jnp.float32)
@@ -151,13 +148,13 @@ def _backward(tile: int, saved: Saved, d_mixed: jax.Array) -> tuple[Any, ...]:
         def add_keys(other: jax.Array, so_far: tuple[Any, ...]) -> tuple[Any, ...]:
             d_queries, d_keys, d_values = so_far
             weights = jnp.exp(tiles.scores(own, other) - tiles.get(log_totals, own))
-            d_weights = _product("hgqd,hkd->hgqk", d_own, tiles.get(values, other))
+            d_weights = einsum("hgqd,hkd->hgqk", d_own, tiles.get(values, other))
             d_scores = weights * (d_weights - tiles.get(means, own)) * tiles.scale
             d_scores = d_scores.astype(queries.dtype)
-            for_keys = _product("hgqk,hgqd->hkd", d_scores, tiles.get(queries, own))
-            for_values = _product("hgqk,hgqd->hkd", weights.astype(d_own.dtype), d_own)
+            for_keys = einsum("hgqk,hgqd->hkd", d_scores, tiles.get(queries, own))
+            for_values = einsum("hgqk,hgqd->hkd", weights.astype(d_own.dtype), d_own)
             return (
-                d_queries + _product("hgqk,hkd->hgqd", d_scores, tiles.get(keys, other)),
+                d_queries + einsum("hgqk,hkd->hgqd", d_scores, tiles.get(keys, other)),
                 tiles.put(d_keys, other, tiles.get(d_keys, other) + for_keys),
                 tiles.put(d_values, other, tiles.get(d_values, other) + for_values),
             )

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jdelta.pallas.products import einsum
+
 MOST_NEW = 32  # Tokens that one mask can describe.
 MASKED = -1e30  # Below any score, and finite, so that a difference of two is never NaN.
 
@@ -62,11 +64,11 @@ def attend(
         new = first[:, None, None] + jnp.arange(page_size, dtype=jnp.int32)[None, None]
         is_seen = (new < 0) | ((new < span) & (masks[row][:, :, None] >> (new & 31) & 1 == 1))
 
-        scores = _product("phqd,phkd->phqk", scaled[row], _floats(keys[page]))
+        scores = einsum("phqd,phkd->phqk", scaled[row], _floats(keys[page]))
         scores = jnp.where(is_seen[:, None], scores, -jnp.inf)
         top = so_far.top.at[row].max(scores.max(-1))
         weights = jnp.exp(scores - top[row][..., None])
-        mixed = _product("phqk,phkd->phqd", weights, _floats(values[page]))
+        mixed = einsum("phqk,phkd->phqd", weights, _floats(values[page]))
         decay = jnp.exp(so_far.top - top)
         return _Softmax(
             top=top,
@@ -87,7 +89,3 @@ def _floats(stored: jax.Array) -> jax.Array:
     if stored.dtype != jnp.uint16:
         return stored
     return lax.bitcast_convert_type(stored.astype(jnp.uint32) << 16, jnp.float32)
-
-
-def _product(spec: str, x: jax.Array, y: jax.Array) -> jax.Array:
-    return jnp.einsum(spec, x.astype(y.dtype), y, preferred_element_type=jnp.float32)

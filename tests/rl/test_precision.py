@@ -1,0 +1,108 @@
+"""The precision that the real programs ask of an accelerator. They are lowered, and never run."""
+
+import contextlib
+import re
+
+import jax
+import numpy as np
+import pytest
+
+from benchmarks import job
+from jdelta.drafter import training
+from jdelta.drafter.buffer import Buffer, Rollout
+from jdelta.models import layout
+from jdelta.models.checkpoint import Checkpoint
+from jdelta.pallas import products
+from jdelta.rl import GRPOConfig, Sampler
+from jdelta.rl.grpo.batch import Shapes, collate
+from jdelta.rl.grpo.episodes import of_round
+from jdelta.rl.grpo.objective import Objective
+from jdelta.rl.rollout import prefill, steps
+from jdelta.rl.rollout.policy import Policy
+from jdelta.rl.rollout.speculation import Speculation
+from jdelta.rl.rollout.strategies import CHAIN
+from tests.drafter.drafters import random_drafter
+from tests.rl.samplers import MODEL, Forced
+
+CHECKPOINT = Checkpoint(MODEL)
+pytestmark = pytest.mark.parametrize(
+    ("dtype", "expected"), [("float32", ("f32", "HIGHEST")), ("bfloat16", ("bf16", "DEFAULT"))]
+)
+
+
+class Lowered(Exception):
+    pass
+
+
+def kinds(lowered):
+    """The operands' types and precisions, of all of a program's products."""
+    found = set()
+    for line in re.findall(r"stablehlo\.dot_general.*", lowered.as_text()):
+        precision = re.search(r"precision = \[(\w+), \1\]", line)
+        for operand in re.findall(r"x(b?f\d+)>", line.partition("->")[0]):
+            found.add((operand, precision[1] if precision else "DEFAULT"))
+    return found
+
+
+@contextlib.contextmanager
+def stopped_at(monkeypatch, module, name):
+    """Ends the block at the first call of a program. Yields a set that then has its `kinds`."""
+    program, found = getattr(module, name), set()
+
+    def lower(*args):
+        found.update(kinds(program.lower(*args)))
+        raise Lowered
+
+    monkeypatch.setattr(module, name, lower)
+    with pytest.raises(Lowered):
+        yield found
+
+
+@pytest.fixture(autouse=True)
+def accelerator(monkeypatch, dtype):
+    """A CPU widens bf16 in the trainer and in attention."""
+    if dtype == "bfloat16":
+        monkeypatch.setattr(layout, "is_on_cpu", lambda _: False)
+
+
+def test_the_trainer_in_both_passes(dtype, expected):
+    args, mesh = GRPOConfig(dtype=dtype, num_generations=2), layout.make_mesh()
+    objective = Objective.on(mesh, CHECKPOINT.config, args, None)
+    samples = [job.transcript([5], [6], [0.0], "length")] * 2
+    (batch,), _ = collate(of_round(samples, np.ones(2), args), Shapes(mesh, (128,)))
+    trained = layout.abstract(CHECKPOINT.config, "float32", mesh, stacked=True)
+    published = jax.eval_shape(objective.published, trained)
+    lowered = jax.jit(objective.gradient).lower(published, None, batch, jax.random.key(0))
+    assert kinds(lowered) == {expected}
+
+
+def test_the_sampler_and_its_drafter(monkeypatch, dtype, expected):
+    policy = Policy(CHECKPOINT, dtype)
+    speculation = Speculation(policy, random_drafter({}))
+    speculation.tuner = Forced(CHAIN)
+    sampler = Sampler(policy, speculation, cache_gb=0.001)
+    with stopped_at(monkeypatch, prefill, "prefill") as prefilling:
+        sampler.generate([[5, 6, 7]], max_new_tokens=8)
+    monkeypatch.setattr(prefill, "prefill", lambda _, __, pool, ngrams, ___: (pool, ngrams, None))
+    with stopped_at(monkeypatch, steps, "decode") as decoding:
+        sampler.generate([[5, 6, 7]], max_new_tokens=8)
+    assert prefilling == decoding == {expected}
+
+
+def test_the_drafters_training_is_in_float32_and_as_precise_as_its_policy_needs(
+    monkeypatch, dtype, expected
+):
+    config, drafter, buffer = CHECKPOINT.config, random_drafter({}), Buffer(100)
+    width = len(drafter.design.training_taps(config)) * config.width
+    buffer.add(Rollout(np.arange(9, dtype=np.int32), np.zeros((8, width), dtype), 1))
+    policy = layout.abstract(config, dtype, layout.make_mesh(), stacked=False)
+    with stopped_at(monkeypatch, training, "_update") as found:
+        training.DrafterTrainer(drafter).update(buffer, config, policy, pace=1)
+    assert found == {("f32", expected[1])}
+
+
+def test_a_precision_that_the_user_has_set_is_kept(dtype, expected):
+    x = np.ones((2, 2), dtype)
+    with jax.default_matmul_precision("high"):
+        lowered = jax.jit(products.einsum, static_argnums=0).lower("ab,bc->ac", x, x)
+    assert kinds(lowered) == {(expected[0], "HIGH")}
