@@ -1,5 +1,10 @@
 # Every target makes the virtual environment that it needs. PYTHON must be 3.11 or later.
-PYTHON ?= python3
+ifeq ($(origin PYTHON),undefined)
+PYTHON = python3
+VENV_PYTHON = $(or $(if $(HAS_GPU),$(call find_python,12)),$(call find_python,11),$(PYTHON))
+else
+VENV_PYTHON = $(PYTHON)
+endif
 VENV ?= .venv
 EXTRAS ?= test,lint
 ENGINES_VENV ?= .venv-engines
@@ -12,10 +17,27 @@ QUIET = --quiet
 INSTALL = $(BIN)/pip install --no-compile $(QUIET) $(PIP_FLAGS)
 unexport PYTHONDONTWRITEBYTECODE
 
+# The GPU kernels need a jax that needs Python 3.12. pyenv has a shim on the path for every version,
+# which fails unless that one is selected, so its own folders are tried too.
+HAS_GPU = $(shell nvidia-smi --list-gpus >/dev/null 2>&1 && echo yes)
+PYTHONS = python3 python3.12 python3.13 python3.14 python3.15 python3.11 \
+	$(sort $(wildcard $(or $(PYENV_ROOT),$(HOME)/.pyenv)/versions/3.1*/bin/python3))
+# The first that is 3.$(1) or later, can make an environment with pip, and has wheels of everything.
+find_python = $(shell for python in $(PYTHONS); do "$$python" -c \
+	'import ctypes, ensurepip, ssl, sys, venv; \
+	sys.exit(not (3, $(1)) <= sys.version_info < (3, 16) or "t" in sys.abiflags)' \
+	>/dev/null 2>&1 && echo "$$python" && break; done)
+
+# cuda12, cuda13 or nothing. An environment keeps the one it has, since JAX cannot hold both.
+ifneq ($(filter demo,$(or $(MAKECMDGOALS),demo)),)
+CUDA_EXTRA := $(or $(patsubst $(VENV)/.%,%,$(wildcard $(VENV)/.cuda1?)),$(shell \
+	$(VENV_PYTHON) -I jdelta/nvidia.py))
+endif
+
 .PHONY: demo docs test test-slow test-all test-engines lint
 
 demo: QUIET =
-demo: $(VENV)/.installed
+demo: $(VENV)/.$(or $(CUDA_EXTRA),installed)
 	$(BIN)/jdelta train --max-steps 3 --eval-on-start --save-steps 0 --output-dir $(RUN)
 
 docs:
@@ -40,11 +62,19 @@ lint: $(VENV)/.extras
 	$(BIN)/lint-imports
 
 # The pip that comes with Python 3.11 takes more than twice as long as a current one.
-$(VENV)/.installed: pyproject.toml
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jdelta needs Python 3.11 or later: set PYTHON")'
+$(BIN)/pip:
+	@$(VENV_PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jdelta needs Python 3.11 or later: set PYTHON")'
 	@echo 'Installing jdelta and its dependencies in $(VENV). This happens once.'
-	$(PYTHON) -m venv --upgrade-deps $(VENV)
+	$(VENV_PYTHON) -m venv --upgrade-deps $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/pip
 	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.cuda%: pyproject.toml | $(BIN)/pip
+	@[ "$$($(BIN)/python -V)" = "$$($(VENV_PYTHON) -V)" ] || \
+		echo "$(VENV) stays on $$($(BIN)/python -V). Remove it to use $(VENV_PYTHON)."
+	$(INSTALL) --editable '.[cuda$*]'
 	touch $@
 
 $(VENV)/.extras: $(VENV)/.installed
