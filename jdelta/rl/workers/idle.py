@@ -25,6 +25,7 @@ from jdelta.drafter.buffer import Rollout
 from jdelta.models.decoder import Params
 from jdelta.notices import logger
 from jdelta.rl import compilation
+from jdelta.rl.workers import children
 from jdelta.rl.workers.tutor import Subject, Tutor
 
 _BACKLOG = 6  # Calls that wait for a starved tutor. Older ones are dropped.
@@ -54,7 +55,7 @@ class IdleTutor:
         self._is_training = self._has_trained = self._is_closed = False
         self._calls: queue.Queue[tuple[Any, ...]] = queue.Queue(_BACKLOG)
         self._process: Any = subprocess.Popen(
-            [sys.executable, "-P", "-c", _START],
+            children.command(_START),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
