@@ -9,8 +9,9 @@ import pytest
 import jdelta
 from jdelta.rl import GRPOConfig
 from jdelta.rl.workers import gpus
+from tests import nvidia_smi
 
-MEMORY = 81559 << 20
+T4_MIB = 15360
 FRACTION = "XLA_CLIENT_MEM_FRACTION"
 
 
@@ -18,24 +19,23 @@ FRACTION = "XLA_CLIENT_MEM_FRACTION"
 def machine(tmp_path, monkeypatch):
     """Makes one with some GPUs. Returns the settings that JAX gets, and gets when it starts."""
     settings = {}
-    config = types.SimpleNamespace(jax_platforms=None, update=settings.__setitem__)
+    values = {"jax_platforms": None, "jax_platform_name": ""}
+    config = types.SimpleNamespace(values=values, update=settings.__setitem__)
     start = lambda: settings.update(started_with=os.environ.get(FRACTION))
     monkeypatch.setattr(gpus, "jax", types.SimpleNamespace(config=config, devices=start))
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     for name in ("CUDA_VISIBLE_DEVICES", FRACTION, "XLA_PYTHON_CLIENT_MEM_FRACTION"):
         monkeypatch.delenv(name, raising=False)
 
-    def make(count):
-        lines = "".join(f"echo '{i}, GPU-{i}f, {MEMORY >> 20}'\n" for i in range(count))
-        (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{lines}")
-        (tmp_path / "nvidia-smi").chmod(0o755)
+    def make(count, **options):
+        nvidia_smi.install(tmp_path, ["9.0"] * count, **options)
         return settings
 
     return make
 
 
-def shares(trainer, **settings):
-    found = gpus.environments(GRPOConfig(**settings), int(trainer * MEMORY), seen=2)
+def shares(trainer, mib=nvidia_smi.H100_MIB, seen=2, **settings):
+    found = gpus.environments(GRPOConfig(**settings), int(trainer * (mib << 20)), seen)
     return [(env["CUDA_VISIBLE_DEVICES"], float(env[FRACTION])) for env in found]
 
 
@@ -78,3 +78,30 @@ def test_without_nvidia_smi_a_worker_still_sees_only_its_own(machine, monkeypatc
     monkeypatch.setenv("PATH", "")
     assert shares(0.75) == [("1", 0.95)]
     assert "nvidia-smi lists no GPUs" in caplog.text
+
+
+@pytest.mark.parametrize("workers", [1, 4])
+@pytest.mark.parametrize("mib", [T4_MIB, 23034])
+def test_on_a_small_gpu_each_process_has_a_gib_outside_its_pool(machine, mib, workers):
+    settings = machine(1, mib=mib)
+    gpus.start_trainer(GRPOConfig(workers=workers))
+    trainer = float(settings["started_with"])
+    pools = [trainer, *(share for _, share in shares(trainer, mib, workers=workers))]
+    assert (1 - sum(pools)) * mib / len(pools) == pytest.approx(1024, rel=0.03)
+    assert sum(pools[1:]) == pytest.approx(0.3, abs=0.005)
+
+
+def test_a_trainer_that_sees_a_workers_gpu_has_a_context_there(machine):
+    machine(2, mib=T4_MIB)
+    assert shares(0.75, T4_MIB, seen=1) == [("1", round(14 / 15, 3))]
+    assert shares(0.75, T4_MIB, seen=2) == [("1", round(13 / 15, 3))]
+
+
+def test_what_a_small_gpu_cannot_hold_is_refused(machine):
+    machine(1, mib=T4_MIB)
+    with pytest.raises(jdelta.UsageError, match=r"can use 87% .* leaves the trainer nothing"):
+        gpus.start_trainer(GRPOConfig(vllm_gpu_memory_utilization=0.9))
+    with pytest.raises(jdelta.UsageError, match="leaves its workers nothing"):
+        shares(0.75, T4_MIB, workers=3)
+    with pytest.raises(jdelta.UsageError, match="too small for 14 workers"):
+        shares(0.1, T4_MIB, workers=14)

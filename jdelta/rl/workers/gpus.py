@@ -6,22 +6,26 @@ memory when it first allocates there.
 
 import collections
 import contextlib
+import itertools
 import os
-import shutil
-import subprocess
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
 import jax
 
+from jdelta import nvidia
 from jdelta.errors import UsageError
 from jdelta.notices import logger
 from jdelta.rl.grpo.config import GRPOConfig
 
 T = TypeVar("T")
 
-_USABLE = 0.95  # Of a GPU. The rest is for each process's CUDA context and compiled programs.
+# Each process's CUDA context, libraries and compiled programs lie outside XLA's pool.
+_OUTSIDE_POOL_BYTES = 1 << 30
+_MOST = 0.95  # Of a GPU, for all its pools together.
 _LEAST = 0.02
+_GPU_NAME = re.compile(r"\d+|(GPU|MIG)-.+")
 _FRACTION = "XLA_CLIENT_MEM_FRACTION"
 _OLD_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"  # JAX refuses to have both.
 
@@ -32,13 +36,12 @@ class Gpu(NamedTuple):
 
 
 def visible() -> list[Gpu]:
-    """Those that JAX would use, in its order. It is found without starting CUDA."""
-    platforms = jax.config.jax_platforms  # type: ignore[attr-defined]
-    if (platforms and platforms.startswith("cpu")) or not shutil.which("nvidia-smi"):
+    """Returns the GPUs that JAX is meant to use, in its order, without starting CUDA."""
+    if _is_cpu_chosen():
         return []
-    command = ["nvidia-smi", "--query-gpu=index,uuid,memory.total", "--format=csv,noheader,nounits"]
-    answer = subprocess.run(command, capture_output=True, text=True)
-    rows = [line.split(", ") for line in answer.stdout.splitlines() if not answer.returncode]
+    rows = nvidia.query("index", "uuid", "memory.total")
+    if not rows:
+        return []
     memory = {name: int(mib) << 20 for *names, mib in rows if mib.isdigit() for name in names}
     return [Gpu(name, memory.get(name, 0)) for name in _allowed(row[0] for row in rows)]
 
@@ -59,32 +62,51 @@ def confine(count: int, *, last: bool) -> None:
 
 def start_trainer(args: GRPOConfig) -> None:
     """Starts JAX, unless the program has, with room left for workers on the trainer's GPUs."""
-    wanted = args.mesh[0] * args.mesh[1] + args.workers * _mesh_size(args)
-    is_shared = args.workers and 0 < len(visible()) < wanted
-    if is_shared and not {_FRACTION, _OLD_FRACTION} & os.environ.keys():
-        with _variable(_FRACTION, f"{_USABLE - args.vllm_gpu_memory_utilization:.3f}"):
-            jax.devices()
+    gpus = visible()
+    if not gpus or {_FRACTION, _OLD_FRACTION} & os.environ.keys():
+        return
+    workers = _worker_counts(gpus, args)
+    shared = [gpu for gpu in _of_trainer(gpus, args) if workers[gpu]]
+    if not shared:
+        return
+    usable = min(_usable(gpu, processes=workers[gpu] + 1) for gpu in shared)
+    share = usable - args.vllm_gpu_memory_utilization
+    if share < _LEAST:
+        raise UsageError(
+            f"the trainer and its workers can use {max(usable, 0):.0%} of the GPU that they share, "
+            f"so vllm_gpu_memory_utilization={args.vllm_gpu_memory_utilization} leaves the trainer "
+            "nothing; lower that, or start fewer workers"
+        )
+    with _variable(_FRACTION, f"{share:.3f}"):
+        jax.devices()
 
 
 def environments(args: GRPOConfig, trainer_bytes: int, seen: int) -> list[dict[str, str]]:
-    """For each local worker. The trainer has `seen` GPUs, and may take `trainer_bytes` of each."""
+    """Returns each local worker's environment variables.
+
+    Args:
+        trainer_bytes: The size of the trainer's pool on each GPU of its mesh.
+        seen: How many GPUs the trainer's JAX sees. It has a context on each, even with no pool.
+    """
     gpus = visible()
     if not gpus:
         logger.warning("nvidia-smi lists no GPUs, so a shared one's memory may run out")
         gpus = [Gpu(name, 0) for name in _allowed(map(str, range(seen)))]
-    own = [dealt(gpus, worker, _mesh_size(args)) for worker in range(args.workers)]
-    sharers = collections.Counter(gpu for some in own for gpu in some)
+    workers = _worker_counts(gpus, args)
 
     def share(gpu: Gpu) -> float:
-        if gpu not in gpus[: args.mesh[0] * args.mesh[1]]:
-            return _USABLE / sharers[gpu]
-        left = _USABLE - trainer_bytes / gpu.memory if gpu.memory else 1
+        left = _usable(gpu, processes=workers[gpu] + (gpu in gpus[:seen]))
         if left < _LEAST:
+            raise UsageError(f"GPU {gpu.name} is too small for {workers[gpu]} workers; start fewer")
+        if gpu not in _of_trainer(gpus, args):
+            return left / workers[gpu]
+        taken = trainer_bytes / gpu.memory if gpu.memory else 0
+        if left - taken < _LEAST:
             raise UsageError(
-                f"the trainer has {trainer_bytes / gpu.memory:.0%} of GPU {gpu.name}, which leaves "
-                f"its workers nothing; lower {_FRACTION}, or give them GPUs of their own"
+                f"the trainer has {taken:.0%} of GPU {gpu.name}, which leaves its workers nothing; "
+                f"lower {_FRACTION}, start fewer workers, or give them GPUs of their own"
             )
-        return min(left, args.vllm_gpu_memory_utilization) / sharers[gpu]
+        return min(left - taken, args.vllm_gpu_memory_utilization) / workers[gpu]
 
     inherited = {name: value for name, value in os.environ.items() if name != _OLD_FRACTION}
     return [
@@ -93,12 +115,39 @@ def environments(args: GRPOConfig, trainer_bytes: int, seen: int) -> list[dict[s
             "CUDA_VISIBLE_DEVICES": ",".join(gpu.name for gpu in some),
             _FRACTION: f"{min(map(share, some)):.3f}",
         }
-        for some in own
+        for some in _of_each_worker(gpus, args)
     ]
 
 
+def _usable(gpu: Gpu, processes: int) -> float:
+    """Returns the share of a GPU that the pools of so many processes may take together."""
+    if not gpu.memory:
+        return _MOST
+    return min(1 - processes * _OUTSIDE_POOL_BYTES / gpu.memory, _MOST)
+
+
+def _of_trainer(gpus: list[Gpu], args: GRPOConfig) -> list[Gpu]:
+    return gpus[: args.mesh[0] * args.mesh[1]]
+
+
+def _of_each_worker(gpus: list[Gpu], args: GRPOConfig) -> list[list[Gpu]]:
+    return [dealt(gpus, worker, _mesh_size(args)) for worker in range(args.workers)]
+
+
+def _worker_counts(gpus: list[Gpu], args: GRPOConfig) -> collections.Counter[Gpu]:
+    return collections.Counter(gpu for some in _of_each_worker(gpus, args) for gpu in some)
+
+
+def _is_cpu_chosen() -> bool:
+    """Whether the user has told JAX to use the CPU, by either of its settings."""
+    settings = jax.config.values
+    return (settings["jax_platforms"] or settings["jax_platform_name"]).startswith("cpu")
+
+
 def _allowed(every: Iterable[str]) -> list[str]:
-    return os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(every)).replace(",", " ").split()
+    """CUDA stops at the first entry that names no GPU, so "-1" hides them all."""
+    names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(every)).replace(",", " ").split()
+    return list(itertools.takewhile(_GPU_NAME.fullmatch, names))
 
 
 def _mesh_size(args: GRPOConfig) -> int:
