@@ -14,6 +14,8 @@ from jdelta.errors import UsageError
 
 NAMES = ("host", "pallas", "xla")
 HAS_PALLAS = jax.__version_info__ >= (0, 11, 2)
+OLD_JAX = f"the Pallas kernels need jax 0.11.2 and so Python 3.12; this is jax {jax.__version__}"
+FAILED_CHECK = "the Pallas kernels failed their check"
 _HOST = HostBackend()
 _XLA = DeviceBackend(XLA)
 
@@ -39,6 +41,20 @@ def select(device: Device, name: str | None, layout: Layout = None) -> Backend:
     if name is None:
         return _pallas_or_xla(first)
     return _pallas(first)
+
+
+def describe(device: Device) -> str:
+    """Names the backend that `select` gives a device, with the reason if it is not the fastest."""
+    chosen = resolve(None)
+    backend = select(device, chosen)
+    if chosen:
+        is_interpreted = chosen == "pallas" and not is_nvidia(device)
+        return f"{chosen}{', interpreted' * is_interpreted} (JDELTA_BACKEND={chosen})"
+    if backend is not _XLA:
+        return "host" if backend is _HOST else "pallas"
+    if not is_nvidia(device):
+        return "xla (the Pallas kernels are for NVIDIA GPUs)"
+    return f"xla ({FAILED_CHECK if HAS_PALLAS else OLD_JAX})"
 
 
 def is_nvidia(device: Device) -> bool:

@@ -92,12 +92,17 @@ def _tile(tokens: int, mesh: Mesh) -> int:
 
 
 @functools.cache
-def _kernel_works(device: jax.Device, width: int, dtype: np.dtype) -> bool:
-    if not kernels.are_offered(device):
-        return False
+def kernel_obstacle(device: jax.Device, width: int, dtype: np.dtype) -> str | None:
+    """Returns why the kernels are not used, or None if they have passed their check."""
+    if obstacle := kernels.obstacle(device):
+        return obstacle
     from jdelta.pallas import packed_attention
 
+    if not packed_attention.takes(dtype, width):
+        return kernels.unfit(dtype, width)
     check = functools.partial(check_kernel, width, dtype)
-    return packed_attention.takes(dtype, width) and kernels.passes(
-        check, "packed attention", device
-    )
+    return kernels.failure(check, "packed attention", device)
+
+
+def _kernel_works(device: jax.Device, width: int, dtype: np.dtype) -> bool:
+    return kernel_obstacle(device, width, dtype) is None

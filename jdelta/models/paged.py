@@ -56,9 +56,7 @@ class Attention:
     @classmethod
     def on(cls, mesh: Mesh, config: Config, dtype: np.dtype) -> Self:
         """With the kernel, if that passes a check at the model's shapes."""
-        return cls(
-            mesh, _kernel_works(mesh.devices.flat[0], config.group, config.head_width, dtype)
-        )
+        return cls(mesh, kernel_obstacle(mesh.devices.flat[0], config, dtype) is None)
 
     @functools.partial(jax.jit, static_argnums=(0, 4))  # So that all layers share one trace.
     def __call__(self, queries: jax.Array, pages: KV, sight: Sight, span: int) -> jax.Array:
@@ -107,12 +105,13 @@ def check_kernel(group: int, width: int, dtype: DTypeLike, spans: Sequence[int] 
 
 
 @functools.cache
-def _kernel_works(device: jax.Device, group: int, width: int, dtype: np.dtype) -> bool:
-    if not kernels.are_offered(device):
-        return False
+def kernel_obstacle(device: jax.Device, config: Config, dtype: np.dtype) -> str | None:
+    """Returns why the kernel is not used, or None if it has passed its check."""
+    if obstacle := kernels.obstacle(device):
+        return obstacle
     from jdelta.pallas import paged_attention
 
-    if not paged_attention.takes(dtype, paged_attention.PAGE_SIZE, width):
-        return False
-    check = functools.partial(check_kernel, group, width, dtype)
-    return kernels.passes(check, "paged attention", device)
+    if not paged_attention.takes(dtype, paged_attention.PAGE_SIZE, config.head_width):
+        return kernels.unfit(dtype, config.head_width)
+    check = functools.partial(check_kernel, config.group, config.head_width, dtype)
+    return kernels.failure(check, "paged attention", device)

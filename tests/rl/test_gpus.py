@@ -7,9 +7,11 @@ import jax
 import pytest
 
 import jdelta
-from jdelta.rl import GRPOConfig
+from jdelta.rl import GRPOConfig, devices
 from jdelta.rl.workers import gpus
 from tests import nvidia_smi
+from tests.rl.runs import trainer
+from tests.rl.samplers import tiny
 
 T4_MIB = 15360
 FRACTION = "XLA_CLIENT_MEM_FRACTION"
@@ -31,6 +33,7 @@ def machine(tmp_path, monkeypatch):
         nvidia_smi.install(tmp_path, ["9.0"] * count, **options)
         return settings
 
+    devices.warn_if_gpu_is_unused.cache_clear()
     return make
 
 
@@ -105,3 +108,44 @@ def test_what_a_small_gpu_cannot_hold_is_refused(machine):
         shares(0.75, T4_MIB, workers=3)
     with pytest.raises(jdelta.UsageError, match="too small for 14 workers"):
         shares(0.1, T4_MIB, workers=14)
+
+
+@pytest.mark.parametrize(
+    ("start", "driver", "plugin", "advice"),
+    [
+        (tiny, "550.54.15", None, "the CPU. To use the GPU, run: pip install 'jax[cuda12]'"),
+        (lambda: trainer("unused"), "580.65.06", None, "run: pip install 'jax[cuda13]'"),
+        (tiny, "580.65.06", "cuda13", "plugin did not start, and JAX_PLATFORMS=cuda shows why"),
+        (tiny, "550.54.15", "cuda13", "uninstall jax-cuda13-plugin jax-cuda13-pjrt && pip install"),
+        (tiny, "470.256.02", None, "driver of version 525 or later, and this machine has 470"),
+    ],
+)
+def test_a_gpu_that_jax_cannot_see_gets_advice_once(
+    machine, monkeypatch, caplog, start, driver, plugin, advice
+):
+    machine(2, driver=driver)
+    monkeypatch.setattr(devices, "_is_installed", lambda name: name == f"jax-{plugin}-plugin")
+    start()
+    start()
+    assert caplog.text.count("JAX cannot see this machine's GPU") == 1
+    assert advice in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("count", "visible", "setting"),
+    [
+        (0, "0", {}),
+        (1, "", {}),
+        (1, "-1", {}),
+        (1, "0", {"jax_platforms": "cpu"}),
+        (1, "0", {"jax_platform_name": "cpu"}),
+    ],
+)
+def test_there_is_no_advice_if_the_cpu_is_meant(
+    machine, monkeypatch, caplog, count, visible, setting
+):
+    machine(count)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    gpus.jax.config.values.update(setting)
+    devices.warn_if_gpu_is_unused()
+    assert not caplog.records

@@ -19,6 +19,14 @@ from jdelta.rl.grpo.loss import Sums
 from jdelta.rl.grpo.scoring import Scorer
 
 
+def product_dtype(args: GRPOConfig, mesh: Mesh) -> np.dtype:
+    """Returns the dtype that the trainer multiplies in."""
+    is_narrow = args.bf16
+    if is_narrow is None:
+        is_narrow = args.dtype == "bfloat16" and not layout.is_on_cpu(mesh)
+    return np.dtype(jnp.bfloat16 if is_narrow else jnp.float32)
+
+
 @dataclasses.dataclass(frozen=True)
 class Objective:
     """What is trained is a whole model with stacked layers, or with `adapter` only adapters.
@@ -33,10 +41,7 @@ class Objective:
 
     @classmethod
     def on(cls, mesh: Mesh, config: Config, args: GRPOConfig, adapter: Lora | None) -> Self:
-        is_narrow = args.bf16
-        if is_narrow is None:
-            is_narrow = args.dtype == "bfloat16" and not layout.is_on_cpu(mesh)
-        attention = packed.Attention.on(mesh, config, np.dtype(jnp.bfloat16 if is_narrow else "f4"))
+        attention = packed.Attention.on(mesh, config, product_dtype(args, mesh))
         scorer = Scorer(config, attention, args.temperature, args.gradient_checkpointing)
         return cls(args, scorer, adapter)
 

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
 from jdelta.errors import JdeltaError, UsageError
-from jdelta.models import layout, peft
+from jdelta.models import layout, packed, peft
 from jdelta.models.checkpoint import Checkpoint
-from jdelta.rl import compilation
+from jdelta.rl import compilation, devices
 from jdelta.rl.agent import custom
 from jdelta.rl.agent.custom import Custom, RolloutFunction
 from jdelta.rl.agent.environments import Factory
@@ -26,6 +26,7 @@ from jdelta.rl.grpo.core import Core
 from jdelta.rl.grpo.evaluation import Datasets, Evaluation, Named
 from jdelta.rl.grpo.loop import Loop
 from jdelta.rl.grpo.metrics import Metrics
+from jdelta.rl.grpo.objective import product_dtype
 from jdelta.rl.grpo.results import Result
 from jdelta.rl.grpo.rewards import RewardFunction, Rewards
 from jdelta.rl.grpo.rollouts import Rollouts
@@ -110,6 +111,7 @@ class GRPOTrainer:
         agent.check_rewards(self._rewards, self._rows.first)
         self._eval_rows = None if eval_dataset is None else self._read(eval_dataset)
         gpus.start_trainer(args)
+        devices.warn_if_gpu_is_unused()
         self._mesh = layout.make_global_mesh(*args.mesh)
         self._checkpoint = Checkpoint(model, revision)
         if processing_class is not None:
@@ -230,6 +232,7 @@ class GRPOTrainer:
         if resumed:
             resumed.check_trains(self._adapter, self._checkpoint.config)
         with View(self._schedule.steps, self._lines(), args.disable_tqdm) as view:
+            view.name_devices("trainer", self._describe_devices())
             view.phase("checking the prompts")
             player = self._player(run.began)
             check = functools.partial(self._agent.check_prompt, player)
@@ -248,11 +251,10 @@ class GRPOTrainer:
             board.check_free()
             run.open()
             audience = Audience(self._schedule, run, view, self._callbacks, self._on_step)
+            on_join = functools.partial(view.name_devices, "worker")
+            session = pool.session(board, self._checkpoint, args, run, self._adapter, on_join)
             with contextlib.closing(audience):
-                with (
-                    pool.session(board, self._checkpoint, args, run, self._adapter) as dispatcher,
-                    self._rolling(player, dispatcher) as rollouts,
-                ):
+                with session as dispatcher, self._rolling(player, dispatcher) as rollouts:
                     hosts.run(Core.load, dataset.longest_prompt, resumed)
                     checkpoints.rewind(run.checkpoints, progress.step)
                     hosts.run(Core.open, board.stream_url, run.checkpoints)
@@ -322,6 +324,12 @@ class GRPOTrainer:
             policy = Policy(self._checkpoint, args.dtype, mesh, *stream)
         policy.sync(self._version, timeout=0)
         return policy
+
+    def _describe_devices(self) -> str:
+        mesh, head_width = self._mesh, self._checkpoint.config.head_width
+        dtype = product_dtype(self._args, mesh)
+        obstacle = packed.kernel_obstacle(mesh.local_devices[0], head_width, dtype)
+        return devices.describe(mesh, obstacle)
 
     def _lines(self) -> TextIO:
         """Where each step's line goes. Standard output is the program's own."""

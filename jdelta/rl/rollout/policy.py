@@ -19,7 +19,7 @@ from jdelta.models.checkpoint import Checkpoint
 from jdelta.models.config import Config
 from jdelta.models.decoder import Params
 from jdelta.models.lora import Lora
-from jdelta.rl import compilation
+from jdelta.rl import compilation, devices
 from jdelta.store.kv import DEFAULT_TIMEOUT
 from jdelta.store.specs import Url
 from jdelta.sync.report import SyncReport
@@ -38,6 +38,7 @@ class Policy:
         store_timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
         compilation.cache_on_disk()
+        devices.warn_if_gpu_is_unused()
         self.checkpoint, self.config = checkpoint, checkpoint.config
         self.dtype = np.dtype(words.float_dtype(dtype))
         self.mesh = mesh if isinstance(mesh, Mesh) else layout.make_mesh(*mesh, last=True)

@@ -2,6 +2,7 @@
 
 work/run                     The current session. Each start of a trainer is a new one.
 work/SESSION/trainer         Rewritten by the trainer every second, for as long as it trains.
+work/SESSION/devices/NAME    A worker's devices and kernels, in words. It precedes its first beat.
 work/SESSION/beats/NAME      Rewritten by a worker every second, for as long as it lives.
 work/SESSION/pulses/NAME     Rewritten by a worker with a beat, if its sampler has moved on.
 work/SESSION/orders/NAME.N   The trainer's Nth record for a worker, which deletes those it has read.
@@ -32,7 +33,9 @@ T = TypeVar("T")
 BEAT_SECONDS = 1.0
 PROTOCOL = 2  # Of orders and results, which last only as long as a session.
 _RUN = "work/run"
-_RECORD = re.compile(r"work/[0-9a-f]{32}/(trainer|(beats|pulses|orders|results|turns)/[^/]+)")
+_RECORD = re.compile(
+    r"work/[0-9a-f]{32}/(trainer|(devices|beats|pulses|orders|results|turns)/[^/]+)"
+)
 
 
 class Run(Struct, frozen=True):
@@ -136,6 +139,12 @@ class Board:
         others = [key for key in found if not _RECORD.fullmatch(key)]
         for session in {key.split("/")[1] for key in found if _RECORD.fullmatch(key)}:
             self._store.delete(f"work/{session}", sparing=others)
+
+    def write_devices(self, worker: str, description: str) -> None:
+        self._store.write(self._key("devices", worker), envelope.dump(description))
+
+    def read_devices(self, worker: str) -> str | None:
+        return self._load(self._key("devices", worker), str)
 
     def beat(self, worker: str, count: int) -> None:
         self._store.write(self._key("beats", worker), envelope.dump(count))

@@ -91,7 +91,10 @@ def _environments(args: GRPOConfig) -> list[dict[str, str]]:
         memory = jax.local_devices()[0].memory_stats() or {}
         return gpus.environments(args, memory.get("bytes_limit", 0), jax.local_device_count())
     devices = args.sampler_mesh[0] * args.sampler_mesh[1]
-    return [os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}] * args.workers
+    environment = os.environ | {"JAX_NUM_CPU_DEVICES": str(devices)}
+    if jax.default_backend() == "cpu":  # The trainer has chosen that, or has warned of it.
+        environment["JAX_PLATFORMS"] = "cpu"
+    return [environment] * args.workers
 
 
 def main(url: str, name: str) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
@@ -33,11 +33,17 @@ _GRACE_SECONDS = 20.0
 
 @contextlib.contextmanager
 def session(
-    board: Board, checkpoint: Checkpoint, args: GRPOConfig, folder: RunFolder, adapter: Lora | None
+    board: Board,
+    checkpoint: Checkpoint,
+    args: GRPOConfig,
+    folder: RunFolder,
+    adapter: Lora | None,
+    on_join: Callable[[str], None],
 ) -> Iterator[Dispatcher]:
     """If the block succeeds, the run has ended, and its drafter is in the output folder.
 
     Otherwise workers on other machines stay, and follow the trainer when it resumes.
+    `on_join` gets each worker's description of its devices.
     """
     kind: Literal["ngram", "eagle"] | None = "eagle"
     if args.drafter in (None, "none", "ngram"):
@@ -56,7 +62,7 @@ def session(
         board.held(run),
         contextlib.closing(LocalWorkers(board.url, args)) as local,
     ):
-        yield Dispatcher(Roster(board, args.worker_timeout, local.exited, local.replace))
+        yield Dispatcher(Roster(board, args.worker_timeout, local.exited, local.replace, on_join))
         board.check_held()
         board.write_run(msgspec.structs.replace(run, ended=True))
         deadline = time.monotonic() + _GRACE_SECONDS

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from jdelta import notices
+from jdelta import notices, threads
 from jdelta.notices import logger
 from jdelta.rl.lanes import Lane
 from jdelta.rl.workers.board import BEAT_SECONDS, ORDERS, RESULTS, Board
@@ -57,6 +57,7 @@ class Member:
 class _Roll(NamedTuple):
     beats: dict[str, int | None]
     pulses: dict[str, int | None]  # Of those that are past their deadline.
+    devices: list[str]  # Of those that are new.
 
 
 class Roster:
@@ -67,6 +68,7 @@ class Roster:
         exited: Names the workers that are known to be dead, which saves waiting for `timeout`.
         on_overdue: Is told of a worker that beats, but has missed its deadline; or with None, that
             none has been ready for as long.
+        on_join: Is given each new worker's description of its devices.
     """
 
     def __init__(
@@ -75,6 +77,7 @@ class Roster:
         timeout: float,
         exited: Callable[[], Collection[str]],
         on_overdue: Callable[[str | None], None] = lambda _: None,
+        on_join: Callable[[str], None] = lambda _: None,
     ) -> None:
         self.members: dict[str, Member] = {}
         self._board = board
@@ -82,6 +85,7 @@ class Roster:
         self._deadline = DEADLINE_TIMEOUTS * timeout
         self._exited = exited
         self._on_overdue = on_overdue
+        self._on_join = on_join
         self._lane = Lane()
         self._looked = 0.0
         self._unattended = 0.0  # Seconds for which none has been ready.
@@ -96,7 +100,9 @@ class Roster:
     async def take_roll(self, receive: Callable[[Member, list[Result] | Exception], None]) -> None:
         """`receive` will get what each new member sends, in this loop."""
         late = [member.name for member in self.members.values() if self._is_late(member)]
-        roll = await self._lane.call(self._read, late)
+        roll = await self._lane.call(self._read, late, set(self.members))
+        for description in roll.devices:
+            self._on_join(description)
         exited = self._exited()
         # Time in which the store did not answer, or nobody asked, says nothing about a worker.
         watched = min(time.monotonic() - self._looked, 2 * BEAT_SECONDS)
@@ -116,9 +122,12 @@ class Roster:
         for member in self.members.values():
             member.line.close()
 
-    def _read(self, late: list[str]) -> _Roll:
+    def _read(self, late: list[str], known: set[str]) -> _Roll:
         self._board.check_held()
-        return _Roll(self._board.beats(), {name: self._board.read_pulse(name) for name in late})
+        beats = self._board.beats()
+        pulses = {name: self._board.read_pulse(name) for name in late}
+        devices = threads.transfer(self._board.read_devices, sorted(beats.keys() - known))
+        return _Roll(beats, pulses, list(filter(None, devices)))
 
     def _enrol(
         self, name: str, receive: Callable[[Member, list[Result] | Exception], None]

@@ -16,9 +16,10 @@ import jax
 
 from jdelta.drafter.design import Design
 from jdelta.errors import FormatError, StoreError
-from jdelta.models import layout
+from jdelta.models import layout, paged
 from jdelta.models.checkpoint import Checkpoint
 from jdelta.notices import logger
+from jdelta.rl import devices
 from jdelta.rl.rollout import cache
 from jdelta.rl.rollout.engine import Engine, usual_batch
 from jdelta.rl.rollout.policy import AdaptedPolicy, Policy
@@ -64,6 +65,9 @@ def serve(
             with tempfile.TemporaryDirectory() as model:
                 pathlib.Path(model, "config.json").write_text(json.dumps(run.hf_config))
                 policy = _policy(Checkpoint(model, lazy=True), board, run, mesh or run.mesh)
+                description = _describe_devices(policy)
+                logger.info("worker on %s", description)
+                board.write_devices(name, description)
                 worker = Worker(board, run, name, policy, max_batch, cache_gb)
                 if worker.work():
                     return
@@ -84,6 +88,11 @@ def _policy(checkpoint: Checkpoint, board: Board, run: Run, mesh: tuple[int, int
     base = following(board.base_url)
     base.sync(run.base_version, timeout=0)
     return AdaptedPolicy(base, run.adapter, None, board.stream_url, run.store_timeout)
+
+
+def _describe_devices(policy: Policy) -> str:
+    obstacle = paged.kernel_obstacle(policy.mesh.devices.flat[0], policy.config, policy.dtype)
+    return devices.describe(policy.mesh, obstacle)
 
 
 def _keep_to(mesh: tuple[int, int]) -> None:

@@ -39,6 +39,7 @@ class View:
         self._needs_header = True
         self._has_logged = False
         self._phases: set[str] = set()  # Those of `_COMPILED` that have begun before.
+        self._named: set[str] = set()
         self._displays: dict[str, Any] = {}
         self._bar = progress.Progress(
             progress.SpinnerColumn(),
@@ -79,6 +80,13 @@ class View:
         elif not (self._has_logged or self._is_hidden):  # From then on, its lines show progress.
             after = f", after step {self._step}" if self._step else ""
             print(f"jdelta: {doing}{after}", file=sys.stderr, flush=True)
+
+    def name_devices(self, role: str, description: str) -> None:
+        """Says what the trainer or a worker runs on. Workers that are alike get one line."""
+        line = f"jdelta: {role} on {printable(description)}"
+        if line not in self._named and not self._is_hidden:
+            self._named.add(line)
+            self._print([line], file=self._lines if self._console.is_jupyter else sys.stderr)
 
     def figure(self, png: bytes) -> None:
         if self._console.is_jupyter:
@@ -128,14 +136,15 @@ class View:
             self._print(row.lines(with_prompt=not index or rows[index - 1].prompt != row.prompt))
             self._needs_header = True
 
-    def _print(self, lines: Iterable[str], indent: int = 0) -> None:
+    def _print(self, lines: Iterable[str], indent: int = 0, file: TextIO | None = None) -> None:
+        file = file or self._lines
         for line in lines:
             for part in Text(line).wrap(self._console, WIDTH - indent):
                 text = " " * indent + part.plain.rstrip()
-                if not self._bar.disable and self._lines.isatty():
+                if not self._bar.disable and file.isatty():
                     self._console.out(text, highlight=False)  # Above the bar.
                 else:
-                    print(text, file=self._lines, flush=True)
+                    print(text, file=file, flush=True)
 
     def _display(self, name: str, bundle: dict[str, Any]) -> None:
         from IPython.display import display
