@@ -49,7 +49,7 @@ def step(model, args, adapter=None):
     devices = absent.gpus(90, args.mesh[0] * args.mesh[1])
     mesh = jax.sharding.Mesh(np.reshape(devices, args.mesh), ("fsdp", "tp"))
     everywhere = layout.everywhere(mesh)
-    with mock.patch.object(packed, "_kernel_works", return_value=True):
+    with mock.patch.object(packed, "kernel_obstacle", return_value=None):
         objective = Objective.on(mesh, config, args, adapter)
     params = layout.abstract(config, "float32", mesh, stacked=True)
     frozen = layout.abstract(config, objective.dtype, mesh, stacked=True)

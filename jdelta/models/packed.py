@@ -35,7 +35,8 @@ class Attention:
     @classmethod
     def on(cls, mesh: Mesh, config: Config, dtype: np.dtype) -> Self:
         """With the kernels, if they pass a check at the model's head width."""
-        return cls(mesh, dtype, _kernel_works(mesh.local_devices[0], config.head_width, dtype))
+        obstacle = kernel_obstacle(mesh.local_devices[0], config.head_width, dtype)
+        return cls(mesh, dtype, obstacle is None)
 
     def __call__(self, queries: jax.Array, new: KV, ends: jax.Array) -> jax.Array:
         """`packed_reference.attend`, with rows as a further first axis of every array."""
@@ -102,7 +103,3 @@ def kernel_obstacle(device: jax.Device, width: int, dtype: np.dtype) -> str | No
         return kernels.unfit(dtype, width)
     check = functools.partial(check_kernel, width, dtype)
     return kernels.failure(check, "packed attention", device)
-
-
-def _kernel_works(device: jax.Device, width: int, dtype: np.dtype) -> bool:
-    return kernel_obstacle(device, width, dtype) is None

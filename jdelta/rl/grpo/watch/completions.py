@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import msgspec
 import numpy as np
 
+from jdelta.notices import printable
 from jdelta.rl import messages
 from jdelta.rl.grpo.rewards import Scored
 from jdelta.rl.messages import Message
@@ -39,10 +40,6 @@ def of_round(scored: Scored, advantages: np.ndarray) -> list[Shown]:
         )
         for index, transcript in enumerate(scored.transcripts)
     ]
-
-
-def printable(text: str) -> str:
-    return "".join(x if x.isprintable() else ascii(x)[1:-1] for x in text.expandtabs(4))
 
 
 def _as_text(prompt: object) -> str:

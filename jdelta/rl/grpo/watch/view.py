@@ -10,8 +10,9 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.text import Text
 
+from jdelta.notices import printable
 from jdelta.rl.grpo.metrics import Metrics
-from jdelta.rl.grpo.watch.completions import Shown, printable
+from jdelta.rl.grpo.watch.completions import Shown
 
 WIDTH = 80
 _COMPILED = ("evaluating", "sampling", "learning")  # Phases that are slow the first time.
