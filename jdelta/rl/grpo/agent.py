@@ -48,7 +48,7 @@ class Agent:
         return {sources.name(fn): fn for fn in given if fn}
 
     def rows(self, dataset: Iterable[Row] | None, args: GRPOConfig) -> Rows:
-        if dataset is None or (isinstance(dataset, tuple) and not dataset):
+        if dataset is None:
             dataset = self._stand_in(args)
         seed = args.seed if args.shuffle_dataset else None
         return Rows(dataset, seed, needs_prompts=not self.has_environments)

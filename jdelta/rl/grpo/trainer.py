@@ -49,10 +49,6 @@ from jdelta.rl.workers.dispatcher import Dispatcher
 Resume = bool | str | os.PathLike[str] | None
 
 
-def _ignore(_: Metrics) -> None:
-    pass
-
-
 class GRPOTrainer:
     """Trains a model on rewards for its own completions.
 
@@ -61,9 +57,9 @@ class GRPOTrainer:
     Args:
         model: A name on the Hugging Face Hub, or a folder.
         reward_funcs: Each takes the keywords `prompts`, `completions`, `completion_ids`, the
-            dataset's other columns and, if it names it, `trainer_state`. It returns a number or
-            None for each completion, and may be async. None is allowed if an environment has
-            `get_reward`.
+            dataset's other columns and `trainer_state`, or those of them that it names. It returns
+            a number or None for each completion, and may be async. None is allowed if an
+            environment has `get_reward`.
         args: The settings.
         train_dataset: Rows with a "prompt": a string, chat messages, or token ids. They are
             optional if an environment's `reset` gives the prompt.
@@ -87,7 +83,7 @@ class GRPOTrainer:
         model: str | os.PathLike[str],
         reward_funcs: RewardFunction | Sequence[RewardFunction] | None = None,
         args: GRPOConfig | None = None,
-        train_dataset: Iterable[Row] | None = (),
+        train_dataset: Iterable[Row] | None = None,
         eval_dataset: Datasets | None = None,
         processing_class: Any = None,
         *,
@@ -96,7 +92,7 @@ class GRPOTrainer:
         tools: Sequence[Tool] | None = None,
         environment_factory: Factory | Mapping[str, Factory] | None = None,
         rollout_func: RolloutFunction | None = None,
-        on_step: Callable[[Metrics], None] = _ignore,
+        on_step: Callable[[Metrics], None] | None = None,
         revision: str | None = None,
     ) -> None:
         self._args = args = args or GRPOConfig()
@@ -121,7 +117,7 @@ class GRPOTrainer:
             settings = peft.settings_of(peft_config)
             self._adapter = peft.parse(settings, self._checkpoint.config, "peft_config")
         self._callbacks = Callbacks(callbacks or (), self._schedule, self._checkpoint)
-        self._on_step = None if on_step is _ignore else on_step
+        self._on_step = on_step
         self._loop: Loop | None = None  # While it trains.
         self._rollouts: Rollouts | None = None  # While it trains or evaluates.
         self._version: int | None = None  # Of the stream, once it has trained.
