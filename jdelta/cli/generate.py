@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from jdelta.cli.options import CacheGb, Json, Model, Revision
+from jdelta.notices import printable_lines
 from jdelta.rl.recipe import DEFAULT_MODEL
 
 
@@ -55,7 +56,8 @@ def generate(
         rows = [dataclasses.asdict(completion) for completion in completions]
         print(json.dumps([{k: v for k, v in row.items() if k != "hidden_states"} for row in rows]))
         return
-    print(*(completion.text for completion in completions), sep="\n---\n")
+    text = "\n---\n".join(str(completion.text) for completion in completions)
+    print(printable_lines(text) if sys.stdout.isatty() else text)
     if drafter:
         tokens = sum(len(completion.token_ids) for completion in completions)
         steps = sum(completion.steps for completion in completions)
