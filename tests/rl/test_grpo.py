@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 
 import jdelta
-from jdelta.backends import choice
 from jdelta.drafter import files
 from jdelta.interop import hf
 from jdelta.rl import GRPOConfig, GRPOTrainer
@@ -57,14 +56,13 @@ def test_killing_the_trainer_does_not_change_a_run(tmp_path, plain):
 
 
 @pytest.mark.slow
-def test_every_backend_gives_the_same_run(tmp_path, monkeypatch):
-    found = {}
-    for name in ["host", "xla"] + ["pallas"] * choice.HAS_PALLAS:
-        monkeypatch.setenv("JDELTA_BACKEND", name)
-        history = train(tmp_path / name, max_steps=3, dtype="bfloat16", save_steps=0)
-        found[name] = column(history, "sync/sampler_digest")
-        assert found[name] == column(history, "sync/trainer_digest") == found["host"]
-    assert len(set(found["host"])) == 3
+def test_the_xla_backend_gives_the_same_run(tmp_path, plain, monkeypatch):
+    """`test_devices.py` has the Pallas kernels do so, in bf16."""
+    monkeypatch.setenv("JDELTA_BACKEND", "xla")
+    history = train(tmp_path, max_steps=3, save_steps=0)
+    expected = column(plain[1], "sync/trainer_digest")[:3]
+    assert column(history, "sync/sampler_digest") == expected
+    assert len(set(expected)) == 3
 
 
 @pytest.mark.slow

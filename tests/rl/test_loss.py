@@ -21,6 +21,8 @@ from tests.models.tiny import SMOL, SMOL_COMMIT
 from tests.rl import fixed_batch
 from tests.rl.samplers import MODEL, PROMPTS, tiny
 
+pytestmark = pytest.mark.usefixtures("one_batch_size")
+
 ARGS = GRPOConfig(per_device_train_batch_size=8, num_generations=2, beta=0.1, dtype="float32")
 KEY = jax.random.key(0)
 TRLS = np.load(fixed_batch.STORED)

@@ -19,6 +19,8 @@ from tests.rl.samplers import (
 )
 from tests.sync.streams import publish
 
+pytestmark = pytest.mark.usefixtures("one_batch_size")
+
 
 @pytest.fixture(scope="module")
 def sampler():
@@ -52,8 +54,10 @@ def test_tokens_and_logprobs_follow_the_model(sampler, options):
 
 
 @pytest.mark.slow
-def test_a_completion_does_not_depend_on_the_batch(sampler):
+def test_a_completion_does_not_depend_on_the_batch(sampler, monkeypatch):
     options = {"n": 3, "max_new_tokens": 40, "seed": 1}
+    on_a_mesh = tiny(mesh=(2, 2), max_batch=8).generate(PROMPTS, **options)
+    monkeypatch.undo()  # From here on, batches shrink.
     together = sampler.generate(PROMPTS, **options)
     assert len({len(c.token_ids) for c in together}) > 3
     for other in (
@@ -63,7 +67,7 @@ def test_a_completion_does_not_depend_on_the_batch(sampler):
             for c in sampler.generate([p], request_ids=[i], **options)
         ],
         tiny(max_batch=5).generate(PROMPTS, **options),
-        tiny(mesh=(2, 2)).generate(PROMPTS, **options),
+        on_a_mesh,
     ):
         assert ids(other) == ids(together)
         for ours, theirs in zip(other, together, strict=True):
@@ -84,7 +88,7 @@ def test_no_seed_gives_fresh_samples(sampler):
 
 @pytest.mark.slow
 def test_either_eos_stops(sampler):
-    found = sampler.generate(PROMPTS, n=4, max_new_tokens=100, seed=0, temperature=3)
+    found = sampler.generate(PROMPTS, n=2, max_new_tokens=100, seed=0, temperature=3)
     assert {c.token_ids[-1] for c in found if c.finish_reason == "stop"} == {2, 3}
     assert not any({2, 3} & set(c.token_ids[:-1]) for c in found)
 

@@ -31,6 +31,7 @@ from tests.rl.samplers import (
 )
 from tests.sync.streams import publish
 
+pytestmark = pytest.mark.usefixtures("one_batch_size")
 slow = pytest.mark.slow
 CHECKPOINT = Checkpoint(MODEL)
 
@@ -72,7 +73,7 @@ def tokens_per_step(completions):
     ids=["ngram", "chain", "tree", "large"],
 )
 def test_tokens_are_the_same_with_any_drafter(plain, trained, strategy):
-    sampler = speculating(trained, strategy, max_batch=2)
+    sampler = speculating(trained, strategy)
     for temperature in (1, 0):
         options = {"n": 2, "max_new_tokens": 40, "seed": 3, "temperature": temperature}
         expected, found = (
@@ -87,7 +88,8 @@ def test_tokens_are_the_same_with_any_drafter(plain, trained, strategy):
 
 
 @slow
-def test_eagle3_learns_and_speculates_in_a_pool_that_is_too_small():
+def test_eagle3_learns_and_speculates_in_a_pool_that_is_too_small(monkeypatch):
+    monkeypatch.undo()  # Its batch shrinks.
     policy = Policy(CHECKPOINT, "float32", mesh=(1, 2))
     speculation = Speculation(policy, taught(Design.third(policy.config, 96)))
     speculation.tuner = Forced(TREE)
@@ -160,7 +162,7 @@ def test_switching_on_and_off_needs_no_second_prefill(plain, trained, monkeypatc
     options = {"max_new_tokens": 60, "seed": 3, "hidden_states": True, "eos_token_ids": []}
     expected = plain.generate(PROMPTS[2], **options)
     calls = spy(monkeypatch, prefill, "prefill")
-    sampler = speculating(trained, PLAIN, NGRAM, TREE, max_batch=2)
+    sampler = speculating(trained, PLAIN, NGRAM, TREE)
     assert ids(sampler.generate(PROMPTS[2], **options)) == ids(expected)
     assert sum(segments.counts.sum() for *_, segments in calls) == len(PROMPTS[2]) - 1
     assert sampler._speculation.tuner.used[:4] == [PLAIN, NGRAM, TREE, PLAIN]
@@ -234,8 +236,8 @@ def test_the_drafter_survives_syncs_and_new_params(tmp_path, trained):
 
 
 @slow
-def test_a_drafter_that_gives_nans_does_no_harm(plain, untrained, tmp_path):
-    drafter, config = files.load(untrained)
+def test_a_drafter_that_gives_nans_does_no_harm(plain, trained, tmp_path):
+    drafter, config = files.load(trained)
     broken = dataclasses.replace(drafter, params=jax.tree.map(lambda x: x * np.nan, drafter.params))
     files.save(broken, config, tmp_path)
     options = {"max_new_tokens": 20, "seed": 0, "hidden_states": True}
