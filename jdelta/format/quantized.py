@@ -9,6 +9,7 @@ from jdelta.errors import UsageError
 from jdelta.format.tensor import Tensor, item_bytes
 
 _SCALE = re.compile("scale|absmax|^SCB$")
+_WEIGHT = re.compile("weight|kernel")
 
 
 def sign_in_tensors(tensors: Iterable[Tensor]) -> str | None:
@@ -17,11 +18,10 @@ def sign_in_tensors(tensors: Iterable[Tensor]) -> str | None:
     matrices = []
     for tensor in tensors:
         module, _, last = tensor.name.rpartition(".")
-        is_packed = "int" in tensor.dtype and "weight" in last
         if _SCALE.search(last):
             scales[module] = tensor.name
-        elif len(tensor.shape) > 1 and tensor.dtype != "bool":
-            matrices += [tensor] if item_bytes(tensor.dtype) == 1 or is_packed else []
+        elif _holds_codes(tensor):
+            matrices.append(tensor)
     for name, dtype, _ in matrices:
         if scale := scales.get(name) or scales.get(name.rpartition(".")[0]):
             return f"{name!r} is {dtype}, with the scale {scale!r}"
@@ -30,28 +30,25 @@ def sign_in_tensors(tensors: Iterable[Tensor]) -> str | None:
 
 def check_cast(tensors: Collection[Tensor], dtype: np.dtype | None) -> None:
     """Raises if casting the floats among `tensors` would widen codes, or round their scales."""
-    cast = [tensor for tensor in tensors if tensor.cast(dtype) != tensor]
-    if cast and (sign := sign_in_tensors(tensors) or _sign_by_any_name(tensors, cast)):
+    is_cast = any(tensor.cast(dtype) != tensor for tensor in tensors)
+    if is_cast and (sign := sign_in_tensors(tensors) or _sign_in_dtypes(tensors)):
         raise UsageError(
             f"the weights are quantised: {sign}. Casting them to {dtype} would not apply their "
             "scales, so leave out the dtype"
         )
 
 
-def _sign_by_any_name(tensors: Collection[Tensor], cast: Collection[Tensor]) -> str | None:
-    """Finds codes whose scales may be among those that are `cast`, wherever the tree has them.
-
-    Floats of 8 bits or fewer are always codes. Integers are if a tree of scales mirrors theirs.
-    """
-    wide = [tensor.name for tensor in cast if item_bytes(tensor.dtype) > 1]
-    mirrored = {_below_top(name): name for name in wide if _SCALE.search(name.partition(".")[0])}
-    for name, dtype, shape in tensors:
-        if wide and dtype.startswith("float") and item_bytes(dtype) == 1:
-            return f"{name!r} is {dtype}, beside wider floats such as {wide[0]!r}"
-        if "int" in dtype and len(shape) > 1 and (scale := mirrored.get(_below_top(name))):
-            return f"{name!r} is {dtype}, with the scale {scale!r}"
+def _sign_in_dtypes(tensors: Collection[Tensor]) -> str | None:
+    """Names codes that have wider floats beside them, of which any may be their scales."""
+    wide = (t for t in tensors if "float" in t.dtype and item_bytes(t.dtype) > 1)
+    if scale := next(wide, None):
+        for tensor in filter(_holds_codes, tensors):
+            return f"{tensor.name!r} is {tensor.dtype}, beside floats such as {scale.name!r}"
     return None
 
 
-def _below_top(name: str) -> str:
-    return name.split(".", 1)[-1]
+def _holds_codes(tensor: Tensor) -> bool:
+    """Whether it is a matrix of values of 8 bits or fewer, or a weight packed into integers."""
+    is_packed = "int" in tensor.dtype and _WEIGHT.search(tensor.name.rpartition(".")[2])
+    is_narrow = tensor.dtype != "bool" and item_bytes(tensor.dtype) == 1
+    return len(tensor.shape) > 1 and bool(is_narrow or is_packed)

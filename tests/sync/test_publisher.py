@@ -63,6 +63,9 @@ def test_numpy_params_may_change_right_after_publish(tmp_path, rng):
         ("int8", "up.kernel.qvalue", "up.kernel.scale"),
         ("int4", "weights.up", "scales.up"),
         ("int32", "up.qweight", "up.scales"),
+        ("int32", "up.kernel", "up.scale"),
+        ("int8", "up.qvalue.value", "up.scale.0"),
+        ("uint8", "up.0", "up.1"),
     ],
 )
 def test_quantised_weights_are_not_cast(tmp_path, rng, dtype, codes, scales):
@@ -79,12 +82,16 @@ def test_quantised_weights_are_not_cast(tmp_path, rng, dtype, codes, scales):
     "tree",
     [
         {"w": np.ones((2, 2), "int8"), "w_scale": np.ones(2, "bfloat16")},  # Nothing is cast.
-        {"mask": np.ones((2, 2), "uint8"), "norm.scale": np.ones(2, "float32")},
+        {
+            "mask": np.ones((2, 2), "bool"),
+            "ids": np.ones((2, 2), "int32"),
+            "norm.scale": np.ones(2, "float32"),
+        },
     ],
 )
 def test_a_cast_that_rounds_no_scale_is_made(tmp_path, tree):
     publish(tmp_path, [tree], dtype="bfloat16")
-    cast = {name: x if "int" in x.dtype.name else x.astype("bfloat16") for name, x in tree.items()}
+    cast = {name: x.astype("bfloat16") if x.dtype.kind == "f" else x for name, x in tree.items()}
     assert_newest(tmp_path, cast, 0)
 
 
