@@ -100,7 +100,8 @@ class Endpoint:
         if message.startswith(_PASSING) or status in _PASSING_STATUSES:
             raise UnavailableError(f"{what}: {reason}")
         if status == 403 and self._rights and not any(sign in message for sign in _BAD_LOGIN):
-            raise StoreError(f"{what}: the role needs {self._rights[verb]}. {reason}")
+            rights = self._rights.get(verb, self._rights["read"])  # Opening an array reads it.
+            raise StoreError(f"{what}: the role needs {rights}. {reason}")
         raise StoreError(f"{what}: {reason}")
 
     def leave(self) -> None:

@@ -61,8 +61,6 @@ class Store:
         return self.read_stamped(key, span).data
 
     def read_stamped(self, key: str, span: range | None = None) -> Stamped:
-        if key == keys.HEAD:  # A sync begins with it, and so keeps to one URL while that works.
-            self._go_back()
         return self._retrying(lambda: self._read_from_any(key, span))
 
     def report_damage(self, key: str) -> None:
@@ -89,6 +87,18 @@ class Store:
             following = self._endpoints.index(self._current) + 1
             self._turn_to(self._endpoints[following % len(self._endpoints)])
         return True
+
+    def go_back(self) -> None:
+        """Returns to the first of the earlier URLs that works again.
+
+        Call it between syncs, so that one that is trying each URL in turn gets to the last.
+        """
+        with self._lock:
+            for endpoint in self._endpoints[: self._endpoints.index(self._current)]:
+                if endpoint.is_back():
+                    notices.logger.info("%s answers again, and is read from", endpoint.name)
+                    self._current = endpoint
+                    break
 
     def write(self, key: str, data: bytes, generation: bytes | None = None) -> bool:
         """With a `generation`, writes only if the object still has it, and says whether it did."""
@@ -148,15 +158,6 @@ class Store:
         for passed in self._endpoints[first:last]:
             passed.leave()
         self._current = endpoint
-
-    def _go_back(self) -> None:
-        """Returns to the first of the earlier URLs that works again."""
-        with self._lock:
-            for endpoint in self._endpoints[: self._endpoints.index(self._current)]:
-                if endpoint.is_back():
-                    notices.logger.info("%s answers again, and is read from", endpoint.name)
-                    self._current = endpoint
-                    break
 
     def _retrying(self, attempt: Callable[[], T]) -> T:
         """Tries again while the store is unavailable, until the timeout."""

@@ -126,6 +126,7 @@ class Relay:
             await response.write(data)
 
     async def _revalidate(self) -> Head | None:
+        self._stream.store.go_back()
         head = await self._heads.start(keys.HEAD, self._stream.head)
         self._stream_id = head.id if head else ""
         return head

@@ -246,5 +246,7 @@ class Stream:
             data, generation = self.store.read_stamped(keys.HEAD, range(HEAD_BYTES))
             head = None if data is None else Head.from_bytes(data, f"head in {self.store}")
         except FormatError as error:
-            raise FormatError(f"{error}. A publisher rebuilds a stream's damaged head") from None
+            raise FormatError(
+                f"{error}. If it is a stream's, and damaged, a publisher rebuilds it"
+            ) from None
         return head, generation

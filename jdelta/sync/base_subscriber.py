@@ -164,6 +164,7 @@ class BaseSubscriber(abc.ABC):
         with self._syncing:
             self._check_open()
             self._finish_prefetch()
+            store.go_back()
             bytes_before = store.bytes_read
             before = self._served.commit if self._served else None
             waited = 0.0

@@ -29,7 +29,7 @@ def test_the_next_publisher_rebuilds_a_damaged_head(tmp_path, rng, request, capl
     publish(url, trees[:4], snapshot_every=2, keep=2)
     subscriber, before = at(url, 2), Stream(store).existing()
     store.write("head", DAMAGE[damage](store.read("head")))
-    with pytest.raises(jdelta.FormatError, match="A publisher rebuilds"):
+    with pytest.raises(jdelta.FormatError, match="a publisher rebuilds"):
         subscriber.sync()
     with jdelta.Publisher(url) as publisher:
         assert Stream(store).existing() == before == (before.id, 3, 2)

@@ -2,6 +2,7 @@ import concurrent.futures
 import contextlib
 import functools
 import http.server
+import shutil
 import threading
 import urllib.error
 import urllib.request
@@ -132,10 +133,20 @@ def test_a_relay_that_hangs_costs_one_timeout_and_is_gone_back_to(tmp_path, rng,
         store.read("head")
         with intercepted() as seen:
             for _ in range(5):
+                store.go_back()
                 store.read("head")
         assert (len(seen), store.is_relay) == (5, False)
         answering.set()
-        wait_for(lambda: store.read("head") and store.is_relay, "it to go back")
+        wait_for(lambda: store.go_back() or store.is_relay, "it to go back")
+
+
+def test_a_sync_that_meets_damage_gets_to_the_last_url(tmp_path, rng, monkeypatch):
+    monkeypatch.setattr(endpoint.Endpoint, "is_back", lambda _: True)
+    publish(tmp_path / "c", trees := versions(rng, 1))
+    for name in "ab":
+        parts(shutil.copytree(tmp_path / "c", tmp_path / name), 0)[0].unlink()
+    subscriber = jdelta.Subscriber([tmp_path / name for name in "abc"])
+    assert subscriber.sync().digest == jdelta.digest(trees[0])
 
 
 def test_a_relay_with_no_token_says_so(tmp_path, relays, monkeypatch, capfd):
