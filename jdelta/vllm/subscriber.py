@@ -6,6 +6,8 @@ import torch
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.attention import Attention
 
+from jdelta.format.head import Head
+from jdelta.format.manifest import Commit
 from jdelta.format.tensor import Tensor
 from jdelta.layout.hosts import Hosts
 from jdelta.store.specs import Url
@@ -46,7 +48,7 @@ class RankSubscriber(Subscriber):
                 if isinstance(module, Attention)
                 for name, _ in module.named_buffers(path)
             )
-        weights = ModelWeights(
+        return ModelWeights(
             tensors,
             model,
             copies,
@@ -55,5 +57,8 @@ class RankSubscriber(Subscriber):
             is_blank=self._is_blank,
             optional=scales,
         )
+
+    def _move(self, head: Head, target: Commit) -> str:
+        digest = super()._move(head, target)
         self._is_blank = False
-        return weights
+        return digest

@@ -1,5 +1,7 @@
 """The plug-in, in vLLM's own models, loaders and process groups."""
 
+import shutil
+
 import pytest
 import safetensors.torch
 import torch
@@ -192,6 +194,20 @@ def test_a_model_of_random_weights_needs_a_whole_stream(tmp_path, run, two_ranks
     two_ranks.init(url=run.url)
     two_ranks.update(version=0)
     assert run.is_held(two_ranks, 0)
+
+
+def test_a_model_is_still_random_after_an_update_that_failed(tmp_path, run, one_rank):
+    publish(tmp_path, run.trees[:1])
+    one_rank.start(run.other, load_format="dummy")
+    one_rank.init(url=str(tmp_path))
+    one_rank.cut_off()
+    with pytest.raises(jdelta.StoreError):
+        one_rank.update()
+    one_rank.mend()
+    shutil.rmtree(tmp_path)
+    publish(tmp_path, [{name: x for name, x in run.trees[0].items() if name != HEAD}])
+    with pytest.raises(jdelta.MismatchError, match="would keep its random values"):
+        one_rank.update()
 
 
 def test_a_model_whose_layers_have_two_names_is_filled_by_a_whole_stream(tmp_path, one_rank):
