@@ -62,6 +62,8 @@ class DeltaRestore(ocp.args.CheckpointArgs):
     values are never used. By default the result is a flat dict on the default device."""
     convert: Convert | None = None
     """A JAX function from the flat dict of saved tensors to the result, as for a `Subscriber`."""
+    strict: bool = True
+    """Refuse a `like` if it and the item both have tensors left over, as a `Subscriber` does."""
 
 
 @v1.handlers.register_handler
@@ -93,15 +95,23 @@ class DeltaCheckpointableHandler:
 
 
 def _restore(folder: str, args: DeltaRestore) -> PyTree:
+    """Reads the item's version from the first stream that has it whole."""
     reference = _reference(folder)
-    stream = str(pins.follow(folder, reference)[0].store).rstrip("/")
-    if stream != pins.resolve(folder, pins.OWN_STREAM):
-        with contextlib.suppress(StoreError):  # What is read-only is safe already.
-            cleanup.protect(stream)
     like = jax.tree.map(_abstract, args.like)
-    subscriber = Subscriber(stream, like=like, convert=args.convert)
-    subscriber.sync(reference.version, timeout=0)
-    return subscriber.params
+    problems = []
+    for stream, _, _ in pins.holders(folder, reference):
+        url = str(stream.store).rstrip("/")
+        if url != pins.resolve(folder, pins.OWN_STREAM):
+            with contextlib.suppress(StoreError):  # What is read-only is safe already.
+                cleanup.protect(url)
+        subscriber = Subscriber(url, like=like, convert=args.convert, strict=args.strict)
+        try:
+            subscriber.sync(reference.version, timeout=0)
+        except FormatError as error:
+            problems.append(error.with_traceback(None))  # That would hold on to the weights.
+        else:
+            return subscriber.params
+    raise problems[0]
 
 
 def _abstract(leaf: Any) -> Any:

@@ -15,18 +15,16 @@ from jdelta.store.stream import Stream
 
 
 def link(stream: Stream, version: int, item: pathlib.Path) -> None:
-    """Gives `item` its own stream of a pinned version. An `OSError` leaves none of it behind."""
+    """Gives `item` its own stream of a pinned version. An `OSError` leaves none of it behind.
+
+    No snapshot up to that version may be under way, or retention could delete what is being linked.
+    """
     own = item / pins.OWN_STREAM
     head = stream.existing()
+    start = retention.snapshot_before(stream, head, version)
     try:
-        start = retention.snapshot_before(stream, head, version)
         _link_versions(stream, head.id, range(start, version + 1), own)
-        # A snapshot that was committed meanwhile lets retention delete what comes before it.
-        if retention.snapshot_before(stream, head, version) != start:
-            shutil.rmtree(own)
-            link(stream, version, item)
-        else:
-            (own / keys.HEAD).write_bytes(Head(head.id, version, start).to_bytes())
+        (own / keys.HEAD).write_bytes(Head(head.id, version, start).to_bytes())
     except OSError:
         shutil.rmtree(own, ignore_errors=True)
         raise
@@ -42,5 +40,5 @@ def _link_versions(stream: Stream, stream_id: str, versions: range, own: pathlib
     for folder in folders:
         for key in filter(keys.OBJECT.fullmatch, stream.store.list(folder)):
             (own / key).parent.mkdir(parents=True, exist_ok=True)
-            with contextlib.suppress(FileNotFoundError):  # Collection has just deleted it.
+            with contextlib.suppress(FileNotFoundError):  # An abandoned upload, just collected.
                 os.link(shared / key, own / key)

@@ -65,11 +65,14 @@ def begin(writer: DeltaWriter, params: PyTree, directory: Any) -> Future[Publish
         cleanup.protect(writer._folder, folders[-1])
     label = posixpath.basename(posixpath.dirname(names[-1])).rpartition("_")[2]
     published = writer._publisher.publish(params, step=int(label) if label.isdecimal() else None)
+    snapshot = writer._publisher._snapshot
 
     def pin() -> PublishReport:
         report = published.result()
         if jax.process_index() == 0:
             pins.write(writer._stream, report.version, Pin(folders, pending_since=time.time()))
+        if snapshot and writer._stream.store.is_local:
+            snapshot.failed()  # The step is linked to it, and so keeps nothing from before it.
         return report
 
     writer._last = writer._pins.submit("saving a checkpoint", pin)

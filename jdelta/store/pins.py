@@ -11,6 +11,7 @@ import contextlib
 import os
 import posixpath
 import time
+from collections.abc import Iterator
 from typing import Annotated
 
 import msgspec
@@ -86,7 +87,8 @@ def sweep(stream: Stream, head: Head, grace: float) -> list[int]:
         ours = {version for version in gone if missing[version] == root}
         try:
             gone -= _copied(stream, head, resolve(str(stream.store), root), ours)
-        except JdeltaError:
+        except JdeltaError as error:
+            logger.warning("%s; so the versions of deleted steps are kept, for any copies", error)
             gone -= ours
     for version in gone:
         stream.store.delete(key := keys.pin(head.id, version), f"{key}\0")
@@ -106,21 +108,30 @@ def read_reference(folder: str) -> Reference | None:
 
 def follow(folder: str, reference: Reference) -> tuple[Stream, Head, Commit]:
     """The version that a reference in `folder` stands for."""
+    return next(holders(folder, reference))
+
+
+def holders(folder: str, reference: Reference) -> Iterator[tuple[Stream, Head, Commit]]:
+    """Yields each stream that has a reference's version, its own first, or else raises."""
     own, stated = resolve(folder, OWN_STREAM), resolve(folder, reference.stream)
-    problems = []
-    for place in (own, stated, *_further_up(folder, reference.stream)):
+    problems: list[JdeltaError] = []
+    is_found = False
+    for place in dict.fromkeys([own, stated, *_guesses(folder, reference.stream)]):
         try:
-            if found := _open(place, reference, folder):
-                return found
+            found = _open(place, reference, folder)
         except JdeltaError as error:
-            if place in (own, stated):  # The others are only guesses.
-                problems.append(error)
-    if problems:
+            problems += [error] if place in (own, stated) else []
+            continue
+        if found:
+            is_found = True
+            yield found
+    if problems and not is_found:
         raise problems[0]
-    raise FormatError(
-        f"{folder} refers to a stream in {stated}, and there is none. This step does not restore "
-        "alone: move the whole root, or copy it out with jdelta checkout"
-    )
+    if not is_found:
+        raise FormatError(
+            f"{folder} refers to a stream in {stated}, and there is none. This step does not "
+            "restore alone: move the whole root, or copy it out with jdelta checkout"
+        )
 
 
 def resolve(base: str, relative: str) -> str:
@@ -141,12 +152,12 @@ def _open(url: str, reference: Reference, folder: str) -> tuple[Stream, Head, Co
     return stream, head, commit
 
 
-def _further_up(folder: str, relative: str) -> list[str]:
-    """Lists where `relative` led, if `folder` has since been moved deeper, as to `best/7`."""
+def _guesses(folder: str, relative: str) -> list[str]:
+    """Lists where `relative` led, if `folder` has moved up or down in its root, as to `best/7`."""
     base = resolve(folder, ".")
     depth = base.rpartition("://")[2].count("/")  # Below the bucket, or the file system's root.
-    spare = depth - relative.split("/").count("..")
-    return [resolve(base, "../" * levels + relative) for levels in range(1, spare + 1)]
+    below = "/".join(name for name in relative.split("/") if name != "..")
+    return [resolve(base, "../" * levels + below) for levels in range(1, depth + 1)]
 
 
 def _copied(stream: Stream, head: Head, root: str, versions: set[int]) -> set[int]:

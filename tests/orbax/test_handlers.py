@@ -3,6 +3,7 @@ import os
 import pathlib
 import shutil
 import threading
+import time
 
 import jax
 import numpy as np
@@ -174,9 +175,6 @@ def test_on_a_disk_a_step_restores_wherever_it_is_taken(tmp_path, rng):
         (shutil.move, tmp_path / "moved"),
     ]
     save(root, trees[:6])
-    shared = {path.stat().st_ino for path in (root / "stream").rglob("*")}
-    linked = [path for path in root.glob("*/policy/stream/*/**/*") if path.is_file()]
-    assert all(path.stat().st_ino in shared or path.stat().st_nlink > 1 for path in linked)
     keep_aside(root, places)
     save(root, trees[6:], first=6, max_to_keep=1)
     retention.collect(Stream(Store(root / "stream")), keep=1)
@@ -200,7 +198,9 @@ def test_with_no_links_a_step_restores_anywhere_in_its_root(tmp_path, rng, no_li
     assert stored(tmp_path) == [1, 2, 11]
     for step, (_, place) in enumerate(places, 1):
         assert_same(restore_item(place / "policy"), trees[step])
-    shutil.rmtree(tmp_path / "best")
+    (tmp_path / "best/policy").rename(tmp_path / "item")
+    assert_same(restore_item(tmp_path / "item"), trees[1])
+    shutil.rmtree(tmp_path / "item")
     retention.collect(Stream(Store(tmp_path / "stream")), keep=1)
     assert stored(tmp_path) == [2, 11]
 
@@ -217,24 +217,33 @@ def test_a_renamed_step_in_a_bucket_keeps_its_weights(tmp_path, rng, no_links, s
     assert commit.digest == jdelta.digest(trees[1])
 
 
-def test_a_snapshot_that_lands_while_a_step_is_linked(tmp_path, rng, monkeypatch):
-    trees, gate, link = versions(rng, 4), threading.Event(), os.link
+def test_links_keep_nothing_that_the_stream_does_not(tmp_path, rng):
+    """The last step's version gets a snapshot, which is slower than its delta."""
+    slowly = lambda verb, key: verb == "write" and "snapshots/" in key and time.sleep(0.1)
+    with intercepted(slowly):
+        save(tmp_path, versions(rng, 7), max_to_keep=1)
+    retention.collect(Stream(Store(tmp_path / "stream")), keep=1)
+    shared = {path.stat().st_ino for path in (tmp_path / "stream").rglob("*")}
+    linked = [path for path in tmp_path.glob("6/policy/stream/*/**/*") if path.is_file()]
+    assert linked
+    assert [path for path in linked if path.stat().st_ino not in shared] == []
 
-    def overtaken(source, target):
-        if "/3.orbax" in str(target) and not gate.is_set():
-            gate.set()
-            wait_for(lambda: stored(tmp_path / "run")[:1] != [0], "retention")
-        link(source, target)
 
-    monkeypatch.setattr(os, "link", overtaken)
-    save(tmp_path / "run", trees[:3])
-    for step in range(3):
-        shutil.rmtree(tmp_path / "run" / str(step))
-    shutil.rmtree(next(tmp_path.glob("run/stream/*/pins")))
-    with intercepted(lambda verb, key: verb == "write" and "snapshots/" in key and gate.wait(60)):
-        save(tmp_path / "run", trees[3:], first=3)
-    shutil.rmtree(tmp_path / "run/stream")
-    assert_same(restore(tmp_path / "run", 3), trees[3])
+def test_a_step_that_has_lost_a_link_restores_from_the_shared_stream(tmp_path, rng):
+    save(tmp_path, trees := versions(rng, 2))
+    next(tmp_path.glob("1/policy/stream/**/*.safetensors")).unlink()
+    assert_same(restore(tmp_path, 1), trees[1])
+    shutil.rmtree(tmp_path / "stream")
+    with pytest.raises(jdelta.FormatError, match="is missing"):
+        restore(tmp_path, 1)
+
+
+def test_a_reference_that_cannot_be_read_is_named_and_frees_nothing(tmp_path, rng, caplog):
+    (tmp_path / "best").mkdir()
+    (tmp_path / "best/jdelta.json").touch()
+    save(tmp_path, versions(rng, 5), max_to_keep=1)
+    assert retention.collect(Stream(Store(tmp_path / "stream")), keep=1).versions_kept == 5
+    assert "best/jdelta.json is damaged" in caplog.text
 
 
 def test_a_step_with_no_links_does_not_restore_alone_but_its_checkout_does(tmp_path, rng, no_links):
