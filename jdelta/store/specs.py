@@ -53,7 +53,7 @@ def _parse(url: str) -> dict[str, Any]:
     scheme, found, rest = url.partition("://")
     if not found or scheme == "file":
         path = pathlib.Path(unquote(rest) if found else url).expanduser().resolve()
-        if path.exists() and not path.is_dir():
+        if path.is_file():
             raise UsageError(f"{path} is a file, and a stream is a folder")
         return {"driver": "file", "path": str(path)}
     bucket, _, path_in_bucket = rest.partition("/")
