@@ -4,7 +4,8 @@ import jax
 import pytest
 
 from jdelta.rl.rollout import batches, engine
-from tests.rl import agents
+from jdelta.rl.workers import pool
+from tests.rl import agents, runs
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -27,3 +28,12 @@ def one_batch_size(monkeypatch):
     It is for tests that are not about the batch.
     """
     monkeypatch.setattr(engine, "bucket", lambda size, least=8: batches.bucket(size, least))
+
+
+@pytest.fixture
+def worker_thread(monkeypatch):
+    """Runs a trainer's worker on a thread, where it has the programs of earlier tests.
+
+    It is for tests that are not about the worker's process, which takes seconds to start.
+    """
+    monkeypatch.setattr(pool, "LocalWorkers", runs.WorkerThread)

@@ -1,12 +1,16 @@
 """Short runs of the trainer, with real workers, on a tiny model."""
 
+import contextlib
 import dataclasses
 import inspect
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
 
 from jdelta.rl import GRPOConfig, GRPOTrainer
+from jdelta.rl.workers import worker
+from jdelta.rl.workers.board import Board
 from tests.rl.samplers import MODEL
 
 ROWS = [{"prompt": [5 + i, 6, 7], "bound": 48} for i in range(6)]
@@ -51,3 +55,27 @@ def ended(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+class WorkerThread:
+    """Stands in for `LocalWorkers`, with one real worker that has only the store."""
+
+    def __init__(self, url, args):
+        board = Board(url)
+        run = board.read_run()
+        board.session = run.session
+        self._stack = stack = contextlib.ExitStack()
+        ours = stack.enter_context(worker.joined(board, run, worker.new_name("local-0"), run.mesh))
+        self._working = stack.enter_context(ThreadPoolExecutor(1)).submit(ours.work)
+        stack.callback(ours.stop)
+
+    def exited(self):
+        if self._working.done():
+            self._working.result()
+        return set()
+
+    def replace(self, stuck):
+        raise AssertionError(f"{stuck} is overdue")
+
+    def close(self):
+        self._stack.close()

@@ -12,6 +12,7 @@ import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,13 +22,16 @@ from benchmarks.agents import calling_at_every_turn
 from jdelta.models.checkpoint import Checkpoint
 from jdelta.rl import tasks
 from jdelta.rl.rollout import prefill
+from jdelta.rl.workers import pool
 from tests.rl.agents import ask, needs_tools
-from tests.rl.runs import ROWS, column, train, trainer, workers
+from tests.rl.runs import ROWS, WorkerThread, column, train, trainer, workers
 from tests.rl.samplers import spy, with_tokenizer
 from tests.servers import wait_for
 from tests.test_docs import ROOT
 
+pytestmark = pytest.mark.usefixtures("one_batch_size")
 slow = pytest.mark.slow
+on_a_thread = pytest.mark.usefixtures("worker_thread")
 TEMPLATE = (
     "{{ 'w9. ' if tools }}{% for m in messages %}{{ m.role }} {{ m.content }} "
     "{{ m.tool_calls | tojson if m.tool_calls }} </s> {% endfor %}assistant"
@@ -109,7 +113,8 @@ def test_neither_the_tools_timing_nor_a_killed_worker_changes_a_run(tmp_path, ta
         time.sleep(random.random() / 4)
 
     lock = threading.Lock()
-    expected = run("calm", lambda _: None)
+    with mock.patch.object(pool, "LocalWorkers", WorkerThread):
+        expected = run("calm", lambda _: None)
     assert run("disturbed", disturb, drafter="ngram") == expected
     assert expected[0].total() > 150
     assert "its episodes will go on elsewhere" in caplog.text
@@ -155,6 +160,7 @@ def test_weights_change_in_mid_episode_and_staleness_is_bounded(tmp_path, talker
 
 @needs_tools
 @slow
+@on_a_thread
 def test_an_environment_needs_no_dataset_and_no_reward_function(tmp_path, talker):
     class Listener:
         def reset(self, **row):
@@ -181,6 +187,7 @@ def test_an_environment_needs_no_dataset_and_no_reward_function(tmp_path, talker
 
 
 @slow
+@on_a_thread
 def test_a_run_in_flight_learns_evaluates_and_resumes(tmp_path):
     options = {"max_staleness": 3, "eval_dataset": ROWS, "eval_strategy": "steps", "eval_steps": 6}
     train(tmp_path, max_steps=9, **options)
@@ -225,6 +232,7 @@ def two_turns(prompts, trainer):
 
 
 @slow
+@on_a_thread
 def test_a_rollout_func_samples_on_the_workers_and_masks_its_own_tokens(tmp_path):
     def reward(opening, note, bound):
         assert (set(note), len(bound)) == ({"all"}, 16)
@@ -278,6 +286,7 @@ def test_the_command_takes_tools_and_a_template(tmp_path, styled):
 
 @needs_tools
 @slow
+@on_a_thread
 def test_the_example_and_the_manuals_code_run(tmp_path, styled):
     runpy.run_path(ROOT / "examples/agents/locker.py")["main"](tmp_path, styled("qwen3"), steps=1)
     assert "Open locker" in (tmp_path / "completions" / "00001.jsonl").read_text()

@@ -18,6 +18,8 @@ from tests.arrays import assert_same
 from tests.rl.runs import ARGS, column, train
 from tests.rl.samplers import MODEL, tiny
 
+pytestmark = pytest.mark.usefixtures("worker_thread", "one_batch_size")
+
 GOLDEN = pathlib.Path(__file__).parent / "golden"
 # Those of the checkpoints that were saved between two iterations.
 ITERATING = {

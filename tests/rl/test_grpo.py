@@ -37,6 +37,7 @@ def test_a_run_keeps_its_worker_in_sync_and_is_not_overwritten(plain):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("worker_thread")
 def test_killing_the_trainer_does_not_change_a_run(tmp_path, plain):
     folder, expected = plain
     script = (

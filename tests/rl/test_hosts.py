@@ -45,6 +45,7 @@ def reach(host, step):
     assert f"{step}\n" in iter(host.stdout.readline, ""), host.stderr.read()
 
 
+@pytest.mark.usefixtures("worker_thread")
 def test_they_fail_are_killed_are_stopped_resume_and_match_one_process(tmp_path, start):
     for host in start(2, 2, failing=1):
         assert "host 1 failed: RuntimeError: out of memory" in host.communicate()[1]

@@ -10,7 +10,7 @@ from jdelta.rl import GRPOConfig, GRPOTrainer, LoraConfig, Sampler
 from tests.rl.runs import column
 from tests.rl.samplers import with_tokenizer
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("worker_thread", "one_batch_size")]
 
 
 @pytest.fixture

@@ -20,6 +20,7 @@ from tests.sync.streams import fail, intercepted
 
 SETTINGS = {"max_steps": 6, "save_steps": 500, "num_iterations": 2}
 EXACT = ("step", "reward", "grad_norm", "num_tokens", "sync/trainer_digest")
+on_a_thread = pytest.mark.usefixtures("worker_thread")
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +62,8 @@ def in_process(folder, body):
 
 
 @pytest.mark.slow
-def test_ctrl_c_as_the_old_weights_are_donated(tmp_path, monkeypatch, expected, caplog):
+@on_a_thread
+def test_ctrl_c_as_the_old_weights_are_donated(tmp_path, expected, caplog):
     def interrupted(self, rate, apply=Learner.apply):
         program = self.programs.apply
 
@@ -74,10 +76,8 @@ def test_ctrl_c_as_the_old_weights_are_donated(tmp_path, monkeypatch, expected, 
         with mock.patch.object(self.programs, "apply", signalling):
             apply(self, rate)
 
-    monkeypatch.setattr(Learner, "apply", interrupted)
-    with pytest.raises(KeyboardInterrupt):
+    with mock.patch.object(Learner, "apply", interrupted), pytest.raises(KeyboardInterrupt):
         train(tmp_path, **SETTINGS)
-    monkeypatch.undo()
     assert saved(tmp_path) == [3]
     assert "--resume" in caplog.text
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
@@ -88,6 +88,7 @@ def test_ctrl_c_as_the_old_weights_are_donated(tmp_path, monkeypatch, expected, 
 @pytest.mark.parametrize(
     ("number", "status"), [(signal.SIGTERM, 143), (signal.SIGINT, -2), (signal.SIGHUP, 129)]
 )
+@on_a_thread
 def test_a_signal_from_outside(tmp_path, expected, number, status):
     body = "metrics['step'] == 3 and (print(flush=True), time.sleep(300))"
     with in_process(tmp_path, body) as trainer:
@@ -117,6 +118,7 @@ def test_a_second_ctrl_c_exits_even_while_python_cannot_run(tmp_path):
 
 
 @pytest.mark.slow
+@on_a_thread
 def test_a_store_that_fails(tmp_path, expected):
     with intercepted(fail("write", "versions/000000000002")), pytest.raises(jdelta.StoreError):
         train(tmp_path, **SETTINGS)
@@ -125,6 +127,7 @@ def test_a_store_that_fails(tmp_path, expected):
 
 
 @pytest.mark.slow
+@on_a_thread
 def test_a_gradient_that_is_not_finite_leaves_the_step_before(tmp_path, expected):
     calls = iter([1, 1, 1e300])
 
@@ -138,6 +141,7 @@ def test_a_gradient_that_is_not_finite_leaves_the_step_before(tmp_path, expected
 
 
 @pytest.mark.slow
+@on_a_thread
 def test_starting_again_says_so_and_keeps_the_metrics(tmp_path, caplog):
     first = train(tmp_path, max_steps=2, save_steps=0)
     train(tmp_path, resume=True, max_steps=1, save_steps=0)
@@ -147,6 +151,7 @@ def test_starting_again_says_so_and_keeps_the_metrics(tmp_path, caplog):
 
 
 @pytest.mark.slow
+@on_a_thread
 def test_ten_steps_of_equal_rewards_get_one_warning(tmp_path, caplog):
     train(tmp_path, lambda completions: [1] * len(completions), max_steps=21, save_steps=0)
     assert ["the same reward" in said for said in caplog.messages] == [True]

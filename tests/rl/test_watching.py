@@ -49,6 +49,7 @@ def tensorboard(folder):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("worker_thread", "one_batch_size")
 def test_callbacks_steer_a_run_and_every_watcher_gets_the_same_means(tmp_path, monkeypatch, caplog):
     class Steering(transformers.TrainerCallback):
         def on_step_end(self, args, state, control, **kwargs):

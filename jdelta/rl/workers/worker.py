@@ -62,13 +62,7 @@ def serve(
             board = Board(url, run.store_timeout)
             board.session = run.session
             _keep_to(mesh or run.mesh)
-            with tempfile.TemporaryDirectory() as model:
-                pathlib.Path(model, "config.json").write_text(json.dumps(run.hf_config))
-                policy = _policy(Checkpoint(model, lazy=True), board, run, mesh or run.mesh)
-                description = _describe_devices(policy)
-                logger.info("worker on %s", description)
-                board.write_devices(name, description)
-                worker = Worker(board, run, name, policy, max_batch, cache_gb)
+            with joined(board, run, name, mesh or run.mesh, max_batch, cache_gb) as worker:
                 if worker.work():
                     return
         except (StoreError, FormatError) as error:
@@ -77,6 +71,25 @@ def serve(
                 raise
             logger.warning("%s; joining again", error)
         name = new_name(name.rpartition(".")[0])
+
+
+@contextlib.contextmanager
+def joined(
+    board: Board,
+    run: Run,
+    name: str,
+    mesh: tuple[int, int],
+    max_batch: int | None = None,
+    cache_gb: float | None = None,
+) -> Iterator["Worker"]:
+    """Makes a worker for the board's session, whose weights come only from the run's streams."""
+    with tempfile.TemporaryDirectory() as model:
+        pathlib.Path(model, "config.json").write_text(json.dumps(run.hf_config))
+        policy = _policy(Checkpoint(model, lazy=True), board, run, mesh)
+        description = _describe_devices(policy)
+        logger.info("worker on %s", description)
+        board.write_devices(name, description)
+        yield Worker(board, run, name, policy, max_batch, cache_gb)
 
 
 def _policy(checkpoint: Checkpoint, board: Board, run: Run, mesh: tuple[int, int]) -> Policy:
