@@ -49,7 +49,8 @@ def test_a_7b_qwen_on_one_h100():
 
 
 def test_a_70b_llama_on_eight_h100s():
-    found = cost("llama-70b")
+    """Four of its layers have every kind of program."""
+    found = cost("llama-70b-shallow")
     for side in (found["publish"], found["sync"]):
         assert side["collectives"] == 0
         assert side["held"] < 1.05 * 2 * found["weights"] / 8
@@ -58,7 +59,7 @@ def test_a_70b_llama_on_eight_h100s():
 
 def test_the_launches_and_reads_of_a_real_run():
     """Its tensors are the 7B model's, but narrower, so some are padded or bundled otherwise."""
-    found = cost("twin")
+    found = cost("twin-counts")
     counts = {
         side: [found[side][name] for name in ("launches", "reads", "uploads")]
         for side in ("publish", "sync")

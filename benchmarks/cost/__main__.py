@@ -18,6 +18,10 @@ PARTS = {
     "pauses": lambda: model.pauses(QWEN_7B),
     "qwen-7b": lambda: model.compiled(QWEN_7B, trainer=(1, 1), sampler=(1, 1)),
     "llama-70b": lambda: model.compiled(LLAMA_70B, trainer=(4, 2), sampler=(1, 8)),
+    "llama-70b-shallow": lambda: model.compiled(
+        LLAMA_70B | {"num_hidden_layers": 4}, trainer=(4, 2), sampler=(1, 8)
+    ),
+    "twin-counts": lambda: host.narrow_twin(QWEN_7B, rounds=1),
     "twin": lambda: host.narrow_twin(QWEN_7B, rounds=9),
     "few-layers": lambda: host.few_layers(QWEN_7B, rounds=5),
     "experts": host.experts,

@@ -48,6 +48,7 @@ def prefilled(calls):
 
 @pytest.mark.parametrize(("page_size", "tokens", "lag"), [(5, 260, 0), (5, 260, 1), (64, 384, 0)])
 @slow
+@pytest.mark.usefixtures("one_batch_size")
 def test_rows_that_lose_their_pages_go_on_with_the_same_tokens(
     policy, monkeypatch, page_size, tokens, lag
 ):
@@ -96,6 +97,7 @@ def test_requests_enter_pause_and_are_cancelled_while_others_run(policy, monkeyp
 
 
 @slow
+@pytest.mark.usefixtures("one_batch_size")
 def test_each_request_has_its_own_rules(policy):
     wanted = [requests(**settings)[index] for index, (settings, _) in enumerate(CASES)]
     engine_of(policy).run(wanted)
@@ -173,6 +175,7 @@ def test_a_generous_limit_does_not_fill_a_cpus_memory(policy, monkeypatch):
 
 
 @slow
+@pytest.mark.usefixtures("one_batch_size")
 def test_only_the_chosen_requests_states_reach_the_host(policy):
     """Even when they share a prompt with one that is not chosen, or lose their pages."""
     engine, wanted = engine_of(policy, 4, 260, page_size=5, lag=1), requests()

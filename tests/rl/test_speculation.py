@@ -170,6 +170,7 @@ def test_switching_on_and_off_needs_no_second_prefill(plain, trained, monkeypatc
 
 @slow
 def test_the_real_switch_compiles_nothing_for_a_useless_drafter(untrained, monkeypatch):
+    monkeypatch.undo()  # The switch goes by the batch's size.
     calls = spy(monkeypatch, steps, "decode")
     tiny(drafter=untrained).generate(PROMPTS[0], max_new_tokens=100, seed=0, eos_token_ids=[])
     assert {strategy for _, strategy, *_ in calls} == {PLAIN}
@@ -177,6 +178,7 @@ def test_the_real_switch_compiles_nothing_for_a_useless_drafter(untrained, monke
 
 @slow
 def test_the_real_switch_on_a_mesh_with_top_p(plain, trained, monkeypatch):
+    monkeypatch.undo()  # The switch goes by the batch's size.
     # So that no timing decides.
     monkeypatch.setattr("jdelta.rl.rollout.speculation._Estimate.__call__", lambda *_: 1)
     options = {"max_new_tokens": 200, "seed": 0, "top_p": 0.9, "eos_token_ids": []}

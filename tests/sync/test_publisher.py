@@ -11,6 +11,7 @@ import tensorstore as ts
 
 import jdelta
 from jdelta.backends.host import loops, packs
+from jdelta.format import grid
 from tests.arrays import assert_same, bits, changed, mesh, put, random, versions
 from tests.sync.streams import at, corrupt, fail, folder, intercepted, parts, publish
 
@@ -207,10 +208,11 @@ def test_a_slow_store_holds_back_the_next_publish(tmp_path, rng):
         assert first.done()
 
 
-@pytest.mark.parametrize("name", ["host", pytest.param("xla", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["host", "xla"])
 def test_a_slow_snapshot_delays_no_delta_and_holds_its_own_version(
-    tmp_path, rng, small_chunks, name
+    tmp_path, rng, small_chunks, monkeypatch, name
 ):
+    monkeypatch.setattr(grid, "TARGET_CHUNK_WORDS", 4096)
     trees, gate = versions(rng, 8, {"w": (256, 256)}), threading.Event()
     stall = lambda verb, key: "snapshots/" in key and gate.wait(60)
     with (
