@@ -10,7 +10,8 @@ EXTRAS ?= test,lint
 ENGINES_VENV ?= .venv-engines
 BIN = $(VENV)/bin
 RUN := runs/demo-$(shell date +%Y%m%d-%H%M%S)
-PYTEST = $(BIN)/pytest --numprocesses 2 --dist worksteal
+JOBS = 2
+PYTEST = $(BIN)/pytest --numprocesses $(JOBS) --dist worksteal $(TESTS)
 QUIET = --quiet
 # Most of the modules that pip would compile are never imported. Python compiles the others, and
 # must keep them, since the demo and the tests start many processes.
