@@ -133,7 +133,8 @@ def test_a_tiny_top_p_is_greedy(sampler):
     assert ids(found) == ids(sampler.generate(PROMPTS, temperature=0, **options))
 
 
-def test_stop_strings(tmp_path):
+def test_stop_strings(tmp_path, monkeypatch):
+    monkeypatch.undo()  # A launch takes several steps.
     sampler = tiny(with_tokenizer(tmp_path / "model", more_words=89))
     decode = sampler._policy.checkpoint.tokenizer.decode
     options = {"max_new_tokens": 30, "seed": 0, "eos_token_ids": []}

@@ -130,7 +130,8 @@ def test_drafts_are_those_of_the_plain_network(tmp_path, monkeypatch, variant):
         assert drafts[1].tolist() == known[-4:]
 
 
-def test_eos_or_the_limit_inside_an_accepted_draft(plain):
+def test_eos_or_the_limit_inside_an_accepted_draft(plain, monkeypatch):
+    monkeypatch.undo()  # A launch takes several steps.
     sampler, options = speculating("ngram", NGRAM), {"seed": 0, "eos_token_ids": []}
     (whole,) = sampler.generate(PROMPTS[0], max_new_tokens=24, **options)  # The drafter learns it.
     for count in range(1, 10):
@@ -148,7 +149,8 @@ def test_eos_or_the_limit_inside_an_accepted_draft(plain):
 
 @pytest.mark.parametrize("total", [128, 129, 140])
 @slow
-def test_speculating_at_the_end_of_a_page(plain, trained, total):
+def test_speculating_at_the_end_of_a_page(plain, trained, monkeypatch, total):
+    monkeypatch.undo()  # A launch takes several steps.
     options = {"max_new_tokens": total - 110, "seed": 0, "eos_token_ids": [], "hidden_states": True}
     prompt = list(range(4, 59)) * 2
     (found,), (expected,) = (

@@ -16,8 +16,6 @@ from tests.rl.samplers import MODEL, Forced, decoder, oracle_logprobs, requests,
 from tests.rl.test_engine import engine_of, prefilled
 from tests.sync.streams import publish
 
-pytestmark = pytest.mark.usefixtures("one_batch_size")
-
 PROMPT = tuple(range(10, 80))
 RESULTS = [[7], list(range(20, 90)), [8, 9, 10], [11] * 32]
 RULES = Rules(sampling.settings(1.0, None, 1.0, 96), eos=frozenset([2, 3, 40, 41]))
