@@ -89,7 +89,9 @@ def test_orbax_checkpoints(url, orbax_run, tmp_path):
     checkout.to_folder(f"{url}/2/policy", tmp_path / "out")
     found = [at(tmp_path / "stream", version).params for version in (0, 1)]
     assert_same([*found, load(tmp_path / "out")], trees)
-    with pytest.raises(jdelta.UsageError, match=rf"{url}/2 has several items \(plain, policy\)"):
+    with pytest.raises(
+        jdelta.UsageError, match=rf"{url}/2 has several items \('plain', 'policy'\)"
+    ):
         put(url, tmp_path / "stream")
 
 
