@@ -332,6 +332,10 @@ def _in_order(chunks: Iterable[Outgoing], order: Sequence[Chunk]) -> Iterator[Ou
     waiting: dict[Chunk, Outgoing] = {}
     held = 0
     for item in chunks:
+        if not waiting and item.chunk is due[0]:  # As a rule it is, and hashing a chunk takes long.
+            due.popleft()
+            yield item
+            continue
         waiting[item.chunk] = item
         held += _payload_bytes(item)
         while due and (ready := waiting.pop(due[0], None)):

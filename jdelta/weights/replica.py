@@ -158,7 +158,7 @@ class Replica:
         return list(itertools.compress(tensors, ~self._placement.is_whole))
 
     def bases(self, chunks: Sequence[Chunk]) -> Iterator[dict[Chunk, Callable[[], np.ndarray]]]:
-        """For each chunk that is held whole, gives a function that reads a copy of its flat words.
+        """Gives a function that reads a copy of its flat words, for each chunk that is held whole.
 
         They come in groups. A group keeps whole slots in host memory, since cutting a chunk out on
         a device would be a launch, which waits for all that the sampler has queued.
