@@ -1,6 +1,5 @@
 """`jdelta relay`."""
 
-import os
 from typing import Annotated
 
 import typer
@@ -29,9 +28,9 @@ def relay(
     from aiohttp import web
 
     from jdelta.store.relay import Relay
-    from jdelta.store.specs import TOKEN_VARIABLE
+    from jdelta.store.specs import TOKEN_VARIABLE, relay_token
 
-    token = os.environ.get(TOKEN_VARIABLE)
+    token = relay_token()
     if not token:
         logger.warning(
             "%s is not set, so anyone who can reach %s:%d can read the weights",

@@ -49,6 +49,14 @@ def describe(spec: Mapping[str, Any]) -> str:
     return path if driver == "file" else f"{driver}://{path}"
 
 
+def relay_token() -> str:
+    """Reads the relays' secret, less the newline that its file ends in. It may be empty."""
+    token = os.environ.get(TOKEN_VARIABLE, "").strip()
+    if not (token.isascii() and token.isprintable()):  # tensorstore's refusal would quote it.
+        raise UsageError(f"{TOKEN_VARIABLE} must be one line of ASCII")
+    return token
+
+
 def _parse(url: str) -> dict[str, Any]:
     scheme, found, rest = url.partition("://")
     if not found or scheme == "file":
@@ -62,7 +70,7 @@ def _parse(url: str) -> dict[str, Any]:
     if scheme == "s3":
         return {"driver": "s3", "bucket": bucket, "path": path_in_bucket, **_aws_settings()}
     if scheme in ("http", "https"):
-        token = os.environ.get(TOKEN_VARIABLE)
+        token = relay_token()
         headers = [f"Authorization: Bearer {token}"] if token else []
         path_on_host = {"path": f"/{path_in_bucket}"}
         return {

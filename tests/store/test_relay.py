@@ -213,7 +213,7 @@ def test_it_serves_only_the_stream_and_only_with_the_token(tmp_path, rng, relays
     key = str(part.relative_to(tmp_path))
     (other := tmp_path / ("0" * 32 + key[32:])).parent.mkdir(parents=True)
     other.write_bytes(part.read_bytes())
-    monkeypatch.setenv("JDELTA_RELAY_TOKEN", "secret")
+    monkeypatch.setenv("JDELTA_RELAY_TOKEN", "secret\r\n")  # As from a file.
     relay, login = relays(tmp_path), {"Authorization": "Bearer secret"}
     assert get(f"{relay.url}/{key}", **login) == part.read_bytes()
     for path in ("notes.txt", f"{key[:32]}/../notes.txt", other.relative_to(tmp_path), ""):
@@ -227,6 +227,9 @@ def test_it_serves_only_the_stream_and_only_with_the_token(tmp_path, rng, relays
     with pytest.raises(jdelta.StoreError, match="JDELTA_RELAY_TOKEN") as caught:
         jdelta.Subscriber(relay.url).sync()
     assert "guess" not in str(caught.value)
+    monkeypatch.setenv("JDELTA_RELAY_TOKEN", "two\nlines")
+    with pytest.raises(jdelta.UsageError, match=r"^JDELTA_RELAY_TOKEN must be one line of ASCII$"):
+        jdelta.Subscriber(relay.url)
 
 
 def test_each_relay_has_its_ancestors_and_then_the_store():
