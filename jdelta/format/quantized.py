@@ -34,7 +34,7 @@ def check_cast(tensors: Collection[Tensor], dtype: np.dtype | None) -> None:
     if is_cast and (sign := sign_in_tensors(tensors) or _sign_in_dtypes(tensors)):
         raise UsageError(
             f"the weights are quantised: {sign}. Casting them to {dtype} would not apply their "
-            "scales, so leave out the dtype"
+            "scales, so leave out the dtype. A Publisher's convert can cast some tensors alone"
         )
 
 

@@ -49,7 +49,7 @@ def _advice(machine: nvidia.Machine) -> str:
         install = f"pip uninstall {packages} && {install}"
     advice = f"To use the GPU, run: {install}"
     if installed:
-        return f"Its CUDA plugin did not start, and JAX_PLATFORMS=cuda shows why. {advice}"
+        return f"Its CUDA plugin did not start, for a reason that JAX logs. {advice}"
     return advice
 
 

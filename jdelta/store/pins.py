@@ -129,8 +129,9 @@ def holders(folder: str, reference: Reference) -> Iterator[tuple[Stream, Head, C
         raise problems[0]
     if not is_found:
         raise FormatError(
-            f"{folder} refers to a stream in {stated}, and there is none. This step does not "
-            "restore alone: move the whole root, or copy it out with jdelta checkout"
+            f"{folder} refers to a stream in {stated}, and there is none. The step has no whole "
+            "stream of its own, so it does not restore alone: move the whole root, or copy it out "
+            "with jdelta checkout"
         )
 
 

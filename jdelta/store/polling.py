@@ -59,7 +59,7 @@ class Poll:
         self._first_pause = self._first_pause or now
         left = self._deadline - now
         state = f"its newest is {head.newest}" if head and head.newest >= 0 else "it is empty"
-        state = state + detail if head else "it is empty, or is not a stream's folder"
+        state = state + detail if head else "it is empty, is not a stream's, or has lost its head"
         if left <= 0 or self._give_up():
             raise WaitError(f"{self._what} did not appear in {store}: {state}")
         if head is None:

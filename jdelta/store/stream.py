@@ -80,6 +80,11 @@ class Stream:
     def existing(self) -> Head:
         head = self.latest()
         if head is None:
+            objects = () if self.store.is_relay else self.store.list(keys.ID_PREFIX)
+            if any(map(keys.OBJECT.fullmatch, objects)):
+                raise FormatError(
+                    f"{self.store} has versions, but no head; the next publisher rebuilds it"
+                )
             raise UsageError(f"there is no stream in {self.store}")
         return head
 

@@ -139,8 +139,8 @@ def _check_leftovers(
         )
     if unfilled and unused and strict:
         raise MismatchError(
-            f"all or part of the model's {ours} would never be updated, while the stream's "
-            f"{theirs} is not used. Publish under the model's names, or set strict to false if "
+            f"all or part of the model's {ours} would never be updated, while nothing uses the "
+            f"stream's {theirs}. Publish under the model's names, or set strict to false if "
             "that is meant"
         )
     if unused:

@@ -160,8 +160,8 @@ class Params:
         if stale and unused:
             raise MismatchError(
                 f"like has {notices.listing(stale, most=3)}, which would never be updated, while "
-                f"all or part of the stream's {notices.listing([t.name for t in unused], most=3)} "
-                "is not used. Match them with convert, or give strict=False if that is meant"
+                f"nothing uses all of the stream's {notices.listing([t.name for t in unused], 3)}. "
+                "Match them with convert, or give strict=False if that is meant"
             )
 
 
@@ -172,8 +172,11 @@ def _own_leaves(made: plan.Plan, like: Like) -> dict[str, Any]:
     origin = "convert's result" if made.program else "the stream"
     for name in own:
         if name not in like.values or not given:
+            other = "or give its value in like if it is not meant to be synced"
+            if name in like.values:
+                other = f"since no name matches. The stream has {notices.listing(made.sources, 3)}"
             raise MismatchError(
-                f"tensor {name!r} is in like but not in {origin}; rename it with convert, or give "
-                "its value in like if it is not meant to be synced" + trees.hint(name, made.sources)
+                f"tensor {name!r} is in like but not in {origin}; rename it with convert, {other}"
+                + trees.hint(name, made.sources)
             )
     return {name: like.values[name] for name in own}

@@ -181,7 +181,7 @@ def test_tied_weights_that_the_stream_parts_are_refused(tmp_path):
 def test_what_has_no_partner_is_refused_or_named(tmp_path, caplog):
     publish(tmp_path, [{"both": torch.ones(3), "theirs": torch.ones(3)}])
     model = {"both": torch.zeros(3), "ours": torch.zeros(3)}
-    with pytest.raises(jdelta.MismatchError, match=r"'ours' would never.*'theirs' is not used"):
+    with pytest.raises(jdelta.MismatchError, match=r"'ours' would never.*stream's 'theirs'"):
         jdelta.torch.Subscriber(tmp_path, model).sync()
     assert not model["both"].any()
     jdelta.torch.Subscriber(tmp_path, model, strict=False).sync()

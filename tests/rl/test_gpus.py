@@ -115,7 +115,7 @@ def test_what_a_small_gpu_cannot_hold_is_refused(machine):
     [
         (tiny, "550.54.15", None, "the CPU. To use the GPU, run: pip install 'jax[cuda12]'"),
         (lambda: trainer("unused"), "580.65.06", None, "run: pip install 'jax[cuda13]'"),
-        (tiny, "580.65.06", "cuda13", "plugin did not start, and JAX_PLATFORMS=cuda shows why"),
+        (tiny, "580.65.06", "cuda13", "plugin did not start"),
         (tiny, "550.54.15", "cuda13", "uninstall jax-cuda13-plugin jax-cuda13-pjrt && pip install"),
         (tiny, "470.256.02", None, "driver of version 525 or later, and this machine has 470"),
     ],

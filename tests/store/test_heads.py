@@ -56,6 +56,8 @@ def test_a_missing_head_is_rebuilt_around_pinned_versions(tmp_path, rng):
     retention.collect(stream, keep=1)
     before = stream.existing()
     (tmp_path / "stream/head").unlink()
+    with pytest.raises(jdelta.FormatError, match="has versions, but no head"):
+        retention.collect(stream, keep=1)
     jdelta.Publisher(tmp_path / "stream").close()
     assert stream.existing() == before == (before.id, 10, 9)
 
