@@ -31,8 +31,11 @@ find_python = $(shell for python in $(PYTHONS); do "$$python" -c \
 
 # cuda12, cuda13 or nothing. An environment keeps the one it has, since JAX cannot hold both.
 ifneq ($(filter demo,$(or $(MAKECMDGOALS),demo)),)
+ifeq ($(origin CUDA_EXTRA),undefined)
 CUDA_EXTRA := $(or $(patsubst $(VENV)/.%,%,$(wildcard $(VENV)/.cuda1?)),$(shell \
 	$(VENV_PYTHON) -I jdelta/nvidia.py))
+endif
+$(if $(filter-out cuda12 cuda13,$(CUDA_EXTRA)),$(error CUDA_EXTRA is cuda12, cuda13 or empty))
 endif
 
 .PHONY: demo docs test test-slow test-all test-engines lint

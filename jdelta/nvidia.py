@@ -5,6 +5,7 @@ It then prints the extra to install, if there is one.
 """
 
 import re
+import shutil
 import subprocess
 import sys
 from typing import NamedTuple
@@ -88,6 +89,10 @@ def main() -> None:
         print(here.extra)
     elif here:
         print(f"The GPU will not be used: {here.shortcoming}.", file=sys.stderr)
+    elif shutil.which("nvidia-smi"):
+        print(
+            "No GPU will be used, since nvidia-smi lists none. Run it to see why.", file=sys.stderr
+        )
 
 
 if __name__ == "__main__":

@@ -66,7 +66,7 @@ def machine(tmp_path):
         ("580.65.06", ["[N/A]"], ".[cuda12]", ""),
         ("470.256.02", [None], ".", "version 525 or later, and this machine has 470.256"),
         ("535.54", ["5.0"], ".", "capability 5.2 or later, and this machine has 5.0"),
-        ("580.65.06", [], ".", ""),
+        ("580.65.06", [], ".", "nvidia-smi lists none"),
     ],
 )
 def test_the_demo_installs_the_cuda_that_the_machine_supports(
@@ -114,3 +114,8 @@ def test_an_environment_from_the_tests_gets_cuda_once_and_keeps_it(machine):
     (machine.venv / ".cuda12").touch()
     nvidia_smi.install(machine.bin, driver="580.65.06")
     assert machine.plan("demo") == ([], [])
+
+
+def test_an_extra_that_does_not_exist_is_refused(machine):
+    with pytest.raises(AssertionError, match="CUDA_EXTRA is cuda12, cuda13 or empty"):
+        machine.plan("demo", "CUDA_EXTRA=cuda11")
