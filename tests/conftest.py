@@ -7,6 +7,7 @@ import tempfile
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.pop("JDELTA_BACKEND", None)
+os.environ.pop("JAX_ENABLE_COMPILATION_CACHE", None)
 # Most of the suite's time is compiling tiny programs, and the same ones in many processes.
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
 os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes"
@@ -83,3 +84,9 @@ def index_place(request, monkeypatch):
     if request.param == "parts":
         monkeypatch.setattr(index, "INLINE_RECORDS", 0)
     return request.param
+
+
+def pytest_collection_finish():
+    """Fails if importing a test has made the processes that tests start compile anew, slowly."""
+    assert "optimization_level=0" in os.environ.get("XLA_FLAGS", "")
+    assert "JAX_ENABLE_COMPILATION_CACHE" not in os.environ

@@ -10,7 +10,7 @@ import jax
 
 import jdelta
 from benchmarks import job as jobs
-from benchmarks.cost import meter
+from benchmarks import meter
 from jdelta.backends.device import slabs
 
 NARROWER = 8

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 import jdelta
-from benchmarks import job
-from benchmarks.cost import meter
+from benchmarks import job, meter
 from benchmarks.forcing import Always
 from jdelta.models import layout
 from jdelta.models.checkpoint import Checkpoint
