@@ -12,6 +12,7 @@ import numpy as np
 from jdelta.backends import choice, words
 from jdelta.backends.base import Array, Device, Group, Inline
 from jdelta.backends.device import slabs
+from jdelta.errors import UsageError
 from jdelta.format import quantized
 from jdelta.format.tensor import Tensor
 from jdelta.layout import equivalents, shards
@@ -176,7 +177,12 @@ class Exporter:
             compiled[identity] = _Compiled(call.computation, call.starts, inputs, fragile)
         program = compiled[identity]
         outputs = list(map(Placed, tensors, program.executable.output_shardings))
-        run = functools.partial(program, call.starts)
+
+        def run(*arrays: Array) -> list[Array]:
+            for name, array in zip(call.inputs, arrays, strict=True):
+                _check_fits_tracing(name, array)
+            return program(call.starts, *arrays)
+
         return Batch(outputs, call.inputs, run, compiled=program.executable)
 
     def _cut(self, tensors: Sequence[Tensor]) -> Call:
@@ -223,6 +229,17 @@ class _Compiled:
     def __call__(self, starts: np.ndarray, *inputs: Array) -> list[Array]:
         with words.unguarded():
             return self._finish(self.executable(starts, *inputs))
+
+
+def _check_fits_tracing(name: str, array: Array) -> None:
+    """Raises for integers that `jit` would wrap around, as it narrows them with x64 off."""
+    if isinstance(array, np.ndarray) and array.dtype.kind in "iu":
+        narrow = jax.dtypes.canonicalize_dtype(array.dtype)
+        if narrow != array.dtype and not np.array_equal(array.astype(narrow), array):
+            raise UsageError(
+                f"{name!r} has values that do not fit in {narrow}, to which convert would narrow "
+                "it; only rename it there, or turn on jax_enable_x64"
+            )
 
 
 def _most_tensors(kind: _Kind, nbytes: int) -> float:

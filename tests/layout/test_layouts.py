@@ -405,6 +405,16 @@ def test_computing_on_64_bit_tensors(tmp_path):
     assert_same(subscriber.params, expected)
 
 
+def test_a_publisher_refuses_integers_that_convert_would_wrap(tmp_path):
+    with jdelta.Publisher(tmp_path, convert=lambda w: {"n": w["n"].reshape(2, 1)}) as publisher:
+        publisher.publish({"n": np.array([1, 2])})
+        with pytest.raises(jdelta.UsageError, match="'n' has values that do not fit in int32"):
+            publisher.publish({"n": np.array([1, 2**40])})
+        publisher.publish({"n": np.array([1, 3])})
+    subscriber = jdelta.Subscriber(tmp_path)
+    assert (subscriber.sync().version, subscriber.params["n"].tolist()) == (1, [[1], [3]])
+
+
 def test_a_publisher_converts_leaves_that_are_on_different_devices(tmp_path):
     params = {name: put(np.float32([1, 2]), mesh((2,), start=2 * i)) for i, name in enumerate("ab")}
     double = lambda tree: jax.tree.map(lambda x: 2 * x, tree)
