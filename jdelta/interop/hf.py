@@ -55,6 +55,11 @@ def read(folder: Location) -> Tensors:
     """A model's weights. Any others in its folder are named in a warning."""
     if not is_model(folder):
         raise UsageError(f"{folder} {lack_of_weights(folder)}")
+    if (folder / ADAPTER_CONFIG).exists():
+        raise UsageError(
+            f"{folder} has both a model and an adapter, which may or may not have been merged into "
+            f"it. If it has been, remove {ADAPTER_CONFIG}; if not, give each a folder of its own"
+        )
     names = weight_files(folder)
     tensors = Tensors(*(folder / name for name in names))
     present = _names(folder, "model-*-of-*.safetensors")

@@ -22,6 +22,10 @@ NAMES = (
     "spiece.model tokenizer.json tokenizer.model tokenizer_config.json vocab.json vocab.txt"
 ).split() + QUANTIZATION
 
+_TEMPLATE = "chat_template.jinja"
+_NAMED_TEMPLATES = "additional_chat_templates"
+_TOKENIZER_CONFIG = "tokenizer_config.json"
+
 _WEIGHTS_OR_SETTINGS = frozenset(
     ".bin .ckpt .gguf .h5 .jinja .json .model .msgpack .npy .npz .onnx .pkl .pt .pth .py "
     ".safetensors .tiktoken .toml .yaml .yml".split()
@@ -29,7 +33,7 @@ _WEIGHTS_OR_SETTINGS = frozenset(
 # What the readers of weights account for, and a trainer's logs, which are no part of a model.
 _NOT_OTHERS = re.compile(
     r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|jdelta\.json"
-    r"|\w+_results\.json|trainer_state\.json|training_args\.bin"
+    r"|\w+_results\.json|trainer_state\.json|training_args\.bin|" + _NAMED_TEMPLATES
 )
 _WARNINGS = notices.Once()  # Both the weights' reader and `pack` look at a folder.
 
@@ -52,10 +56,33 @@ def names_in(folder: ReadablePath) -> list[str]:
 
 
 def read(folder: str | os.PathLike[str] | ReadablePath) -> dict[str, bytes]:
+    """Reads a folder's `NAMES`. Any named chat templates join the tokenizer's config."""
     path = _as_path(folder)
     names = names_in(path)
     contents = threads.transfer(lambda name: (path / name).read_bytes(), names)
-    return dict(zip(names, contents, strict=True))
+    files = dict(zip(names, contents, strict=True))
+    templates = {
+        file.name.removesuffix(".jinja"): file.read_bytes()
+        for file in (path / _NAMED_TEMPLATES).glob("*.jinja")
+    }
+    return _with_templates(files, templates, str(folder)) if templates else files
+
+
+def _with_templates(
+    files: dict[str, bytes], templates: dict[str, bytes], folder: str
+) -> dict[str, bytes]:
+    """Puts all templates in `tokenizer_config.json`, where Transformers takes a list of them."""
+    files = dict(files)
+    if _TEMPLATE in files:  # It would overrule the list.
+        templates = templates | {"default": files.pop(_TEMPLATE)}
+    try:
+        config = json.loads(files.get(_TOKENIZER_CONFIG, b"{}"))
+        config["chat_template"] = [
+            {"name": name, "template": templates[name].decode()} for name in sorted(templates)
+        ]
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"cannot read the chat templates in {folder}: {error}") from None
+    return files | {_TOKENIZER_CONFIG: json.dumps(config, indent=2).encode()}
 
 
 def pack(folder: str | os.PathLike[str] | ReadablePath) -> Attachment:
@@ -64,7 +91,7 @@ def pack(folder: str | os.PathLike[str] | ReadablePath) -> Attachment:
     try:
         json.loads(files.get("config.json", b"{}"))
     except ValueError as error:
-        _WARNINGS.warn(f"the config.json in {folder} is not JSON: {error}")
+        raise UsageError(f"the config.json in {folder} is not JSON: {error}") from None
     name_others(_as_path(folder))
     return Attachment.of(files, "the record of config and tokenizer files")
 
@@ -82,12 +109,17 @@ def load(stream: Stream, stream_id: str, commit: Commit) -> dict[str, bytes]:
 
 
 def name_others(folder: ReadablePath, used: frozenset[str] = frozenset()) -> None:
-    """Warns of the weights and settings in a model's folder that are neither read nor carried."""
+    """Warns of the weights and settings in a model's folder that are neither read nor carried.
+
+    It raises if one that would be is a broken link, as in a copy of part of the Hub's cache.
+    """
     others = []
     for path in sorted(folder.glob("[!.]*"), key=lambda path: path.name):
         is_known = path.name in used or path.name in NAMES or _NOT_OTHERS.fullmatch(path.name)
         if is_known and not path.exists():
-            _WARNINGS.warn(f"{path} is a link to nothing, so it is left out")
+            raise UsageError(
+                f"{path} is a link to nothing; copy the folder with cp -L, or remove it"
+            )
         files = itertools.chain(path.glob("*"), path.glob("*/*")) if path.is_dir() else [path]
         if not is_known and any(map(_may_matter, files)):
             others.append(f"{path.name}/" if path.is_dir() else path.name)

@@ -248,13 +248,12 @@ def test_a_bad_source_starts_no_stream(tmp_path, content, message):
     assert not (tmp_path / "stream").exists()
 
 
-def test_a_config_that_is_not_json_is_named_and_carried_as_it_is(tmp_path, caplog):
+def test_a_config_that_is_not_json_is_refused(tmp_path):
     model = shutil.copytree(REFERENCE / "qwen2", tmp_path / "model")
     (model / "config.json").write_text('{"a": 1,}')
-    put(model, tmp_path / "stream")
-    assert f"config.json in {model} is not JSON" in caplog.text
-    checkout.to_folder(tmp_path / "stream", tmp_path / "out")
-    assert (tmp_path / "out" / "config.json").read_text() == '{"a": 1,}'
+    with pytest.raises(jdelta.UsageError, match=r"config\.json in .* is not JSON"):
+        put(model, tmp_path / "stream")
+    assert not (tmp_path / "stream").exists()
 
 
 def test_mistakes_with_an_index_are_named(tmp_path):

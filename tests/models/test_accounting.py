@@ -123,7 +123,7 @@ def test_tensors_that_the_config_has_no_use_for_are_named(model, caplog):
         "model-00001-of-00002.safetensors",
         "modeling_custom.py",
         "model.eqx",
-        "additional_chat_templates/tools.jinja",
+        "templates/tools.jinja",
     ],
 )
 def test_other_weights_and_settings_are_named_once(model, caplog, using, name):
@@ -146,11 +146,11 @@ def test_a_folder_with_no_model_says_what_it_has(tmp_path, name, message):
             attempt()
 
 
-def test_a_link_to_nothing_is_named(model, caplog):
+def test_a_link_to_nothing_is_refused(model):
     (model / "generation_config.json").unlink()
     (model / "generation_config.json").symlink_to("../blobs/0123")
-    load(model)
-    assert "generation_config.json is a link to nothing" in caplog.text
+    with pytest.raises(jdelta.UsageError, match=r"generation_config\.json is a link to nothing"):
+        load(model)
 
 
 def test_new_shards_beside_an_old_file(tmp_path, caplog):
