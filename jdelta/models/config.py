@@ -9,6 +9,8 @@ from jdelta.models.rope import Rope
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3")
 _QUANTIZATION = ("quantization_config", "compression_config", "quantization")
+_WINDOWS = ("sliding_window", "attention_chunk_size")
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 _SIZES = (
     "vocab_size",
     "hidden_size",
@@ -24,6 +26,24 @@ def check_size(hf: Mapping[str, Any], key: str) -> None:
     """It may be absent."""
     if hf.get(key) is not None and not (type(hf[key]) is int and hf[key] > 0):
         raise UsageError(f"config.json has {key}={hf[key]!r}, which is not a positive whole number")
+
+
+def _check_supported(hf: Mapping[str, Any]) -> None:
+    """Raises for a key that changes Transformers' logits, and that `Config` does not read."""
+    # Where no layer has a type, Transformers' cache keeps only a window of this many tokens.
+    is_untyped = hf["model_type"] == "llama" and not hf.get("layer_types")
+    context = hf.get("max_position_embeddings") or 0
+    unsupported = {
+        "hidden_act": hf.get("hidden_act", "silu") != "silu",
+        "is_causal": not hf.get("is_causal", True),
+        "layer_types": set(hf.get("layer_types") or ()) - {"full_attention"},
+        "partial_rotary_factor": hf.get("partial_rotary_factor") not in (None, 1),
+        "transformers_weights": hf.get("transformers_weights") not in (None, *_WEIGHTS),
+        **{key: is_untyped and (hf.get(key) or context) < context for key in _WINDOWS},
+        **{key: hf.get(key) for key in ("use_sliding_window", "per_layer_config", *_QUANTIZATION)},
+    }
+    for key in filter(unsupported.get, unsupported):
+        raise UsageError(f"config.json has {key}={hf[key]!r}, which is not supported")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,15 +78,7 @@ class Config:
                 f"the architecture {name} (model_type {kind!r}) is not supported; jdelta loads "
                 "Llama, Qwen2 and Qwen3"
             )
-        unsupported = {
-            "hidden_act": hf.get("hidden_act", "silu") != "silu",
-            "use_sliding_window": hf.get("use_sliding_window"),
-            "layer_types": set(hf.get("layer_types") or ()) - {"full_attention"},
-            "partial_rotary_factor": hf.get("partial_rotary_factor") not in (None, 1),
-            **{key: hf.get(key) for key in _QUANTIZATION},
-        }
-        for key in filter(unsupported.get, unsupported):
-            raise UsageError(f"config.json has {key}={hf[key]!r}, which is not supported")
+        _check_supported(hf)
         for key in _SIZES:
             check_size(hf, key)
         try:

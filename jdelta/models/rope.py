@@ -38,6 +38,12 @@ class Rope:
         theta = rope.get("rope_theta", hf.get("rope_theta", 10_000.0))
         kind = rope.get("rope_type", rope.get("type", "default"))
         original = rope.get("original_max_position_embeddings", hf["max_position_embeddings"])
+        if kind in ("llama3", "yarn"):  # Transformers lets the top of the config overrule that.
+            original = hf.get("original_max_position_embeddings") or original
+        if any(isinstance(value, Mapping) for value in rope.values()):
+            raise UsageError(
+                f"the rope settings {dict(given)} are by layer, which is not supported"
+            )
         if rope.get("partial_rotary_factor", 1) != 1:
             raise UsageError(f"the rope settings {dict(given)} rotate only part of each head")
         if kind == "default":
@@ -48,11 +54,10 @@ class Rope:
             turns = rope["low_freq_factor"], rope["high_freq_factor"]
             return cls(theta, kind, rope["factor"], original, *turns)
         if kind == "yarn" and "mscale" not in rope:
-            turns = rope.get("beta_slow", 1.0), rope.get("beta_fast", 32.0)
+            turns = rope.get("beta_slow") or 1.0, rope.get("beta_fast") or 32.0
             gain = rope.get("attention_factor", 1 + 0.1 * math.log(max(rope["factor"], 1)))
-            return cls(
-                theta, kind, rope["factor"], original, *turns, gain, rope.get("truncate", True)
-            )
+            truncate = bool(given.get("truncate", True))
+            return cls(theta, kind, rope["factor"], original, *turns, gain, truncate)
         raise UsageError(f"the rope scaling {dict(given)} is not supported")
 
     @property
