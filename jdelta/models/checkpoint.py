@@ -8,7 +8,7 @@ import os
 import pathlib
 import re
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -20,16 +20,17 @@ from jdelta.backends import words
 from jdelta.errors import UsageError
 from jdelta.interop import hf
 from jdelta.interop.hf import read_json
-from jdelta.models import layout
+from jdelta.models import layout, stop_tokens
 from jdelta.models.config import Config
 from jdelta.models.decoder import Params
 from jdelta.models.folder import ModelFolder
 from jdelta.notices import logger
 from jdelta.store import model_files
 
-_EMBEDDINGS, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _TIED = "tie_word_embeddings"
-_CONFIGS = ("config.json", "generation_config.json")
+_GENERATION = "generation_config.json"
+_CONFIGS = ("config.json", _GENERATION)
 _NO_SETTING = re.compile(r"_.*|.*_token_id|transformers_version|use_cache|output_.*")
 
 
@@ -39,6 +40,15 @@ def import_transformers() -> Any:
     import transformers
 
     return transformers
+
+
+def is_copy(tensor: Any, original: Any) -> bool:
+    """Whether a tensor has the original's bits, once it has its dtype. Either may be None."""
+    if tensor is None or original is None:
+        return False
+    original = np.asarray(original)
+    cast = np.asarray(tensor).astype(original.dtype, copy=False)
+    return np.array_equal(words.on_host(cast), words.on_host(original))
 
 
 def has_tokenizer(folder: pathlib.Path) -> bool:
@@ -73,7 +83,7 @@ class Checkpoint(ModelFolder):
         self._has_other_tokenizer = False
         is_at_hand = all((self.folder / name).exists() for name in hf.weight_files(self.folder))
         if self.config.tied and (is_at_hand or not lazy) and self._has_own_head:
-            logger.warning("%s is said to be tied, but has its own %s, which is used", model, _HEAD)
+            logger.warning("%s is said to be tied, but has its own %s, which is used", model, HEAD)
             self.hf_config[_TIED] = False
             self.config = Config.from_hf(self.hf_config)
 
@@ -95,13 +105,23 @@ class Checkpoint(ModelFolder):
             twin.tokenizer = copy.deepcopy(self.tokenizer)
         return twin
 
-    @property
-    def chat_template(self) -> str:
-        """Empty if there is none. A tokenizer does not read the file that processors save it in."""
-        if self.tokenizer.chat_template:
-            return self.tokenizer.get_chat_template()
-        path = self.folder / "chat_template.json"
-        return read_json(path).get("chat_template", "") if path.exists() else ""
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of some tokens, without the special ones. With no tokenizer it is empty."""
+        return self.tokenizer.decode(ids, skip_special_tokens=True) if self.has_tokenizer else ""
+
+    def chat_template(self, has_tools: bool = False) -> str:
+        """The chat template's text, or among named ones the one for a chat with or without tools.
+
+        It is empty if there is none.
+        """
+        named = self.tokenizer.chat_template
+        if isinstance(named, dict):
+            name = "tool_use" if has_tools and "tool_use" in named else "default"
+            return named.get(name, "")
+        path = (
+            self.folder / "chat_template.json"
+        )  # Processors save it there, and no tokenizer looks.
+        return named or (read_json(path).get("chat_template", "") if path.exists() else "")
 
     @property
     def has_tokenizer(self) -> bool:
@@ -109,28 +129,50 @@ class Checkpoint(ModelFolder):
 
     @functools.cached_property
     def eos_ids(self) -> frozenset[int]:
-        """Every id that the config, the generation config or the tokenizer says ends a turn."""
-        generation = self.folder / "generation_config.json"
-        configs = [self.hf_config, read_json(generation) if generation.exists() else {}]
-        if unused := [key for key in configs[1] if not _NO_SETTING.fullmatch(key)]:
+        """The ids that end a turn, by the generation config, the tokenizer and its templates."""
+        generation = self._generation_config()
+        if unused := [key for key in generation if not _NO_SETTING.fullmatch(key)]:
             logger.info("sampling ignores %s in generation_config.json", notices.listing(unused))
-        found = [config.get("eos_token_id") for config in configs]
-        found += [self.tokenizer.eos_token_id] if self.has_tokenizer else []
-        return frozenset(int(i) for ids in found if ids is not None for i in np.ravel(ids))
+        found = stop_tokens.declared(self.hf_config, generation)
+        if self.has_tokenizer:
+            templates = {self.chat_template(has_tools) for has_tools in (False, True)} - {""}
+            found += stop_tokens.of_tokenizer(self.tokenizer, templates)
+        return frozenset(found)
 
     @contextlib.contextmanager
     def files(self) -> Iterator[pathlib.Path]:
-        """Yields a folder with the files to publish, whose config says truly whether it is tied."""
+        """Yields a folder with the config and tokenizer files to publish and to save.
+
+        They say truly whether the head is tied, and which tokens end a turn.
+        """
         with tempfile.TemporaryDirectory() as folder:
             files = model_files.read(self.folder)
             if json.loads(files["config.json"]).get(_TIED) != self.hf_config.get(_TIED):
                 files["config.json"] = json.dumps(self.hf_config, indent=2).encode()
+            if generation := self._generation_config_with_stops():
+                files[_GENERATION] = json.dumps(generation, indent=2).encode()
             for name, data in files.items():
                 if name in _CONFIGS or not self._has_other_tokenizer:
                     pathlib.Path(folder, name).write_bytes(data)
             if self._has_other_tokenizer:
                 self.tokenizer.save_pretrained(folder)
             yield pathlib.Path(folder)
+
+    def _generation_config(self) -> dict[str, Any]:
+        """As in Transformers, a model that has no such file takes its tokens from `config.json`."""
+        if (path := self.folder / _GENERATION).exists():
+            return read_json(path)
+        return {key: x for key, x in self.hf_config.items() if key.endswith("_token_id")}
+
+    def _generation_config_with_stops(self) -> dict[str, Any] | None:
+        """A generation config that has all of `eos_ids`, or None if the model's own does."""
+        generation = self._generation_config()
+        own = stop_tokens.declared({}, generation)
+        if not (missing := sorted(self.eos_ids.difference(own))):
+            return None
+        # With that mark, Transformers would make the generation config anew from `config.json`.
+        generation.pop("_from_model_config", None)
+        return generation | {"eos_token_id": own + missing}
 
     def params(self, dtype: DTypeLike, mesh: Mesh, *, stacked: bool) -> Params:
         return layout.load(self.config, self.weights, dtype, mesh, stacked=stacked)
@@ -146,15 +188,12 @@ class Checkpoint(ModelFolder):
         tensors = self.tensors()
         headers = tensors.headers
         if self.config.tied and not self._has_own_head:
-            headers.pop(_HEAD, None)  # It is only a copy.
+            headers.pop(HEAD, None)  # It is only a copy.
         layout.check_tensors(headers, layout.hf_shapes(self.config), self.name)
         return tensors
 
     @functools.cached_property
     def _has_own_head(self) -> bool:
         tensors = self.tensors()
-        if _HEAD not in tensors or _EMBEDDINGS not in tensors:
-            return False
-        embeddings = tensors[_EMBEDDINGS]
-        head = tensors[_HEAD].astype(embeddings.dtype, copy=False)
-        return not np.array_equal(words.on_host(head), words.on_host(embeddings))
+        has_both = HEAD in tensors and EMBEDDINGS in tensors
+        return has_both and not is_copy(tensors[HEAD], tensors[EMBEDDINGS])
