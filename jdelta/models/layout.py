@@ -5,6 +5,7 @@ the tensor-parallel axis keeps everything that belongs together on one device.
 """
 
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -113,11 +114,15 @@ def hf_shapes(config: Config) -> dict[str, tuple[int, ...]]:
 
 
 def check_tensors(
-    found: Mapping[str, Any], wanted: Mapping[str, Sequence[int]], where: str
+    found: Mapping[str, Any], wanted: Mapping[str, Sequence[int]], where: str, needed: str = ""
 ) -> None:
     """Raises unless the `wanted` shapes are there as plain floats, and warns of any others.
 
-    `found` has anything with a dtype and a shape.
+    Args:
+        found: Anything with a dtype and a shape, by name.
+        where: Names them in messages.
+        needed: A regular expression for the other names that are an error, since the logits would
+            be wrong without those tensors.
     """
     tensors = {name: trees.describe(name, x) for name, x in found.items()}
     if sign := quantized.sign_in_tensors(tensors.values()):
@@ -131,8 +136,27 @@ def check_tensors(
             )
         if "float" not in tensors[name].dtype:
             raise UsageError(f"tensor {name!r} is {tensors[name].dtype} in {where}, not floats")
-    if unused := sorted(tensors.keys() - wanted.keys()):
+    unused = sorted(tensors.keys() - wanted.keys())
+    if lost := [name for name in unused if re.fullmatch(needed, name)]:
+        raise UsageError(
+            f"{where} has {notices.listing(lost)}, for which the config has no place; the samples "
+            "would not be those of these weights"
+        )
+    if unused:
         logger.warning("the config has no use for %s in %s", notices.listing(unused), where)
+
+
+def check_finite(params: Params, named: Callable[[Params], Params], where: str) -> None:
+    """Raises if any weight is NaN or infinite. `named` gives them the names that users know."""
+    if all(jax.device_get([_is_finite(x) for x in jax.tree.leaves(params)])):
+        return
+    names = [name for name, x in named(params).items() if not _is_finite(x)]
+    raise UsageError(f"{where} has weights that are NaN or infinite, in {notices.listing(names)}")
+
+
+@jax.jit
+def _is_finite(x: jax.Array) -> jax.Array:
+    return jnp.isfinite(x).all()
 
 
 def from_hf(

@@ -15,6 +15,7 @@ import numpy as np
 import xxhash
 
 from jdelta.errors import UsageError
+from jdelta.sync import arguments
 
 _LAST_RANK = np.iinfo(np.int32).max
 
@@ -36,11 +37,11 @@ class Sampling:
 
 
 def settings(temperature: float, top_k: int | None, top_p: float, vocab: int) -> Sampling:
-    if not 0 <= temperature < float("inf"):
-        raise UsageError(f"temperature must be 0 or more, not {temperature}")
-    if not 0 < top_p <= 1:
-        raise UsageError(f"top_p must be above 0 and at most 1, not {top_p}")
-    if top_k is not None and top_k < 0:
+    if not (_is_number(temperature) and 0 <= temperature < float("inf")):
+        raise UsageError(f"temperature must be 0 or more, not {temperature!r:.80}")
+    if not (_is_number(top_p) and 0 < top_p <= 1):
+        raise UsageError(f"top_p must be above 0 and at most 1, not {top_p!r:.80}")
+    if top_k is not None and arguments.whole("top_k", top_k) < 0:
         raise UsageError(f"top_k must be positive, or 0 or None for no limit, not {top_k}")
     is_greedy = temperature == 0
     k = min(top_k or vocab, vocab)
@@ -52,6 +53,10 @@ def settings(temperature: float, top_k: int | None, top_p: float, vocab: int) ->
         has_top_k=not is_greedy and k < vocab,
         has_top_p=not is_greedy and top_p < 1,
     )
+
+
+def _is_number(value: Any) -> bool:
+    return hasattr(value, "__float__") and not np.ndim(value)
 
 
 def stack(rows: Sequence[Sampling]) -> Sampling:

@@ -1,4 +1,4 @@
-"""Checks of the arguments that publishers and subscribers take."""
+"""Checks of the arguments that publishers, subscribers and samplers take."""
 
 import json
 import operator
@@ -9,11 +9,19 @@ from jdelta.errors import UsageError
 from jdelta.format.manifest import MAX_METADATA_BYTES
 
 
-def optional_int(name: str, value: Any, least: int = -(2**63)) -> int | None:
+def whole(name: str, value: Any, least: int | None = None) -> int:
+    """Returns any kind of integer as Python's, and raises for anything else."""
     try:
-        number = None if value is None else operator.index(value)
+        number = operator.index(value)
     except TypeError:
-        raise UsageError(f"{name} must be an integer or None, not {value!r}") from None
+        raise UsageError(f"{name} must be a whole number, not {value!r:.80}") from None
+    if least is not None and number < least:
+        raise UsageError(f"{name} must be at least {least}, not {number}")
+    return number
+
+
+def optional_int(name: str, value: Any, least: int = -(2**63)) -> int | None:
+    number = None if value is None else whole(name, value)
     if number is not None and not least <= number < 2**63:
         raise UsageError(f"{name} must be from {least} to 2**63 - 1, not {number}")
     return number

@@ -378,6 +378,12 @@ class BaseSubscriber(abc.ABC):
             logger.warning("%s, so no weights will be served until a sync succeeds", error)
 
 
+def await_version(subscriber: BaseSubscriber, version: int | None, timeout: float | None) -> None:
+    """Waits until a `sync` to `version` would not have to, and leaves the weights as they are."""
+    with subscriber._syncing:
+        subscriber._find(version, None, timeout)
+
+
 def _last_known(at_hand: _AtHand) -> Head | None:
     """A head that vouches only for what has been read, since a store may be rolled back."""
     if not at_hand:

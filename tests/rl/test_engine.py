@@ -131,8 +131,10 @@ def test_an_interrupt_after_the_pool_was_donated_spoils_nothing(policy, monkeypa
 def test_weights_that_gave_nans_leave_nothing_in_the_pool():
     sampler, tensors = tiny(), dict(Checkpoint(MODEL).tensors())
     options = {"n": 2, "max_new_tokens": 70, "seed": 3}
-    sampler.set_params({name: x * np.nan for name, x in tensors.items()})
-    sampler.generate(PROMPTS, **options)
+    overflowing = ["model.layers.0.self_attn.v_proj.weight", "lm_head.weight"]
+    sampler.set_params(tensors | {name: np.float32(tensors[name]) * 1e38 for name in overflowing})
+    with pytest.raises(jdelta.UsageError, match="logits are NaN or infinite"):
+        sampler.generate(PROMPTS, **options)
     sampler.set_params(tensors)
     assert [c.token_ids for c in sampler.generate(PROMPTS, **options)] == EXPECTED
 

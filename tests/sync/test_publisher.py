@@ -345,7 +345,7 @@ def test_an_upload_finishes_at_exit_and_sync_loads_no_rl_code(tmp_path):
         ({"dtype": "int8"}, "floating-point"),
         ({"dtype": "bf16"}, "floating-point"),
         ({"snapshot_every": 0}, "snapshot_every must be from 1"),
-        ({"keep": 1.5}, "keep must be an integer"),
+        ({"keep": 1.5}, "keep must be a whole number"),
         ({"keep": 2, "snapshot_every": None}, "set snapshot_every"),
         ({"baseline": "disk"}, "'device' or 'host'"),
         ({"url": "ftp://127.0.0.1/run"}, "cannot open"),

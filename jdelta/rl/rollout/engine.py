@@ -162,6 +162,8 @@ class Engine:
         emitted = Emitted.unpack(np.asarray(launch.emitted))
         self._measure(launch, emitted)
         self._policy.pulse += 1
+        if not np.isfinite(emitted.logprobs[emitted.tokens != NO_TOKEN]).all():
+            raise UsageError("the model's logits are NaN or infinite; have its weights diverged?")
         states = None if launch.states is None else np.asarray(launch.states)
         finished = []
         for row, (request, seat) in enumerate(launch.seats.items()):

@@ -15,7 +15,7 @@ from jdelta.layout import trees
 from jdelta.layout.program import Convert
 from jdelta.layout.trees import PyTree
 from jdelta.models import layout, lora
-from jdelta.models.checkpoint import Checkpoint
+from jdelta.models.checkpoint import EMBEDDINGS, HEAD, Checkpoint, is_copy
 from jdelta.models.config import Config
 from jdelta.models.decoder import Params
 from jdelta.models.lora import Lora
@@ -24,6 +24,9 @@ from jdelta.store.kv import DEFAULT_TIMEOUT
 from jdelta.store.specs import Url
 from jdelta.sync.report import SyncReport
 from jdelta.sync.subscriber import Subscriber
+
+# A trainer that has more of these than the config does computes other logits.
+_OF_LAYERS = r"model\.layers\..*\.(weight|bias)"
 
 
 class Policy:
@@ -43,6 +46,7 @@ class Policy:
         self.dtype = np.dtype(words.float_dtype(dtype))
         self.mesh = mesh if isinstance(mesh, Mesh) else layout.make_mesh(*mesh, last=True)
         self.pulse = 0  # Grows with each sync and each pass, so that a hang can be told from work.
+        self._is_checked = False
         self._subscriber: Subscriber | None = None
         self._source: Params | Subscriber | None = None
         if stream is None:
@@ -72,13 +76,28 @@ class Policy:
     def sync(self, version: int | None = None, timeout: float | None = None) -> SyncReport:
         report = self.subscriber.sync(version, timeout)
         self._source = self.subscriber
+        self._is_checked = False
         self.pulse += 1
         return report
 
     def set_params(self, params: PyTree) -> None:
         tensors = trees.arrays(trees.flatten(params))
-        layout.check_tensors(tensors, layout.hf_shapes(self.config), "params")
+        if self.config.tied and is_copy(tensors.get(HEAD), tensors.get(EMBEDDINGS)):
+            del tensors[HEAD]
+        needed = f"{_OF_LAYERS}|{HEAD}"
+        layout.check_tensors(tensors, layout.hf_shapes(self.config), "params", needed)
         self._source = layout.load(self.config, tensors, self.dtype, self.mesh, stacked=False)
+        self._is_checked = False
+
+    def check_finite(self) -> None:
+        """Raises if a weight is NaN or infinite. It reads each set of weights once."""
+        if not self._is_checked:
+            self._check_finite()
+            self._is_checked = True
+
+    def _check_finite(self) -> None:
+        where = "the model" if self.version is None else f"version {self.version} of the stream"
+        layout.check_finite(self.params, functools.partial(layout.to_hf, self.config), where)
 
     def _own(self) -> Params:
         return self.checkpoint.params(self.dtype, self.mesh, stacked=False)
@@ -124,12 +143,24 @@ class AdaptedPolicy(Policy):
 
     def set_params(self, params: PyTree) -> None:
         self._source = self._placed(trees.arrays(trees.flatten(params)), "params")
+        self._is_checked = False
+
+    def _check_finite(self) -> None:
+        self._base.check_finite()
+        layout.check_finite(super().params, dict, "the adapter")
 
     def _own(self) -> Params:
         return self._placed(self._tensors, "the adapter")
 
     def _placed(self, tensors: Mapping[str, Any], where: str) -> Params:
-        adapters = _cast(self._shapes, self.dtype, where, dict(tensors))
+        """Puts adapters on the devices. PEFT may save the base's own tables beside them."""
+        tensors = dict(tensors)
+        for name in (EMBEDDINGS, HEAD):
+            saved = tensors.get(f"base_model.model.{name}")
+            own = EMBEDDINGS if self.config.tied else name
+            if saved is not None and is_copy(saved, self.checkpoint.weights[own]):
+                del tensors[f"base_model.model.{name}"]
+        adapters = _cast(self._shapes, self.dtype, where, tensors)
         return jax.device_put(adapters, layout.everywhere(self.mesh), may_alias=False)
 
     def _stream_layout(self) -> tuple[Params, Convert]:
@@ -146,12 +177,12 @@ def _from_stream(config: Config, dtype: np.dtype, tensors: dict[str, jax.Array])
             "the stream has only LoRA adapters; give as the model one of its run's checkpoints or "
             "saved adapters, which say how they are scaled"
         )
-    layout.check_tensors(tensors, layout.hf_shapes(config), "the stream")
+    layout.check_tensors(tensors, layout.hf_shapes(config), "the stream", _OF_LAYERS)
     return layout.from_hf(config, tensors, stacked=False, finish=lambda x, _: x.astype(dtype))
 
 
 def _cast(
     shapes: Mapping[str, Sequence[int]], dtype: np.dtype, where: str, tensors: dict[str, Any]
 ) -> Params:
-    layout.check_tensors(tensors, shapes, where)
+    layout.check_tensors(tensors, shapes, where, needed=r"base_model\..*")
     return {name: tensors[name].astype(dtype) for name in shapes}

@@ -1,5 +1,6 @@
 """The rollout sampler."""
 
+import contextlib
 import dataclasses
 import os
 import reprlib
@@ -12,7 +13,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jdelta.drafter import files
-from jdelta.errors import UsageError
+from jdelta.errors import UsageError, WaitError
 from jdelta.layout.trees import PyTree
 from jdelta.models import sampling
 from jdelta.rl.rollout import cache, loading, requests
@@ -23,6 +24,8 @@ from jdelta.rl.rollout.prompts import Prompt
 from jdelta.rl.rollout.requests import Recording, Request, Rules, StopStrings
 from jdelta.rl.rollout.speculation import Speculation
 from jdelta.store.specs import Url
+from jdelta.sync import arguments
+from jdelta.sync.base_subscriber import await_version
 from jdelta.sync.report import SyncReport
 
 
@@ -49,7 +52,10 @@ class Completion:
 
 
 class Sampler:
-    """Samples from a Llama, Qwen2 or Qwen3 model. Make one with `from_pretrained`."""
+    """Samples from a Llama, Qwen2 or Qwen3 model. Make one with `from_pretrained`.
+
+    Any thread may call it. Calls take turns, so all of one call's completions have one version.
+    """
 
     def __init__(
         self,
@@ -63,7 +69,8 @@ class Sampler:
         self._engine = Engine(policy, speculation, max_batch, cache_gb)
         self._max_batch = max_batch
         self._encoder = prompting.Encoder(policy.checkpoint)
-        self._lock = threading.Lock()  # Calls from several threads take turns with the engine.
+        self._turns = _FairLock()  # Over the weights, the engine and the tokenizer.
+        self._syncing = threading.Lock()
 
     @classmethod
     def from_pretrained(
@@ -95,8 +102,8 @@ class Sampler:
             cache_gb: The most memory for keys and values on each device, in 10**9 bytes. By
                 default it follows from what is free.
         """
-        if max_batch < 1:
-            raise UsageError(f"max_batch must be at least 1, not {max_batch}")
+        max_batch = arguments.whole("max_batch", max_batch, least=1)
+        speculate_at = arguments.whole("speculate_at", speculate_at, least=0)
         cache.check_size(cache_gb)
         policy = loading.policy(model, revision, dtype, mesh, stream)
         if drafter is None or drafter == "ngram":
@@ -106,12 +113,21 @@ class Sampler:
         return cls(policy, speculation, max_batch, cache_gb)
 
     def sync(self, version: int | None = None, timeout: float | None = None) -> SyncReport:
-        """Takes the stream's newest weights, or exactly `version`. See `Subscriber.sync`."""
-        return self._policy.sync(version, timeout)
+        """Takes the stream's newest weights, or exactly `version`. See `Subscriber.sync`.
+
+        Other threads can sample while it waits for the version to be published.
+        """
+        with self._syncing:
+            with contextlib.suppress(WaitError), self._turns:
+                return self._policy.sync(version, timeout=0)
+            await_version(self._policy.subscriber, version, timeout)
+            with self._turns:
+                return self._policy.sync(version, timeout)
 
     def set_params(self, params: PyTree) -> None:
         """Takes a copy of a tree of weights with Hugging Face names, or for an adapter PEFT's."""
-        self._policy.set_params(params)
+        with self._turns:
+            self._policy.set_params(params)
 
     def generate(
         self,
@@ -129,7 +145,7 @@ class Sampler:
         stop: Iterable[str] | str | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Completion]:
-        """Samples completions. Calls from several threads take turns.
+        """Samples completions.
 
         A completion depends only on the weights, the settings, `seed`, its prompt's request id and
         its own index among the `n`. The rest of the batch and the drafter matter only where
@@ -144,8 +160,8 @@ class Sampler:
             top_p: Sample from this much of the probability.
             seed: By default, a fresh one.
             request_ids: One for each prompt. By default, its index.
-            eos_token_ids: The tokens that end a completion. By default, all that the config, the
-                generation config or the tokenizer names.
+            eos_token_ids: The tokens that end a completion. By default, the generation config's,
+                the tokenizer's EOS, and the one with which the chat template ends a turn.
             hidden_states: Also return the states after the final norm.
             stop: A completion ends with the token that completes any of these strings.
             chat_template_kwargs: For the chat template, such as `{"enable_thinking": False}`.
@@ -153,37 +169,40 @@ class Sampler:
         Returns:
             `n` completions for the first prompt, then `n` for the second, and so on.
         """
-        checkpoint, config = self._policy.checkpoint, self._policy.config
-        if min(n, max_new_tokens) < 1:
-            raise UsageError(
-                f"n and max_new_tokens must be at least 1, not {n} and {max_new_tokens}"
-            )
+        config = self._policy.config
+        n = arguments.whole("n", n, least=1)
+        max_new_tokens = arguments.whole("max_new_tokens", max_new_tokens, least=1)
+        seed = secrets.randbits(64) if seed is None else arguments.whole("seed", seed)
         how = sampling.settings(temperature, top_k, top_p, config.vocab)
-        encoded = [
-            self._encoder.encode(p, f"prompt {i}", chat_template_kwargs)
-            for i, p in enumerate(prompting.as_list(prompts))
-        ]
-        request_ids = range(len(encoded)) if request_ids is None else request_ids
-        if len(request_ids) != len(encoded):
-            raise UsageError(f"there are {len(request_ids)} request ids for {len(encoded)} prompts")
-        seed = secrets.randbits(64) if seed is None else seed
-        eos = checkpoint.eos_ids if eos_token_ids is None else frozenset(eos_token_ids)
-        wanted = requests.groups(
-            zip(map(int, request_ids), encoded, strict=True),
-            Rules(how, eos, self._stop_strings(stop)),
-            n=n,
-            seed=int(seed),
-            max_new_tokens=max_new_tokens,
-            context=config.context,
-        )
-        recording = None
+        prompts = prompting.as_list(prompts)
+        ids = _numbers("request_ids", range(len(prompts)) if request_ids is None else request_ids)
+        if len(ids) != len(prompts):
+            raise UsageError(f"there are {len(ids)} request ids for {len(prompts)} prompts")
+        with self._turns:
+            encoded = [
+                self._encoder.encode(prompt, f"prompt {index}", chat_template_kwargs)
+                for index, prompt in enumerate(prompts)
+            ]
+            eos = self._policy.checkpoint.eos_ids if eos_token_ids is None else eos_token_ids
+            wanted = requests.groups(
+                zip(ids, encoded, strict=True),
+                Rules(how, frozenset(_numbers("eos_token_ids", eos)), self._stop_strings(stop)),
+                n=n,
+                seed=seed,
+                max_new_tokens=max_new_tokens,
+                context=config.context,
+            )
+            return self._run(wanted, hidden_states)
+
+    def _run(self, wanted: list[Request], hidden_states: bool) -> list[Completion]:
+        self._policy.check_finite()
+        self._engine.recording = None
         if hidden_states:
-            recording = Recording(taps=(config.layers,), rows=self._max_batch)
+            taps = (self._policy.config.layers,)
+            self._engine.recording = Recording(taps, rows=self._max_batch)
             for request in wanted:
                 request.recorded = request.remaining
-        with self._lock:
-            self._engine.recording = recording
-            self._engine.run(wanted)
+        self._engine.run(wanted)
         return list(map(self._completion, wanted))
 
     def _stop_strings(self, stop: Iterable[str] | str | None) -> StopStrings | None:
@@ -207,7 +226,7 @@ class Sampler:
     def _completion(self, request: Request) -> Completion:
         assert request.finish_reason is not None
         return Completion(
-            text=self._encoder.decode(request.completion),
+            text=self._policy.checkpoint.decode(request.completion),
             token_ids=request.completion,
             logprobs=request.logprobs,
             finish_reason=request.finish_reason,
@@ -216,3 +235,24 @@ class Sampler:
             steps=request.steps,
             hidden_states=request.states() if request.recorded else None,
         )
+
+
+class _FairLock:
+    """A lock that a thread cannot take again ahead of one that is waiting for it."""
+
+    def __init__(self) -> None:
+        self._turnstile = threading.Lock()
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> None:
+        with self._turnstile:
+            self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+
+def _numbers(name: str, values: Any) -> list[int]:
+    if not isinstance(values, Iterable):
+        raise UsageError(f"{name} must be a list of whole numbers, not {values!r:.80}")
+    return [arguments.whole(f"each of {name}", value) for value in values]
