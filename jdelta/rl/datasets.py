@@ -2,11 +2,12 @@
 
 import contextlib
 import csv
-import io
+import itertools
 import json
 import os
 import pathlib
 import re
+import statistics
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,20 +20,21 @@ _Numbered = Iterator[tuple[str, Any]]  # Each record after its place, such as "l
 
 _HINT = "; --prompt-column names another"
 _MOST_TITLE_LINES = 20
-_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
+_NUMBER = re.compile(r"-?((0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?|inf)")
+_BOOLEANS = {"true": True, "false": False}
 
 
 def read(path: str | os.PathLike[str], chat: bool = False, column: str = "prompt") -> list[Row]:
     """Rows with a "prompt", from `column`. With `chat`, text becomes a user's message."""
     suffix = pathlib.Path(path).suffix.lower()
-    text = None if suffix in (".parquet", ".pq") else read_text(path)
+    text = None if suffix in (".parquet", ".pq") else _read_as_it_is(path)
     try:
         if text is None:
-            records = _parquet(path)
+            records = _parquet(path, column)
         elif _is_json(suffix, text):
-            records = _json(text)
+            records = _json(_with_newlines(text))
         else:
-            records = _typed(path, dict(_table(text, column)), column)
+            records = _typed(path, dict(_table(_with_newlines(text), column)), column)
         rows = [_row(place, record, chat, column) for place, record in records]
     except ValueError as error:
         raise UsageError(f"{path}, {error}") from None
@@ -43,10 +45,20 @@ def read(path: str | os.PathLike[str], chat: bool = False, column: str = "prompt
 
 
 def read_text(path: str | os.PathLike[str]) -> str:
-    """UTF-8, 16 or 32, with or without a byte order mark, and with any line ending."""
+    """Reads UTF-8, 16 or 32, with or without a byte order mark, and with any line ending."""
+    return re.sub(r"\r\n?", "\n", _read_as_it_is(path))
+
+
+def _with_newlines(text: str) -> str:
+    """Changes the first line's kind of ending to "\\n". Any other kind may be part of a value."""
+    ending = re.search(r"\r\n?|\n", text)
+    return text.replace(ending[0], "\n") if ending else text
+
+
+def _read_as_it_is(path: str | os.PathLike[str]) -> str:
     try:
         data = pathlib.Path(path).expanduser().read_bytes()
-        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+        return data.decode(json.detect_encoding(data))
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
@@ -84,15 +96,18 @@ def _is_called(name: str, column: str) -> bool:
     return name.strip().lower() == column.strip().lower()
 
 
-def _parquet(path: str | os.PathLike[str]) -> _Numbered:
-    from pyarrow import ArrowException, parquet  # It is slow to import.
+def _parquet(path: str | os.PathLike[str], column: str) -> _Numbered:
+    from jdelta.rl import tables  # PyArrow is slow to import.
 
     try:
         with pathlib.Path(path).expanduser().open("rb") as file:
-            records = parquet.ParquetFile(file).read().to_pylist()
-    except (OSError, ArrowException) as error:
-        raise ValueError(f"reading it as Parquet failed: {error}") from None
-    return ((f"row {number}", record) for number, record in enumerate(records, 1))
+            records, types = tables.read_parquet(file)
+    except OSError as error:
+        raise ValueError(f"reading it failed: {error.strerror}") from None
+    prompts = [name for name in types if _is_called(name, column)]
+    for number, record in enumerate(records, 1):
+        unpadded = {name: tables.without_padding(record[name], types[name]) for name in prompts}
+        yield f"row {number}", record | unpadded
 
 
 def _is_json(suffix: str, text: str) -> bool:
@@ -121,34 +136,55 @@ def _json(text: str) -> _Numbered:
 
 
 def _table(text: str, column: str) -> _Numbered:
+    """The rows of a CSV file, with each cell's text as it was written.
+
+    Spaces around an unquoted cell are taken for padding only if the header has some too.
+    """
     lines = text.lstrip("\ufeff").split("\n")
     skipped, delimiter = _find_header(lines, column)
     del lines[:skipped]
+    is_padded = any(name != name.strip() for name in lines[0].split(delimiter))
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     reader = csv.reader(
-        (f"{line}\n" for line in lines), delimiter=delimiter, skipinitialspace=True, strict=True
+        (f"{line}\n" for line in lines),
+        delimiter=delimiter,
+        skipinitialspace=is_padded,
+        strict=True,
     )
-    place = f"line {skipped + 1}"
+    start = 0  # The index of the row's first line.
     try:
         names = [name.strip() for name in next(reader)]
         if repeated := [name for name in names if name and names.count(name) > 1]:
-            raise ValueError(f"{place}: two columns are both called {repeated[0]!r}")
-        place = f"line {skipped + reader.line_num + 1}"
-        for found in reader:
-            if len(names) == 1 and len(found) > 1:  # Then a comma is part of the text.
-                found = [lines[reader.line_num - 1]]
-            cells = [cell.strip() for cell in found]
-            if any(cells[len(names) :]):
-                raise ValueError(
-                    f"{place}: there are {len(cells)} values for {len(names)} columns; put quotes "
-                    f"around any that holds {delimiter!r}"
-                )
-            if any(cells) and cells != names:
-                pairs = zip(names, cells + [""] * len(names), strict=False)
-                yield place, {name: cell for name, cell in pairs if name or cell}
-            place = f"line {skipped + reader.line_num + 1}"
+            raise ValueError(f"line {skipped + 1}: two columns are both called {repeated[0]!r}")
+        start = reader.line_num
+        for cells in reader:
+            place = f"line {skipped + start + 1}"
+            written = "\n".join(lines[start : reader.line_num])
+            start = reader.line_num
+            if len(names) == 1 and len(cells) > 1:  # Then a comma is part of the text.
+                cells = [written]
+            if is_padded:
+                cells = [x if _quoted(x) in written else x.strip() for x in cells]
+            if "".join(cells).strip() and [cell.strip() for cell in cells] != names:
+                yield place, _named(place, names, cells, delimiter)
     except csv.Error as error:
-        raise ValueError(f"{place}: {error}; check its quotes") from None
+        raise ValueError(f"line {skipped + start + 1}: {error}; check its quotes") from None
+
+
+def _quoted(cell: str) -> str:
+    return '"' + cell.replace('"', '""') + '"'
+
+
+def _named(place: str, names: list[str], cells: list[str], delimiter: str) -> Row:
+    """A row's cells by name. A column that has none is named as pandas would name it."""
+    count = max(index for index, name in enumerate(names, 1) if name)
+    if "".join(cells[count:]).strip():
+        raise ValueError(
+            f"{place}: there are {len(cells)} values for {count} columns; put quotes around any "
+            f"that holds {delimiter!r}, or give each column a name"
+        )
+    pairs = enumerate(itertools.zip_longest(names[:count], cells[:count], fillvalue=""))
+    return {name or f"Unnamed: {index}": cell for index, (name, cell) in pairs if name or cell}
 
 
 def _find_header(lines: list[str], column: str) -> tuple[int, str]:
@@ -166,19 +202,32 @@ def _find_header(lines: list[str], column: str) -> tuple[int, str]:
 
 
 def _typed(path: str | os.PathLike[str], records: dict[str, Row], column: str) -> _Numbered:
-    """Gives cells the types that JSON would, and says so: a column is numbers only if all is."""
-    if unnamed := [place for place, record in records.items() if record.pop("", None)]:
-        logger.warning("%s: a column with no name is left out, from %s on", path, unnamed[0])
-    for name in [name for name in next(iter(records.values()), {}) if not _is_called(name, column)]:
-        cells = {place: record[name] for place, record in records.items() if record[name]}
-        texts = [place for place, cell in cells.items() if not _NUMBER.fullmatch(cell)]
-        for record in records.values():
-            cell = record[name]
-            record[name] = json.loads(cell) if cell and not texts else cell or None
-        if texts:
-            say = logger.warning if len(texts) < len(cells) else logger.info
-            why = f"{texts[0]} has {cells[texts[0]][:40]!r}"
-            say("%s: the column %r is text in every row, since %s", path, name, why)
+    """Makes a column numbers or booleans if all of its cells are, and says which type it got."""
+    names = dict.fromkeys(name for record in records.values() for name in record)
+    for name in [name for name in names if not _is_called(name, column)]:
+        cells = {place: record.get(name, "") for place, record in records.items()}
+        values = {place: _value(cell.strip()) for place, cell in cells.items() if cell.strip()}
+        kinds = {place: _kind(value) for place, value in values.items()}
+        usual = statistics.mode(kinds.values()) if kinds else "text"
+        odd = [place for place, kind in kinds.items() if kind != usual]
+        if usual == "text" or odd:
+            values = {place: cell for place, cell in cells.items() if cell}
+        for place, record in records.items():
+            record[name] = values.get(place)
+        if usual != "text" and odd:
+            why = f"{odd[0]} has {cells[odd[0]][:40]!r}"
+            logger.warning("%s: the column %r is text in every row, since %s", path, name, why)
         else:
-            logger.info("%s: the column %r is numbers, since every value is one", path, name)
+            logger.info("%s: the column %r is %s", path, name, usual)
     yield from records.items()
+
+
+def _value(text: str) -> Any:
+    """A number as JSON or pandas writes one, or a boolean, or else the text."""
+    if _NUMBER.fullmatch(text):
+        return json.loads(text.replace("inf", "Infinity"))
+    return _BOOLEANS.get(text.lower(), text)
+
+
+def _kind(value: Any) -> str:
+    return {str: "text", bool: "booleans"}.get(type(value), "numbers")

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from jdelta.errors import UsageError
@@ -24,8 +24,14 @@ def is_chat(prompt: Any) -> bool:
     return isinstance(prompt, Mapping)
 
 
-def plain(chat: Any, what: str) -> list[Message]:
-    """Messages whose content is a string, or a tool's JSON. `what` names the prompt in errors."""
+def plain(chat: Any, what: str, tools: Any = None) -> list[Message]:
+    """Messages whose content is a string or a tool's JSON, and whose calls have dicts of arguments.
+
+    Args:
+        chat: Messages, or one message.
+        what: Names the prompt in errors.
+        tools: Any schemas that go to the template with it.
+    """
     found = []
     for number, message in enumerate([chat] if isinstance(chat, Mapping) else chat, 1):
         where = f"message {number} of {what}"
@@ -44,7 +50,57 @@ def plain(chat: Any, what: str) -> list[Message]:
             if message["role"] not in _TOOL_ROLES or content is None:
                 raise
         found.append(given | {"role": message["role"], "content": content})
-    return found
+    parameters = _parameters(tools)
+    return with_arguments(found, lambda function: _own_arguments(function, parameters, what))
+
+
+def with_arguments(chat: Any, change: Callable[[Mapping[str, Any]], Any]) -> list[Message]:
+    """A copy of some messages, with other arguments in their tool calls.
+
+    Args:
+        change: Gives the new ones, from a call's dict of `name` and `arguments`.
+    """
+
+    def changed(call: Any) -> Any:
+        if isinstance(call, Mapping) and isinstance(call.get("function"), Mapping):
+            return {**call, "function": changed(call["function"])}
+        has_arguments = isinstance(call, Mapping) and "arguments" in call
+        return {**call, "arguments": change(call)} if has_arguments else call
+
+    return [
+        {**message, "tool_calls": list(map(changed, calls))}
+        if isinstance(calls := _unwrapped(message.get("tool_calls")), list | tuple)
+        else message
+        for message in chat
+    ]
+
+
+def _parameters(tools: Any) -> dict[str, Collection[str]]:
+    """The names of each tool's parameters, for those that are given as schemas."""
+    functions = [x.get("function", x) for x in tools or () if isinstance(x, Mapping)]
+    return {
+        function["name"]: function["parameters"].get("properties", ())
+        for function in functions
+        if "name" in function and isinstance(function.get("parameters"), Mapping)
+    }
+
+
+def _own_arguments(
+    function: Mapping[str, Any], parameters: Mapping[str, Collection[str]], what: str
+) -> Any:
+    """A call's arguments as a dict, less the nulls that a table has added for other tools' keys."""
+    name, arguments = function.get("name"), function["arguments"]
+    if isinstance(arguments, str):  # As in OpenAI's API.
+        try:
+            arguments = json.loads(arguments or "{}")
+        except ValueError as error:
+            raise UsageError(
+                f"in {what}, the arguments of a call to {name!r} are not JSON: {error}"
+            ) from None
+    if not isinstance(arguments, Mapping):
+        return {} if arguments is None else arguments
+    own = parameters.get(str(name), arguments)
+    return {key: _unwrapped(x) for key, x in arguments.items() if x is not None or key in own}
 
 
 def is_written_out(text: str) -> bool:

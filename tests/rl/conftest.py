@@ -1,4 +1,5 @@
 import functools
+import time
 
 import jax
 import pytest
@@ -38,3 +39,17 @@ def worker_thread(monkeypatch):
     It is for tests that are not about the worker's process, which takes seconds to start.
     """
     monkeypatch.setattr(pool, "LocalWorkers", runs.WorkerThread)
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """A `time.monotonic` that the test moves on."""
+    moved = runs.Clock()
+    monkeypatch.setattr(time, "monotonic", moved)
+    return moved
+
+
+@pytest.fixture
+def no_figure(monkeypatch):
+    """Leaves a run's figure empty. Drawing it takes as long as the rest of a short run."""
+    monkeypatch.setattr("jdelta.rl.grpo.watch.figure.draw", lambda *histories: b"")

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -17,6 +18,7 @@ ROWS = [{"prompt": [5 + i, 6, 7], "bound": 48} for i in range(6)]
 ARGS = GRPOConfig(
     max_steps=8,
     learning_rate=1e-2,
+    lr_scheduler_type="constant",
     per_device_train_batch_size=16,
     max_completion_length=8,
     dtype="float32",
@@ -44,6 +46,11 @@ def column(history, name="reward"):
     return [step[name] for step in history if name in step]
 
 
+def saved(folder):
+    """The steps of a run's whole checkpoints."""
+    return sorted(int(x.name) for x in folder.glob("checkpoints/*") if x.name.isdecimal())
+
+
 def workers(parent=None):
     return [
         p for p in psutil.Process(parent).children() if "workers.local" in " ".join(p.cmdline())
@@ -55,6 +62,17 @@ def ended(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+class Clock:
+    """Stands in for `time.monotonic`."""
+
+    def __init__(self):
+        self._real = time.monotonic
+        self.ahead = 0.0
+
+    def __call__(self):
+        return self._real() + self.ahead
 
 
 class WorkerThread:

@@ -78,8 +78,8 @@ def test_it_says_which_type_each_column_got(tmp_path, caplog):
         assert [row["answer"] for row in datasets.read(path)] == ["72", "1,200"]
     assert [(said.levelname, said.message.partition("column ")[2]) for said in caplog.records] == [
         ("WARNING", "'answer' is text in every row, since line 3 has '1,200'"),
-        ("INFO", "'level' is numbers, since every value is one"),
-        ("INFO", "'topic' is text in every row, since line 2 has 'x'"),
+        ("INFO", "'level' is numbers"),
+        ("INFO", "'topic' is text"),
     ]
 
 
@@ -99,10 +99,12 @@ def test_only_a_whole_list_of_messages_is_taken_for_one(tmp_path):
     assert [row["prompt"] for row in datasets.read(path)] == [chat, *texts[1:]]
 
 
-def test_a_column_with_no_name_is_mentioned(tmp_path, caplog):
+def test_a_column_with_no_name_is_kept_unless_it_may_be_the_spill_of_a_comma(tmp_path):
     (path := tmp_path / "a.csv").write_text(",prompt,\n0,a,\n")
-    assert datasets.read(path) == [{"prompt": "a"}]
-    assert "a column with no name is left out, from line 2" in caplog.text
+    assert datasets.read(path) == [{"prompt": "a", "Unnamed: 0": 0}]
+    path.write_text("prompt,answer,\nWhat is 1,000 + 1?,1001\n")
+    with pytest.raises(jdelta.UsageError, match="line 2: there are 3 values for 2 columns"):
+        datasets.read(path)
 
 
 @pytest.mark.parametrize("suffix", ["parquet", "csv", "jsonl"])
@@ -164,7 +166,8 @@ def test_flags_override_the_file(tmp_path):
     text += 'max-steps = 3\nbeta = 1\nmesh = "2x1"'
     (path := tmp_path / "run.toml").write_text(text, "utf-8-sig", newline="\r\n")
     task, args = recipe.load(path, {"max_steps": "7", "reward_weights": ["0.5"]})
-    assert args == GRPOConfig(max_steps=7, beta=1, mesh=(2, 1), reward_weights=(0.5,))
+    short = {"lr_scheduler_type": "constant_with_warmup", "max_completion_length": 256}
+    assert args == GRPOConfig(max_steps=7, beta=1, mesh=(2, 1), reward_weights=(0.5,), **short)
     assert task.rewards()[0]([]) == [1]
     with pytest.raises(jdelta.UsageError, match="no function 'shorts'; did you mean 'short'"):
         recipe.Task(reward=(f"{tmp_path}/score.py:shorts",)).rewards()

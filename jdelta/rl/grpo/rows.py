@@ -14,8 +14,9 @@ import xxhash
 
 from jdelta import notices
 from jdelta.errors import UsageError
-from jdelta.rl import messages
+from jdelta.rl import messages, tables
 from jdelta.rl.agent.transcript import Group
+from jdelta.rl.copies import own_copy
 
 Row = Mapping[str, Any]
 
@@ -49,8 +50,9 @@ class Rows:
         self._what = what
         self._needs_prompts = needs_prompts
         self._is_indexed = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+        self._prompt_type = tables.column_type(dataset, "prompt")
         source = iter(dataset)
-        head = list(itertools.islice(source, 1))
+        head = own_copy(list(itertools.islice(source, 1)))
         if not head:
             raise UsageError(f"{what} is empty")
         self.first = self._checked(0, head[0])
@@ -107,6 +109,8 @@ class Rows:
             raise UsageError(f"row {number} of {self._what} has no 'prompt'{found}")
         if isinstance(row.get("prompt"), str) and messages.is_written_out(row["prompt"]):
             return {**row, "prompt": messages.parse(row["prompt"], f"the prompt of row {number}")}
+        if self._prompt_type is not None:
+            return {**row, "prompt": tables.without_padding(row["prompt"], self._prompt_type)}
         return row
 
 
@@ -143,7 +147,7 @@ class _Replay:
             if number < self._count:
                 row = self._unpicklable.get(number, pickle.load(self._file))
             elif found := list(itertools.islice(self._source, 1)):
-                (row,) = found
+                (row,) = own_copy(found)  # A generator may fill one dict again and again.
                 self._file.write(self._pickled(number, row))
                 self._count += 1
             else:
