@@ -81,8 +81,10 @@ $(VENV)/.cuda%: pyproject.toml | $(BIN)/pip
 	$(INSTALL) --editable '.[cuda$*]'
 	touch $@
 
+# The tests read TRL's chat templates, for which they need none of its requirements.
 $(VENV)/.extras: $(VENV)/.installed
 	$(INSTALL) --editable '.[$(EXTRAS)]'
+	$(INSTALL) --no-deps trl==1.21.0
 	touch $@
 
 # vLLM's own requirements come to many gigabytes, so the list has only those that are imported.

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 from jdelta.errors import UsageError
 from jdelta.models.checkpoint import Checkpoint
 from jdelta.rl import lanes, messages
-from jdelta.rl.agent.chat import Schema, ToolChat
+from jdelta.rl.agent.chat import ToolChat
 from jdelta.rl.agent.environments import Environments
+from jdelta.rl.agent.parser import Parser, Schema
 from jdelta.rl.agent.toolbox import Toolbox
 from jdelta.rl.agent.transcript import Group, Played, Transcript
 from jdelta.rl.grpo.config import GRPOConfig
@@ -44,11 +45,12 @@ class Player:
         args: GRPOConfig,
     ) -> None:
         self.environments = environments
-        self._checkpoint = checkpoint
+        self.checkpoint = checkpoint
         self.encoder = encoder
         self._args = args
         has_tools = environments is not None and environments.has_tools
         self._chat = ToolChat(checkpoint, encoder) if has_tools else None
+        self._parser = Parser(checkpoint)
 
     def check(self, group: Group) -> int:
         """Raises for a row that cannot be played. Returns its prompt's length before a reset."""
@@ -70,6 +72,12 @@ class Player:
             if self.environments and episode.toolbox:
                 self.environments.give_back(episode.toolbox, episode.group)
 
+    def finish(self, transcript: Transcript) -> None:
+        """Fills in an episode's text, and for a chat that had no tools, its one message."""
+        transcript.text = self.checkpoint.decode(transcript.tokens)
+        if transcript.messages is None and messages.is_chat(transcript.row["prompt"]):
+            transcript.messages = [self._parser.read(transcript.tokens, transcript.prompt).message]
+
     async def _open(self, group: Group) -> list[_Playing]:
         prepared = await lanes.together(self._prepare(group) for _ in range(group.size))
         encoded: dict[str, tuple[int, ...]] = {}
@@ -78,8 +86,6 @@ class Player:
             row = {**group.row, "prompt": _with_observation(group, observation)}
             if observation not in encoded:
                 encoded[observation] = tuple(self._encode(group, row["prompt"], observation))
-            if toolbox and toolbox.environment is not None:
-                row["environments"] = toolbox.environment
             prompt = encoded[observation]
             limit = len(prompt) + self._args.max_completion_length
             schemas = self._schemas(group)
@@ -87,10 +93,11 @@ class Player:
                 prompt=prompt,
                 request=group.request,
                 sample=sample,
-                limit=min(limit, self._checkpoint.config.context),
+                limit=min(limit, self.checkpoint.config.context),
                 has_turns=bool(schemas),
             )
-            found.append(_Playing(group, opening, Transcript(row, prompt), toolbox, schemas))
+            transcript = Transcript(row, prompt, environment=toolbox and toolbox.environment)
+            found.append(_Playing(group, opening, transcript, toolbox, schemas))
         return found
 
     async def _prepare(self, group: Group) -> tuple[Toolbox | None, str]:
@@ -122,7 +129,7 @@ class Player:
                 before = given
         finally:
             dispatcher.end(entrusted)
-        transcript.text = self.encoder.decode(transcript.tokens)
+        self.finish(transcript)
         if self.environments and episode.toolbox:
             transcript.own_rewards = await self.environments.rewards(episode.toolbox, episode.group)
 
@@ -133,7 +140,8 @@ class Player:
         transcript = episode.transcript
         if not (self._chat and episode.toolbox and episode.schemas):
             return None
-        reply = self._chat.read(turn, before, episode.schemas)
+        reply = self._chat.parser.read(turn, before, episode.schemas)
+        transcript.tool_uses = transcript.tool_uses or []
         transcript.messages = [*(transcript.messages or ()), reply.message]
         if not (reply.calls and may_call and transcript.finish_reason == "stop"):
             return None
@@ -151,14 +159,14 @@ class Player:
         return self.environments.schemas(group) if self.environments else []
 
     def _encode(self, group: Group, prompt: Any, observation: str = "") -> list[int]:
-        variables = self._args.chat_template_kwargs or {}
+        variables = {}
         if schemas := self._schemas(group):
             if not messages.is_chat(prompt):
                 raise UsageError(
                     f"{group.what} must be chat messages, so that the template can add the tools; "
                     "for a file of text prompts, add --chat"
                 )
-            variables = variables | {"tools": schemas}
+            variables["tools"] = schemas
         return self.encoder.encode(prompt, group.what, variables, untrusted=observation)
 
 

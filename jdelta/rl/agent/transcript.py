@@ -20,6 +20,7 @@ class Group(NamedTuple):
     request: int  # With the seed it decides the noise, so any worker gives the same episodes.
     size: int
     what: str  # Names its prompt in errors.
+    is_evaluated: bool = False  # Rather than trained on.
 
 
 class ToolUse(NamedTuple):
@@ -31,7 +32,7 @@ class ToolUse(NamedTuple):
 class Transcript:
     """An episode's tokens, and what its rewards get. A plain completion is one of a single turn."""
 
-    row: Mapping[str, Any]  # With the prompt as the model had it, and any columns for rewards.
+    row: Mapping[str, Any]  # With the prompt as the model had it.
     prompt: tuple[int, ...]
     # These three have an entry for each token after the prompt.
     tokens: list[int] = dataclasses.field(default_factory=list)
@@ -40,9 +41,11 @@ class Transcript:
     finish_reason: FinishReason = "stop"
 
     text: str = ""  # All of those tokens, decoded.
-    messages: list[Message] | None = None  # If there are tools: the model's, and theirs.
-    tool_uses: list[ToolUse] = dataclasses.field(default_factory=list)
+    messages: list[Message] | None = None  # If the prompt is a chat: the model's, and its tools'.
+    tool_uses: list[ToolUse] | None = None  # If it had tools.
+    environment: Any = None
     own_rewards: dict[str, Any] = dataclasses.field(default_factory=dict)  # By environment class.
+    columns: dict[str, Any] = dataclasses.field(default_factory=dict)  # From a `rollout_func`.
 
     @property
     def length(self) -> int:

@@ -31,10 +31,10 @@ class Shown(msgspec.Struct, frozen=True):
 def of_round(scored: Scored, advantages: np.ndarray) -> list[Shown]:
     return [
         Shown(
-            prompt=_as_text(transcript.row["prompt"]),
-            completion=_chat_as_text(transcript.messages)
-            if transcript.messages
-            else transcript.text,
+            prompt=_as_text(transcript.columns.get("prompts", transcript.row["prompt"])),
+            completion=transcript.text
+            if transcript.tool_uses is None
+            else _chat_as_text(transcript.messages or ()),
             rewards={name: float(column[index]) for name, column in scored.scores.items()},
             advantage=float(advantages[index]),
         )
