@@ -34,15 +34,19 @@ class Lane:
     """A thread that makes calls in turn. It starts with the first, and ends with the lane.
 
     An executor would not do: Python waits for its threads at exit, and a call may never return.
+
+    Attributes:
+        abandoned: The calls that nobody waited for. Each holds a thread until it is done.
     """
 
     def __init__(self) -> None:
         self._calls: queue.SimpleQueue | None = None
-        self._abandoned: Future[Outcome] | None = None
+        self._latest_abandoned: Future[Outcome] | None = None
+        self.abandoned: list[Future[Outcome]] = []
 
     def submit(self, fn: Callable[[], Any]) -> Future[Outcome]:
-        is_stuck = self._abandoned is not None and not self._abandoned.done()
-        self._abandoned = None
+        is_stuck = self._latest_abandoned is not None and not self._latest_abandoned.done()
+        self._latest_abandoned = None
         if self._calls is None or is_stuck:
             self._calls = queue.SimpleQueue()
             threading.Thread(
@@ -65,12 +69,12 @@ class Lane:
             try:
                 outcome = await asyncio.wrap_future(future)
             except asyncio.CancelledError:
-                self._abandoned = future
+                self._latest_abandoned = future
+                self.abandoned.append(future)
                 raise
         if not inspect.isawaitable(outcome.value):
             return outcome
-        awaited = asyncio.run_coroutine_threadsafe(_awaited(outcome.value), shared_loop())
-        return await asyncio.wrap_future(awaited)
+        return await asyncio.wrap_future(in_shared_loop(outcome.value))
 
     async def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         outcome = await self.attempt(functools.partial(fn, *args, **kwargs))
@@ -98,6 +102,10 @@ def shared_loop() -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="jdelta-async", daemon=True).start()
     return loop
+
+
+def in_shared_loop(awaitable: Awaitable[Any]) -> Future[Outcome]:
+    return asyncio.run_coroutine_threadsafe(_awaited(awaitable), shared_loop())
 
 
 @contextlib.contextmanager

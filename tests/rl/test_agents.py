@@ -31,7 +31,7 @@ from tests.test_docs import ROOT
 
 pytestmark = pytest.mark.usefixtures("one_batch_size")
 slow = pytest.mark.slow
-on_a_thread = pytest.mark.usefixtures("worker_thread")
+on_a_thread = pytest.mark.usefixtures("worker_thread", "no_figure")
 TEMPLATE = (
     "{{ 'w9. ' if tools }}{% for m in messages %}{{ m.role }} {{ m.content }} "
     "{{ m.tool_calls | tojson if m.tool_calls }} </s> {% endfor %}assistant"

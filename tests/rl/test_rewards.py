@@ -7,8 +7,15 @@ import pytest
 
 import jdelta
 from jdelta.rl import tasks
+from jdelta.rl.agent.transcript import Transcript
 from jdelta.rl.grpo import rewards
 from jdelta.rl.grpo.rewards import Rewards
+
+
+def score(functions, rows=({"prompt": "?"},), texts=("",), ids=((),)):
+    played = zip(rows, texts, ids, strict=True)
+    transcripts = [Transcript(row, (), list(own), text=text) for row, text, own in played]
+    return functions.score(transcripts, state=lambda: None)
 
 
 def test_advantages():
@@ -32,16 +39,16 @@ def test_weighted_functions_take_the_columns_that_they_name():
 
     both = Rewards([exact, length], [2, -0.5])
     rows = [{"prompt": "?", "Right Answer": answer} for answer in ("4", None, None)]
-    scores = both.score(rows, ["4", "5", ""], [[1], [1, 2], []])
+    scores = score(both, rows, ["4", "5", ""], [[1], [1, 2], []])
     np.testing.assert_equal(both.total(scores), [1.5, -1, np.nan])
     with pytest.raises(jdelta.UsageError, match=r"exact needs 'right_answer'.*only solution, "):
         both.check({"prompt": "?", "solution": 4})
 
 
-@pytest.mark.parametrize("result", [1.0, [1, 2], ["good"], [float("inf")]])
+@pytest.mark.parametrize("result", [1.0, [1, 2], ["good"], [float("inf")], {0: 1.0}, "1"])
 def test_a_bad_result_names_the_function(result):
     with pytest.raises(jdelta.UsageError, match="<lambda> must return a finite number"):
-        Rewards(lambda: result, None).score([{"prompt": "?"}], [""], [[]])
+        score(Rewards(lambda: result, None))
 
 
 def test_async_functions_run_together_and_in_one_loop_even_from_another():
@@ -54,7 +61,7 @@ def test_async_functions_run_together_and_in_one_loop_even_from_another():
     functions = Rewards([partial(meet, value=1), lambda: [2], partial(meet, value=3)], None)
 
     async def in_a_notebook():
-        return functions.score([{"prompt": "?"}], [""], [[]]).tolist()
+        return score(functions).tolist()
 
     assert [asyncio.run(in_a_notebook()) for _ in range(2)] == [[[1, 2, 3]]] * 2
 
@@ -71,5 +78,5 @@ def test_a_slow_function_is_mentioned_once(impatient, caplog):
 
     functions = Rewards(slow, None)
     for _ in range(2):
-        functions.score([{"prompt": "a"}], ["b"], [[1]])
+        score(functions)
     assert caplog.messages == ["waiting for the reward function slow"]

@@ -73,7 +73,7 @@ def test_callbacks_steer_a_run_and_every_watcher_gets_the_same_means(tmp_path, m
         def on_train_end(self, args, state, control, **kwargs):
             events.append(("ended", len(state.log_history)))
 
-        def on_substep_end(self, args, state, control, **kwargs):
+        def on_predict(self, args, state, control, **kwargs):
             raise AssertionError
 
     events = []
@@ -98,7 +98,7 @@ def test_callbacks_steer_a_run_and_every_watcher_gets_the_same_means(tmp_path, m
     run.add_callback(Steering)
     history = run.train()
     assert run.state.log_history == logged
-    assert "never calls 'on_substep_end'" in caplog.text
+    assert "never calls 'on_predict'" in caplog.text
     assert events == [
         ("evaluated", 0),
         ("saved", 2),

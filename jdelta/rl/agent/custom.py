@@ -2,7 +2,6 @@
 
 import asyncio
 import collections
-import copy
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -11,11 +10,12 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from jdelta import notices
 from jdelta.errors import UsageError
-from jdelta.models.checkpoint import Checkpoint
 from jdelta.rl import lanes
+from jdelta.rl.agent.player import Player
 from jdelta.rl.agent.transcript import GIVEN, Group, Played, Transcript
-from jdelta.rl.rollout.prompts import Encoder
+from jdelta.rl.copies import own_copy
 from jdelta.rl.rollout.sampler import Completion
 from jdelta.rl.workers.dispatcher import Dispatcher, Opening
 from jdelta.rl.workers.orders import Result
@@ -47,19 +47,22 @@ class Custom:
     """Calls the function on a thread of its own, for one batch at a time."""
 
     def __init__(
-        self,
-        function: Callable[[list[Any]], Any],
-        checkpoint: Checkpoint,
-        encoder: Encoder,
-        dispatcher: Dispatcher,
+        self, function: Callable[[list[Any]], Any], player: Player, dispatcher: Dispatcher
     ) -> None:
         self._function = function
-        self._checkpoint = checkpoint
-        self._encoder = encoder
+        self._player = player
+        self._checkpoint = player.checkpoint
         self._dispatcher = dispatcher
+        self._warnings = notices.Once()
         self._lane = lanes.Lane()
         self._lock = asyncio.Lock()
         self._calling: _Calling | None = None
+
+    @property
+    def is_evaluating(self) -> bool:
+        """Whether the function is playing an evaluation's batch."""
+        calling = self._calling
+        return calling is not None and calling.first.is_evaluated
 
     async def play(self, groups: Sequence[Group]) -> Played:
         rows = [group.row for group in groups for _ in range(group.size)]
@@ -67,8 +70,9 @@ class Custom:
             version = self._dispatcher.version or 0  # The oldest that it can have used.
             self._calling = calling = _Calling(groups[0])
             try:
-                prompts = [copy.deepcopy(row["prompt"]) for row in rows]
-                output = await self._lane.call(self._function, prompts)
+                prompts = [own_copy(row["prompt"]) for row in rows]
+                with notices.if_slow(self._warnings, "waiting for rollout_func"):
+                    output = await self._lane.call(self._function, prompts)
             finally:
                 self._calling = None
         _check_keys(output, len(rows))
@@ -79,7 +83,8 @@ class Custom:
         calling = self._calling
         if calling is None:
             raise UsageError(ONLY_INSIDE)
-        encoded = [tuple(self._encoder.encode(x, f"prompt {i}")) for i, x in enumerate(prompts)]
+        encode = self._player.encoder.encode
+        encoded = [tuple(encode(x, f"prompt {i}")) for i, x in enumerate(prompts)]
         openings = []
         for prompt in encoded:
             request, sample = calling.noise(prompt)
@@ -97,9 +102,9 @@ class Custom:
     def _completion(self, prompt: tuple[int, ...], result: Result) -> Completion:
         sample = result.sample
         return Completion(
-            text=self._encoder.decode(sample.token_ids),
-            token_ids=sample.token_ids,
-            logprobs=sample.logprobs,
+            text=self._checkpoint.decode(sample.token_ids),
+            token_ids=list(sample.token_ids),
+            logprobs=list(sample.logprobs),
             finish_reason=sample.finish_reason,
             prompt_ids=list(prompt),
             version=sample.versions[0] if result.sync else None,
@@ -130,19 +135,23 @@ class Custom:
                 f"completion_ids; it needs a prompt, and at most {config.context} tokens in all"
             )
         columns = {
-            key: values[index] if _is_column(values) else values
+            key: own_copy(values[index] if _is_column(values) else values)
             for key, values in output.items()
             if key not in (*_REQUIRED, _MASK)
         }
-        return Transcript(
-            row={**row, **columns},
+        if "prompt" in columns:  # As in a dataset's row.
+            columns.setdefault("prompts", columns.pop("prompt"))
+        transcript = Transcript(
+            row=row,
             prompt=tuple(prompt),
             tokens=tokens,
             logprobs=logprobs,
             versions=[version if is_sampled else GIVEN for is_sampled in mask],
             finish_reason="stop" if set(tokens[-1:]) & self._checkpoint.eos_ids else "length",
-            text=self._encoder.decode(tokens),
+            columns=columns,
         )
+        self._player.finish(transcript)
+        return transcript
 
 
 def _check_keys(output: Any, count: int) -> None:

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 from jdelta import notices
 from jdelta.errors import UsageError
 from jdelta.models.checkpoint import import_transformers
-from jdelta.rl.agent.chat import Call, Schema
+from jdelta.rl.agent.parser import Call, Schema
 from jdelta.rl.agent.transcript import ToolUse
+from jdelta.rl.copies import own_copy
 from jdelta.rl.lanes import Lane
 from jdelta.rl.messages import Message, whole
 
@@ -81,7 +82,7 @@ class Toolbox:
         """The result, or else what went wrong."""
         try:
             async with asyncio.timeout(timeout):
-                tool = functools.partial(self.tools[call.name], **call.arguments)
+                tool = functools.partial(self.tools[call.name], **own_copy(call.arguments))
                 value, error = await self.lane.attempt(tool)
                 if error is None and not isinstance(value, str):  # `str` runs the user's code too.
                     value, error = await self.lane.attempt(functools.partial(_as_text, value))

@@ -47,6 +47,11 @@ class Agent:
         given = self.environments.functions if self.environments else [self.rollout_func]
         return {sources.name(fn): fn for fn in given if fn}
 
+    def close(self) -> None:
+        """Closes the environments that it has made."""
+        if self.environments:
+            self.environments.close()
+
     def rows(self, dataset: Iterable[Row] | None, args: GRPOConfig) -> Rows:
         if dataset is None:
             dataset = self._stand_in(args)
@@ -56,8 +61,7 @@ class Agent:
     def check_rewards(self, rewards: Rewards, row: Row) -> None:
         if self.rollout_func:
             return  # It may add any columns.
-        added = {"environments": None} if self.has_environments else {}
-        rewards.check({**row, **added, "prompt": prompt_of(row)})
+        rewards.check({**row, "prompt": prompt_of(row)}, self.has_environments)
 
     def check_prompt(self, player: Player, group: Group) -> int:
         """Returns its length in tokens, which for a `rollout_func` is only a guess."""
@@ -71,6 +75,4 @@ class Agent:
             return []
         if self._is_chosen_by_rows:
             raise UsageError("a dict of environments needs a train_dataset, to choose among them")
-        if args.max_steps < 0:
-            raise UsageError("with no train_dataset there are no epochs; set max_steps")
         return [{"prompt": prompt_of({})}] * prompts_per_step(args)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import inspect
 import math
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
@@ -12,14 +12,15 @@ import numpy as np
 
 from jdelta import notices
 from jdelta.errors import UsageError
-from jdelta.rl import lanes, messages
+from jdelta.rl import lanes
 from jdelta.rl.agent.transcript import Transcript
+from jdelta.rl.copies import own_copy
 from jdelta.rl.grpo import sources
-from jdelta.rl.messages import Message
 
 RewardFunction = Callable[..., Sequence[float | None] | Awaitable[Sequence[float | None]]]
 
 _STATE = "trainer_state"
+_ENVIRONMENTS = "environments"
 
 
 class Scored(NamedTuple):
@@ -42,11 +43,13 @@ class Rewards:
         listed: Any = () if functions is None else functions
         self._functions: list[Any] = list(listed) if isinstance(listed, list | tuple) else [listed]
         self._own = own
-        if not (self._functions or own) or not all(map(callable, self._functions)):
+        if not (self._functions or own):
             raise UsageError(
                 "reward_funcs must be a function or a list of functions, unless there is an "
                 "environment with get_reward"
             )
+        for fn in self._functions:
+            _check_kind(fn)
         self._weights = np.array([1] * len(self._functions) if weights is None else weights, float)
         if self._weights.shape != (len(self._functions),) or not np.isfinite(self._weights).all():
             raise UsageError(
@@ -61,54 +64,40 @@ class Rewards:
     def functions(self) -> dict[str, RewardFunction]:
         return dict(zip(self.names, self._functions, strict=False))
 
-    def check(self, row: Mapping[str, Any]) -> None:
+    def check(self, row: Mapping[str, Any], has_environments: bool = False) -> None:
         """Raises if a function needs a column that rows like this one lack."""
+        example = Transcript(row, prompt=(), environment=has_environments or None)
         for fn in self._functions:
-            _bind(fn, _arguments([row], [""], [[]]), None)
+            _bind(fn, _arguments([example]), lambda: None)
 
-    def score(
-        self,
-        rows: Sequence[Mapping[str, Any]],
-        completions: Sequence[Any],
-        ids: Sequence[list[int]],
-        state: Any = None,
-    ) -> np.ndarray:
-        """[completions, functions], with NaN for None. `rows` has each completion's.
+    def score(self, transcripts: Sequence[Transcript], state: Callable[[], Any]) -> np.ndarray:
+        """Calls the functions, and returns [episodes, names], with NaN for None.
 
-        Async functions run together, and beside the others.
+        Each gets its own copies. Async functions run together, and beside the others.
+
+        Args:
+            state: Makes a `trainer_state`.
         """
-        arguments = _arguments(rows, completions, ids)
+        arguments = _arguments(transcripts)
+        count = len(transcripts)
+        scores: list[Any] = []
         with contextlib.ExitStack() as unfinished:
-            results = []
             for fn in self._functions:
                 with self._patience(fn):
-                    result: Any = fn(**_bind(fn, arguments, state))
-                if inspect.iscoroutine(result):
-                    result = asyncio.run_coroutine_threadsafe(result, lanes.shared_loop())
-                    unfinished.callback(result.cancel)
-                results.append(result)
-            scores = []
-            for fn, result in zip(self._functions, results, strict=True):
-                with self._patience(fn):
-                    values = result.result() if isinstance(result, Future) else result
-                    scores.append(_checked(sources.name(fn), values, len(rows)))
-        return np.reshape(scores, (len(scores), len(rows))).T
-
-    def score_episodes(self, transcripts: Sequence[Transcript], state: Any) -> np.ndarray:
-        """[episodes, names], with NaN for None."""
-        scores = self.score(
-            rows=[transcript.row for transcript in transcripts],
-            completions=list(map(_completion, transcripts)),
-            ids=[transcript.tokens for transcript in transcripts],
-            state=state,
-        )
-        own = [
-            _checked(
-                f"{name}.get_reward", [x.own_rewards.get(name) for x in transcripts], len(scores)
-            )
-            for name in self._own
-        ]
-        return np.column_stack([scores, *own])
+                    result = fn(**_bind(fn, arguments, state))
+                    if inspect.iscoroutine(result):
+                        scores.append(asyncio.run_coroutine_threadsafe(result, lanes.shared_loop()))
+                        unfinished.callback(scores[-1].cancel)
+                    else:
+                        scores.append(_checked(sources.name(fn), result, count))
+            for index, fn in enumerate(self._functions):
+                if isinstance(scores[index], Future):
+                    with self._patience(fn):
+                        scores[index] = _checked(sources.name(fn), scores[index].result(), count)
+        for name in self._own:
+            own = [transcript.own_rewards.get(name) for transcript in transcripts]
+            scores.append(_checked(f"{name}.get_reward", own, count))
+        return np.transpose(scores)
 
     def total(self, scores: np.ndarray) -> np.ndarray:
         """NaN where no function gave a number."""
@@ -138,49 +127,72 @@ def spread(rewards: np.ndarray) -> float:
     return float(known.std(ddof=1)) if known.size and known.min() < known.max() else 0.0
 
 
-def _arguments(
-    rows: Sequence[Mapping[str, Any]], completions: Sequence[Any], ids: Sequence[list[int]]
-) -> dict[str, Any]:
-    columns = dict.fromkeys(key for row in rows for key in row if key != "prompt")
-    return {key: [row.get(key) for row in rows] for key in columns} | {
-        "prompts": [row["prompt"] for row in rows],
-        "completion_ids": list(ids),
-        "completions": list(completions),
-    }
-
-
-def _completion(transcript: Transcript) -> str | list[Message]:
-    if transcript.messages is not None:
-        return transcript.messages
-    if messages.is_chat(transcript.row["prompt"]):
-        return [{"role": "assistant", "content": transcript.text}]
-    return transcript.text
-
-
-def _bind(fn: RewardFunction, arguments: dict[str, Any], state: Any) -> dict[str, Any]:
-    """What the function takes. A column called `Answer` serves for the parameter `answer`."""
+def _check_kind(fn: Any) -> None:
+    """Raises at once for what TRL takes as a reward model, and for what keywords cannot call."""
+    if isinstance(fn, str) or hasattr(fn, "save_pretrained"):
+        name = repr(fn) if isinstance(fn, str) else f"a {sources.name(fn)}"
+        raise UsageError(
+            f"reward_funcs has {name}, and jdelta runs no reward models; call it from a function "
+            "that takes completions"
+        )
+    if not callable(fn) or isinstance(fn, type):
+        raise UsageError(f"reward_funcs must be a function or a list of them, not {fn!r:.80}")
     parameters = inspect.signature(fn).parameters.values()
-    loose = {"_".join(key.lower().split()): value for key, value in arguments.items()}
-    loose = {_STATE: state} | loose | arguments
+    if any(p.kind == p.POSITIONAL_ONLY and p.default is p.empty for p in parameters):
+        raise UsageError(f"the reward function {sources.name(fn)} must take keywords")
+
+
+def _arguments(transcripts: Sequence[Transcript]) -> dict[str, list[Any]]:
+    """Each keyword that a function may take, with an entry for each episode."""
+    each = [
+        {
+            **{key: value for key, value in x.row.items() if key != "prompt"},
+            "prompts": x.row["prompt"],
+            "completion_ids": x.tokens,
+            "completions": x.text if x.messages is None else x.messages,
+            **({} if x.environment is None else {_ENVIRONMENTS: x.environment}),
+            **x.columns,
+        }
+        for x in transcripts
+    ]
+    keys = dict.fromkeys(key for entries in each for key in entries)
+    return {key: [entries.get(key) for entries in each] for key in keys}
+
+
+def _bind(
+    fn: RewardFunction, arguments: dict[str, list[Any]], state: Callable[[], Any]
+) -> dict[str, Any]:
+    """Copies of what the function takes. A column called `Answer` serves for `answer`."""
+    parameters = inspect.signature(fn).parameters.values()
+    exact = {key: key for key in (_STATE, *arguments)}
+    loose = {"_".join(str(key).lower().split()): key for key in arguments} | exact
     takes_all = any(p.kind == p.VAR_KEYWORD for p in parameters)
-    bound = {_STATE: state} | arguments if takes_all else {}
+    keys = exact if takes_all else {}
     for p in parameters:
         if p.kind in (p.VAR_KEYWORD, p.VAR_POSITIONAL):
             continue
         if p.name in loose:
-            bound[p.name] = loose[p.name]
+            keys[p.name] = loose[p.name]
         elif p.default is p.empty:
             raise UsageError(
                 f"the reward function {sources.name(fn)} needs {p.name!r}, and there are only "
-                f"{', '.join(arguments)}"
+                f"{', '.join(map(str, arguments))}"
             )
-    return bound
+
+    def value(key: str) -> Any:
+        if key not in arguments:
+            return state()
+        # An environment is the episode's own already, and a reward may know it by its identity.
+        return list(arguments[key]) if key == _ENVIRONMENTS else own_copy(arguments[key])
+
+    return {name: value(key) for name, key in keys.items()}
 
 
 def _checked(name: str, result: Any, count: int) -> list[float]:
     try:
         values = [math.nan if value is None else float(value) for value in result]
-        if len(values) == count and not any(map(math.isinf, values)):
+        is_sequence = not isinstance(result, Mapping | Set | str)
+        if is_sequence and len(values) == count and not any(map(math.isinf, values)):
             return values
     except (TypeError, ValueError):
         pass

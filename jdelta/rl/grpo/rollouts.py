@@ -46,7 +46,7 @@ class Rollouts:
     custom: Custom | None
     rewards: Rewards
     dispatcher: Dispatcher
-    state: Callable[[], Any]  # Gives the rewards' `trainer_state`.
+    state: Callable[[], Any]  # Makes a reward's `trainer_state`.
     places: asyncio.Semaphore  # For groups that hold tools or environments.
     _start: Callable[[Coroutine[Any, Any, Any]], Future[Any]] = dataclasses.field(init=False)
 
@@ -72,7 +72,7 @@ class Rollouts:
         transcripts = rolled.played.transcripts
         scores = rolled.scores
         if scores is None:
-            scores = self.rewards.score_episodes(transcripts, self.state())
+            scores = self.rewards.score(transcripts, self.state)
         by_name = dict(zip(self.rewards.names, scores.T, strict=True))
         return Scored(transcripts, by_name, self.rewards.total(scores).reshape(-1, rolled.size))
 
@@ -117,5 +117,6 @@ class Rollouts:
         self, group: Group, share: asyncio.Semaphore
     ) -> tuple[Played, np.ndarray]:
         async with share, self.places, self.player.play(self.dispatcher, [group]) as played:
-            score = self.rewards.score_episodes
-            return played, await lanes.Lane().call(score, played.transcripts, self.state())
+            return played, await lanes.Lane().call(
+                self.rewards.score, played.transcripts, self.state
+            )

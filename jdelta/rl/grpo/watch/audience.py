@@ -1,8 +1,9 @@
 """All who watch a run. The loop says what has happened, and this tells each of them."""
 
+import itertools
 import time
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 import numpy as np
@@ -44,13 +45,9 @@ class Audience:
         self._trackers: list[Tracker] = []
         self._unlogged: list[Metrics] = []
         self._completions: list[Shown] = []  # The latest that have not been logged.
+        self._step = 0
         self._next_drawing = 0.0
         self._is_drawn = True
-
-    @property
-    def state(self) -> Any:
-        """Transformers' `TrainerState`."""
-        return self._callbacks.state
 
     @property
     def wants_stop(self) -> bool:
@@ -82,7 +79,7 @@ class Audience:
             self._trackers.append(
                 trackers.start(name, self._args, self._folder.path, progress.step)
             )
-        self._callbacks.reset()
+        self._callbacks.log(self._logged_before())
         self._reach(progress)
         self._callbacks.call("on_train_begin")
 
@@ -116,17 +113,18 @@ class Audience:
         if self.take_request("log") or is_due:
             self._log_interval()
         if self._on_step:
-            self._on_step(self.log.history[-1])
+            self._on_step(dict(self.log.history[-1]))
         if step == self._schedule.steps or self._is_between_epochs():
             self._callbacks.call("on_epoch_end")
 
     def evaluated(self, found: Metrics) -> None:
-        step = self.state.global_step
+        step = self._step
+        self._callbacks.call("on_prediction_step")
         self._evaluations.add({"step": step} | found)
         self._is_drawn = False
         self._view.evaluation(step, found)
         self._report({"step": step} | found)
-        self._callbacks.call("on_evaluate", metrics=found)
+        self._callbacks.call("on_evaluate", metrics=dict(found))
 
     def saved(self) -> None:
         self._callbacks.call("on_save")
@@ -140,13 +138,27 @@ class Audience:
             tracker.close()
 
     def _is_between_epochs(self) -> bool:
-        return not self.state.global_step % (self._schedule.steps_per_epoch or self._schedule.steps)
+        schedule = self._schedule
+        return not (self._step - schedule.extra_steps) % (
+            schedule.steps_per_epoch or schedule.steps
+        )
 
     def _reach(self, progress: Progress) -> None:
+        self._step = progress.step
         self._view.reach(progress.step)
-        self.state.global_step = progress.step
-        self.state.epoch = self._schedule.epoch(progress.step) or 0.0
-        self.state.num_input_tokens_seen = progress.tokens
+        self._callbacks.update(
+            global_step=progress.step,
+            epoch=self._schedule.epoch(progress.step) or 0.0,
+            num_input_tokens_seen=progress.tokens,
+        )
+
+    def _logged_before(self) -> list[Metrics]:
+        """The `log_history` of a run that resumes, from its files."""
+        every = self._schedule.log_every
+        history = self.log.history if every else []
+        intervals = itertools.groupby(history, lambda found: (found["step"] - 1) // every)
+        logged = [metrics.of_interval(list(steps)) for _, steps in intervals]
+        return sorted([*logged, *self._evaluations.history], key=lambda x: x["step"])
 
     def _log_interval(self) -> None:
         means = metrics.of_interval(self._unlogged)
@@ -159,7 +171,7 @@ class Audience:
     def _report(self, found: Metrics) -> None:
         for tracker in self._trackers:
             tracker.scalars(found["step"], trackers.scalars(found))
-        self.state.log_history.append(found)
+        self._callbacks.log([found])
         self._callbacks.call("on_log", logs=dict(found))
 
     def _log_completions(self, step: int) -> None:

@@ -1,5 +1,6 @@
 """Calling Transformers' `TrainerCallback`s, and the state that they and the rewards are shown."""
 
+import copy
 import math
 from collections.abc import Iterable
 from typing import Any
@@ -8,50 +9,87 @@ from jdelta import notices
 from jdelta.errors import UsageError
 from jdelta.models.checkpoint import Checkpoint, import_transformers
 from jdelta.notices import logger
+from jdelta.rl.copies import own_copy
+from jdelta.rl.grpo.config import GRPOConfig
+from jdelta.rl.grpo.metrics import Metrics
 from jdelta.rl.grpo.schedule import Schedule
 
 _EVENTS = frozenset(
-    "on_train_begin on_epoch_begin on_step_begin on_step_end on_log on_epoch_end on_evaluate "
-    "on_save on_train_end".split()
+    "on_init_end on_train_begin on_epoch_begin on_step_begin on_step_end on_log on_epoch_end "
+    "on_prediction_step on_evaluate on_save on_train_end".split()
 )
+# These are for working on PyTorch's gradients and optimiser.
+_REFUSED = frozenset(["on_substep_end", "on_pre_optimizer_step", "on_optimizer_step"])
 
 
 class Callbacks:
-    """Some callbacks, with their `TrainerState` and their `TrainerControl`."""
+    """Some callbacks, with their `TrainerState` and their `TrainerControl`.
+
+    They may add attributes to the state, for each other and for the rewards. What they do to those
+    that say where the run is, is undone.
+    """
 
     def __init__(
-        self, callbacks: Iterable[Any], schedule: Schedule, checkpoint: Checkpoint
+        self, callbacks: Iterable[Any], args: GRPOConfig, schedule: Schedule, checkpoint: Checkpoint
     ) -> None:
         self._callbacks: list[Any] = []
-        self._schedule = schedule
         self._checkpoint = checkpoint
         for callback in callbacks:
             self.add(callback)
-        self.reset()
+        self.reset(args, schedule)
 
     def add(self, callback: Any) -> None:
-        """It may be a class."""
+        """Adds a callback, which may be a class."""
         if isinstance(callback, type):
             callback = callback()
         name = type(callback).__name__
+        if refused := sorted(_own_events(callback) & _REFUSED):
+            raise UsageError(
+                f"{name} has {notices.listing(refused)}, which jdelta cannot call, as a step is "
+                "one compiled program; use on_step_begin or on_step_end"
+            )
         if not any(hasattr(callback, event) for event in _EVENTS):
             raise UsageError(f"callbacks has a {name}, which is no TrainerCallback; see on_step")
+        # Transformers' `train` would not call the others either.
         if unused := sorted(_own_events(callback) - _EVENTS):
             logger.warning("jdelta never calls %s of %s", notices.listing(unused), name)
         self._callbacks.append(callback)
 
-    def reset(self) -> None:
+    def reset(self, args: GRPOConfig, schedule: Schedule) -> None:
+        """Starts the state afresh. `args` are for the callbacks, and are not the run's own copy."""
         transformers = import_transformers()
-        schedule = self._schedule
+        self._args = args
+        self._history: list[Metrics] = []
+        self._facts: dict[str, Any] = {
+            "global_step": 0,
+            "max_steps": schedule.steps,
+            "logging_steps": schedule.log_every,
+            "eval_steps": schedule.evaluate_every,
+            "save_steps": schedule.save_every,
+            "train_batch_size": schedule.args.per_device_train_batch_size,
+            "num_train_epochs": math.ceil(schedule.epoch(schedule.steps) or 0),
+        }
         self.control = transformers.TrainerControl()
-        self.state = transformers.TrainerState(
-            max_steps=schedule.steps,
-            logging_steps=schedule.log_every,
-            eval_steps=schedule.evaluate_every,
-            save_steps=schedule.save_every,
-            train_batch_size=schedule.args.per_device_train_batch_size,
-            num_train_epochs=math.ceil(schedule.epoch(schedule.steps) or 0),
-        )
+        self.state = transformers.TrainerState(**self._facts)
+
+    def update(self, **facts: Any) -> None:
+        """Sets some of the state's fields."""
+        self._facts = self._facts | facts
+        vars(self.state).update(self._facts)
+
+    def log(self, entries: Iterable[Metrics]) -> None:
+        """Adds to the state's `log_history`."""
+        for entry in entries:
+            self._history.append(dict(entry))
+            self.state.log_history.append(dict(entry))
+
+    def copy_of_state(self) -> Any:
+        """A `TrainerState` for one call of a reward, on any thread."""
+        twin = copy.copy(self.state)
+        twin.log_history = None
+        vars(twin).update(own_copy(vars(twin)), **self._facts)
+        twin.log_history = list(map(dict, self._history))  # It is long, and its entries are flat.
+        return twin
 
     def have(self, event: str) -> bool:
         return any(event in _own_events(callback) for callback in self._callbacks)
@@ -62,8 +100,11 @@ class Callbacks:
             if method := getattr(callback, event, None):
                 tokenizer = checkpoint.tokenizer if checkpoint.has_tokenizer else None
                 given = {"model": None, "processing_class": tokenizer} | more
-                returned = method(self._schedule.args, self.state, self.control, **given)
+                returned = method(self._args, self.state, self.control, **given)
                 self.control = returned or self.control
+                self.update()
+        if self.control.should_epoch_stop:
+            raise UsageError("a callback set should_epoch_stop, and jdelta cannot skip prompts")
 
 
 def _own_events(callback: Any) -> set[str]:
