@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import threading
 import time
 
 import pytest
@@ -11,7 +12,7 @@ from jdelta.rl import lanes
 from jdelta.rl.workers import line
 from jdelta.rl.workers.board import ORDERS, RESULTS, Board
 from jdelta.rl.workers.dispatcher import Dispatcher, Opening
-from jdelta.rl.workers.orders import Begin, End, GoOn, Result, Sample, Seconds, Use
+from jdelta.rl.workers.orders import Begin, End, GoOn, Refusal, Result, Sample, Seconds, Use
 from jdelta.rl.workers.roster import Roster
 from tests.servers import wait_for
 
@@ -113,6 +114,43 @@ def test_a_hung_workers_episode_goes_to_another_but_a_slow_one_keeps_its_own(
     assert "worker hung has sampled nothing" in caplog.text
 
 
+def test_a_hang_doubles_the_deadline_only_for_a_while(tmp_path, monkeypatch, clock, caplog):
+    monkeypatch.setattr("jdelta.rl.workers.roster.DEADLINE_TIMEOUTS", 0.1)
+    overdue = []
+    with dispatching(tmp_path, "a", 10, overdue.append) as (play, _, a):
+        for count in (1, 2):
+            played = play(count)
+            ticket = ticket_in(a.orders())
+            wait_for(lambda count=count: a.beat() or overdue.count("a") == count, "the deadline")
+            clock.ahead += 3600
+            a.answer(ticket, 1)
+            assert played.result(60) == [1]
+    assert caplog.text.count("has sampled nothing for 1 s") == 2
+
+
+def test_workers_that_have_gone_leave_no_threads(tmp_path):
+    def lines():
+        return [thread for thread in threading.enumerate() if thread.name == "jdelta-line"]
+
+    with dispatching(tmp_path, "a", timeout=60) as (play, _, worker):
+        for request in range(3):
+            played = play(request)
+            worker.orders()
+            worker.board.forget(worker.name)
+            worker = Actor(worker.board, f"next-{request}")
+            worker.answer(ticket_in(worker.orders()), 1)
+            assert played.result(60) == [1]
+        wait_for(lambda: not lines(), "the end of the threads")
+
+
+def test_an_episode_that_one_worker_refuses_goes_to_another(tmp_path):
+    with dispatching(tmp_path, "ab", timeout=60) as (play, _, a, b):
+        played = play(0)
+        a.board.post(RESULTS, "a", 0, [Refusal(ticket_in(a.orders()), "it is too long")])
+        b.answer(ticket_in(b.orders()), 1)
+        assert played.result(60) == [1]
+
+
 def test_a_newcomer_shares_what_has_not_begun_and_a_backlog_waits_for_any(tmp_path, monkeypatch):
     monkeypatch.setattr("jdelta.rl.workers.dispatcher.MOST_OWED", 4)
 
@@ -150,7 +188,7 @@ def test_more_than_a_record_holds_arrives_whole_and_in_order(tmp_path, monkeypat
     trainer = line.Line(board, "a", sends=ORDERS, receives=RESULTS, deliver=records.append)
     worker = line.Line(board, "a", sends=RESULTS, receives=ORDERS, deliver=records.append)
     with contextlib.closing(trainer), contextlib.closing(worker):
-        worker.is_listening.set()
+        worker.listen(True)
         trainer.send(sent)
         wait_for(lambda: sum(map(len, records)) == len(sent), "all of them")
         wait_for(lambda: len(list(tmp_path.glob("work/0/orders/*"))) < 5, "their deletion")

@@ -25,13 +25,13 @@ from jdelta import threads
 from jdelta.errors import ConflictError, FormatError, StoreError, UsageError
 from jdelta.format import envelope
 from jdelta.models.lora import Lora
-from jdelta.rl.workers.orders import Order, Result
+from jdelta.rl.workers.orders import Answer, Order
 from jdelta.store.kv import DEFAULT_TIMEOUT, Store
 
 T = TypeVar("T")
 
 BEAT_SECONDS = 1.0
-PROTOCOL = 2  # Of orders and results, which last only as long as a session.
+PROTOCOL = 3  # Of orders and results, which last only as long as a session.
 _RUN = "work/run"
 _RECORD = re.compile(
     r"work/[0-9a-f]{32}/(trainer|(devices|beats|pulses|orders|results|turns)/[^/]+)"
@@ -69,7 +69,7 @@ class Shelf(NamedTuple):
 
 
 ORDERS = Shelf("orders", Order)
-RESULTS = Shelf("results", Result)
+RESULTS = Shelf("results", Answer)
 
 
 class Board:

@@ -1,4 +1,4 @@
-"""The trainer's side: deals episodes to workers, and again if one dies or hangs."""
+"""The trainer's side: deals episodes to workers, and again if one dies, hangs or refuses."""
 
 import asyncio
 import collections
@@ -7,9 +7,9 @@ import itertools
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from jdelta.errors import DigestError
+from jdelta.errors import DigestError, UsageError
 from jdelta.rl.workers.board import BEAT_SECONDS
-from jdelta.rl.workers.orders import Begin, End, GoOn, Order, Result, Start, Use
+from jdelta.rl.workers.orders import Answer, Begin, End, GoOn, Order, Refusal, Result, Start, Use
 from jdelta.rl.workers.roster import Member, Roster
 from jdelta.sync.report import PublishReport
 
@@ -36,6 +36,7 @@ class Entrusted:
     completion: list[int] = dataclasses.field(default_factory=list)
     worker: Member | None = None
     ticket: int = -1
+    refusals: dict[Member, str] = dataclasses.field(default_factory=dict)  # With their reasons.
 
     @property
     def is_stranded(self) -> bool:
@@ -138,9 +139,16 @@ class Dispatcher:
         ready = self._roster.ready()
         orders: dict[Member, list[Order]] = collections.defaultdict(list)
         for group in _by_request(episodes):
-            willing = [worker for worker in ready if len(worker.owed) < MOST_OWED]
+            refusals = {
+                worker: why for episode in group for worker, why in episode.refusals.items()
+            }
+            if refusals and self._roster.live() <= refusals.keys():
+                worker, reason = refusals.popitem()
+                self._fail(UsageError(f"no worker can sample an episode. {worker.name}: {reason}"))
+                return
+            willing = [x for x in ready if len(x.owed) < MOST_OWED and x not in refusals]
             if not willing:
-                break
+                continue
             worker = min(willing, key=lambda worker: len(worker.held))
             orders[worker] += self._news_for(worker)
             for prompt, alike in itertools.groupby(group, lambda episode: episode.opening.prompt):
@@ -181,19 +189,27 @@ class Dispatcher:
         worker.settle(episode.ticket)
         episode.worker = None
 
-    def _receive(self, worker: Member, results: list[Result] | Exception) -> None:
-        if isinstance(results, Exception):
-            self._fail(results)
+    def _receive(self, worker: Member, answers: list[Answer] | Exception) -> None:
+        if isinstance(answers, Exception):
+            self._fail(answers)
             return
-        worker.has_answered = True
-        worker.note_progress()
-        for result in results:
-            if result.ticket in worker.owed:  # Otherwise its episode has moved, or has ended.
-                worker.settle(result.ticket)
-                self._check_digest(result)
-                future = self._dealt[result.ticket].result
+        self._roster.note_answer(worker)
+        for answer in answers:
+            if isinstance(answer, Refusal):
+                self._take_back(worker, answer)
+            elif answer.ticket in worker.owed:  # Otherwise its episode has moved, or has ended.
+                worker.settle(answer.ticket)
+                self._check_digest(answer)
+                future = self._dealt[answer.ticket].result
                 if not future.done():
-                    future.set_result(result)
+                    future.set_result(answer)
+
+    def _take_back(self, worker: Member, refusal: Refusal) -> None:
+        """The episode is then dealt to another worker, after the next roll or its tools."""
+        if refusal.ticket in worker.held:
+            episode = self._dealt[refusal.ticket]
+            episode.refusals[worker] = refusal.reason
+            self._withdraw(episode)
 
     def _check_digest(self, result: Result) -> None:
         if result.sync is None:

@@ -1,7 +1,5 @@
 """One end of the talk between a trainer and a worker. Neither waits for the store."""
 
-import itertools
-import queue
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -22,15 +20,15 @@ _DISCARDED_AT_ONCE = 16  # A request for each would make reading slower than wri
 
 
 class Line:
-    """Messages arrive once each, and in order. A thread writes, and another reads.
+    """Carries messages, which arrive once each, and in order.
+
+    A thread writes while any are unsent, and another reads while this end listens. So the line to a
+    worker that has gone holds none.
 
     Args:
         sends: The shelf that this end writes to.
         receives: The one that it reads.
         deliver: Gets each record's messages, or the error that ended a thread, on that thread.
-
-    Attributes:
-        is_listening: The store is polled only while this is set.
     """
 
     def __init__(
@@ -42,66 +40,81 @@ class Line:
         receives: Shelf,
         deliver: Callable[[list[Any] | Exception], object],
     ) -> None:
-        self.is_listening = threading.Event()
         self._board = board
         self._worker = worker
         self._sends = sends
         self._receives = receives
         self._deliver = deliver
-        self._unsent: queue.SimpleQueue[Sequence[Any]] = queue.SimpleQueue()
-        self._is_closed = False
+        self._written = 0  # Records.
+        self._read = 0
         self._last_active = time.monotonic()
-        self._threads = [
-            threading.Thread(target=self._reporting, args=[work], name="jdelta-line", daemon=True)
-            for work in (self._write, self._read)
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._lock = threading.Lock()  # Over the rest.
+        self._unsent: list[Any] = []
+        self._is_listening = False
+        self._is_closed = False
+        self._threads: dict[str, threading.Thread] = {}
 
     def send(self, messages: Sequence[Any]) -> None:
-        """They arrive together, unless they are more than a record holds."""
-        self._unsent.put(messages)
+        """Queues messages. They arrive together, unless they are more than a record holds."""
+        with self._lock:
+            self._unsent += messages
+            self._start("write", self._write_unsent, lambda: bool(self._unsent))
+
+    def listen(self, is_wanted: bool) -> None:
+        """Starts or stops polling the store."""
+        with self._lock:
+            self._is_listening = is_wanted
+            self._start("read", self._poll, lambda: self._is_listening)
 
     def close(self) -> None:
         """Drops what is unsent. It waits a moment, so that no record lands after a clean-up."""
-        self._is_closed = True
-        self._unsent.put([])
-        self.is_listening.set()
-        for thread in self._threads:
+        with self._lock:
+            self._is_closed = True
+            running = list(self._threads.values())
+        for thread in running:
             thread.join(_CLOSING_SECONDS)
 
-    def _reporting(self, work: Callable[[], None]) -> None:
-        try:
-            work()
-        except Exception as error:
-            if not self._is_closed:
-                self._deliver(error)
+    def _start(self, name: str, work: Callable[[], None], is_due: Callable[[], bool]) -> None:
+        """Has one thread repeat `work` for as long as it is due. The caller holds the lock."""
 
-    def _write(self) -> None:
-        numbers = itertools.count()
-        while True:
-            messages = list(self._unsent.get())
-            while not self._unsent.empty():
-                messages += self._unsent.get()
-            if self._is_closed:
-                return
-            for record in _records(messages):
-                self._board.post(self._sends, self._worker, next(numbers), record)
-                self._last_active = time.monotonic()
+        def goes_on() -> bool:
+            with self._lock:
+                if self._is_closed or not is_due():
+                    del self._threads[name]
+                    return False
+                return True
 
-    def _read(self) -> None:
-        number = 0
-        while self.is_listening.wait() and not self._is_closed:
-            messages = self._board.look(self._receives, self._worker, number)
-            if messages is None:
-                delay = _POLL_SHARE * (time.monotonic() - self._last_active)
-                time.sleep(min(max(delay, _LEAST_POLL_SECONDS), _MOST_POLL_SECONDS))
-                continue
-            self._deliver(messages)
+        def repeat() -> None:
+            try:
+                while goes_on():
+                    work()
+            except Exception as error:  # It stays among the threads, so no other follows it.
+                if not self._is_closed:
+                    self._deliver(error)
+
+        if name not in self._threads and is_due():
+            self._threads[name] = threading.Thread(target=repeat, name="jdelta-line", daemon=True)
+            self._threads[name].start()
+
+    def _write_unsent(self) -> None:
+        with self._lock:
+            messages, self._unsent = self._unsent, []
+        for record in _records(messages):
+            self._board.post(self._sends, self._worker, self._written, record)
+            self._written += 1
             self._last_active = time.monotonic()
-            number += 1
-            if not number % _DISCARDED_AT_ONCE:
-                self._board.discard(self._receives, self._worker, before=number)
+
+    def _poll(self) -> None:
+        messages = self._board.look(self._receives, self._worker, self._read)
+        if messages is None:
+            delay = _POLL_SHARE * (time.monotonic() - self._last_active)
+            time.sleep(min(max(delay, _LEAST_POLL_SECONDS), _MOST_POLL_SECONDS))
+            return
+        self._deliver(messages)
+        self._last_active = time.monotonic()
+        self._read += 1
+        if not self._read % _DISCARDED_AT_ONCE:
+            self._board.discard(self._receives, self._worker, before=self._read)
 
 
 def _records(messages: Sequence[Any]) -> Iterator[list[msgspec.Raw]]:

@@ -64,10 +64,20 @@ class Seconds(Struct):
     idle: float = 0.0
 
 
-class Result(Struct, frozen=True):
+class Result(Struct, frozen=True, tag=True):
     ticket: int
     sample: Sample
     worker: str
     sync: SyncReport | None  # The worker's latest.
     drafter_version: int | None
     seconds: Seconds  # Since the worker's result before.
+
+
+class Refusal(Struct, frozen=True, tag=True):
+    """A worker has dropped an episode that it cannot sample, as for lack of memory."""
+
+    ticket: int
+    reason: str
+
+
+Answer = Result | Refusal

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
 
+import jax
 import msgspec
 import numpy as np
 
@@ -39,19 +40,26 @@ def session(
     folder: RunFolder,
     adapter: Lora | None,
     on_join: Callable[[str], None],
+    keeps_drafter: bool,
 ) -> Iterator[Dispatcher]:
     """If the block succeeds, the run has ended, and its drafter is in the output folder.
 
     Otherwise workers on other machines stay, and follow the trainer when it resumes.
-    `on_join` gets each worker's description of its devices.
+
+    Args:
+        on_join: Gets each worker's description of its devices.
+        keeps_drafter: Whether a drafter that is in the store is this run's, to go on with.
     """
     kind: Literal["ngram", "eagle"] | None = "eagle"
     if args.drafter in (None, "none", "ngram"):
         kind = "ngram" if args.drafter == "ngram" else None
+    drafter_config = (
+        _seed_drafter(board, checkpoint, args, keeps_drafter) if kind == "eagle" else {}
+    )
     run = msgspec.structs.replace(
         _plain_run(checkpoint, args),
         drafter=kind,
-        drafter_config=_seed_drafter(board, checkpoint, args) if kind == "eagle" else {},
+        drafter_config=drafter_config,
         train_drafter=args.train_drafter and kind == "eagle",
         adapter=adapter,
         base_version=_publish_base(board, checkpoint, args) if adapter else 0,
@@ -79,6 +87,7 @@ def session(
 @contextlib.contextmanager
 def here(policy: Policy, args: GRPOConfig) -> Iterator[Dispatcher]:
     """One worker on a thread of this process, which samples from `policy` as it is."""
+    policy.check_finite()
     run = _plain_run(policy.checkpoint, args)
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1, "jdelta-worker") as thread:
         board = Board(folder)
@@ -124,24 +133,26 @@ def _publish_base(board: Board, checkpoint: Checkpoint, args: GRPOConfig) -> int
     return report.version
 
 
-def _seed_drafter(board: Board, checkpoint: Checkpoint, args: GRPOConfig) -> dict[str, Any]:
-    """Publishes the first drafter, unless the run has one. Returns its `config.json`."""
+def _seed_drafter(
+    board: Board, checkpoint: Checkpoint, args: GRPOConfig, keeps_own: bool
+) -> dict[str, Any]:
+    """Publishes the first drafter, unless the run keeps its own. Returns its `config.json`."""
     config = checkpoint.config
     if args.drafter == "eagle":
         first = _new_drafter(checkpoint, args.seed % 2**64)
         hf_config = first.design.to_hf(checkpoint.hf_config)
     else:
         first, hf_config = files.load(str(args.drafter), config)
-    try:
+    held = None
+    with contextlib.suppress(WaitError):
         _, held = stream.Follower(board.drafter_url, first.design, args.store_timeout).newest()
-    except WaitError:
+    if held and _shapes(held) != _shapes(first):
+        raise UsageError(
+            f"{board.drafter_url} holds a drafter of another model, design or vocabulary than "
+            f"{args.drafter!r}; use the drafter that it began with, or delete it"
+        )
+    if not (held and keeps_own):
         stream.publish(board.drafter_url, first, args.store_timeout)
-    else:
-        if _shapes(held) != _shapes(first):
-            raise UsageError(
-                f"{board.drafter_url} holds a drafter of another model or design than "
-                f"{args.drafter!r}; resume with the drafter that the run began with"
-            )
     return hf_config
 
 
@@ -151,7 +162,5 @@ def _new_drafter(checkpoint: Checkpoint, seed: int) -> Eagle:
     return eagle.initial(Design.first(config), np.arange(eagle.default_vocab(config)), policy, seed)
 
 
-def _shapes(drafter: Eagle) -> tuple[object, ...]:
-    """Those that tell one model or design from another."""
-    params = drafter.params
-    return params["fc"].shape, params["layer"]["down"].shape, np.shape(params.get("head", ()))
+def _shapes(drafter: Eagle) -> object:
+    return jax.tree.map(np.shape, {**drafter.params, "vocab": drafter.vocab})

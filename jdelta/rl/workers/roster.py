@@ -11,9 +11,10 @@ from jdelta.notices import logger
 from jdelta.rl.lanes import Lane
 from jdelta.rl.workers.board import BEAT_SECONDS, ORDERS, RESULTS, Board
 from jdelta.rl.workers.line import Line
-from jdelta.rl.workers.orders import Result
+from jdelta.rl.workers.orders import Answer
 
 DEADLINE_TIMEOUTS = 10  # A worker that only compiles or downloads for this long is overdue.
+_MOST_DOUBLINGS = 3
 
 
 @dataclasses.dataclass(eq=False)
@@ -42,12 +43,12 @@ class Member:
         if not self.owed:
             self.unchecked = 0.0
         self.owed.add(ticket)
-        self.line.is_listening.set()
+        self.line.listen(True)
 
     def settle(self, ticket: int) -> None:
         self.owed.discard(ticket)
         if not self.owed:
-            self.line.is_listening.clear()
+            self.line.listen(False)
 
     def note_progress(self) -> None:
         self.unchecked = 0.0
@@ -82,7 +83,8 @@ class Roster:
         self.members: dict[str, Member] = {}
         self._board = board
         self._timeout = timeout
-        self._deadline = DEADLINE_TIMEOUTS * timeout
+        self._doublings = 0  # Of the deadline.
+        self._doubled_at = 0.0
         self._exited = exited
         self._on_overdue = on_overdue
         self._on_join = on_join
@@ -91,13 +93,16 @@ class Roster:
         self._unattended = 0.0  # Seconds for which none has been ready.
         self._wait = notices.Wait()
 
+    def live(self) -> set[Member]:
+        return {member for member in self.members.values() if member.is_live}
+
     def ready(self) -> list[Member]:
         """None, if the last roll was too long ago to say."""
         if time.monotonic() - self._looked > 2 * BEAT_SECONDS:
             return []
         return [member for member in self.members.values() if member.is_ready]
 
-    async def take_roll(self, receive: Callable[[Member, list[Result] | Exception], None]) -> None:
+    async def take_roll(self, receive: Callable[[Member, list[Answer] | Exception], None]) -> None:
         """`receive` will get what each new member sends, in this loop."""
         late = [member.name for member in self.members.values() if self._is_late(member)]
         roll = await self._lane.call(self._read, late, set(self.members))
@@ -118,9 +123,25 @@ class Roster:
             if name in exited:
                 await self._lane.call(self.members[name].line.close)
 
+    def note_answer(self, member: Member) -> None:
+        """Records that a member has sampled. Long after trouble, the deadline is as at first."""
+        member.has_answered = True
+        member.note_progress()
+        if time.monotonic() - self._doubled_at > 2 * self._deadline:
+            self._doublings = 0
+
     def close(self) -> None:
         for member in self.members.values():
             member.line.close()
+
+    @property
+    def _deadline(self) -> float:
+        return DEADLINE_TIMEOUTS * self._timeout * 2**self._doublings
+
+    def _double_deadline(self) -> None:
+        """A worker that missed it may only have been slow, and then the next would be too."""
+        self._doublings = min(self._doublings + 1, _MOST_DOUBLINGS)
+        self._doubled_at = time.monotonic()
 
     def _read(self, late: list[str], known: set[str]) -> _Roll:
         self._board.check_held()
@@ -130,11 +151,11 @@ class Roster:
         return _Roll(beats, pulses, list(filter(None, devices)))
 
     def _enrol(
-        self, name: str, receive: Callable[[Member, list[Result] | Exception], None]
+        self, name: str, receive: Callable[[Member, list[Answer] | Exception], None]
     ) -> None:
         loop = asyncio.get_running_loop()
 
-        def deliver(results: list[Result] | Exception) -> None:
+        def deliver(results: list[Answer] | Exception) -> None:
             loop.call_soon_threadsafe(receive, self.members[name], results)
 
         line = Line(self._board, name, sends=ORDERS, receives=RESULTS, deliver=deliver)
@@ -170,7 +191,7 @@ class Roster:
                 self._deadline,
             )
             member.is_overdue = True
-            self._deadline *= 2  # It may only have been slow, and then the next would be too.
+            self._double_deadline()
             self._on_overdue(member.name)
 
     def _check_attendance(self, watched: float) -> None:
@@ -179,7 +200,8 @@ class Roster:
         is_attended = any(member.is_ready for member in self.members.values())
         self._unattended = 0.0 if is_attended else self._unattended + watched
         if self._unattended > self._deadline:  # They may be frozen, beats and all.
-            self._deadline *= 2
+            self._double_deadline()
+            self._unattended = watched
             self._on_overdue(None)
         if not is_attended:
             message = f"no worker is ready; waiting for one: jdelta worker {self._board.url}"

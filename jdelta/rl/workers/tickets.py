@@ -54,7 +54,7 @@ class Tickets:
                     self._wanted = version
                 case Begin():
                     self._begin(order)
-                case GoOn(ticket, tokens):
+                case GoOn(ticket, tokens) if ticket in self._requests:
                     self._requests[ticket].give(tokens)
                     self._engine.resume(self._requests[ticket])
                 case End(ticket) if ticket in self._requests:
@@ -84,6 +84,13 @@ class Tickets:
             if not request.has_turns:
                 self._forget(request)
         return found
+
+    def drop_all(self) -> list[int]:
+        """Forgets every request, and returns their tickets."""
+        dropped = list(self._requests)
+        self._requests, self._tickets, self._new = {}, {}, {}
+        self._engine.clear()
+        return dropped
 
     def _begin(self, order: Begin) -> None:
         for start in order.starts:

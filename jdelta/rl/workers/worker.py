@@ -15,7 +15,7 @@ from collections.abc import Iterator
 import jax
 
 from jdelta.drafter.design import Design
-from jdelta.errors import FormatError, StoreError
+from jdelta.errors import FormatError, StoreError, UsageError
 from jdelta.models import layout, paged
 from jdelta.models.checkpoint import Checkpoint
 from jdelta.notices import logger
@@ -29,7 +29,7 @@ from jdelta.rl.workers import gpus
 from jdelta.rl.workers.board import BEAT_SECONDS, ORDERS, PROTOCOL, RESULTS, Board, Run
 from jdelta.rl.workers.idle import IdleTutor
 from jdelta.rl.workers.line import Line
-from jdelta.rl.workers.orders import Order, Result, Seconds, Use
+from jdelta.rl.workers.orders import Order, Refusal, Result, Seconds, Use
 from jdelta.rl.workers.tickets import Tickets
 from jdelta.rl.workers.tutor import Subject, Tutor, choose_recorded, recording, tables
 
@@ -173,20 +173,37 @@ class Worker:
         line = Line(
             self._board, self._name, sends=RESULTS, receives=ORDERS, deliver=self._inbox.put
         )
-        line.is_listening.set()
+        line.listen(True)
         with contextlib.closing(line), self._beating():
             while not self._over.is_set():
                 if orders := self._await_orders():
                     self._obey(orders)
-                self._choose_recorded(self._tickets.catch_up())
-                if self._engine.is_busy:
-                    self._step(line)
-                elif self._recorded and not self._tickets:  # No sync is due, to take the tables.
-                    self._begin_teaching()
+                with self._refusing(line):
+                    self._choose_recorded(self._tickets.catch_up())
+                    if self._engine.is_busy:
+                        self._step(line)
+                    elif self._recorded and not self._tickets:  # No sync is due, to take tables.
+                        self._begin_teaching()
         return self._ended
 
     def stop(self) -> None:
         self._over.set()
+
+    @contextlib.contextmanager
+    def _refusing(self, line: Line) -> Iterator[None]:
+        """Hands its episodes back after an error that they may cause in any worker.
+
+        If it died, each of the others would too, and the trainer would wait for more.
+        """
+        try:
+            yield
+        except (UsageError, jax.errors.JaxRuntimeError) as error:
+            is_theirs = isinstance(error, UsageError) or "RESOURCE_EXHAUSTED" in str(error)
+            if not (is_theirs and self._tickets):
+                raise
+            logger.warning("%s; its episodes go back to the trainer", error)
+            self._recorded = []
+            line.send([Refusal(ticket, f"{error!s:.1000}") for ticket in self._tickets.drop_all()])
 
     def _await_orders(self) -> list[Order]:
         """All that have come. With nothing to sample, it first trains or waits a little."""
