@@ -70,6 +70,7 @@ def main(folder: str, model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", steps:
         output_dir=folder,
         max_steps=steps,
         learning_rate=1e-5,
+        lr_scheduler_type="constant",
         per_device_train_batch_size=16,
         max_completion_length=96,
         max_tool_calling_iterations=2,

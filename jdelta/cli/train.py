@@ -97,7 +97,8 @@ def _flag(name: str, kind: Any, default: Any, option: Any) -> inspect.Parameter:
 def _setting_flag(field: dataclasses.Field) -> inspect.Parameter:
     """None stands for a flag that was not given. The recipe converts and checks the text."""
     kinds, meaning = typing.get_args(field.type) or [field.type], field.metadata["help"]
-    kind, metavar, default = str, getattr(kinds[0], "__name__", "").upper(), field.default
+    kind, metavar = str, getattr(kinds[0], "__name__", "").upper()
+    default = recipe.DEFAULTS.get(field.name, field.default)
     if kinds[0] is bool:
         kind, metavar = bool, ""  # type: ignore[assignment]
     elif field.name.endswith("mesh"):

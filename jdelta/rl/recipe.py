@@ -19,7 +19,13 @@ from jdelta.rl.grpo.config import GRPOConfig
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-# With no dataset, these replace GRPOConfig's defaults.
+# A command's run is short unless it is told otherwise, where GRPOConfig's defaults are TRL's.
+DEFAULTS: dict[str, Any] = {
+    "max_steps": 100,
+    "lr_scheduler_type": "constant_with_warmup",
+    "max_completion_length": 256,
+}
+# With no dataset, these replace them.
 _SUMS = {
     "max_steps": 25,
     "learning_rate": 1e-5,
@@ -162,7 +168,7 @@ def load(path: pathlib.Path | None, flags: Mapping[str, Any]) -> tuple[Task, GRP
         settings["eval_strategy"] = "steps"
         settings.setdefault("eval_steps", sys.maxsize)  # The last step is always evaluated.
     defaults = {} if task.dataset else _BUILT_IN[task.task or "sums"]
-    return task, GRPOConfig(**defaults | settings)
+    return task, GRPOConfig(**DEFAULTS | defaults | settings)
 
 
 def _read(path: pathlib.Path) -> dict[str, Any]:

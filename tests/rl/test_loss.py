@@ -155,7 +155,7 @@ def test_masked_completions_and_huge_ratios_leave_the_gradient_finite(loss_type,
     found = episodes.of_round(samples, np.array([1, -1] * 4), args)
     (batch,), _ = collate(found, Shapes(layout.make_mesh(), (128,)))
     live = 3 * (8 - truncated)
-    shares = {"grpo": live / 24, "dr_grpo": live / (8 * 256)}
+    shares = {"grpo": live / 24, "dr_grpo": live / (8 * args.max_completion_length)}
     assert batch.weights.sum() == pytest.approx(shares.get(loss_type, min(live, 1)))
     scores = Scores(batch.sampled + 99, np.ones_like(batch.sampled))
     for gap in (-100, 100):

@@ -10,7 +10,10 @@ from jdelta.rl import GRPOConfig, GRPOTrainer, LoraConfig, Sampler
 from tests.rl.runs import column
 from tests.rl.samplers import with_tokenizer
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("worker_thread", "one_batch_size")]
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.usefixtures("worker_thread", "one_batch_size", "no_figure"),
+]
 
 
 @pytest.fixture
@@ -36,7 +39,7 @@ def test_trls_quickstart(model):
     trainer = GRPOTrainer(
         model=model, reward_funcs=reward_num_unique_letters, train_dataset=questions(4)
     )
-    assert column(trainer.train(), "step") == list(range(1, 101))
+    assert column(trainer.train(), "step") == list(range(1, 13))
     assert Sampler.from_pretrained("runs/grpo/model").generate("hi", seed=0)[0].token_ids
 
 

@@ -1,16 +1,19 @@
 """Settings for GRPO. Those that TRL has too have its names and meanings."""
 
+import copy
 import dataclasses
 import functools
 import math
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar
 
 from jdelta import notices
 from jdelta.errors import UsageError
 from jdelta.notices import logger
+from jdelta.rl.copies import own_copy
 from jdelta.rl.grpo import trl
+from jdelta.sync import arguments
 
 T = TypeVar("T")
 
@@ -18,6 +21,14 @@ Correction = Literal["token_truncate", "token_mask", "sequence_truncate", "seque
 Loss = Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo"]
 Scheduler = Literal["constant", "constant_with_warmup", "linear", "cosine", "cosine_with_min_lr"]
 Strategy = Literal["no", "steps", "epoch"]
+
+# If none of a group is set, a resumed run keeps what it had.
+_RUNS_OWN = (
+    ("max_steps", "num_train_epochs"),
+    ("lr_scheduler_type", "lr_scheduler_kwargs"),
+    ("max_completion_length",),
+)
+_STEPS_WITHOUT_EPOCHS = 100
 
 
 def _setting(default: T, meaning: str, least: float | None = None, above: bool = False) -> T:
@@ -39,8 +50,11 @@ def _taking_trl_settings(cls: type[T]) -> type[T]:
     def with_trl_settings(self: T, output_dir: str | None = None, **settings: Any) -> None:
         if output_dir is not None:
             settings["output_dir"] = output_dir
+        copied = settings.pop("_unset", ())  # It comes with every field from `dataclasses.replace`.
         ours, ignored = trl.translate(settings, choices)
-        init(self, **ours)
+        is_set = {name: name not in copied or x != getattr(cls, name) for name, x in ours.items()}
+        unset = [name for names in _RUNS_OWN if not any(map(is_set.get, names)) for name in names]
+        init(self, **ours, _unset=tuple(unset))
         for name in settings.keys() & ignored:  # Scripts and callbacks read them back.
             object.__setattr__(self, name, settings[name])
         if ignored:
@@ -63,19 +77,24 @@ class GRPOConfig:
 
     Those that TRL has too have its meanings, and `docs/trl.md` says what becomes of its others.
     A setting in steps may also be a share of the run, between 0 and 1.
+
+    If its length, its schedule or `max_completion_length` is not set, a resumed run keeps its own.
+    A dataset that has no length then gets 100 steps.
     """
 
     output_dir: str = _setting("runs/grpo", "The folder for checkpoints, metrics and results.")
     url: str | None = _setting(None, "The store shared with workers. By default, output_dir.")
-    max_steps: int = _setting(100, "Optimiser steps. -1: as many as the epochs take.", -1)
+    max_steps: int = _setting(-1, "Optimiser steps. -1: as many as the epochs take.", -1)
     num_train_epochs: float | None = _positive(
-        None, "Passes over the data, unless max_steps is set."
+        None, "Passes over the data, unless max_steps is set. By default, 3."
     )
     shuffle_dataset: bool = _setting(True, "For each epoch, if it can be indexed.")
     seed: int = _setting(42, "For the order of prompts and for sampling.")
     save_strategy: Strategy = _setting("steps", "When to save checkpoints. The last step gets one.")
     save_steps: float = _setting(500, "Steps between checkpoints. 0: none at all.", 0)
-    save_total_limit: int | None = _setting(None, "Checkpoints to keep.", 1)
+    save_total_limit: int | None = _setting(
+        None, "Checkpoints to keep, with their weights in the stream.", 1
+    )
 
     eval_strategy: Strategy = _setting("no", "When to evaluate.")
     eval_steps: float | None = _positive(
@@ -93,7 +112,7 @@ class GRPOConfig:
     disable_tqdm: bool = _setting(False, "Show no progress.")
 
     learning_rate: float = _positive(1e-6, "At its peak, for AdamW.")
-    lr_scheduler_type: Scheduler = _setting("constant_with_warmup", "How the rate changes.")
+    lr_scheduler_type: Scheduler = _setting("linear", "How the rate changes.")
     lr_scheduler_kwargs: dict[str, Any] | None = _setting(None, "min_lr or min_lr_rate, in JSON.")
     warmup_steps: float = _setting(0, "Steps in which the rate rises from 0.", 0)
     adam_beta1: float = _setting(0.9, "The decay of the mean gradient.", 0)
@@ -105,7 +124,7 @@ class GRPOConfig:
     gradient_accumulation_steps: int = _setting(1, "Such batches in a step.", 1)
     gradient_checkpointing: bool = _setting(True, "Recompute each layer in the backward pass.")
     bf16: bool | None = _setting(None, "Products in bf16. By default, on accelerators.")
-    disable_dropout: bool = _setting(False, "Override LoRA's dropout.")
+    disable_dropout: bool = _setting(False, "Override the model's dropout, and LoRA's.")
 
     loss_type: Loss = _setting("dapo", "How tokens are clipped and averaged.")
     importance_sampling_level: Literal["token", "sequence"] = _setting(
@@ -129,7 +148,7 @@ class GRPOConfig:
     num_generations: int = _setting(8, "Completions for each prompt.", 2)
     max_prompt_length: int | None = _setting(None, "A longer prompt loses its first tokens.", 1)
     chat_template_kwargs: dict[str, Any] | None = _setting(None, "For the template, in JSON.")
-    max_completion_length: int = _setting(256, "In tokens, for all turns and tools' results.", 1)
+    max_completion_length: int = _setting(512, "In tokens, for all turns and tools' results.", 1)
     temperature: float = _positive(1.0, "For sampling and for the loss.")
     top_k: int | None = _setting(None, "Sample from this many likeliest tokens.", 0)
     top_p: float = _positive(1.0, "Sample from this much of the probability.")
@@ -152,7 +171,11 @@ class GRPOConfig:
         0.3, "The workers' share of a GPU that the trainer is on too."
     )
 
-    def __post_init__(self) -> None:
+    _unset: dataclasses.InitVar[tuple[str, ...]] = ()  # Of `_RUNS_OWN`.
+
+    def __post_init__(self, _unset: tuple[str, ...]) -> None:
+        object.__setattr__(self, "_unset", _unset)
+        object.__setattr__(self, "seed", arguments.whole("seed", self.seed))
         for field in dataclasses.fields(self):
             _check(field, getattr(self, field.name))
         least_rate(self)
@@ -182,6 +205,28 @@ class GRPOConfig:
     def completions_per_step(self) -> int:
         """`per_device_train_batch_size` x `gradient_accumulation_steps` x FSDP devices."""
         return self.mesh[0] * self.per_device_train_batch_size * self.gradient_accumulation_steps
+
+
+def changed(args: GRPOConfig, changes: Mapping[str, Any]) -> GRPOConfig:
+    """A copy that shares no dict with `args`. Unlike `replace`, it keeps ignored settings."""
+    twin = copy.copy(args)
+    vars(twin).update(own_copy(vars(args)), **changes)
+    return twin
+
+
+def runs_own(args: GRPOConfig) -> dict[str, Any]:
+    """The settings that a checkpoint records: those that a resumed run may keep, and `beta`."""
+    return {name: getattr(args, name) for names in (*_RUNS_OWN, ["beta"]) for name in names}
+
+
+def kept(args: GRPOConfig, own: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of a run's own settings that it keeps when it resumes with `args`."""
+    return {name: own[name] for name in vars(args)["_unset"] if name in own}
+
+
+def without_epochs(args: GRPOConfig) -> GRPOConfig:
+    """The settings for a dataset that has no length, or for none."""
+    return changed(args, kept(args, {"max_steps": _STEPS_WITHOUT_EPOCHS}))
 
 
 def prompts_per_step(args: GRPOConfig) -> int:
@@ -214,6 +259,8 @@ def _check(field: dataclasses.Field, value: typing.Any) -> None:
         raise UsageError(f"{name} must be one of {', '.join(kinds)}, not {value!r}")
     if typing.get_origin(kinds[0]) is dict and not isinstance(value, dict | None):
         raise UsageError(f"{name} must be a dict, not {value!r}")
+    if bool in kinds and value not in (True, False, None):
+        raise UsageError(f"{name} must be True or False, not {value!r}")
     if least is None or (value is None and type(None) in kinds):
         return
     if not isinstance(value, int if int in kinds else int | float):

@@ -11,6 +11,14 @@ from jdelta.rl.grpo.config import GRPOConfig, Strategy, least_rate, prompts_per_
 _USUAL_EPOCHS = 3  # TRL's default.
 
 
+def warn_of_overruled(args: GRPOConfig) -> None:
+    """Names the settings that, as in TRL, give way to others."""
+    if args.max_steps > 0 and args.num_train_epochs:
+        logger.warning("max_steps=%d overrides num_train_epochs", args.max_steps)
+    if args.lr_scheduler_type == "constant" and args.warmup_steps:
+        logger.warning("as in TRL, 'constant' has no warm-up; use 'constant_with_warmup'")
+
+
 @dataclasses.dataclass(frozen=True)
 class Schedule:
     """Steps count from 1. An interval of 0 means never."""
@@ -18,6 +26,9 @@ class Schedule:
     args: GRPOConfig
     steps: int
     steps_per_epoch: int | None  # None if the dataset has no length.
+    # Steps taken, beyond those that the prompts used so far would take. A run has some if it has
+    # resumed with another batch size.
+    extra_steps: int = 0
 
     @classmethod
     def of(cls, args: GRPOConfig, rows: int | None) -> Self:
@@ -31,11 +42,13 @@ class Schedule:
         steps = args.max_steps
         if steps < 0:
             steps = math.ceil((args.num_train_epochs or _USUAL_EPOCHS) * (per_epoch or 0))
-        elif args.num_train_epochs:
-            logger.warning("max_steps=%d overrides num_train_epochs", steps)
-        if args.lr_scheduler_type == "constant" and args.warmup_steps:
-            logger.warning("as in TRL, 'constant' has no warm-up; use 'constant_with_warmup'")
         return cls(args, steps, per_epoch)
+
+    def resumed_at(self, step: int, prompts: int) -> Self:
+        """The schedule of a run that has used so many prompts in so many steps."""
+        extra = step - round(prompts / prompts_per_step(self.args) * self.args.num_iterations)
+        steps = self.steps + extra if self.args.max_steps < 0 else self.steps
+        return dataclasses.replace(self, steps=steps, extra_steps=extra)
 
     @property
     def save_every(self) -> int:
@@ -55,7 +68,7 @@ class Schedule:
         return bool(interval) and (now // interval > before // interval or now == self.steps)
 
     def epoch(self, step: int) -> float | None:
-        return step / self.steps_per_epoch if self.steps_per_epoch else None
+        return (step - self.extra_steps) / self.steps_per_epoch if self.steps_per_epoch else None
 
     def rate(self, step: int) -> float:
         """As Transformers has it, so a warm-up's first step has the rate 0."""

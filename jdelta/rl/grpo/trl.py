@@ -1,9 +1,10 @@
-"""What becomes of the settings of TRL's `GRPOConfig` that are not fields of ours."""
+"""What becomes of TRL's settings that are not fields of ours, and of its trainer's hooks."""
 
 import difflib
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from jdelta import notices
 from jdelta.errors import UsageError
 
 TRACKERS = ("tensorboard", "wandb")
@@ -80,6 +81,21 @@ RENAMED = {
     "warmup_ratio": "warmup_steps",
 }
 
+# The methods that TRL's and Transformers' trainers call in a run, and that subclasses override.
+_HOOKS = """
+    _calculate_rewards _clip_grad_norm _compute_loss _determine_best_metric _evaluate _generate
+    _generate_and_score_completions _generate_single_turn _get_eval_sampler _get_last_hidden_state
+    _get_learning_rate _get_per_token_logps _get_per_token_logps_and_entropies _get_tool_suffix_ids
+    _get_train_sampler _inner_training_loop _load_from_checkpoint _load_optimizer_and_scheduler
+    _maybe_log_save_evaluate _move_model_to_vllm _prepare_input _prepare_inputs _run_epoch _save
+    _save_checkpoint _save_optimizer_and_scheduler _set_signature_columns_if_needed
+    _tokenize_prompts _tool_call_loop _wrap_model compute_liger_loss compute_loss
+    compute_loss_context_manager create_optimizer create_optimizer_and_scheduler create_scheduler
+    evaluation_loop get_batch_samples get_decay_parameter_names get_eval_dataloader
+    get_gamma_weights get_high_entropy_mask get_off_policy_mask get_optimizer_cls_and_kwargs
+    get_train_dataloader log prediction_step training_step
+    """.split()
+
 _LOADING = {"attn_implementation", "device_map", "dtype", "torch_dtype", "trust_remote_code"}
 # Further values of refused settings that change nothing but precision or machinery.
 _HARMLESS: Mapping[str, Callable[[Any], bool]] = {
@@ -96,6 +112,15 @@ _ADVICE = {
     "resume_from_checkpoint": "give it to train",
     "steps_per_generation": "each step samples its own batch",
 }
+
+
+def refuse_hooks(trainer: object) -> None:
+    """Raises if a trainer has any of TRL's hooks, which it would seem to be trained with."""
+    if hooks := [name for name in _HOOKS if callable(getattr(trainer, name, None))]:
+        raise UsageError(
+            f"{type(trainer).__name__} overrides {notices.listing(hooks)}, which TRL calls and "
+            "jdelta does not; use a setting, a reward, a callback or a rollout_func instead"
+        )
 
 
 def translate(
@@ -144,8 +169,6 @@ def translate(
     if "report_to" in ours:
         ignored += [f"report_to={x}" for x in ours["report_to"] if x not in (*TRACKERS, "none")]
         ours["report_to"] = tuple(x for x in TRACKERS if x in ours["report_to"])
-    if ours.get("num_train_epochs") is not None:
-        ours.setdefault("max_steps", -1)
     return ours, ignored
 
 
