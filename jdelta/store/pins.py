@@ -49,6 +49,21 @@ def write(stream: Stream, version: int, pin: Pin) -> None:
     stream.store.write(keys.pin(stream.existing().id, version), envelope.dump(pin))
 
 
+def hold_only(stream: Stream, head: Head, versions: set[int]) -> None:
+    """Makes these the versions that are pinned with no folder, and so until they are let go."""
+    pinned = set(listed(stream, head))
+    for version in versions - pinned:
+        write(stream, version, Pin([], None))
+    for version in pinned - versions:
+        with contextlib.suppress(FormatError):
+            if not read(stream, head, version).folders:
+                _delete(stream, head, version)
+
+
+def _delete(stream: Stream, head: Head, version: int) -> None:
+    stream.store.delete(key := keys.pin(head.id, version), f"{key}\0")
+
+
 def listed(stream: Stream, head: Head) -> list[int]:
     names = (key.rpartition("/")[2] for key in stream.store.list(keys.pins(head.id)))
     return [int(name) for name in names if name.isdecimal()]
@@ -91,7 +106,7 @@ def sweep(stream: Stream, head: Head, grace: float) -> list[int]:
             logger.warning("%s; so the versions of deleted steps are kept, for any copies", error)
             gone -= ours
     for version in gone:
-        stream.store.delete(key := keys.pin(head.id, version), f"{key}\0")
+        _delete(stream, head, version)
     return [version for version in versions if version not in gone]
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from jdelta.errors import FormatError
 from jdelta.format.head import Head
 from jdelta.format.manifest import Label, step_order
+from jdelta.store import pins
 from jdelta.store.stream import Stream
 
 
@@ -66,6 +67,9 @@ class Steps:
             top = first - 1
             starts.append(first)
         if head.oldest and all(order(first) > step for first in starts):
+            pinned = [v for v in pins.listed(self._stream, head) if order(v) == step]
+            if pinned:
+                return max(pinned)
             raise FormatError(
                 f"step {step} is no longer kept, if it was published; the oldest version is "
                 f"{head.oldest}, with step {order(head.oldest)}"

@@ -28,6 +28,8 @@ if __name__ == "__main__":
     pause_at = settings.pop("pause_at", None)
     if int(index) == settings.pop("failing", None):
         Learner.differentiate = exhausted
+    if models := settings.pop("models", None):
+        settings["model"] = models[int(index)]
     jax.config.update("jax_num_cpu_devices", 2)
     jax.distributed.initialize(address, num_processes=2, process_id=int(index))
     print(json.dumps(train(folder, resume=True, on_step=report, **settings)))

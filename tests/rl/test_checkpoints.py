@@ -18,7 +18,7 @@ from tests.arrays import assert_same
 from tests.rl.runs import ARGS, column, train
 from tests.rl.samplers import MODEL, tiny
 
-pytestmark = pytest.mark.usefixtures("worker_thread", "one_batch_size")
+pytestmark = pytest.mark.usefixtures("worker_thread", "one_batch_size", "no_figure")
 
 GOLDEN = pathlib.Path(__file__).parent / "golden"
 # Those of the checkpoints that were saved between two iterations.
@@ -35,21 +35,21 @@ def learner(*mesh):
     return Learner(Checkpoint(MODEL), ARGS, Shapes(layout.make_mesh(*mesh), (128,)))
 
 
-@pytest.mark.parametrize("release", ["v1", "v2", "v3"])
+@pytest.mark.parametrize("release", ["v1", "v2", "v3", "v4"])
 def test_golden_checkpoint(release):
     state = Saved(GOLDEN / release / "1").restore(learner(2, 2).state)
     assert jdelta.digest(jax.tree.leaves(state)) == (GOLDEN / release / "digest.txt").read_text()
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("release", ["v1-iterating", "v2", "v3"])
+@pytest.mark.parametrize("release", ["v1-iterating", "v2", "v3", "v4"])
 def test_the_second_iteration_is_the_one_that_its_release_took(tmp_path, release):
     (found,) = train(tmp_path, resume=GOLDEN / release / "1", **ITERATING)
     expected = json.loads((GOLDEN / release / "next.json").read_text())
     assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.parametrize("release", ["v1", "v2"])
+@pytest.mark.parametrize("release", ["v1", "v2", "v4"])
 def test_a_sampler_loads_a_golden_checkpoint(tmp_path, release):
     path = shutil.copytree(GOLDEN / release / "1", tmp_path / "checkpoints" / "1")
     if release == "v1":
@@ -64,7 +64,7 @@ def test_a_sampler_loads_a_golden_checkpoint(tmp_path, release):
 
 def test_a_newer_format_and_a_wrong_path_are_named(tmp_path):
     path = shutil.copytree(GOLDEN / "v2" / "1", tmp_path / "1")
-    (path / "progress" / "metadata").write_text('{"format": 4}')
+    (path / "progress" / "metadata").write_text('{"format": 5}')
     with pytest.raises(jdelta.FormatError, match="upgrade jdelta"):
         train(tmp_path / "run", resume=path)
     with pytest.raises(jdelta.UsageError, match="is not a checkpoint"):

@@ -13,7 +13,7 @@ from jdelta.interop import hf
 from tests.rl.runs import ROWS, column, low_ids, train, trainer
 from tests.rl.samplers import MODEL, with_tokenizer
 
-pytestmark = pytest.mark.usefixtures("worker_thread", "one_batch_size")
+pytestmark = pytest.mark.usefixtures("worker_thread", "one_batch_size", "no_figure")
 
 RELEASED = pathlib.Path(__file__).parent / "golden" / "v1"
 

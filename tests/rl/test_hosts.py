@@ -1,6 +1,7 @@
 """Two real processes, with two devices each, as one trainer."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -8,9 +9,11 @@ import time
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 from jdelta.interop import hf
 from tests.rl.runs import column, train
+from tests.rl.samplers import MODEL
 from tests.servers import free_port, wait_for
 
 pytestmark = pytest.mark.slow
@@ -80,3 +83,12 @@ def test_the_first_hosts_error_ends_both(tmp_path, start):
     for host in start(2, 1):
         assert "choose another folder" in host.communicate()[1]
         assert host.returncode == 1
+
+
+def test_hosts_whose_models_differ_are_refused(tmp_path, start):
+    other = shutil.copytree(MODEL, tmp_path / "model")
+    tensors = {name: -x for name, x in hf.read(MODEL).items()}
+    safetensors.numpy.save_file(tensors, other / "model.safetensors")
+    for host in start(2, 1, models=[str(MODEL), str(other)]):
+        assert "differs from host 0's in 'model.safetensors'" in host.communicate()[1]
+    assert not (tmp_path / "two").exists()

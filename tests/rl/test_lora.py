@@ -21,7 +21,7 @@ from tests.rl import fixed_batch
 from tests.rl.runs import ARGS, ROWS, column, trainer
 from tests.rl.samplers import MODEL, tiny
 
-pytestmark = pytest.mark.usefixtures("worker_thread", "one_batch_size")
+pytestmark = pytest.mark.usefixtures("worker_thread", "one_batch_size", "no_figure")
 
 PEFTS = fixed_batch.STORED.with_name("adapter")
 PEFTS_DEFAULTS = json.loads(fixed_batch.STORED.with_suffix(".json").read_text())["LoraConfig"]

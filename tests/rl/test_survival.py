@@ -9,18 +9,17 @@ import threading
 import time
 from unittest import mock
 
-import numpy as np
 import pytest
 
 import jdelta
 from jdelta.rl.grpo.learner import Learner
-from tests.rl.runs import column, ended, low_ids, train, workers
+from tests.rl.runs import column, ended, saved, train, workers
 from tests.servers import proxy, wait_for
 from tests.sync.streams import fail, intercepted
 
 SETTINGS = {"max_steps": 6, "save_steps": 500, "num_iterations": 2}
 EXACT = ("step", "reward", "grad_norm", "num_tokens", "sync/trainer_digest")
-on_a_thread = pytest.mark.usefixtures("worker_thread")
+on_a_thread = pytest.mark.usefixtures("worker_thread", "no_figure")
 
 
 @pytest.fixture(scope="module")
@@ -34,10 +33,6 @@ def ctrl_c_works():
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     yield
     signal.signal(signal.SIGINT, previous)
-
-
-def saved(folder):
-    return sorted(int(path.name) for path in (folder / "checkpoints").iterdir())
 
 
 def assert_resumes(folder, expected):
@@ -124,20 +119,6 @@ def test_a_store_that_fails(tmp_path, expected):
         train(tmp_path, **SETTINGS)
     assert saved(tmp_path) == [4]
     assert assert_resumes(tmp_path, expected) == [5, 6]
-
-
-@pytest.mark.slow
-@on_a_thread
-def test_a_gradient_that_is_not_finite_leaves_the_step_before(tmp_path, expected):
-    calls = iter([1, 1, 1e300])
-
-    def exploding(completion_ids, bound):
-        return np.multiply(low_ids(completion_ids, bound), next(calls))
-
-    with np.errstate(all="ignore"), pytest.raises(jdelta.UsageError, match="not finite"):
-        train(tmp_path, exploding, **SETTINGS | {"scale_rewards": "none"})
-    assert saved(tmp_path) == [4]
-    assert np.isfinite(column(train(tmp_path, resume=True, **SETTINGS), "grad_norm")).all()
 
 
 @pytest.mark.slow

@@ -1,24 +1,26 @@
 """A run's folder of Orbax checkpoints. `saved.py` says what each holds."""
 
-import dataclasses
 import itertools
 import os
 import pathlib
 import re
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+import jax
 import msgspec
 import orbax.checkpoint as ocp
 
 from jdelta.notices import logger
-from jdelta.rl.grpo import saved
-from jdelta.rl.grpo.episodes import Episode
-from jdelta.rl.grpo.learner import State
-from jdelta.rl.grpo.saved import Model, Progress
+from jdelta.rl.grpo.saved import Progress
 
-_CONTENTS = {"state", "progress", "model", "rollouts", "_CHECKPOINT_METADATA", "commit_success.txt"}
+# An empty item, in a checkpoint that only the clock asked for. The next one takes its place.
+PROVISIONAL = "provisional"
+_IN_JSON = {"progress", "model", PROVISIONAL}
+_CONTENTS = _IN_JSON | {"state", "rollouts", "_CHECKPOINT_METADATA", "commit_success.txt"}
+_MOST_SECONDS = 3600  # For a save. By default Orbax gives up on a large one to a slow disk.
 
 
 def steps(folder: pathlib.Path) -> list[int]:
@@ -40,14 +42,13 @@ def is_ours(step: pathlib.Path) -> bool:
     try:
         msgspec.json.decode((step / "progress" / "metadata").read_bytes(), type=Progress)
         return {path.name for path in step.iterdir()} <= _CONTENTS
-    except (OSError, msgspec.MsgspecError):
+    except (OSError, ValueError, msgspec.MsgspecError):
         return False
 
 
 def rewind(folder: pathlib.Path, step: int) -> None:
     """Deletes what killed saves left, and moves the checkpoints after `step` to another folder."""
-    for path in filter(_is_unfinished, list(folder.glob("*"))):
-        shutil.rmtree(path)
+    _delete_unfinished(folder)
     if later := [str(found) for found in steps(folder) if found > step]:
         names = (folder.with_name(f"{folder.name}-abandoned-{n}") for n in itertools.count(1))
         aside = next(name for name in names if not os.path.lexists(name))
@@ -55,6 +56,26 @@ def rewind(folder: pathlib.Path, step: int) -> None:
         for name in reversed(later):
             shutil.move(folder / name, aside / name)
         logger.warning("the checkpoints after step %d are now in %s", step, aside)
+
+
+def make_lasting(step: pathlib.Path) -> None:
+    """Keeps a checkpoint that may have been provisional, as if it had been asked for."""
+    shutil.rmtree(step / PROVISIONAL, ignore_errors=True)
+
+
+def _prune(folder: pathlib.Path, keep: int | None) -> None:
+    """Marks for deletion all but the latest `keep`, and any provisional one but the latest."""
+    *earlier, latest = (folder / str(step) for step in steps(folder))
+    lasting = [path for path in earlier if not (path / PROVISIONAL).exists()]
+    kept = [*lasting, latest][-(keep or 0) :]
+    for path in earlier:
+        if path not in kept and is_ours(path):  # Under this name, half of one is no checkpoint.
+            path.rename(path.with_name(path.name + ocp.utils.TMP_DIR_SUFFIX))
+
+
+def _delete_unfinished(folder: pathlib.Path) -> None:
+    for path in filter(_is_unfinished, list(folder.glob("*"))):
+        shutil.rmtree(path)
 
 
 def _is_unfinished(path: pathlib.Path) -> bool:
@@ -65,53 +86,71 @@ def _is_unfinished(path: pathlib.Path) -> bool:
     return {child.name.removesuffix(suffix) for child in path.iterdir()} <= _CONTENTS
 
 
-@dataclasses.dataclass
-class _KeepLatest:
-    """Orbax's policy of preservation. Its own would delete any folder that is named a number."""
+class Writer:
+    """Writes a run's checkpoints in the background, one at a time, and deletes old ones.
 
-    folder: pathlib.Path
-    count: int | None
+    On many hosts, all make the same calls and share the folder. Orbax's manager would tell of a
+    failure only at the next save, refuse all after it, and delete any folder named a number.
+    """
 
-    def should_preserve(self, checkpoints: Sequence[Any], *, context: Any) -> list[bool]:
-        latest = {info.step for info in checkpoints[-(self.count or len(checkpoints)) :]}
-        return [x.step in latest or not is_ours(self.folder / str(x.step)) for x in checkpoints]
+    def __init__(self, folder: pathlib.Path, keep: int | None) -> None:
+        self._folder = folder.resolve()
+        self._keep = keep
+        self._background = ThreadPoolExecutor(1, "jdelta-checkpoint")
+        self._outcome: Future[str | None] | None = None
 
+    def save(self, step: int, items: Mapping[str, Any]) -> Future[str | None]:
+        """Begins a save. The arrays may be donated at once.
 
-class Checkpoints:
-    """Writes them. On many hosts, all make the same calls and share the folder."""
-
-    def __init__(self, folder: pathlib.Path, keep: int | None, model: Model) -> None:
-        self._model = msgspec.to_builtins(model)
-        options = ocp.CheckpointManagerOptions(
-            preservation_policy=_KeepLatest(folder.resolve(), keep)
-        )
-        # Compressing fp32 state takes long and saves little.
-        handlers = {
-            "state": ocp.PyTreeCheckpointHandler(use_compression=False),
-            "progress": ocp.JsonCheckpointHandler(),
-            "model": ocp.JsonCheckpointHandler(),
-            "rollouts": ocp.PyTreeCheckpointHandler(),
+        Returns:
+            None once it is on disk, or else why it failed, of which it has then warned.
+        """
+        self.wait()
+        handlers = {name: _handler(name) for name in items}
+        saves = {
+            name: (ocp.args.JsonSave if name in _IN_JSON else ocp.args.PyTreeSave)(item)
+            for name, item in items.items()
         }
-        self._manager = ocp.CheckpointManager(
-            folder.resolve(), options=options, item_handlers=handlers
+        checkpointer = ocp.AsyncCheckpointer(
+            ocp.CompositeCheckpointHandler(**handlers),
+            # Made in the background, a folder that fails leaves threads waiting for it.
+            async_options=ocp.AsyncOptions(_MOST_SECONDS, create_directories_asynchronously=False),
         )
-
-    def save(self, state: State, progress: Progress, unfinished: Sequence[Episode] = ()) -> None:
-        """Goes on in the background. `state` may be donated at once."""
-        if progress.step > (self._manager.latest_step() or 0):
-            items = {
-                "state": ocp.args.PyTreeSave(state._asdict()),
-                "progress": ocp.args.JsonSave(
-                    dataclasses.asdict(progress) | {"format": saved.FORMAT}
-                ),
-                "model": ocp.args.JsonSave(self._model),
-            }
-            if unfinished:
-                items["rollouts"] = ocp.args.PyTreeSave(saved.rollouts_item(unfinished))
-            self._manager.save(progress.step, args=ocp.args.Composite(**items), force=True)
+        failure = None
+        try:
+            checkpointer.save(self._folder / str(step), args=ocp.args.Composite(**saves))
+        except Exception as error:  # Orbax has no common base for its errors.
+            failure = error
+        self._outcome = self._background.submit(self._finish, checkpointer, step, failure)
+        return self._outcome
 
     def wait(self) -> None:
-        self._manager.wait_until_finished()
+        if self._outcome:
+            self._outcome.result()
 
     def close(self) -> None:
-        self._manager.close()
+        self._background.shutdown()
+
+    def _finish(self, checkpointer: Any, step: int, failure: Exception | None) -> str | None:
+        try:
+            checkpointer.close()
+        except Exception as error:
+            failure = failure or error
+        reason = None if failure is None else f"{failure!s:.300}"
+        if reason is not None:
+            logger.warning("step %d could not be saved in %s: %s", step, self._folder, reason)
+        if jax.process_index() == 0:
+            try:
+                if reason is None:
+                    _prune(self._folder, self._keep)
+                _delete_unfinished(self._folder)
+            except OSError as error:
+                logger.warning("an old checkpoint could not be deleted: %s", error)
+        return reason
+
+
+def _handler(item: str) -> Any:
+    if item in _IN_JSON:
+        return ocp.JsonCheckpointHandler()
+    # Compressing fp32 state takes long and saves little.
+    return ocp.PyTreeCheckpointHandler(use_compression=item != "state")

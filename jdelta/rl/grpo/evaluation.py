@@ -2,13 +2,14 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future
 from typing import Any
 
 from jdelta.rl.agent.transcript import Group
 from jdelta.rl.grpo import metrics
 from jdelta.rl.grpo.config import GRPOConfig
 from jdelta.rl.grpo.metrics import Metrics
-from jdelta.rl.grpo.rollouts import Rollouts, Upload
+from jdelta.rl.grpo.rollouts import Rolled, Rollouts, Upload
 from jdelta.rl.grpo.rows import Row, Rows
 
 Datasets = Iterable[Row] | Mapping[str, Iterable[Row]]
@@ -33,17 +34,25 @@ class Evaluation:
         requests = itertools.count(-1, -1)  # Training has the ids from 0 up.
         for name, rows in named.items():
             groups = [
-                Group(row, next(requests), size, f"row {number} of {_what(name)}")
+                Group(
+                    row, next(requests), size, f"row {number} of {_what(name)}", is_evaluated=True
+                )
                 for number, row in enumerate(rows)
             ]
             for group in groups:
                 check(group)
             self._sets["eval_" if name is None else f"eval_{name}_"] = groups
 
-    def run(self, rollouts: Rollouts, upload: Upload | None) -> Metrics:
+    def run(
+        self,
+        rollouts: Rollouts,
+        upload: Upload | None,
+        wait: Callable[[Future[Rolled]], Rolled] = Future.result,
+    ) -> Metrics:
+        """Plays and scores every dataset. `wait` gives each one's episodes, once all end."""
         found: Metrics = {}
         for prefix, groups in self._sets.items():
-            scored = rollouts.score(rollouts.begin(groups, upload, self._at_once).result())
+            scored = rollouts.score(wait(rollouts.begin(groups, upload, self._at_once)))
             own = metrics.of_rewards(scored) | metrics.of_episodes(scored.transcripts)
             found |= {prefix + name: value for name, value in own.items()}
         return found

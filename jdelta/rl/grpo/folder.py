@@ -2,7 +2,6 @@
 
 import contextlib
 import datetime
-import os
 import pathlib
 from collections.abc import Iterator
 
@@ -15,9 +14,9 @@ from jdelta.interop import checkout, ledger
 from jdelta.notices import logger
 from jdelta.rl.grpo import checkpoints, origins
 from jdelta.rl.grpo.origins import Origins
-from jdelta.rl.grpo.saved import Saved
 
 LEDGER = ".jdelta-files"
+_RECORD = "jdelta-run.json"
 _RESULTS = ("metrics.jsonl", "checkpoints", "model", "drafter", "run.png")
 
 
@@ -40,8 +39,8 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.evaluations = self.path / "evaluations.jsonl"
         self.checkpoints = self.path / "checkpoints"
-        self._record_path = self.path / "jdelta-run.json"
-        found = self._read_record()
+        self._record_path = self.path / _RECORD
+        found = read_record(self.path)
         taken = [name for name in _RESULTS if _holds_anything(self.path / name)]
         if taken and not (found or self._has_unrecorded_run()):
             raise UsageError(
@@ -57,9 +56,10 @@ class RunFolder:
     def began(self) -> datetime.datetime:
         return self._record.began
 
-    def latest(self) -> Saved | None:
-        steps = checkpoints.steps(self.checkpoints)
-        return Saved(self.checkpoints / str(steps[-1])) if steps else None
+    def has_changed(self, setting: str, now: Origins) -> bool:
+        """Whether a setting was another when the run last started."""
+        starts = self._record.starts
+        return bool(starts) and starts[-1].origins.settings.get(setting) != now.settings[setting]
 
     def check_evaluations(self) -> None:
         """Raises if the name is taken. Only a run that evaluates needs it."""
@@ -98,18 +98,6 @@ class RunFolder:
                 f"cannot write {self.path / name}: {checkout.reason(error)}; resume to try again"
             ) from None
 
-    def _read_record(self) -> Record | None:
-        if not self._record_path.exists():
-            return None
-        try:
-            fields = msgspec.json.decode(self._record_path.read_bytes(), type=dict)
-            envelope.check_version(fields["format"], str(self._record_path))
-            return msgspec.convert(fields, Record)
-        except (msgspec.MsgspecError, KeyError) as error:
-            raise FormatError(
-                f"{self._record_path} is damaged or is not jdelta's ({error}); move it away"
-            ) from None
-
     def _write_record(self) -> None:
         text = msgspec.json.format(msgspec.json.encode(self._record))
         ledger.write_whole(self._record_path, text)
@@ -121,25 +109,17 @@ class RunFolder:
         return _starts_with_ours(self.metrics, b'"sync/trainer_digest"')
 
 
-def to_resume(
-    output_dir: str, resume: bool | str | os.PathLike[str] | None
-) -> tuple[RunFolder, Saved | None]:
-    """A run's folder, and the checkpoint that `resume_from_checkpoint` means."""
-    if resume is None or isinstance(resume, bool):
-        folder = RunFolder(output_dir, bool(resume))
-        return folder, folder.latest()
-    if not isinstance(resume, str | os.PathLike):
-        raise UsageError(f"resume_from_checkpoint is True, False, None or a path, not {resume!r}")
-    path = pathlib.Path(resume).expanduser().resolve()
-    for parent in (path / "checkpoints", path):
-        if steps := checkpoints.steps(parent):
-            path = (parent / str(steps[-1])).resolve()
-    if not (path / "progress").is_dir():
-        raise UsageError(f"{resume} is not a checkpoint of jdelta's{checkpoints.hint(path)}")
-    own = pathlib.Path(output_dir, "checkpoints").expanduser().resolve()
-    # A run that began from another's checkpoint may have been killed before it had one.
-    may_hold_run = path.parent == own or not checkpoints.steps(own)
-    return RunFolder(output_dir, resume=may_hold_run), Saved(path)
+def read_record(folder: pathlib.Path) -> Record | None:
+    """The record of the run in a folder, if there is one."""
+    path = folder / _RECORD
+    if not path.exists():
+        return None
+    try:
+        fields = msgspec.json.decode(path.read_bytes(), type=dict)
+        envelope.check_version(fields["format"], str(path))
+        return msgspec.convert(fields, Record)
+    except (msgspec.MsgspecError, KeyError) as error:
+        raise FormatError(f"{path} is damaged or is not jdelta's ({error}); move it away") from None
 
 
 def _starts_with_ours(log: pathlib.Path, key: bytes) -> bool:

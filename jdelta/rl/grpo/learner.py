@@ -10,7 +10,6 @@ import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jdelta.errors import UsageError
 from jdelta.models import layout, lora
 from jdelta.models.checkpoint import Checkpoint
 from jdelta.models.decoder import Params
@@ -69,6 +68,8 @@ class Learner:
     ) -> None:
         self._args = args
         self._shapes = shapes
+        self._config = checkpoint.config
+        self._adapter = adapter
         objective = Objective.on(shapes.mesh, checkpoint.config, args, adapter)
         self._frozen = None
         if adapter or args.beta:
@@ -82,6 +83,15 @@ class Learner:
         self._batches: list[Batch] = []
         self._gradients: Params | None = None
 
+    def check_finite(self, where: str) -> None:
+        """Raises if any weight is NaN or infinite."""
+        to_hf = functools.partial(layout.to_hf, self._config)
+        if self._frozen:
+            layout.check_finite(self._frozen, to_hf, "the model")
+        if self._adapter:
+            to_hf = functools.partial(lora.to_peft, self._config, self._adapter)
+        layout.check_finite(self.state.params, to_hf, where)
+
     def begin(self, episodes: Sequence[Episode]) -> None:
         """Puts a round on the devices, with the starting model's log-probabilities."""
         batches, places = collate(episodes, self._shapes)
@@ -94,7 +104,7 @@ class Learner:
         self._batches = batches
 
     def differentiate(self, step: int) -> Update:
-        """All of a step that leaves the state as it is. Raises unless the gradient is finite."""
+        """All of a step that leaves the state as it is. Only a finite gradient can be applied."""
         self._published = self.programs.published(self.state.params, self._published)
         total = None
         sums = []
@@ -111,9 +121,7 @@ class Learner:
             sums.append(jax.device_get(found))  # Running ahead would hold more gradients at once.
             scored.append(batch._replace(old=old))
         norm = float(self.programs.norm(total))
-        if not np.isfinite(norm):
-            raise UsageError("the gradient is not finite; resume with a lower learning rate")
-        self._gradients = total
+        self._gradients = total if np.isfinite(norm) else None
         self._batches = scored
         return Update(Sums(*np.array(sums, np.float64).sum(0)), norm)
 

@@ -1,11 +1,12 @@
 """The steps of a run: sample, score, update, publish, evaluate and save."""
 
+import contextlib
 import dataclasses
 import itertools
-import pathlib
+import math
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ from jdelta.rl.grpo.metrics import Metrics
 from jdelta.rl.grpo.rollouts import Rolled, Rollouts
 from jdelta.rl.grpo.rows import Drawn, Rows
 from jdelta.rl.grpo.saved import Progress
+from jdelta.rl.grpo.saving import Saver
 from jdelta.rl.grpo.schedule import Schedule
 from jdelta.rl.grpo.team import Team
 from jdelta.rl.grpo.watch.audience import Audience
@@ -31,6 +33,8 @@ from jdelta.rl.interrupts import Interrupts
 from jdelta.sync.report import PublishReport
 
 _FLAT_ROUNDS = 10  # In a row with no advantage at all, which is then no accident.
+_MOST_SKIPPED_ROUNDS = 3  # In a row. Then the fault is not in the rollouts.
+_CLOCK_CHECK_SECONDS = 1.0
 
 _Rounds = Iterator[list[tuple[int, Drawn]]]  # Each one's rows, with their positions in the run.
 
@@ -62,9 +66,9 @@ class Loop:
     schedule: Schedule
     rows: Rows
     rollouts: Rollouts
-    evaluation: Evaluation | None
+    evaluation: Callable[[], Metrics] | None  # Of the run's own rows. It comes back to `evaluate`.
     team: Team
-    checkpoints: pathlib.Path
+    saver: Saver
     audience: Audience
     interrupts: Interrupts
     progress: Progress
@@ -73,6 +77,7 @@ class Loop:
     _lead: int = dataclasses.field(init=False, default=0)  # Rounds in flight beyond the next.
     _warnings: notices.Once = dataclasses.field(init=False, default_factory=notices.Once)
     _flat_rounds: int = dataclasses.field(init=False, default=0)
+    _skipped_in_a_row: int = dataclasses.field(init=False, default=0)
     _last_step_at: float = dataclasses.field(init=False, default=0.0)
 
     def run(self, unfinished: list[Episode]) -> None:
@@ -102,23 +107,25 @@ class Loop:
         self.audience.phase("evaluating")
         if not self._is_in_flight:  # The workers must not leave the version that a round has.
             for ordered in self._ahead:
-                ordered.rolled.result()
-        found = evaluation.run(self.rollouts, self._upload)
+                self._wait(ordered.rolled)
+        found = evaluation.run(self.rollouts, self._upload, self._wait)
         self._last_step_at += time.perf_counter() - started
         return found
 
     def _run(self) -> None:
         args = self.args
         steps = self.schedule.steps
-        if self.progress.step > steps:
-            logger.warning("this run is at step %d already, past max_steps", self.progress.step)
+        if self.progress.step >= steps:
+            say = logger.warning if self.progress.step > steps else logger.info
+            say("this run is at step %d of %d; raise max_steps to go on", self.progress.step, steps)
         self.audience.phase("publishing the first weights")
+        self.saver.pin_versions()
         self._publish()
         self.sent()
         self._last_step_at = time.perf_counter()
         self.audience.begin(self.progress, will_evaluate=self.evaluation is not None)
         if self.evaluation and args.eval_on_start and not self.progress.step:
-            self.audience.evaluated(self.evaluate(self.evaluation))
+            self.audience.evaluated(self.evaluation())
         if self.progress.iterations_left and self.progress.step < steps:
             self._learn(self.progress, None)
         rounds = self._rounds_left()
@@ -127,8 +134,16 @@ class Loop:
             self.team.run(Core.begin, current.episodes)
             self._learn(current.progress, current)
         self.sent()
-        with self.interrupts.held():
-            self.team.run(Core.finish_saving)
+        if self.saver.finish():  # There may be room for it by now.
+            self.saver.save(self.progress)
+
+    def _wait(self, rolled: Future[Rolled]) -> Rolled:
+        """Waits for episodes. That may take hours, so the last step is saved when that is due."""
+        while not rolled.done():
+            self._save_by_the_clock()
+            with contextlib.suppress(TimeoutError):
+                rolled.exception(_CLOCK_CHECK_SECONDS)
+        return rolled.result()
 
     @property
     def _is_in_flight(self) -> bool:
@@ -151,7 +166,7 @@ class Loop:
             self._order(rounds, 1 + self._lead)
         self.audience.sampling()
         ordered = self._ahead.popleft()
-        rolled = ordered.rolled.result()
+        rolled = self._wait(ordered.rolled)
         if self.args.max_staleness == 1:
             self._order(rounds, 1)
         return ordered.rows, rolled
@@ -176,6 +191,7 @@ class Loop:
 
     def _score(self, rows: list[Drawn], rolled: Rolled) -> _Round:
         args = self.args
+        self._save_by_the_clock()
         self.audience.phase("scoring")
         scored = self.rollouts.score(rolled)
         transcripts = scored.transcripts
@@ -214,16 +230,36 @@ class Loop:
             if new and step == start.step + 1:
                 staleness = metrics.of_staleness(new.transcripts, self.sent().version)
                 found = new.metrics | staleness | found
-            with self.interrupts.held():
-                self.team.run(Core.apply, self.schedule.rate(step))
-                self.progress = dataclasses.replace(start, step=step, iterations_left=last - step)
-                self._record(found)
+            self._take_step(
+                dataclasses.replace(start, step=step, iterations_left=last - step), found
+            )
             if step == last:
                 self._publish()
             if self.audience.wants_versions:
                 self.sent()
             self.audience.stepped(self.progress)
+            if step < last:
+                self._save_by_the_clock()
         self._evaluate_and_save(start.step)
+
+    def _take_step(self, after: Progress, found: Metrics) -> None:
+        """Applies the learner's gradient, or skips one that is not finite, and logs the step."""
+        is_finite = math.isfinite(found["grad_norm"])
+        with self.interrupts.held():
+            if is_finite:
+                self.team.run(Core.apply, self.schedule.rate(after.step))
+            skipped = self.progress.skipped + (not is_finite)
+            self.progress = dataclasses.replace(after, skipped=skipped)
+            self._record(found)
+        self._skipped_in_a_row = 0 if is_finite else self._skipped_in_a_row + 1
+        if self._skipped_in_a_row == _MOST_SKIPPED_ROUNDS * self.args.num_iterations:
+            raise UsageError(
+                f"the gradient was not finite for {self._skipped_in_a_row} steps in a row, which "
+                "were skipped; check the rewards' scale and any logprobs from a rollout_func, or "
+                "go back to an earlier checkpoint"
+            )
+        if not is_finite:
+            logger.warning("the gradient of step %d is not finite, so it is skipped", after.step)
 
     def _evaluate_and_save(self, before: int) -> None:
         schedule = self.schedule
@@ -232,14 +268,23 @@ class Loop:
         is_due = audience.take_request("evaluate")
         is_due |= schedule.is_due(schedule.evaluate_every, before, step)
         if is_due and self.evaluation:
-            audience.evaluated(self.evaluate(self.evaluation))
+            audience.evaluated(self.evaluation())
         is_due = audience.take_request("save") or schedule.is_due(schedule.save_every, before, step)
         if is_due or (audience.wants_stop and schedule.save_every):
-            with self.interrupts.held():
-                self.team.run(Core.save, self.progress)
-                if audience.wants_checkpoints:
-                    self.team.run(Core.finish_saving)
-            audience.saved()
+            self._save(is_provisional=False)
+            if audience.wants_checkpoints and not self.saver.finish():
+                audience.saved()
+        self._save_by_the_clock()
+
+    def _save_by_the_clock(self) -> None:
+        if self.schedule.save_every and self.saver.is_due(self.progress.step):
+            self._save(is_provisional=True)
+
+    def _save(self, is_provisional: bool) -> None:
+        self.saver.save(self.progress, is_provisional)
+        if self.args.save_total_limit:
+            self.sent()
+            self.saver.pin_versions()
 
     def _publish(self) -> None:
         self._upload = self.team.run(Core.publish, self.progress.step)
@@ -252,6 +297,7 @@ class Loop:
         counts = {
             "learning_rate": self.schedule.rate(step),
             "epoch": self.schedule.epoch(step),
+            "skipped_steps": self.progress.skipped,
             "num_tokens": self.progress.tokens,
             "step_time": self._last_step_at - before,
         }
@@ -266,13 +312,13 @@ class Loop:
             return
         logger.warning("stopping after step %d, and saving it; Ctrl-C twice skips that", step)
         try:
-            self.team.run(Core.save, self.progress)
-            self.team.run(Core.finish_saving)
+            self.saver.save(self.progress)
+            self.saver.finish()
         except Exception as error:  # It must not hide the one that ended the run.
             logger.warning("step %d could not be saved: %.300s", step, error)
-        if saved := checkpoints.steps(self.checkpoints):
+        if saved := checkpoints.steps(self.saver.folder):
             advice = (
-                f"{self.checkpoints} has step {saved[-1]}. To go on, run the same command with "
+                f"{self.saver.folder} has step {saved[-1]}. To go on, run the same command with "
                 "--resume, or call train(resume_from_checkpoint=True)"
             )
             logger.warning("%s", advice)

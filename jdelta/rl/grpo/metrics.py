@@ -21,7 +21,9 @@ from jdelta.rl.grpo.rollouts import Rolled
 
 Metrics = dict[str, Any]
 
-_LATEST = "step epoch num_tokens learning_rate sync/version rollout/drafter_version".split()
+_LATEST = (
+    "step epoch num_tokens skipped_steps learning_rate sync/version rollout/drafter_version"
+).split()
 
 
 def of_rewards(scored: Scored) -> Metrics:
@@ -47,8 +49,8 @@ def of_episodes(transcripts: Sequence[Transcript]) -> Metrics:
         "completions/max_length": max(lengths),
         "completions/clipped_ratio": float(np.mean(are_cut)),
     }
-    if any(transcript.messages is not None for transcript in transcripts):
-        uses = [use for transcript in transcripts for use in transcript.tool_uses]
+    if any(transcript.tool_uses is not None for transcript in transcripts):
+        uses = [use for transcript in transcripts for use in transcript.tool_uses or ()]
         found |= {
             "tools/call_frequency": len(uses) / len(transcripts),
             "tools/failure_frequency": sum(use.has_failed for use in uses) / max(len(uses), 1),

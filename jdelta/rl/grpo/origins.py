@@ -36,25 +36,19 @@ class Origins(msgspec.Struct, frozen=True):
 
 
 def gather(
-    checkpoint: Checkpoint,
+    model: str,
+    hashes: dict[str, str],
     dataset: Dataset,
     rewards: Mapping[str, Any],
     tools: Mapping[str, Any],
     args: GRPOConfig,
     adapter: Lora | None,
 ) -> Origins:
-    def file_hash(name: str) -> str:
-        with (checkpoint.folder / name).open("rb") as file:
-            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
-
-    checkpoint.tensors()  # This downloads them.
-    names = [*hf.weight_files(checkpoint.folder), *model_files.NAMES]
-    names = [name for name in names if (checkpoint.folder / name).is_file()]
-    chosen = settings(args) | {"peft_config": _as_json(adapter)}
+    chosen = settings(args) | {"peft_config": as_json(adapter)}
     del chosen["output_dir"]
     return Origins(
-        model=checkpoint.name,
-        model_files=dict(zip(names, threads.compute_all(file_hash, names), strict=True)),
+        model=model,
+        model_files=hashes,
         dataset=dataset,
         rewards=_hashes(rewards),
         tools=_hashes(tools),
@@ -67,8 +61,25 @@ def gather(
     )
 
 
+def model_hashes(checkpoint: Checkpoint) -> dict[str, str]:
+    """Hashes of a model's weights, config and tokenizer, by the name of each file."""
+
+    def file_hash(name: str) -> str:
+        with (checkpoint.folder / name).open("rb") as file:
+            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+    checkpoint.tensors()  # This downloads them.
+    names = [*hf.weight_files(checkpoint.folder), *model_files.NAMES]
+    names = [name for name in names if (checkpoint.folder / name).is_file()]
+    return dict(zip(names, threads.compute_all(file_hash, names), strict=True))
+
+
+def weights_among(hashes: Mapping[str, str]) -> dict[str, str]:
+    return {name: found for name, found in hashes.items() if name not in model_files.NAMES}
+
+
 def settings(args: GRPOConfig) -> dict[str, Any]:
-    return _as_json(dataclasses.asdict(args))
+    return as_json(dataclasses.asdict(args))
 
 
 def differences(old: Origins, new: Origins) -> Iterator[str]:
@@ -102,7 +113,7 @@ def _count(dataset: Dataset) -> str:
     return "no length" if dataset.rows is None else f"{dataset.rows:,} rows"
 
 
-def _as_json(value: object) -> Any:
+def as_json(value: object) -> Any:
     return msgspec.json.decode(msgspec.json.encode(value, enc_hook=_plain))
 
 

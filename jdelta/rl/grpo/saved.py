@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 import pathlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -10,23 +11,23 @@ import jax
 import msgspec
 import numpy as np
 import orbax.checkpoint as ocp
+import xxhash
 from etils import epath
 
-from jdelta.errors import FormatError, UsageError
-from jdelta.models import peft
-from jdelta.models.config import Config
-from jdelta.models.lora import Lora
+from jdelta.errors import DigestError, FormatError, JdeltaError
 from jdelta.rl.grpo.episodes import Episode
 from jdelta.rl.grpo.learner import State
+from jdelta.weights.delta import digest
 
 # Version 1 has no `model`, and its `rollouts` are padded micro-batches. Version 2's have no
-# `versions`, since all of their tokens were sampled.
-FORMAT = 3
+# `versions`, since all of their tokens were sampled. Version 3 has no digests, base or settings.
+FORMAT = 4
+_SEAL = "digest"  # The key in `progress` for the digest of all its other fields.
 
 
 @dataclasses.dataclass(frozen=True)
 class Progress:
-    """All randomness follows from the seed and the position, so these restore it."""
+    """Where a run is. All randomness follows from the seed and the position."""
 
     seed: int
     step: int = 0
@@ -34,69 +35,93 @@ class Progress:
     tokens: int = 0
     trail: str = ""  # A hash of those prompts' rows, if the dataset cannot be indexed.
     iterations_left: int = 0  # On the last rollouts, which the checkpoint then has too.
+    skipped: int = 0  # Steps whose gradient was not finite.
     format: int = FORMAT
 
 
 class Model(msgspec.Struct, frozen=True):
-    """What a sampler needs beside the weights."""
+    """What a sampler needs beside the weights, and what a run must be resumed with."""
 
     files: dict[str, bytes]  # The config and the tokenizer.
     adapter_config: dict[str, Any] | None
+    base: dict[str, str] = {}  # Hashes of the starting model's weights, by file.
+    settings: dict[str, Any] = {}  # See `config.runs_own`.
 
 
 class Saved:
-    """Reading makes no collective, so any one host may do it."""
+    """A checkpoint on disk. All that is read from it is checked against its digests.
+
+    Only `check_state` makes a collective, so any one host may do the rest.
+    """
 
     def __init__(self, path: pathlib.Path) -> None:
         self.path = path
-        try:
+        with self._reading():
             fields = msgspec.json.decode((path / "progress" / "metadata").read_bytes(), type=dict)
-            if fields["format"] not in range(1, FORMAT + 1):
-                raise FormatError(
-                    f"the checkpoint {path} has format version {fields['format']}, and this jdelta "
-                    f"reads up to version {FORMAT}: upgrade jdelta"
-                )
-            self.progress = msgspec.convert(fields, Progress)
-        except (OSError, KeyError, msgspec.MsgspecError) as error:
+            version = int(fields["format"])
+        if version > FORMAT:
             raise FormatError(
-                f"the checkpoint {path} is damaged or is not jdelta's; move it away, to resume "
-                f"from the one before ({error!s:.200})"
-            ) from None
+                f"the checkpoint {path} has format version {version}, and this jdelta reads up to "
+                f"version {FORMAT}: upgrade jdelta"
+            )
+        self._digests: dict[str, str] | None = None
+        if version not in (1, 2, 3) or _SEAL in fields:
+            self._digests = {"progress": fields.pop(_SEAL, "")}
+            self._check("progress", _json_digest(fields))
+            self._digests = fields["digests"]
+        with self._reading():
+            self.progress = msgspec.convert(fields, Progress)
 
     def model(self) -> Model | None:
+        """Its `model` item, which format 1 lacks."""
         if self.progress.format == 1:
             return None
         with self._reading():
-            return msgspec.json.decode((self.path / "model" / "metadata").read_bytes(), type=Model)
-
-    def check_trains(self, adapter: Lora | None, config: Config) -> None:
-        """Raises unless it has the weights that a run with this `adapter` trains."""
-        settings = (model := self.model()) and model.adapter_config
-        own = peft.parse(settings, config, str(self.path)) if settings else None
-        if _describe(own) != _describe(adapter):
-            raise UsageError(
-                f"the checkpoint {self.path} has {_describe(own)}, and this run has "
-                f"{_describe(adapter)}; give the peft_config or --lora-r that it began with"
-            )
+            fields = msgspec.json.decode((self.path / "model" / "metadata").read_bytes())
+            self._check("model", _json_digest(fields))
+            return msgspec.convert(fields, Model)
 
     def restore(self, like: State) -> State:
-        """With the shardings of `like`, whose arrays are freed first."""
+        """Reads the state, with the shardings of `like`, whose arrays are freed first.
+
+        Give the result to `check_state`, once every host has read its part.
+        """
         named = jax.tree.map(ocp.utils.to_shape_dtype_struct, like._asdict())
         jax.tree.map(lambda x: x.delete(), like)
         how = ocp.checkpoint_utils.construct_restore_args(named)
         return State(**self._tree("state", named, how))
 
-    def params(self, like: Any) -> Any:
-        """Those alone, in NumPy. `like` has their `ShapeDtypeStruct`s."""
-        how = jax.tree.map(lambda x: ocp.RestoreArgs(np.ndarray, x.dtype), like)
-        state = self._tree("state", {"params": like}, {"params": how}, partial_restore=True)
-        return state["params"]
+    def check_state(self, state: State) -> None:
+        for part, tree in state._asdict().items() if self._digests else ():
+            self._check(part, digest(tree))
+
+    def on_host(self, part: str) -> Any:
+        """Reads one field of the state, such as "params", into NumPy."""
+        with self._reading(), contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
+            like = {part: handler.metadata(epath.Path(self.path.resolve() / "state"))[part]}
+        how = jax.tree.map(lambda _: ocp.RestoreArgs(np.ndarray), like)
+        tree = self._tree("state", like, how, partial_restore=True)[part]
+        if self._digests:
+            self._check(part, digest(tree))
+        return tree
+
+    def check_all(self) -> None:
+        """Raises unless it is whole. It holds one copy of the weights at a time, on the host."""
+        self.model()
+        self.episodes()
+        for part in State._fields:
+            self.on_host(part)
 
     def episodes(self) -> list[Episode]:
         """Those that a checkpoint between two iterations has yet to finish with."""
-        if not (self.path / "rollouts").exists():
+        has_any = (
+            "rollouts" in self._digests if self._digests else (self.path / "rollouts").exists()
+        )
+        if not has_any:
             return []
         found = self._tree("rollouts")
+        if self._digests:
+            self._check("rollouts", digest(found))
         if self.progress.format == 1:
             return [episode for batch in found["batches"] for episode in _of_padded_batch(batch)]
         prompts = np.split(found["prompts"], found["prompt_lengths"].cumsum()[:-1])
@@ -116,17 +141,44 @@ class Saved:
             how = ocp.args.PyTreeRestore(*arguments, **options)
             return handler.restore(epath.Path(self.path.resolve() / item), args=how)
 
+    def _check(self, part: str, found: str) -> None:
+        if self._digests and self._digests[part] != found:
+            raise DigestError(
+                f"the checkpoint {self.path} is damaged: {part!r} does not have the digest that it "
+                "was saved with"
+            )
+
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
         try:
             yield
+        except JdeltaError:
+            raise
         except Exception as error:  # Orbax has no common base for its errors.
-            raise UsageError(
-                f"the checkpoint {self.path} is damaged, or is of another model: {error!s:.300}"
+            raise FormatError(
+                f"the checkpoint {self.path} is damaged, or is not of this model ({error!s:.300})"
             ) from error
 
 
-def rollouts_item(episodes: Sequence[Episode]) -> dict[str, np.ndarray]:
+def items(
+    state: State, progress: Progress, model: Model, unfinished: Sequence[Episode]
+) -> dict[str, Any]:
+    """What to write for a checkpoint, by the name of its Orbax item. All hosts must call this."""
+    found: dict[str, Any] = {"state": state._asdict(), "model": msgspec.to_builtins(model)}
+    digests = {part: digest(tree) for part, tree in state._asdict().items()}
+    digests["model"] = _json_digest(found["model"])
+    if unfinished:
+        found["rollouts"] = _rollouts_item(unfinished)
+        digests["rollouts"] = digest(found["rollouts"])
+    fields = dataclasses.asdict(progress) | {"format": FORMAT, "digests": digests}
+    return found | {"progress": fields | {_SEAL: _json_digest(fields)}}
+
+
+def _json_digest(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def _rollouts_item(episodes: Sequence[Episode]) -> dict[str, np.ndarray]:
     """The inverse of `Saved.episodes`."""
     prompts, tokens, versions, sampled, old, weights, advantages = zip(*episodes, strict=True)
     return {
@@ -140,12 +192,6 @@ def rollouts_item(episodes: Sequence[Episode]) -> dict[str, np.ndarray]:
         "weights": np.array(weights),
         "advantages": np.array(advantages),
     }
-
-
-def _describe(adapter: Lora | None) -> str:
-    if adapter is None:
-        return "the whole model"
-    return f"LoRA with r={adapter.rank} on {', '.join(adapter.modules)}"
 
 
 def _of_padded_batch(batch: Mapping[str, np.ndarray]) -> Iterator[Episode]:

@@ -13,13 +13,24 @@ from typing import Any, TextIO
 from jdelta.errors import JdeltaError, UsageError
 from jdelta.models import layout, packed, peft
 from jdelta.models.checkpoint import Checkpoint
+from jdelta.notices import logger
 from jdelta.rl import compilation, devices
 from jdelta.rl.agent import custom
 from jdelta.rl.agent.custom import Custom, RolloutFunction
 from jdelta.rl.agent.environments import Factory
 from jdelta.rl.agent.player import Player
 from jdelta.rl.agent.toolbox import Tool
-from jdelta.rl.grpo import checkpoints, evaluation, folder, origins, survey, team
+from jdelta.rl.grpo import (
+    checkpoints,
+    config,
+    evaluation,
+    origins,
+    resuming,
+    schedule,
+    survey,
+    team,
+    trl,
+)
 from jdelta.rl.grpo.agent import Agent
 from jdelta.rl.grpo.config import GRPOConfig, groups_in_flight
 from jdelta.rl.grpo.core import Core
@@ -28,10 +39,12 @@ from jdelta.rl.grpo.loop import Loop
 from jdelta.rl.grpo.metrics import Metrics
 from jdelta.rl.grpo.objective import product_dtype
 from jdelta.rl.grpo.results import Result
+from jdelta.rl.grpo.resuming import Resume, Resumed
 from jdelta.rl.grpo.rewards import RewardFunction, Rewards
 from jdelta.rl.grpo.rollouts import Rollouts
 from jdelta.rl.grpo.rows import Row
 from jdelta.rl.grpo.saved import Progress
+from jdelta.rl.grpo.saving import Saver
 from jdelta.rl.grpo.schedule import Schedule
 from jdelta.rl.grpo.team import Team
 from jdelta.rl.grpo.watch import trackers
@@ -45,14 +58,18 @@ from jdelta.rl.rollout.sampler import Completion
 from jdelta.rl.workers import gpus, pool
 from jdelta.rl.workers.board import Board
 from jdelta.rl.workers.dispatcher import Dispatcher
-
-Resume = bool | str | os.PathLike[str] | None
+from jdelta.store.kv import Store
+from jdelta.store.stream import Stream
+from jdelta.sync import arguments
 
 
 class GRPOTrainer:
     """Trains a model on rewards for its own completions.
 
     After `jax.distributed.initialize`, every host makes the same trainer and calls `train`.
+
+    Rewards, tools, environments, callbacks and a `rollout_func` get their own copies of all data.
+    A subclass that overrides one of TRL's hooks, such as `compute_loss`, is refused.
 
     Args:
         model: A name on the Hugging Face Hub, or a folder.
@@ -95,14 +112,22 @@ class GRPOTrainer:
         on_step: Callable[[Metrics], None] | None = None,
         revision: str | None = None,
     ) -> None:
-        self._args = args = args or GRPOConfig()
+        trl.refuse_hooks(self)
+        args = args or GRPOConfig()
         _check_kinds(model, args, processing_class)
         if eval_dataset is None and (args.eval_strategy != "no" or args.eval_on_start):
             raise UsageError("eval_strategy and eval_on_start need an eval_dataset")
         trackers.check_installed(args)
+        schedule.warn_of_overruled(args)
         self._agent = agent = Agent(tools, environment_factory, rollout_func)
         self._rows = agent.rows(train_dataset, args)
-        self._schedule = Schedule.of(args, self._rows.size)
+        if train_dataset is None or self._rows.size is None:
+            args = config.without_epochs(args)
+        if train_dataset is None and args.max_steps < 0:
+            raise UsageError("with no train_dataset there are no epochs; set max_steps")
+        self._shown_args = args  # The user's code gets these, and the run goes by copies.
+        self._given_args = self._args = config.changed(args, {})
+        self._schedule = Schedule.of(self._args, self._rows.size)
         self._rewards = Rewards(reward_funcs, args.reward_weights, agent.reward_names)
         agent.check_rewards(self._rewards, self._rows.first)
         self._eval_rows = None if eval_dataset is None else self._read(eval_dataset)
@@ -110,22 +135,25 @@ class GRPOTrainer:
         devices.warn_if_gpu_is_unused()
         self._mesh = layout.make_global_mesh(*args.mesh)
         self._checkpoint = Checkpoint(model, revision)
+        _check_dropout(self._checkpoint, args)
         if processing_class is not None:
             self._checkpoint.use_tokenizer(processing_class)
         self._adapter = None
         if peft_config is not None:
             settings = peft.settings_of(peft_config)
             self._adapter = peft.parse(settings, self._checkpoint.config, "peft_config")
-        self._callbacks = Callbacks(callbacks or (), self._schedule, self._checkpoint)
+        self._callbacks = Callbacks(callbacks or (), args, self._schedule, self._checkpoint)
         self._on_step = on_step
         self._loop: Loop | None = None  # While it trains.
         self._rollouts: Rollouts | None = None  # While it trains or evaluates.
         self._version: int | None = None  # Of the stream, once it has trained.
+        self._own_evaluation: Evaluation | None = None  # While it trains.
+        self._callbacks.call("on_init_end")
 
     @property
     def args(self) -> GRPOConfig:
         """The run's settings."""
-        return self._args
+        return self._shown_args
 
     @property
     def processing_class(self) -> Any:
@@ -136,6 +164,12 @@ class GRPOTrainer:
     def state(self) -> Any:
         """Transformers' `TrainerState`, with `global_step` and `log_history`. It is host 0's."""
         return self._callbacks.state
+
+    @property
+    def is_evaluating(self) -> bool:
+        """For a `rollout_func`: whether its prompts are an evaluation's, and so not trained on."""
+        own = self._rollouts and self._rollouts.custom
+        return own.is_evaluating if own else False
 
     def add_callback(self, callback: Any) -> None:
         """Adds one of Transformers' `TrainerCallback`s, as a class or an instance."""
@@ -150,9 +184,10 @@ class GRPOTrainer:
             resume_from_checkpoint: True goes on from the latest checkpoint, if there is one. A
                 path is a checkpoint of this run or another, or a run's folder for its latest.
         """
+        trl.refuse_hooks(self)
         compilation.cache_on_disk()
-        core = Core(self._checkpoint, self._args, self._mesh, self._adapter)
-        with Interrupts() as interrupts, core:
+        core = Core(self._checkpoint, self._given_args, self._mesh, self._adapter)
+        with Interrupts() as interrupts, core, contextlib.closing(self._agent):
             hosts = Team(core, interrupts)
             work = functools.partial(self._lead, hosts, interrupts, resume_from_checkpoint)
             history, self._version = hosts.lead(work)
@@ -170,10 +205,12 @@ class GRPOTrainer:
         if rows is None:
             raise UsageError("there is no eval_dataset")
         if self._loop:
-            return self._loop.evaluate(self._evaluation(rows, self._loop.rollouts.player))
+            own = self._own_evaluation if eval_dataset is None else None
+            return self._loop.evaluate(own or self._evaluation(rows, self._loop.rollouts.player))
         player = self._player()
         wanted = self._evaluation(rows, player)
         with (
+            contextlib.closing(self._agent),
             pool.here(self._policy(), self._args) as dispatcher,
             self._rolling(player, dispatcher) as rollouts,
         ):
@@ -192,8 +229,7 @@ class GRPOTrainer:
             max_new_tokens: By default, `max_completion_length`.
         """
         most = self._args.max_completion_length if max_new_tokens is None else max_new_tokens
-        if not (isinstance(most, int) and most > 0):
-            raise UsageError(f"max_new_tokens must be a whole number above 0, not {most!r}")
+        most = arguments.whole("max_new_tokens", most, least=1)
         if self._rollouts is None:
             raise UsageError(custom.ONLY_INSIDE)
         return self._rollouts.generate(as_list(prompts), most)
@@ -218,76 +254,123 @@ class GRPOTrainer:
         self, hosts: Team, interrupts: Interrupts, resume: Resume
     ) -> tuple[list[Metrics], int]:
         """The first host's part. Returns the metrics and the last version."""
+        run, resumed = resuming.find(self._args.output_dir, resume)
+        kept = self._take_up_settings(resumed)
         args = self._args
-        run, resumed = folder.to_resume(args.output_dir, resume)
-        progress = resumed.progress if resumed else Progress(args.seed)
-        if progress.seed != args.seed:
-            raise UsageError(f"this run has the seed {progress.seed}, not {args.seed}")
+        progress = resumed.saved.progress if resumed else Progress(args.seed)
         if self._eval_rows:
             run.check_evaluations()
-        if resumed:
-            resumed.check_trains(self._adapter, self._checkpoint.config)
         with View(self._schedule.steps, self._lines(), args.disable_tqdm) as view:
             view.name_devices("trainer", self._describe_devices())
             view.phase("checking the prompts")
             player = self._player(run.began)
             check = functools.partial(self._agent.check_prompt, player)
             dataset = survey.take(self._rows, check, self._schedule)
-            wanted = self._evaluation(self._eval_rows, player) if self._eval_rows else None
+            if self._eval_rows:
+                self._own_evaluation = self._evaluation(self._eval_rows, player)
             view.phase("loading the model")
-            made_from = origins.gather(
-                checkpoint=self._checkpoint,
-                dataset=dataset.identity,
-                rewards=self._rewards.functions,
-                tools=self._agent.functions,
-                args=args,
-                adapter=self._adapter,
-            )
+            made_from = self._check_model(hosts, resumed, dataset.identity)
             board = self._board()
             board.check_free()
             run.open()
             audience = Audience(self._schedule, run, view, self._callbacks, self._on_step)
-            on_join = functools.partial(view.name_devices, "worker")
-            session = pool.session(board, self._checkpoint, args, run, self._adapter, on_join)
+            session = pool.session(
+                board,
+                self._checkpoint,
+                args,
+                run,
+                self._adapter,
+                on_join=functools.partial(view.name_devices, "worker"),
+                keeps_drafter=bool(resumed) and not run.has_changed("drafter", made_from),
+            )
             with contextlib.closing(audience):
                 with session as dispatcher, self._rolling(player, dispatcher) as rollouts:
-                    hosts.run(Core.load, dataset.longest_prompt, resumed)
+                    _load(hosts, kept, dataset.longest_prompt, resumed)
                     checkpoints.rewind(run.checkpoints, progress.step)
                     hosts.run(Core.open, board.stream_url, run.checkpoints)
                     run.note_start(progress.step, made_from)
+                    trimmed = self._stream() if args.save_total_limit else None
+                    saver = Saver(hosts, interrupts, run.checkpoints, progress.step, trimmed)
                     loop = Loop(
                         args=args,
                         schedule=self._schedule,
                         rows=self._rows,
                         rollouts=rollouts,
-                        evaluation=wanted,
+                        evaluation=self._scheduled_evaluation if self._eval_rows else None,
                         team=hosts,
-                        checkpoints=run.checkpoints,
+                        saver=saver,
                         audience=audience,
                         interrupts=interrupts,
                         progress=progress,
                     )
                     with self._running(loop):
-                        loop.run(resumed.episodes() if resumed else [])
+                        loop.run(resumed.episodes if resumed else [])
+                    failure = saver.finish()
                     hosts.run(Core.close)
                 view.phase("writing the model")
                 version = loop.sent().version
                 with run.replacing("model") as path:
                     self._result(version).write(path)
+                saver.trim_stream()
                 audience.end()
+        if failure is not None:
+            raise UsageError(f"{run.path} has the model, but not its last checkpoint: {failure}")
         return audience.log.history, version
+
+    def _take_up_settings(self, resumed: Resumed | None) -> dict[str, Any]:
+        """Settles the run's settings and schedule. Returns those that it keeps from before."""
+        own = config.kept(self._given_args, resumed.model.settings) if resumed else {}
+        kept = {name: x for name, x in own.items() if x != getattr(self._given_args, name)}
+        self._args = config.changed(self._given_args, kept)
+        self._schedule = Schedule.of(self._args, self._rows.size)
+        if kept:
+            logger.info(
+                "this run keeps its own %s", ", ".join(f"{k}={x!r}" for k, x in kept.items())
+            )
+        if self._shown_args != self._args:
+            self._shown_args = config.changed(self._args, {})
+        if resumed:
+            at = resumed.saved.progress
+            self._schedule = self._schedule.resumed_at(at.step + at.iterations_left, at.position)
+        self._callbacks.reset(self._shown_args, self._schedule)
+        return kept
+
+    def _check_model(
+        self, hosts: Team, resumed: Resumed | None, dataset: origins.Dataset
+    ) -> origins.Origins:
+        """Raises unless all hosts, and any checkpoint, have one model. Returns its origins."""
+        hashes = hosts.run(Core.hash_model)
+        hosts.run(Core.check_same_model, hashes, self._adapter)
+        if resumed:
+            resuming.check_same_run(resumed, self._checkpoint, hashes, self._adapter, self._args)
+        return origins.gather(
+            model=self._checkpoint.name,
+            hashes=hashes,
+            dataset=dataset,
+            rewards=self._rewards.functions,
+            tools=self._agent.functions,
+            args=self._args,
+            adapter=self._adapter,
+        )
+
+    def _scheduled_evaluation(self) -> Metrics:
+        """Goes through `evaluate`, as in TRL, since a subclass may have its own."""
+        found = self.evaluate()
+        if not isinstance(found, Mapping):
+            raise UsageError(f"{type(self).__name__}.evaluate must return a dict of metrics")
+        return {name: x.item() if hasattr(x, "item") else x for name, x in found.items()}
 
     @contextlib.contextmanager
     def _rolling(self, player: Player, dispatcher: Dispatcher) -> Iterator[Rollouts]:
         own = None
         if function := self._agent.rollout_func:
-            own = Custom(lambda x: function(x, self), self._checkpoint, player.encoder, dispatcher)
+            own = Custom(lambda x: function(x, self), player, dispatcher)
         self._rollouts = Rollouts(
             player=player,
             custom=own,
             rewards=self._rewards,
             dispatcher=dispatcher,
-            state=lambda: self.state,
+            state=self._callbacks.copy_of_state,
             places=asyncio.Semaphore(groups_in_flight(self._args)),
         )
         try:
@@ -335,6 +418,9 @@ class GRPOTrainer:
         url = self._args.url or os.path.expanduser(self._args.output_dir)
         return Board(url, self._args.store_timeout)
 
+    def _stream(self) -> Stream:
+        return Stream(Store(self._board().stream_url, self._args.store_timeout))
+
     def _read(self, datasets: Datasets) -> Named:
         named = evaluation.read(datasets, needs_prompts=not self._agent.has_environments)
         for rows in named.values():
@@ -353,6 +439,27 @@ class GRPOTrainer:
     def _result(self, version: int) -> Result:
         url = self._board().stream_url
         return Result(url, version, self._checkpoint, self._adapter, self._args)
+
+
+def _load(
+    hosts: Team, kept: Mapping[str, Any], longest_prompt: int, resumed: Resumed | None
+) -> None:
+    """Puts the model on every host's devices, or else the checkpoint's state, and checks it."""
+    hosts.run(Core.load, kept, longest_prompt)
+    if resumed is None:
+        hosts.run(Core.check_state, None)
+        return
+    with resuming.naming_last_good(resumed.saved.path):
+        hosts.run(Core.restore, resumed.saved)
+        hosts.run(Core.check_state, resumed.saved)
+
+
+def _check_dropout(checkpoint: Checkpoint, args: GRPOConfig) -> None:
+    if (rate := checkpoint.hf_config.get("attention_dropout")) and not args.disable_dropout:
+        raise UsageError(
+            f"config.json has attention_dropout={rate!r}, which jdelta does not apply; to train "
+            "without it, set disable_dropout"
+        )
 
 
 def _check_kinds(model: object, args: object, processing_class: object) -> None:

@@ -6,11 +6,9 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from jdelta.backends import words
 from jdelta.errors import UsageError
 from jdelta.interop import hf
 from jdelta.interop.tensor_files import Tensors
@@ -47,7 +45,7 @@ def policy(
     if is_other and (path / hf.ADAPTER_WEIGHTS).exists():
         found = _of_peft(path)
     elif is_other and (path / "progress").is_dir():
-        found = _of_run(path, np.dtype(words.float_dtype(dtype)))
+        found = _of_run(path)
     elif is_other and ((path / "jdelta-run.json").exists() or _is_beside_checkpoints(path)):
         raise UsageError(
             f"{model} is neither a model nor a checkpoint; give a run's model/ folder, or one that "
@@ -71,20 +69,16 @@ def _of_peft(folder: pathlib.Path) -> _Adapted:
     return _Adapted(base, adapter, tensors)
 
 
-def _of_run(path: pathlib.Path, dtype: np.dtype) -> Checkpoint | _Adapted:
+def _of_run(path: pathlib.Path) -> Checkpoint | _Adapted:
     from jdelta.rl.grpo.saved import Saved  # Orbax is slow to import.
 
     saved = Saved(path)
     model = saved.model()
-    whole = _SavedStep(saved, model.files if model else _files_of_run(path), dtype)
+    whole = _SavedStep(saved, model.files if model else _files_of_run(path))
     if not (model and model.adapter_config):
         return whole
     base, adapter = _base_and_adapter(model.adapter_config, whole.folder, f"the checkpoint {path}")
-    like = {
-        module: {side: jax.ShapeDtypeStruct(shape, dtype) for side, shape in sides.items()}
-        for module, sides in lora.shapes(base.config, adapter).items()
-    }
-    return _Adapted(base, adapter, lora.to_peft(base.config, adapter, saved.params(like)))
+    return _Adapted(base, adapter, lora.to_peft(base.config, adapter, saved.on_host("params")))
 
 
 def _base_and_adapter(
@@ -106,9 +100,8 @@ def _base_and_adapter(
 class _SavedStep(Checkpoint):
     """A checkpoint of a run, with its config and tokenizer files in a temporary folder."""
 
-    def __init__(self, saved: "Saved", files: Mapping[str, bytes], dtype: np.dtype) -> None:
+    def __init__(self, saved: "Saved", files: Mapping[str, bytes]) -> None:
         self._saved = saved
-        self._dtype = dtype
         self._scratch = tempfile.TemporaryDirectory()
         for name in files.keys() & model_files.NAMES:
             pathlib.Path(self._scratch.name, name).write_bytes(files[name])
@@ -117,8 +110,7 @@ class _SavedStep(Checkpoint):
 
     @property
     def weights(self) -> Mapping[str, np.ndarray]:
-        like = layout.abstract(self.config, self._dtype, layout.make_mesh(), stacked=True)
-        return layout.to_hf(self.config, self._saved.params(like))
+        return layout.to_hf(self.config, self._saved.on_host("params"))
 
 
 def _files_of_run(checkpoint: pathlib.Path) -> dict[str, bytes]:
