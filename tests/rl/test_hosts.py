@@ -12,7 +12,7 @@ import pytest
 import safetensors.numpy
 
 from jdelta.interop import hf
-from tests.rl.runs import column, train
+from tests.rl.runs import column, saved, train
 from tests.rl.samplers import MODEL
 from tests.servers import free_port, wait_for
 
@@ -67,7 +67,10 @@ def test_they_fail_are_killed_are_stopped_resume_and_match_one_process(tmp_path,
     assert "--resume" in leader.communicate("\n")[1]
     assert [leader.wait(), follower.wait()] == [143, 143]
 
-    histories = [host.communicate()[0].splitlines()[-1] for host in start(2, 1)]
+    outputs = [host.communicate() for host in start(2, 1, full=1)]  # Neither waits for that save.
+    assert all("step 6 could not be saved" in errors for _, errors in outputs)
+    assert (6 in saved(tmp_path / "two"), saved(tmp_path / "two")[-1]) == (False, 8)
+    histories = [lines.splitlines()[-1] for lines, _ in outputs]
     assert histories[0] == histories[1]
     expected = train(tmp_path / "one", **SETTINGS)
     for name in ("step", "reward", "num_tokens", "loss", "grad_norm"):

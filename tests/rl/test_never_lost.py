@@ -102,12 +102,14 @@ def test_slow_saves_take_a_twentieth_of_the_time_and_spare_those_asked_for(
 
     def half_an_hour(metrics):
         settled(tmp_path)
+        if metrics["step"] == 13:
+            wait_for(lambda: saved(tmp_path) == [9, 12], "the clock's beside the one asked for")
         clock.ahead += 30 * MINUTE
 
     steps = []
     monkeypatch.setattr(ocp.AsyncCheckpointer, "save", save_slowly)
-    train(tmp_path, on_step=half_an_hour, max_steps=14, save_steps=9)
-    assert (steps, saved(tmp_path)) == ([1, 4, 7, 9, 12, 14], [9, 14])
+    train(tmp_path, on_step=half_an_hour, max_steps=14, save_steps=9, save_total_limit=1)
+    assert (steps, saved(tmp_path)) == ([1, 4, 7, 9, 12, 14], [14])
 
 
 @slow
@@ -136,7 +138,7 @@ run, filler = pathlib.Path(), pathlib.Path("checkpoints/filler")
 
 def on_step(metrics):
     if metrics["step"] == 1:
-        filler.write_bytes(bytes(4000 << 10))
+        filler.write_bytes(bytes(3900 << 10))
     if metrics["step"] == 3:
         wait_for(lambda: any("step 2 could not be saved" in x for x in said), "the warning")
         filler.unlink()
@@ -155,6 +157,19 @@ else:
 def test_a_save_that_fails_on_a_full_disk_is_told_of_at_once_and_the_next_works(tmp_path):
     (tmp_path / "checkpoints").mkdir()
     on_small_disk(tmp_path / "checkpoints", FULL_DISK)
+
+
+@slow
+def test_a_save_that_was_asked_for_and_failed_is_made_up_for(tmp_path, clock):
+    def on_step(metrics):
+        if metrics["step"] == 4:  # Nothing can be written under a file.
+            (tmp_path / "checkpoints").touch()
+        if metrics["step"] == 5:
+            (tmp_path / "checkpoints").unlink()
+            clock.ahead += 2 * MINUTE
+
+    train(tmp_path, on_step=on_step, max_steps=7, save_steps=4)
+    assert saved(tmp_path) == [5, 7]
 
 
 @slow

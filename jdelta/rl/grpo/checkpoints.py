@@ -1,10 +1,12 @@
 """A run's folder of Orbax checkpoints. `saved.py` says what each holds."""
 
+import contextlib
 import itertools
 import os
 import pathlib
 import re
 import shutil
+import tempfile
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -13,6 +15,7 @@ import jax
 import msgspec
 import orbax.checkpoint as ocp
 
+from jdelta.errors import JdeltaError
 from jdelta.notices import logger
 from jdelta.rl.grpo.saved import Progress
 
@@ -63,14 +66,30 @@ def make_lasting(step: pathlib.Path) -> None:
     shutil.rmtree(step / PROVISIONAL, ignore_errors=True)
 
 
-def _prune(folder: pathlib.Path, keep: int | None) -> None:
-    """Marks for deletion all but the latest `keep`, and any provisional one but the latest."""
-    *earlier, latest = (folder / str(step) for step in steps(folder))
-    lasting = [path for path in earlier if not (path / PROVISIONAL).exists()]
-    kept = [*lasting, latest][-(keep or 0) :]
-    for path in earlier:
-        if path not in kept and is_ours(path):  # Under this name, half of one is no checkpoint.
-            path.rename(path.with_name(path.name + ocp.utils.TMP_DIR_SUFFIX))
+def obstacle(folder: pathlib.Path) -> str | None:
+    """Why no checkpoint can be begun in a folder, if that is so. It has then warned of it.
+
+    Orbax makes a checkpoint's folders on one host, while the others wait in a collective.
+    """
+    try:
+        folder.mkdir(exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".", dir=folder) as probe:
+            pathlib.Path(probe, "room").write_bytes(bytes(1 << 16))
+    except OSError as error:
+        logger.warning("no checkpoint can be saved in %s: %s", folder, error.strerror)
+        return str(error.strerror)
+    return None
+
+
+def _prune(folder: pathlib.Path, latest: int, keep: int | None) -> None:
+    """Marks for deletion all but the last `keep` that were asked for, and the `latest`."""
+    ours = [
+        path for step in steps(folder) if step <= latest and is_ours(path := folder / str(step))
+    ]
+    lasting = [path for path in ours if not (path / PROVISIONAL).exists()]
+    for path in set(ours[:-1]).difference(lasting[-(keep or 0) :]):
+        # Under this name, half of one is no checkpoint.
+        path.rename(path.with_name(path.name + ocp.utils.TMP_DIR_SUFFIX))
 
 
 def _delete_unfinished(folder: pathlib.Path) -> None:
@@ -111,17 +130,23 @@ class Writer:
             name: (ocp.args.JsonSave if name in _IN_JSON else ocp.args.PyTreeSave)(item)
             for name, item in items.items()
         }
-        checkpointer = ocp.AsyncCheckpointer(
-            ocp.CompositeCheckpointHandler(**handlers),
+        barriers = _Barriers()
+        options = ocp.AsyncOptions(
+            timeout_secs=_MOST_SECONDS,
+            barrier_sync_fn=barriers.meet,
             # Made in the background, a folder that fails leaves threads waiting for it.
-            async_options=ocp.AsyncOptions(_MOST_SECONDS, create_directories_asynchronously=False),
+            create_directories_asynchronously=False,
         )
+        handler = ocp.CompositeCheckpointHandler(**handlers)
+        checkpointer = ocp.AsyncCheckpointer(handler, async_options=options)
         failure = None
         try:
             checkpointer.save(self._folder / str(step), args=ocp.args.Composite(**saves))
         except Exception as error:  # Orbax has no common base for its errors.
+            if jax.process_count() > 1:  # The others may be in a collective, and cannot be told.
+                raise
             failure = error
-        self._outcome = self._background.submit(self._finish, checkpointer, step, failure)
+        self._outcome = self._background.submit(self._finish, checkpointer, barriers, step, failure)
         return self._outcome
 
     def wait(self) -> None:
@@ -131,7 +156,9 @@ class Writer:
     def close(self) -> None:
         self._background.shutdown()
 
-    def _finish(self, checkpointer: Any, step: int, failure: Exception | None) -> str | None:
+    def _finish(
+        self, checkpointer: Any, barriers: "_Barriers", step: int, failure: Exception | None
+    ) -> str | None:
         try:
             checkpointer.close()
         except Exception as error:
@@ -139,14 +166,47 @@ class Writer:
         reason = None if failure is None else f"{failure!s:.300}"
         if reason is not None:
             logger.warning("step %d could not be saved in %s: %s", step, self._folder, reason)
+            barriers.give_up(reason)
         if jax.process_index() == 0:
             try:
                 if reason is None:
-                    _prune(self._folder, self._keep)
+                    _prune(self._folder, step, self._keep)
                 _delete_unfinished(self._folder)
             except OSError as error:
                 logger.warning("an old checkpoint could not be deleted: %s", error)
         return reason
+
+
+class _Barriers:
+    """The two places at which hosts meet in a save: once all have written, and once it is whole.
+
+    At Orbax's own, they would wait until the timeout for one that had failed.
+    """
+
+    _saves = itertools.count()  # In step on all hosts, over all of a program's runs.
+
+    def __init__(self) -> None:
+        save = next(self._saves)
+        self._names = [f"jdelta/save/{save}/{name}" for name in ("written", "whole")]
+
+    def meet(self, *, key: str = "", timeout_ms: int = 1000 * _MOST_SECONDS) -> None:
+        """Waits for all hosts at the next barrier, and raises if any has given up."""
+        coordinator = ocp.multihost.get_jax_distributed_client()
+        name, *later = self._names
+        self._names = []  # No host goes on to another after a failure.
+        coordinator.wait_at_barrier(name, timeout_ms)
+        if failures := coordinator.key_value_dir_get(f"{name}-failed"):
+            raise JdeltaError(failures[0][1])
+        self._names = later
+
+    def give_up(self, reason: str) -> None:
+        """Tells any hosts that are waiting for this one that the save has failed."""
+        if self._names and jax.process_count() > 1:
+            host = jax.process_index()
+            coordinator = ocp.multihost.get_jax_distributed_client()
+            coordinator.key_value_set(f"{self._names[0]}-failed/{host}", f"host {host}: {reason}")
+            with contextlib.suppress(JdeltaError):
+                self.meet()
 
 
 def _handler(item: str) -> Any:

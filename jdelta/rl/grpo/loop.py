@@ -134,7 +134,7 @@ class Loop:
             self.team.run(Core.begin, current.episodes)
             self._learn(current.progress, current)
         self.sent()
-        if self.saver.finish():  # There may be room for it by now.
+        if self.saver.finish() is not None:  # There may be room for it by now.
             self.saver.save(self.progress)
 
     def _wait(self, rolled: Future[Rolled]) -> Rolled:
@@ -272,7 +272,7 @@ class Loop:
         is_due = audience.take_request("save") or schedule.is_due(schedule.save_every, before, step)
         if is_due or (audience.wants_stop and schedule.save_every):
             self._save(is_provisional=False)
-            if audience.wants_checkpoints and not self.saver.finish():
+            if audience.wants_checkpoints and self.saver.finish() is None:
                 audience.saved()
         self._save_by_the_clock()
 

@@ -96,7 +96,7 @@ def check_same_run(
 
 @contextlib.contextmanager
 def naming_last_good(path: pathlib.Path) -> Iterator[None]:
-    """To an error in reading a checkpoint, adds the latest earlier one that is whole."""
+    """To an error in reading one, adds the latest earlier checkpoint that passes its checks."""
     try:
         yield
     except UsageError:
@@ -104,13 +104,13 @@ def naming_last_good(path: pathlib.Path) -> Iterator[None]:
     except JdeltaError as error:
         steps = checkpoints.steps(path.parent) if path.name.isdecimal() else []
         earlier = [path.parent / str(step) for step in reversed(steps) if step < int(path.name)]
-        advice = "No earlier checkpoint is whole"
+        advice = ""
         if good := next(filter(_is_whole, earlier), None):
             advice = (
-                f"The last good step is {good.name}: give {good} as resume_from_checkpoint, or as "
-                "--resume-from in place of --resume"
+                f". The last good step is {good.name}: give {good} as resume_from_checkpoint, or "
+                "as --resume-from in place of --resume"
             )
-        raise type(error)(f"{error}. {advice}") from error
+        raise type(error)(f"{error}{advice}") from error
 
 
 def _is_whole(path: pathlib.Path) -> bool:

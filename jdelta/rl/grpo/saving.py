@@ -44,6 +44,7 @@ class Saver:
         self._trimmed = trimmed
         # These are of the latest save to have begun.
         self._step = step
+        self._is_provisional = True
         self._began = time.monotonic()
         self._held_up = 0.0  # Seconds.
         self._outcome: Future[str | None] | None = None
@@ -56,15 +57,15 @@ class Saver:
         return time.monotonic() - self._began >= max(usual, self._held_up / _MOST_SHARE)
 
     def save(self, progress: Progress, is_provisional: bool = False) -> None:
-        """Begins a save, unless the step is on disk. A failure is warned of as soon as it comes."""
+        """Begins a save, unless the step is on disk. A failure is warned of as soon as it comes.
+
+        The save that follows a lasting one that failed takes its place, and so lasts too.
+        """
         began = time.monotonic()
         with self._interrupts.held():
-            self.finish()
-            if progress.step in checkpoints.steps(self.folder):
-                checkpoints.make_lasting(self.folder / str(progress.step))
-                self._outcome = None
-            else:
-                self._outcome = self._team.run(Core.save, progress, is_provisional)
+            has_failed = self.finish() is not None
+            self._is_provisional = is_provisional and (self._is_provisional or not has_failed)
+            self._outcome = self._begin(progress)
             self._step = progress.step
             self._began, self._held_up = began, time.monotonic() - began
 
@@ -91,6 +92,16 @@ class Saver:
         if self._trimmed:
             self.pin_versions()
             retention.collect(self._trimmed, keep=None)
+
+    def _begin(self, progress: Progress) -> Future[str | None] | None:
+        if progress.step in checkpoints.steps(self.folder):
+            checkpoints.make_lasting(self.folder / str(progress.step))
+            return None
+        if reason := checkpoints.obstacle(self.folder):
+            failed: Future[str | None] = Future()
+            failed.set_result(reason)
+            return failed
+        return self._team.run(Core.save, progress, self._is_provisional)
 
     @property
     def _has_failed(self) -> bool:
