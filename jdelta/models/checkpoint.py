@@ -118,9 +118,8 @@ class Checkpoint(ModelFolder):
         if isinstance(named, dict):
             name = "tool_use" if has_tools and "tool_use" in named else "default"
             return named.get(name, "")
-        path = (
-            self.folder / "chat_template.json"
-        )  # Processors save it there, and no tokenizer looks.
+        # Processors save it in this file, which no tokenizer reads.
+        path = self.folder / "chat_template.json"
         return named or (read_json(path).get("chat_template", "") if path.exists() else "")
 
     @property

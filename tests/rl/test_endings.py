@@ -150,7 +150,7 @@ def sample(prompts, trainer):
 @pytest.mark.parametrize("agent", [{}, {"rollout_func": sample}])
 def test_a_response_template_is_used_with_no_tools(tmp_path, agent):
     template = TEMPLATES["qwen2_5"].replace('assistant\\n" }}', 'assistant\\n<think>" }}')
-    model = speaker(tmp_path, template, [["Hm.</think>3", END]], END)
+    model = speaker(tmp_path, template, [["Hm.</think>3", END_OF_TEXT]], END_OF_TEXT)
     assert episodes(model, **agent) == [[{"role": "assistant", "content": "Hm.</think>3"}]]
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     fields = {

@@ -84,6 +84,9 @@ class Parser:
             )
         except (ValueError, TypeError, RecursionError) as error:
             return self._recover(turn, before, schemas) or self._unreadable(turn, error)
+        if turn[-1] in self._checkpoint.eos_ids and isinstance(parsed.get("content"), str):
+            ending = self._checkpoint.tokenizer.decode(turn[-1:])  # The template may not know it.
+            parsed["content"] = parsed["content"].removesuffix(ending)
         reply = _reply(parsed, list(map(_call, parsed.pop("tool_calls", None) or ())))
         if self.form.is_bare and not reply.calls:
             return self._recover(turn, before, schemas) or reply
