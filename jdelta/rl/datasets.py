@@ -51,8 +51,11 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 def _with_newlines(text: str) -> str:
     """Changes the first line's kind of ending to "\\n". Any other kind may be part of a value."""
-    ending = re.search(r"\r\n?|\n", text)
-    return text.replace(ending[0], "\n") if ending else text
+    ending = re.search(r"\r*\n|\r", text)
+    if not ending or ending[0] == "\n":
+        return text
+    # On Windows, Python's `csv` writes "\r\r\n" into a file that was opened as usual.
+    return re.sub(r"\r+\n" if "\n" in ending[0] else "\r", "\n", text)
 
 
 def _read_as_it_is(path: str | os.PathLike[str]) -> str:
@@ -163,7 +166,11 @@ def _table(text: str, column: str) -> _Numbered:
             start = reader.line_num
             if len(names) == 1 and len(cells) > 1:  # Then a comma is part of the text.
                 cells = [written]
-            if is_padded:
+            # No program leaves a quote unquoted, so a person has typed a space before it.
+            is_typed = any(re.match(r'\s+"', x) and _quoted(x) not in written for x in cells)
+            if is_typed:
+                cells = next(csv.reader([written], delimiter=delimiter, skipinitialspace=True))
+            if is_padded or is_typed:
                 cells = [x if _quoted(x) in written else x.strip() for x in cells]
             if "".join(cells).strip() and [cell.strip() for cell in cells] != names:
                 yield place, _named(place, names, cells, delimiter)

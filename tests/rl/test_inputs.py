@@ -23,6 +23,7 @@ FILES = {
     "c.json": json.dumps(ROWS, indent=2, ensure_ascii=False),
     "d.csv": TABLE,
     "e.csv": 'sep=;\n Prompt ;answer;\n"Add 1, 2; é"; 3;\n;;\n\n"Say ""hi""\nnow"\n',
+    "typed.csv": 'answer,prompt\n3, "Add 1, 2; é"\n,"Say ""hi""\nnow"\n',
     "f.txt": '"PROMPT"\t"answer"\nAdd 1, 2; é\t3\n"Say ""hi""\nnow"\t\n',
 }
 
@@ -34,6 +35,12 @@ FILES = {
 def test_files_as_people_save_them(tmp_path, name, encoding, newline):
     (tmp_path / name).write_text(FILES[name], encoding, newline=newline)
     assert datasets.read(tmp_path / name) == ROWS
+
+
+def test_a_csv_that_python_wrote_on_windows(tmp_path):
+    rows = 'prompt,answer\r\r\n"Add 1, 2; é",3\r\r\n"Say ""hi""\r\nnow",\r\r\n'
+    (tmp_path / "a.csv").write_bytes(rows.encode())
+    assert datasets.read(tmp_path / "a.csv") == ROWS
 
 
 def test_cells_keep_their_meaning(tmp_path):
