@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
@@ -47,7 +48,10 @@ class Policy:
         self.mesh = mesh if isinstance(mesh, Mesh) else layout.make_mesh(*mesh, last=True)
         self.pulse = 0  # Grows with each sync and each pass, so that a hang can be told from work.
         self._is_checked = False
+        self._stream = stream, store_timeout
+        self._stream_names: set[str] = set()
         self._subscriber: Subscriber | None = None
+        self._heads: Subscriber | None = None  # Of a tied model's stream, if that has a head too.
         self._source: Params | Subscriber | None = None
         if stream is None:
             self._source = self._own()
@@ -78,6 +82,9 @@ class Policy:
         self._source = self.subscriber
         self._is_checked = False
         self.pulse += 1
+        if self.config.tied and HEAD in self._stream_names:
+            self._heads = self._heads or self._follow_head()
+            self._heads.sync(report.version, timeout=0)
         return report
 
     def set_params(self, params: PyTree) -> None:
@@ -89,22 +96,37 @@ class Policy:
         self._source = layout.load(self.config, tensors, self.dtype, self.mesh, stacked=False)
         self._is_checked = False
 
-    def check_finite(self) -> None:
-        """Raises if a weight is NaN or infinite. It reads each set of weights once."""
+    def check(self) -> None:
+        """Raises if a weight is not finite, or has been left out. It reads each version once."""
         if not self._is_checked:
-            self._check_finite()
+            self._check()
             self._is_checked = True
 
-    def _check_finite(self) -> None:
+    def _check(self) -> None:
         where = "the model" if self.version is None else f"version {self.version} of the stream"
         layout.check_finite(self.params, functools.partial(layout.to_hf, self.config), where)
+        heads = self._heads.params if self._heads and self.version is not None else None
+        if heads is not None and not jnp.array_equal(heads, self.params["embed"]):
+            raise UsageError(
+                f"{where} has an {HEAD} of its own, and the config says that it is tied; give the "
+                "sampler a config that has tie_word_embeddings off"
+            )
 
     def _own(self) -> Params:
         return self.checkpoint.params(self.dtype, self.mesh, stacked=False)
 
     def _stream_layout(self) -> tuple[Params, Convert]:
         like = layout.abstract(self.config, self.dtype, self.mesh, stacked=False)
-        return like, functools.partial(_from_stream, self.config, self.dtype)
+        return like, functools.partial(_from_stream, self.config, self.dtype, self._stream_names)
+
+    def _follow_head(self) -> Subscriber:
+        """PyTorch lists a tied head among the weights, and only its values show that it is tied."""
+        (url, timeout), dtype = self._stream, self.dtype
+        assert url is not None
+        like = self._stream_layout()[0]["embed"]
+        return Subscriber(
+            url, like=like, convert=lambda x: x[HEAD].astype(dtype), store_timeout=timeout
+        )
 
 
 class AdaptedPolicy(Policy):
@@ -145,8 +167,8 @@ class AdaptedPolicy(Policy):
         self._source = self._placed(trees.arrays(trees.flatten(params)), "params")
         self._is_checked = False
 
-    def _check_finite(self) -> None:
-        self._base.check_finite()
+    def _check(self) -> None:
+        self._base.check()
         layout.check_finite(super().params, dict, "the adapter")
 
     def _own(self) -> Params:
@@ -171,7 +193,13 @@ class AdaptedPolicy(Policy):
         return like, functools.partial(_cast, self._shapes, self.dtype, "the stream")
 
 
-def _from_stream(config: Config, dtype: np.dtype, tensors: dict[str, jax.Array]) -> Params:
+def _from_stream(
+    config: Config, dtype: np.dtype, names: set[str], tensors: dict[str, jax.Array]
+) -> Params:
+    """Makes params of a stream's tensors, and notes their names in `names`."""
+    names.clear()
+    names.update(tensors)
+    tensors = {name: x for name, x in tensors.items() if not (config.tied and name == HEAD)}
     if any(".lora_A." in name for name in tensors):
         raise UsageError(
             "the stream has only LoRA adapters; give as the model one of its run's checkpoints or "

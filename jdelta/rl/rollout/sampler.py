@@ -195,7 +195,7 @@ class Sampler:
             return self._run(wanted, hidden_states)
 
     def _run(self, wanted: list[Request], hidden_states: bool) -> list[Completion]:
-        self._policy.check_finite()
+        self._policy.check()
         self._engine.recording = None
         if hidden_states:
             taps = (self._policy.config.layers,)

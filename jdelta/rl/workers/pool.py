@@ -87,7 +87,7 @@ def session(
 @contextlib.contextmanager
 def here(policy: Policy, args: GRPOConfig) -> Iterator[Dispatcher]:
     """One worker on a thread of this process, which samples from `policy` as it is."""
-    policy.check_finite()
+    policy.check()
     run = _plain_run(policy.checkpoint, args)
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1, "jdelta-worker") as thread:
         board = Board(folder)
