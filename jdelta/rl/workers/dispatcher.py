@@ -137,12 +137,13 @@ class Dispatcher:
     def _deal(self, episodes: Iterable[Entrusted]) -> None:
         """Each group goes to the worker that holds the fewest, or else waits for a roll."""
         ready = self._roster.ready()
+        live = self._roster.live()
         orders: dict[Member, list[Order]] = collections.defaultdict(list)
         for group in _by_request(episodes):
             refusals = {
                 worker: why for episode in group for worker, why in episode.refusals.items()
             }
-            if refusals and self._roster.live() <= refusals.keys():
+            if refusals and live and live <= refusals.keys():
                 worker, reason = refusals.popitem()
                 self._fail(UsageError(f"no worker can sample an episode. {worker.name}: {reason}"))
                 return
