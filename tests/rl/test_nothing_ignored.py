@@ -40,8 +40,10 @@ def test_an_overridden_hook_is_refused(tmp_path, hook):
 @slow
 def test_an_overridden_evaluate_and_a_rollout_func_that_knows_of_it(tmp_path):
     class Own(GRPOTrainer):
-        def evaluate(self):
-            return super().evaluate() | {"eval_own": np.float32(7)}
+        def evaluate(self, eval_dataset=None, ignore_keys=None, metric_key_prefix="eval"):
+            return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix) | {
+                "eval_own": np.float32(7)
+            }
 
     def rollout_func(prompts, trainer):
         token = 9 if trainer.is_evaluating else 1
@@ -149,11 +151,20 @@ def test_an_adapter_beside_a_model_is_refused(tmp_path):
 def test_given_weights_that_would_be_dropped_are_refused(tmp_path):
     tied = REFERENCE / "qwen2"
     tensors = dict(hf.read(tied))
-    sampler = tiny(tied, stream=tmp_path)
+    sampler = tiny(tied, stream=tmp_path / "biased")
     sampler.set_params(tensors | {"lm_head.weight": tensors[EMBEDDINGS]})
     with pytest.raises(jdelta.UsageError, match=r"'lm_head\.weight', for which the config has no"):
         sampler.set_params(tensors | {"lm_head.weight": -tensors[EMBEDDINGS]})
-    with jdelta.Publisher(tmp_path) as publisher:
+    follower = tiny(tied, stream=tmp_path / "heads")
+    with jdelta.Publisher(tmp_path / "heads") as publisher:
+        for head in (tensors[EMBEDDINGS], -tensors[EMBEDDINGS]):
+            publisher.publish(tensors | {"lm_head.weight": head})
+    follower.sync(0)
+    assert first_logprobs(follower) == first_logprobs(sampler)
+    follower.sync(1)
+    with pytest.raises(jdelta.UsageError, match=r"version 1 .* lm_head\.weight of its own"):
+        first_logprobs(follower)
+    with jdelta.Publisher(tmp_path / "biased") as publisher:
         publisher.publish(tensors | {"model.layers.0.mlp.up_proj.bias": np.ones(48, np.float32)})
     with pytest.raises(jdelta.UsageError, match=r"up_proj\.bias"):
         sampler.sync()

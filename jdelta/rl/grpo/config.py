@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import math
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, TypeVar
 
 from jdelta import notices
@@ -50,11 +50,9 @@ def _taking_trl_settings(cls: type[T]) -> type[T]:
     def with_trl_settings(self: T, output_dir: str | None = None, **settings: Any) -> None:
         if output_dir is not None:
             settings["output_dir"] = output_dir
-        copied = settings.pop("_unset", ())  # It comes with every field from `dataclasses.replace`.
+        unset_before = settings.pop("_unset", ())
         ours, ignored = trl.translate(settings, choices)
-        is_set = {name: name not in copied or x != getattr(cls, name) for name, x in ours.items()}
-        unset = [name for names in _RUNS_OWN if not any(map(is_set.get, names)) for name in names]
-        init(self, **ours, _unset=tuple(unset))
+        init(self, **ours, _unset=_left_unset(ours, cls, unset_before))
         for name in settings.keys() & ignored:  # Scripts and callbacks read them back.
             object.__setattr__(self, name, settings[name])
         if ignored:
@@ -63,6 +61,19 @@ def _taking_trl_settings(cls: type[T]) -> type[T]:
 
     cls.__init__ = with_trl_settings  # type: ignore[assignment, method-assign]
     return cls
+
+
+def _left_unset(
+    given: Mapping[str, Any], defaults: type, before: Collection[str]
+) -> tuple[str, ...]:
+    """The settings in each group of `_RUNS_OWN` of which the user has set none.
+
+    `dataclasses.replace` gives every field again, along with those that were unset `before`.
+    """
+    chosen = {
+        name for name, x in given.items() if name not in before or x != getattr(defaults, name)
+    }
+    return tuple(name for group in _RUNS_OWN if chosen.isdisjoint(group) for name in group)
 
 
 def _choices(field: dataclasses.Field) -> tuple[Any, ...]:

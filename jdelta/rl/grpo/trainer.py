@@ -193,28 +193,23 @@ class GRPOTrainer:
             history, self._version = hosts.lead(work)
         return history
 
-    def evaluate(self, eval_dataset: Datasets | None = None) -> Metrics:
+    def evaluate(
+        self,
+        eval_dataset: Datasets | None = None,
+        ignore_keys: object = None,
+        metric_key_prefix: str = "eval",
+    ) -> Metrics:
         """Samples for every prompt, and returns the metrics of rewards and lengths as `eval_*`.
 
         It uses the last weights that `train` published, and before that the starting model.
 
         Args:
             eval_dataset: Rows, or a dict of datasets by name. By default, the trainer's.
+            ignore_keys: As in TRL, it names outputs of the model to leave out, and there are none.
+            metric_key_prefix: In place of "eval" in the metrics' names.
         """
-        rows = self._eval_rows if eval_dataset is None else self._read(eval_dataset)
-        if rows is None:
-            raise UsageError("there is no eval_dataset")
-        if self._loop:
-            own = self._own_evaluation if eval_dataset is None else None
-            return self._loop.evaluate(own or self._evaluation(rows, self._loop.rollouts.player))
-        player = self._player()
-        wanted = self._evaluation(rows, player)
-        with (
-            contextlib.closing(self._agent),
-            pool.here(self._policy(), self._args) as dispatcher,
-            self._rolling(player, dispatcher) as rollouts,
-        ):
-            return wanted.run(rollouts, None)
+        found = self._run_evaluation(eval_dataset)
+        return {metric_key_prefix + name.removeprefix("eval"): x for name, x in found.items()}
 
     def generate(
         self, prompts: Sequence[Prompt] | Prompt, *, max_new_tokens: int | None = None
@@ -352,6 +347,22 @@ class GRPOTrainer:
             args=self._args,
             adapter=self._adapter,
         )
+
+    def _run_evaluation(self, eval_dataset: Datasets | None) -> Metrics:
+        rows = self._eval_rows if eval_dataset is None else self._read(eval_dataset)
+        if rows is None:
+            raise UsageError("there is no eval_dataset")
+        if self._loop:
+            own = self._own_evaluation if eval_dataset is None else None
+            return self._loop.evaluate(own or self._evaluation(rows, self._loop.rollouts.player))
+        player = self._player()
+        wanted = self._evaluation(rows, player)
+        with (
+            contextlib.closing(self._agent),
+            pool.here(self._policy(), self._args) as dispatcher,
+            self._rolling(player, dispatcher) as rollouts,
+        ):
+            return wanted.run(rollouts, None)
 
     def _scheduled_evaluation(self) -> Metrics:
         """Goes through `evaluate`, as in TRL, since a subclass may have its own."""
