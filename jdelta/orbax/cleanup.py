@@ -36,5 +36,5 @@ def protect(stream: str, item: str = "") -> None:
 def _pinned_item(stream: Stream) -> str:
     with contextlib.suppress(JdeltaError, IndexError):
         head = stream.existing()
-        return pins.read(stream, head, pins.listed(stream, head)[-1]).folders[-1]
+        return pins.read(stream, head, stream.pinned(head)[-1]).folders[-1]
     return ""

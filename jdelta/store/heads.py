@@ -6,7 +6,7 @@ from jdelta.errors import FormatError
 from jdelta.format import envelope
 from jdelta.format.head import Head
 from jdelta.notices import logger
-from jdelta.store import keys, pins, retention
+from jdelta.store import keys, retention
 from jdelta.store.stream import Stream
 
 
@@ -68,7 +68,7 @@ def _implied(stream: Stream) -> Head | None:
     head = Head(latest, newest, versions[0])
     # Retention leaves a gap only after a pinned version. Any other is damage, and what comes
     # before it must not be given up.
-    pinned = set(pins.listed(stream, head))
+    pinned = set(stream.pinned(head))
     for before, after in itertools.pairwise(versions):
         if after > before + 1:
             if before not in pinned:

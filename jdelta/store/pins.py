@@ -51,7 +51,7 @@ def write(stream: Stream, version: int, pin: Pin) -> None:
 
 def hold_only(stream: Stream, head: Head, versions: set[int]) -> None:
     """Makes these the versions that are pinned with no folder, and so until they are let go."""
-    pinned = set(listed(stream, head))
+    pinned = set(stream.pinned(head))
     for version in versions - pinned:
         write(stream, version, Pin([], None))
     for version in pinned - versions:
@@ -64,11 +64,6 @@ def _delete(stream: Stream, head: Head, version: int) -> None:
     stream.store.delete(key := keys.pin(head.id, version), f"{key}\0")
 
 
-def listed(stream: Stream, head: Head) -> list[int]:
-    names = (key.rpartition("/")[2] for key in stream.store.list(keys.pins(head.id)))
-    return [int(name) for name in names if name.isdecimal()]
-
-
 def read(stream: Stream, head: Head, version: int) -> Pin:
     key = keys.pin(head.id, version)
     return envelope.load(stream.store.read(key) or b"", Pin, key)
@@ -76,7 +71,7 @@ def read(stream: Stream, head: Head, version: int) -> Pin:
 
 def sweep(stream: Stream, head: Head, grace: float) -> list[int]:
     """Deletes the pins whose checkpoints are gone, and returns the versions of the others."""
-    versions = listed(stream, head)
+    versions = stream.pinned(head)
     missing: dict[int, str] = {}
     roots: set[str] = set()  # Those that have been found to belong to this stream.
     for version in versions:

@@ -140,12 +140,23 @@ class Stream:
             poll.pause(head, version)
             known = known and head
 
+    def pinned(self, head: Head) -> list[int]:
+        """The versions that have pins, in order. A relay cannot list them, so it shows none."""
+        if self.store.is_relay:
+            return []
+        names = (key.rpartition("/")[2] for key in self.store.list(keys.pins(head.id)))
+        return [int(name) for name in names if name.isdecimal()]
+
     def reach(self, head: Head, version: int) -> Head:
         """The head to read `version` under. What a pin needs is kept below the oldest."""
         if version >= head.oldest:
             return head
         if self.store.read(keys.pin(head.id, version)) is None:
-            raise FormatError(f"version {version} is no longer kept; the oldest is {head.oldest}")
+            pinned = [str(found) for found in self.pinned(head) if found < head.oldest]
+            others = f", apart from the pinned {', '.join(pinned[-12:])}" if pinned else ""
+            raise FormatError(
+                f"version {version} is no longer kept; the oldest is {head.oldest}{others}"
+            )
         return head._replace(oldest=0)
 
     def find(self, stream: str, kind: Kind, version: int) -> Commit | None:

@@ -13,7 +13,7 @@ from jdelta.format.catalog import Share
 from jdelta.format.codecs import Codec
 from jdelta.format.head import Head
 from jdelta.format.manifest import Commit
-from jdelta.store import keys, pins, retention
+from jdelta.store import keys, retention
 from jdelta.store.stream import Stream
 from jdelta.sync import download
 from jdelta.sync.reader import Reader
@@ -102,9 +102,7 @@ def verify(stream: Stream) -> Iterator[Verdict]:
 
 
 def _kept(stream: Stream, head: Head) -> list[int]:
-    islands = (
-        [] if stream.store.is_relay else retention.pinned(stream, head, pins.listed(stream, head))
-    )
+    islands = retention.pinned(stream, head, stream.pinned(head))
     return sorted(set(range(head.oldest, head.newest + 1)).union(*islands))
 
 

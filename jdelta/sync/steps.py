@@ -6,7 +6,6 @@ from typing import NamedTuple
 from jdelta.errors import FormatError
 from jdelta.format.head import Head
 from jdelta.format.manifest import Label, step_order
-from jdelta.store import pins
 from jdelta.store.stream import Stream
 
 
@@ -67,7 +66,7 @@ class Steps:
             top = first - 1
             starts.append(first)
         if head.oldest and all(order(first) > step for first in starts):
-            pinned = [v for v in pins.listed(self._stream, head) if order(v) == step]
+            pinned = [v for v in self._stream.pinned(head) if order(v) == step]
             if pinned:
                 return max(pinned)
             raise FormatError(

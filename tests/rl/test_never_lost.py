@@ -342,6 +342,8 @@ def test_with_a_limit_the_stream_keeps_what_the_kept_checkpoints_need(tmp_path):
     train(tmp_path, lambda completion_ids: np.ravel(completion_ids), max_steps=156, **options)
     assert saved(tmp_path) == [104, 156]
     assert versions() == [*range(100, 105), *range(150, 157)]  # Each from its snapshot.
+    with pytest.raises(jdelta.FormatError, match="the oldest is 150, apart from the pinned 104"):
+        jdelta.Subscriber(tmp_path / "stream").sync(102)
     for step in saved(tmp_path):
         followers = [tiny(tmp_path / f"checkpoints/{step}"), tiny()]
         subscriber = jdelta.Subscriber(tmp_path / "stream")
