@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import functools
 import inspect
 import queue
@@ -54,7 +55,7 @@ class Lane:
             ).start()
             weakref.finalize(self, self._calls.put, None)
         future: Future[Outcome] = Future()
-        self._calls.put((fn, future))
+        self._calls.put((functools.partial(contextvars.copy_context().run, fn), future))
         return future
 
     async def attempt(self, fn: Callable[[], Any]) -> Outcome:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import contextvars
 import dataclasses
 import time
 from collections.abc import Callable, Coroutine, Iterator, Sequence
@@ -22,6 +23,9 @@ from jdelta.sync.report import PublishReport
 
 Upload = Future[PublishReport]
 
+# It follows each call of the user's code, since an evaluation may go on beside training's episodes.
+_IS_EVALUATED = contextvars.ContextVar[bool]("is_evaluated")
+
 
 class Rolled(NamedTuple):
     """Episodes that have all ended."""
@@ -31,6 +35,7 @@ class Rolled(NamedTuple):
     scores: np.ndarray | None  # [episodes, rewards], if they were scored as their groups ended.
     seconds: float
     sent: PublishReport | None  # The newest version that they met.
+    is_evaluated: bool
 
 
 @dataclasses.dataclass
@@ -56,6 +61,11 @@ class Rollouts:
         with lanes.background(self.dispatcher.watch) as self._start:
             yield
 
+    @property
+    def is_evaluating(self) -> bool:
+        """Whether the caller works for an evaluation. A `rollout_func` may ask from any thread."""
+        return _IS_EVALUATED.get(self.custom is not None and self.custom.is_evaluating)
+
     def begin(self, groups: Sequence[Group], upload: Upload | None, at_once: int) -> Future[Rolled]:
         """Plays the groups, with the weights of `upload` or later ones.
 
@@ -72,7 +82,9 @@ class Rollouts:
         transcripts = rolled.played.transcripts
         scores = rolled.scores
         if scores is None:
-            scores = self.rewards.score(transcripts, self.state)
+            context = contextvars.copy_context()
+            context.run(_IS_EVALUATED.set, rolled.is_evaluated)
+            scores = context.run(self.rewards.score, transcripts, self.state)
         by_name = dict(zip(self.rewards.names, scores.T, strict=True))
         return Scored(transcripts, by_name, self.rewards.total(scores).reshape(-1, rolled.size))
 
@@ -87,6 +99,7 @@ class Rollouts:
     async def _roll(
         self, groups: Sequence[Group], upload: Upload | None, share: asyncio.Semaphore
     ) -> Rolled:
+        _IS_EVALUATED.set(groups[0].is_evaluated)
         if upload:
             await self._use(upload)
         first = self.dispatcher.version
@@ -111,6 +124,7 @@ class Rollouts:
             scores=scores,
             seconds=time.monotonic() - started,
             sent=None if newest is None else self.dispatcher.published[newest],
+            is_evaluated=groups[0].is_evaluated,
         )
 
     async def _play_and_score(

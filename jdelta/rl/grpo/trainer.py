@@ -167,9 +167,8 @@ class GRPOTrainer:
 
     @property
     def is_evaluating(self) -> bool:
-        """For a `rollout_func`: whether its prompts are an evaluation's, and so not trained on."""
-        own = self._rollouts and self._rollouts.custom
-        return own.is_evaluating if own else False
+        """Whether the `rollout_func`, reward, tool or environment that asks is evaluating."""
+        return self._rollouts is not None and self._rollouts.is_evaluating
 
     def add_callback(self, callback: Any) -> None:
         """Adds one of Transformers' `TrainerCallback`s, as a class or an instance."""
@@ -477,10 +476,10 @@ def _check_kinds(model: object, args: object, processing_class: object) -> None:
     """For what a script that was written for TRL may pass."""
     if not isinstance(model, str | os.PathLike):
         raise UsageError(
-            f"model must be a name on the Hub or a folder, not a loaded {type(model).__name__}"
+            f"model must be a name on the Hub or a folder, not a {type(model).__name__}"
         )
     if not isinstance(args, GRPOConfig):
-        raise UsageError(f"args must be jdelta.rl's GRPOConfig, not {type(args).__module__}'s")
+        raise UsageError(f"args must be jdelta.rl's GRPOConfig, not {type(args)}")
     if processing_class is not None and not hasattr(processing_class, "eos_token_id"):
         raise UsageError(
             f"processing_class must be a tokenizer, not a {type(processing_class).__name__}"
