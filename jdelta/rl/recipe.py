@@ -15,7 +15,7 @@ import msgspec
 from jdelta.errors import UsageError
 from jdelta.rl import datasets, tasks
 from jdelta.rl.grpo import trl
-from jdelta.rl.grpo.config import GRPOConfig
+from jdelta.rl.grpo.config import GRPOConfig, over_defaults
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -168,7 +168,7 @@ def load(path: pathlib.Path | None, flags: Mapping[str, Any]) -> tuple[Task, GRP
         settings["eval_strategy"] = "steps"
         settings.setdefault("eval_steps", sys.maxsize)  # The last step is always evaluated.
     defaults = {} if task.dataset else _BUILT_IN[task.task or "sums"]
-    return task, GRPOConfig(**DEFAULTS | defaults | settings)
+    return task, over_defaults(DEFAULTS | defaults, settings)
 
 
 def _read(path: pathlib.Path) -> dict[str, Any]:

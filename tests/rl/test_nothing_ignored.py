@@ -3,20 +3,23 @@
 import dataclasses
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
 import pytest
 import safetensors.numpy
 import transformers
+from typer.testing import CliRunner
 
 import jdelta
+from jdelta import cli
 from jdelta.drafter import files
 from jdelta.interop import hf
 from jdelta.rl import GRPOConfig, GRPOTrainer, Sampler
 from tests.drafter.drafters import random_drafter
 from tests.models.tiny import REFERENCE
-from tests.rl.runs import ARGS, ROWS, column, low_ids, train, trainer
+from tests.rl.runs import ARGS, ROWS, column, low_ids, saved, train, trainer
 from tests.rl.samplers import MODEL, tiny
 from tests.rl.test_checkpoints import GOLDEN
 from tests.rl.test_lora import PEFTS, first_logprobs
@@ -46,7 +49,8 @@ def test_an_overridden_evaluate_and_a_rollout_func_that_knows_of_it(tmp_path):
             }
 
     def rollout_func(prompts, trainer):
-        token = 9 if trainer.is_evaluating else 1
+        with ThreadPoolExecutor() as thread:
+            token = 9 if thread.submit(lambda: trainer.is_evaluating).result() else 1
         return {
             "prompt_ids": prompts,
             "completion_ids": [[token]] * len(prompts),
@@ -54,7 +58,8 @@ def test_an_overridden_evaluate_and_a_rollout_func_that_knows_of_it(tmp_path):
             "prompts": ["four"] * len(prompts),
         }
 
-    def reward(prompts, completion_ids):
+    async def reward(prompts, completion_ids):
+        assert own.is_evaluating == (completion_ids[0] == [9])
         return [
             10 * len(prompt) + ids[0] for prompt, ids in zip(prompts, completion_ids, strict=True)
         ]
@@ -111,6 +116,16 @@ def test_a_resumed_run_keeps_its_own_length_schedule_and_limit(tmp_path):
     assert next_step(tmp_path, max_steps=10, max_completion_length=8) == (10, 8, 1)
     assert next_step(tmp_path, True) == (10, 8, 0.9)
     assert next_step(tmp_path, True, num_train_epochs=2, lr_scheduler_type="constant") == (12, 8, 1)
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, ROWS)))
+    (tmp_path / "own.py").write_text("from tests.rl.runs import low_ids")
+    flags = [
+        f"--model={MODEL}",
+        f"--dataset={tmp_path}/rows.jsonl",
+        f"--reward={tmp_path}/own.py:low_ids",
+    ]
+    command = ["train", "--resume", "--dtype=float32", f"--output-dir={tmp_path}", *flags]
+    assert CliRunner().invoke(cli.app, command, catch_exceptions=False).exit_code == 0
+    assert saved(tmp_path)[-1] == 12
     assert next_step(tmp_path / "old", GOLDEN / "v1" / "1") == (100, 256, 1)
 
 
@@ -261,7 +276,11 @@ def test_arguments_of_the_wrong_kind_are_refused_by_name():
     for name, value in wrong.items():
         with pytest.raises(jdelta.UsageError, match=f"{name} must be"):
             sampler.generate([[5]], **{name: value})
-    for name, value in {"seed": jax.random.PRNGKey(0), "shuffle_dataset": "false"}.items():
+    for name, value in {
+        "seed": jax.random.PRNGKey(0),
+        "shuffle_dataset": "false",
+        "mesh": 2,
+    }.items():
         with pytest.raises(jdelta.UsageError, match=f"{name} must be"):
             GRPOConfig(**{name: value})
-    assert type(GRPOConfig(seed=np.int64(3)).seed) is int
+    assert type(GRPOConfig(max_steps=np.int64(3)).max_steps) is int

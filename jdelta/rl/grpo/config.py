@@ -8,6 +8,8 @@ import typing
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Literal, TypeVar
 
+import numpy as np
+
 from jdelta import notices
 from jdelta.errors import UsageError
 from jdelta.notices import logger
@@ -51,7 +53,8 @@ def _taking_trl_settings(cls: type[T]) -> type[T]:
         if output_dir is not None:
             settings["output_dir"] = output_dir
         unset_before = settings.pop("_unset", ())
-        ours, ignored = trl.translate(settings, choices)
+        plain = {name: x.item() if isinstance(x, np.generic) else x for name, x in settings.items()}
+        ours, ignored = trl.translate(plain, choices)
         init(self, **ours, _unset=_left_unset(ours, cls, unset_before))
         for name in settings.keys() & ignored:  # Scripts and callbacks read them back.
             object.__setattr__(self, name, settings[name])
@@ -218,6 +221,12 @@ class GRPOConfig:
         return self.mesh[0] * self.per_device_train_batch_size * self.gradient_accumulation_steps
 
 
+def over_defaults(defaults: Mapping[str, Any], settings: Mapping[str, Any]) -> GRPOConfig:
+    """Makes settings with other defaults, in place of which a resumed run also keeps its own."""
+    args = GRPOConfig(**{**defaults, **settings})
+    return changed(args, {"_unset": _left_unset(settings, GRPOConfig, before=())})
+
+
 def changed(args: GRPOConfig, changes: Mapping[str, Any]) -> GRPOConfig:
     """A copy that shares no dict with `args`. Unlike `replace`, it keeps ignored settings."""
     twin = copy.copy(args)
@@ -270,6 +279,8 @@ def _check(field: dataclasses.Field, value: typing.Any) -> None:
         raise UsageError(f"{name} must be one of {', '.join(kinds)}, not {value!r}")
     if typing.get_origin(kinds[0]) is dict and not isinstance(value, dict | None):
         raise UsageError(f"{name} must be a dict, not {value!r}")
+    if name.endswith("mesh") and np.shape(value) != (2,):
+        raise UsageError(f"{name} must be a pair, (fsdp, tp), not {value!r}")
     if bool in kinds and value not in (True, False, None):
         raise UsageError(f"{name} must be True or False, not {value!r}")
     if least is None or (value is None and type(None) in kinds):
