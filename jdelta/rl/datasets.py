@@ -88,6 +88,8 @@ def _row(place: str, record: Any, chat: bool, column: str) -> Row:
         prompt.strip() if isinstance(prompt, str) else isinstance(prompt, list | dict) and prompt
     ):
         raise ValueError(f"{place}: the prompt must be text, messages or token ids, not {prompt!r}")
+    if isinstance(prompt, dict) and "role" not in prompt and "0" in prompt:
+        raise ValueError(f"{place}: this is a whole table; give pandas' to_json orient='records'")
     if isinstance(prompt, str) and messages.is_written_out(prompt):
         prompt = messages.parse(prompt, f"{place}: the prompt")
     elif isinstance(prompt, str) and chat:

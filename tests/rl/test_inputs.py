@@ -63,6 +63,7 @@ def test_cells_keep_their_meaning(tmp_path):
         ),
         ("a.jsonl", b'{"prompt": "a"}\n{"question": "b"}', "line 2: .*keys are 'question'"),
         ("a.json", b'[{"prompt": "a"}, {"prompt": ""}]', "item 2 of the array: the prompt must be"),
+        ("a.json", b'{"prompt": {"0": "a", "1": "b"}}', "line 1: .*orient='records'"),
         ("a.csv", b"prompt,answer\na,1\nb, c,2", "line 3: there are 3 values for 2 columns"),
         ("a.csv", b'prompt,answer\n"a,1\nb,2', "line 2: .*check its quotes"),
         ("a.csv", b"question,answer\na,1", 'no column is called "prompt"'),

@@ -43,8 +43,12 @@ class Rows:
         needs_prompts: bool = True,
     ) -> None:
         if isinstance(dataset, str | Mapping) or not isinstance(dataset, Iterable):
-            hint = "; choose a split, as with ['train']" * isinstance(dataset, Mapping)
+            hint = "; if it has splits, choose one, as with ['train']" * isinstance(
+                dataset, Mapping
+            )
             raise UsageError(f"{what} must be rows, not a {type(dataset).__name__}{hint}")
+        if hasattr(dataset, "iloc"):  # Iterating over it gives the names of its columns.
+            raise UsageError(f"{what} must be rows, as from a DataFrame's to_dict('records')")
         self._dataset: Any = dataset
         self._seed = seed
         self._what = what

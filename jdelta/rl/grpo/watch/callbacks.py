@@ -34,6 +34,8 @@ class Callbacks:
     ) -> None:
         self._callbacks: list[Any] = []
         self._checkpoint = checkpoint
+        if not isinstance(callbacks, Iterable):
+            raise UsageError(f"callbacks must be a list, not {callbacks!r:.80}")
         for callback in callbacks:
             self.add(callback)
         self.reset(args, schedule)
