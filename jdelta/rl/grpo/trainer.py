@@ -25,6 +25,7 @@ from jdelta.rl.grpo import (
     config,
     evaluation,
     origins,
+    preflight,
     resuming,
     schedule,
     survey,
@@ -114,7 +115,7 @@ class GRPOTrainer:
     ) -> None:
         trl.refuse_hooks(self)
         args = args or GRPOConfig()
-        _check_kinds(model, args, processing_class)
+        preflight.check_kinds(model, args, processing_class)
         if eval_dataset is None and (args.eval_strategy != "no" or args.eval_on_start):
             raise UsageError("eval_strategy and eval_on_start need an eval_dataset")
         trackers.check_installed(args)
@@ -135,7 +136,7 @@ class GRPOTrainer:
         devices.warn_if_gpu_is_unused()
         self._mesh = layout.make_global_mesh(*args.mesh)
         self._checkpoint = Checkpoint(model, revision)
-        _check_dropout(self._checkpoint, args)
+        preflight.check_dropout(self._checkpoint, args)
         if processing_class is not None:
             self._checkpoint.use_tokenizer(processing_class)
         self._adapter = None
@@ -263,7 +264,15 @@ class GRPOTrainer:
             if self._eval_rows:
                 self._own_evaluation = self._evaluation(self._eval_rows, player)
             view.phase("loading the model")
-            made_from = self._check_model(hosts, resumed, dataset.identity)
+            made_from = origins.gather(
+                model=self._checkpoint.name,
+                hashes=preflight.check_model(hosts, self._checkpoint, self._adapter, args, resumed),
+                dataset=dataset.identity,
+                rewards=self._rewards.functions,
+                tools=self._agent.functions,
+                args=args,
+                adapter=self._adapter,
+            )
             board = self._board()
             board.check_free()
             run.open()
@@ -279,7 +288,7 @@ class GRPOTrainer:
             )
             with contextlib.closing(audience):
                 with session as dispatcher, self._rolling(player, dispatcher) as rollouts:
-                    _load(hosts, kept, dataset.longest_prompt, resumed)
+                    preflight.load_checked(hosts, kept, dataset.longest_prompt, resumed)
                     checkpoints.rewind(run.checkpoints, progress.step)
                     hosts.run(Core.open, board.stream_url, run.checkpoints)
                     run.note_start(progress.step, made_from)
@@ -328,24 +337,6 @@ class GRPOTrainer:
             self._schedule = self._schedule.resumed_at(at.step + at.iterations_left, at.position)
         self._callbacks.reset(self._shown_args, self._schedule)
         return kept
-
-    def _check_model(
-        self, hosts: Team, resumed: Resumed | None, dataset: origins.Dataset
-    ) -> origins.Origins:
-        """Raises unless all hosts, and any checkpoint, have one model. Returns its origins."""
-        hashes = hosts.run(Core.hash_model)
-        hosts.run(Core.check_same_model, hashes, self._adapter)
-        if resumed:
-            resuming.check_same_run(resumed, self._checkpoint, hashes, self._adapter, self._args)
-        return origins.gather(
-            model=self._checkpoint.name,
-            hashes=hashes,
-            dataset=dataset,
-            rewards=self._rewards.functions,
-            tools=self._agent.functions,
-            args=self._args,
-            adapter=self._adapter,
-        )
 
     def _run_evaluation(self, eval_dataset: Datasets | None) -> Metrics:
         rows = self._eval_rows if eval_dataset is None else self._read(eval_dataset)
@@ -449,38 +440,3 @@ class GRPOTrainer:
     def _result(self, version: int) -> Result:
         url = self._board().stream_url
         return Result(url, version, self._checkpoint, self._adapter, self._args)
-
-
-def _load(
-    hosts: Team, kept: Mapping[str, Any], longest_prompt: int, resumed: Resumed | None
-) -> None:
-    """Puts the model on every host's devices, or else the checkpoint's state, and checks it."""
-    hosts.run(Core.load, kept, longest_prompt)
-    if resumed is None:
-        hosts.run(Core.check_state, None)
-        return
-    with resuming.naming_last_good(resumed.saved.path):
-        hosts.run(Core.restore, resumed.saved)
-        hosts.run(Core.check_state, resumed.saved)
-
-
-def _check_dropout(checkpoint: Checkpoint, args: GRPOConfig) -> None:
-    if (rate := checkpoint.hf_config.get("attention_dropout")) and not args.disable_dropout:
-        raise UsageError(
-            f"config.json has attention_dropout={rate!r}, which jdelta does not apply; to train "
-            "without it, set disable_dropout"
-        )
-
-
-def _check_kinds(model: object, args: object, processing_class: object) -> None:
-    """For what a script that was written for TRL may pass."""
-    if not isinstance(model, str | os.PathLike):
-        raise UsageError(
-            f"model must be a name on the Hub or a folder, not a {type(model).__name__}"
-        )
-    if not isinstance(args, GRPOConfig):
-        raise UsageError(f"args must be jdelta.rl's GRPOConfig, not {type(args)}")
-    if processing_class is not None and not hasattr(processing_class, "eos_token_id"):
-        raise UsageError(
-            f"processing_class must be a tokenizer, not a {type(processing_class).__name__}"
-        )
