@@ -43,8 +43,8 @@ class Rows:
         needs_prompts: bool = True,
     ) -> None:
         if isinstance(dataset, str | Mapping) or not isinstance(dataset, Iterable):
-            hint = "; if it has splits, choose one, as with ['train']" * isinstance(
-                dataset, Mapping
+            hint = (
+                "; of splits, choose one, as with ['train']" if isinstance(dataset, Mapping) else ""
             )
             raise UsageError(f"{what} must be rows, not a {type(dataset).__name__}{hint}")
         if hasattr(dataset, "iloc"):  # Iterating over it gives the names of its columns.
@@ -113,7 +113,7 @@ class Rows:
             raise UsageError(f"row {number} of {self._what} has no 'prompt'{found}")
         if isinstance(row.get("prompt"), str) and messages.is_written_out(row["prompt"]):
             return {**row, "prompt": messages.parse(row["prompt"], f"the prompt of row {number}")}
-        if self._prompt_type is not None:
+        if self._prompt_type is not None and "prompt" in row:
             return {**row, "prompt": tables.without_padding(row["prompt"], self._prompt_type)}
         return row
 
