@@ -157,6 +157,7 @@ def test_an_adapters_other_tensors_are_refused_unless_they_are_its_bases(tmp_pat
 
 
 def test_an_adapter_beside_a_model_is_refused(tmp_path):
+    """As in unslothai/unsloth#1448."""
     for source in (MODEL, PEFTS):
         shutil.copytree(source, tmp_path, dirs_exist_ok=True)
     with pytest.raises(jdelta.UsageError, match="both a model and an adapter"):
@@ -164,6 +165,7 @@ def test_an_adapter_beside_a_model_is_refused(tmp_path):
 
 
 def test_given_weights_that_would_be_dropped_are_refused(tmp_path):
+    """Tuning leaves a tied model with both tensors, as in vllm-project/vllm#6758."""
     tied = REFERENCE / "qwen2"
     tensors = dict(hf.read(tied))
     sampler = tiny(tied, stream=tmp_path / "biased")
@@ -223,6 +225,7 @@ def test_an_original_length_at_the_top_of_the_config_overrules_the_ropes(tmp_pat
     ids=str,
 )
 def test_any_other_key_that_changes_transformers_logits_is_refused(tmp_path, change):
+    """The first is from ggml-org/llama.cpp#20746."""
     model = with_config(tmp_path / "model", "llama3", lambda config: config.update(change))
     with pytest.raises(jdelta.UsageError, match=next(iter(change)).removesuffix("_parameters")):
         trainer(tmp_path / "run", model=model)
