@@ -6,16 +6,14 @@ import functools
 import math
 import typing
 from collections.abc import Callable, Collection, Mapping
+from numbers import Real
 from typing import Any, Literal, TypeVar
-
-import numpy as np
 
 from jdelta import notices
 from jdelta.errors import UsageError
 from jdelta.notices import logger
 from jdelta.rl.copies import own_copy
 from jdelta.rl.grpo import trl
-from jdelta.sync import arguments
 
 T = TypeVar("T")
 
@@ -53,7 +51,7 @@ def _taking_trl_settings(cls: type[T]) -> type[T]:
         if output_dir is not None:
             settings["output_dir"] = output_dir
         unset_before = settings.pop("_unset", ())
-        plain = {name: x.item() if isinstance(x, np.generic) else x for name, x in settings.items()}
+        plain = {name: _plain(x) for name, x in settings.items()}
         ours, ignored = trl.translate(plain, choices)
         init(self, **ours, _unset=_left_unset(ours, cls, unset_before))
         for name in settings.keys() & ignored:  # Scripts and callbacks read them back.
@@ -64,6 +62,11 @@ def _taking_trl_settings(cls: type[T]) -> type[T]:
 
     cls.__init__ = with_trl_settings  # type: ignore[assignment, method-assign]
     return cls
+
+
+def _plain(value: Any) -> Any:
+    """Turns one of NumPy's numbers, as a sweep gives, into Python's."""
+    return value.item() if isinstance(value, Real) and hasattr(value, "item") else value
 
 
 def _left_unset(
@@ -103,7 +106,7 @@ class GRPOConfig:
         None, "Passes over the data, unless max_steps is set. By default, 3."
     )
     shuffle_dataset: bool = _setting(True, "For each epoch, if it can be indexed.")
-    seed: int = _setting(42, "For the order of prompts and for sampling.")
+    seed: int = _setting(42, "For the order of prompts and for sampling.", -math.inf)
     save_strategy: Strategy = _setting("steps", "When to save checkpoints. The last step gets one.")
     save_steps: float = _setting(500, "Steps between checkpoints. 0: none at all.", 0)
     save_total_limit: int | None = _setting(
@@ -189,7 +192,6 @@ class GRPOConfig:
 
     def __post_init__(self, _unset: tuple[str, ...]) -> None:
         object.__setattr__(self, "_unset", _unset)
-        object.__setattr__(self, "seed", arguments.whole("seed", self.seed))
         for field in dataclasses.fields(self):
             _check(field, getattr(self, field.name))
         least_rate(self)
@@ -279,7 +281,7 @@ def _check(field: dataclasses.Field, value: typing.Any) -> None:
         raise UsageError(f"{name} must be one of {', '.join(kinds)}, not {value!r}")
     if typing.get_origin(kinds[0]) is dict and not isinstance(value, dict | None):
         raise UsageError(f"{name} must be a dict, not {value!r}")
-    if name.endswith("mesh") and np.shape(value) != (2,):
+    if name.endswith("mesh") and not (isinstance(value, Collection) and len(value) == 2):
         raise UsageError(f"{name} must be a pair, (fsdp, tp), not {value!r}")
     if bool in kinds and value not in (True, False, None):
         raise UsageError(f"{name} must be True or False, not {value!r}")
