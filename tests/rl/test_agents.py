@@ -281,7 +281,7 @@ def test_the_command_takes_tools_and_a_template(tmp_path, styled):
     flags += " --chat-template chat.jinja --max-completion-length 4 --save-steps 0"
     command = [sys.executable, "-m", "jdelta", "train", "--model", styled("qwen3"), *flags.split()]
     assert b"tool calls 0.00" in subprocess.check_output(command, cwd=tmp_path)
-    assert Checkpoint(tmp_path / "runs/grpo/model").chat_template == template
+    assert Checkpoint(tmp_path / "runs/grpo/model").chat_template() == template
 
 
 @needs_tools
