@@ -158,7 +158,7 @@ class Checkpoint(ModelFolder):
             yield pathlib.Path(folder)
 
     def _generation_config(self) -> dict[str, Any]:
-        """As in Transformers, a model that has no such file takes its tokens from `config.json`."""
+        """Reads the generation config. With no such file, it is `config.json`'s token ids."""
         if (path := self.folder / _GENERATION).exists():
             return read_json(path)
         return {key: x for key, x in self.hf_config.items() if key.endswith("_token_id")}

@@ -81,7 +81,7 @@ class ToolChat:
         )
 
     def _probe_parser(self) -> Parser:
-        """With the tokenizer's response template, or the known form that reads the made-up call."""
+        """Makes the parser: the tokenizer's own, or the known form that reads the made-up call."""
         if (own := Parser(self._checkpoint)).form:
             return own
         asked = self._encode([_QUESTION], "a question")

@@ -209,7 +209,7 @@ def _closer(kind: type) -> str | None:
 
 
 def _is_closer(kind: type, name: str) -> bool:
-    """A `close` that needs arguments, as a door's may, is a tool."""
+    """Whether a method closes the environment. A `close` that needs arguments is a tool."""
     method = getattr(kind, name, None)
     if name not in _CLOSERS or not inspect.isfunction(method):
         return False

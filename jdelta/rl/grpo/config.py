@@ -242,7 +242,7 @@ def runs_own(args: GRPOConfig) -> dict[str, Any]:
 
 
 def kept(args: GRPOConfig, own: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of a run's own settings that it keeps when it resumes with `args`."""
+    """Picks the settings that a resumed run keeps: those of its `own` that `args` leaves unset."""
     return {name: own[name] for name in vars(args)["_unset"] if name in own}
 
 

@@ -96,7 +96,7 @@ def check_same_run(
 
 @contextlib.contextmanager
 def naming_last_good(path: pathlib.Path) -> Iterator[None]:
-    """To an error in reading one, adds the latest earlier checkpoint that passes its checks."""
+    """Names the latest earlier checkpoint that is whole, in any error from reading this one."""
     try:
         yield
     except UsageError:

@@ -73,7 +73,7 @@ class Saved:
             self.progress = msgspec.convert(fields, Progress)
 
     def model(self) -> Model | None:
-        """Its `model` item, which format 1 lacks."""
+        """Reads and checks the `model` item. It is None for format 1, which has none."""
         if self.progress.format == 1:
             return None
         with self._reading():

@@ -355,7 +355,7 @@ class GRPOTrainer:
             return wanted.run(rollouts, None)
 
     def _scheduled_evaluation(self) -> Metrics:
-        """Goes through `evaluate`, as in TRL, since a subclass may have its own."""
+        """Runs an evaluation that is due, through `evaluate`, which a subclass may override."""
         found = self.evaluate()
         if not isinstance(found, Mapping):
             raise UsageError(f"{type(self).__name__}.evaluate must return a dict of metrics")

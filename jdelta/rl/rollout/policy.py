@@ -120,7 +120,7 @@ class Policy:
         return like, functools.partial(_from_stream, self.config, self.dtype, self._stream_names)
 
     def _follow_head(self) -> Subscriber:
-        """PyTorch lists a tied head among the weights, and only its values show that it is tied."""
+        """Subscribes to the stream's head alone, since only its values show that it is tied."""
         (url, timeout), dtype = self._stream, self.dtype
         assert url is not None
         like = self._stream_layout()[0]["embed"]

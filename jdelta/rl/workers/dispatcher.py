@@ -206,7 +206,7 @@ class Dispatcher:
                     future.set_result(answer)
 
     def _take_back(self, worker: Member, refusal: Refusal) -> None:
-        """The episode is then dealt to another worker, after the next roll or its tools."""
+        """Withdraws a refused episode. It goes to another worker after a roll, or its tools."""
         if refusal.ticket in worker.held:
             episode = self._dealt[refusal.ticket]
             episode.refusals[worker] = refusal.reason

@@ -139,7 +139,7 @@ class Roster:
         return DEADLINE_TIMEOUTS * self._timeout * 2**self._doublings
 
     def _double_deadline(self) -> None:
-        """A worker that missed it may only have been slow, and then the next would be too."""
+        """Doubles the deadline, up to a limit, since a worker may only have been slow."""
         self._doublings = min(self._doublings + 1, _MOST_DOUBLINGS)
         self._doubled_at = time.monotonic()
 
