@@ -33,6 +33,7 @@ class RankSubscriber(Subscriber):
         super().__init__(url, model, strict=strict, store_timeout=store_timeout)
         self._config = config
         self._is_blank = is_blank
+        self.is_damaged = False  # Whether a failed sync has left weights that must not serve.
 
     def _find_hosts(self) -> Hosts:
         return Ranks()
@@ -59,6 +60,11 @@ class RankSubscriber(Subscriber):
         )
 
     def _move(self, head: Head, target: Commit) -> str:
-        digest = super()._move(head, target)
-        self._is_blank = False
+        had_version = self.version is not None
+        try:
+            digest = super()._move(head, target)
+        except BaseException:
+            self.is_damaged |= self._is_blank or (had_version and self.version is None)
+            raise
+        self._is_blank = self.is_damaged = False
         return digest
