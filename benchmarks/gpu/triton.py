@@ -106,6 +106,16 @@ def _check_sums(word, rows):
     pieces = {
         "a contiguous run": Piece(2**31 - 7, 0, (Axis(words.size, 1, 1),)),
         "a transposed matrix": Piece(5, 0, (Axis(rows, 1, 1024), Axis(512, rows, 1))),
+        "shuffled rows": Piece(
+            0,
+            0,
+            (
+                Axis(8, 128, rows * 128),
+                Axis(4, 1024, rows * 32),
+                Axis(rows // 4, 4096, 128),
+                Axis(128, 1, 1),
+            ),
+        ),
         "unaligned rows": Piece(0, 3, (Axis(rows, 333, 1001), Axis(333, 1, 1))),
     }
     flat = _to_device(words)

@@ -4,6 +4,7 @@ Each takes a table of addresses, so that one launch reaches all of a model's ten
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -20,9 +21,9 @@ TILE_WORDS = 1 << 19  # Summed by one program.
 PATCH_PROGRAMS = 64  # For each slot.
 WORDS = {1: tl.uint8, 2: tl.uint16, 4: tl.uint32}
 
-_ROWS = tl.constexpr(8)  # A program loads a block of this shape at a time.
-_COLUMNS = tl.constexpr(256)
-_POINTS = tl.constexpr(1024)  # And patches this many words at a time.
+_BLOCK_WORDS = tl.constexpr(2048)  # A program loads this many at a time, in whole rows,
+_WIDTHS = (16, 64, 128, 256)  # of the least of these widths that holds a row of its tile.
+_POINTS = tl.constexpr(1024)  # It patches this many words at a time.
 _VECTOR_BYTES = tl.constexpr(16)
 _STEP = tl.constexpr(digest.STEP)
 _FIRST = tl.constexpr(digest.FIRST)
@@ -30,18 +31,29 @@ _SECOND = tl.constexpr(digest.SECOND)
 
 
 class _Tile(NamedTuple):
-    """A row of the table that `sum_tiles` reads: a matrix of words, each row contiguous."""
+    """The start of a row of the table that `sum_tiles` reads. The tile's row axes follow it.
+
+    A tile is rows of contiguous words. A kernel's layout shuffles the rows of a matrix, so a row's
+    index has a digit for each of several axes. Each is an `Axis`, and the fastest is first.
+    """
 
     address: int
     rows: int
     columns: int
-    row_words: int  # From one row to the next, in memory.
     position: int  # Of the first word, in the stream's tensor,
-    row_stride: int  # and how that moves along each axis.
-    column_stride: int
+    column_stride: int  # and how that moves along a row.
     key0: int
     key1: int
     segment: int
+
+
+class _Variant(NamedTuple):
+    """What `sum_tiles` is compiled for."""
+
+    word: tl.dtype
+    is_aligned: bool
+    row_axes: int
+    width: int
 
 
 _TILE_FIELDS = tl.constexpr(len(_Tile._fields))
@@ -53,24 +65,45 @@ def patch(batch: Batch) -> None:
 
 
 def plan_sums(segments: Sequence[tuple[torch.Tensor, Segment]]) -> Callable[[], torch.Tensor]:
-    """There is a launch for each word size, and another for its tiles that are not aligned."""
+    """Returns a function that sums every segment, with one launch for each of their `tables`."""
     device = segments[0][0].device
-    groups: dict[tuple[int, bool], list[_Tile]] = {}
-    for index, (words, segment) in enumerate(segments):
-        size = words.element_size()
-        for tile in _tiles(words, segment, index):
-            spans = tile.address, tile.columns * size, tile.row_words * size
-            is_aligned = all(span % _VECTOR_BYTES.value == 0 for span in spans)
-            groups.setdefault((size, is_aligned), []).append(tile)
-    tables = {kind: torch.tensor(tiles, device=device) for kind, tiles in groups.items()}
+    planned = tables(segments)
 
     def run() -> torch.Tensor:
         totals = torch.zeros(len(segments), 2, dtype=torch.int32, device=device)
-        for (size, is_aligned), table in tables.items():
-            sum_tiles[(len(table),)](table, totals, WORDS[size], is_aligned)
+        for variant, table in planned.items():
+            sum_tiles[(len(table),)](table, totals, *variant)
         return totals
 
     return run
+
+
+def tables(segments: Sequence[tuple[torch.Tensor, Segment]]) -> dict[_Variant, torch.Tensor]:
+    """Cuts segments into tiles, and returns those of each variant as a table on their device."""
+    groups: dict[_Variant, list[tuple[int, ...]]] = {}
+    for index, (words, (key, piece)) in enumerate(segments):
+        size = words.element_size()
+        for position, offset, (*outer, columns) in _tiles(piece):
+            tile = _Tile(
+                address=words.data_ptr() + offset * size,
+                rows=math.prod(axis.extent for axis in outer),
+                columns=columns.extent,
+                position=position,
+                column_stride=columns.src,
+                key0=key[0],
+                key1=key[1],
+                segment=index,
+            )
+            spans = tile.address, tile.columns * size, *(axis.dst * size for axis in outer)
+            variant = _Variant(
+                word=WORDS[size],
+                is_aligned=all(span % _VECTOR_BYTES.value == 0 for span in spans),
+                row_axes=len(outer),
+                width=next((width for width in _WIDTHS if width >= tile.columns), _WIDTHS[-1]),
+            )
+            groups.setdefault(variant, []).append((*tile, *itertools.chain(*reversed(outer))))
+    device = segments[0][0].device
+    return {variant: torch.tensor(rows, device=device) for variant, rows in groups.items()}
 
 
 @triton.jit
@@ -90,36 +123,52 @@ def xor_points(runs: tl.tensor, places: tl.tensor, masks: tl.tensor, word: tl.co
 
 @triton.jit
 def sum_tiles(
-    tiles: tl.tensor, totals: tl.tensor, word: tl.constexpr, is_aligned: tl.constexpr
+    tiles: tl.tensor,
+    totals: tl.tensor,
+    word: tl.constexpr,
+    is_aligned: tl.constexpr,
+    row_axes: tl.constexpr,
+    width: tl.constexpr,
 ) -> None:
     """Each program adds the sum of one `_Tile` to its segment's row of `totals`."""
-    tile = tiles + _TILE_FIELDS * tl.program_id(0)
+    tile = tiles + (_TILE_FIELDS + 3 * row_axes) * tl.program_id(0)
     words = tl.load(tile).to(tl.pointer_type(word))
     rows = tl.load(tile + 1).to(tl.int32)
     columns = tl.load(tile + 2).to(tl.int32)
-    row_words = tl.load(tile + 3)
-    origin = tl.load(tile + 4).to(tl.uint32)
-    row_stride = tl.load(tile + 5).to(tl.uint32)
-    column_stride = tl.load(tile + 6).to(tl.uint32)
-    key0 = tl.load(tile + 7).to(tl.uint32)
-    key1 = tl.load(tile + 8).to(tl.uint32)
-    total = totals + 2 * tl.load(tile + 9)
+    origin = tl.load(tile + 3).to(tl.uint32)
+    column_stride = tl.load(tile + 4).to(tl.uint32)
+    key0 = tl.load(tile + 5).to(tl.uint32)
+    key1 = tl.load(tile + 6).to(tl.uint32)
+    total = totals + 2 * tl.load(tile + 7)
+    height: tl.constexpr = _BLOCK_WORDS // width
+    vector: tl.constexpr = 8 * _VECTOR_BYTES // word.primitive_bitwidth
     if is_aligned:  # Then a thread loads 16 bytes at once.
-        vector: tl.constexpr = 8 * _VECTOR_BYTES // word.primitive_bitwidth
         words = tl.multiple_of(words, _VECTOR_BYTES)
         columns = tl.multiple_of(columns, vector)
-        row_words = tl.multiple_of(row_words, vector)
-    lane0 = tl.zeros((_ROWS, _COLUMNS), tl.uint32)
-    lane1 = tl.zeros((_ROWS, _COLUMNS), tl.uint32)
-    for top in range(0, rows, _ROWS):
-        row = top + tl.arange(0, _ROWS)[:, None]
-        for left in range(0, columns, _COLUMNS):
-            column = left + tl.arange(0, _COLUMNS)[None, :]
+    lane0 = tl.zeros((height, width), tl.uint32)
+    lane1 = tl.zeros((height, width), tl.uint32)
+    for top in range(0, rows, height):
+        row = top + tl.arange(0, height)[:, None]
+        rest = row.to(tl.uint32)
+        row_position = tl.zeros((height, 1), tl.uint32) + origin
+        row_start = tl.zeros((height, 1), tl.int64)
+        for k in tl.static_range(row_axes):
+            axis = tile + _TILE_FIELDS + 3 * k
+            digit = rest
+            if k < row_axes - 1:  # So a plain matrix takes no division.
+                extent = tl.load(axis).to(tl.uint32)
+                rest = rest // extent
+                digit -= rest * extent
+            step = tl.load(axis + 2)
+            if is_aligned:
+                step = tl.multiple_of(step, vector)
+            row_position += digit * tl.load(axis + 1).to(tl.uint32)
+            row_start += digit.to(tl.int64) * step
+        for left in range(0, columns, width):
+            column = left + tl.arange(0, width)[None, :]
             inside = (row < rows) & (column < columns)
-            bits = tl.load(words + row * row_words + column, inside).to(tl.uint32)
-            position = (
-                origin + row.to(tl.uint32) * row_stride + column.to(tl.uint32) * column_stride
-            )
+            bits = tl.load(words + row_start + column, inside).to(tl.uint32)
+            position = row_position + column.to(tl.uint32) * column_stride
             a = (bits ^ (position * _STEP + key0)) * _FIRST
             a ^= a >> 16
             b = (a ^ (position + key1)) * _SECOND
@@ -130,41 +179,21 @@ def sum_tiles(
     tl.atomic_add(total + 1, tl.sum(lane1).to(tl.int32, bitcast=True))
 
 
-def _tiles(words: torch.Tensor, segment: Segment, index: int) -> Iterator[_Tile]:
-    for part in affine.split(segment.piece, TILE_WORDS):
-        for position, offset, (rows, columns) in _matrices(part):
-            yield _Tile(
-                address=words.data_ptr() + offset * words.element_size(),
-                rows=rows.extent,
-                columns=columns.extent,
-                row_words=rows.dst,
-                position=position,
-                row_stride=rows.src,
-                column_stride=columns.src,
-                key0=segment.key[0],
-                key1=segment.key[1],
-                segment=index,
-            )
-
-
-def _matrices(piece: Piece) -> Iterator[Piece]:
-    """Cuts a tidy piece into pieces of two axes, the second of which is contiguous in memory."""
-    axes = list(piece.axes)
-    if not axes or axes[-1].dst != 1:
-        axes.append(Axis(1, 1, 1))
-    *outer, columns = axes
-    if not outer:  # One long run is folded, to fill whole blocks.
-        width = _COLUMNS.value
-        count, rest = divmod(columns.extent, width)
-        rows = Axis(count, width * columns.src, width)
+def _tiles(piece: Piece) -> Iterator[Piece]:
+    """Cuts a tidy piece into pieces of two axes or more, the last of which is contiguous."""
+    for part in affine.split(piece, TILE_WORDS):
+        axes = part.axes
+        if not axes or axes[-1].dst != 1:
+            axes = (*axes, Axis(1, 1, 1))
+        if len(axes) > 1:
+            yield part._replace(axes=axes)
+            continue
+        (run,) = axes  # One long run is folded, to fill whole blocks.
+        width = _WIDTHS[-1]
+        count, rest = divmod(run.extent, width)
+        rows = Axis(count, width * run.src, width)
         if count:
-            yield piece._replace(axes=(rows, columns._replace(extent=width)))
+            yield part._replace(axes=(rows, run._replace(extent=width)))
         if rest:
-            tail = Axis(1, 0, 0), columns._replace(extent=rest)
-            yield Piece(piece.src + count * rows.src, piece.dst + count * width, tail)
-        return
-    rows = outer.pop()
-    for index in itertools.product(*(range(axis.extent) for axis in outer)):
-        src = piece.src + affine.dot(index, (axis.src for axis in outer))
-        dst = piece.dst + affine.dot(index, (axis.dst for axis in outer))
-        yield Piece(src, dst, (rows, columns))
+            tail = Axis(1, 0, 0), run._replace(extent=rest)
+            yield Piece(part.src + count * rows.src, part.dst + count * width, tail)

@@ -16,6 +16,17 @@ PIECES = [
     Piece(2**32 - 3000, 8, (Axis(3000, 1, 1),)),
     Piece(2**31 - 7, 16, (Axis(19, 2**20 + 1, 304), Axis(288, 1, 1))),
     Piece(3, 1, (Axis(3, 2**30, 1000), Axis(9, 1, 70), Axis(33, 9, 1))),
+    Piece(
+        7,
+        0,
+        (
+            Axis(2, 32, 2048),
+            Axis(2, 2048, 1024),
+            Axis(4, 64, 256),
+            Axis(8, 256, 32),
+            Axis(32, 1, 1),
+        ),
+    ),
     Piece(0, 3, (Axis(50, 1, 2),)),
     Piece(0, 0, (Axis(700, 0, 1),)),
 ]
@@ -66,9 +77,10 @@ table, ints = torch.zeros(16, dtype=torch.int64), torch.zeros(16, dtype=torch.in
 for arch, dtype in [(90, torch.int16), (80, torch.int32), (100, torch.uint8)]:
     word = kernels.WORDS[dtype.itemsize]
     assert compiled(kernels.xor_points, arch, table, ints, ints.to(dtype), word)["cubin"]
-    sums = compiled(kernels.sum_tiles, arch, table, ints, word, True)
-    assert sums["cubin"] and "ld.global.v4.b32" in sums["ptx"], arch
-sums = compiled(kernels.sum_tiles, 90, table, ints, kernels.WORDS[2], False)
+    for row_axes, width in [(1, 256), (4, 128)]:  # A matrix, and shuffled rows.
+        sums = compiled(kernels.sum_tiles, arch, table, ints, word, True, row_axes, width)
+        assert sums["cubin"] and "ld.global.v4.b32" in sums["ptx"], arch
+sums = compiled(kernels.sum_tiles, 90, table, ints, kernels.WORDS[2], False, 1, 16)
 assert sums["cubin"] and "ld.global.v" not in sums["ptx"]
 """
     env = os.environ | {"TRITON_INTERPRET": "0", "TRITON_HOME": str(tmp_path)}
