@@ -10,6 +10,7 @@ repeats an element.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -127,6 +128,36 @@ def crop(piece: Piece, shape: Shape, box: Box) -> Iterator[Piece]:
             parts = [kept for part in parts for kept in _clip(part, stride, size, span)]
         for part in parts:
             yield _moved(part, shape, -dot(starts, inner), inner)
+
+
+def compose(first: Piece, second: Piece) -> list[Piece] | None:
+    """Maps `first`'s source to `second`'s destination, through the array between them.
+
+    Returns None unless `second` reads a box of that array, seen in some shape.
+    """
+    if (
+        second.src == 0
+        and second.axes[:1] == ((second.size, 1, 1),)
+        and first.dst_end <= second.size
+    ):
+        return [first._replace(dst=first.dst + second.dst)]
+    axes = sorted(second.axes, key=lambda axis: -axis.src)
+    if not axes or axes[-1].src != 1:
+        axes.append(Axis(1, 1, 0))
+    steps = [axis.src for axis in axes]
+    if any(inner == 0 or outer % inner for outer, inner in itertools.pairwise(steps)):
+        return None
+    rows = max(first.dst_end, second.src_end) // steps[0] + 1
+    shape = (rows, *(outer // inner for outer, inner in itertools.pairwise(steps)))
+    corner = [second.src // step % size for step, size in zip(steps, shape, strict=True)]
+    box = tuple(range(at, at + axis.extent) for at, axis in zip(corner, axes, strict=True))
+    if any(span.stop > size for span, size in zip(box, shape, strict=True)):
+        return None
+    return [
+        moved
+        for part in crop(first, shape, box)
+        for moved in move(part, extents(box), second.dst, [axis.dst for axis in axes])
+    ]
 
 
 def crop_source(piece: Piece, shape: Shape, box: Box) -> list[Piece]:
