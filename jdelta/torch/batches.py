@@ -30,6 +30,10 @@ class Batch(NamedTuple):
             runs=self.runs.to(device), places=self.places.to(device), masks=self.masks.to(device)
         )
 
+    def pinned(self) -> "Batch":
+        """Returns a copy in page-locked host memory, from which a GPU reads at its link's speed."""
+        return self._replace(places=self.places.pin_memory(), masks=self.masks.pin_memory())
+
 
 def pack(
     points: Mapping[int, Sequence[Points]], words: Mapping[int, torch.Tensor]

@@ -16,7 +16,7 @@ from jdelta.format.digest import Segment
 from jdelta.torch import batches, eager, live
 from jdelta.torch.batches import Batch
 
-AHEAD_BYTES = 1 << 30  # Of changes that `prefetch` puts on a device. The rest wait on the host.
+AHEAD_BYTES = 1 << 30  # Of changes that `prefetch` uploads or pins. The rest wait as they are.
 
 
 class Programs(Protocol):
@@ -41,11 +41,21 @@ def programs_for(device: torch.device) -> Programs | None:
     return eager
 
 
-def over(words: Mapping[int, torch.Tensor], segments: Sequence[tuple[int, Segment]]) -> Buffers:
-    """Buffers that hold the flat words of some slots, which are all on one device."""
+def over(
+    words: Mapping[int, torch.Tensor],
+    segments: Sequence[tuple[int, Segment]],
+    *,
+    stages_on_device: bool = True,
+) -> Buffers:
+    """Buffers that hold the flat words of some slots, which are all on one device.
+
+    Without `stages_on_device`, changes that are staged ahead wait in host memory.
+    """
     device = next(iter(words.values())).device
     programs = programs_for(device)
-    opened = DeviceBuffers(device, programs, segments) if programs else FlatBuffers(segments)
+    opened: Buffers = FlatBuffers(segments)
+    if programs:
+        opened = DeviceBuffers(device, programs, segments, stages_on_device)
     for slot, flat in words.items():
         opened.hold(slot, flat if programs else live.to_numpy(flat), donated=True)
     return opened
@@ -61,8 +71,13 @@ class DeviceBuffers:
     """
 
     def __init__(
-        self, device: torch.device, programs: Programs, segments: Sequence[tuple[int, Segment]]
+        self,
+        device: torch.device,
+        programs: Programs,
+        segments: Sequence[tuple[int, Segment]],
+        stages_on_device: bool,
     ) -> None:
+        self._stages_on_device = stages_on_device
         self._device = device
         self._programs = programs
         self._segments = segments
@@ -80,9 +95,12 @@ class DeviceBuffers:
         lane: Lane = []
         for batch in batches.pack(points, self._words):
             room -= batch.nbytes
-            if room >= 0:
+            if room >= 0 and self._stages_on_device:
                 with self._on_stream(), contextlib.suppress(torch.OutOfMemoryError):
                     batch = batch.to(self._device)
+            elif room >= 0 and self._stream is not None:
+                with self._on_stream():
+                    batch = batch.pinned()
             lane.append(functools.partial(self._patch, batch))
         return [lane]
 
