@@ -88,10 +88,12 @@ $(VENV)/.extras: $(VENV)/.installed
 	touch $@
 
 # vLLM's own requirements come to many gigabytes, so the list has only those that are imported.
-# uv unpacks those in half the time that pip takes.
+# uv unpacks those in half the time that pip takes. Of FlashInfer, the tests read two files.
 $(ENGINES_VENV)/.engines: pyproject.toml .ci/requirements-engines.txt
 	$(PYTHON) -m venv $(ENGINES_VENV)
 	$(ENGINES_VENV)/bin/pip install --quiet --no-compile torch==2.13.0 uv==0.14.0
 	$(ENGINES_VENV)/bin/uv pip install --quiet --python $(ENGINES_VENV) --no-deps \
 		--requirement .ci/requirements-engines.txt --editable .
+	$(ENGINES_VENV)/bin/pip download --quiet --no-deps --dest $(ENGINES_VENV)/wheels \
+		flashinfer-python==0.7.6.post1
 	touch $@

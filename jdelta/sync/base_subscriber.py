@@ -101,6 +101,10 @@ class BaseSubscriber(abc.ABC):
     def _start(self, weights: Any, recognise: Recognise) -> Commit | None:
         """Gives the first of `_plan`'s weights what the caller had. Returns its version, if any."""
 
+    def _recognise(self, head: Head, target: Commit, weights: Any) -> Commit | None:
+        """Finds the version that new weights hold, if that is worth starting from. A collective."""
+        return Reader(self._stream, head, target, weights.replica).recognise()
+
     def _has_moved(self, weights: Any) -> bool:
         """Whether the caller now keeps its weights elsewhere, so they need a new plan and start.
 
@@ -355,7 +359,7 @@ class BaseSubscriber(abc.ABC):
         with self._hosts.together():
             new = self._plan(target.tensors)
         if old is None:
-            held = self._start(new, Reader(self._stream, head, target, new.replica).recognise)
+            held = self._start(new, lambda: self._recognise(head, target, new))
             if held:
                 new.replica.keep(held)
             self._served = _Served(head, held, new, new.assemble(held)) if held else None

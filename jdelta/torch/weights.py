@@ -31,8 +31,9 @@ class ModelWeights:
         strict: Whether it is an error for the stream and the model both to have tensors left over.
         is_blank: Whether the model was never loaded. It then has nothing worth going back to, and
             the stream must fill all of it.
-        optional: The model's tensors that no stream is expected to give, each by any of its names.
     """
+
+    stages_on_device = True  # Whether a prefetch may take memory where the weights are.
 
     def __init__(
         self,
@@ -43,10 +44,10 @@ class ModelWeights:
         *,
         strict: bool,
         is_blank: bool = False,
-        optional: frozenset[str] = frozenset(),
     ) -> None:
         self.tensors = tensors
         self._model = model
+        self._hosts = hosts
         self._is_blank = is_blank
         with hosts.together():
             self._named = live.tensors(model)
@@ -54,21 +55,16 @@ class ModelWeights:
             self._copies, self.ties = overlaps.resolve(copies)
         self._addresses = self._current_addresses()
         placed = placing.place(tensors, self._copies, self.ties, hosts)
-        _check_leftovers(
-            tensors, placed.unused, self._unfilled(optional), strict=strict, is_blank=is_blank
-        )
-        patched = {self._locations[copy.target] for copy in self._copies}
+        _check_leftovers(tensors, placed.unused, self._unfilled(), strict=strict, is_blank=is_blank)
+        patched = {self._locations.get(copy.target) for copy in self._copies}
         self._targets = [name for name, place in self._locations.items() if place in patched]
-        by_device: dict[object, list[int]] = {}
-        for slot, copy in enumerate(self._copies):
-            by_device.setdefault(copy.words.device, []).append(slot)
-        self.replica = Replica(
-            placement=placed.placement,
-            groups=list(by_device.values()),
-            open_buffers=self._open_buffers,
-            hosts=hosts,
-            constants=placed.constants,
-        )
+        self.replica = self._replica(self._copies, placed)
+
+    def replica_of(self, copies: Sequence[Copy]) -> Replica:
+        """Returns a replica of the memory that only some of the copies fill. A collective."""
+        chosen = set(map(id, copies))
+        ours = [copy for copy in self._copies if id(copy) in chosen]
+        return self._replica(ours, placing.place(self.tensors, ours, self.ties, self._hosts))
 
     def has_moved(self) -> bool:
         """Whether any tensor was replaced, cast or moved since this was planned."""
@@ -93,26 +89,35 @@ class ModelWeights:
         self._is_blank = False
         return self._model
 
-    def _open_buffers(
-        self, slots: Sequence[int], segments: Sequence[tuple[int, Segment]]
-    ) -> Buffers:
-        return buffers.over({slot: self._copies[slot].words for slot in slots}, segments)
+    def _replica(self, copies: Sequence[Copy], placed: placing.Placed) -> Replica:
+        def open_buffers(slots: Sequence[int], segments: Sequence[tuple[int, Segment]]) -> Buffers:
+            words = {slot: copies[slot].words for slot in slots}
+            return buffers.over(words, segments, stages_on_device=self.stages_on_device)
+
+        by_device: dict[object, list[int]] = {}
+        for slot, copy in enumerate(copies):
+            by_device.setdefault(copy.words.device, []).append(slot)
+        return Replica(
+            placement=placed.placement,
+            groups=list(by_device.values()),
+            open_buffers=open_buffers,
+            hosts=self._hosts,
+            constants=placed.constants,
+        )
 
     def _current_addresses(self) -> list[int]:
         return [copy.words.data_ptr() for copy in self._copies]
 
-    def _unfilled(self, optional: frozenset[str]) -> list[str]:
+    def _unfilled(self) -> list[str]:
         """The model's tensors that the copies do not fill, under any of their names."""
         written: collections.Counter[object] = collections.Counter()
         for copy in self._copies:
             if copy.source not in self.ties:
                 written[self._locations[copy.target]] += copy.nbytes
-        excused = {self._locations.get(name) for name in optional}
         return [
             name
             for name, value in self._named.items()
-            if self._locations[name] not in excused
-            and written[self._locations[name]] < value.numel() * value.element_size()
+            if written[self._locations[name]] < value.numel() * value.element_size()
         ]
 
 

@@ -3,22 +3,22 @@
 from collections.abc import Sequence
 
 import torch
-from vllm.config import VllmConfig, set_current_vllm_config
-from vllm.model_executor.layers.attention import Attention
+from vllm.config import VllmConfig
 
 from jdelta.format.head import Head
 from jdelta.format.manifest import Commit
 from jdelta.format.tensor import Tensor
 from jdelta.layout.hosts import Hosts
 from jdelta.store.specs import Url
+from jdelta.sync.reader import Reader
 from jdelta.torch.subscriber import Subscriber
-from jdelta.torch.weights import ModelWeights
-from jdelta.vllm import tracing
+from jdelta.vllm.plan import Plan
 from jdelta.vllm.ranks import Ranks
+from jdelta.vllm.weights import RankWeights
 
 
 class RankSubscriber(Subscriber):
-    """Puts the stream's tensors where the model's loader would, and agrees with the other ranks."""
+    """Keeps a rank's model equal to a cold start on a version, in step with the other ranks."""
 
     def __init__(
         self,
@@ -29,42 +29,46 @@ class RankSubscriber(Subscriber):
         strict: bool,
         is_blank: bool,
         store_timeout: float,
+        scratch: Sequence[str] = (),
     ) -> None:
         super().__init__(url, model, strict=strict, store_timeout=store_timeout)
+        self.is_damaged = False  # Whether a failed sync has left weights that must not serve.
+        self.weights: RankWeights | None = None  # The latest that were planned.
         self._config = config
         self._is_blank = is_blank
-        self.is_damaged = False  # Whether a failed sync has left weights that must not serve.
+        self._scratch = scratch
 
     def _find_hosts(self) -> Hosts:
         return Ranks()
 
-    def _open(self, tensors: tuple[Tensor, ...]) -> ModelWeights:
-        """It holds collectives, which is safe because no rank can fail alone before the last."""
-        model: torch.nn.Module = self._model
-        with self._hosts.together(), set_current_vllm_config(self._config):
-            copies = tracing.trace(model, tensors)
-            scales = frozenset(  # For a quantised KV cache. vLLM has them even without one.
-                name
-                for path, module in model.named_modules()
-                if isinstance(module, Attention)
-                for name, _ in module.named_buffers(path)
-            )
-        return ModelWeights(
-            tensors,
-            model,
-            copies,
-            self._hosts,
-            strict=self._strict,
-            is_blank=self._is_blank,
-            optional=scales,
+    def _open(self, tensors: tuple[Tensor, ...]) -> RankWeights:
+        """Plans the model. Its collectives are safe, as no rank can fail alone before the last."""
+        self.weights = None
+        with self._hosts.together():
+            plan = Plan(tensors, self._model, self._config, self._scratch)
+        self.weights = RankWeights(
+            tensors, self._model, plan, self._hosts, strict=self._strict, is_blank=self._is_blank
         )
+        return self.weights
+
+    def _recognise(self, head: Head, target: Commit, weights: RankWeights) -> Commit | None:
+        """Recognises the version by the live weights alone, and downloads only its kept sources."""
+        plan = weights.plan
+        if not self._hosts.any(bool(plan.kept)):
+            return super()._recognise(head, target, weights)
+        held = Reader(self._stream, head, target, weights.replica_of(plan.in_place)).recognise()
+        if held:
+            Reader(self._stream, head, held, weights.replica_of(plan.kept)).load(None)
+        return held
 
     def _move(self, head: Head, target: Commit) -> str:
-        had_version = self.version is not None
+        before = self._served
         try:
             digest = super()._move(head, target)
         except BaseException:
-            self.is_damaged |= self._is_blank or (had_version and self.version is None)
+            is_lost = bool(before and before.weights is self._weights and not self._served)
+            is_torn = bool(self.weights and self.weights.is_torn)
+            self.is_damaged |= self._is_blank or is_lost or is_torn
             raise
         self._is_blank = self.is_damaged = False
         return digest

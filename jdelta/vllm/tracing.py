@@ -1,149 +1,218 @@
-"""Finds where a model's `load_weights` puts each tensor, by running it on tensors with no data."""
+"""Finds what a model's `load_weights` puts in each tensor, by running it with no data."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import dataclasses
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from jdelta.errors import JdeltaError, MismatchError, UsageError
+from jdelta.errors import MismatchError
+from jdelta.format import affine
+from jdelta.format.affine import Axis, Piece
 from jdelta.format.tensor import Tensor
 from jdelta.torch import live
-from jdelta.torch.copies import Copy
+from jdelta.vllm import twin
 
 aten = torch.ops.aten
 
 
-def trace(model: torch.nn.Module, tensors: Sequence[Tensor]) -> list[Copy]:
-    """What loading `tensors` would write on this rank, in order. It changes no weight."""
-    named = live.tensors(model)
-    for name, value in named.items():
-        live.check_patchable(name, value)
-    sources = {tensor.name: _without_data(tensor) for tensor in tensors}
-    copies = _load(model, sources, _Recorder(sources, named))
-    # The loader skips the second name of a tied weight, so that is offered again under the first.
-    # The weight then follows it, or, if the stream has both, is checked against it.
-    locations = live.locations(named)
-    skipped = sources.keys() - {copy.source for copy in copies}
-    for name in sorted(skipped & named.keys()):
-        first = next(other for other in named if locations[other] == locations[name])
-        if first != name:
-            copies += _load(model, {first: sources[name]}, _Recorder(sources, named))
-    return copies
+class Part(NamedTuple):
+    """Some elements of one of the stream's tensors, or a constant, and where they are put."""
+
+    source: str | bytes  # The tensor's name, or the bits of the constant.
+    piece: Piece
 
 
-def _load(
-    model: torch.nn.Module, checkpoint: Mapping[str, torch.Tensor], recorder: "_Recorder"
-) -> list[Copy]:
-    given = []
+@dataclasses.dataclass
+class Contents:
+    """What the loader has put in a tensor, or in a storage."""
 
-    def items() -> Iterator[tuple[str, torch.Tensor]]:
-        for name, source in checkpoint.items():
-            given.append(name)
-            yield name, source
+    parts: list[Part] = dataclasses.field(default_factory=list)
+    computed_from: set[str] = dataclasses.field(default_factory=set)  # If not only copied.
+    written: int = 0  # How many elements, one way or the other.
 
-    try:
-        with torch.no_grad(), recorder:
-            model.load_weights(items())
-    except Exception as error:
-        if recorder.refusal is None:
-            where = f" at the stream's {given[-1]!r}" if given else ""
-            reason = f"{type(error).__name__}: {error}"
-            raise MismatchError(f"vLLM's loader failed{where}. {reason:.400}") from error
-    if recorder.refusal:  # Even if the loader caught it.
-        raise recorder.refusal
-    return recorder.copies
+    @property
+    def sources(self) -> set[str]:
+        return self.computed_from | {x.source for x in self.parts if isinstance(x.source, str)}
 
 
-class _Recorder(TorchDispatchMode):
-    """Records each write to the model in place of doing it, and refuses what XOR cannot follow.
-
-    A view shares its tensor's storage, which is how both sides of a copy are recognised.
-    """
-
-    def __init__(
-        self, sources: Mapping[str, torch.Tensor], named: Mapping[str, torch.Tensor]
-    ) -> None:
-        super().__init__()
-        self.copies: list[Copy] = []
-        self.refusal: JdeltaError | None = None
-        self._sources = sources
-        self._named = named
-        self._source_names = {live.storage_id(source): name for name, source in sources.items()}
-        self._target_names: dict[int, list[str]] = {}
-        for name, value in named.items():
-            self._target_names.setdefault(live.storage_id(value), []).append(name)
-
-    def __torch_dispatch__(
-        self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        try:
-            return self._run(op, args, kwargs or {})
-        except JdeltaError as error:
-            self.refusal = self.refusal or error
-            raise
-
-    def _run(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        if op.is_view:
-            return op(*args, **kwargs)
-        operands = [x for x in _pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-        names = [name for x in operands if (name := self._source(x) or self._target(x))]
-        if not names:
-            return op(*args, **kwargs)
-        first = operands[0]
-        target = self._target(first)
-        source = self._source(operands[-1])
-        if op is aten.copy_.default and target and source:
-            self._copy(source, args[1], target, first)
-        elif op in (aten.fill_.Scalar, aten.zero_.default) and target:
-            self._fill(args[1] if op is aten.fill_.Scalar else 0, target, first)
-        elif op in (aten.clone.default, aten._to_copy.default) and source:
-            # A copy of a source has the source's bits, so the source can stand in for it.
-            self._check_dtype(source, kwargs.get("dtype") or first.dtype, "a cast in the loader")
-            return first.detach()
-        else:
-            raise UsageError(
-                f"jdelta cannot patch this model in place: its loader applies {op} to "
-                f"{' and '.join(map(repr, names))}, and only copies of bits can be followed"
-            )
-        return first
-
-    def _copy(self, source: str, part: torch.Tensor, target: str, into: torch.Tensor) -> None:
-        self._check_dtype(source, part.dtype, "the loader's view of it")
-        self._check_dtype(source, into.dtype, f"the model's {target!r}")
-        if into.numel():
-            self.copies.append(Copy.of(source, part, target, into))
-
-    def _fill(self, value: float, target: str, into: torch.Tensor) -> None:
-        """Loaders clear their padding, such as the rows past the end of a vocabulary."""
-        element = torch.full((1,), value, dtype=into.dtype, device="cpu")
-        if into.numel():
-            bits = bytes(element.view(torch.uint8).tolist())
-            self.copies.append(Copy.of(bits, element[0], target, into))
-
-    def _check_dtype(self, source: str, found: torch.dtype, where: str) -> None:
-        stated = self._sources[source].dtype
-        if found != stated:
-            raise MismatchError(
-                f"tensor {source!r} is {stated} in the stream but {found} in {where}; bits cannot "
-                "be cast, so change vLLM's --dtype or the dtype that is published"
-            )
-
-    def _source(self, view: torch.Tensor) -> str | None:
-        return self._source_names.get(live.storage_id(view))
-
-    def _target(self, view: torch.Tensor) -> str | None:
-        """The model's tensor that `view` is part of. Several may be cut from one storage."""
-        starts = {
-            n: self._named[n].data_ptr() for n in self._target_names.get(live.storage_id(view), ())
-        }
-        before = (name for name in starts if starts[name] <= view.data_ptr())
-        return max(before, key=starts.__getitem__, default=next(iter(starts), None))
-
-
-def _without_data(tensor: Tensor) -> torch.Tensor:
+def without_data(tensor: Tensor) -> torch.Tensor:
+    """Returns a meta tensor that stands for one of the stream's."""
     dtype = getattr(torch, tensor.dtype, None)
     if not isinstance(dtype, torch.dtype):
         raise MismatchError(f"tensor {tensor.name!r} is {tensor.dtype}, which PyTorch lacks")
     return torch.empty(tensor.shape, dtype=dtype, device="meta")
+
+
+def trace(model: nn.Module, sources: Mapping[str, torch.Tensor]) -> "Trace":
+    """Loads `sources`, which have no data, into a twin."""
+    found = Trace(sources)
+    found.load(model, sources)
+    # The loader skips the second name of a tied weight, so that is offered again under the first.
+    # The weight then follows it, or, if the stream has both, is checked against it.
+    first_names: dict[int, str] = {}
+    for name, value in live.tensors(model).items():
+        first = first_names.setdefault(id(value), name)
+        if first != name and name in sources and name not in found.sources([value]):
+            found.load(model, {first: sources[name]})
+    return found
+
+
+class Trace(TorchDispatchMode):
+    """Follows the stream's elements through views, copies and joins, into any storage.
+
+    A storage that anything else writes is *computed*, and only its sources are known.
+    """
+
+    def __init__(self, sources: Mapping[str, torch.Tensor]) -> None:
+        super().__init__()
+        self._names = {live.storage_id(source): name for name, source in sources.items()}
+        self._sizes = {key: sources[name].itemsize for key, name in self._names.items()}
+        self._contents: dict[int, Contents] = {}
+        self._alive: list[torch.Tensor] = []  # A storage's id may be reused once it is freed.
+
+    def load(self, model: nn.Module, checkpoint: Mapping[str, torch.Tensor]) -> None:
+        given = []
+
+        def items() -> Iterator[tuple[str, torch.Tensor]]:
+            for name, source in checkpoint.items():
+                given.append(name)
+                yield name, source
+
+        try:
+            with twin.without_kernels(), self:
+                model.load_weights(items())
+        except Exception as error:
+            where = f" at the stream's {given[-1]!r}" if given else ""
+            reason = f"{type(error).__name__}: {error}"
+            raise MismatchError(f"vLLM's loader failed{where}. {reason:.400}") from error
+
+    def contents(self, tensor: torch.Tensor) -> Contents | None:
+        """Returns what the loader put in a tensor, with its row-major positions as destinations."""
+        key = live.storage_id(tensor)
+        if not (tensor.numel() and (sources := self.sources([tensor]))):
+            return None
+        parts = self._parts(tensor, 0, affine.strides(tuple(tensor.shape)))
+        if parts is None:
+            written = self._contents[key].written if key in self._contents else 0
+            return Contents(computed_from=sources, written=written or tensor.numel())
+        return Contents(parts, written=sum(x.piece.size for x in parts)) if parts else None
+
+    def has_written(self, tensor: torch.Tensor) -> bool:
+        """Whether anything of the stream's, or any padding, is in a tensor's storage."""
+        return live.storage_id(tensor) in self._sizes
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if op.is_view or op is aten._unsafe_view.default:
+            return op(*args, **kwargs)
+        if op is aten.copy_.default and (args[0].is_meta or args[1].is_meta):
+            self._copy(args[0], args[1].expand(args[0].shape))
+            return args[0]
+        if op in (aten.fill_.Scalar, aten.zero_.default) and args[0].is_meta:
+            self._fill(args[0], args[1] if op is aten.fill_.Scalar else 0)
+            return args[0]
+        operands = _tensors((args, kwargs))
+        if not any(map(self.has_written, operands)):
+            return op(*args, **kwargs)
+        if op in (aten.clone.default, aten._to_copy.default):
+            result = op(args[0].to("meta"), **kwargs | _on_meta(kwargs))
+            self._copy(result, args[0])
+        elif op is aten.cat.default and all(x.ndim == args[0][0].ndim for x in args[0]):
+            result = op([x.to("meta") for x in args[0]], *args[1:], **kwargs)
+            axis = args[1] if args[1:] else kwargs.get("dim", 0)
+            places = result.split([x.shape[axis] for x in args[0]], axis)
+            for into, part in zip(places, args[0], strict=True):
+                self._copy(into, part)
+        else:
+            result = self._compute(op, args, kwargs)
+        return result
+
+    def _copy(self, into: torch.Tensor, part: torch.Tensor) -> None:
+        if not (into.numel() and self.sources([part])):
+            return
+        parts = None
+        if into.dtype == part.dtype:
+            parts = self._parts(part, into.storage_offset(), into.stride())
+        contents = self._open(into)
+        contents.written += into.numel()
+        if parts is None or self._sizes[live.storage_id(into)] != into.itemsize:
+            contents.computed_from |= self.sources([part])
+        else:
+            contents.parts += parts
+
+    def _fill(self, into: torch.Tensor, value: float) -> None:
+        """Records padding that is cleared, such as the rows past the end of a vocabulary."""
+        if into.numel() and into.nbytes < into.untyped_storage().nbytes():
+            element = torch.full((1,), value, dtype=into.dtype, device="cpu")
+            axes = map(Axis, into.shape, itertools.repeat(0), into.stride())
+            piece = Piece(0, into.storage_offset(), tuple(axes)).tidy()
+            contents = self._open(into)
+            contents.parts.append(Part(bytes(element.view(torch.uint8).tolist()), piece))
+            contents.written += into.numel()
+
+    def _compute(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        sources = self.sources(_tensors((args, kwargs)))
+        on_meta = _pytree.tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs))
+        result = op(*on_meta[0], **on_meta[1] | _on_meta(kwargs))
+        written = [
+            kwargs.get(spec.name, args[place] if place < len(args) else None)
+            for place, spec in enumerate(op._schema.arguments)
+            if spec.alias_info and spec.alias_info.is_write
+        ]
+        for tensor in _tensors(written or result):
+            self._open(tensor).computed_from |= sources
+        return args[0] if written and written[0] is args[0] else result
+
+    def _open(self, tensor: torch.Tensor) -> Contents:
+        """Returns the record of a tensor's storage, to add to. A source may be written to, too."""
+        key = live.storage_id(tensor)
+        if key not in self._contents:
+            self._contents[key] = Contents()
+            self._sizes.setdefault(key, tensor.itemsize)
+            self._alive.append(tensor.detach())
+            if key in self._names:
+                self._contents[key].computed_from.add(self._names[key])
+        return self._contents[key]
+
+    def sources(self, tensors: Iterable[torch.Tensor]) -> set[str]:
+        """Returns the names of the stream's tensors that have gone into some others."""
+        found: set[str] = set()
+        for key in map(live.storage_id, tensors):
+            if key in self._contents:
+                found |= self._contents[key].sources
+            elif key in self._names:
+                found.add(self._names[key])
+        return found
+
+    def _parts(self, view: torch.Tensor, offset: int, steps: Sequence[int]) -> list[Part] | None:
+        """Sends a view's element `i` to `offset + i . steps`. None if it is not made of copies."""
+        key = live.storage_id(view)
+        if self._sizes.get(key) != view.itemsize:
+            return None
+        axes = tuple(map(Axis, view.shape, view.stride(), steps))
+        taken = Piece(view.storage_offset(), offset, axes).tidy()
+        if key not in self._contents:
+            return [Part(self._names[key], taken)]
+        contents = self._contents[key]
+        if contents.computed_from:
+            return None
+        parts = []
+        for source, piece in contents.parts:
+            if (composed := affine.compose(piece, taken)) is None:
+                return None
+            parts += [Part(source, x) for x in composed]
+        return parts
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [x for x in _pytree.tree_leaves(tree) if isinstance(x, torch.Tensor)]
+
+
+def _on_meta(kwargs: Mapping[str, Any]) -> dict[str, torch.device]:
+    """Overrules the device that a loader moves a tensor to."""
+    return {"device": torch.device("meta")} if kwargs.get("device") else {}

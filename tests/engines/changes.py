@@ -1,60 +1,142 @@
-"""Changes to a loaded vLLM model, most of which rule patching out. They run in the workers."""
+"""Changes to vLLM's Qwen3, which run in the workers.
+
+Those that take a config are made to the live model alone. The others are variants of the model, and
+are made to each one that is built.
+"""
 
 import torch
 
 NORM = "model.norm.weight"
 
 
-def quantise(model, config):
-    config.model_config.quantization = "fp8"
-
-
-def quantise_a_layer(model, config):
-    from vllm.model_executor.layers.quantization.fp8 import Fp8LinearMethod
-
-    model.model.layers[1].mlp.down_proj.quant_method = object.__new__(Fp8LinearMethod)
-
-
-def repack_a_layer(model, config):
-    """As vLLM's CPU build does."""
-    model.model.layers[1].mlp.down_proj.weight = torch.nn.Parameter(torch.empty(0))
-
-
-def derive_after_loading(model, config):
-    class Folded(torch.nn.Module):
-        def process_weights_after_loading(self):
-            self.doubled = 2 * model.model.norm.weight
-
-    model.model.folded = Folded()
-
-
 def offload(model, config):
     config.offload_config.uva.cpu_offload_gb = 1
-
-
-def compute_in_the_loader(model, config):
-    model.get_parameter(NORM).weight_loader = lambda into, loaded: into.data.copy_(loaded + 1)
-
-
-def change_after_the_copy(model, config):
-    model.get_parameter(NORM).weight_loader = lambda into, loaded: into.data.copy_(loaded).exp_()
-
-
-def overlap_in_the_loader(model, config):
-    def load(into, loaded):
-        into.data.copy_(loaded)
-        into.data[:8].copy_(loaded[8:16])
-
-    model.get_parameter(NORM).weight_loader = load
 
 
 def allow_sleep(model, config):
     config.model_config.enable_sleep_mode = True
 
 
-def transpose_in_the_loader(model, config):
+def cache_a_weight_in_forward(model, config):
+    norm = model.model.layers[1].input_layernorm
+    norm.cached = norm.weight.data.float()
+
+
+def take_a_kv_cache(model, config):
+    model.model.layers[1].self_attn.attn.kv_cache = torch.zeros(4, 16)
+
+
+def replace_a_weight(model, config):
+    weight = model.model.layers[1].mlp.down_proj.weight
+    weight.data = weight.data.clone()
+
+
+def _loads_the_norm(load):
+    def variant(model):
+        model.get_parameter(NORM).weight_loader = load
+
+    return variant
+
+
+def compute_in_the_loader(model):
+    _loads_the_norm(lambda into, loaded: into.data.copy_(loaded + 1))(model)
+
+
+def change_after_the_copy(model):
+    _loads_the_norm(lambda into, loaded: into.data.copy_(loaded).mul_(3))(model)
+
+
+def transpose_in_the_loader(model):
     def load(into, loaded):
         into.data.zero_()
-        into.data.view(16, 8).copy_(loaded.view(8, 16).t().contiguous())
+        into.data.copy_(loaded.view(8, 16).t().reshape(-1))
 
-    model.get_parameter(NORM).weight_loader = load
+    _loads_the_norm(load)(model)
+
+
+def join_in_the_loader(model):
+    _loads_the_norm(lambda into, x: into.data.copy_(torch.cat([x[40:], x[:40]])))(model)
+
+
+def overlap_in_the_loader(model):
+    def load(into, loaded):
+        into.data.copy_(loaded)
+        into.data[:8].copy_(loaded[8:16])
+
+    _loads_the_norm(load)(model)
+
+
+def branch_in_the_loader(model):
+    _loads_the_norm(lambda into, x: into.data.copy_(x if x.sum() > 0 else -x))(model)
+
+
+def compute_only_once(model):
+    def load(into, loaded):
+        if not hasattr(model, "is_loaded"):
+            model.is_loaded = into.data.copy_(loaded + 1) is not None
+
+    _loads_the_norm(load)(model)
+
+
+def _hooks_the_last_layer(model, hook):
+    layer = model.model.layers[1]
+    layer.process_weights_after_loading = lambda: hook(layer, layer.input_layernorm.weight.data)
+
+
+def derive_in_place(model):
+    def hook(layer, weight):
+        layer.doubled = getattr(layer, "doubled", torch.empty_like(weight)).copy_(2 * weight)
+
+    _hooks_the_last_layer(model, hook)
+
+
+def derive_only_once(model):
+    _hooks_the_last_layer(model, lambda layer, x: vars(layer).setdefault("doubled", 2 * x))
+
+
+def derive_at_a_new_address(model):
+    _hooks_the_last_layer(model, lambda layer, x: setattr(layer, "doubled", 2 * x))
+
+
+def derive_a_float(model):
+    _hooks_the_last_layer(model, lambda layer, x: setattr(layer, "doubled", 2 * float(x[0])))
+
+
+def fold_in_place(model):
+    _hooks_the_last_layer(model, lambda layer, weight: weight.mul_(2))
+
+
+def derive_from_another_layer(model):
+    def hook(layer, _):
+        layer.doubled = 2 * model.get_parameter(NORM).data
+
+    _hooks_the_last_layer(model, hook)
+
+
+def fold_above_the_layers(model):
+    model.process_weights_after_loading = lambda: model.get_parameter(NORM).data.mul_(2)
+
+
+def set_a_flag_above_the_layers(model):
+    model.process_weights_after_loading = lambda: setattr(model, "is_ready", True)
+
+
+def _processes_a_layer(model, process):
+    layer = model.model.layers[1].input_layernorm
+    kind = type(model.model.layers[1].mlp.down_proj.quant_method)
+    layer.quant_method = type("Method", (kind,), {"process_weights_after_loading": process})()
+
+
+def repack_outside_pytorch(model):
+    def process(method, layer):
+        words = layer.weight.data.view(torch.int16).numpy()
+        words[:] = words.reshape(2, 4, 16)[::-1].transpose(1, 0, 2).reshape(-1).copy()
+
+    _processes_a_layer(model, process)
+
+
+def reduce_to_a_maximum(model):
+    def process(method, layer):
+        layer.largest = layer.weight.data[:2].amax(0, keepdim=True)
+
+    _processes_a_layer(model, process)

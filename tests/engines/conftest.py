@@ -1,5 +1,7 @@
 """These tests need PyTorch, Triton and vLLM. `make test-engines` installs those, and runs them."""
 
+import contextlib
+import functools
 import os
 
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -19,15 +21,25 @@ def small_chunks(monkeypatch):
 
 
 @pytest.fixture(scope="session")
-def one_rank(tmp_path_factory):
-    with Workers(1, tmp_path_factory.mktemp("ranks")) as workers:
+def ranks_on(tmp_path_factory):
+    """Gives the workers of a GPU and a number of ranks, which start when they are first needed."""
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def workers(gpu, count):
+            return stack.enter_context(Workers(count, tmp_path_factory.mktemp("ranks"), gpu))
+
         yield workers
 
 
-@pytest.fixture(scope="session")
-def two_ranks(tmp_path_factory):
-    with Workers(2, tmp_path_factory.mktemp("ranks")) as workers:
-        yield workers
+@pytest.fixture
+def one_rank(ranks_on):
+    return ranks_on("H100", 1)
+
+
+@pytest.fixture
+def two_ranks(ranks_on):
+    return ranks_on("H100", 2)
 
 
 @pytest.fixture(params=["one_rank", "two_ranks"])

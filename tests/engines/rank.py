@@ -1,6 +1,6 @@
 """What a test can ask of one of vLLM's ranks. Only worker processes import this."""
 
-from tests.engines import cpu_vllm
+from tests.engines import gpu_vllm
 
 # isort: split
 import contextlib
@@ -13,23 +13,17 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 import vllm
-import vllm.model_executor.models.qwen3
+import vllm.model_executor.models.deepseek_v2
+import vllm.model_executor.models.qwen3_5
 import vllm.model_executor.models.transformers.causal  # Once, before the workers fork.
 from vllm.model_executor.layers.attention import Attention
-from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as experts
-from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
-from vllm.platforms import current_platform
-from vllm.v1.worker.cpu_worker import CPUWorker
-from vllm.v1.worker.worker_base import CompilationTimes
+from vllm.model_executor.model_loader import utils as loader_utils
 
 import jdelta
 from jdelta.store.endpoint import Endpoint
-from jdelta.torch import buffers, eager
-
-
-def bits(model):
-    named = model.named_parameters(remove_duplicate=False)
-    return {name: x.data.contiguous().view(torch.uint8).numpy().tobytes() for name, x in named}
+from jdelta.torch import batches, buffers, eager
+from jdelta.vllm import plan
+from tests.engines import cold_start, loading
 
 
 def causal_attention(layer, *qkv):
@@ -40,61 +34,79 @@ def causal_attention(layer, *qkv):
 
 
 class Rank:
-    def __init__(self, index, count, folder):
+    def __init__(self, index, count, folder, gpu):
         os.environ["VLLM_CACHE_ROOT"] = str(folder)
         torch.set_num_threads(1)
+        gpu_vllm.become(gpu)
         self._index = index
         self._count = count
         self._folder = folder
         self._engine = None
         self._patches = contextlib.ExitStack()
+        self._faults = contextlib.ExitStack()
         self._log = logging.handlers.BufferingHandler(1000)
         self._log.setLevel(logging.WARNING)
+        self._log.addFilter(lambda record: record.name == "jdelta")
         logging.getLogger("jdelta").addHandler(self._log)
-        # The wheel lacks the kernel that repacks experts for a CPU. Triton's backend leaves them.
-        experts.UnquantizedFusedMoEMethod.process_weights_after_loading = lambda self, layer: None
 
-    def start(self, folder, *, expert_backend="TRITON", as_a_device=False, **settings):
-        """Loads a model, and makes its engine."""
+    def start(self, folder, *, variant=None, as_a_device=False, **settings):
+        """Loads a model, and makes its engine. `variant` is given each model as it is built."""
         gc.freeze()  # vLLM collects twice at each load, which takes a second if it sees everything.
         self.mend()
+        self._patches.close()
         if self._engine:
             self._engine.shutdown()
         if as_a_device:
             self._patches.enter_context(
                 mock.patch.object(buffers, "programs_for", return_value=eager)
             )
+        if variant:  # vLLM calls this last, when it builds a model.
+            self._patches.enter_context(
+                mock.patch.object(loader_utils, "record_metadata_for_reloading", variant)
+            )
         self._settings = settings
-        self._config = cpu_vllm.configure(folder, self._count, **settings)
-        cpu_vllm.join(self._config, self._index, self._folder)
-        self._model = cpu_vllm.load(self._config)
-        for module in self._model.modules():
-            method = getattr(module, "quant_method", None)
-            if isinstance(method, experts.UnquantizedFusedMoEMethod):
-                method.unquantized_backend = UnquantizedMoeBackend[expert_backend]
+        self._config = loading.configure(folder, self._count, **settings)
+        loading.join(self._config, self._index, self._folder)
+        self._model = loading.load(self._config)
         self._log.flush()
-        self._engine = cpu_vllm.engine_for(self._config, self._model)
+        self._engine = loading.engine_for(self._config, self._model)
 
     def init(self, **info):
         self._engine.init_transfer_engine(self._engine.parse_init_info(info))
 
     def update(self, **info):
-        cpu_vllm.update(self._engine, info)
+        loading.update(self._engine, info)
         return self.version()
 
     def version(self):
         return self._engine.subscriber.version
 
     def bits(self):
-        return bits(self._model)
+        return cold_start.bits(self._model)
 
     def addresses(self):
-        return [parameter.data_ptr() for parameter in self._model.parameters()]
+        return cold_start.addresses(self._model)
 
-    def fresh_bits(self, folder):
-        """Those of a new model that vLLM has loaded from `folder`."""
+    def differences(self, folder):
+        """The paths at which it differs from a model that vLLM has just loaded from `folder`."""
         settings = self._settings | {"load_format": "auto"}
-        return bits(cpu_vllm.load(cpu_vllm.configure(folder, self._count, **settings)))
+        cold = loading.load(loading.configure(folder, self._count, **settings))
+        return cold_start.differing(self.bits(), cold_start.bits(cold))
+
+    def expert_kernels(self):
+        methods = (vars(x.quant_method) for x in self._model.modules() if hasattr(x, "w2_weight"))
+        return {x.get("fp8_backend", x.get("unquantized_backend")).name for x in methods}
+
+    def is_damaged(self):
+        return self._engine.subscriber.is_damaged
+
+    def bytes_read(self):
+        return self._engine.subscriber._stream.store.bytes_read
+
+    def uploads_in_prefetch(self, version):
+        with mock.patch.object(batches.Batch, "to", autospec=True) as upload:
+            assert self._engine.subscriber.prefetch(version).result(60) == version
+        return upload.call_count
 
     def warnings(self):
         return [record.getMessage() for record in self._log.buffer]
@@ -106,10 +118,25 @@ class Rank:
         running = self._engine.subscriber._prefetch
         return running and running.future.result(60)
 
-    def alter(self, name, place):
-        """Flips one bit, on the last rank alone."""
+    def alter(self, ending, place):
+        """Flips a bit of the last tensor whose path has that ending, on the last rank alone."""
         if self._index == self._count - 1:
-            self._model.get_parameter(name).data.view(torch.int16).view(-1)[place] ^= 1
+            found = cold_start.reachable(self._model)
+            tensor = found[max(path for path in found if path.endswith(ending))].detach()
+            tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)[place] ^= 1
+
+    def fail_to_compute(self, times):
+        """The last rank alone fails that often, once it has written what its layers compute."""
+        if self._index == self._count - 1:
+            failures = [torch.OutOfMemoryError("no room")] * times
+            run_hooks = plan.Plan.run_hooks
+
+            def failing(self):
+                if failures:
+                    raise failures.pop()
+                run_hooks(self)
+
+            self._faults.enter_context(mock.patch.object(plan.Plan, "run_hooks", failing))
 
     def cut_off(self):
         """The last rank alone can no longer read any weights from the store."""
@@ -121,20 +148,25 @@ class Rank:
             return request(endpoint, verb, key, send)
 
         if self._index == self._count - 1:
-            self._patches.enter_context(mock.patch.object(Endpoint, "request", failing))
+            self._faults.enter_context(mock.patch.object(Endpoint, "request", failing))
 
     def mend(self):
-        self._patches.close()
+        self._faults.close()
+
+    def change(self, change):
+        """Gives `change` the live model and its config."""
+        change(self._model, self._config)
 
     def restart_after(self, change):
-        """Makes another engine, once `change` has been given the model and its config."""
-        change(self._model, self._config)
-        self._engine = cpu_vllm.engine_for(self._config, self._model)
+        """Makes another engine, after a `change`."""
+        self.change(change)
+        self._engine = loading.engine_for(self._config, self._model)
 
     def load_drafter(self, policy, drafter, method):
         """The parameters of a drafter that vLLM has loaded, in float32."""
         gc.freeze()
-        config = cpu_vllm.configure(policy, self._count, dtype="float32")
+        self._patches.close()
+        config = loading.configure(policy, self._count, dtype="float32")
         speculative = vllm.config.SpeculativeConfig(
             model=str(drafter),
             method=method,
@@ -142,9 +174,9 @@ class Rank:
             target_model_config=config.model_config,
             target_parallel_config=config.parallel_config,
         )
-        cpu_vllm.join(config, self._index, self._folder)
+        loading.join(config, self._index, self._folder)
         config.speculative_config = speculative
-        self._model = cpu_vllm.load(config, speculative.draft_model_config)
+        self._model = loading.load(config, speculative.draft_model_config)
         return {name: x.data.numpy() for name, x in self._model.named_parameters()}
 
     @torch.no_grad()
@@ -159,36 +191,3 @@ class Rank:
         with mock.patch.object(Attention, "forward", causal_attention):
             output, _ = model(torch.from_numpy(tokens), torch.arange(len(tokens)), features)
         return (model.compute_logits(output) if is_third else output)[-1].numpy()
-
-    def follow_in_llm(self, folder, url, infos):
-        """The bits after each update that goes through `LLM`, its executor and its worker."""
-        torch.ops._C.init_cpu_memory_env = lambda nodes: None
-        type(current_platform).uses_standalone_cpu_model_runner = classmethod(lambda cls: True)
-        llm = vllm.LLM(
-            str(folder),
-            skip_tokenizer_init=True,
-            enforce_eager=True,
-            kv_cache_memory_bytes=1 << 22,
-            worker_cls=f"{__name__}.IdleWorker",
-            compilation_config={"custom_ops": ["none"]},
-            weight_transfer_config={"backend": "jdelta"},
-        )
-        llm.init_weight_transfer_engine({"init_info": {"url": url}})
-        found = []
-        for info in infos:
-            llm.start_weight_update()
-            llm.update_weights({"update_info": info})
-            llm.finish_weight_update()
-            found += llm.apply_model(bits)
-        llm.shutdown_weight_transfer_engine()
-        return found
-
-
-class IdleWorker(CPUWorker):
-    """It never runs the model, for which the wheel has no CPU kernels."""
-
-    def _should_warm_up_model(self):
-        return False
-
-    def compile_or_warm_up_model(self):
-        return CompilationTimes(0.0, 0.0)

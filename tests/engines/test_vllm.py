@@ -3,13 +3,12 @@
 import shutil
 
 import pytest
-import safetensors.torch
 import torch
 
 import jdelta
 from tests.engines import changes
-from tests.engines.weights import bits, publish, tiny, versions
-from tests.engines.workers import Workers
+from tests.engines.runs import Run
+from tests.engines.weights import publish, tiny
 
 pytestmark = pytest.mark.usefixtures("small_chunks")
 
@@ -22,27 +21,7 @@ MODELS = {
 }
 EMBEDDINGS = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
-
-
-class Run:
-    """Versions of a model, each as a Hugging Face folder, and the stream of them."""
-
-    def __init__(self, folder, family="qwen3", codec="fast", edit=dict, **settings):
-        model = tiny(family, **settings)
-        self.other = folder / "other"  # With weights that the stream never had.
-        tiny(family, seed=1, **settings).save_pretrained(self.other)
-        model.save_pretrained(folder / "first")
-        self.trees = versions(safetensors.torch.load_file(folder / "first" / "model.safetensors"))
-        self.folders = [folder / str(index) for index in range(len(self.trees))]
-        for tree, path in zip(self.trees, self.folders, strict=True):
-            model.config.save_pretrained(path)
-            safetensors.torch.save_file(tree, path / "model.safetensors")
-        self.url = str(folder / "stream")
-        publish(self.url, map(edit, self.trees), codec=codec)
-
-    def is_held(self, ranks, version):
-        assert ranks.version() == [version] * ranks.count
-        return ranks.bits() == ranks.fresh_bits(self.folders[version])
+NORM = "model.norm.weight"
 
 
 @pytest.fixture(scope="module")
@@ -228,8 +207,7 @@ def test_a_model_whose_layers_have_two_names_is_filled_by_a_whole_stream(tmp_pat
             torch.ones(4),
             r"loader failed at the stream's 'model.extra.weight'",
         ),
-        (changes.NORM, torch.ones(128), "'model.norm.weight' is torch.float32 in the stream"),
-        (changes.NORM, torch.ones(5).bfloat16(), "loader failed at the stream's 'model.norm"),
+        (NORM, torch.ones(5).bfloat16(), "loader failed at the stream's 'model.norm"),
     ],
 )
 def test_a_stream_that_does_not_fit(tmp_path, run, two_ranks, name, value, message):
@@ -242,54 +220,28 @@ def test_a_stream_that_does_not_fit(tmp_path, run, two_ranks, name, value, messa
     assert two_ranks.bits() == before
 
 
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (changes.quantise, "quantised with fp8"),
-        (changes.quantise_a_layer, r"'model.layers.1.mlp.down_proj' .* by Fp8LinearMethod"),
-        (changes.repack_a_layer, r"'model.layers.1.mlp.down_proj' .* repacked"),
-        (changes.derive_after_loading, r"'model.folded' .* would go stale"),
-        (changes.offload, "offloaded"),
-    ],
-)
-def test_a_model_that_is_changed_after_loading_is_refused_at_once(run, one_rank, change, message):
+def test_a_stream_of_another_dtype_is_refused(tmp_path, run, one_rank):
+    publish(tmp_path, [{name: x.float() for name, x in run.trees[1].items()}])
     one_rank.start(run.other)
-    with pytest.raises(jdelta.UsageError, match=message):
-        one_rank.restart_after(change)
-
-
-def test_repacked_experts_are_refused(tmp_path, one_rank):
-    tiny("qwen3_moe", **EXPERTS).save_pretrained(tmp_path)
-    with pytest.raises(jdelta.UsageError, match=r"layers.0.mlp.experts.*FLASHINFER_CUTEDSL"):
-        one_rank.start(tmp_path, expert_backend="FLASHINFER_CUTEDSL")
-
-
-@pytest.mark.parametrize(
-    ("change", "message"),
-    [
-        (changes.compute_in_the_loader, "applies aten.add.Tensor to 'model.norm.weight'"),
-        (changes.change_after_the_copy, "applies aten.exp_.default to 'model.norm.weight'"),
-        (changes.overlap_in_the_loader, r"overlap .* 'model.norm.weight'"),
-    ],
-)
-def test_a_loader_that_xor_cannot_follow_is_refused(run, one_rank, change, message):
-    one_rank.start(run.other)
-    before = one_rank.bits()
-    one_rank.restart_after(change)
-    one_rank.init(url=run.url)
-    with pytest.raises(jdelta.UsageError, match=message):
+    one_rank.init(url=str(tmp_path))
+    with pytest.raises(jdelta.UsageError, match=r"of torch.float32. Publish the dtype that is"):
         one_rank.update()
-    assert one_rank.bits() == before
 
 
-def test_a_loader_that_clears_and_transposes_is_followed(run, one_rank):
+def test_offloaded_weights_are_refused_at_once(run, one_rank):
     one_rank.start(run.other)
-    one_rank.restart_after(changes.transpose_in_the_loader)
-    one_rank.init(url=run.url)
-    for version in (0, 1):
-        one_rank.update(version=version)
-        expected = bits({changes.NORM: run.trees[version][changes.NORM].view(8, 16).t()})
-        assert one_rank.bits()[0].items() >= expected.items()
+    with pytest.raises(jdelta.UsageError, match="offloaded"):
+        one_rank.restart_after(changes.offload)
+
+
+def test_a_prefetch_takes_no_memory_on_the_device(run, one_rank):
+    one_rank.start(run.folders[0], as_a_device=True)
+    one_rank.init(url=run.url, prefetch=False)
+    one_rank.update(version=0)
+    assert one_rank.uploads_in_prefetch(1) == [0]
+    one_rank.cut_off()
+    one_rank.update(version=1)
+    assert run.is_held(one_rank, 1)
 
 
 def test_requests_that_are_not_usable(run, one_rank):
@@ -305,10 +257,3 @@ def test_requests_that_are_not_usable(run, one_rank):
         one_rank.update(version="1")
     with pytest.raises(jdelta.WaitError):
         one_rank.update(version=9, timeout=0)
-
-
-def test_through_the_llm_class(tmp_path, run, one_rank):
-    with Workers(1, tmp_path) as alone:  # `LLM` makes process groups of its own.
-        (found,) = alone.follow_in_llm(run.folders[0], run.url, [{"version": 1}, {"step": 20}, {}])
-    one_rank.start(run.other)
-    assert found == [one_rank.fresh_bits(run.folders[version])[0] for version in (1, 2, 4)]

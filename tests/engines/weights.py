@@ -47,6 +47,22 @@ def versions(first, shares=(0.02, 0.02, 1.0, 0.02)):
     return found
 
 
+def trained(first, shares):
+    """For each share, weights that have had that share of their floats moved by a finite step."""
+    generator = torch.Generator().manual_seed(0)
+
+    def stepped(x, share):
+        if not x.is_floating_point():
+            return x
+        is_moved = torch.rand(x.shape, generator=generator) < share
+        return x + (torch.randn(x.shape, generator=generator) * is_moved / 20).to(x.dtype)
+
+    found = [dict(first)]
+    for share in shares:
+        found.append({name: stepped(x, share) for name, x in found[-1].items()})
+    return found[1:]
+
+
 def _changed(tensor, share, rng):
     if not tensor.numel():
         return tensor

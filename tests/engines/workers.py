@@ -11,13 +11,13 @@ _PATIENCE_SECONDS = 180
 class Workers:
     """`workers.NAME(...)` calls that method of a `rank.Rank` in each, and lists what they give."""
 
-    def __init__(self, count, folder):
+    def __init__(self, count, folder, gpu="H100"):
         self.count = count
         self._pipes = []
         self._processes = []
         for index in range(count):
             ours, theirs = _CONTEXT.Pipe()
-            process = _CONTEXT.Process(target=_serve, args=(theirs, index, count, folder))
+            process = _CONTEXT.Process(target=_serve, args=(theirs, index, count, folder, gpu))
             process.start()
             theirs.close()
             self._pipes.append(ours)
@@ -49,10 +49,10 @@ class Workers:
             process.join()
 
 
-def _serve(pipe, index, count, folder):
+def _serve(pipe, index, count, folder, gpu):
     from tests.engines.rank import Rank
 
-    rank = Rank(index, count, folder)
+    rank = Rank(index, count, folder, gpu)
     while True:
         method, args, kwargs = pipe.recv()
         try:

@@ -1,0 +1,241 @@
+"""The plan for following one rank's model: what is patched in place, and what is computed again.
+
+What the engine only moves, the stream patches where it ends up. The rest is *residual*: the stream
+patches its few sources, which are kept in host memory, and vLLM's own code is run on them again.
+"""
+
+import fnmatch
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import nn
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+
+from jdelta import notices
+from jdelta.format.tensor import Tensor
+from jdelta.torch import live
+from jdelta.torch.copies import Copy
+from jdelta.vllm import rehearsal, state, support, tracing, twin
+from jdelta.vllm.layers import HOST, Layer
+from jdelta.vllm.probing import Layout, Tensors
+from jdelta.vllm.twin import Twin
+
+MOST_KEPT = 0.1  # Of the bytes of a rank's weights. Any more, and a reload would do as well.
+_KV_CACHE = "*kv_cache*"
+
+
+class Plan:
+    """Learns how a stream's tensors become a live model's, and refuses it if they cannot follow.
+
+    Making one changes no weight.
+
+    Args:
+        tensors: Those of the stream.
+        model: The rank's model.
+        config: What it was built from.
+        scratch: Patterns for the names of tensors that the model makes as it runs, from no weights.
+
+    Attributes:
+        in_place: The copies into the live model's memory.
+        kept: The copies into the sources that are kept.
+        unfilled: The model's tensors of which the stream lacks all or part.
+    """
+
+    def __init__(
+        self,
+        tensors: Sequence[Tensor],
+        model: nn.Module,
+        config: VllmConfig,
+        scratch: Sequence[str],
+    ) -> None:
+        self._model = model
+        self._config = config
+        self._scratch = [_KV_CACHE, *scratch]
+        device = next(model.parameters()).device
+        sources = {tensor.name: tracing.without_data(tensor) for tensor in tensors}
+        with support.refusing("building it on the meta device"):
+            self._twin = Twin(config, device)
+        with twin.loading(self._twin.config):
+            trace = tracing.trace(self._twin.model, sources)
+            self.layers = list(self._find_layers(trace))
+            names = {name for x in self._contents() for name in x.computed_from}
+            self._check_kept({name: sources[name] for name in names})
+            self.verdict = rehearsal.rehearse(model, self.layers, config, device)
+            self._check_strays()
+            self.in_place = [copy for x in self.layers for copy in x.live_copies(sources)]
+            self.kept = [copy for x in self.layers for copy in x.keep(sources)]
+            self.unfilled = self._never_loaded(trace)
+            for layer in self.layers:
+                self._close_gaps(layer)
+            self._sources = {
+                n: torch.zeros_like(x, device=HOST) for n, x in sources.items() if n in names
+            }
+            self.kept += [
+                Copy.of(name, x, name, x) for name, x in self._sources.items() if x.numel()
+            ]
+            self._reloaded = self._check_reload(trace, sources)
+        outputs = [state.join(x.path, key) for x in self.layers for key in x.outputs]
+        self._followed = {*self.verdict.dependent, *outputs}
+        self._held = self._survey()
+
+    def has_moved(self) -> bool:
+        """Whether a tensor that is followed has moved, or the model has made another."""
+        return self._survey() != self._held
+
+    def prepare(self) -> dict[Layer, Tensors]:
+        """Runs the loader on the kept sources, and checks the scales. It changes no weight.
+
+        Returns:
+            The inputs that the loader computes, for each layer that has any.
+        """
+        loaded: dict[Layer, Tensors] = {}
+        if self._sources:
+            self._twin.give_memory(x for x, _ in self._reloaded)
+            try:
+                for tensor, like in self._reloaded:
+                    tensor.copy_(self._twin.initial(like))
+                with twin.loading(self._twin.config):
+                    self._twin.model.load_weights((n, x.clone()) for n, x in self._sources.items())
+                for layer in (layer for layer in self.layers if layer.loader_computed):
+                    module = self._twin.model.get_submodule(layer.path)
+                    loaded[layer] = {k: getattr(module, k).detach() for k in layer.loader_computed}
+            finally:
+                twin.take_memory(x for x, _ in self._reloaded)
+        for layer in self.layers:
+            layer.check_scales(loaded.get(layer, {}))
+        return loaded
+
+    def compute(self, loaded: Mapping[Layer, Tensors]) -> None:
+        """Writes what the loader and the quantisation methods compute into the live model."""
+        with twin.loading(self._twin.config):
+            for layer in (layer for layer in self.layers if layer.is_residual):
+                inputs = loaded.get(layer, {})
+                for key, value in inputs.items():
+                    layer.place(key, value)
+                layer.compute({**layer.kept, **inputs})
+
+    def run_hooks(self) -> None:
+        """Has the live model derive its other tensors again, such as those of latent attention."""
+        with twin.loading(self._config):
+            for unit in self.verdict.hooked:
+                rehearsal.run_hooks(unit)
+
+    def _find_layers(self, trace: tracing.Trace) -> Iterator[Layer]:
+        parameters = {live.storage_id(x) for x in self._model.parameters()}
+        layouts: dict[object, Layout] = {}
+        first_paths: dict[nn.Module, str] = {}
+        for path, module in state.modules(self._twin.model):
+            first_paths.setdefault(module, path)
+        for module, path in first_paths.items():
+            with support.refusing(f"probing {path!r}"), rehearsal.ZeroedMemory():
+                ours = self._model.get_submodule(path)
+                contents = {}
+                for key, tensor in state.attributes(module).items():
+                    held = getattr(ours, key, None)
+                    is_view = torch.is_tensor(held) and live.storage_id(held) in parameters
+                    is_input = key in module._parameters or not is_view
+                    if is_input and (found := trace.contents(tensor)):
+                        if held is tensor:  # A rehearsal would write to it.
+                            raise support.refusal(f"every model shares {state.join(path, key)!r}")
+                        contents[key] = found
+                if contents:
+                    yield Layer(path, self._twin, ours, contents, layouts)
+
+    def _contents(self) -> Iterator[tracing.Contents]:
+        return (contents for layer in self.layers for contents in layer.contents.values())
+
+    def _check_kept(self, sources: Tensors) -> None:
+        """Raises if so much is computed, as by a cast or by Marlin's repacking, that little is left."""
+        sizes = {f"the stream's {n!r}, of {x.dtype}": x.nbytes for n, x in sources.items()}
+        for layer in self.layers:
+            for key in layer.kept_keys:
+                sizes[repr(state.join(layer.path, key))] = layer.inputs[key].nbytes
+        total = sum(x.nbytes for layer in self.layers for x in layer.inputs.values())
+        if sum(sizes.values()) > MOST_KEPT * total:
+            raise support.refusal(
+                f"vLLM casts, repacks or quantises more than {MOST_KEPT:.0%} of its weights as it "
+                f"loads them, such as {max(sizes, key=sizes.__getitem__)}. Publish the dtype that "
+                "is served, or choose another kernel"
+            )
+
+    def _check_strays(self) -> None:
+        """Raises for floats that the model made as it ran, since they may be made from weights."""
+        found = state.tensors(state.of_tree(self._model))
+        known = {path for path, x in found.items() if self.verdict.shapes.get(path) == x.shape}
+        memory = {live.storage_id(found[path]) for path in known}
+        strays = [
+            path
+            for path, x in self._beside_weights().items()
+            if x.is_floating_point() and x.numel() and live.storage_id(x) not in memory
+            if not any(fnmatch.fnmatchcase(path, pattern) for pattern in self._scratch)
+        ]
+        if strays:
+            raise support.refusal(
+                f"it made {notices.listing(strays, most=3)} while it ran, which a sync would leave "
+                "stale. If no weight goes into them, list them in init_info's scratch"
+            )
+
+    def _beside_weights(self) -> dict[str, torch.Tensor]:
+        """Returns what the layers, and the modules above them, now hold."""
+        paths = {""}
+        for layer in self.layers:
+            names = layer.path.split(".")
+            paths.update(".".join(names[: count + 1]) for count in range(len(names)))
+        return {
+            state.join(path, key): x
+            for path, module in state.modules(self._model)
+            if path in paths
+            for key, x in state.tensors(state.of_module(module)).items()
+        }
+
+    def _survey(self) -> object:
+        found = self._beside_weights()
+        followed = {path: x for path, x in found.items() if path in self._followed}
+        return {path for path, x in found.items() if x.numel()}, live.locations(followed)
+
+    def _never_loaded(self, trace: tracing.Trace) -> list[str]:
+        """Lists the parameters and saved buffers that the loader does not write to at all."""
+        scales = {  # For a quantised KV cache. vLLM has them even without one.
+            id(x)
+            for module in self._twin.model.modules()
+            if isinstance(module, AttentionLayerBase)
+            for x in state.attributes(module).values()
+            if not x.ndim
+        }
+        served = live.tensors(self._model)
+        return [
+            name
+            for name, x in live.tensors(self._twin.model).items()
+            if name in served and x.numel() and id(x) not in scales and not trace.has_written(x)
+        ]
+
+    def _close_gaps(self, layer: Layer) -> None:
+        padding, lacking = layer.gaps()
+        self.in_place += padding
+        self.unfilled += lacking
+        missing = [name for name in self.unfilled if name.rpartition(".")[0] == layer.path]
+        needed = missing if layer.layout.computed else []
+        needed += [name for name in lacking if name.rpartition(".")[2] in layer.loader_computed]
+        if needed:
+            raise support.refusal(f"the stream lacks all or part of {needed[0]!r}, which it needs")
+
+    def _check_reload(
+        self, trace: tracing.Trace, sources: Tensors
+    ) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """Raises unless the loader, given only the kept sources, computes the same tensors again.
+
+        Returns:
+            The twin's tensors that need memory for that, each with a meta tensor like it.
+        """
+        if not self._sources:
+            return []
+        again = tracing.trace(self._twin.model, {name: sources[name] for name in self._sources})
+        for layer in self.layers:
+            module = self._twin.model.get_submodule(layer.path)
+            for key in layer.loader_computed:
+                if again.contents(getattr(module, key)) != layer.contents[key]:
+                    name = state.join(layer.path, key)
+                    raise support.refusal(f"its loader computes {name!r}, and only the first time")
+        found = state.tensors(state.of_tree(self._twin.model)).values()
+        return [(x, x.detach()) for x in found if x.is_meta and again.has_written(x)]

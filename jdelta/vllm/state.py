@@ -1,0 +1,123 @@
+"""The tensors and floats that a vLLM module can reach, which are more than its `state_dict`.
+
+Kernels keep scales in objects of their own, and hooks store what they derive as plain attributes.
+"""
+
+import collections
+import functools
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from jdelta.format import affine, digest
+from jdelta.format.affine import Piece
+from jdelta.torch import buffers, live
+from jdelta.torch.copies import Copy
+
+State = dict[str, torch.Tensor | float]
+
+_METHOD = "quant_method"
+_NOT_STATE = frozenset({*vars(nn.Module()), "_ckpt_modules"})  # That is for vLLM's own reload.
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Yields each module under each of its names. A quantisation method is part of its layer."""
+    for path, module in root.named_modules(remove_duplicate=False):
+        if _METHOD not in path.split("."):
+            yield path, module
+
+
+def attributes(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Returns the tensors that are a module's own attributes, registered or not."""
+    fields = module._parameters | module._buffers | vars(module)
+    return {key: x for key, x in fields.items() if isinstance(x, torch.Tensor)}
+
+
+def of_module(module: nn.Module) -> State:
+    """Returns, by path, what a module holds itself or through vLLM's helper objects."""
+    found: State = {}
+    seen = {id(module)}
+    queue = collections.deque([("", _fields(module, with_children=False))])
+    while queue:
+        prefix, fields = queue.popleft()
+        for key, value in fields.items():
+            kind = _kind(type(value))
+            if kind == "leaf":
+                found[f"{prefix}{key}"] = value
+            elif kind and id(value) not in seen:
+                path = f"{prefix}{key}."
+                if kind != "module" or path.startswith(_METHOD):
+                    seen.add(id(value))
+                    queue.append((path, _fields(value, with_children=True)))
+    return found
+
+
+def of_tree(root: nn.Module) -> State:
+    """Returns what a module and all those beneath it hold."""
+    return {
+        join(path, key): value
+        for path, module in modules(root)
+        for key, value in of_module(module).items()
+    }
+
+
+def tensors(state: State) -> dict[str, torch.Tensor]:
+    return {path: x for path, x in state.items() if isinstance(x, torch.Tensor)}
+
+
+def join(path: str, key: str) -> str:
+    return f"{path}.{key}" if path else key
+
+
+def form(tensor: torch.Tensor) -> object:
+    """Returns a value that is equal for tensors of the same dtype, shape and strides."""
+    return tensor.dtype, tensor.shape, tensor.stride()
+
+
+def integers(tensor: torch.Tensor, size: int) -> torch.Tensor:
+    """Views the memory from a tensor's first element to its last as flat `size`-byte integers."""
+    return live.flat_words(tensor).view(_INTEGERS[size])
+
+
+def fingerprint(value: torch.Tensor | float) -> object:
+    """Returns a value that is equal for tensors of the same form and bits, or for equal floats."""
+    if not isinstance(value, torch.Tensor):
+        return value.hex()
+    if value.is_meta or not value.numel():
+        return form(value)
+    copy = Copy.of("", torch.empty(value.shape, device="meta"), "", value)
+    segments = [(0, segment) for segment in digest.segments("", copy.piece)]
+    return form(value), buffers.over({0: copy.words}, segments).sums()().tobytes()
+
+
+def whole(tensor: torch.Tensor) -> Piece:
+    """Returns the piece that takes each of a tensor's row-major positions to itself."""
+    return affine.identity(tensor.numel())
+
+
+@functools.cache
+def _kind(cls: type) -> str | None:
+    """Says how the walk treats a type. Configs and process groups lead to the whole engine."""
+    if issubclass(cls, torch.Tensor | float):
+        return "leaf"
+    if issubclass(cls, nn.Module):
+        return "module"
+    if issubclass(cls, dict | list | tuple):
+        return "container"
+    is_shared = cls.__module__.startswith(("vllm.config", "vllm.distributed"))
+    return "helper" if cls.__module__.startswith("vllm") and not is_shared else None
+
+
+def _fields(holder: object, *, with_children: bool) -> dict:
+    if isinstance(holder, dict):
+        return holder
+    if isinstance(holder, list | tuple):
+        return dict(enumerate(holder))
+    fields = getattr(holder, "__dict__", {})
+    if not isinstance(holder, nn.Module):
+        return fields
+    children = {k: x for k, x in holder._modules.items() if with_children or k == _METHOD}
+    plain = {key: x for key, x in fields.items() if key not in _NOT_STATE}
+    return holder._parameters | holder._buffers | plain | children
