@@ -56,7 +56,9 @@ def publish(job, device):
     exporter = Exporter(params, job.to_stream, np.dtype("bfloat16"), "xla")
     chunking = Chunking(exporter.tensors, Processes())
     counts = Counts()
-    stored = collections.Counter(batch.compiled for batch in exporter.batches if batch.compiled)
+    stored = collections.Counter(
+        program for batch in exporter.batches for program in batch.programs
+    )
     for compiled, times in stored.items():
         counts.add(compiled, times)
     launches = collections.Counter()

@@ -28,6 +28,10 @@ def publish(
     source: Annotated[str, typer.Argument(metavar="SOURCE")],
     url: Url,
     dtype: Dtype = None,
+    quantize: Annotated[
+        str | None,
+        typer.Option(metavar="fp8", help="Quantise linear layers in blocks, as vLLM loads them."),
+    ] = None,
     select: Select = None,
     codec: Annotated[str, typer.Option(metavar="fast|compact")] = "fast",
     step: Annotated[int | None, typer.Option(help="A label for subscribers.")] = None,
@@ -52,6 +56,7 @@ def publish(
         url,
         select=select,
         dtype=dtype,
+        quantize=quantize,
         codec=codec,
         snapshot_every=snapshot_every,
         step=step,

@@ -14,19 +14,19 @@ from jdelta.backends.host import scan, sums
 from jdelta.backends.host.scan import Region
 from jdelta.errors import FormatError, UsageError
 from jdelta.format import catalog as catalogs
-from jdelta.format import codecs, grid, parts
+from jdelta.format import codecs, fp8_checkpoint, grid, parts
 from jdelta.format.catalog import Catalog
+from jdelta.format.fp8_checkpoint import Recipe
 from jdelta.format.grid import Chunk
 from jdelta.format.manifest import Commit
 from jdelta.format.parts import Outgoing
-from jdelta.format.tensor import Tensor, check_same
+from jdelta.format.tensor import Tensor
 from jdelta.interop import groups, locations, sources, trl
 from jdelta.interop.groups import Source
 from jdelta.interop.locations import Location
 from jdelta.layout.hosts import ALONE
 from jdelta.notices import logger
 from jdelta.store import attachments, model_files
-from jdelta.store.attachments import Attachment
 from jdelta.store.kv import Store
 from jdelta.store.specs import Url
 from jdelta.store.stream import Stream
@@ -41,6 +41,7 @@ def from_path(
     *,
     select: str | None = None,
     dtype: str | None = None,
+    quantize: str | None = None,
     codec: str = "fast",
     snapshot_every: int = 50,
     step: int | None = None,
@@ -49,28 +50,40 @@ def from_path(
     """One version; or for a folder of TRL's patches, one for each step that the stream lacks."""
     path = locations.parse(location)
     cast = words.float_dtype(dtype)
+    fp8_checkpoint.check_options(quantize, cast)
     is_trl = trl.is_patches(path)
     found = dict(trl.read(path)) if is_trl else {step: sources.read(path)}
-    narrowed = {label: sources.narrow(source, select, cast) for label, source in found.items()}
-    packed = _model_files(path, locations.parse(files) if files else None)
+    prepared = {label: _prepare(source, select, cast, quantize) for label, source in found.items()}
+    carried = _model_files(path, locations.parse(files) if files else None)
     name = codecs.checked_name(codec)
-    writer = Writer(Store(url), codec=name, snapshot_every=snapshot_every, files=packed)
+    writer = Writer(Store(url), codec=name, snapshot_every=snapshot_every)
     done = _last_trl_step(writer.stream) if is_trl else 0
-    for label, source in narrowed.items():
+    for label, (source, recipe) in prepared.items():
         if not is_trl or (label or 0) > done:
             metadata = arguments.metadata_json({"trl_step": label} if is_trl else None)
-            yield _publish(writer, source, step=label, metadata=metadata)
+            yield _publish(writer, source, recipe, carried, step=label, metadata=metadata)
 
 
-def _model_files(source: Location, chosen: Location | None) -> Attachment | None:
+def _prepare(
+    source: Source, select: str | None, dtype: np.dtype | None, quantize: str | None
+) -> tuple[Source, Recipe | None]:
+    """The tensors that the stream is to hold, and the recipe if they are quantised on the way."""
+    if quantize:
+        selected = sources.narrow(source, select, dtype=None)
+        if recipe := fp8_checkpoint.recipe(selected.tensors, dtype):
+            return sources.quantize(selected, recipe), recipe
+    return sources.narrow(source, select, dtype), None
+
+
+def _model_files(source: Location, chosen: Location | None) -> dict[str, bytes] | None:
     """Those of the folder that was chosen, or else the source's own, if it has any."""
     if chosen is None:
-        return model_files.pack(source) if model_files.names_in(source) else None
-    packed = model_files.pack(chosen)
+        return model_files.collect(source) if model_files.names_in(source) else None
+    files = model_files.collect(chosen)
     own = model_files.read(source)
-    if own and own != model_files.read(chosen):
+    if own and own != files:
         logger.warning("the files of %s replace the source's %s", chosen, notices.listing(own))
-    return packed
+    return files
 
 
 def _last_trl_step(stream: Stream) -> int:
@@ -82,18 +95,33 @@ def _last_trl_step(stream: Stream) -> int:
     return 0
 
 
-def _publish(writer: Writer, source: Source, *, step: int | None, metadata: str) -> PublishReport:
+def _publish(
+    writer: Writer,
+    source: Source,
+    recipe: Recipe | None,
+    files: dict[str, bytes] | None,
+    *,
+    step: int | None,
+    metadata: str,
+) -> PublishReport:
     """Adds a version. It holds no baseline, but reads the last version back as it goes."""
     started = time.perf_counter()
 
     def attempt(tip: Tip) -> tuple[Source, Draft, Commit]:
         ours = sources.conform(source, tip.parent.tensors) if tip.parent else source
         catalog = catalogs.of_one_host(ours.tensors)
-        outline = attachments.of_outline(ours.outline)
-        draft = writer.draft(tip, catalog, ALONE, step=step, metadata=metadata, outline=outline)
+        draft = writer.draft(
+            tip,
+            catalog,
+            ALONE,
+            step=step,
+            metadata=metadata,
+            files=model_files.pack(files, recipe, tip.has_files),
+            outline=attachments.of_outline(ours.outline),
+        )
         if tip.parent is None:
             return ours, draft, writer.commit(draft, _values(ours, catalog, expected=None))
-        check_same(ours.tensors, tip.parent.tensors, ("the source", "the stream"))
+        fp8_checkpoint.check_continues(ours.tensors, tip.parent.tensors, "the source")
         olds = groups.read(writer.stream, tip.head, tip.parent)
         return ours, draft, writer.commit(draft, _changes(ours, catalog, olds, draft.label.codec))
 

@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from jdelta.errors import UsageError
-from jdelta.format import outline, quantized
+from jdelta.format import fp8, outline, quantized
+from jdelta.format.fp8_checkpoint import Recipe
 from jdelta.format.tensor import Tensor, dtype_name
 from jdelta.interop import groups, hf, orbax_files, trl
 from jdelta.interop.groups import Source
@@ -59,10 +60,30 @@ def narrow(source: Source, select: str | None, dtype: np.dtype | None) -> Source
 
     def load(names: Sequence[str]) -> list[Any]:
         arrays = source.load([prefix + name for name in names])
-        return [
-            array if dtype_name(array.dtype) == tensors[name].dtype else array.astype(dtype)
-            for name, array in zip(names, arrays, strict=True)
-        ]
+        return [_cast(array, tensors[name]) for name, array in zip(names, arrays, strict=True)]
 
     renamed = [tensor._replace(name=name) for name, tensor in tensors.items()]
     return Source(renamed, load, source.outline and outline.under(source.outline, prefix))
+
+
+def quantize(source: Source, recipe: Recipe) -> Source:
+    """The fp8 checkpoint of a source. Each weight is quantised as it is read."""
+    origins = {stored: tensor for tensor in source.tensors for stored in recipe.stored(tensor)}
+    by_name = {stored.name: tensor for stored, tensor in origins.items()}
+    waiting: dict[str, np.ndarray] = {}  # Scales, which may be asked for after their codes.
+
+    def load(names: Sequence[str]) -> list[Any]:
+        arrays = {name: waiting.pop(name) for name in names if name in waiting}
+        for group in groups.of({by_name[name] for name in names if name not in arrays}):
+            for tensor, array in source.load_group(group).items():
+                arrays[tensor.name] = _cast(array, recipe.cast(tensor))
+                if scale := recipe.scales.get(tensor.name):
+                    arrays[tensor.name], scales = fp8.quantize(arrays[tensor.name])
+                    (arrays if scale.name in names else waiting)[scale.name] = scales
+        return [arrays[name] for name in names]
+
+    return Source(list(origins), load)
+
+
+def _cast(array: Any, tensor: Tensor) -> Any:
+    return array if dtype_name(array.dtype) == tensor.dtype else array.astype(tensor.dtype)

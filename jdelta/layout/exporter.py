@@ -1,9 +1,9 @@
-"""A trainer's params as the stream's tensors: `convert`, then `dtype`, in bounded batches."""
+"""A trainer's params as the stream's tensors: `convert`, `dtype`, then `quantize`, in batches."""
 
 import enum
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,9 +13,9 @@ from jdelta.backends import choice, words
 from jdelta.backends.base import Array, Device, Group, Inline
 from jdelta.backends.device import slabs
 from jdelta.errors import UsageError
-from jdelta.format import quantized
+from jdelta.format import fp8_checkpoint, quantized
 from jdelta.format.tensor import Tensor
-from jdelta.layout import equivalents, shards
+from jdelta.layout import equivalents, quantizer, shards
 from jdelta.layout.chunking import Chunking
 from jdelta.layout.graph import Call, Computation, Graph
 from jdelta.layout.program import Convert, Program
@@ -37,10 +37,11 @@ class Batch(NamedTuple):
     inputs: tuple[str, ...]  # The params that `run` takes.
     run: Callable[..., Sequence[Array]]  # Gives the outputs, or else what `inline` takes.
     inline: Inline | None = None
-    compiled: Any = None  # The program that `run` launches, if there is one.
+    programs: Sequence[Any] = ()  # The compiled programs that `run` launches.
 
     def groups(self, chunking: Chunking) -> list[Group]:
-        return chunking.groups(self.outputs, self.inline, is_temporary=self.compiled is not None)
+        is_temporary = bool(self.programs) and self.inline is None
+        return chunking.groups(self.outputs, self.inline, is_temporary)
 
 
 class _Way(enum.Enum):
@@ -55,13 +56,19 @@ class _Kind(NamedTuple):
     way: _Way
     devices: frozenset[tuple[Device, ...] | None]  # Of the inputs, in the order that `jit` wants.
     on_device: bool  # Whether a device backend scans them.
+    is_quantized: bool  # If so, `way` is how the quantiser gets them.
 
 
 class Exporter:
     """The batches for params of one structure, and one set of shapes and shardings."""
 
     def __init__(
-        self, params: Tree, convert: Convert | None, dtype: np.dtype | None, backend: str | None
+        self,
+        params: Tree,
+        convert: Convert | None,
+        dtype: np.dtype | None,
+        backend: str | None,
+        quantize: str | None = None,
     ) -> None:
         self.signature = [shards.placed(name, leaf) for name, leaf in params.leaves.items()]
         self._params = {leaf.tensor.name: leaf for leaf in self.signature}
@@ -74,11 +81,12 @@ class Exporter:
         self._origins = {name: source for name, source in origins.items() if source is not None}
         for name, source in self._origins.items():  # Tracing narrows 64-bit dtypes; undo that.
             tensors[name] = self._params[source].tensor._replace(name=name)
+        self.recipe = fp8_checkpoint.recipe(tensors.values(), dtype) if quantize else None
         quantized.check_cast(tensors.values(), dtype)
         self.outline = traced.outline if traced else None  # Of what `convert` gives.
-        compiled: dict[object, _Compiled] = {}
+        self._programs: dict[object, Any] = {}  # Batches that are alike share them.
         self.batches = [
-            self._batch(kind, group, params.leaves, compiled)
+            (self._quantized_batch if kind.is_quantized else self._batch)(kind, group, params)
             for kind, alike in self._sort(tensors.values()).items()
             for group in self._deal(kind, alike)
         ]
@@ -104,33 +112,43 @@ class Exporter:
         kinds: dict[_Kind, dict[object, list[Tensor]]] = {}
         for tensor in tensors:
             call = self._cut([tensor])
-            alike = kinds.setdefault(self._kind(call), {})
+            is_quantized = self.recipe is not None and tensor.name in self.recipe.scales
+            alike = kinds.setdefault(self._kind(call, is_quantized), {})
             alike.setdefault(self._identity(call), []).append(tensor)
         return {kind: [t for run in alike.values() for t in run] for kind, alike in kinds.items()}
 
-    def _kind(self, call: Call) -> _Kind:
+    def _kind(self, call: Call, is_quantized: bool) -> _Kind:
         inputs = [self._params[name] for name in call.inputs]
         orders = frozenset(_device_order(leaf.sharding) for leaf in inputs)
         devices = {device for order in orders for device in order or [None]}
         local = [device for device in devices if shards.is_local(device)]
         on_device = bool(local) and choice.select(local[0], self._backend).on_device
         computation = call.computation
-        if not computation.steps or (computation.only_casts and devices == {None}):
-            return _Kind(_Way.AS_IT_IS, orders, on_device)
         is_plain = all(words.is_plain(leaf.tensor.dtype) for leaf in inputs)
-        is_local = computation.only_casts or (len(devices) == 1 and None not in devices)
-        if on_device and is_plain and is_local and computation.is_simple:
-            return _Kind(_Way.INLINE, orders, on_device)
-        return _Kind(_Way.COMPILED, orders, on_device)
+        can_inline = on_device and is_plain and computation.is_simple
+        on_one_device = len(devices) == 1 and None not in devices
+        if computation.only_casts and devices == {None}:
+            way = _Way.AS_IT_IS
+        elif can_inline and on_one_device and (computation.steps or is_quantized):
+            way = _Way.INLINE
+        elif not computation.steps or (is_quantized and is_plain and computation.only_casts):
+            way = _Way.AS_IT_IS  # The quantiser casts as it reads.
+        elif can_inline and computation.only_casts:
+            way = _Way.INLINE
+        else:
+            way = _Way.COMPILED
+        return _Kind(way, orders, on_device, is_quantized)
 
     def _deal(self, kind: _Kind, tensors: list[Tensor]) -> Iterator[list[Tensor]]:
         """Consecutive tensors that are small and few enough for one program."""
         is_stored = kind.way == _Way.COMPILED or not kind.on_device or None in kind.devices
+        is_stored |= kind.is_quantized and kind.way != _Way.INLINE
         limit = (BATCH_BYTES if is_stored else slabs.SLAB_BYTES) * self._spread
         group: list[Tensor] = []
         size = 0
         for tensor in tensors:
-            nbytes = tensor.cast(self._dtype).nbytes
+            is_codes = kind.is_quantized and not is_stored
+            nbytes = tensor.size if is_codes else self._cast(tensor).nbytes
             if group and (size + nbytes > limit or len(group) >= _most_tensors(kind, size)):
                 yield group
                 group = []
@@ -146,14 +164,9 @@ class Exporter:
         held = sum(leaf.tensor.nbytes / len(leaf.boxes) for leaf in self.signature)
         return total / held if held else 1.0
 
-    def _batch(
-        self,
-        kind: _Kind,
-        group: list[Tensor],
-        params: Mapping[str, Any],
-        compiled: dict[object, "_Compiled"],
-    ) -> Batch:
-        tensors = [tensor.cast(self._dtype) for tensor in group]
+    def _batch(self, kind: _Kind, group: list[Tensor], params: Tree) -> Batch:
+        """The batch that converts and casts a group."""
+        tensors = list(map(self._cast, group))
         sources = [self._origins[t.name] for t in group if t.name in self._origins]
         if kind.way == _Way.AS_IT_IS:
             inputs = tuple(sources)
@@ -170,12 +183,12 @@ class Exporter:
             outputs = list(map(Placed, tensors, shardings))
             return Batch(outputs, call.inputs, lambda *x: x, Inline(call.computation, call.starts))
         identity = self._identity(call)
-        if identity not in compiled:
+        if identity not in self._programs:
             on_cpu = all(order[0].platform == "cpu" for order in kind.devices if order)
             fragile = [t.dtype if on_cpu and self._is_fragile(t) else None for t in group]
-            inputs = tuple(params[name] for name in call.inputs)
-            compiled[identity] = _Compiled(call.computation, call.starts, inputs, fragile)
-        program = compiled[identity]
+            inputs = tuple(params.leaves[name] for name in call.inputs)
+            self._programs[identity] = _Compiled(call.computation, call.starts, inputs, fragile)
+        program = self._programs[identity]
         outputs = list(map(Placed, tensors, program.executable.output_shardings))
 
         def run(*arrays: Array) -> list[Array]:
@@ -183,10 +196,49 @@ class Exporter:
                 _check_fits_tracing(name, array)
             return program(call.starts, *arrays)
 
-        return Batch(outputs, call.inputs, run, compiled=program.executable)
+        return Batch(outputs, call.inputs, run, programs=[program.executable])
+
+    def _quantized_batch(self, kind: _Kind, group: list[Tensor], params: Tree) -> Batch:
+        """The batch whose outputs are a group's codes, and then its scales."""
+        assert self.recipe is not None
+        codes, scales = zip(*map(self.recipe.stored, group), strict=True)
+        weights = self._batch(kind, group, params)
+        shardings = [leaf.sharding for leaf in weights.outputs]
+        outputs = list(map(Placed, codes + scales, shardings * 2))
+        if all(sharding is None for sharding in shardings):
+            return Batch(
+                outputs, weights.inputs, lambda *x: quantizer.quantize_on_host(weights.run(*x))
+            )
+        call = self._cut(group)
+        key = "quantize", self._identity(call)
+        inputs = [params.leaves[name] for name in weights.inputs]
+        if kind.way == _Way.INLINE:
+            if key not in self._programs:
+                self._programs[key] = quantizer.InlineQuantizer(
+                    call.computation, call.starts, inputs
+                )
+            inline = self._programs[key]
+            run = functools.partial(inline, call.starts)
+            return Batch(
+                outputs, call.inputs, run, Inline(inline.compute, call.starts), [inline.executable]
+            )
+        if key not in self._programs:
+            arrays = inputs if kind.way == _Way.AS_IT_IS else list(map(_like, weights.outputs))
+            self._programs[key] = quantizer.ShardQuantizer(weights.outputs, arrays)
+        sharded = self._programs[key]
+        return Batch(
+            outputs=list(map(Placed, codes + scales, sharded.shardings)),
+            inputs=weights.inputs,
+            run=lambda *x: sharded(weights.run(*x)),
+            programs=[*weights.programs, *sharded.executables],
+        )
+
+    def _cast(self, tensor: Tensor) -> Tensor:
+        return self.recipe.cast(tensor) if self.recipe else tensor.cast(self._dtype)
 
     def _cut(self, tensors: Sequence[Tensor]) -> Call:
-        casts = {t.name: self._dtype if t.cast(self._dtype) != t else None for t in tensors}
+        dtype = self.recipe.dtype if self.recipe else self._dtype
+        casts = {t.name: dtype if self._cast(t) != t else None for t in tensors}
         return self._graph.cut(casts)
 
     def _identity(self, call: Call) -> object:
@@ -196,7 +248,7 @@ class Exporter:
 
     def _is_fragile(self, tensor: Tensor) -> bool:
         narrow = "float" in tensor.dtype and tensor.word.itemsize < 4
-        return narrow and words.is_plain(tensor.dtype) and tensor.cast(self._dtype) == tensor
+        return narrow and words.is_plain(tensor.dtype) and self._cast(tensor) == tensor
 
 
 class _Compiled:
@@ -231,6 +283,10 @@ class _Compiled:
             return self._finish(self.executable(starts, *inputs))
 
 
+def _like(leaf: Placed) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(leaf.tensor.shape, leaf.tensor.dtype, sharding=leaf.sharding)
+
+
 def _check_fits_tracing(name: str, array: Array) -> None:
     """Raises for integers that `jit` would wrap around, as it narrows them with x64 off."""
     if isinstance(array, np.ndarray) and array.dtype.kind in "iu":
@@ -243,7 +299,7 @@ def _check_fits_tracing(name: str, array: Array) -> None:
 
 
 def _most_tensors(kind: _Kind, nbytes: int) -> float:
-    if kind.way == _Way.AS_IT_IS:
+    if kind.way == _Way.AS_IT_IS and not kind.is_quantized:
         return math.inf
     if kind.on_device or nbytes < _FEW_BYTES:
         return slabs.SHARDS_PER_PROGRAM

@@ -10,6 +10,7 @@ from typing import Protocol
 
 from jdelta import notices, threads
 from jdelta.errors import UsageError
+from jdelta.format.fp8_checkpoint import Recipe
 from jdelta.format.manifest import Commit
 from jdelta.store.attachments import Attachment
 from jdelta.store.stream import Stream
@@ -22,6 +23,7 @@ NAMES = (
     "spiece.model tokenizer.json tokenizer.model tokenizer_config.json vocab.json vocab.txt"
 ).split() + QUANTIZATION
 
+_CONFIG = "config.json"
 _TEMPLATE = "chat_template.jinja"
 _NAMED_TEMPLATES = "additional_chat_templates"
 _TOKENIZER_CONFIG = "tokenizer_config.json"
@@ -35,7 +37,7 @@ _NOT_OTHERS = re.compile(
     r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|jdelta\.json"
     r"|\w+_results\.json|trainer_state\.json|training_args\.bin|" + _NAMED_TEMPLATES
 )
-_WARNINGS = notices.Once()  # Both the weights' reader and `pack` look at a folder.
+_WARNINGS = notices.Once()  # Both the weights' reader and `collect` look at a folder.
 
 
 class ReadablePath(Protocol):
@@ -85,15 +87,49 @@ def _with_templates(
     return files | {_TOKENIZER_CONFIG: json.dumps(config, indent=2).encode()}
 
 
-def pack(folder: str | os.PathLike[str] | ReadablePath) -> Attachment:
+def collect(folder: str | os.PathLike[str] | ReadablePath) -> dict[str, bytes]:
+    """Reads the files that are to go with a stream, and checks that they can."""
     if not (files := read(folder)):
         raise UsageError(f"{folder} is not a folder with a config.json or tokenizer files")
     try:
-        json.loads(files.get("config.json", b"{}"))
+        json.loads(files.get(_CONFIG, b"{}"))
     except ValueError as error:
         raise UsageError(f"the config.json in {folder} is not JSON: {error}") from None
     name_others(_as_path(folder))
+    return files
+
+
+def pack(
+    files: dict[str, bytes] | None, recipe: Recipe | None, can_inherit: bool
+) -> Attachment | None:
+    """Returns the record of a version's files, or None if it keeps those of its parent.
+
+    With a `recipe` the config describes the fp8 weights, and is made if there is none to inherit.
+    """
+    if files is None and (recipe is None or can_inherit):
+        return None
+    if recipe:
+        files = _as_quantized(files or {}, recipe)
     return Attachment.of(files, "the record of config and tokenizer files")
+
+
+def _as_quantized(files: dict[str, bytes], recipe: Recipe) -> dict[str, bytes]:
+    """Puts the recipe in `config.json`, and drops what describes any other quantisation."""
+    config = json.loads(files.get(_CONFIG, b"{}"))
+    if not isinstance(config, dict):
+        raise UsageError(f"{_CONFIG} must hold a JSON object, to take the quantization_config")
+    ours = recipe.quantization_config
+    replaced = [name for name in QUANTIZATION if name in files]
+    for part in (config, *(x for x in config.values() if isinstance(x, dict))):  # Or text_config.
+        for key in ("quantization_config", "compression_config"):
+            if part.pop(key, None) not in (None, ours):
+                replaced.append(f"the {key} in {_CONFIG}")
+        part |= {key: recipe.dtype.name for key in ("dtype", "torch_dtype") if key in part}
+    if replaced:
+        _WARNINGS.warn(f"the stream's own fp8 settings replace {notices.listing(replaced)}")
+    text = json.dumps(config | {"quantization_config": ours}, indent=2)
+    kept = {name: data for name, data in files.items() if name not in QUANTIZATION}
+    return kept | {_CONFIG: text.encode()}
 
 
 def load(stream: Stream, stream_id: str, commit: Commit) -> dict[str, bytes]:

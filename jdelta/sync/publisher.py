@@ -14,8 +14,8 @@ from jax.typing import DTypeLike
 from jdelta import threads
 from jdelta.backends import choice, words
 from jdelta.errors import UsageError
-from jdelta.format import codecs
-from jdelta.format.tensor import Tensor, check_same
+from jdelta.format import codecs, fp8_checkpoint
+from jdelta.format.tensor import Tensor
 from jdelta.layout import equivalents, trees
 from jdelta.layout.exporter import Exporter
 from jdelta.layout.program import Convert
@@ -49,6 +49,10 @@ class Publisher:
         url: A path, `file://`, `s3://` or `gs://` URL, or a tensorstore spec.
         dtype: Cast floating-point tensors to this, after `convert`. It is refused for quantised
             weights, whose scales it would round.
+        quantize: "fp8" publishes what a block-scaled checkpoint holds, as vLLM loads it: codes and
+            scales for the linear layers, and its `quantization_config`. Tensors need Hugging Face
+            names, and are first cast to `dtype`, which is then bfloat16 by default. Weights that
+            are quantised already go out as they are.
         convert: A JAX function from params to the tree that the stream holds.
         codec: "fast", or "compact", which is smaller and reads the whole baseline at each step.
         snapshot_every: Also store every n-th version whole, for late joiners. None: only the first.
@@ -65,6 +69,7 @@ class Publisher:
         url: Url,
         *,
         dtype: DTypeLike | None = None,
+        quantize: Literal["fp8"] | None = None,
         convert: Convert | None = None,
         codec: str = "fast",
         snapshot_every: int | None = 50,
@@ -78,6 +83,8 @@ class Publisher:
         if baseline not in ("device", "host"):
             raise UsageError(f"baseline is 'device' or 'host', not {baseline!r}")
         self._dtype = words.float_dtype(dtype)
+        fp8_checkpoint.check_options(quantize, self._dtype)
+        self._quantize = quantize
         self._convert = convert
         snapshot_every = arguments.optional_int("snapshot_every", snapshot_every, least=1)
         self._keep = arguments.optional_int("keep", keep, least=1)
@@ -85,11 +92,12 @@ class Publisher:
             raise UsageError(
                 "keep can delete only what comes before a snapshot; set snapshot_every"
             )
-        packed = None if files is None else model_files.pack(files)
+        collected = None if files is None else model_files.collect(files)
+        self._pack_files = functools.lru_cache(1)(functools.partial(model_files.pack, collected))
         backend = choice.resolve(backend)
         self._backend = "host" if baseline == "host" else backend
         store = Store(url, store_timeout)
-        self._writer = Writer(store, codec=self._codec, snapshot_every=snapshot_every, files=packed)
+        self._writer = Writer(store, codec=self._codec, snapshot_every=snapshot_every)
         self._baseline: Baseline | None = None  # Until the first params show their structure.
         self._outline: Attachment | None = None  # Of the params that it was made for.
         self._forms: dict[str, Tensor] = {}  # Of the params that the stream holds in another.
@@ -142,6 +150,7 @@ class Publisher:
                 hosts,
                 step=step,
                 metadata=metadata_json,
+                files=self._pack_files(baseline.exporter.recipe, tip.has_files),
                 outline=outline,
             )
             self._wait_for_snapshot(baseline, draft)
@@ -179,8 +188,10 @@ class Publisher:
         flat = equivalents.conform(flat, self._forms) if self._forms else flat
         if self._baseline and self._baseline.exporter.takes(flat):
             return _Prepared(flat, self._baseline, self._outline)
-        made = Exporter(flat, self._convert, self._dtype, self._backend)
+        made = Exporter(flat, self._convert, self._dtype, self._backend, self._quantize)
         outline = made.outline if self._convert else trees.outline(params, flat)
+        if made.recipe:  # The tree has no place for the scales.
+            outline = None
         return _Prepared(flat, Baseline(made, self._backend), attachments.of_outline(outline))
 
     def _learn_forms(self, baseline: Baseline, stream: Sequence[Tensor]) -> bool:
@@ -204,7 +215,7 @@ class Publisher:
         if parent is None:
             self._baseline = baseline
             return
-        check_same(baseline.chunking.catalog.tensors, parent.tensors, ("params", "the stream"))
+        fp8_checkpoint.check_continues(baseline.chunking.catalog.tensors, parent.tensors, "params")
         hosts = baseline.hosts
         chunks = baseline.chunking.homes.keys()
         old = self._baseline

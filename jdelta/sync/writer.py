@@ -37,6 +37,11 @@ class Tip(NamedTuple):
     head: Head
     parent: Commit | None  # What it is a delta against. None if it must hold all its values.
 
+    @property
+    def has_files(self) -> bool:
+        """Whether the next version would inherit a config or tokenizer files."""
+        return self.parent is not None and self.parent.files is not None
+
 
 class Draft(NamedTuple):
     """A version that all hosts have agreed to write, and its snapshot if it gets one."""
@@ -53,22 +58,14 @@ class Draft(NamedTuple):
 
 
 class Writer:
-    """Writes one stream. `files` are a model's config and tokenizer."""
+    """Writes one stream."""
 
-    def __init__(
-        self,
-        store: Store,
-        *,
-        codec: codecs.Name,
-        snapshot_every: int | None,
-        files: Attachment | None,
-    ) -> None:
+    def __init__(self, store: Store, *, codec: codecs.Name, snapshot_every: int | None) -> None:
         store.check_writable()
         store.check_atomic()
         self.stream = Stream(store)
         self._codec = codec
         self._snapshot_every = snapshot_every
-        self._files = files
         # A head until its newest version has been read, and None after a commit has failed.
         self._position: Tip | Head | None = heads.open_head(self.stream)
         self._lacks_snapshot = False
@@ -100,6 +97,7 @@ class Writer:
         *,
         step: int | None,
         metadata: str,
+        files: Attachment | None,
         outline: Attachment | None,
     ) -> Draft:
         """Plans the next version, which has its parent's attachments by default. A collective."""
@@ -124,7 +122,7 @@ class Writer:
             if parent and step_order(step) >= step_order(parent.step)
             else 0,
             codec=self._codec,
-            files=self._files.checksum if self._files else old_files,
+            files=files.checksum if files else old_files,
             outline=outline.checksum if outline else old_outline,
         )
         upload = Upload(
@@ -142,7 +140,7 @@ class Writer:
             whole = dataclasses.replace(label, kind="snapshot", id=attempt, parent=None)
             snapshot = dataclasses.replace(upload, label=whole)
         stored = (old_files, old_outline, parent.catalog_checksum if parent else None)
-        new = [x for x in (self._files, outline, listed) if x and x.checksum not in stored]
+        new = [x for x in (files, outline, listed) if x and x.checksum not in stored]
         return Draft(parent, upload, snapshot, listed, new)
 
     def commit(self, draft: Draft, chunks: Iterable[Outgoing]) -> Commit:

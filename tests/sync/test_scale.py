@@ -36,9 +36,9 @@ def publish_from_all_hosts(url, tree):
     """The first version, with two shards on each host. Returns each host's future."""
     tensors = [Tensor(name, "uint16", x.shape) for name, x in tree.items()]
     catalog = scale.sharded(tensors, 2 * HOSTS, HOSTS)
-    writer = Writer(Store(url), codec="fast", snapshot_every=None, files=None)
+    writer = Writer(Store(url), codec="fast", snapshot_every=None)
     tip = writer.at_tip(ALONE, lambda tip: tip)
-    draft = writer.draft(tip, catalog, ALONE, step=None, metadata="{}", outline=None)
+    draft = writer.draft(tip, catalog, ALONE, step=None, metadata="{}", files=None, outline=None)
 
     def outgoing(chunk):
         words = tree[chunk.tensor.name][grid.slices(chunk.box)].reshape(-1)
