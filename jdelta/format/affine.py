@@ -24,6 +24,10 @@ from jdelta.format.tensor import Shape
 _POINT = 0x9E3779B97F4A7C15F39CC0605CEDC835 >> 2
 _PRIME = 2**127 - 1
 
+# A model has many tensors and few shapes, so most calls repeat one that was made for another layer
+# or expert. Sharing the results also leaves Python's cycle collector fewer objects to visit.
+_cached = functools.lru_cache(1 << 14)
+
 
 class Axis(NamedTuple):
     extent: int
@@ -38,11 +42,11 @@ class Piece(NamedTuple):
 
     @property
     def extents(self) -> Shape:
-        return tuple(axis.extent for axis in self.axes)
+        return tuple([axis.extent for axis in self.axes])
 
     @property
     def size(self) -> int:
-        return math.prod(self.extents)
+        return math.prod([axis.extent for axis in self.axes])
 
     @property
     def dst_end(self) -> int:
@@ -84,6 +88,7 @@ class Piece(NamedTuple):
         return np.ndarray(self.extents, destination.dtype, destination.data, self.dst * size, steps)
 
 
+@_cached
 def strides(shape: Shape) -> Shape:
     return tuple(math.prod(shape[k + 1 :]) for k in range(len(shape)))
 
@@ -98,14 +103,16 @@ def dot(a: Iterable[int], b: Iterable[int]) -> int:
     return sum(x * y for x, y in zip(a, b, strict=True))
 
 
+@_cached
 def from_box(shape: Shape, box: Box) -> Piece:
     """From a box in an array of `shape` to a contiguous copy of that box."""
     axes = map(Axis, extents(box), strides(shape), strides(extents(box)))
     return Piece(dot((span.start for span in box), strides(shape)), 0, tuple(axes)).tidy()
 
 
+@_cached
 def identity(size: int) -> Piece:
-    return from_box((size,), (range(size),))
+    return Piece(0, 0, (Axis(size, 1, 1),)).tidy()
 
 
 def move(piece: Piece, shape: Shape, offset: int, steps: Sequence[int]) -> Iterator[Piece]:
@@ -114,20 +121,21 @@ def move(piece: Piece, shape: Shape, offset: int, steps: Sequence[int]) -> Itera
         yield _moved(part, shape, offset, steps)
 
 
-def crop(piece: Piece, shape: Shape, box: Box) -> Iterator[Piece]:
+@_cached
+def crop(piece: Piece, shape: Shape, box: Box) -> tuple[Piece, ...]:
     """Keeps what lands in a box of a destination of `shape`. The box is the new destination."""
+    if 0 in extents(box):
+        return ()
+    if extents(box) == shape and piece == identity(math.prod(shape)):
+        return (piece,)
     outer, inner = strides(shape), strides(extents(box))
     starts = [span.start for span in box]
-    if 0 in extents(box) or piece.dst > dot((span[-1] for span in box), outer):
-        return
-    if piece.dst_end <= dot(starts, outer):
-        return
-    for aligned in _aligned(piece, shape):
-        parts = [aligned]
-        for stride, size, span in zip(outer, shape, box, strict=True):
-            parts = [kept for part in parts for kept in _clip(part, stride, size, span)]
-        for part in parts:
-            yield _moved(part, shape, -dot(starts, inner), inner)
+    if piece.dst > dot((span[-1] for span in box), outer) or piece.dst_end <= dot(starts, outer):
+        return ()
+    parts = list(_aligned(piece, shape))
+    for stride, size, span in zip(outer, shape, box, strict=True):
+        parts = [kept for part in parts for kept in _clip(part, stride, size, span)]
+    return tuple(_moved(part, shape, -dot(starts, inner), inner) for part in parts)
 
 
 def compose(first: Piece, second: Piece) -> list[Piece] | None:
@@ -135,12 +143,8 @@ def compose(first: Piece, second: Piece) -> list[Piece] | None:
 
     Returns None unless `second` reads a box of that array, seen in some shape.
     """
-    if (
-        second.src == 0
-        and second.axes[:1] == ((second.size, 1, 1),)
-        and first.dst_end <= second.size
-    ):
-        return [first._replace(dst=first.dst + second.dst)]
+    if second == identity(second.size) and first.dst_end <= second.size:
+        return [first]
     axes = sorted(second.axes, key=lambda axis: -axis.src)
     if not axes or axes[-1].src != 1:
         axes.append(Axis(1, 1, 0))
@@ -160,9 +164,10 @@ def compose(first: Piece, second: Piece) -> list[Piece] | None:
     ]
 
 
-def crop_source(piece: Piece, shape: Shape, box: Box) -> list[Piece]:
+@_cached
+def crop_source(piece: Piece, shape: Shape, box: Box) -> tuple[Piece, ...]:
     """Keeps what comes from a box of a source of `shape`. The box is the new source."""
-    return [part.flip().tidy() for part in crop(piece.flip(), shape, box)]
+    return tuple(part.flip().tidy() for part in crop(piece.flip(), shape, box))
 
 
 def clip_source(piece: Piece, span: range) -> list[Piece]:
@@ -188,6 +193,11 @@ def copies(pieces: Sequence[Piece], size: int) -> int | None:
     Write the positions read as a polynomial, the sum of x**position. For one piece that is a
     product of geometric series, so comparing values at one point costs nothing per element.
     """
+    return _copies(tuple(pieces), size)
+
+
+@_cached
+def _copies(pieces: tuple[Piece, ...], size: int) -> int | None:
     times, rest = divmod(sum(piece.size for piece in pieces), size)
     total = sum(
         _power(piece.src) * math.prod(_series(n, src) for n, src, _ in piece.axes)
@@ -196,12 +206,12 @@ def copies(pieces: Sequence[Piece], size: int) -> int | None:
     return None if rest or (total - times * _series(size, 1)) % _PRIME else times
 
 
-@functools.lru_cache(1 << 14)
+@_cached
 def _power(exponent: int) -> int:
     return pow(_POINT, exponent, _PRIME)
 
 
-@functools.lru_cache(1 << 12)
+@_cached
 def _series(count: int, stride: int) -> int:
     if not stride:
         return count

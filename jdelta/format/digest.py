@@ -30,12 +30,20 @@ class Segment(NamedTuple):
 def segments(name: str, piece: Piece) -> list[Segment]:
     """Splits a piece of tensor `name`, so that kernels need only 32-bit arithmetic."""
     found = []
-    for high in range(piece.src >> 32, (piece.src_end - 1 >> 32) + 1):
+    for high, part in _by_high_bits(piece):
         value = xxhash.xxh3_64_intdigest(name.encode(), seed=high)
-        key = (value & 0xFFFFFFFF, value >> 32)
-        for part in affine.clip_source(piece, range(high << 32, high + 1 << 32)):
-            found.append(Segment(key, part._replace(src=part.src & 0xFFFFFFFF)))
+        found.append(Segment((value & 0xFFFFFFFF, value >> 32), part))
     return found
+
+
+@functools.lru_cache(1 << 14)
+def _by_high_bits(piece: Piece) -> tuple[tuple[int, Piece], ...]:
+    """Lists the high 32 bits of a piece's source positions, each with a part that has the low."""
+    return tuple(
+        (high, part._replace(src=part.src & 0xFFFFFFFF))
+        for high in range(piece.src >> 32, (piece.src_end - 1 >> 32) + 1)
+        for part in affine.clip_source(piece, range(high << 32, high + 1 << 32))
+    )
 
 
 def total(sums: Iterable[np.ndarray]) -> np.ndarray:

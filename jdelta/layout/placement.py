@@ -164,8 +164,13 @@ class Placement:
         return self._copies[chunk]
 
 
-def first_copy(pieces: Sequence[Piece], words: int) -> list[int]:
+def first_copy(pieces: Sequence[Piece], words: int) -> tuple[int, ...]:
     """Picks, by index, the pieces that are likeliest to hold a tensor of `words` exactly once."""
+    return _first_copy(tuple(pieces), words)
+
+
+@functools.lru_cache(1 << 12)
+def _first_copy(pieces: tuple[Piece, ...], words: int) -> tuple[int, ...]:
     chosen: dict[object, int] = {}
     missing = words
     for index, piece in sorted(enumerate(pieces), key=lambda item: -item[1].size):
@@ -173,9 +178,10 @@ def first_copy(pieces: Sequence[Piece], words: int) -> list[int]:
         if piece.size <= missing and not repeats and _footprint(piece) not in chosen:
             chosen[_footprint(piece)] = index
             missing -= piece.size
-    return list(chosen.values())
+    return tuple(chosen.values())
 
 
+@functools.lru_cache(1 << 14)
 def _footprint(piece: Piece) -> object:
     """Equal for pieces that read the same words in the same pattern."""
     return piece.src, *sorted((axis.src, axis.extent) for axis in piece.axes)

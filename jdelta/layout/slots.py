@@ -1,7 +1,10 @@
 """Affine leaves cut into shards: the slots that this host holds, and their placement."""
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
+
+from msgspec import Struct
 
 from jdelta.backends import words
 from jdelta.backends.base import Shard
@@ -27,12 +30,12 @@ class Slots(NamedTuple):
     placement: Placement
 
 
-class _Part(NamedTuple):
+class _Part(Struct, gc=False):
     """A piece of one distinct shard, on whichever host."""
 
     source: Source
     piece: Piece
-    slots: list[int]  # Those that this host has of the shard.
+    slots: range  # Those that this host has of the shard.
     holders: int  # On all hosts.
     first_is_ours: bool
 
@@ -43,6 +46,7 @@ def cut(
     """Gives a slot to each of this host's shards; without `replicas`, only to each first copy."""
     slots: list[Slot] = []
     parts: dict[Source, list[_Part]] = {}
+    shared = functools.cache(Shard)  # Equal shards are one object.
     for index, (leaf, pieces) in enumerate(leaves):
         for box, devices in leaf.boxes.items():
             first_is_ours = hosts.answers_for(leaf, devices[0])
@@ -50,8 +54,8 @@ def cut(
             if not replicas:
                 devices = devices[:1] if first_is_ours else []
                 holders = 1
-            shards = [Shard(leaf.shard(box), d, leaf.layout) for d in devices if hosts.holds(d)]
-            ours = list(range(len(slots), len(slots) + len(shards)))
+            shards = [shared(leaf.shard(box), d, leaf.layout) for d in devices if hosts.holds(d)]
+            ours = range(len(slots), len(slots) + len(shards))
             slots += [Slot(index, shard) for shard in shards]
             for source, whole in pieces:
                 parts.setdefault(source, []).extend(
@@ -62,14 +66,14 @@ def cut(
 
 
 def _place(tensors: list[Tensor], parts: dict[Source, list[_Part]]) -> Placement:
-    firsts: dict[Source, set[int]] = {}
+    firsts: dict[Source, tuple[int, ...]] = {}
     everywhere = {}
     for tensor in tensors:
         found = parts.get(tensor.name, [])
-        first = placement.first_copy([part.piece for part in found], tensor.words)
-        firsts[tensor.name] = {index for index in first if found[index].first_is_ours}
-        repeated = [p.piece._replace(axes=(Axis(p.holders, 0, 0), *p.piece.axes)) for p in found]
-        everywhere[tensor.name] = Everywhere(repeated, [found[index].piece for index in first])
+        pieces = tuple(part.piece for part in found)
+        first = placement.first_copy(pieces, tensor.words)
+        firsts[tensor.name] = tuple(index for index in first if found[index].first_is_ours)
+        everywhere[tensor.name] = _everywhere(pieces, tuple(part.holders for part in found), first)
     held = [
         Held(source, slot, part.piece, slot == part.slots[0] and index in firsts.get(source, ()))
         for source, found in parts.items()
@@ -77,6 +81,18 @@ def _place(tensors: list[Tensor], parts: dict[Source, list[_Part]]) -> Placement
         for slot in part.slots
     ]
     return Placement(tensors, held, everywhere)
+
+
+@functools.lru_cache(1 << 12)
+def _everywhere(
+    pieces: tuple[Piece, ...], holders: tuple[int, ...], first: tuple[int, ...]
+) -> Everywhere:
+    """Says what all hosts hold of a tensor, given how many hold each piece and which come first."""
+    repeated = [
+        piece._replace(axes=(Axis(count, 0, 0), *piece.axes))
+        for piece, count in zip(pieces, holders, strict=True)
+    ]
+    return Everywhere(repeated, [pieces[index] for index in first])
 
 
 def _in_shard(piece: Piece, leaf: Placed, box: Box) -> Iterator[Piece]:

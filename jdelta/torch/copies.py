@@ -1,5 +1,6 @@
 """Copies: what loading a checkpoint would write into a model, and where."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
@@ -22,10 +23,10 @@ class Copy(NamedTuple):
     @classmethod
     def of(cls, source: str | bytes, part: torch.Tensor, target: str, into: torch.Tensor) -> Self:
         """For `into.copy_(part)`, where `part` is a view of a row-major source."""
-        axes = map(Axis, into.shape, part.expand(into.shape).stride(), into.stride())
-        piece = Piece(part.storage_offset(), 0, tuple(axes))
+        axes = zip(into.shape, part.expand(into.shape).stride(), into.stride(), strict=True)
         words = live.flat_words(into)
-        return cls(source, target, words, piece.widen(into.element_size() // words.element_size()))
+        per_element = into.element_size() // words.element_size()
+        return cls(source, target, words, _piece(part.storage_offset(), tuple(axes), per_element))
 
     @property
     def nbytes(self) -> int:
@@ -42,6 +43,7 @@ class Place(NamedTuple):
 def by_name(tensors: Sequence[Tensor], places: Mapping[str, Place]) -> list[Copy]:
     """Copies each of the stream's tensors whole to the place of that name, if there is one."""
     found = []
+    blank = functools.cache(lambda shape: torch.empty(shape, device="meta"))
     for tensor in tensors:
         name = tensor.name
         if name not in places:
@@ -57,5 +59,11 @@ def by_name(tensors: Sequence[Tensor], places: Mapping[str, Place]) -> list[Copy
                 f"tensor {name!r} is {tensor} in the stream but {held} in the model{advice}"
             )
         if tensor.size:
-            found.append(Copy.of(name, torch.empty(tensor.shape, device="meta"), target, into))
+            found.append(Copy.of(name, blank(tensor.shape), target, into))
     return found
+
+
+@functools.lru_cache(1 << 12)
+def _piece(start: int, axes: tuple[tuple[int, int, int], ...], per_element: int) -> Piece:
+    """Makes the piece of a copy, in words. Copies of one shape share it."""
+    return Piece(start, 0, tuple(Axis(*axis) for axis in axes)).widen(per_element)

@@ -40,12 +40,11 @@ def place(
             constants.append(np.frombuffer(copy.source, WORDS[copy.words.element_size()]))
     ours = {name: tuple(_read(copies[slot].piece) for slot in slots[name]) for name in slots}
     by_host = _exchange(ours, hosts)
-    choose_first = functools.cache(first_copy)
     everywhere = {}
     for tensor in tensors:
         rows = [theirs.get(tensor.name, ()) for theirs in by_host]
         pieces = tuple(piece for row in rows for piece in row)
-        first = choose_first(pieces, tensor.words)
+        first = first_copy(pieces, tensor.words)
         everywhere[tensor.name] = Everywhere(pieces, tuple(pieces[index] for index in first))
         before_ours = sum(map(len, rows[: hosts.index]))
         for index, slot in enumerate(slots.get(tensor.name, ()), before_ours):
@@ -54,6 +53,7 @@ def place(
     return Placed(Placement(tensors, held, everywhere, tied), constants, unused)
 
 
+@functools.lru_cache(1 << 12)
 def _read(piece: Piece) -> Piece:
     """The same piece, with a row-major destination. Other hosts need only know what it reads."""
     axes = []
