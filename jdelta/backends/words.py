@@ -6,7 +6,7 @@ become unsigned integers before anything else is done to them.
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -165,18 +165,35 @@ def restore(words: Array, tensor: Tensor, device: Device, layout: Layout = None)
 
 def blank(tensor: Tensor, device: Device, layout: Layout = None) -> Array:
     """An array whose bits are all zero."""
+    return blanks(Shard(tensor._replace(name=""), device, layout), 1)[0]
+
+
+def blanks(shard: Shard, count: int) -> list[Array]:
+    """Makes `count` arrays like `blank`'s, for a tenth of the cost of making each by itself."""
+    tensor, device, layout = shard
     if device is None:
-        return np.zeros(tensor.shape, numpy_dtype(tensor.dtype))
+        return [np.zeros(tensor.shape, numpy_dtype(tensor.dtype)) for _ in range(count)]
+    if layout is not None and count > 1:  # Each is made row-major first, which takes room too.
+        return [blank(*shard) for _ in range(count)]
     with local(x64=tensor.words_per_element > 1):
         with jax.default_device(device):
-            zeros = _blank(tensor._replace(name=""))
-        return lay_out(upload(zeros, device), layout)
+            zeros = [_blank(tensor) for _ in range(count)]
+        return [lay_out(x, layout) for x in upload(zeros, device)]
 
 
 def copy(shard: Any, layout: Layout) -> jax.Array:
-    """Unless it is told the layout, jax 0.10 copies row by row and still claims the old one."""
-    target = None if layout is None else Format(layout, shard.sharding)
-    return jax.device_put(shard, target, may_alias=False)
+    """Copies a shard that has this layout, on its device."""
+    return copies([shard], [layout])[0]
+
+
+def copies(shards: Sequence[Any], layouts: Sequence[Layout]) -> list[Any]:
+    """Does `copy` for many shards. One call to JAX for them all is several times faster."""
+    # Unless it is told the layout, jax 0.10 copies row by row and still claims the old one.
+    targets = [
+        None if layout is None else Format(layout, shard.sharding)
+        for shard, layout in zip(shards, layouts, strict=True)
+    ]
+    return jax.device_put(list(shards), targets, may_alias=False)
 
 
 def lay_out(x: jax.Array, layout: Layout) -> jax.Array:

@@ -1,6 +1,6 @@
 """Arrays that share memory, such as a tied head, must be patched and donated only once each."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -22,12 +22,26 @@ def separate(arrays: Mapping[str, Array]) -> dict[str, Array]:
 
 
 def copy(array: Array) -> Array:
-    if isinstance(array, np.ndarray):
-        return array.copy()
-    leaf = shards.placed("", array)
-    with words.local(x64=array.dtype.itemsize > 4):
-        parts = {device: words.copy(x, leaf.layout) for device, x in shards.split(array).items()}
-    return shards.join(leaf, parts)
+    return copies([array])[0]
+
+
+def copies(arrays: Sequence[Array]) -> list[Array]:
+    """Copies arrays, each to where it is and in the same layout."""
+    copied = iter(_jax_copies([x for x in arrays if not isinstance(x, np.ndarray)]))
+    return [x.copy() if isinstance(x, np.ndarray) else next(copied) for x in arrays]
+
+
+def _jax_copies(arrays: Sequence[Array]) -> list[Array]:
+    leaves = [shards.placed("", array) for array in arrays]
+    with words.local(x64=any(array.dtype.itemsize > 4 for array in arrays)):
+        parts = [shards.split(array) for array in arrays]
+        sources = [shard for ours in parts for shard in ours.values()]
+        layouts = [leaf.layout for leaf, ours in zip(leaves, parts, strict=True) for _ in ours]
+        copied = iter(words.copies(sources, layouts))
+    return [
+        shards.join(leaf, {device: next(copied) for device in ours})
+        for leaf, ours in zip(leaves, parts, strict=True)
+    ]
 
 
 def _spans(array: Array) -> list[tuple[int, int]]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jdelta.backends import choice, words
-from jdelta.backends.base import Array, Buffers, Device
+from jdelta.backends.base import Array, Buffers, Device, Shard
 from jdelta.format.digest import Segment
 from jdelta.layout import plan, shards, slots
 from jdelta.layout.hosts import Hosts
@@ -50,12 +50,16 @@ class Leaves:
         self._joined = None
         parts = [shards.split(x) if x is not None and not shards.is_gone(x) else {} for x in arrays]
         for group, buffers in zip(self._groups, self.replica.buffers, strict=True):
+            missing: dict[Shard, list[int]] = {}
             for slot in group:
                 leaf, shard = self._cut.slots[slot]
                 if parts[leaf]:
                     buffers.hold(slot, parts[leaf][shard.device], donated=donated)
                 else:
-                    buffers.hold(slot, words.blank(*shard), donated=True)
+                    missing.setdefault(shard, []).append(slot)
+            for shard, alike in missing.items():
+                for slot, blank in zip(alike, words.blanks(shard, len(alike)), strict=True):
+                    buffers.hold(slot, blank, donated=True)
         self.latest = list(arrays)
 
     def arrays(self, *, donated: bool) -> list[Array]:

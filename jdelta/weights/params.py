@@ -126,7 +126,7 @@ class Params:
     def part_from_caller(self, *, keep: bool) -> None:
         """Lets go of the caller's arrays, and holds copies of them or else blanks."""
         arrays = self._leaves.arrays(donated=False)
-        self._leaves.hold([aliases.copy(x) if keep else None for x in arrays], donated=True)
+        self._leaves.hold(aliases.copies(arrays) if keep else [None] * len(arrays), donated=True)
 
     def has_lost_leaves(self) -> bool:
         """Whether the caller has deleted or donated any."""
