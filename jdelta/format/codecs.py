@@ -1,6 +1,7 @@
 """Codecs: a chunk's change to bytes and back."""
 
 import enum
+import threading
 import typing
 
 import numpy as np
@@ -16,6 +17,17 @@ from jdelta.format.grid import Chunk
 _PLANES = zstandard.ZstdCompressionParameters(
     strategy=zstandard.STRATEGY_FAST, window_log=17, hash_log=6, min_match=7, write_content_size=1
 )
+
+
+class _Contexts(threading.local):
+    """Each thread's zstd contexts. Making one takes longer than coding a small chunk does."""
+
+    def __init__(self) -> None:
+        self.compressor = zstandard.ZstdCompressor(compression_params=_PLANES)
+        self.decompressor = zstandard.ZstdDecompressor()
+
+
+_ZSTD = _Contexts()
 
 
 class Codec(enum.IntEnum):
@@ -61,7 +73,7 @@ def compress_words(words: np.ndarray) -> bytes:
     planes = np.empty((words.itemsize, words.size), np.uint8)
     for byte, plane in enumerate(planes):
         np.right_shift(words.reshape(-1), 8 * byte, out=plane, casting="unsafe")
-    return zstandard.ZstdCompressor(compression_params=_PLANES).compress(planes.data)
+    return _ZSTD.compressor.compress(planes.data)
 
 
 def decompress_words(data: bytes | memoryview, size: int, word: np.dtype) -> np.ndarray:
@@ -81,6 +93,6 @@ def decompress(data: bytes | memoryview, limit: int) -> bytes:
         declared = zstandard.frame_content_size(data)
         if not 0 <= declared <= limit:
             raise ValueError(f"it declares {declared} bytes, and the limit is {limit}")
-        return zstandard.ZstdDecompressor().decompress(data, allow_extra_data=False)
+        return _ZSTD.decompressor.decompress(data, allow_extra_data=False)
     except zstandard.ZstdError as error:
         raise ValueError(error) from None
