@@ -11,16 +11,17 @@ from msgspec import Struct
 from jdelta import threads
 from jdelta.backends.base import Buffers, Lane, Points, Step
 from jdelta.backends.host import sums
-from jdelta.format import affine, changes, codecs, grid
+from jdelta.backends.host.buffers import FlatBuffers
+from jdelta.format import affine, changes, codecs
 from jdelta.format.affine import Piece
 from jdelta.format.changes import Change, Dense, Sparse, Update, Values
-from jdelta.format.grid import Box
 from jdelta.layout.placement import Placement
 
 _LISTED_WORDS = 8192  # A dense change of no more is listed, to share a launch with the sparse ones.
+_SMALL_WORDS = 1 << 16  # Writing fewer is mostly Python, which threads would only slow down.
 
 
-class Block(NamedTuple):
+class Block(Struct, gc=False):
     """A change of every word of a piece. The piece's source is the change's flat words."""
 
     piece: Piece
@@ -58,7 +59,7 @@ def stage(
     for chunk, change in updates:
         change = _listed(change)
         for slot, piece in placement.landings(chunk):
-            if isinstance(change, Sparse) and piece == _all_of(chunk.box):
+            if isinstance(change, Sparse) and piece == affine.identity(chunk.size):
                 by_buffers[buffers[slot]].setdefault(slot, []).append(Points(*change))
             elif isinstance(change, Sparse):
                 sparse.append(_Landed(slot, piece, change))
@@ -105,9 +106,16 @@ def apply(patch: Patch, buffers: Mapping[int, Buffers], log: UndoLog | None) -> 
             step()
             undo.append(step)
 
-    def run_blocks(item: tuple[int, Lane]) -> None:
-        slot, undo = item
-        for piece, change in patch.blocks[slot]:
+    def run_blocks(item: tuple[list[int], Lane]) -> None:
+        slots, undo = item
+        if isinstance(owner := buffers[slots[0]], FlatBuffers):
+            owner.prepare(slots)
+        for slot in slots:
+            write_blocks(slot, undo)
+
+    def write_blocks(slot: int, undo: Lane) -> None:
+        for block in patch.blocks[slot]:
+            piece, change = block.piece, block.change
             bits = piece.flip().view(change[0])
             if isinstance(change, Values) and log is None:
                 buffers[slot].write(slot, piece, bits)
@@ -123,19 +131,29 @@ def apply(patch: Patch, buffers: Mapping[int, Buffers], log: UndoLog | None) -> 
 
     lanes = records.begin_round(len(patch.points))
     threads.compute_all(run_points, zip(patch.points, lanes, strict=True))
-    lanes = records.begin_round(len(patch.blocks))
-    threads.compute_all(run_blocks, zip(patch.blocks, lanes, strict=True))
+    groups = _group_slots(patch.blocks, buffers)
+    lanes = records.begin_round(len(groups))
+    threads.compute_all(run_blocks, zip(groups, lanes, strict=True))
+
+
+def _group_slots(
+    blocks: Mapping[int, Sequence[Block]], buffers: Mapping[int, Buffers]
+) -> list[list[int]]:
+    """Groups the slots that one thread writes in turn: each alone, or one owner's small ones."""
+    large = []
+    small: dict[Buffers, list[int]] = {}
+    for slot, ours in blocks.items():
+        if sum(block.change[0].size for block in ours) < _SMALL_WORDS:
+            small.setdefault(buffers[slot], []).append(slot)
+        else:
+            large.append([slot])
+    return [*small.values(), *large]
 
 
 def _listed(change: Change) -> Change:
     if isinstance(change, Dense) and change.masks.size <= _LISTED_WORDS:
         return changes.to_sparse(change)
     return change
-
-
-@functools.lru_cache(1 << 12)
-def _all_of(box: Box) -> Piece:
-    return affine.identity(grid.volume(box))
 
 
 def _place(landed: _Landed) -> Points:

@@ -61,10 +61,10 @@ class HostBuffers(FlatBuffers):
 
     def _writable(self, slot: int) -> np.ndarray:
         if slot not in self._written:
-            self._prepare([slot])
+            self.prepare([slot])
         return self._written[slot]
 
-    def _prepare(self, slots: Sequence[int]) -> None:
+    def prepare(self, slots: Sequence[int]) -> None:
         alike: dict[Shard, list[int]] = {}
         for slot in slots:
             if slot not in self._written:

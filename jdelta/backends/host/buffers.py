@@ -2,9 +2,10 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from jdelta import threads
 from jdelta.backends.base import Array, Lane, Points
@@ -17,9 +18,12 @@ _TASK_WORDS = 1 << 25  # A larger segment is summed on several cores.
 _FEW = 1 << 10  # Changes.
 
 
-class _Task(NamedTuple):
+class _Task(Struct, gc=False):
+    """All or part of a segment, as one call of `loops.digest` sums it."""
+
     slot: int
-    sum: Callable[[np.ndarray], np.ndarray]
+    runs: np.ndarray
+    key: tuple[int, int]
 
 
 class FlatBuffers:
@@ -41,6 +45,9 @@ class FlatBuffers:
         runs = [[slot] for slot in points.keys() - few] + [few]
         return [[functools.partial(self._patch, slots, points)] for slots in runs if slots]
 
+    def prepare(self, slots: Sequence[int]) -> None:
+        """Does ahead, for many slots at once, whatever the first write to each would have to."""
+
     def read(self, slot: int, piece: Piece) -> np.ndarray:
         return piece.view(self._readable(slot)).copy()
 
@@ -55,7 +62,7 @@ class FlatBuffers:
 
     def sums(self) -> Callable[[], np.ndarray]:
         tasks, owners, words = self._tasks
-        found = threads.compute_all(lambda t: t.sum(self._readable(t.slot)), tasks, words)
+        found = threads.compute_all(self._sum, tasks, words)
         totals = digest.by_row(
             np.array(found, np.uint32).reshape(-1, 2), owners, len(self._segments)
         )
@@ -65,18 +72,18 @@ class FlatBuffers:
     def _tasks(self) -> tuple[list[_Task], np.ndarray, int]:
         """With the segment that each is of, and the words in them all."""
         parts = [
-            (index, _Task(slot, sums.summing(Segment(key, part))))
+            (index, _Task(slot, sums.runs(part), key))
             for index, (slot, (key, piece)) in enumerate(self._segments)
             for part in affine.split(piece, _TASK_WORDS)
         ]
         words = sum(segment.piece.size for _, segment in self._segments)
         return [task for _, task in parts], np.array([index for index, _ in parts], int), words
 
-    def _prepare(self, slots: Sequence[int]) -> None:
-        """Does ahead, for many slots at once, whatever `_writable` would have to."""
+    def _sum(self, task: _Task) -> np.ndarray:
+        return loops.digest(sums.readonly(self._readable(task.slot)), task.runs, task.key)
 
     def _patch(self, slots: Sequence[int], points: Mapping[int, Sequence[Points]]) -> None:
-        self._prepare(slots)
+        self.prepare(slots)
         arrays = list(map(self._writable, slots))  # Nothing can fail after this.
         for slot, words in zip(slots, arrays, strict=True):
             for places, masks in points[slot]:

@@ -1,7 +1,6 @@
 """Sums of words that are in host memory, and the places that a piece gives some positions."""
 
 import functools
-from collections.abc import Callable
 
 import numpy as np
 
@@ -41,17 +40,12 @@ def route(piece: Piece, positions: np.ndarray) -> tuple[np.ndarray | slice, np.n
 
 def of_segment(words: np.ndarray, segment: Segment) -> np.ndarray:
     """The sum of a segment whose destination is the flat array `words`."""
-    return summing(segment)(words)
-
-
-def summing(segment: Segment) -> Callable[[np.ndarray], np.ndarray]:
-    """`of_segment`, for a segment that is summed again and again."""
-    table = _runs(segment.piece)
-    return lambda words: loops.digest(readonly(words), table, segment.key)
+    return loops.digest(readonly(words), runs(segment.piece), segment.key)
 
 
 @functools.lru_cache(1 << 15)
-def _runs(piece: Piece) -> np.ndarray:
+def runs(piece: Piece) -> np.ndarray:
+    """Describes a piece as the table that `loops.digest` takes."""
     single = [] if piece.axes and piece.axes[-1].dst == 1 else [Axis(1, 1, 1)]
     return np.array([(1, piece.src, piece.dst), *piece.axes, *single], np.int64)
 
