@@ -3,6 +3,8 @@
 NeMo-DCR's is re-implemented from its description: gaps less one as uint16 (uint32 if one does not
 fit) and XOR masks, each under zstd level 1. It is counted without any header.
 
+`fp8_over_bf16` compares all the bytes that a Publisher stores for its deltas, with and without fp8.
+
     python -m benchmarks.sizes runs/grpo/stream     # A stream, such as `jdelta train` writes.
     python -m benchmarks.sizes trace.npz            # Masks "STEP/NAME" that follow on from SmolLM2.
 """
@@ -10,6 +12,7 @@ fit) and XOR masks, each under zstd level 1. It is counted without any header.
 import itertools
 import json
 import sys
+import tempfile
 
 import numpy as np
 import zstandard
@@ -42,9 +45,27 @@ def compare(trees):
     return {"changed": changed / elements, "bits": bits, "ratios": ratios}
 
 
+def fp8_over_bf16(trees):
+    """The ratio of the two streams' deltas, and the share of each one's elements that changed."""
+    nbytes, changed = {}, {}
+    for name, quantize in {"bf16": None, "fp8": "fp8"}.items():
+        with (
+            tempfile.TemporaryDirectory() as url,
+            jdelta.Publisher(url, quantize=quantize) as publisher,
+        ):
+            _, *deltas = [publisher.publish(tree).result() for tree in trees]
+        nbytes[name] = sum(delta.bytes for delta in deltas)
+        changed[name] = np.mean([delta.changed / delta.elements for delta in deltas])
+    return {"ratio": nbytes["fp8"] / nbytes["bf16"], "bytes": nbytes, "changed": changed}
+
+
 if __name__ == "__main__":
     for source in sys.argv[1:]:
-        trees = (
+        trees = list(
             traces.from_masks(source) if source.endswith(".npz") else traces.from_stream(source, 6)
         )
-        print(json.dumps({"source": source} | compare(trees)))
+        print(
+            json.dumps(
+                {"source": source} | compare(trees) | {"fp8_over_bf16": fp8_over_bf16(trees)}
+            )
+        )
