@@ -12,6 +12,8 @@ from jdelta.native import inline, jit
 u32 = np.uint32
 
 _STRIP = 2048  # Words hashed and then compared while they are in the first-level cache.
+# A table's columns of strides. Numba would compile a callee again for each of Python's own ints.
+_TENSOR, _FIRST, _SECOND = np.arange(1, 4, dtype=np.int64)
 
 
 @inline
@@ -31,7 +33,16 @@ def _add_run(
     sums[1] += second
 
 
-@inline
+@jit
+def _count(table: np.ndarray) -> int:
+    """Counts the runs in a table."""
+    count = 1
+    for k in range(table.shape[0] - 1):
+        count *= table[k, 0]
+    return count
+
+
+@jit
 def _start(table: np.ndarray, run: int, column: int) -> int:
     """Where a run starts in one array.
 
@@ -48,9 +59,13 @@ def _start(table: np.ndarray, run: int, column: int) -> int:
 def digest(words: np.ndarray, table: np.ndarray, key: tuple[int, int]) -> np.ndarray:
     """The sum of equally long runs. The arrays of `table` are the tensor and `words`."""
     sums = np.zeros(2, np.uint32)
-    for run in range(table[:-1, 0].prod()):
-        held = words[_start(table, run, 2) :][: table[-1, 0]]
-        _add_run(sums, held, held, _start(table, run, 1), table[-1, 1], key)
+    repeats = table[-2, 0]  # Finding a start divides, which takes longer than a short run's sum.
+    for run in range(0, _count(table), repeats):
+        position, at = _start(table, run, _TENSOR), _start(table, run, _FIRST)
+        for _ in range(repeats):
+            held = words[at:][: table[-1, 0]]
+            _add_run(sums, held, held, position, table[-1, 1], key)
+            position, at = position + table[-2, _TENSOR], at + table[-2, _FIRST]
     return sums
 
 
@@ -79,8 +94,9 @@ def scan(
     sums, moved, count, length = np.zeros(2, np.uint32), np.zeros(2, np.uint32), 0, table[-1, 0]
     indices, masks = np.empty(limit + _STRIP, np.uint32), np.empty(limit + _STRIP, old.dtype)
     lanes = np.empty(_STRIP + 1, np.uint16)
-    for run in range(table[:-1, 0].prod()):
-        position, olds, news = _start(table, run, 1), _start(table, run, 2), _start(table, run, 3)
+    for run in range(_count(table)):
+        position = _start(table, run, _TENSOR)
+        olds, news = _start(table, run, _FIRST), _start(table, run, _SECOND)
         for offset in range(0, length, _STRIP):
             size, found = min(_STRIP, length - offset), np.uint64(0)
             a, b = old[olds + offset :][:size], new[news + offset :][:size]
