@@ -3,6 +3,9 @@
 Whether a weight changes, and by how many steps, depends mostly on its exponent. So words are put
 into classes by their old exponent, and each class gets Rice codes of its own: for which of its
 members changed, and for how far their magnitudes moved. `docs/format.md` has the layout.
+
+Numba compiles a function again for each width of word, along with all that it calls. So only the
+loops that read a chunk see its words, and the others are called from Python with 32-bit copies.
 """
 
 import functools
@@ -37,22 +40,32 @@ def serves(dtype: str) -> bool:
 
 
 def encode(positions: np.ndarray, masks: np.ndarray, new: np.ndarray, dtype: str) -> bytes:
-    return bits.to_bytes(*_encode(positions, masks, _readonly(new), _mantissa_bits(dtype)))
+    words, shift, magnitude = _readonly(new), *_fields(dtype)
+    olds, masks = _widened(words, positions, masks)
+    low, kinds = _choose_classes(olds, shift, magnitude)
+    ranks, sizes = _rank(words, positions, kinds, shift, low)
+    return bits.to_bytes(*_put_changes(olds, masks, kinds, ranks, sizes, low, magnitude))
 
 
 def decode(data: bytes | memoryview, old: np.ndarray, dtype: str) -> tuple[np.ndarray, np.ndarray]:
     """Returns positions and masks, or raises a `ValueError`."""
-    return _decode(*bits.padded(bits.as_array(data)), _readonly(old), _mantissa_bits(dtype))
+    shift, magnitude = _fields(dtype)
+    stream, end = bits.padded(bits.as_array(data))
+    low, count, ranks, cursors, others, at = _get_ranks(stream, end, old.size)
+    positions, kinds, olds = _select(_readonly(old), ranks, cursors, others, count, shift, low)
+    return positions, _get_masks(stream, at, end, olds, kinds, magnitude).astype(old.dtype)
 
 
 @functools.cache
-def _mantissa_bits(dtype: str) -> int:
-    return ml_dtypes.finfo(numpy_dtype(dtype)).nmant
+def _fields(dtype: str) -> tuple[int, int]:
+    """Gives the bits in a mantissa, and a mask of all of a word but its sign."""
+    info = ml_dtypes.finfo(numpy_dtype(dtype))
+    return info.nmant, (1 << info.nexp + info.nmant) - 1
 
 
 def _readonly(words: np.ndarray) -> np.ndarray:
-    view = words.reshape(-1).view()
-    view.flags.writeable = False
+    view = words.reshape(-1)
+    view.setflags(write=False)
     return view
 
 
@@ -123,13 +136,24 @@ def _get_count(data: np.ndarray, at: int, end: int, most: int) -> tuple[int, int
 
 
 @jit
+def _nonzero(values: np.ndarray) -> np.ndarray:
+    """Does what `np.flatnonzero` does, and compiles sooner."""
+    places, count = np.empty(values.size + 1, np.int64), 0
+    for i in range(values.size):
+        places[count] = i
+        count += values[i] != 0
+    return places[:count]
+
+
+@jit
 def _put_set(out: np.ndarray, at: int, members: np.ndarray, size: int) -> int:
     """Some of `range(size)`, ascending; or the others, if they are fewer."""
     others = 2 * members.size > size
     if others:
-        absent = np.ones(size, np.bool_)
-        absent[members] = False
-        members = np.flatnonzero(absent)
+        absent = np.ones(size, np.int32)
+        for member in members:
+            absent[member] = 0
+        members = _nonzero(absent)
     put(out, at, signed(others))
     at = _put_count(out, at + 1, members.size)
     gaps, previous = np.empty(members.size, np.int32), -1
@@ -168,7 +192,8 @@ def _by_class(kinds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     starts = np.zeros(_CLASSES + 1, np.int64)
     for kind in kinds:
         starts[kind + 1] += 1
-    starts = starts.cumsum()
+    for kind in range(_CLASSES):
+        starts[kind + 1] += starts[kind]
     order, ends = np.empty(kinds.size, np.uint32), starts.copy()
     for i in range(kinds.size):
         order[ends[kinds[i]]] = i
@@ -211,10 +236,13 @@ def _select(
     count: int,
     shift: int,
     low: int,
-) -> tuple[np.ndarray, np.ndarray]:
-    """The inverse of `_rank`: positions and classes. Each class's ranks start at its cursor."""
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The inverse of `_rank`: positions, classes and words. A class's ranks start at its cursor."""
     positions, kinds = np.empty(count + _GROUP, np.uint32), np.empty(count + _GROUP, np.uint8)
-    classes, found, ahead = np.empty(_STRIP, np.uint8), 0, ranks[cursors]
+    olds = np.empty(count + _GROUP, np.uint32)
+    classes, found, ahead = np.empty(_STRIP, np.uint8), 0, np.empty(_CLASSES, np.int64)
+    for kind in range(_CLASSES):
+        ahead[kind] = ranks[cursors[kind]]
     for start in range(0, old.size, _STRIP):
         strip = old[start : start + _STRIP]
         _classify(strip, classes, shift, low)
@@ -236,76 +264,114 @@ def _select(
                 due &= due - signed(ahead[kind] >= 0)
             while changed:
                 lane = group + signed(trailing_zeros(changed))
-                positions[found], kinds[found] = start + lane, classes[lane]
+                positions[found], kinds[found], olds[found] = (
+                    start + lane,
+                    classes[lane],
+                    strip[lane],
+                )
                 found += 1
                 changed &= changed - np.uint64(1)
             if found > count:
                 raise ValueError(_WRONG)
-    if found < count or (ranks[cursors] != _NOWHERE).any():
-        raise ValueError(_WRONG)
-    return positions[:count], kinds[:count]
+    for cursor in cursors:
+        if found < count or ranks[cursor] != _NOWHERE:
+            raise ValueError(_WRONG)
+    return positions[:count], kinds[:count], olds[:count]
 
 
 @jit
-def _encode(
-    positions: np.ndarray, masks: np.ndarray, new: np.ndarray, shift: int
-) -> tuple[np.ndarray, int]:
-    count, magnitude = positions.size, (1 << 8 * new.itemsize - 1) - 1
-    olds, seen = np.empty_like(masks), np.zeros(256 + _CLASSES, np.int64)
-    for i in range(count):
-        olds[i] = new[positions[i]] ^ masks[i]
-        seen[(signed(olds[i]) & magnitude) >> shift] += 1
-    below = seen.cumsum()  # The classes in the middle go where most changes are.
-    low = (below[_CLASSES - 2 : -2] - below[:-_CLASSES])[: (magnitude >> shift) + 1].argmax()
-    kinds = np.empty(count, np.uint8)
-    for i in range(count):
-        kinds[i] = _class(olds[i], shift, low)
-    ranks, sizes = _rank(new, positions, kinds, shift, low)
-    order, starts = _by_class(kinds)
+def _widened(
+    new: np.ndarray, positions: np.ndarray, masks: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Gives the changes' old words and their masks, as uint32."""
+    olds, wide = np.empty(masks.size, np.uint32), np.empty(masks.size, np.uint32)
+    for i in range(masks.size):
+        olds[i], wide[i] = new[positions[i]] ^ masks[i], masks[i]
+    return olds, wide
 
+
+@jit
+def _choose_classes(olds: np.ndarray, shift: int, magnitude: int) -> tuple[int, np.ndarray]:
+    """Gives the exponent of the first class, and the class of each change."""
+    seen = np.zeros(256 + _CLASSES, np.int64)
+    for old in olds:
+        seen[(old & magnitude) >> shift] += 1
+    low, most, middle = 0, -1, seen[1 : _CLASSES - 1].sum()
+    for exponent in range((magnitude >> shift) + 1):
+        if middle > most:  # The classes in the middle go where most changes are.
+            low, most = exponent, middle
+        middle += seen[exponent + _CLASSES - 1] - seen[exponent + 1]
+    kinds = np.empty(olds.size, np.uint8)
+    for i in range(olds.size):
+        kinds[i] = _class(np.uint32(olds[i] & magnitude), shift, low)
+    return low, kinds
+
+
+@jit
+def _put_changes(
+    olds: np.ndarray,
+    masks: np.ndarray,
+    kinds: np.ndarray,
+    ranks: np.ndarray,
+    sizes: np.ndarray,
+    low: int,
+    magnitude: int,
+) -> tuple[np.ndarray, int]:
+    """Writes a whole payload, and gives its words and its length in bits."""
+    order, starts = _by_class(kinds)
     # A Rice code takes at most 3 bits more than the mean value: 25 for a rank and 34 for a step.
-    out = np.zeros((72 * count + 256 * _CLASSES) // 64 + 4, np.uint64)
+    out = np.zeros((72 * masks.size + 256 * _CLASSES) // 64 + 4, np.uint64)
     put(out, 0, low)
-    at = _put_count(out, 8, count)
+    at = _put_count(out, signed(8), masks.size)
+    ranks = ranks[order]
     for kind in range(_CLASSES):
-        at = _put_set(out, at, ranks[order[starts[kind] : starts[kind + 1]]], sizes[kind])
+        at = _put_set(out, at, ranks[starts[kind] : starts[kind + 1]], sizes[kind])
     for kind in range(_CLASSES):
         members = order[starts[kind] : starts[kind + 1]]
         if not members.size:
             continue
-        flipped, extras = np.empty(members.size, np.bool_), np.empty(members.size, np.int32)
+        flipped, extras = np.empty(members.size, np.int32), np.empty(members.size, np.int32)
         for i, change in enumerate(members):
             before, mask = signed(olds[change]), signed(masks[change])
             step = ((before ^ mask) & magnitude) - (before & magnitude)
             flipped[i] = mask > magnitude
             extras[i] = abs(step) - signed(mask <= magnitude)
             put(out, at + i, signed(step < 0))
-        far = np.flatnonzero(extras)
-        at = _put_set(out, at + members.size, np.flatnonzero(flipped), members.size)
+        far = _nonzero(extras)
+        at = _put_set(out, at + members.size, _nonzero(flipped), members.size)
         at = _put_set(out, at, far, members.size)
+        for i in range(far.size):
+            extras[i] = extras[far[i]] - 1
         if far.size:
-            at = put_rice(out, at, extras[far] - np.int32(1))
+            at = put_rice(out, at, extras[: far.size])
     return out, at
 
 
 @jit
-def _decode(
-    data: np.ndarray, end: int, old: np.ndarray, shift: int
-) -> tuple[np.ndarray, np.ndarray]:
-    magnitude, low = (1 << 8 * old.itemsize - 1) - 1, get(data, 0, 8)
-    count, at = _get_count(data, 8, end, old.size)
+def _get_ranks(
+    data: np.ndarray, end: int, size: int
+) -> tuple[int, int, np.ndarray, np.ndarray, np.ndarray, int]:
+    """Reads which of a chunk's `size` words changed, as `_select` takes it. The cursor is last."""
+    count, at = _get_count(data, signed(8), end, size)
     ranks, listed = np.empty(count + _CLASSES, np.int64), 0
     cursors, others = np.empty(_CLASSES, np.int64), np.empty(_CLASSES, np.uint64)
     for kind in range(_CLASSES):
         members, inverted, at = _get_set(data, at, end, count + kind - listed)
-        if members.size > 1 and members[-2] >= old.size:
+        if members.size > 1 and members[-2] >= size:
             raise ValueError(_WRONG)
-        ranks[listed : listed + members.size] = members
         cursors[kind], others[kind] = listed, np.uint64(-inverted)
-        listed += members.size
-    positions, kinds = _select(old, ranks, cursors, others, count, shift, low)
+        for member in members:  # Assigning to a slice takes seconds to compile, for its error.
+            ranks[listed] = member
+            listed += 1
+    return get(data, 0, 8), count, ranks, cursors, others, at
 
-    (order, starts), masks = _by_class(kinds), np.empty(count, old.dtype)
+
+@jit
+def _get_masks(
+    data: np.ndarray, at: int, end: int, olds: np.ndarray, kinds: np.ndarray, magnitude: int
+) -> np.ndarray:
+    """Reads the rest of a payload: how each change's old word moved."""
+    (order, starts), masks = _by_class(kinds), np.empty(olds.size, np.uint32)
     for kind in range(_CLASSES):
         changes, directions = order[starts[kind] : starts[kind + 1]], at
         if not changes.size:
@@ -314,11 +380,11 @@ def _decode(
             raise ValueError("the bits end early")
         flipped, at = _get_flags(data, at + changes.size, end, changes.size)
         far, at = _get_flags(data, at, end, changes.size)
-        extras, used = np.zeros(0, np.uint32), 0
+        extras, used = np.empty(0, np.uint32), 0
         if far.any():
             extras, at = get_rice(data, at, end, signed(far.sum()))
         for i, change in enumerate(changes):
-            before, step = signed(old[positions[change]]) & magnitude, 1 - signed(flipped[i])
+            before, step = signed(olds[change]) & magnitude, 1 - signed(flipped[i])
             if far[i]:
                 step, used = step + signed(extras[used]) + 1, used + 1
             after = before + step * (1 - 2 * get(data, directions + i, 1))
@@ -327,4 +393,4 @@ def _decode(
             masks[change] = before ^ after | signed(flipped[i]) * (magnitude + 1)
     if end - at >= 8:
         raise ValueError("there are bytes left over")
-    return positions, masks
+    return masks

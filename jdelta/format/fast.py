@@ -24,7 +24,7 @@ _COUNT_BITS = 23
 
 
 def encode(positions: np.ndarray, masks: np.ndarray) -> bytes:
-    return to_bytes(*_encode(positions, masks))
+    return to_bytes(*_encode(positions, masks.astype(np.uint32)))  # It then compiles once.
 
 
 def decode(data: bytes | memoryview, size: int, word: np.dtype) -> tuple[np.ndarray, np.ndarray]:
