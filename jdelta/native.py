@@ -1,16 +1,70 @@
 """Numba, as jdelta's inner loops use it."""
 
+import functools
+import logging
+import time
 from collections.abc import Callable
 from typing import Any
 
 from numba import njit
+from numba.core import event
+
+logger = logging.getLogger("jdelta.native")
+
+PATIENCE_SECONDS = 2.0  # Compiling is mentioned once a process has done this much of it.
+_ONCE = "compiling jdelta's CPU loops, which happens once and may take 20 seconds"
+_EVERY_RUN = (
+    "compiling jdelta's CPU loops, which may take 20 seconds. There is nowhere to keep them, so "
+    "every run does this; set NUMBA_CACHE_DIR to a folder that can be written to"
+)
 
 inline = njit(inline="always")
 
 
+class _Notice(event.Listener):
+    """Warns once that jdelta's loops are being compiled, if that goes on for long enough.
+
+    Numba reports only what its cache lacks, and under a lock, so the events of threads never mix.
+    """
+
+    def __init__(self) -> None:
+        self.loops: set[Any] = set()
+        self._is_given = False
+        self._depth = 0  # A loop's callees are compiled in the middle of it.
+        self._seconds = 0.0
+        self._counted_until = 0.0
+
+    def on_start(self, started: event.Event) -> None:
+        loop = started.data["dispatcher"]
+        if loop in self.loops:
+            self._count(+1)
+            if self._seconds >= PATIENCE_SECONDS and not self._is_given:
+                self._is_given = True
+                logger.warning(_ONCE if loop.stats.cache_path else _EVERY_RUN)
+
+    def on_end(self, ended: event.Event) -> None:
+        if ended.data["dispatcher"] in self.loops:
+            self._count(-1)
+
+    def _count(self, deeper: int) -> None:
+        """Adds the time since the last event, if that was spent on compiling."""
+        now = time.monotonic()
+        if self._depth:
+            self._seconds += now - self._counted_until
+        self._counted_until = now
+        self._depth += deeper
+
+
+_NOTICE = _Notice()
+event.register("numba:compile", _NOTICE)
+
+
 def jit(fn: Callable[..., Any]) -> Any:
     """Compiles on first use, releases the GIL, and keeps the result on disk if it can."""
+    compiler = functools.partial(njit, nogil=True, no_cfunc_wrapper=True)  # C calls none of them.
     try:
-        return njit(nogil=True, cache=True)(fn)
+        loop = compiler(cache=True)(fn)
     except RuntimeError:  # Numba can write neither beside the package nor in the home folder.
-        return njit(nogil=True)(fn)
+        loop = compiler()(fn)
+    _NOTICE.loops.add(loop)
+    return loop

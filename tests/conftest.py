@@ -1,5 +1,6 @@
 import atexit
 import gc
+import logging
 import os
 import shutil
 import tempfile
@@ -26,6 +27,8 @@ from jdelta.models import flax_nnx  # noqa: F401  So that tests can import NNX o
 from tests.gcs import gcs, gcs_address, gs_url  # noqa: F401
 from tests.servers import minio, relays, s3_url  # noqa: F401
 
+# Whether Numba's cache is warm must not matter to a test that expects no warnings.
+logging.getLogger("jdelta.native").setLevel(logging.ERROR)
 gc.set_threshold(100_000)  # Tracing makes millions of objects, and collecting often is slow.
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
