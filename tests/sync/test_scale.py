@@ -2,14 +2,16 @@
 
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
+import jax
 import numpy as np
 import pytest
 
 import jdelta
 from benchmarks import scale
-from jdelta.backends.host import sums
-from jdelta.format import envelope, grid, index, manifest, parts
+from jdelta.backends.host import backend, sums
+from jdelta.format import affine, envelope, grid, index, manifest, parts
 from jdelta.format.tensor import Tensor
 from jdelta.layout.hosts import ALONE, Hosts
 from jdelta.store import retention
@@ -182,6 +184,30 @@ def test_a_limit_is_checked_before_anything_is_uploaded(
             publisher.publish(tree)
         assert "write" not in dict(seen)
         assert publisher.publish(small).result().version == 0
+
+
+@pytest.mark.parametrize("start", ["shapes", "arrays"])
+def test_a_first_sync_shares_its_work_among_tensors_of_one_shape(tmp_path, rng, start):
+    count, shape = 128, (2, 13)
+    trees = [{f"w{i}": random(rng, shape, "uint16") for i in range(count)} for _ in range(2)]
+    publish(tmp_path, trees)
+    halves = jax.NamedSharding(jax.sharding.Mesh(jax.devices()[:2], "x"), jax.P("x"))
+    like = dict.fromkeys(trees[0], jax.ShapeDtypeStruct(shape, "uint16", sharding=halves))
+    if start == "arrays":
+        like = jax.device_put(trees[1], halves)
+    subscriber = jdelta.Subscriber(tmp_path, like=like)
+    affine.crop.cache_clear()
+    with (
+        mock.patch.object(affine, "_aligned", wraps=affine._aligned) as crops,
+        mock.patch.object(jax, "device_put", wraps=jax.device_put) as puts,
+        mock.patch.object(backend, "_donate", wraps=backend._donate) as donations,
+    ):
+        subscriber.sync(1)
+        subscriber.sync(0)
+    assert_same(subscriber.params, trees[0])
+    assert 0 < crops.call_count <= 4  # Each half, from its tensor and from its chunk.
+    assert puts.call_count <= 2
+    assert donations.call_count <= 2 * 2 * count // 32  # For two syncs of two halves.
 
 
 @pytest.mark.slow
