@@ -16,6 +16,8 @@ from benchmarks.job import LLAMA_70B, QWEN_7B
 
 PARTS = {
     "pauses": lambda: model.pauses(QWEN_7B),
+    "fp8-pause": lambda: model.fp8_pause(QWEN_7B),
+    "qwen-7b-fp8": lambda: model.compiled(QWEN_7B, trainer=(1, 1), sampler=(1, 1), quantize="fp8"),
     "qwen-7b": lambda: model.compiled(QWEN_7B, trainer=(1, 1), sampler=(1, 1)),
     "llama-70b": lambda: model.compiled(LLAMA_70B, trainer=(4, 2), sampler=(1, 8)),
     "llama-70b-shallow": lambda: model.compiled(

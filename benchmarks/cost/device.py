@@ -35,6 +35,8 @@ class Counts:
     pallas_bytes: float = 0
     scattered_bytes: float = 0  # More, since memory moves a whole sector for a single word.
     pallas_words: int = 0
+    # Those bytes and words, by the size of a word. Each size has machine code of its own.
+    by_word_size: dict = dataclasses.field(default_factory=dict)
     scratch: int = 0  # At its peak, apart from `staged`.
     staged: int = 0  # The changes that wait on the device.
     held: int = 0  # The baseline, or the weights.
@@ -50,10 +52,17 @@ class Counts:
         self.scattered_bytes += times * sum(k.scattered for k in kernels)
         return [kernel for kernel in kernels if kernel.is_pallas]
 
+    def add_pallas(self, nbytes, words, word):
+        """Counts the bytes that Pallas kernels move, and their words of dtype `word`."""
+        self.pallas_bytes += nbytes
+        self.pallas_words += words
+        before = self.by_word_size.get(word.itemsize, (0, 0))
+        self.by_word_size[word.itemsize] = (before[0] + nbytes, before[1] + words)
 
-def publish(job, device):
+
+def publish(job, device, quantize=None):
     params = trees.flatten(job.master)
-    exporter = Exporter(params, job.to_stream, np.dtype("bfloat16"), "xla")
+    exporter = Exporter(params, job.to_stream, np.dtype("bfloat16"), "xla", quantize)
     chunking = Chunking(exporter.tensors, Processes())
     counts = Counts()
     stored = collections.Counter(
@@ -64,6 +73,9 @@ def publish(job, device):
     launches = collections.Counter()
     for batch in exporter.batches:
         inputs = [shards.placed(name, params.leaves[name]) for name in batch.inputs]
+        if batch.inline and batch.programs:  # The scan also takes the scales that those have found.
+            scales = batch.outputs[len(batch.outputs) // 2 :]
+            inputs += [x._replace(tensor=x.tensor._replace(dtype="int32")) for x in scales]
         groups = [g for g in batch.groups(chunking) if g.device == device]
         for copies in DeviceScanner(groups, pallas.COMPILED).copies.values():
             for copy in copies:
@@ -73,10 +85,9 @@ def publish(job, device):
     for (program, arguments), times in launches.items():
         old, table, inputs, starts = arguments
         compiled = absent.build(device, program, old, table, list(inputs), starts)
-        (kernel,) = counts.add(compiled, times)
+        for kernel in counts.add(compiled, times):  # One, unless the slab's rows are too short.
+            counts.add_pallas(times * kernel.bytes, times * old.size, old.dtype)
         listed = scan.batch_bytes(old.size, old.dtype)
-        counts.pallas_bytes += times * kernel.bytes
-        counts.pallas_words += times * old.size
         counts.staged += times * listed
         counts.held += times * (_nbytes(old) + _nbytes(table))
         memory = compiled.memory_analysis()
@@ -119,8 +130,8 @@ def sync(job, device):
             if window.row_axis(tensor.word.itemsize) is not None
         ]
         assert len(kernels) == len(tiled) * len(arrays)
-        counts.pallas_words += times * len(arrays) * sum(tiled)
-        counts.pallas_bytes += times * len(arrays) * sum(tiled) * tensor.word.itemsize
+        words = times * len(arrays) * sum(tiled)
+        counts.add_pallas(words * tensor.word.itemsize, words, tensor.word)
         counts.staged += times * (_nbytes(places) + _nbytes(masks))
         counts.held += times * sum(map(_nbytes, arrays))
         counts.scratch = max(counts.scratch, absent.memory(patching), absent.memory(summing))

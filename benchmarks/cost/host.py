@@ -1,5 +1,6 @@
 """The host's share of each pause, measured through the public API on the `xla` backend."""
 
+import collections
 import itertools
 import statistics
 import tempfile
@@ -16,23 +17,29 @@ from jdelta.backends.device import slabs
 NARROWER = 8
 
 
-def measure(job, rounds):
-    """For each side, the counts of one warm step and the median host time of `rounds` more."""
-    costs = {"publish": [], "sync": []}
+def measure(job, rounds, quantize=None):
+    """For each side, the counts of one warm step and the median host time of `rounds` more.
+
+    The job's sampler takes only bf16, so with `quantize` there is only the publisher's side.
+    """
+    costs = collections.defaultdict(list)
     with (
         tempfile.TemporaryDirectory() as url,
-        job.publisher(url, backend="xla") as publisher,
+        job.publisher(url, backend="xla", quantize=quantize) as publisher,
         job.subscriber(url, backend="xla") as subscriber,
     ):
         params = job.random()
         publisher.publish(params).result()
-        subscriber.sync()
+        if not quantize:
+            subscriber.sync()
         for number, watch in enumerate([meter.timed, meter.counted, *[meter.timed] * rounds]):
             params = jobs.step(params, number)
             with watch() as cost:
                 future = publisher.publish(params)
             costs["publish"].append(cost)
             sent = future.result()
+            if quantize:
+                continue
             subscriber.prefetch(sent.version).result()
             with watch() as cost:
                 got = subscriber.sync(sent.version)
@@ -47,13 +54,13 @@ def measure(job, rounds):
     return found
 
 
-def narrow_twin(model, rounds):
+def narrow_twin(model, rounds, quantize=None):
     """A model that is too large for a CPU, with all its tensors and launches but fewer weights.
 
     Each width is an eighth, and a slab's limit falls with them.
     """
     with mock.patch.object(slabs, "SLAB_BYTES", slabs.SLAB_BYTES // NARROWER**2):
-        return measure(jobs.Job(jobs.narrowed(model, NARROWER)), rounds)
+        return measure(jobs.Job(jobs.narrowed(model, NARROWER)), rounds, quantize)
 
 
 def few_layers(model, rounds):
