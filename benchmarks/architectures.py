@@ -4,8 +4,8 @@ Run it in the environment that `make test-engines` makes: `python -m benchmarks.
 
 Each architecture that both vLLM and Transformers have is shrunk, and saved by Transformers with
 random bf16 weights. vLLM loads it, choosing kernels as on `--gpu`. It then follows a stream through
-a version in which every tensor changes in part, and one in which every weight does. After each it is
-compared with a cold start, in every tensor and float that it can reach, and in their addresses.
+a version in which every tensor changes in part, and one in which every weight does. After each it
+is compared with a cold start, in every tensor and float that it can reach, and in addresses.
 """
 
 from tests.engines import gpu_vllm

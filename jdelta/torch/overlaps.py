@@ -1,5 +1,6 @@
 """Copies that write to the same memory. XOR through both would cancel, so only one may patch it."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -33,7 +34,9 @@ def resolve(copies: Sequence[Copy]) -> Resolved:
             partners.setdefault(later, first)
         else:
             raise _refusal(first, second)
-    tied = {copies[index].source: first for index, first in partners.items()}
+    tied = {
+        copies[index].source: first for index, first in partners.items() if index not in dropped
+    }
     for index, copy in enumerate(copies):
         if copy.source in tied and index not in partners and index not in dropped:
             raise _refusal(tied[copy.source], copy)
@@ -73,8 +76,12 @@ def _bytes(copy: Copy) -> Piece:
 
 def _share_a_byte(lower: Piece, higher: Piece) -> bool:
     """Ranges that cross may still be apart, as columns that interleave are."""
-    if lower.dst == higher.dst:
-        return True
-    written = np.zeros(max(lower.dst_end, higher.dst_end) - lower.dst, bool)
-    lower._replace(dst=0).view(written)[...] = True
-    return bool(higher._replace(dst=higher.dst - lower.dst).view(written).any())
+    distance = higher.dst - lower.dst
+    return not distance or _overlap(lower._replace(dst=0), higher._replace(dst=distance))
+
+
+@functools.lru_cache(256)  # Every expert's gate and up projections interleave in the same way.
+def _overlap(first: Piece, second: Piece) -> bool:
+    written = np.zeros(max(first.dst_end, second.dst_end), bool)
+    first.view(written)[...] = True
+    return bool(second.view(written).any())

@@ -30,6 +30,8 @@ class InitInfo:
     store_timeout: float = DEFAULT_TIMEOUT
     strict: bool = True
     """Refuse a stream if it and the model both have tensors left over."""
+    scratch: list[str] = dataclasses.field(default_factory=list)
+    """Patterns for the names of tensors that the model makes as it runs, from no weights."""
 
 
 @dataclasses.dataclass
@@ -75,6 +77,7 @@ class Engine(WeightTransferEngine):
             self.vllm_config,
             strict=init_info.strict,
             is_blank=self._is_blank,
+            scratch=init_info.scratch,
             store_timeout=init_info.store_timeout,
         )
         self.shutdown()

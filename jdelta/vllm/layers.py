@@ -1,4 +1,4 @@
-"""A layer of the live model: where its loaded tensors have gone, and what is computed from them."""
+"""A layer of the live model: where its loaded tensors are, and what is computed from them."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -8,16 +8,17 @@ from torch import nn
 from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBase
 
 from jdelta.errors import UsageError
-from jdelta.format.affine import Piece
+from jdelta.format import affine
+from jdelta.format.affine import Axis, Piece
 from jdelta.torch import eager, live
 from jdelta.torch.copies import Copy
 from jdelta.vllm import probing, state, twin
-from jdelta.vllm.probing import Layout, Tensors
+from jdelta.vllm.probing import Input, Layout, Tensors
 from jdelta.vllm.tracing import Contents, Part
 from jdelta.vllm.twin import Twin
 
 HOST = torch.device("cpu")
-_SIGN_AND_MANTISSA = -0x7F800001  # Of a float32, as an int32.
+_SIGN_AND_MANTISSA = ~0x7F800000  # Of a float32, as an int32.
 
 
 class Layer:
@@ -43,32 +44,28 @@ class Layer:
         layouts: dict[object, Layout],
     ) -> None:
         self.path = path
-        self.module = module
         self.contents = contents
+        self.loader_computed = {key for key, x in contents.items() if x.computed_from}
+        self.kept: dict[str, torch.Tensor] = {}  # In host memory, where the stream patches them.
         self._owner = owner
         self._twin = owner.model.get_submodule(path)
-        self.inputs = {key: getattr(self._twin, key).detach() for key in contents}
-        self._outputs = state.tensors(state.of_module(module))
+        self._live = state.tensors(state.of_module(module))
+        self.inputs = {key: _input(getattr(self._twin, key), x) for key, x in contents.items()}
         method = getattr(self._twin, "quant_method", None)
         kind = (
             type(module),
             type(method),
-            *((key, state.form(x)) for key, x in (*self.inputs.items(), *self._outputs.items())),
+            *((key, state.form(x.like), x.filled) for key, x in self.inputs.items()),
+            *((key, state.form(x)) for key, x in self._live.items()),
         )
         if kind not in layouts:
             is_processed = isinstance(method, QuantizeMethodBase)
             layouts[kind] = self._probe() if is_processed else probing.unprocessed(self.inputs)
         self.layout = layouts[kind]
-        self.loader_computed = {key for key, x in contents.items() if x.computed_from}
-        self.kept: dict[str, torch.Tensor] = {}  # In host memory, where the stream patches them.
-
-    @property
-    def is_residual(self) -> bool:
-        """Whether patching alone would leave any of its outputs stale."""
-        return bool(self.layout.computed or self.loader_computed)
 
     @property
     def kept_keys(self) -> list[str]:
+        """The inputs that are kept. Of those that the loader computes, the sources are."""
         return sorted(self.layout.kept - self.loader_computed)
 
     @property
@@ -80,55 +77,52 @@ class Layer:
         """Yields what a cold start would copy from the stream into the live module's memory."""
         for move in self.layout.moves:
             target = state.join(self.path, move.output)
-            memory = state.integers(self._outputs[move.output], self.inputs[move.input].itemsize)
+            memory = state.integers(self._live[move.output], self.inputs[move.input].like.itemsize)
             for source, piece in self.contents[move.input].parts:
                 for moved in move.pieces(piece):
-                    yield copy_of(Part(source, moved), sources, target, memory)
+                    yield _copy(Part(source, moved), sources, target, memory)
 
     def keep(self, sources: Tensors) -> Iterator[Copy]:
         """Makes room for the kept inputs, and yields the copies that fill it."""
         for key in self.kept_keys:
-            kept = self.kept[key] = self._owner.initial(self.inputs[key], HOST)
+            kept = self.kept[key] = self._owner.initial(self.inputs[key].like, HOST)
             memory = state.integers(kept, kept.itemsize)
             for part in self.contents[key].parts:
-                yield copy_of(part, sources, state.join(self.path, key), memory)
+                yield _copy(part, sources, state.join(self.path, key), memory)
 
     def gaps(self) -> tuple[list[Copy], list[str]]:
         """Sorts out what the stream does not fill.
 
         Returns:
             Constant copies for the padding, which is what is zero in the live module; and the
-            names of the tensors of which the stream lacks a part.
+            tensors of which the stream lacks a part.
         """
         padding: list[Copy] = []
         lacking = []
-        placed = [m for m in self.layout.moves if m.input not in self.loader_computed]
-        for output in dict.fromkeys(move.output for move in placed):
-            name = state.join(self.path, output)
-            tensor = self._outputs[output]
-            moves = [move for move in self.layout.moves if move.output == output]
-            nbytes = sum(
-                self.contents[m.input].written * self.inputs[m.input].itemsize for m in moves
+        for output in dict.fromkeys(move.output for move in self.layout.moves):
+            if (gap := self._gap(output)) is None:
+                continue
+            tensor = self._live[output]
+            values = state.integers(tensor, tensor.itemsize).as_strided(
+                tensor.shape, tensor.stride()
             )
-            if nbytes < tensor.nbytes:
-                values, is_gap = self._gap(tensor, moves)
-                if values.bool().logical_and_(is_gap).any():
-                    lacking.append(name)
-                    continue
-                zero = bytes(tensor.itemsize)
-                padding += [Copy.of(zero, torch.empty(()), name, values[x]) for x in _boxes(is_gap)]
+            if values.bool().logical_and_(gap).any():
+                lacking.append(output)
+                continue
+            zero, target = bytes(tensor.itemsize), state.join(self.path, output)
+            padding += [Copy.of(zero, torch.empty(()), target, values[box]) for box in _boxes(gap)]
         # An input that is not in the live module cannot be looked at. It is padded if others are.
         for key in sorted(self.layout.kept | self.loader_computed) if not padding else ():
-            if self.contents[key].written < self.inputs[key].numel():
-                lacking.append(state.join(self.path, key))
+            if self.contents[key].written < self.inputs[key].like.numel():
+                lacking.append(key)
         return padding, lacking
 
     def check_scales(self, loaded: Tensors) -> None:
         """Raises unless the scales are powers of two, where DeepGEMM takes them to be."""
         for key in self.layout.powers_of_two:
-            moved = (self._outputs[x.output] for x in self.layout.moves if x.input == key)
-            scales = loaded[key] if key in loaded else self.kept.get(key, next(moved, None))
-            if scales is not None and (state.integers(scales, 4) & _SIGN_AND_MANTISSA).any():
+            in_place = {x.input: self._live[x.output] for x in self.layout.moves}
+            scales = (in_place | self.kept | dict(loaded))[key]
+            if (state.integers(scales, 4) & _SIGN_AND_MANTISSA).any():
                 raise UsageError(
                     f"vLLM would requantise {self.path!r} for DeepGEMM, since its scales in the "
                     "stream are not powers of two. Publish with quantize='fp8', or start vLLM "
@@ -136,25 +130,32 @@ class Layer:
                 )
 
     def place(self, key: str, value: torch.Tensor, outputs: Tensors | None = None) -> None:
-        """Writes all of one input to where it moves, in `outputs` or else in the live module."""
-        outputs = self._outputs if outputs is None else outputs
+        """Writes one input to where it moves, in `outputs` or else in the live module."""
         for move in self.layout.moves:
             if move.input == key:
-                for part, into in move.views(value.contiguous(), outputs[move.output]):
+                output = (outputs or self._live)[move.output]
+                for part, into in move.views(self.inputs[key].filled, value.contiguous(), output):
                     into.copy_(part)
 
     def compute(self, kept: Tensors, outputs: Tensors | None = None) -> None:
         """Runs the quantisation method on the kept inputs, and copies in what it computes."""
-        outputs = self._outputs if outputs is None else outputs
         if self.layout.computed:
             device = self._owner.device
-            results = self._process({k: kept[k].to(device, copy=True) for k in self.layout.kept})
+            results, _ = self._run({k: kept[k].to(device, copy=True) for k in self.layout.kept})
             for path in self.layout.computed:
-                live.flat_words(outputs[path]).copy_(live.flat_words(results[path]))
+                live.flat_words((outputs or self._live)[path]).copy_(live.flat_words(results[path]))
+
+    def noise(self, key: str, seed: str) -> torch.Tensor:
+        """Returns finite values for an input. Those with one source, as when tied, get the same."""
+        source = min(self.contents[key].sources)
+        is_scale = key in self.layout.powers_of_two
+        return self.inputs[key].noise(
+            f"{seed} {source}", "powers of two" if is_scale else "finite", self._owner.device
+        )
 
     def add_inputs(self, module: nn.Module) -> None:
         """Gives this layer of another twin the inputs that the loader itself makes or replaces."""
-        for key, x in self.inputs.items():
+        for key, (x, _) in self.inputs.items():
             held = getattr(module, key, None)
             if held is None or state.form(held) != state.form(x):
                 blank = torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
@@ -163,7 +164,7 @@ class Layer:
     def mismatch(self, outputs: Tensors) -> str | None:
         """Names an output that the live module lacks, or holds in another form than `outputs`."""
         for path in self.outputs:
-            ours = self._outputs.get(path)
+            ours = self._live.get(path)
             if ours is None or path not in outputs or state.form(ours) != state.form(outputs[path]):
                 return state.join(self.path, path)
         return None
@@ -171,20 +172,21 @@ class Layer:
     def _probe(self) -> Layout:
         values = {key: self._zeros(key) for key in self.inputs}
         keys = {live.storage_id(x): key for key, x in values.items()}
-        _, scales = self._run(values)
+        scales = self._run(values)[1]
         del values
-        powers_of_two = frozenset(keys[storage] for storage in scales if storage in keys)
-        if len(powers_of_two) < len(scales):
+        if not scales <= keys.keys():
             raise NotImplementedError("it is requantised, with scales that were not loaded")
+        powers_of_two = frozenset(keys[storage] for storage in scales)
         return probing.probe(self._process, self.inputs, powers_of_two, self._owner.device)
 
     def _process(self, values: Tensors) -> Tensors:
         """Returns what the method makes of `values`, less the tensors that are views of others."""
         outputs, _ = self._run(values)
+        sizes = {path: live.flat_words(x).nbytes for path, x in outputs.items()}
         spans: dict[str, tuple[int, int]] = {}
-        for path, x in sorted(outputs.items(), key=lambda item: -live.flat_words(item[1]).nbytes):
-            start = x.data_ptr()
-            stop = start + live.flat_words(x).nbytes
+        for path in sorted(outputs, key=sizes.__getitem__, reverse=True):
+            start = outputs[path].data_ptr()
+            stop = start + sizes[path]
             if not any(first <= start and stop <= last for first, last in spans.values()):
                 spans[path] = start, stop
         return {path: outputs[path] for path in spans}
@@ -194,42 +196,50 @@ class Layer:
         given = {key: values[key] if key in values else self._zeros(key) for key in self.inputs}
         for key, x in state.attributes(self._twin).items():
             if key not in given and x.is_meta:
-                given[key] = self._owner.unloaded(x, self._outputs.get(key))
+                given[key] = self._owner.unloaded(x, self._live.get(key))
         scratch = twin.scratch_layer(self._twin, given)
         with twin.without_requantizing() as scales:
             scratch.quant_method.process_weights_after_loading(scratch)
         found = state.tensors(state.of_module(scratch))
         for holder in (scratch.quant_method, scratch):  # Their cycles would hold on to the memory.
             vars(holder).clear()
-        return {
-            path: x.detach() for path, x in found.items() if x.numel() and not x.is_meta
-        }, scales
+        return {key: x.detach() for key, x in found.items() if x.numel() and not x.is_meta}, scales
 
     def _zeros(self, key: str) -> torch.Tensor:
-        return torch.zeros_like(self.inputs[key], device=self._owner.device)
+        return torch.zeros_like(self.inputs[key].like, device=self._owner.device)
 
-    def _gap(self, output: torch.Tensor, moves: list[probing.Move]) -> tuple[torch.Tensor, ...]:
-        """Returns an output's elements as integers, and a mask of those that no copy reaches."""
-        memory = state.integers(output, output.itemsize)
-        reached = torch.zeros_like(memory)
-        for move in moves:
-            value = self.inputs[move.input]
-            parts = [part.piece for part in self.contents[move.input].parts] or [state.whole(value)]
-            for piece in itertools.chain(*map(move.pieces, parts)):
-                eager.view(state.integers(reached, value.itemsize), piece).fill_(1)
-        form = output.shape, output.stride()
-        return memory.as_strided(*form), reached.as_strided(*form) == 0
+    def _gap(self, output: str) -> torch.Tensor | None:
+        """Returns a mask of an output's elements that no input fills, if there are any."""
+        tensor = self._live[output]
+        placed = [
+            (piece, self.inputs[move.input].like.itemsize)
+            for move in self.layout.moves
+            if move.output == output
+            for piece in itertools.chain(*map(move.pieces, self.inputs[move.input].filled))
+        ]
+        if sum(piece.size * size for piece, size in placed) >= tensor.nbytes:
+            return None
+        reached = torch.zeros_like(state.integers(tensor, tensor.itemsize))
+        for piece, size in placed:
+            eager.view(state.integers(reached, size), piece).fill_(1)
+        return reached.as_strided(tensor.shape, tensor.stride()) == 0
 
 
-def copy_of(part: Part, sources: Tensors, target: str, memory: torch.Tensor) -> Copy:
+def _input(tensor: torch.Tensor, contents: Contents) -> Input:
+    filled = dict.fromkeys(
+        Piece(piece.dst, piece.dst, tuple(Axis(n, dst, dst) for n, _, dst in piece.axes)).tidy()
+        for _, piece in contents.parts
+    )
+    if contents.computed_from or sum(piece.size for piece in filled) >= tensor.numel():
+        return Input(tensor.detach(), (affine.identity(tensor.numel()),))
+    return Input(tensor.detach(), tuple(filled))
+
+
+def _copy(part: Part, sources: Tensors, target: str, memory: torch.Tensor) -> Copy:
     """Returns the copy of a part to its place in flat `memory`, of integers of its own size."""
     source, piece = part
     origin = sources[source] if isinstance(source, str) else torch.empty(1, device="meta")
-    return Copy.of(source, _read(origin, piece), target, eager.view(memory, piece))
-
-
-def _read(source: torch.Tensor, piece: Piece) -> torch.Tensor:
-    return eager.view(source, piece.flip())
+    return Copy.of(source, eager.view(origin, piece.flip()), target, eager.view(memory, piece))
 
 
 def _boxes(mask: torch.Tensor) -> Iterator[tuple[slice, ...]]:

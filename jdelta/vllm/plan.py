@@ -109,7 +109,7 @@ class Plan:
     def compute(self, loaded: Mapping[Layer, Tensors]) -> None:
         """Writes what the loader and the quantisation methods compute into the live model."""
         with twin.loading(self._twin.config):
-            for layer in (layer for layer in self.layers if layer.is_residual):
+            for layer in self.layers:
                 inputs = loaded.get(layer, {})
                 for key, value in inputs.items():
                     layer.place(key, value)
@@ -146,12 +146,12 @@ class Plan:
         return (contents for layer in self.layers for contents in layer.contents.values())
 
     def _check_kept(self, sources: Tensors) -> None:
-        """Raises if so much is computed, as by a cast or by Marlin's repacking, that little is left."""
+        """Raises if too much is computed, as by a cast or by Marlin's repacking."""
         sizes = {f"the stream's {n!r}, of {x.dtype}": x.nbytes for n, x in sources.items()}
         for layer in self.layers:
             for key in layer.kept_keys:
-                sizes[repr(state.join(layer.path, key))] = layer.inputs[key].nbytes
-        total = sum(x.nbytes for layer in self.layers for x in layer.inputs.values())
+                sizes[repr(state.join(layer.path, key))] = layer.inputs[key].like.nbytes
+        total = sum(x.like.nbytes for layer in self.layers for x in layer.inputs.values())
         if sum(sizes.values()) > MOST_KEPT * total:
             raise support.refusal(
                 f"vLLM casts, repacks or quantises more than {MOST_KEPT:.0%} of its weights as it "
@@ -211,12 +211,13 @@ class Plan:
         ]
 
     def _close_gaps(self, layer: Layer) -> None:
+        """Adds a layer's padding to the copies, and raises if it would compute from a gap."""
         padding, lacking = layer.gaps()
         self.in_place += padding
-        self.unfilled += lacking
-        missing = [name for name in self.unfilled if name.rpartition(".")[0] == layer.path]
-        needed = missing if layer.layout.computed else []
-        needed += [name for name in lacking if name.rpartition(".")[2] in layer.loader_computed]
+        self.unfilled += [state.join(layer.path, key) for key in lacking]
+        needed = [state.join(layer.path, key) for key in lacking if key in layer.loader_computed]
+        if layer.layout.computed:
+            needed += [name for name in self.unfilled if name.rpartition(".")[0] == layer.path]
         if needed:
             raise support.refusal(f"the stream lacks all or part of {needed[0]!r}, which it needs")
 

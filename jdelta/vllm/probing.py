@@ -1,15 +1,16 @@
 """Learns what a layer's quantisation method does to its weights, by running it on tagged words.
 
 Tracing its operations would need a rule for each, and would miss kernels. Instead one line along
-each axis of each input is tagged, a map is guessed from where the tags land, and the guess is tested
-on noise. An output that passes only *moves* its inputs. Any other that depends on them is *computed*.
+each axis of each input is tagged, a map is guessed from where the tags land, and the guess is
+tested on noise. An output that passes only *moves* its inputs. Any other that depends on them is
+*computed*.
 """
 
 import itertools
 import math
 import zlib
-from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +23,7 @@ from jdelta.vllm import state
 
 Tensors = Mapping[str, torch.Tensor]
 Process = Callable[[Tensors], Tensors]  # It consumes its inputs. Those that it lacks are zero.
+Noise = Literal["bits", "finite", "powers of two"]
 
 # A digit of a tag is an element's top byte. Up to here that is a finite number in every dtype, and
 # in float32 a power of two, which DeepGEMM asserts of its scales.
@@ -31,6 +33,38 @@ _NOISE_ELEMENTS = 262_139  # Noise repeats after this prime number of them.
 _FEW_ELEMENTS = 64
 _ROUNDS_FOR_FEW = 20
 _MOST_REVERSED = 8  # Steps backwards, such as from a gate to its up projection.
+
+
+class Input(NamedTuple):
+    """A tensor as the loader leaves it."""
+
+    like: torch.Tensor  # It needs no memory.
+    filled: tuple[Piece, ...]  # From its row-major positions to themselves. The rest is padding.
+
+    def noise(self, seed: str, kind: Noise, device: torch.device) -> torch.Tensor:
+        """Returns random values, row-major, with zeros for the padding.
+
+        Any bits will show whether an input only moves. But it takes finite, moderate values to
+        make what is computed from them differ too.
+        """
+        rng = np.random.default_rng(zlib.crc32(seed.encode()))
+        like = self.like
+        count = min(like.numel(), _NOISE_ELEMENTS)
+        if kind == "powers of two":
+            pattern = torch.from_numpy(2.0 ** rng.integers(-40, 8, count)).to(like.dtype)
+        elif like.dtype == torch.bool or (kind == "finite" and not like.is_floating_point()):
+            pattern = torch.from_numpy(rng.integers(0, 2, count)).to(like.dtype)
+        elif kind == "finite":
+            pattern = torch.from_numpy(rng.standard_normal(count, np.float32)).to(like.dtype)
+        else:
+            pattern = torch.from_numpy(rng.integers(0, 256, count * like.itemsize, np.uint8))
+        data = pattern.view(torch.uint8).to(device).repeat(math.ceil(like.numel() / count))
+        values = state.integers(data[: like.nbytes], like.itemsize)
+        if self.filled != (affine.identity(like.numel()),):
+            unmasked, values = values, torch.zeros_like(values)
+            for piece in self.filled:
+                eager.view(values, piece).copy_(eager.view(unmasked, piece))
+        return values.view(like.dtype).view(like.shape)
 
 
 class Move(NamedTuple):
@@ -55,11 +89,11 @@ class Move(NamedTuple):
             yield from (part.tidy() for part in parts)
 
     def views(
-        self, value: torch.Tensor, output: torch.Tensor
-    ) -> Iterator[tuple[torch.Tensor, ...]]:
-        """Yields each part of a row-major input, with the part of the output that must equal it."""
+        self, filled: Iterable[Piece], value: torch.Tensor, output: torch.Tensor
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Yields the filled parts of a row-major input, each with its place in the output."""
         source, target = (state.integers(x, value.itemsize) for x in (value, output))
-        for piece in self.pieces(state.whole(value)):
+        for piece in itertools.chain(*map(self.pieces, filled)):
             yield eager.view(source, piece.flip()), eager.view(target, piece)
 
 
@@ -69,34 +103,47 @@ class Layout(NamedTuple):
     moves: list[Move]
     computed: list[str]  # The other outputs that depend on the inputs,
     kept: frozenset[str]  # and the inputs that computing them needs.
-    powers_of_two: frozenset[str] = frozenset()  # The inputs that DeepGEMM would have rounded.
+    powers_of_two: frozenset[str] = frozenset()  # The scales that DeepGEMM would have rounded.
 
 
-def unprocessed(inputs: Tensors) -> Layout:
+def unprocessed(inputs: Mapping[str, Input]) -> Layout:
     """Returns the layout of a layer whose tensors stay as the loader leaves them."""
-    moves = [Move(key, key, tuple(x.shape), 0, x.stride()) for key, x in inputs.items()]
+    moves = [Move(key, key, tuple(x.like.shape), 0, x.like.stride()) for key, x in inputs.items()]
     return Layout(moves, computed=[], kept=frozenset())
 
 
 def probe(
-    process: Process, inputs: Tensors, powers_of_two: frozenset[str], device: torch.device
+    process: Process,
+    inputs: Mapping[str, Input],
+    powers_of_two: frozenset[str],
+    device: torch.device,
 ) -> Layout:
-    """Finds the layout that `process` gives tensors like `inputs`, which need no memory."""
+    """Finds the layout that `process` gives its inputs."""
 
     def noisy(key: str, seed: int) -> torch.Tensor:
-        kind = "powers of two" if key in powers_of_two else "bits"
-        return noise(inputs[key], f"{key} {seed}", kind, device)
+        kind: Noise = "powers of two" if key in powers_of_two else "bits"
+        return inputs[key].noise(f"{key} {seed}", kind, device)
+
+    def holds(output: torch.Tensor, moves: list[Move], seed: int) -> bool:
+        """Whether an output has each input where its move says, and is zero everywhere else."""
+        rest = int(state.integers(output, 1).count_nonzero())
+        for move in moves:
+            value = noisy(move.input, seed)
+            pairs = move.views(inputs[move.input].filled, value, output)
+            if not all(itertools.starmap(torch.equal, pairs)):
+                return False
+            rest -= int(state.integers(value, 1).count_nonzero())
+        return rest == 0
 
     idle = {path: state.fingerprint(x) for path, x in process({}).items()}
     guesses = _guess(process, inputs, device)
-    few = {key for key, x in inputs.items() if x.numel() < _FEW_ELEMENTS}
+    few = {key for key, x in inputs.items() if x.like.numel() < _FEW_ELEMENTS}
     results = {}
     varying = set()
     for seed in reversed(range(_ROUNDS_FOR_FEW if few else 1)):
         for path, output in process({key: noisy(key, seed) for key in inputs}).items():
-            moves = guesses.get(path, [])
-            if not _holds(output, ((move, noisy(move.input, seed)) for move in moves)):
-                guesses.pop(path, None)
+            if path in guesses and not holds(output, guesses[path], seed):
+                del guesses[path]
             results[path] = state.fingerprint(output)
             if results[path] != idle.get(path):
                 varying.add(path)
@@ -111,63 +158,65 @@ def probe(
     return Layout(moves, computed, frozenset(kept), powers_of_two)
 
 
-def noise(like: torch.Tensor, seed: str, kind: str, device: torch.device) -> torch.Tensor:
-    """Returns a row-major tensor of random "bits", "powers of two" or "weights".
-
-    Weights are finite and moderate, so that whatever is computed from them differs too.
-    """
-    rng = np.random.default_rng(zlib.crc32(seed.encode()))
-    count = min(like.numel(), _NOISE_ELEMENTS)
-    if kind == "powers of two":
-        pattern = torch.from_numpy(2.0 ** rng.integers(-40, 8, count)).to(like.dtype)
-    elif like.dtype == torch.bool or (kind == "weights" and not like.is_floating_point()):
-        pattern = torch.from_numpy(rng.integers(0, 2, count)).to(like.dtype)
-    elif kind == "weights":
-        pattern = torch.from_numpy(rng.standard_normal(count, np.float32)).to(like.dtype)
-    else:
-        pattern = torch.from_numpy(rng.integers(0, 256, count * like.itemsize, np.uint8))
-    repeated = pattern.view(torch.uint8).to(device).repeat(math.ceil(like.numel() / count))
-    return repeated[: like.nbytes].view(like.dtype).view(like.shape)
-
-
-def _guess(process: Process, inputs: Tensors, device: torch.device) -> dict[str, list[Move]]:
+def _guess(
+    process: Process, inputs: Mapping[str, Input], device: torch.device
+) -> dict[str, list[Move]]:
     """Returns, by output, the moves that would put each tag where it lands."""
-    lines = {key: _lines(tuple(x.shape)) for key, x in inputs.items()}
+    lines = {key: _lines(tuple(x.like.shape)) for key, x in inputs.items()}
     tagged = {key: np.unique(np.concatenate(lines[key])) for key in inputs}
-    starts = list(itertools.accumulate(map(len, tagged.values()), initial=0))
-    count = starts[-1]
-    tags = {key: start + np.arange(len(tagged[key])) for key, start in zip(inputs, starts)}
-    places: dict[str, torch.Tensor] = {}  # In each output, the bytes that hold a tag,
-    landed: dict[str, np.ndarray] = {}  # and those tags.
+    *firsts, count = itertools.accumulate(map(len, tagged.values()), initial=0)
+    tags = {
+        key: first + np.arange(len(tagged[key])) for key, first in zip(inputs, firsts, strict=True)
+    }
+
+    def run(digit_of: Callable[[np.ndarray], np.ndarray]) -> Tensors:
+        marked = {
+            k: _marked(x.like, tagged[k], digit_of(tags[k]), device) for k, x in inputs.items()
+        }
+        return process(marked)
+
+    guesses: dict[str, list[Move]] = {}
+    for path, (places, nbytes) in _locate(run, count).items():
+        for key, (like, filled) in inputs.items():
+            landed = (places[tags[key][tagged[key].searchsorted(line)]] for line in lines[key])
+            move = _fit(key, path, [line // like.itemsize for line in landed])
+            if move is None or nbytes % like.itemsize:
+                continue
+            pieces = itertools.chain(*map(move.pieces, filled))
+            if all(x.dst >= 0 and x.dst_end * like.itemsize <= nbytes for x in pieces):
+                guesses.setdefault(path, []).append(move)
+    return guesses
+
+
+def _locate(
+    run: Callable[[Callable[[np.ndarray], np.ndarray]], Tensors], count: int
+) -> dict[str, tuple[np.ndarray, int]]:
+    """Sends `count` tags through, a digit at a time.
+
+    Returns:
+        For each output that may only move them: the byte where each tag is, or -1; and its size.
+    """
+    places: dict[str, torch.Tensor] = {}
+    tags: dict[str, np.ndarray] = {}
     sizes = {}
     power = 1
     while power == 1 or power < count:
-        digits = {key: tags[key] // power % _BASE + 1 for key in inputs}
-        values = {key: _marked(x, tagged[key], digits[key], device) for key, x in inputs.items()}
-        outputs = {path: state.integers(x, 1) for path, x in process(values).items()}
-        for path, data in outputs.items():
+        for path, output in run(lambda x, power=power: x // power % _BASE + 1).items():
+            data = state.integers(output, 1)
             if power == 1 and 0 < data.count_nonzero() <= count:
                 places[path] = data.nonzero()[:, 0]
-                landed[path] = np.zeros(len(places[path]), int)
+                tags[path] = np.zeros(len(places[path]), int)
                 sizes[path] = len(data)
             if path in places:
-                landed[path] += (data[places[path]].cpu().numpy().astype(int) - 1) * power
-        del values, outputs
+                tags[path] += (data[places[path]].cpu().numpy().astype(int) - 1) * power
         power *= _BASE
-    guesses: dict[str, list[Move]] = {}
-    for path, found in landed.items():
-        where = np.full(count + 1, -1)  # The byte at which each tag is. The last is for nonsense.
-        where[np.where((found >= 0) & (found < count), found, count)] = places[path].cpu().numpy()
-        for key, x in inputs.items():
-            at = [where[tags[key][tagged[key].searchsorted(line)]] for line in lines[key]]
-            move = _fit(key, path, [line // x.itemsize for line in at])
-            if (
-                move
-                and sizes[path] % x.itemsize == 0
-                and _is_within(move, sizes[path] // x.itemsize)
-            ):
-                guesses.setdefault(path, []).append(move)
-    return guesses
+    located = {}
+    for path, found in tags.items():
+        is_tag = (found >= 0) & (found < count)
+        where = np.full(count, -1)
+        where[found[is_tag]] = places[path].cpu().numpy()[is_tag]
+        located[path] = where, sizes[path]
+    return located
 
 
 def _lines(shape: Shape) -> list[np.ndarray]:
@@ -185,19 +234,23 @@ def _marked(
 
 
 def _fit(key: str, path: str, lines: list[np.ndarray]) -> Move | None:
-    """Splits each axis into digits, along each of which the line's places are evenly spaced."""
-    if any(line.min() < 0 for line in lines):
+    """Splits each axis into digits, along each of which the line's places are evenly spaced.
+
+    A place of -1 is unknown, as where a method has cleared the padding.
+    """
+    if lines[0][0] < 0:
         return None
     shape: list[int] = []
     steps: list[int] = []
     for line in reversed(lines):
         while len(line) > 1:
-            gaps = np.diff(line)
-            extent = int(np.argmax(gaps != gaps[0])) + 1 if (gaps != gaps[0]).any() else len(line)
-            if len(line) % extent:
+            step = int(line[1] - line[0]) if line[1] >= 0 else 0
+            divisors = (n for n in range(len(line), 1, -1) if len(line) % n == 0)
+            extent = next((n for n in divisors if _is_even(line.reshape(-1, n), step)), None)
+            if extent is None:
                 return None
             shape.insert(0, extent)
-            steps.insert(0, int(gaps[0]))
+            steps.insert(0, step)
             line = line[::extent]
     backwards = math.prod(n for n, step in zip(shape, steps, strict=True) if step < 0)
     if backwards > _MOST_REVERSED:
@@ -205,17 +258,7 @@ def _fit(key: str, path: str, lines: list[np.ndarray]) -> Move | None:
     return Move(key, path, tuple(shape), int(lines[0][0]), tuple(steps))
 
 
-def _is_within(move: Move, size: int) -> bool:
-    reaches = [(n - 1) * step for n, step in zip(move.shape, move.steps, strict=True)]
-    lowest = move.offset + sum(reach for reach in reaches if reach < 0)
-    return lowest >= 0 and lowest + sum(map(abs, reaches)) < size
-
-
-def _holds(output: torch.Tensor, inputs: Iterator[tuple[Move, torch.Tensor]]) -> bool:
-    """Whether an output has each input where its move says, and is zero everywhere else."""
-    rest = int(state.integers(output, 1).count_nonzero())
-    for move, value in inputs:
-        if not all(torch.equal(*pair) for pair in move.views(value, output)):
-            return False
-        rest -= int(state.integers(value, 1).count_nonzero())
-    return rest == 0
+def _is_even(runs: np.ndarray, step: int) -> bool:
+    """Whether each row's known places go up by `step` from its first."""
+    expected = runs[:, :1] + step * np.arange(runs.shape[1])
+    return bool(((runs == expected) | (runs < 0)).all())

@@ -21,7 +21,7 @@ from vllm.model_executor.model_loader.weight_utils import finalize_model_weights
 from vllm.model_executor.utils import weights_already_processed
 
 from jdelta.torch import live
-from jdelta.vllm import probing, state, support, twin
+from jdelta.vllm import state, support, twin
 from jdelta.vllm.layers import Layer
 from jdelta.vllm.twin import Twin
 
@@ -93,7 +93,7 @@ class _Unit(NamedTuple):
             self._check_alike(state.tensors(start), changing)
             # CUDA graphs go on reading this memory, whatever a hook assigns to the attribute.
             captured = {k: x.detach() if torch.is_tensor(x) else x for k, x in start.items()}
-            written = self._update(unit, updated.device)
+            written = self._update(unit)
             stale = _differing(captured, expected)
             if rewritten := [key for key in stale if key in written]:
                 raise self._refusal(rewritten[0], "is changed by a hook after loading")
@@ -131,14 +131,14 @@ class _Unit(NamedTuple):
             for path, layer in self.layers.items():
                 for key in layer.inputs:
                     into = getattr(unit.get_submodule(path), key)
-                    into.copy_(_noise(layer, key, seed, owner.device))
+                    into.copy_(layer.noise(key, seed))
             with twin.loading(owner.config), twin.without_requantizing():
                 process_weights_after_loading(unit, owner.config.model_config, owner.device)
                 yield unit
         finally:
             twin.take_memory(lent.values())
 
-    def _update(self, unit: nn.Module, device: torch.device) -> set[str]:
+    def _update(self, unit: nn.Module) -> set[str]:
         """Writes the new noise where a sync would, and returns the paths of those tensors."""
         written = set()
         for path, layer in self.layers.items():
@@ -146,13 +146,13 @@ class _Unit(NamedTuple):
             if name := layer.mismatch(outputs):
                 raise support.refusal(f"{name!r} is rearranged after its layer is processed")
             for key in layer.inputs:
-                layer.place(key, _noise(layer, key, "new", device), outputs)
-            layer.compute({k: _noise(layer, k, "new", device) for k in layer.layout.kept}, outputs)
+                layer.place(key, layer.noise(key, "new"), outputs)
+            layer.compute({key: layer.noise(key, "new") for key in layer.layout.kept}, outputs)
             written |= {state.join(path, key) for key in layer.outputs}
         return written
 
     def _check_alike(self, twins: Mapping[str, torch.Tensor], changing: Sequence[str]) -> None:
-        """Raises unless the live unit has the tensors that change, sharing memory in the same way."""
+        """Raises unless the live unit holds the tensors that change just as the twin's does."""
         lives = state.tensors(state.of_tree(self.live))
         keys = [key for key in changing if key in twins]
         for key, x in twins.items():
@@ -220,13 +220,6 @@ class _MetaWatch(TorchDispatchMode):
         operands = _pytree.tree_leaves((args, kwargs))
         self.has_seen |= not op.is_view and any(getattr(x, "is_meta", False) for x in operands)
         return op(*args, **kwargs or {})
-
-
-def _noise(layer: Layer, key: str, seed: str, device: torch.device) -> torch.Tensor:
-    """Returns an input's noise. Inputs with the same sources, as when tied, get the same."""
-    kind = "powers of two" if key in layer.layout.powers_of_two else "weights"
-    source = min(layer.contents[key].sources)
-    return probing.noise(layer.inputs[key], f"{seed} {source}", kind, device)
 
 
 def _fingerprints(found: state.State) -> dict[str, object]:

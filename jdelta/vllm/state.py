@@ -10,8 +10,7 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
-from jdelta.format import affine, digest
-from jdelta.format.affine import Piece
+from jdelta.format import digest
 from jdelta.torch import buffers, live
 from jdelta.torch.copies import Copy
 
@@ -90,11 +89,6 @@ def fingerprint(value: torch.Tensor | float) -> object:
     copy = Copy.of("", torch.empty(value.shape, device="meta"), "", value)
     segments = [(0, segment) for segment in digest.segments("", copy.piece)]
     return form(value), buffers.over({0: copy.words}, segments).sums()().tobytes()
-
-
-def whole(tensor: torch.Tensor) -> Piece:
-    """Returns the piece that takes each of a tensor's row-major positions to itself."""
-    return affine.identity(tensor.numel())
 
 
 @functools.cache

@@ -4,12 +4,13 @@ Import this before vLLM, and call `become` before the first model. Models, loade
 kernels and all that is done to weights after loading are vLLM's own. These are stood in for:
 
 - Its compiled extensions, which are empty, and the platform, which only states a capability.
-- FlashInfer and DeepGEMM say that they are there. FlashInfer's row orders are its own functions,
-  read from its wheel.
+- FlashInfer, DeepGEMM and CUTLASS, which are mocks that say that they are there. FlashInfer's row
+  orders are its own functions, read from its wheel.
 - Two guesses at DeepGEMM's C++: how it lays out scales, and the product through which latent
   attention dequantises its weights.
 """
 
+# ruff: noqa: E402
 from tests.engines import offline  # noqa: F401
 
 # isort: split
@@ -32,8 +33,10 @@ import torch
 import xgrammar  # noqa: F401  # Its bindings would take the mock of `cuda` for the real one.
 
 CAPABILITIES = {"H100": (9, 0), "B200": (10, 0)}
-_EXTENSIONS = "_C_stable_libtorch _moe_C_stable_libtorch vllm_flash_attn._vllm_fa2_C vllm_flash_attn._vllm_fa3_C"
-_NEED_TORCHVISION = "qwen2_vl.image_processing_qwen2_vl qwen2_vl.video_processing_qwen2_vl qwen3_vl.video_processing_qwen3_vl"
+_EXTENSIONS = """_C_stable_libtorch _moe_C_stable_libtorch
+    vllm_flash_attn._vllm_fa2_C vllm_flash_attn._vllm_fa3_C"""
+_NEED_TORCHVISION = """qwen2_vl.image_processing_qwen2_vl qwen2_vl.video_processing_qwen2_vl
+    qwen3_vl.video_processing_qwen3_vl"""
 
 
 class _Operators(types.ModuleType):
@@ -119,6 +122,10 @@ class Gpu(cuda.NonNvmlCudaPlatform):
     device_count = classmethod(lambda *_: 8)
     is_integrated_gpu = is_pin_memory_available = classmethod(lambda *_: False)
 
+    @classmethod
+    def get_device_communicator_cls(cls):
+        return vllm.platforms.Platform.get_device_communicator_cls()
+
     def is_cuda_alike(self):
         """Says no to the process groups alone, which must stay on the CPU."""
         return sys._getframe(1).f_globals["__name__"] != "vllm.distributed.parallel_state"
@@ -171,5 +178,8 @@ def become(name):
     """Chooses the GPU, once for a process, since vLLM remembers what it has learnt of it."""
     Gpu.name = name
     if name == "B200":
-        with mock.patch("torch.empty"):  # It takes a workspace on the GPU as it is imported.
-            import vllm.v1.attention.backends.mla.cutlass_mla  # noqa: F401
+        # These two take workspaces on the GPU.
+        with mock.patch("torch.empty"):
+            importlib.import_module("vllm.v1.attention.backends.mla.cutlass_mla")
+        attention = importlib.import_module("vllm.v1.attention.backends.flashinfer")
+        attention._get_multi_ctas_kv_counter_buffer = lambda *_, **__: None
