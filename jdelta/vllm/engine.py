@@ -1,6 +1,7 @@
 """The weight transfer engine that each of vLLM's workers makes."""
 
 import dataclasses
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import msgspec
@@ -8,9 +9,13 @@ import torch
 from vllm.config import VllmConfig, WeightTransferConfig
 from vllm.distributed.weight_transfer import WeightTransferEngine
 
-from jdelta.errors import UsageError
+from jdelta.errors import DigestError, StoreError, UsageError
+from jdelta.format.head import Head
+from jdelta.format.manifest import Commit
 from jdelta.store.kv import DEFAULT_TIMEOUT
+from jdelta.sync.report import SyncReport
 from jdelta.vllm import support
+from jdelta.vllm.protocol import Status, stream_name
 from jdelta.vllm.subscriber import RankSubscriber
 
 Info = TypeVar("Info")
@@ -42,6 +47,29 @@ class UpdateInfo:
     step: int | None = None
     timeout: float = 60.0
     """Seconds to wait for that version to be published. The worker can do nothing meanwhile."""
+    digest: str | None = None
+    """Refuse the version, before anything is written, unless it has this digest."""
+    keep_cache: bool = False
+    """Keep the keys and values that the old weights computed, and go on using them."""
+
+
+class _ServingSubscriber(RankSubscriber):
+    """A rank's subscriber that can be told which digest to expect, and to stop its prefetch."""
+
+    expected_digest: str | None = None
+
+    def unstage(self) -> None:
+        """Returns once no prefetch will read the weights, and frees what one has staged."""
+        self._finish_prefetch()
+        self._prefetched = None
+
+    def _move(self, head: Head, target: Commit) -> str:
+        if self.expected_digest not in (None, target.digest):  # The ranks agree on the target.
+            raise DigestError(
+                f"{target} in {self._stream.store} has digest {target.digest}, and "
+                f"{self.expected_digest} was expected; is that the stream that the sender reads?"
+            )
+        return super()._move(head, target)
 
 
 class Engine(WeightTransferEngine):
@@ -60,18 +88,22 @@ class Engine(WeightTransferEngine):
     ) -> None:
         super().__init__(config, vllm_config, device, model)
         support.check(vllm_config, model)
-        self.subscriber: RankSubscriber | None = None
-        self._prefetches = False
-        self._is_blank = vllm_config.load_config.load_format == "dummy"  # Until the first update.
+        self.subscriber: _ServingSubscriber | None = None
+        self._init_info: InitInfo | None = None
+        self._report: SyncReport | None = None  # Of this subscriber's last update that succeeded.
+        self._staging: Future[int | None] | None = None
+        # These two are about the weights, so they outlast a subscriber. An update clears them.
+        self._is_blank = vllm_config.load_config.load_format == "dummy"
+        self._is_damaged = False
 
     def parse_init_info(self, init_dict: dict[str, Any]) -> InitInfo:
         return _parse("init_info", init_dict, InitInfo)
 
     def parse_update_info(self, update_dict: dict[str, Any]) -> UpdateInfo:
-        return _parse("update_info", update_dict, UpdateInfo)
+        return parse_update_info(update_dict)
 
     def init_transfer_engine(self, init_info: InitInfo) -> None:
-        subscriber = RankSubscriber(
+        subscriber = _ServingSubscriber(
             init_info.url,
             self.model,
             self.vllm_config,
@@ -82,27 +114,85 @@ class Engine(WeightTransferEngine):
         )
         self.shutdown()
         self.subscriber = subscriber
-        may_sleep = self.model_config.enable_sleep_mode
-        self._prefetches = not may_sleep if init_info.prefetch is None else init_info.prefetch
+        self._init_info = init_info
 
     def start_weight_update(self) -> None:
         """Weights are patched where they are, so there is nothing to prepare."""
 
     def receive_weights(self, update_info: UpdateInfo) -> None:
-        if self.subscriber is None:
-            raise UsageError("there is no stream yet; call init_weight_transfer_engine with a url")
-        self.subscriber.sync(update_info.version, update_info.timeout, step=update_info.step)
-        self._is_blank = False
+        subscriber = self._following()
+        subscriber.expected_digest = update_info.digest
+        self._staging = None
+        try:
+            self._report = subscriber.sync(
+                update_info.version, update_info.timeout, step=update_info.step
+            )
+        except BaseException:
+            self._is_damaged |= subscriber.is_damaged
+            raise
+        self._is_blank = self._is_damaged = False
 
     def finish_weight_update(self) -> None:
-        version = self.subscriber.version if self.subscriber else None
-        if self.subscriber and self._prefetches and version is not None:
-            self.subscriber.prefetch(version + 1)
+        if self.subscriber is None or self._init_info is None or self.subscriber.version is None:
+            return
+        prefetch = self._init_info.prefetch
+        if prefetch or (prefetch is None and not self.model_config.enable_sleep_mode):
+            self.subscriber.prefetch(self.subscriber.version + 1)
 
     def shutdown(self) -> None:
         if self.subscriber:
             self.subscriber.close()
-        self.subscriber = None
+        self.subscriber = self._init_info = self._report = self._staging = None
+
+    # vLLM calls the methods above, and `control.py` those below.
+
+    def stage(self, version: int) -> None:
+        """Starts to download a version in the background."""
+        self._staging = self._following().prefetch(version)
+
+    def unstage(self) -> None:
+        """Leaves the weights and the device's memory alone, until the next update or staging."""
+        if self.subscriber:
+            self.subscriber.unstage()
+        self._staging = None
+
+    def forget_weights(self, are_discarded: bool) -> None:
+        """Drops what is known of the weights, which vLLM has discarded or loaded by other means."""
+        self._is_blank = self._is_damaged = are_discarded
+        if self._init_info:
+            self.init_transfer_engine(self._init_info)
+
+    def status(self) -> Status:
+        """What this rank holds. It reads neither the weights nor the store."""
+        is_staging = self._staging is not None and not self._staging.done()
+        error = self._staging.exception() if self._staging and not is_staging else None
+        status = Status(
+            stream=stream_name(self._init_info.url) if self._init_info else None,
+            is_staging=is_staging,
+            # An update may find a way around any other failure, as through a snapshot.
+            staging_error=str(error) if isinstance(error, StoreError) else None,
+            is_damaged=self._is_damaged,
+        )
+        report = self._report
+        if report is None or self._following().version != report.version:
+            return status
+        return dataclasses.replace(
+            status,
+            version=report.version,
+            step=report.step,
+            digest=report.digest,
+            bytes_read=report.bytes_read + report.bytes_prefetched,
+        )
+
+    def _following(self) -> _ServingSubscriber:
+        if self.subscriber is None:
+            raise UsageError("there is no stream yet; call init_weight_transfer_engine with a url")
+        return self.subscriber
+
+
+def parse_update_info(given: dict[str, Any]) -> UpdateInfo:
+    """Checks an `update_info`, and fills in its defaults."""
+    return _parse("update_info", given, UpdateInfo)
 
 
 def _parse(label: str, given: dict[str, Any], kind: type[Info]) -> Info:

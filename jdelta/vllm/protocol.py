@@ -1,0 +1,51 @@
+"""The methods that the plug-in adds to vLLM's `collective_rpc`. Clients import this without vLLM.
+
+Each returns a list of one `Status`, as a dict.
+"""
+
+import dataclasses
+from typing import Any
+
+from jdelta.store import specs
+
+STATUS = "jdelta_status"
+STAGE = "jdelta_stage"  # Takes `version`, and starts to download it in the background.
+UPDATE = "jdelta_update"  # Takes the fields of an `update_info`. Pauses, updates and resumes.
+
+
+@dataclasses.dataclass(frozen=True)
+class Status:
+    """What one rank holds, or a whole engine."""
+
+    stream: str | None = None
+    """The stream's name, with no credentials. None before `init_weight_transfer_engine`."""
+    version: int | None = None
+    """None until an update has checked the weights."""
+    step: int | None = None
+    digest: str | None = None
+    """Of the live weights, at the last update."""
+    bytes_read: int = 0
+    """For the last update, with its staging."""
+    paused_seconds: float = 0.0
+    """How long the last `jdelta_update` kept requests waiting."""
+    is_staging: bool = False
+    staging_error: str | None = None
+    """Why the store could not be read for the last staging."""
+    is_damaged: bool = False
+    """Whether the weights are unfit to serve until an update succeeds."""
+    is_paused: bool = False
+    is_asleep: bool = False
+
+    def holds(self, version: int | None, digest: str | None) -> bool:
+        """Whether the weights are whole, and have that version and that digest."""
+        is_known = self.digest is not None and not self.is_damaged
+        return is_known and (self.version, self.digest) == (version, digest)
+
+
+def stream_name(url: str | dict[str, Any] | list[str]) -> str:
+    """Names the `url` of an `init_info`, as `Status.stream` does."""
+    if isinstance(url, list):
+        return ", ".join(map(stream_name, url))
+    if isinstance(url, str) and "://" not in url:
+        return url  # Links are not resolved, so that every machine gives the same name.
+    return specs.describe(specs.make(url))
