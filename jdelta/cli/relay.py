@@ -23,7 +23,7 @@ def relay(
     """Serve a stream over HTTP, fetching each byte once.
 
     If JDELTA_RELAY_TOKEN is set, clients must have the same value in theirs. GET /stats reports
-    the bytes in and out.
+    the bytes in and out, and GET /metrics has more for Prometheus.
     """
     from aiohttp import web
 

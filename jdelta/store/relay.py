@@ -4,9 +4,11 @@ import asyncio
 import contextlib
 import functools
 import hmac
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 
+import prometheus_client
 from aiohttp import web
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from jdelta.errors import FormatError, StoreError, WaitError
 from jdelta.format.head import Head
@@ -24,6 +26,8 @@ _MAX_NEWS_SECONDS = 30.0
 
 
 class Relay:
+    """Serves one stream's objects over HTTP, and its own metrics."""
+
     def __init__(
         self, upstreams: Sequence[Url], *, cache_bytes: int, token: str | None, timeout: float
     ) -> None:
@@ -34,11 +38,14 @@ class Relay:
         self._wait_for = functools.lru_cache(16)(lambda version: Wait(is_quiet=True))
         self._token = token
         self._stream_id = ""
+        self._newest = -1  # That has passed through. A scrape must not wait on an upstream.
         self._bytes_out = 0
+        self._failures = {"upstream": 0, "damage": 0}
 
     def application(self) -> web.Application:
         app = web.Application(middlewares=[self._guard])
         app.router.add_get("/stats", self._stats)
+        app.router.add_get("/metrics", self._metrics)
         app.router.add_get(f"/{keys.HEAD}", self._head)
         app.router.add_get("/news/{version:[0-9]{1,18}}/{millis:[0-9]{1,9}}", self._news)
         app.router.add_get(f"/{keys.damaged('{key:.+}')}", self._damaged)
@@ -55,9 +62,11 @@ class Relay:
             return await handler(request)
         except StoreError as error:
             logger.warning("%s", error)
+            self._count_failure(error)
             raise web.HTTPBadGateway(text="no upstream answered") from None
         except FormatError as error:
             logger.warning("%s", error)
+            self._count_failure(error)
             # Clients read this status as damage to the object, and look for a way around it.
             raise web.HTTPRequestRangeNotSatisfiable(text="the object is damaged") from None
 
@@ -70,6 +79,26 @@ class Relay:
                 "bytes_cached": self._cache.nbytes,
             }
         )
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        headers = {"Content-Type": prometheus_client.CONTENT_TYPE_LATEST}
+        return web.Response(body=prometheus_client.generate_latest(self), headers=headers)
+
+    def collect(self) -> Iterator[Metric]:
+        """Yields the metrics, as `prometheus_client` asks of a collector."""
+        if self._newest >= 0:
+            yield GaugeMetricFamily("jdelta_relay_version", "The newest seen.", self._newest)
+        received = self._stream.store.bytes_read
+        yield CounterMetricFamily("jdelta_relay_received_bytes", "From upstreams.", received)
+        yield CounterMetricFamily("jdelta_relay_sent_bytes", "To clients.", self._bytes_out)
+        yield GaugeMetricFamily("jdelta_relay_cached_bytes", "In memory.", self._cache.nbytes)
+        failures = CounterMetricFamily("jdelta_relay_failures", "Failed reads.", labels=["cause"])
+        for cause, count in self._failures.items():
+            failures.add_metric([cause], count)
+        yield failures
+
+    def _count_failure(self, error: StoreError | FormatError) -> None:
+        self._failures["upstream" if isinstance(error, StoreError) else "damage"] += 1
 
     async def _head(self, request: web.Request) -> web.StreamResponse:
         head = await self._revalidate()
@@ -87,6 +116,7 @@ class Relay:
             async with asyncio.timeout(seconds):
                 while not await self._watches.start(version, lambda: self._watch(version)):
                     pass
+                self._newest = max(self._newest, version)
                 return web.Response()
         raise web.HTTPNotFound
 
@@ -97,6 +127,7 @@ class Relay:
             raise web.HTTPNotFound
         await asyncio.to_thread(self._stream.store.report_damage, key)
         self._cache.drop(key)
+        self._failures["damage"] += 1
         return web.Response()
 
     async def _object(self, request: web.Request) -> web.StreamResponse:
@@ -108,13 +139,17 @@ class Relay:
         size = await self._cache.size(key, _asked(request)) if ours else None
         if size is None:
             raise web.HTTPNotFound
+        if match and match["version"]:  # The head is only a hint, and may be behind.
+            self._newest = max(self._newest, int(match["version"]))
         span, response = _response(request, size)
         try:
             async for data in self._cache.stream(key, span, size):
                 await self._send(request, response, data)
-        except (StoreError, FormatError, ConnectionError):
+        except (StoreError, FormatError, ConnectionError) as error:
             if not response.prepared:
                 raise
+            if not isinstance(error, ConnectionError):  # That is a client that left.
+                self._count_failure(error)
             if request.transport:  # The status has gone out, so only a cut can say that it failed.
                 request.transport.close()
         return response
@@ -128,6 +163,8 @@ class Relay:
     async def _revalidate(self) -> Head | None:
         self._stream.store.go_back()
         head = await self._heads.start(keys.HEAD, self._stream.head)
+        seen = self._newest if head and head.id == self._stream_id else -1
+        self._newest = max(seen, head.newest) if head else -1
         self._stream_id = head.id if head else ""
         return head
 

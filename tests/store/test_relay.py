@@ -8,6 +8,7 @@ import urllib.error
 import urllib.request
 
 import pytest
+from prometheus_client.parser import text_string_to_metric_families
 
 import jdelta
 from jdelta.store import endpoint
@@ -230,6 +231,29 @@ def test_it_serves_only_the_stream_and_only_with_the_token(tmp_path, rng, relays
     monkeypatch.setenv("JDELTA_RELAY_TOKEN", "two\nlines")
     with pytest.raises(jdelta.UsageError, match=r"^JDELTA_RELAY_TOKEN must be one line of ASCII$"):
         jdelta.Subscriber(relay.url)
+
+
+def test_its_metrics_are_behind_the_token(tmp_path, rng, relays, monkeypatch):
+    def metrics():
+        text = get(f"{relay.url}/metrics", Authorization="Bearer secret").decode()
+        samples = [x for family in text_string_to_metric_families(text) for x in family.samples]
+        return {" ".join([x.name, *x.labels.values()]): x.value for x in samples}
+
+    reports = publish(tmp_path, versions(rng, 3))
+    monkeypatch.setenv("JDELTA_RELAY_TOKEN", "secret")
+    relay = relays(tmp_path)
+    assert status(f"{relay.url}/metrics") == 401
+    assert "jdelta_relay_version" not in metrics()
+    jdelta.Subscriber(relay.url).sync()
+    found = metrics()
+    assert found["jdelta_relay_version"] == 2
+    for name in ("received_bytes_total", "sent_bytes_total", "cached_bytes"):
+        assert found[f"jdelta_relay_{name}"] > reports[0].bytes / 2
+    assert found["jdelta_relay_failures_total damage"] == 0
+
+    corrupt(tmp_path / "head")
+    assert status(f"{relay.url}/head", Authorization="Bearer secret") == 416
+    assert metrics()["jdelta_relay_failures_total damage"] == 1
 
 
 def test_each_relay_has_its_ancestors_and_then_the_store():
