@@ -22,6 +22,7 @@ from jdelta.format.tensor import Tensor
 
 FORMAT_VERSION = 2  # Of a manifest in a stream. `listing.py` reads version 1.
 MAX_METADATA_BYTES = 1 << 20
+ADAPTER_KEY = "peft_adapter_config"  # In the metadata of a version that has only adapters.
 
 Kind = Literal["version", "snapshot"]
 Id = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]

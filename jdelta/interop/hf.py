@@ -11,6 +11,7 @@ import numpy as np
 
 from jdelta import notices
 from jdelta.errors import UsageError
+from jdelta.format.manifest import ADAPTER_KEY as ADAPTER_KEY
 from jdelta.format.tensor import Tensor
 from jdelta.interop import groups, tensor_files
 from jdelta.interop.locations import Location
@@ -21,7 +22,6 @@ from jdelta.store import model_files
 SHARD_BYTES = 5 * 10**9
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-ADAPTER_KEY = "peft_adapter_config"  # In the metadata of a version that has only adapters.
 _WEIGHTS = ("safetensors", "bin", "pt", "pth", "gguf", "msgpack")
 HOW_TO_CONVERT = (
     'convert it by running, in that folder: python -c "import torch, safetensors.torch as s; '
