@@ -17,6 +17,8 @@ from jdelta.errors import (
 
 if TYPE_CHECKING:
     from jdelta import torch as torch
+    from jdelta.fleet.fleet import Fleet
+    from jdelta.fleet.report import ServerReport
     from jdelta.interop.measure import Measurement, measure
     from jdelta.store.relay_tree import relay_parents
     from jdelta.sync.publisher import Publisher
@@ -28,12 +30,14 @@ __all__ = [
     "ConflictError",
     "Delta",
     "DigestError",
+    "Fleet",
     "FormatError",
     "JdeltaError",
     "Measurement",
     "MismatchError",
     "PublishReport",
     "Publisher",
+    "ServerReport",
     "StoreError",
     "Subscriber",
     "SyncReport",
@@ -50,6 +54,8 @@ _export = lazy.exports(
     __name__,
     {
         "weights.delta": ["Delta", "apply", "diff", "digest"],
+        "fleet.fleet": ["Fleet"],
+        "fleet.report": ["ServerReport"],
         "interop.measure": ["Measurement", "measure"],
         "sync.publisher": ["Publisher"],
         "sync.report": ["PublishReport", "SyncReport"],

@@ -6,7 +6,7 @@ import sys
 
 import typer
 
-from jdelta.cli import drafter, folders, generate, relay, streams, train
+from jdelta.cli import drafter, folders, follow, generate, relay, streams, train
 from jdelta.errors import JdeltaError
 from jdelta.notices import logger, printable_lines, versions_logger
 
@@ -28,6 +28,7 @@ for command in (
     streams.verify,
     streams.gc,
     relay.relay,
+    follow.follow,
 ):
     app.command()(command)
 app.add_typer(drafter.app, name="drafter")

@@ -1,0 +1,225 @@
+"""Bringing one server to one version."""
+
+import contextlib
+import dataclasses
+import pathlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from jdelta import notices
+from jdelta.fleet.client import Client, DownError, ServerError
+from jdelta.fleet.report import ServerReport, State
+from jdelta.vllm.protocol import Status, stream_name
+
+TURN_SECONDS = 15.0  # An update that takes longer may never end, so the next server goes ahead.
+_APPEAR_SECONDS = 2.0  # That a paused server may wait for a version which the fleet has seen.
+_FIRST_POLL_SECONDS = 0.01  # Between looks at a staging. They double.
+_MOST_POLL_SECONDS = 0.25
+_ASLEEP = "it is asleep, and can be updated once its weights are awake"
+_ASLEEP_OR_PAUSED = "it is asleep or paused, and can load an adapter once it has resumed"
+
+
+class Target(NamedTuple):
+    """A version that servers should hold."""
+
+    version: int
+    step: int | None
+    digest: str
+    adapter_path: str | None = None  # Its checkout, if the stream is an adapter's.
+
+
+class Settings(NamedTuple):
+    """What is the same for every server of a fleet."""
+
+    url: str | dict[str, Any] | list[str]
+    strict: bool
+    keep_cache: bool
+    adapter_name: str
+    timeout: float
+
+
+class Turns:
+    """Lets a few servers update at a time."""
+
+    def __init__(self, count: int) -> None:
+        self._free = threading.Semaphore(count)
+
+    @contextlib.contextmanager
+    def take(self) -> Iterator[None]:
+        """Waits for a turn. It ends with the block, or after `TURN_SECONDS` if that is sooner."""
+        has_ended = threading.Event()
+
+        def give_back() -> None:
+            has_ended.wait(TURN_SECONDS)
+            self._free.release()
+
+        self._free.acquire()
+        threading.Thread(target=give_back, name="jdelta-turn", daemon=True).start()
+        try:
+            yield
+        finally:
+            has_ended.set()
+
+
+class Server:
+    """One of a fleet's servers. `report` may be read from any thread."""
+
+    def __init__(self, url: str, settings: Settings, turns: Turns) -> None:
+        self._client = Client(url, settings.timeout)
+        self._settings = settings
+        self._turns = turns
+        self._confirmed: Target | None = None  # By an update, which all of its engines answer.
+        self._warnings = notices.Once()
+        self._moving = threading.Lock()  # A call that was interrupted may still be running.
+        self.report = ServerReport(self._client.name)
+        self.adapter_path: str | None = None  # As it was last seen.
+        self.is_adapter_known = False
+
+    def move(self, target: Target, is_stopped: Callable[[], bool]) -> ServerReport:
+        """Makes one attempt to bring the server to `target`. A failure is told in the report."""
+        with self._moving:
+            try:
+                if target.adapter_path:
+                    self._load_adapter(target, target.adapter_path, is_stopped)
+                else:
+                    self._update_weights(target, is_stopped)
+            except Exception as error:  # Whatever it is, the other servers go on.
+                self._fail(error)
+            else:
+                if self.report.error is None:
+                    self._warnings.reset()
+            return self.report
+
+    def _update_weights(self, target: Target, is_stopped: Callable[[], bool]) -> None:
+        client, settings = self._client, self._settings
+        status = client.status()
+        self._see(status)
+        is_ours = status.stream == stream_name(settings.url)
+        is_held = is_ours and status.holds(target.version, target.digest)
+        if status.is_asleep:
+            self._set(state="asleep", error=None if is_held else _ASLEEP)
+            return
+        # With data parallelism a status is only the first engine's, so it does not do alone.
+        if is_held and self._confirmed == target:
+            self._set(state=_resting_state(status), error=None)
+            return
+        if not is_ours or status.version is None:
+            client.init({"url": settings.url, "prefetch": False, "strict": settings.strict})
+        elif not is_held:
+            self._stage(target.version, is_stopped)
+        info = {
+            "version": target.version,
+            "digest": target.digest,
+            "keep_cache": settings.keep_cache,
+            "timeout": _APPEAR_SECONDS,
+        }
+        self._set(state="waiting")
+        with contextlib.nullcontext() if status.is_paused else self._turns.take():
+            if is_stopped():
+                return
+            self._set(state="updating")
+            status = self._send_update(info)
+        if not status.holds(target.version, target.digest):
+            raise ServerError(
+                f"after an update it has version {status.version} with digest {status.digest}, "
+                f"and the stream's version {target.version} has {target.digest}"
+            )
+        self._confirmed = target
+        if not is_held:
+            self._count_update(status.paused_seconds, status.bytes_read)
+        self._set(state=_resting_state(status), error=None)
+
+    def _stage(self, version: int, is_stopped: Callable[[], bool]) -> None:
+        """Returns once the server has downloaded what it can of a version while it serves."""
+        self._set(state="staging")
+        deadline = time.monotonic() + self._settings.timeout
+        delay = _FIRST_POLL_SECONDS
+        status = self._client.stage(version)
+        while status.is_staging and not is_stopped():
+            if time.monotonic() > deadline:
+                raise ServerError(
+                    f"it did not download version {version} within {self._settings.timeout:g} s; "
+                    f"check that it can read {stream_name(self._settings.url)}"
+                )
+            time.sleep(delay)
+            delay = min(2 * delay, _MOST_POLL_SECONDS)
+            status = self._client.status()
+        if status.staging_error:  # An update would wait for the same store, with requests held.
+            raise ServerError(status.staging_error)
+
+    def _send_update(self, info: dict[str, Any]) -> Status:
+        try:
+            status = self._client.update(info)
+        except DownError:
+            raise
+        except ServerError as error:
+            status = self._client.status()
+            self._see(status)
+            if not status.is_damaged:
+                raise
+            raise ServerError(f"{error}. It serves nothing until an update succeeds") from None
+        self._see(status)
+        return status
+
+    def _load_adapter(self, target: Target, path: str, is_stopped: Callable[[], bool]) -> None:
+        name = self._settings.adapter_name
+        if self._find_adapter() != path:
+            if self._client.is_sleeping():  # Loading writes to the device's memory.
+                self._set(state="asleep", error=_ASLEEP_OR_PAUSED)
+                return
+            self._set(state="waiting")
+            with self._turns.take():  # The engine takes no step while it reads the files.
+                if is_stopped():
+                    return
+                self._set(state="updating")
+                started = time.perf_counter()
+                self._client.load_adapter(name, path)
+                paused = time.perf_counter() - started
+            if self._find_adapter() != path:
+                raise ServerError(f"it loaded {path}, and yet does not list it as {name!r}")
+            self._count_update(paused, sum(x.stat().st_size for x in pathlib.Path(path).iterdir()))
+        self._set(
+            state="serving",
+            error=None,
+            version=target.version,
+            step=target.step,
+            digest=target.digest,
+        )
+
+    def _find_adapter(self) -> str | None:
+        path = self._client.adapter_path(self._settings.adapter_name)
+        if path != self.adapter_path:  # As after a restart.
+            self._set(version=None, step=None, digest=None)
+        self.adapter_path, self.is_adapter_known = path, True
+        return path
+
+    def _see(self, status: Status) -> None:
+        if status.is_damaged or status.stream != stream_name(self._settings.url):
+            status = Status()
+        self._set(version=status.version, step=status.step, digest=status.digest)
+
+    def _count_update(self, paused: float, bytes_read: int) -> None:
+        report = self.report
+        self._set(
+            paused=paused,
+            bytes_read=bytes_read,
+            updates=report.updates + 1,
+            total_paused=report.total_paused + paused,
+            total_bytes_read=report.total_bytes_read + bytes_read,
+        )
+
+    def _fail(self, error: Exception) -> None:
+        message = str(error) if isinstance(error, ServerError) else notices.printable(repr(error))
+        state = "down" if isinstance(error, DownError) else "failed"
+        self._confirmed = None
+        self._set(state=state, error=message, failures=self.report.failures + 1)
+        self._warnings.warn(f"{self.report.url}: {message}")
+
+    def _set(self, **changes: Any) -> None:
+        self.report = dataclasses.replace(self.report, **changes)
+
+
+def _resting_state(status: Status) -> State:
+    return "paused" if status.is_paused else "serving"
