@@ -27,6 +27,12 @@ def follow(
     strict: Annotated[
         bool, typer.Option(help="Refuse if the stream and the model both have tensors left over.")
     ] = True,
+    scratch: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="PATTERN", help="Tensors that the model makes as it runs, from no weights."
+        ),
+    ] = None,
     adapter_dir: Annotated[
         str | None,
         typer.Option(metavar="FOLDER", help="For a LoRA run: a folder that the servers can read."),
@@ -61,6 +67,7 @@ def follow(
         at_once=at_once,
         keep_cache=keep_cache,
         strict=strict,
+        scratch=scratch or (),
         adapter_dir=adapter_dir,
         adapter_name=adapter_name,
         timeout=timeout,

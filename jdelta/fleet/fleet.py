@@ -44,6 +44,7 @@ class Fleet:
         keep_cache: Go on using the keys and values that the old weights computed. By default they
             are dropped, and running requests are computed again.
         strict: Refuse a stream if it and the model both have tensors left over.
+        scratch: Patterns for the names of tensors that the model makes as it runs, from no weights.
         adapter_dir: For an adapter's stream, a folder that the servers see at the same path.
         adapter_name: The `model` by which requests ask for the adapter.
         timeout: Seconds that a server may take to download a version, and again to update.
@@ -57,6 +58,7 @@ class Fleet:
         at_once: int | None = None,
         keep_cache: bool = False,
         strict: bool = True,
+        scratch: Sequence[str] = (),
         adapter_dir: str | os.PathLike[str] | None = None,
         adapter_name: str = "policy",
         timeout: float = 600.0,
@@ -66,7 +68,8 @@ class Fleet:
         if not (isinstance(timeout, int | float) and 0 < timeout <= threading.TIMEOUT_MAX):
             raise UsageError(f"timeout must be a positive number of seconds, not {timeout!r}")
         at_once = arguments.optional_int("at_once", at_once, least=1) or max(len(servers) // 4, 1)
-        settings = Settings(_for_servers(url), strict, keep_cache, adapter_name, timeout)
+        patterns = (scratch,) if isinstance(scratch, str) else tuple(scratch)
+        settings = Settings(_for_servers(url), strict, patterns, keep_cache, adapter_name, timeout)
         turns = Turns(at_once)
         self._servers = [Server(server, settings, turns) for server in servers]
         names = [report.url for report in self.reports]

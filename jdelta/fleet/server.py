@@ -35,6 +35,7 @@ class Settings(NamedTuple):
 
     url: str | dict[str, Any] | list[str]
     strict: bool
+    scratch: tuple[str, ...]
     keep_cache: bool
     adapter_name: str
     timeout: float
@@ -96,7 +97,7 @@ class Server:
         client, settings = self._client, self._settings
         status = client.status()
         self._see(status)
-        is_ours = status.stream == stream_name(settings.url)
+        is_ours = (status.stream, status.scratch) == (stream_name(settings.url), settings.scratch)
         is_held = is_ours and status.holds(target.version, target.digest)
         if status.is_asleep:
             self._set(state="asleep", error=None if is_held else _ASLEEP)
@@ -106,7 +107,8 @@ class Server:
             self._set(state=_resting_state(status), error=None)
             return
         if not is_ours or status.version is None:
-            client.init({"url": settings.url, "prefetch": False, "strict": settings.strict})
+            options = {"strict": settings.strict, "scratch": settings.scratch}
+            client.init({"url": settings.url, "prefetch": False, **options})
         elif not is_held:
             self._stage(target.version, is_stopped)
         info = {

@@ -168,6 +168,7 @@ class Engine(WeightTransferEngine):
         error = self._staging.exception() if self._staging and not is_staging else None
         status = Status(
             stream=stream_name(self._init_info.url) if self._init_info else None,
+            scratch=tuple(self._init_info.scratch) if self._init_info else (),
             is_staging=is_staging,
             # An update may find a way around any other failure, as through a snapshot.
             staging_error=str(error) if isinstance(error, StoreError) else None,

@@ -19,6 +19,8 @@ class Status:
 
     stream: str | None = None
     """The stream's name, with no credentials. None before `init_weight_transfer_engine`."""
+    scratch: tuple[str, ...] = ()
+    """As in the `init_info`."""
     version: int | None = None
     """None until an update has checked the weights."""
     step: int | None = None

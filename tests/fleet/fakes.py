@@ -66,6 +66,7 @@ class FakeVllm:
             case "/init_weight_transfer_engine":
                 self.init_info = body["init_info"]
                 self.status = Status(stream=protocol.stream_name(self.init_info["url"]))
+                self.set(scratch=self.init_info["scratch"])
             case protocol.UPDATE:
                 self._update(body["kwargs"])
             case "/v1/load_lora_adapter":

@@ -60,7 +60,12 @@ def test_a_fleet_moves_to_a_version_a_step_or_the_newest(tmp_path, servers, monk
             fleet.sync(4, timeout=0)
         assert [report.updates for report in fleet.sync(0)] == [4, 4, 4]
     first = servers[0]
-    assert first.init_info == {"url": f"{tmp_path}/run", "prefetch": False, "strict": False}
+    assert first.init_info == {
+        "url": f"{tmp_path}/run",
+        "prefetch": False,
+        "strict": False,
+        "scratch": [],
+    }
     assert first.update_info.items() >= {"digest": DIGESTS[0], "keep_cache": True}.items()
     assert [x for x in first.calls if x in (STAGE, UPDATE)] == [UPDATE, *[STAGE, UPDATE] * 3]
 
@@ -94,6 +99,14 @@ def test_a_server_that_hangs_in_its_turn_holds_up_no_other(tmp_path, servers, mo
         publish(tmp_path, TREES[1:2])
         wait_until_held([healthy], 1)
         assert fleet.reports[0].state == "updating"
+
+
+def test_a_server_is_set_up_again_only_for_other_settings(tmp_path, servers):
+    publish(tmp_path, TREES[:1])
+    for scratch, inits in [([], 1), ([], 1), (["*.cached"], 2), (["*.cached"], 2)]:
+        assert fleet_of(tmp_path, servers[:1], scratch=scratch).sync()[0].error is None
+        assert servers[0].init_info["scratch"] == scratch
+        assert servers[0].calls.count("/init_weight_transfer_engine") == inits
 
 
 def test_a_server_that_is_silent_is_reported(tmp_path, servers):
