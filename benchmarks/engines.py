@@ -7,13 +7,13 @@ Qwen3-30B-A3B's shapes, with 32 experts and normal weights. vLLM chooses kernels
 the tensors are on the CPU.
 
 Each step changes `--share` of the bf16 weights. Every method then takes a model to that version, in
-an order that rotates. The files are in the page cache. A sync uses every core. Each baseline runs on
-every core and on one, and counts at its faster, because PyTorch's threads spin for each other if
+an order that rotates. The files are in the page cache. A sync uses every core. Each baseline runs
+on every core and on one, and counts at its faster, because PyTorch's threads spin for each other if
 anything else is running. Even so, only an idle machine gives a fair ratio.
 
 - `reload`: what vLLM's `reload_weights` runs, on tensors that are in this process or on the file.
-- `load_weights alone`: one copy from memory, with none of the processing that kernels need after it.
-  That is the least that any reload could do.
+- `load_weights alone`: one copy from memory, with none of the processing that kernels need after
+  it. That is the least that any reload could do.
 - `sync`: vLLM's three update calls, which read, decode, patch, and check every live weight.
 - `sync, after prefetch`: the same calls, once the plug-in has staged the version in the background.
 """

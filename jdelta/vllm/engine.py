@@ -9,9 +9,7 @@ import torch
 from vllm.config import VllmConfig, WeightTransferConfig
 from vllm.distributed.weight_transfer import WeightTransferEngine
 
-from jdelta.errors import DigestError, StoreError, UsageError
-from jdelta.format.head import Head
-from jdelta.format.manifest import Commit
+from jdelta.errors import StoreError, UsageError
 from jdelta.store.kv import DEFAULT_TIMEOUT
 from jdelta.sync.report import SyncReport
 from jdelta.vllm import support
@@ -53,25 +51,6 @@ class UpdateInfo:
     """Keep the keys and values that the old weights computed, and go on using them."""
 
 
-class _ServingSubscriber(RankSubscriber):
-    """A rank's subscriber that can be told which digest to expect, and to stop its prefetch."""
-
-    expected_digest: str | None = None
-
-    def unstage(self) -> None:
-        """Returns once no prefetch will read the weights, and frees what one has staged."""
-        self._finish_prefetch()
-        self._prefetched = None
-
-    def _move(self, head: Head, target: Commit) -> str:
-        if self.expected_digest not in (None, target.digest):  # The ranks agree on the target.
-            raise DigestError(
-                f"{target} in {self._stream.store} has digest {target.digest}, and "
-                f"{self.expected_digest} was expected; is that the stream that the sender reads?"
-            )
-        return super()._move(head, target)
-
-
 class Engine(WeightTransferEngine):
     """Moves one rank's part of the model along a stream, together with the other ranks."""
 
@@ -87,8 +66,8 @@ class Engine(WeightTransferEngine):
         model: torch.nn.Module,
     ) -> None:
         super().__init__(config, vllm_config, device, model)
-        support.check(vllm_config, model)
-        self.subscriber: _ServingSubscriber | None = None
+        support.check(vllm_config)
+        self.subscriber: RankSubscriber | None = None
         self._init_info: InitInfo | None = None
         self._report: SyncReport | None = None  # Of this subscriber's last update that succeeded.
         self._staging: Future[int | None] | None = None
@@ -103,7 +82,7 @@ class Engine(WeightTransferEngine):
         return parse_update_info(update_dict)
 
     def init_transfer_engine(self, init_info: InitInfo) -> None:
-        subscriber = _ServingSubscriber(
+        subscriber = RankSubscriber(
             init_info.url,
             self.model,
             self.vllm_config,
@@ -185,7 +164,7 @@ class Engine(WeightTransferEngine):
             bytes_read=report.bytes_read + report.bytes_prefetched,
         )
 
-    def _following(self) -> _ServingSubscriber:
+    def _following(self) -> RankSubscriber:
         if self.subscriber is None:
             raise UsageError("there is no stream yet; call init_weight_transfer_engine with a url")
         return self.subscriber

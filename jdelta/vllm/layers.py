@@ -1,7 +1,7 @@
 """A layer of the live model: where its loaded tensors are, and what is computed from them."""
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 from torch import nn
@@ -73,22 +73,23 @@ class Layer:
         """The outputs that depend on the inputs."""
         return list(dict.fromkeys([*(x.output for x in self.layout.moves), *self.layout.computed]))
 
-    def live_copies(self, sources: Tensors) -> Iterator[Copy]:
+    def live_copies(self) -> Iterator[Copy]:
         """Yields what a cold start would copy from the stream into the live module's memory."""
         for move in self.layout.moves:
             target = state.join(self.path, move.output)
-            memory = state.integers(self._live[move.output], self.inputs[move.input].like.itemsize)
-            for source, piece in self.contents[move.input].parts:
-                for moved in move.pieces(piece):
-                    yield _copy(Part(source, moved), sources, target, memory)
+            parts = [
+                Part(source, moved)
+                for source, piece in self.contents[move.input].parts
+                for moved in move.pieces(piece)
+            ]
+            size = self.inputs[move.input].like.itemsize
+            yield from _copies(parts, target, state.integers(self._live[move.output], size))
 
-    def keep(self, sources: Tensors) -> Iterator[Copy]:
+    def keep(self) -> Iterator[Copy]:
         """Makes room for the kept inputs, and yields the copies that fill it."""
         for key in self.kept_keys:
             kept = self.kept[key] = self._owner.initial(self.inputs[key].like, HOST)
-            memory = state.integers(kept, kept.itemsize)
-            for part in self.contents[key].parts:
-                yield _copy(part, sources, state.join(self.path, key), memory)
+            yield from _copies(self.contents[key].parts, state.join(self.path, key), kept)
 
     def gaps(self) -> tuple[list[Copy], list[str]]:
         """Sorts out what the stream does not fill.
@@ -226,20 +227,22 @@ class Layer:
 
 
 def _input(tensor: torch.Tensor, contents: Contents) -> Input:
+    if contents.computed_from or contents.written == tensor.numel():
+        return Input(tensor.detach(), (affine.identity(tensor.numel()),))
     filled = dict.fromkeys(
         Piece(piece.dst, piece.dst, tuple(Axis(n, dst, dst) for n, _, dst in piece.axes)).tidy()
         for _, piece in contents.parts
     )
-    if contents.computed_from or sum(piece.size for piece in filled) >= tensor.numel():
-        return Input(tensor.detach(), (affine.identity(tensor.numel()),))
     return Input(tensor.detach(), tuple(filled))
 
 
-def _copy(part: Part, sources: Tensors, target: str, memory: torch.Tensor) -> Copy:
-    """Returns the copy of a part to its place in flat `memory`, of integers of its own size."""
-    source, piece = part
-    origin = sources[source] if isinstance(source, str) else torch.empty(1, device="meta")
-    return Copy.of(source, eager.view(origin, piece.flip()), target, eager.view(memory, piece))
+def _copies(parts: Iterable[Part], target: str, memory: torch.Tensor) -> Iterator[Copy]:
+    """Yields the copy of each part to its place in `memory`, whose elements are of its size."""
+    words = live.flat_words(memory)
+    per_element = memory.itemsize // words.itemsize
+    for source, piece in parts:
+        piece = piece.widen(per_element) if per_element > 1 else piece
+        yield Copy(source, target, words[piece.dst : piece.dst_end], piece._replace(dst=0))
 
 
 def _boxes(mask: torch.Tensor) -> Iterator[tuple[slice, ...]]:

@@ -63,8 +63,8 @@ class Plan:
             self._check_kept({name: sources[name] for name in names})
             self.verdict = rehearsal.rehearse(model, self.layers, config, device)
             self._check_strays()
-            self.in_place = [copy for x in self.layers for copy in x.live_copies(sources)]
-            self.kept = [copy for x in self.layers for copy in x.keep(sources)]
+            self.in_place = [copy for x in self.layers for copy in x.live_copies()]
+            self.kept = [copy for x in self.layers for copy in x.keep()]
             self.unfilled = self._never_loaded(trace)
             for layer in self.layers:
                 self._close_gaps(layer)

@@ -10,7 +10,7 @@ import itertools
 import math
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -28,7 +28,8 @@ Noise = Literal["bits", "finite", "powers of two"]
 # A digit of a tag is an element's top byte. Up to here that is a finite number in every dtype, and
 # in float32 a power of two, which DeepGEMM asserts of its scales.
 _BASE = 120
-_NOISE_ELEMENTS = 262_139  # Noise repeats after this prime number of them.
+# Noise repeats after a prime number of elements. A wrong move must not hide in the repeats of bits.
+_PERIODS = {"bits": 1_048_573, "finite": 4093, "powers of two": 65_521}
 # So few elements may pass one test by luck, as the larger of two scales passes for a copy of one.
 _FEW_ELEMENTS = 64
 _ROUNDS_FOR_FEW = 20
@@ -49,7 +50,7 @@ class Input(NamedTuple):
         """
         rng = np.random.default_rng(zlib.crc32(seed.encode()))
         like = self.like
-        count = min(like.numel(), _NOISE_ELEMENTS)
+        count = min(like.numel(), _PERIODS[kind])
         if kind == "powers of two":
             pattern = torch.from_numpy(2.0 ** rng.integers(-40, 8, count)).to(like.dtype)
         elif like.dtype == torch.bool or (kind == "finite" and not like.is_floating_point()):
@@ -79,8 +80,23 @@ class Move(NamedTuple):
     offset: int
     steps: Shape
 
+    @classmethod
+    def of(cls, input: str, output: str, offset: int, digits: Iterable[tuple[int, int]]) -> Self:
+        """Makes a move with the fewest axes, given each digit's extent and step, slowest first."""
+        axes: list[tuple[int, int]] = []
+        for extent, step in digits:
+            if axes and extent > 1 and axes[-1][1] == extent * step:
+                axes[-1] = axes[-1][0] * extent, step
+            elif extent > 1:
+                axes.append((extent, step))
+        shape, steps = zip(*axes or [(1, 1)], strict=True)
+        return cls(input, output, shape, offset, steps)
+
     def pieces(self, piece: Piece) -> Iterator[Piece]:
         """Redirects a piece from the input's row-major positions to the output's memory."""
+        if self.steps == (1,):  # As a rule it is, and there are many thousands of experts.
+            yield piece._replace(dst=self.offset + piece.dst)
+            return
         for moved in affine.move(piece, self.shape, self.offset, self.steps):
             parts = [moved]
             for k, (extent, _, step) in enumerate(moved.axes):
@@ -108,7 +124,10 @@ class Layout(NamedTuple):
 
 def unprocessed(inputs: Mapping[str, Input]) -> Layout:
     """Returns the layout of a layer whose tensors stay as the loader leaves them."""
-    moves = [Move(key, key, tuple(x.like.shape), 0, x.like.stride()) for key, x in inputs.items()]
+    moves = [
+        Move.of(key, key, 0, zip(like.shape, like.stride(), strict=True))
+        for key, (like, _) in inputs.items()
+    ]
     return Layout(moves, computed=[], kept=frozenset())
 
 
@@ -169,11 +188,11 @@ def _guess(
         key: first + np.arange(len(tagged[key])) for key, first in zip(inputs, firsts, strict=True)
     }
 
-    def run(digit_of: Callable[[np.ndarray], np.ndarray]) -> Tensors:
-        marked = {
-            k: _marked(x.like, tagged[k], digit_of(tags[k]), device) for k, x in inputs.items()
-        }
-        return process(marked)
+    def run(power: int) -> Tensors:
+        digits = {key: tags[key] // power % _BASE + 1 for key in inputs}
+        return process(
+            {k: _marked(x.like, tagged[k], digits[k], device) for k, x in inputs.items()}
+        )
 
     guesses: dict[str, list[Move]] = {}
     for path, (places, nbytes) in _locate(run, count).items():
@@ -188,10 +207,8 @@ def _guess(
     return guesses
 
 
-def _locate(
-    run: Callable[[Callable[[np.ndarray], np.ndarray]], Tensors], count: int
-) -> dict[str, tuple[np.ndarray, int]]:
-    """Sends `count` tags through, a digit at a time.
+def _locate(run: Callable[[int], Tensors], count: int) -> dict[str, tuple[np.ndarray, int]]:
+    """Sends `count` tags through `run`, which takes the power of the digit that it is to mark.
 
     Returns:
         For each output that may only move them: the byte where each tag is, or -1; and its size.
@@ -201,7 +218,7 @@ def _locate(
     sizes = {}
     power = 1
     while power == 1 or power < count:
-        for path, output in run(lambda x, power=power: x // power % _BASE + 1).items():
+        for path, output in run(power).items():
             data = state.integers(output, 1)
             if power == 1 and 0 < data.count_nonzero() <= count:
                 places[path] = data.nonzero()[:, 0]
@@ -240,8 +257,7 @@ def _fit(key: str, path: str, lines: list[np.ndarray]) -> Move | None:
     """
     if lines[0][0] < 0:
         return None
-    shape: list[int] = []
-    steps: list[int] = []
+    digits: list[tuple[int, int]] = []
     for line in reversed(lines):
         while len(line) > 1:
             step = int(line[1] - line[0]) if line[1] >= 0 else 0
@@ -249,13 +265,11 @@ def _fit(key: str, path: str, lines: list[np.ndarray]) -> Move | None:
             extent = next((n for n in divisors if _is_even(line.reshape(-1, n), step)), None)
             if extent is None:
                 return None
-            shape.insert(0, extent)
-            steps.insert(0, step)
+            digits.insert(0, (extent, step))
             line = line[::extent]
-    backwards = math.prod(n for n, step in zip(shape, steps, strict=True) if step < 0)
-    if backwards > _MOST_REVERSED:
+    if math.prod(extent for extent, step in digits if step < 0) > _MOST_REVERSED:
         return None
-    return Move(key, path, tuple(shape), int(lines[0][0]), tuple(steps))
+    return Move.of(key, path, int(lines[0][0]), digits)
 
 
 def _is_even(runs: np.ndarray, step: int) -> bool:

@@ -92,7 +92,7 @@ class _Unit(NamedTuple):
             changing = _differing(start, expected)
             self._check_alike(state.tensors(start), changing)
             # CUDA graphs go on reading this memory, whatever a hook assigns to the attribute.
-            captured = {k: x.detach() if torch.is_tensor(x) else x for k, x in start.items()}
+            captured = start | {key: x.detach() for key, x in state.tensors(start).items()}
             written = self._update(unit)
             stale = _differing(captured, expected)
             if rewritten := [key for key in stale if key in written]:

@@ -18,6 +18,7 @@ State = dict[str, torch.Tensor | float]
 
 _METHOD = "quant_method"
 _NOT_STATE = frozenset({*vars(nn.Module()), "_ckpt_modules"})  # That is for vLLM's own reload.
+_SMALL_BYTES = 4096  # Such a tensor is quicker to copy than to sum.
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -42,7 +43,8 @@ def of_module(module: nn.Module) -> State:
     while queue:
         prefix, fields = queue.popleft()
         for key, value in fields.items():
-            kind = _kind(type(value))
+            cls: type = type(value)
+            kind = _kind(cls)
             if kind == "leaf":
                 found[f"{prefix}{key}"] = value
             elif kind and id(value) not in seen:
@@ -86,6 +88,8 @@ def fingerprint(value: torch.Tensor | float) -> object:
         return value.hex()
     if value.is_meta or not value.numel():
         return form(value)
+    if value.nbytes <= _SMALL_BYTES:
+        return form(value), live.to_numpy(live.flat_words(value.contiguous()).cpu()).tobytes()
     copy = Copy.of("", torch.empty(value.shape, device="meta"), "", value)
     segments = [(0, segment) for segment in digest.segments("", copy.piece)]
     return form(value), buffers.over({0: copy.words}, segments).sums()().tobytes()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from vllm.config import VllmConfig
 
+from jdelta.errors import DigestError
 from jdelta.format.head import Head
 from jdelta.format.manifest import Commit
 from jdelta.format.tensor import Tensor
@@ -29,14 +30,20 @@ class RankSubscriber(Subscriber):
         strict: bool,
         is_blank: bool,
         store_timeout: float,
-        scratch: Sequence[str] = (),
+        scratch: Sequence[str],
     ) -> None:
         super().__init__(url, model, strict=strict, store_timeout=store_timeout)
         self.is_damaged = False  # Whether a failed sync has left weights that must not serve.
         self.weights: RankWeights | None = None  # The latest that were planned.
+        self.expected_digest: str | None = None  # A sync refuses a version with another.
         self._config = config
         self._is_blank = is_blank
         self._scratch = scratch
+
+    def unstage(self) -> None:
+        """Returns once no prefetch will read the weights, and frees what one has staged."""
+        self._finish_prefetch()
+        self._prefetched = None
 
     def _find_hosts(self) -> Hosts:
         return Ranks()
@@ -62,6 +69,11 @@ class RankSubscriber(Subscriber):
         return held
 
     def _move(self, head: Head, target: Commit) -> str:
+        if self.expected_digest not in (None, target.digest):  # The ranks agree on the target.
+            raise DigestError(
+                f"{target} in {self._stream.store} has digest {target.digest}, and "
+                f"{self.expected_digest} was expected; is that the stream that the sender reads?"
+            )
         before = self._served
         try:
             digest = super()._move(head, target)

@@ -9,7 +9,7 @@ from vllm.config import VllmConfig
 from jdelta.errors import JdeltaError, UsageError
 
 
-def check(config: VllmConfig, model: torch.nn.Module | None = None) -> None:
+def check(config: VllmConfig) -> None:
     """Raises for a setting under which the engine moves or wraps its weights as it runs."""
     offload = config.offload_config
     if offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size:

@@ -141,7 +141,7 @@ class _Constants(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in (torch.tensor, torch.arange) and not kwargs.get("device"):
             kwargs = kwargs | {"device": self._device}
-        elif any(getattr(x, "is_meta", False) for x in _pytree.tree_leaves(args)):
+        elif any(getattr(x, "is_meta", False) for x in args):
             args = _pytree.tree_map_only(
                 torch.Tensor, lambda x: x if x.is_meta else x.to("meta"), args
             )

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import os
 
 os.environ["JAX_PLATFORMS"] = "cpu"
@@ -12,6 +13,8 @@ import pytest
 
 from jdelta.format import grid
 from tests.engines.workers import Workers
+
+logging.getLogger("jdelta.native").setLevel(logging.ERROR)  # It warns on a fresh machine.
 
 
 @pytest.fixture

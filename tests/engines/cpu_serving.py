@@ -7,7 +7,7 @@ The wheel lacks the CPU build's kernels, so plain PyTorch stands in for them:
 - paged attention, with its write to the KV cache and its plan of work;
 - the binding of memory to a NUMA node, which here does nothing.
 
-The model runner is vLLM's own for CPUs that have no Triton. `cpu_vllm` lists what loading needs.
+The model runner is vLLM's own for CPUs that have no Triton. `cpu_vllm` has what starting needs.
 The routes, the engine, the scheduler, the prefix cache, the worker and LoRA are vLLM's, untouched.
 """
 
