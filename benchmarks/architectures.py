@@ -27,6 +27,7 @@ import vllm.model_executor.models.qwen3_moe  # Once, before the forks.
 import vllm.model_executor.models.transformers.causal  # noqa: F401
 from transformers.models.auto import modeling_auto
 from vllm.model_executor.models import registry
+from vllm.v1.worker import workspace
 
 import jdelta
 from tests.engines import cold_start, loading, weights
@@ -62,24 +63,34 @@ SETTINGS = {
     "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
     "axk1": _ROUTER,
     "bamba": _MAMBA | {"attn_layer_indices": [1]},
+    "deepseek_v2": {"n_group": 1, "topk_group": 1, "num_experts_per_tok": 2},
     "deepseek_v3": _ROUTER,
     "deepseek_v32": _ROUTER,
     "deepseek_v4": {"head_dim": 512, "num_key_value_heads": 1, "o_lora_rank": 128, "o_groups": 2},
-    "ergo": {"head_dim": 128},
     "falcon": {"ffn_hidden_size": 1024},
     "falcon_h1": _MAMBA | {"mamba_d_ssm": 512},
     "glm4_moe": {"head_dim": 64},
     "glm4_moe_lite": _ROUTER | {"first_k_dense_replace": 1},
     "glm_moe_dsa": _ROUTER,
     "granitemoehybrid": _MAMBA,
-    "hy_v3": {"first_k_dense_replace": 1},
+    "hunyuan_v1_dense": {"head_dim": 64},
+    "hunyuan_v1_moe": {"head_dim": 64},
+    "hy_v3": {"first_k_dense_replace": 1, "expert_hidden_dim": 128, "route_norm": True},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kimi_linear": {"mla_use_nope": True},
     "lfm2": _HYBRID | {"block_dim": 256, "conv_dim": 256},
     "lfm2_moe": _HYBRID,
-    "longcat_flash": {"mla_scale_q_lora": True, "mla_scale_kv_lora": True, "zero_expert_num": 4},
+    "longcat_flash": {
+        "mla_scale_q_lora": True,
+        "mla_scale_kv_lora": True,
+        "zero_expert_num": 4,
+        "zero_expert_type": "identity",
+    },
     "mamba2": {"num_heads": 8, "n_groups": 1},
     "minimax_m2": {"rotary_dim": 32, "scoring_func": "sigmoid", "use_routing_bias": True},
+    "nemotron": {"num_key_value_heads": 4},
+    "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2},
+    "zaya": {"num_experts_per_tok": 1},
 }
 
 
@@ -126,6 +137,7 @@ def start(folder):
     config = loading.configure(folder, dtype="bfloat16")
     loading.join(config, 0, folder)
     gc.freeze()
+    workspace.init_workspace_manager(torch.device("cpu"))
     return config, loading.load(config)
 
 

@@ -39,6 +39,10 @@ class Twin:
         with loading(self.config), torch.device("meta"), _Constants(device) as constants:
             self.model: nn.Module = initialize_model(self.config)
         self._fills = constants.fills
+        held = (
+            x for _, module in state.modules(self.model) for x in state.attributes(module).values()
+        )
+        take_memory([x for x in held if live.storage_id(x) in constants.workspaces])
 
     def initial(self, tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
         """Returns a tensor as the model's constructor would have left it: zero, if it says not."""
@@ -135,6 +139,7 @@ class _Constants(TorchFunctionMode):
     def __init__(self, device: torch.device) -> None:
         super().__init__()
         self.fills: dict[int, tuple[torch.UntypedStorage, float]] = {}  # By the storage's id.
+        self.workspaces: dict[int, torch.UntypedStorage] = {}  # Put on the device by name.
         self._device = device
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -146,7 +151,9 @@ class _Constants(TorchFunctionMode):
                 torch.Tensor, lambda x: x if x.is_meta else x.to("meta"), args
             )
         made = func(*args, **kwargs)
-        if func is torch.ones or (func is torch.full and args[1:]):
+        if func in (torch.empty, torch.zeros) and made.device == self._device:
+            self.workspaces[live.storage_id(made)] = made.untyped_storage()
+        elif func is torch.ones or (func is torch.full and args[1:]):
             value = 1 if func is torch.ones else args[1]
             self.fills[live.storage_id(made)] = made.untyped_storage(), value
         return made
