@@ -46,6 +46,7 @@ _STACKED_EXPERTS = {
     "moe.input_linear.weight": "moe.experts.gate_up_proj",  # Granite's.
     "moe.output_linear.weight": "moe.experts.down_proj",
 }
+_LATENT = "self_attn.kv_b_proj.weight"
 _ADAPTER = re.compile(r"(^|\.)lora_", re.IGNORECASE)
 _WARNINGS = notices.Once()
 
@@ -151,15 +152,16 @@ def _scale_name(tensor: Tensor, names: Collection[str]) -> str | None:
         return None
     if len(shape) == 2:
         return name + _SCALE_SUFFIX if _is_weight(name) else None
-    ending = next(filter(name.endswith, _STACKED_EXPERTS), None)
-    if ending and len(shape) == 3 and f"{name}_bias" not in names:
-        _check_halves(tensor, _STACKED_EXPERTS[ending])
-        return name.removesuffix(ending) + _STACKED_EXPERTS[ending] + _SCALE_SUFFIX
-    if f"{name}_bias" in names:
+    if "experts" in module and f"{name}_bias" in names:
         raise UsageError(
             f"{name!r} holds experts with biases, as gpt-oss does, which vLLM does not load as "
             "block-scaled fp8; leave out quantize"
         )
+    ending = next(filter(name.endswith, _STACKED_EXPERTS), None)
+    # vLLM's loader for DeepSeek, which is known by its attention, takes no stack.
+    if ending and len(shape) == 3 and f"{module.rsplit('.', 2)[0]}.{_LATENT}" not in names:
+        _check_halves(tensor, _STACKED_EXPERTS[ending])
+        return name.removesuffix(ending) + _STACKED_EXPERTS[ending] + _SCALE_SUFFIX
     if _is_weight(name) or "experts" in module:
         raise UsageError(
             f"{name!r} is {tensor}, a stack that vLLM does not load as block-scaled fp8. Have a "
