@@ -49,10 +49,10 @@ class Chunking:
         self._load: collections.Counter[Device] = collections.Counter()
         self._ours: dict[Tensor, list[Chunk]] = {}
         cut = functools.cache(_cut)
-        deal_once = functools.cache(lambda kind: self._deal(kind, *cut(kind)))
+        deal_once = functools.lru_cache(None, typed=True)(lambda kind: self._deal(kind, *cut(kind)))
         grids = {}
         for leaf in leaves:
-            kind = Placed(leaf.tensor._replace(name=""), leaf.sharding)
+            kind = leaf._replace(tensor=leaf.tensor._replace(name=""))
             is_replicated = len(next(iter(leaf.boxes.values()))) > 1
             deal = self._deal(kind, *cut(kind)) if is_replicated else deal_once(kind)
             homes = {Chunk(leaf.tensor, box): home for box, home in deal.ours}

@@ -2,8 +2,9 @@
 
 import enum
 import functools
+import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,9 +18,11 @@ from jdelta.format import fp8_checkpoint, quantized
 from jdelta.format.tensor import Tensor
 from jdelta.layout import equivalents, quantizer, shards
 from jdelta.layout.chunking import Chunking
-from jdelta.layout.graph import Call, Computation, Graph
+from jdelta.layout.graph import Call, Graph
 from jdelta.layout.program import Convert, Program
-from jdelta.layout.shards import Placed
+from jdelta.layout.quantizer import InlineQuantizer, ShardQuantizer
+from jdelta.layout.shards import PartOfGlobal, Placed
+from jdelta.layout.subarrays import Subarray
 from jdelta.layout.trees import Tree
 
 BATCH_BYTES = 128 << 20  # Of stored tensors, for each device. A larger one is a batch by itself.
@@ -57,6 +60,7 @@ class _Kind(NamedTuple):
     devices: frozenset[tuple[Device, ...] | None]  # Of the inputs, in the order that `jit` wants.
     on_device: bool  # Whether a device backend scans them.
     is_quantized: bool  # If so, `way` is how the quantiser gets them.
+    is_narrowed: bool  # Whether the inputs are subarrays.
 
 
 class Exporter:
@@ -85,10 +89,18 @@ class Exporter:
         quantized.check_cast(tensors.values(), dtype)
         self.outline = traced.outline if traced else None  # Of what `convert` gives.
         self._programs: dict[object, Any] = {}  # Batches that are alike share them.
-        self.batches = [
-            (self._quantized_batch if kind.is_quantized else self._batch)(kind, group, params)
+        subarrays = {x.source.placed.tensor.name: x.source for x in self._graph.narrowed.values()}
+        self._inputs = self._params | {name: x.placed for name, x in subarrays.items()}
+        leaves = params.leaves | {
+            name: x.of(params.leaves[x.param]) for name, x in subarrays.items() if x.is_here
+        }
+        by_kind = [
+            [self._batch(kind, group, leaves) for group in self._deal(kind, alike)]
             for kind, alike in self._sort(tensors.values()).items()
-            for group in self._deal(kind, alike)
+        ]
+        # Kinds take turns, so that those on different devices are scanned side by side.
+        self.batches = [
+            batch for turn in itertools.zip_longest(*by_kind) for batch in turn if batch
         ]
         self.tensors = [leaf for batch in self.batches for leaf in batch.outputs]
 
@@ -112,16 +124,19 @@ class Exporter:
         kinds: dict[_Kind, dict[object, list[Tensor]]] = {}
         for tensor in tensors:
             call = self._cut([tensor])
-            is_quantized = self.recipe is not None and tensor.name in self.recipe.scales
-            alike = kinds.setdefault(self._kind(call, is_quantized), {})
+            alike = kinds.setdefault(self._kind(tensor, call), {})
             alike.setdefault(self._identity(call), []).append(tensor)
         return {kind: [t for run in alike.values() for t in run] for kind, alike in kinds.items()}
 
-    def _kind(self, call: Call, is_quantized: bool) -> _Kind:
-        inputs = [self._params[name] for name in call.inputs]
+    def _kind(self, tensor: Tensor, call: Call) -> _Kind:
+        inputs = [self._inputs[name] for name in call.inputs]
         orders = frozenset(_device_order(leaf.sharding) for leaf in inputs)
         devices = {device for order in orders for device in order or [None]}
+        is_quantized = self.recipe is not None and tensor.name in self.recipe.scales
+        is_narrowed = tensor.name in self._graph.narrowed
         local = [device for device in devices if shards.is_local(device)]
+        if is_narrowed and not local:  # All hosts must deal the same batches.
+            local = jax.local_devices()
         on_device = bool(local) and choice.select(local[0], self._backend).on_device
         computation = call.computation
         is_plain = all(words.is_plain(leaf.tensor.dtype) for leaf in inputs)
@@ -137,13 +152,15 @@ class Exporter:
             way = _Way.INLINE
         else:
             way = _Way.COMPILED
-        return _Kind(way, orders, on_device, is_quantized)
+        return _Kind(way, orders, on_device, is_quantized, is_narrowed)
 
     def _deal(self, kind: _Kind, tensors: list[Tensor]) -> Iterator[list[Tensor]]:
         """Consecutive tensors that are small and few enough for one program."""
         is_stored = kind.way == _Way.COMPILED or not kind.on_device or None in kind.devices
         is_stored |= kind.is_quantized and kind.way != _Way.INLINE
-        limit = (BATCH_BYTES if is_stored else slabs.SLAB_BYTES) * self._spread
+        narrowed = self._graph.narrowed.get(tensors[0].name)
+        spread = len(narrowed.source.placed.boxes) if narrowed else self._spread
+        limit = (BATCH_BYTES if is_stored else slabs.SLAB_BYTES) * spread
         group: list[Tensor] = []
         size = 0
         for tensor in tensors:
@@ -164,7 +181,32 @@ class Exporter:
         held = sum(leaf.tensor.nbytes / len(leaf.boxes) for leaf in self.signature)
         return total / held if held else 1.0
 
-    def _batch(self, kind: _Kind, group: list[Tensor], params: Tree) -> Batch:
+    def _batch(self, kind: _Kind, group: list[Tensor], leaves: Mapping[str, Any]) -> Batch:
+        """The batch that makes a group. `leaves` has the params, and this host's subarrays."""
+        make = self._quantized if kind.is_quantized else self._converted
+        if not kind.is_narrowed:
+            return make(kind, group, leaves)
+        sources = [self._graph.narrowed[tensor.name].source for tensor in group]
+        by_name = {source.placed.tensor.name: source for source in sources}
+        if by_name.keys() <= leaves.keys():
+            with words.local():  # The caller's mesh is not the subarrays'.
+                batch = make(kind, group, leaves)
+        else:  # Other hosts hold all of it.
+            outputs = [Placed(self._cast(t), self._graph.narrowed[t.name].sharding) for t in group]
+            batch = Batch(self._stored(outputs) if kind.is_quantized else outputs, (), list)
+        inputs = [by_name[name] for name in batch.inputs]
+
+        def run(*params: Array) -> Sequence[Array]:
+            with words.local():
+                return batch.run(*map(Subarray.of, inputs, params))
+
+        outputs = [
+            PartOfGlobal(*leaf) if source.placed.is_global else leaf
+            for leaf, source in zip(batch.outputs, itertools.cycle(sources))
+        ]
+        return batch._replace(outputs=outputs, inputs=tuple(x.param for x in inputs), run=run)
+
+    def _converted(self, kind: _Kind, group: list[Tensor], leaves: Mapping[str, Any]) -> Batch:
         """The batch that converts and casts a group."""
         tensors = list(map(self._cast, group))
         sources = [self._origins[t.name] for t in group if t.name in self._origins]
@@ -186,8 +228,9 @@ class Exporter:
         if identity not in self._programs:
             on_cpu = all(order[0].platform == "cpu" for order in kind.devices if order)
             fragile = [t.dtype if on_cpu and self._is_fragile(t) else None for t in group]
-            inputs = tuple(params.leaves[name] for name in call.inputs)
-            self._programs[identity] = _Compiled(call.computation, call.starts, inputs, fragile)
+            inputs = tuple(leaves[name] for name in call.inputs)
+            wanted = [self._graph.narrowed[t.name].sharding for t in group if kind.is_narrowed]
+            self._programs[identity] = _Compiled(call, inputs, fragile, wanted or None)
         program = self._programs[identity]
         outputs = list(map(Placed, tensors, program.executable.output_shardings))
 
@@ -198,40 +241,38 @@ class Exporter:
 
         return Batch(outputs, call.inputs, run, programs=[program.executable])
 
-    def _quantized_batch(self, kind: _Kind, group: list[Tensor], params: Tree) -> Batch:
-        """The batch whose outputs are a group's codes, and then its scales."""
-        assert self.recipe is not None
-        codes, scales = zip(*map(self.recipe.stored, group), strict=True)
-        weights = self._batch(kind, group, params)
-        shardings = [leaf.sharding for leaf in weights.outputs]
-        outputs = list(map(Placed, codes + scales, shardings * 2))
-        if all(sharding is None for sharding in shardings):
-            return Batch(
-                outputs, weights.inputs, lambda *x: quantizer.quantize_on_host(weights.run(*x))
-            )
+    def _quantized(self, kind: _Kind, group: list[Tensor], leaves: Mapping[str, Any]) -> Batch:
+        """The batch that converts, casts and quantises a group."""
+        weights = self._converted(kind, group, leaves)
+        batch = weights._replace(outputs=self._stored(weights.outputs))
+        if weights.outputs[0].sharding is None:
+            return batch._replace(run=lambda *x: quantizer.quantize_on_host(weights.run(*x)))
         call = self._cut(group)
         key = "quantize", self._identity(call)
-        inputs = [params.leaves[name] for name in weights.inputs]
+        inputs = [leaves[name] for name in weights.inputs]
         if kind.way == _Way.INLINE:
             if key not in self._programs:
-                self._programs[key] = quantizer.InlineQuantizer(
-                    call.computation, call.starts, inputs
-                )
+                self._programs[key] = InlineQuantizer(call.computation, call.starts, inputs)
             inline = self._programs[key]
-            run = functools.partial(inline, call.starts)
-            return Batch(
-                outputs, call.inputs, run, Inline(inline.compute, call.starts), [inline.executable]
+            return batch._replace(
+                run=functools.partial(inline, call.starts),
+                inline=Inline(inline.compute, call.starts),
+                programs=[inline.executable],
             )
         if key not in self._programs:
-            arrays = inputs if kind.way == _Way.AS_IT_IS else list(map(_like, weights.outputs))
-            self._programs[key] = quantizer.ShardQuantizer(weights.outputs, arrays)
+            arrays = inputs if kind.way == _Way.AS_IT_IS else [x.abstract for x in weights.outputs]
+            self._programs[key] = ShardQuantizer(weights.outputs, arrays)
         sharded = self._programs[key]
-        return Batch(
-            outputs=list(map(Placed, codes + scales, sharded.shardings)),
-            inputs=weights.inputs,
+        return batch._replace(
             run=lambda *x: sharded(weights.run(*x)),
             programs=[*weights.programs, *sharded.executables],
         )
+
+    def _stored(self, weights: Sequence[Placed]) -> list[Placed]:
+        """The codes of some weights, and then their scales."""
+        assert self.recipe is not None
+        codes, scales = zip(*(self.recipe.stored(leaf.tensor) for leaf in weights), strict=True)
+        return list(map(Placed, codes + scales, quantizer.shardings(weights)))
 
     def _cast(self, tensor: Tensor) -> Tensor:
         return self.recipe.cast(tensor) if self.recipe else tensor.cast(self._dtype)
@@ -243,7 +284,7 @@ class Exporter:
 
     def _identity(self, call: Call) -> object:
         """Equal for calls that one compilation serves."""
-        inputs = (self._params[name] for name in call.inputs)
+        inputs = (self._inputs[name] for name in call.inputs)
         return call.computation, *(x._replace(tensor=x.tensor._replace(name="")) for x in inputs)
 
     def _is_fragile(self, tensor: Tensor) -> bool:
@@ -260,31 +301,29 @@ class _Compiled:
 
     def __init__(
         self,
-        computation: Computation,
-        starts: np.ndarray,
+        call: Call,
         inputs: Sequence[Any],
         fragile: Sequence[str | None],
+        shardings: Sequence[jax.NamedSharding] | None,
     ) -> None:
         def convert(starts: jax.Array, *inputs: Any) -> list[Any]:
             with jax.named_scope("convert"):
-                pairs = zip(computation(inputs, starts), fragile, strict=True)
+                pairs = zip(call.computation(inputs, starts), fragile, strict=True)
                 return [words.to_words(x) if dtype else x for x, dtype in pairs]
 
         def as_floats(results: list[Any]) -> list[Any]:
             pairs = zip(results, fragile, strict=True)
             return [words.from_words(x, dtype) if dtype else x for x, dtype in pairs]
 
-        self.executable = jax.jit(convert).lower(starts, *inputs).compile()
-        shardings = self.executable.output_shardings
-        self._finish = jax.jit(as_floats, out_shardings=shardings) if any(fragile) else list
+        self.executable = (
+            jax.jit(convert, out_shardings=shardings).lower(call.starts, *inputs).compile()
+        )
+        chosen = self.executable.output_shardings
+        self._finish = jax.jit(as_floats, out_shardings=chosen) if any(fragile) else list
 
     def __call__(self, starts: np.ndarray, *inputs: Array) -> list[Array]:
         with words.unguarded():
             return self._finish(self.executable(starts, *inputs))
-
-
-def _like(leaf: Placed) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(leaf.tensor.shape, leaf.tensor.dtype, sharding=leaf.sharding)
 
 
 def _check_fits_tracing(name: str, array: Array) -> None:

@@ -17,10 +17,12 @@ from jax import lax
 from jax.extend import core
 
 from jdelta.backends import words
+from jdelta.format import grid
 from jdelta.format.tensor import Shape, dtype_name
-from jdelta.layout import program
+from jdelta.layout import program, subarrays
 from jdelta.layout.program import Program
 from jdelta.layout.shards import Placed
+from jdelta.layout.subarrays import Selection, Subarray
 
 _CAST = "convert_element_type"
 
@@ -56,15 +58,27 @@ class _Slice:
     sizes: Shape
     axes: tuple[int, ...]  # Those that it cuts, each of which takes a start.
     squeezed: tuple[int, ...]
+    column: int = 0  # Its start in the last axis, unless that is one of `axes`.
     is_simple = True
 
     def __call__(self, operands: list[Any], starts: Iterator[Any]) -> Sequence[Any]:
         (x,) = operands
-        corner = [next(starts) if axis in self.axes else np.int32(0) for axis in range(x.ndim)]
+        fixed = np.array([0] * (x.ndim - 1) + [self.column], np.int32)
+        corner = [next(starts) if axis in self.axes else fixed[axis] for axis in range(x.ndim)]
         part = lax.dynamic_slice(
             words.to_words(x), corner, self.sizes, allow_negative_indices=False
         )
         return [words.from_words(lax.squeeze(part, self.squeezed), dtype_name(x.dtype))]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Transpose:
+    order: tuple[int, ...]
+    is_simple = True
+
+    def __call__(self, operands: list[Any], starts: Iterator[Any]) -> Sequence[Any]:
+        (x,) = operands
+        return [words.from_words(lax.transpose(words.to_words(x), self.order), dtype_name(x.dtype))]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,6 +115,14 @@ class _Value(NamedTuple):
     node: _Node
     output: int
     sharded: frozenset[int]  # The axes that may be spread over devices.
+    selection: Selection | None = None  # If it is no more than that, of a sharded param.
+
+
+class Narrowed(NamedTuple):
+    """An output that is computed on the few devices that hold its source."""
+
+    source: Subarray
+    sharding: jax.NamedSharding
 
 
 class _Reference(NamedTuple):
@@ -147,11 +169,16 @@ class Graph:
     def __init__(self, traced: Program | None, params: Mapping[str, Placed]) -> None:
         self._spread = any(len(leaf.boxes) > 1 for leaf in params.values())
         self._last_effect: _Node | None = None
-        inputs = {name: _Value(_Node(name), 0, leaf.sharded_axes) for name, leaf in params.items()}
+        self._subarrays: dict[str, _Value] = {}
+        self.narrowed: dict[str, Narrowed] = {}  # By output. Their inputs are subarrays.
+        inputs = {name: _input(leaf) for name, leaf in params.items()}
         self._outputs = inputs
         if traced:
             values = program.interpret(traced.jaxpr, list(inputs.values()), _constant, self._apply)
             self._outputs = dict(zip(traced.tensors, values, strict=True))
+            for name, value in zip(traced.tensors, values, strict=True):
+                if value.selection:
+                    self._narrow(name, value.selection, params[value.selection.param])
 
     def input_of(self, output: str) -> str | None:
         """The param that an output is, if `convert` only renames it."""
@@ -178,7 +205,40 @@ class Graph:
         starts = np.array([start for node in steps for start in node.starts], np.int32)
         return Call(Computation(body, refer(values)), tuple(inputs.values()), starts)
 
+    def _narrow(self, output: str, selection: Selection, param: Placed) -> None:
+        """Has an output computed from only the shards that hold it, if they are not all."""
+        source = subarrays.holding(selection, param)
+        if source is None:
+            return
+        self.narrowed[output] = Narrowed(source, source.sharding_of(selection))
+        name, _, shape = source.placed.tensor
+        if name not in self._subarrays:
+            self._subarrays[name] = _Value(_Node(name), 0, frozenset())
+        box = grid.relative(selection.box, source.box)
+        sizes = grid.extents(box)
+        axes = tuple(axis for axis, size in enumerate(sizes) if size < shape[axis])
+        column = 0
+        if _cuts_rows(sizes, shape):
+            axes, column = axes[:-1], box[-1].start
+        kept = sorted(selection.axes)
+        squeezed = tuple(axis for axis in range(len(shape)) if axis not in kept)
+        starts = [box[axis].start for axis in axes]
+        node = _Node(_Slice(sizes, axes, squeezed, column), [self._subarrays[name]], starts)
+        order = tuple(map(kept.index, selection.axes))
+        operations: list[_Operation] = [_Transpose(order), *map(_Cast, selection.casts)]
+        for operation in operations:
+            node = _Node(operation, [_Value(node, 0, frozenset())])
+        self._outputs[output] = _Value(node, 0, frozenset())
+
     def _apply(self, eqn: core.JaxprEqn, operands: list[_Value]) -> list[_Value]:
+        values = self._add(eqn, operands)
+        selection = operands[0].selection if operands else None
+        selections = _selections(eqn, selection) if selection else []
+        if not selections:
+            return values
+        return [x._replace(selection=s) for x, s in zip(values, selections, strict=True)]
+
+    def _add(self, eqn: core.JaxprEqn, operands: list[_Value]) -> list[_Value]:
         if sliced := _as_slices(eqn, operands):
             return sliced
         dtypes = tuple(map(program.dtype_of, eqn.invars))
@@ -196,15 +256,38 @@ class Graph:
         return [_Value(node, index, frozenset(range(rank))) for index, rank in enumerate(ranks)]
 
 
-def _as_slices(eqn: core.JaxprEqn, operands: list[_Value]) -> list[_Value]:
-    """The results of a slicing equation, with starts that are taken at run time; or none."""
+def _input(param: Placed) -> _Value:
+    name, dtype, shape = param.tensor
+    selection = None
+    if param.sharded_axes and words.is_plain(dtype) and max(shape) < 2**31:
+        selection = Selection(name, grid.whole(shape), tuple(range(len(shape))))
+    return _Value(_Node(name), 0, param.sharded_axes, selection)
+
+
+def _selections(eqn: core.JaxprEqn, x: Selection) -> list[Selection]:
+    """The results of an equation on a selection, if they are selections too; or none."""
+    name = eqn.primitive.name
+    if name == "squeeze":
+        return [x.squeezed(eqn.params["dimensions"])]
+    if name == "transpose":
+        return [x.transposed(eqn.params["permutation"])]
+    if name == _CAST and words.is_plain(program.dtype_of(eqn.outvars[0])):
+        return [x._replace(casts=(*x.casts, eqn.params["new_dtype"]))]
+    boxes = _sliced_boxes(eqn)
+    if not all(all(sizes) for _, sizes in boxes):
+        return []
+    return [x.sliced(corner, sizes).squeezed(_unstacked(eqn)) for corner, sizes in boxes]
+
+
+def _sliced_boxes(eqn: core.JaxprEqn) -> list[tuple[Sequence[int], Sequence[int]]]:
+    """Each result's corner and sizes, if an equation slices plain words; or none."""
     name = eqn.primitive.name
     if name not in ("slice", "split", "unstack") or not words.is_plain(
         program.dtype_of(eqn.invars[0])
     ):
         return []
     shape: Shape = eqn.invars[0].aval.shape  # type: ignore[attr-defined]
-    boxes: list[tuple[Sequence[int], Sequence[int]]] = []  # Each result's corner and sizes.
+    boxes: list[tuple[Sequence[int], Sequence[int]]] = []
     if name == "slice":
         if any(step != 1 for step in eqn.params["strides"] or ()):
             return []
@@ -216,14 +299,32 @@ def _as_slices(eqn: core.JaxprEqn, operands: list[_Value]) -> list[_Value]:
         for start, length in zip(itertools.accumulate(lengths, initial=0), lengths, strict=False):
             corner = [start if other == axis else 0 for other in range(len(shape))]
             boxes.append((corner, (*shape[:axis], length, *shape[axis + 1 :])))
-    squeezed = (eqn.params["axis"],) if name == "unstack" else ()
-    (x,) = operands
+    return boxes
+
+
+def _unstacked(eqn: core.JaxprEqn) -> tuple[int, ...]:
+    """The axes that a slicing equation's results lack."""
+    return (eqn.params["axis"],) if eqn.primitive.name == "unstack" else ()
+
+
+def _cuts_rows(sizes: Sequence[int], shape: Shape) -> bool:
+    """Whether a slice takes a run of the last axis, whose start must then be a constant.
+
+    XLA could not otherwise tell whether the run is aligned for wide loads.
+    """
+    return 1 < sizes[-1] < shape[-1]
+
+
+def _as_slices(eqn: core.JaxprEqn, operands: list[_Value]) -> list[_Value]:
+    """The results of a slicing equation, with starts that are taken at run time; or none."""
+    squeezed = _unstacked(eqn)
     results = []
-    for corner, sizes in boxes:
+    for corner, sizes in _sliced_boxes(eqn):
+        (x,) = operands
+        shape: Shape = eqn.invars[0].aval.shape  # type: ignore[attr-defined]
         axes = tuple(axis for axis, size in enumerate(sizes) if size < shape[axis])
-        # XLA would gather a sharded axis to slice it at run time, and could not tell whether a
-        # run of the last axis is aligned for wide loads.
-        if x.sharded.intersection(axes) or 1 < sizes[-1] < shape[-1] or max(shape) >= 2**31:
+        # XLA would gather a sharded axis to slice it at run time.
+        if x.sharded.intersection(axes) or _cuts_rows(sizes, shape) or max(shape) >= 2**31:
             return []
         node = _Node(_Slice(tuple(sizes), axes, squeezed), [x], [corner[axis] for axis in axes])
         results.append(_Value(node, 0, _squeezed(x.sharded, squeezed)))

@@ -1,6 +1,6 @@
 """Quantising a batch of weights to block-scaled fp8, on the devices that hold them.
 
-Both quantisers give the words of all the weights' codes, and then those of all their scales.
+Each quantiser gives the words of all the weights' codes, and then those of all their scales.
 """
 
 import dataclasses
@@ -73,8 +73,6 @@ class ShardQuantizer:
             by_mesh.setdefault(getattr(leaf.sharding, "mesh", None), []).append(place)
         self._places = list(by_mesh.values())  # Of the arrays that each program takes.
         self.executables = [self._compile(places, arrays) for places in self._places]
-        self.shardings = [leaf.sharding for leaf in self._weights]
-        self.shardings += [_scale_sharding(leaf) for leaf in self._weights]
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
         results: list[Any] = [None] * (2 * len(arrays))
@@ -104,6 +102,12 @@ class ShardQuantizer:
         inputs = [self._input(place, arrays[place]) for place in places]
         with words.local():
             return jax.jit(quantize, out_shardings=results).lower(*inputs).compile()
+
+
+def shardings(weights: Sequence[Placed]) -> list[Sharding | None]:
+    """Where the codes of these weights are, and then where their scales are."""
+    leaves = [leaf._replace(sharding=_on_mesh(leaf)) for leaf in weights]
+    return [leaf.sharding for leaf in leaves] + list(map(_scale_sharding, leaves))
 
 
 def quantize_on_host(arrays: Sequence[Any]) -> list[Array]:
@@ -154,7 +158,7 @@ def _axes_that_cut_blocks(leaf: Placed) -> dict[int, tuple[str, ...]]:
     """The mesh's axes for each of a matrix's, -2 and -1, along which blocks span shards."""
     sharding: Any = leaf.sharding
     rank = len(leaf.tensor.shape)
-    shard = sharding.shard_shape(leaf.tensor.shape)
+    shard = leaf.shard(next(iter(leaf.boxes))).shape
     cut = {}
     for axis in (-2, -1):
         if rank + axis in leaf.sharded_axes and shard[axis] % fp8.BLOCK:
@@ -179,10 +183,5 @@ def _on_mesh(leaf: Placed) -> Sharding | None:
 
     XLA may shard what `convert` gives in a way that the params' mesh has no axes for.
     """
-    if isinstance(leaf.sharding, NamedSharding) or not leaf.sharded_axes:
-        return leaf.sharding
-    boxes = sorted(leaf.boxes, key=lambda box: [span.start for span in box])
-    counts = [size // len(span) for size, span in zip(leaf.tensor.shape, boxes[0], strict=True)]
-    devices = np.array([leaf.boxes[box] for box in boxes]).reshape(*counts, -1)
-    names = [f"axis{axis}" for axis in range(len(counts))]
-    return NamedSharding(Mesh(devices, (*names, "replicas")), PartitionSpec(*names))
+    is_fine = isinstance(leaf.sharding, NamedSharding) or not leaf.sharded_axes
+    return leaf.sharding if is_fine else shards.over_own_mesh(leaf)

@@ -39,6 +39,10 @@ class Placed(NamedTuple):
         return self.sharding is not None and not self.sharding.is_fully_addressable
 
     @property
+    def abstract(self) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(self.tensor.shape, self.tensor.dtype, sharding=self.sharding)
+
+    @property
     def sharded_axes(self) -> frozenset[int]:
         shape = self.shard(next(iter(self.boxes))).shape
         return frozenset(axis for axis, size in enumerate(shape) if size < self.tensor.shape[axis])
@@ -55,6 +59,13 @@ class Placed(NamedTuple):
     def shard(self, box: Box) -> Tensor:
         """The dtype and shape of one shard, with no name."""
         return Tensor("", self.tensor.dtype, grid.extents(box)[: len(self.tensor.shape)])
+
+
+class PartOfGlobal(Placed):
+    """A part of an array that spans hosts. If one host holds it all, the others have no copy."""
+
+    __slots__ = ()
+    is_global = True
 
 
 def placed(name: str, leaf: Any) -> Placed:
@@ -85,6 +96,16 @@ def _layout(leaf: Any) -> Layout:
 
 def default_sharding() -> Sharding:
     return jax.sharding.make_single_device_sharding(jax.local_devices()[0])
+
+
+def over_own_mesh(leaf: Placed) -> jax.NamedSharding:
+    """A sharding with a leaf's shards, whose mesh has each of its axes and then the replicas."""
+    boxes = sorted(leaf.boxes, key=lambda box: [span.start for span in box])
+    counts = [size // len(span) for size, span in zip(leaf.tensor.shape, boxes[0], strict=True)]
+    devices = np.array([leaf.boxes[box] for box in boxes]).reshape(*counts, -1)
+    names = [f"axis{axis}" for axis in range(len(counts))]
+    mesh = jax.sharding.Mesh(devices, (*names, "replicas"))
+    return jax.NamedSharding(mesh, jax.sharding.PartitionSpec(*names))
 
 
 def _is_one_piece(sharding: Sharding) -> bool:

@@ -13,6 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 import jdelta
 from jdelta.format import grid
 from jdelta.weights.replica import Replica
+from tests import fp8
 from tests.arrays import assert_same, flip_in_memory, versions
 from tests.sync.streams import fail, intercepted
 
@@ -90,6 +91,34 @@ def trainer(url, codec="fast"):
     return publish
 
 
+def each_expert(params):
+    return {f"{name}.{i}.weight": x[i].T for name, x in params.items() for i in range(len(x))}
+
+
+def quantizer(url):
+    """Experts that are each on one device, on one host, on both, or twice on one."""
+    # On a CPU, jax 0.12 hangs in any all-reduce between processes that it has read from its cache.
+    jax.config.update("jax_enable_compilation_cache", False)
+    mesh = Mesh(np.array(jax.devices()).reshape(2, 2), ("hosts", "local"))
+    specs = {
+        "device": (("hosts", "local"),),
+        "host": ("hosts", "local"),
+        "both": ("local", "hosts"),
+        "twice": ("hosts",),
+    }
+    publisher = jdelta.Publisher(url, quantize="fp8", convert=each_expert, backend="xla")
+
+    def publish(step, fault=None):
+        rng = np.random.default_rng(step)
+        tree = {name: rng.standard_normal((4, 130, 6), np.float32) for name in specs}
+        params = {name: sharded(tree[name], mesh, *spec) for name, spec in specs.items()}
+        report = publisher.publish(params).result()
+        expected = fp8.checkpoint(each_expert(tree), each_expert(tree))
+        return {"is_exact": report.digest == jdelta.digest(expected)}
+
+    return publish
+
+
 def sampler(url):
     mesh = Mesh(np.array(jax.devices()), ("tp",))
     specs = {"qk": (None, "tp"), "embed": ("tp",), "norm": (), "sign": ("tp",)}
@@ -133,7 +162,8 @@ if __name__ == "__main__":
         coordinator_bind_address=address,
         cluster_detection_method="deactivate",
     )
-    run = {"trainer": trainer, "sampler": sampler, "checkpointer": checkpointer}[role](*arguments)
+    roles = {job.__name__: job for job in (trainer, sampler, checkpointer, quantizer)}
+    run = roles[role](*arguments)
     for line in sys.stdin:
         try:
             answer = run(**json.loads(line))

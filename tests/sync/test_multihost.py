@@ -100,6 +100,14 @@ def test_two_trainer_hosts_feed_two_sampler_hosts(tmp_path, start):
 
 
 @pytest.mark.slow
+def test_two_hosts_quantise_the_experts_that_they_hold(tmp_path, start):
+    job = start("quantizer")
+    for step in range(2):
+        assert each(job(step=step), "is_exact") == [True, True]
+    assert not any(verdict.damage for verdict in audit.verify(Stream(Store(tmp_path))))
+
+
+@pytest.mark.slow
 def test_two_hosts_save_and_restore_through_orbax(start):
     job = start("checkpointer")
     for step, kept in enumerate([[0], [0, 1], [1, 2], [2, 3]]):

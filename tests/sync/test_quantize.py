@@ -2,6 +2,8 @@
 
 import json
 import logging
+import math
+import re
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +15,10 @@ from typer.testing import CliRunner
 import jdelta
 from jdelta import cli
 from jdelta.interop import groups, hf
+from jdelta.layout import trees
+from jdelta.layout.exporter import Exporter
 from tests import fp8
-from tests.arrays import assert_same, mesh, put
+from tests.arrays import abstract, assert_same, mesh, put, random
 from tests.sync.streams import at, publish
 
 UP, DOWN = "model.layers.0.mlp.up_proj.weight", "model.layers.0.mlp.down_proj.weight"
@@ -91,14 +95,14 @@ def test_every_backend_sends_the_oracles_checkpoint(tmp_path, rng, backend):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("place", [np.asarray, jnp.asarray], ids=["numpy", "jax"])
-def test_every_value_is_rounded_as_the_oracle_does(tmp_path, place, dtype):
-    """Every number is the maximum of a block, and a weight in the blocks of larger ones."""
+def test_numbers_of_all_sizes_are_rounded_as_the_oracle_does(tmp_path, place, dtype):
+    """Maxima across the whole range, each with smaller numbers of both signs in its block."""
     values = fp8.every_maximum(jnp.dtype(dtype))
-    rows = np.stack([np.roll(values, shift) for shift in range(0, 2560, 128)], axis=1)
+    rows = np.stack([np.roll(values, shift) for shift in range(0, 2500, 125)], axis=1)
     rows = np.minimum(rows, values[:, None]).astype(np.float32)
     rows[:, 1::2] *= -1
     rows[:, ::3] *= 1 - 2.0**-13  # Master weights, which round back to these.
-    tree = {DOWN.replace("0.mlp.down_proj.weight", "0.mlp.experts.down_proj"): rows[::3, None]}
+    tree = {"mlp.experts.down_proj": rows[::7, None]}  # An expert, and so a block, for each row.
     publish(tmp_path, [jax.tree.map(place, tree)], quantize="fp8", dtype=dtype)
     assert_same(at(tmp_path, 0).params, fp8.checkpoint(tree, tree, jnp.dtype(dtype)))
 
@@ -115,7 +119,9 @@ def test_a_block_with_a_nan_or_an_infinity_is_all_nan(tmp_path, rng, place):
     assert np.isnan(np.asarray(got[UP], np.float32)).sum() == 3 * 128 * 128
 
 
-@pytest.mark.parametrize(("backend", "explicit"), [("host", False), ("xla", True)])
+@pytest.mark.parametrize(
+    ("backend", "explicit"), [("host", False), pytest.param("xla", True, marks=pytest.mark.slow)]
+)
 def test_any_sharding_gives_the_same_bits(tmp_path, rng, backend, explicit):
     on = mesh((2, 2), explicit)
     layouts = {
@@ -143,13 +149,63 @@ def unstack(params):
 
 @pytest.mark.parametrize(
     ("backend", "spec"),
-    [("xla", None), ("host", None), ("xla", (None, None, "x", "y")), ("host", (None, "x", "y"))],
+    [
+        ("xla", None),
+        ("host", None),
+        ("host", (None, None, "x", "y")),
+        ("host", (None, "x", "y")),
+        pytest.param("xla", ("y", "x"), marks=pytest.mark.slow),
+    ],
 )
 def test_convert_may_unstack_and_transpose(tmp_path, rng, backend, spec):
     tree = model(rng, {"up": (2, 2, 140, 256)})
     params = {name: put(x, mesh(), *spec) if spec else jnp.array(x) for name, x in tree.items()}
     publish(tmp_path, [params], quantize="fp8", convert=unstack, backend=backend)
     assert_same(at(tmp_path, 0).params, fp8.checkpoint(unstack(tree), unstack(tree)))
+
+
+def programs(params, convert):
+    """The compiled programs that a publish launches. A scan's own runs on one device."""
+    exporter = Exporter(trees.flatten(params), convert, None, "xla", "fp8")
+    return [program for batch in exporter.batches for program in batch.programs]
+
+
+def stacked(params):
+    return {EXPERTS: params["up"][1].mT}
+
+
+@pytest.mark.parametrize("convert", [unstack, stacked])
+@pytest.mark.parametrize(("inputs", "exchanged"), [(512, 0), (258, 3 * 2)])
+def test_sharded_experts_exchange_no_weights(convert, inputs, exchanged):
+    """Only shards that cut through blocks exchange anything, which is one maximum for each."""
+    up = abstract((2, 2, inputs, 256), mesh(), None, "x", "y", dtype="float32")
+    elements = []
+    for program in programs({"up": up}, convert):
+        text = program.as_text()
+        assert not re.search("all-gather|all-to-all|collective-permute|reduce-scatter", text)
+        for results in re.findall(r" = (.*) all-reduce\(", text):
+            shapes = re.findall(r"\[([\d,]+)\]", results)
+            elements += [math.prod(map(int, shape.split(","))) for shape in shapes]
+    assert set(elements) == {exchanged} - {0}
+
+
+def test_experts_share_programs_and_launches():
+    up = abstract((4, 128, 128, 128), mesh((2,)), None, "x", dtype="float32")
+    launched = programs({"up": up}, unstack)
+    assert (len(launched), len(set(launched))) == (4 * 128 // 32, 2)  # One for each device.
+
+
+@pytest.mark.parametrize("backend", ["host", "xla"])
+def test_sharded_experts_are_taken_apart_exactly_with_no_quantize(tmp_path, rng, backend):
+    def convert(params, xp=jnp):
+        gate, up = xp.split(params["w"].transpose(1, 0, 2), 2, axis=2)
+        return {"gate": gate[3].T, "up": up[0, 1], "pair": up[2:], "across": gate[1:3]}
+
+    tree = {"w": random(rng, (2, 4, 16))}
+    on = mesh()
+    with jax.set_mesh(on):
+        publish(tmp_path, [{"w": put(tree["w"], on, "y", "x")}], convert=convert, backend=backend)
+    assert_same(at(tmp_path, 0).params, convert(tree, np))
 
 
 def test_convert_may_give_a_sharding_that_the_mesh_cannot_name(tmp_path, rng):
@@ -205,23 +261,16 @@ def test_quantised_weights_pass_through(tmp_path, rng, check_out):
 
 def test_which_layers_are_quantised(tmp_path, rng, check_out):
     layer = "model.layers.0."
-    linear = [
-        layer + name
-        for name in """self_attn.q_proj self_attn.kv_a_proj_with_mqa self_attn.kv_b_proj
-        linear_attn.in_proj_qkv linear_attn.in_proj_z linear_attn.out_proj mlp.gate_proj
-        mlp.experts.3.gate_proj mlp.shared_experts.down_proj block_sparse_moe.experts.0.w1
-        shared_mlp.input_linear""".split()
-    ]
-    left = (
-        [
-            layer + name
-            for name in """mlp.gate mlp.shared_expert_gate block_sparse_moe.router.layer eh_proj
+    linear = """self_attn.q_proj self_attn.kv_a_proj_with_mqa self_attn.kv_b_proj mlp.gate_proj
+        linear_attn.in_proj_qkv linear_attn.in_proj_z linear_attn.out_proj mlp.experts.3.gate_proj
+        mlp.shared_experts.down_proj block_sparse_moe.experts.0.w1 shared_mlp.input_linear"""
+    inner = """mlp.gate mlp.shared_expert_gate block_sparse_moe.router.layer eh_proj
         linear_attn.in_proj_a linear_attn.in_proj_b linear_attn.in_proj_ba linear_attn.conv1d
-        shared_head.head self_attn.indexer.weights_proj self_attn.q_norm""".split()
-        ]
-        + """model.embed_tokens lm_head mtp.fc model.visual.blocks.0.attn.qkv audio_tower.layers.0.fc1
-        multi_modal_projector.linear_1""".split()
-    )
+        shared_head.head self_attn.indexer.weights_proj self_attn.q_norm"""
+    outer = """model.embed_tokens lm_head mtp.fc model.visual.blocks.0.attn.qkv
+        audio_tower.layers.0.fc1 multi_modal_projector.linear_1"""
+    linear = [layer + name for name in linear.split()]
+    left = [layer + name for name in inner.split()] + outer.split()
     tree = {f"{module}.weight": weights(rng, (4, 4)) for module in linear + left}
     tree[f"{layer}self_attn.q_proj.bias"] = weights(rng, (4,))
     kept = {
@@ -230,7 +279,7 @@ def test_which_layers_are_quantised(tmp_path, rng, check_out):
         f"{layer}mlp.token_counts": np.arange(4, dtype=np.int32).reshape(2, 2),
     }
     granite = weights(rng, (2, 256, 8))
-    moe = f"{layer}block_sparse_moe."
+    moe = "model.layers.1.block_sparse_moe."
     publish(tmp_path / "s", [tree | kept | {f"{moe}input_linear.weight": granite}], quantize="fp8")
     expected = fp8.checkpoint(tree, [f"{module}.weight" for module in linear]) | kept
     names = f"{moe}input_linear.weight", f"{moe}experts.gate_up_proj_scale_inv"
@@ -279,6 +328,7 @@ def test_a_stream_is_fp8_or_not_for_life(tmp_path, rng, first, second, message):
         (SHAPES | {EXPERTS: (2, 128, 40)}, {}, "multiple of 128 wide"),
         (SHAPES | {UP: (2, 8, 8)}, {}, "give each layer's and each expert's matrix"),
         (SHAPES | {"feed_forward.experts.down_proj": (2, 8, 8)}, {}, "each expert's matrix"),
+        (SHAPES | {"model.layers.1.self_attn.kv_b_proj.weight": (8, 8)}, {}, "each expert's"),
     ],
 )
 def test_what_vllm_could_not_serve_is_refused(tmp_path, rng, shapes, options, message):
