@@ -48,6 +48,20 @@ def test_a_7b_qwen_on_one_h100():
     assert sync["pallas_words"] > 0.9999 * found["weights"]  # The biases of K and V are too small.
 
 
+def test_a_7b_qwen_in_fp8_on_one_h100():
+    found = cost("qwen-7b-fp8")
+    publish = found["publish"]
+    assert publish["launches"] == 65
+    assert 12 < publish["bytes_per_weight"] <= 12.7
+    assert publish["held"] < 1.15 * found["weights"]  # The embeddings and the head take two bytes.
+
+
+def test_sharded_experts_in_fp8_on_eight_h100s():
+    found = cost("experts-fp8")
+    assert found["publish"]["collectives"] == 0
+    assert found["publish"]["held"] < 1.05 * found["weights"] / 8
+
+
 def test_a_70b_llama_on_eight_h100s():
     """Four of its layers have every kind of program."""
     found = cost("llama-70b-shallow")

@@ -23,6 +23,7 @@ PARTS = {
     "llama-70b-shallow": lambda: model.compiled(
         LLAMA_70B | {"num_hidden_layers": 4}, trainer=(4, 2), sampler=(1, 8)
     ),
+    "experts-fp8": lambda: model.sharded_experts(layers=4),
     "twin-counts": lambda: host.narrow_twin(QWEN_7B, rounds=1),
     "twin": lambda: host.narrow_twin(QWEN_7B, rounds=9),
     "few-layers": lambda: host.few_layers(QWEN_7B, rounds=5),

@@ -65,13 +65,12 @@ def publish(job, device, quantize=None):
     exporter = Exporter(params, job.to_stream, np.dtype("bfloat16"), "xla", quantize)
     chunking = Chunking(exporter.tensors, Processes())
     counts = Counts()
-    stored = collections.Counter(
-        program for batch in exporter.batches for program in batch.programs
-    )
+    ours = [batch for batch in exporter.batches if device in batch.outputs[0].sharding.device_set]
+    stored = collections.Counter(program for batch in ours for program in batch.programs)
     for compiled, times in stored.items():
         counts.add(compiled, times)
     launches = collections.Counter()
-    for batch in exporter.batches:
+    for batch in ours:
         inputs = [shards.placed(name, params.leaves[name]) for name in batch.inputs]
         if batch.inline and batch.programs:  # The scan also takes the scales that those have found.
             scales = batch.outputs[len(batch.outputs) // 2 :]

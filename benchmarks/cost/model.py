@@ -4,6 +4,9 @@ A pause is the host's time before its first launch and after its last read, and 
 longer of the host's and the device's. The store's latency is left out.
 """
 
+import itertools
+import types
+
 import jax
 import numpy as np
 
@@ -32,6 +35,32 @@ def compiled(model, trainer, sampler, quantize=None):
         moved = counts["xla_bytes"] + counts["pallas_bytes"]
         counts["bytes_per_weight"] = moved * len(devices) / job.weights
     return {"weights": job.weights} | sides
+
+
+def sharded_experts(layers, experts=128, hidden=2048, width=768):
+    """The counts of a publish in fp8 of Qwen3-30B-A3B's experts, each on two of eight devices."""
+    devices = np.array(absent.gpus(90, 8))
+    mesh = jax.sharding.Mesh(devices.reshape(4, 2), ("experts", "fsdp"))
+
+    def stack(shape, spec):
+        sharding = jax.NamedSharding(mesh, jax.P(None, "experts", *spec))
+        return jax.ShapeDtypeStruct((layers, experts, *shape), "float32", sharding=sharding)
+
+    def unstack(params):
+        places = itertools.product(params, range(layers), range(experts))
+        return {
+            f"model.layers.{i}.mlp.experts.{j}.{name}.weight": params[name][i, j].T
+            for name, i, j in places
+        }
+
+    master = {
+        "gate_proj": stack((hidden, width), ("fsdp", None)),
+        "up_proj": stack((hidden, width), ("fsdp", None)),
+        "down_proj": stack((width, hidden), (None, "fsdp")),
+    }
+    job = types.SimpleNamespace(master=master, to_stream=unstack)
+    counts = device.publish(job, devices[0], "fp8")
+    return {"weights": sum(x.size for x in master.values()), "publish": vars(counts)}
 
 
 def machine_code(sm, dtypes=DTYPES):
