@@ -4,7 +4,6 @@ What the engine only moves, the stream patches where it ends up. The rest is *re
 patches its few sources, which are kept in host memory, and vLLM's own code is run on them again.
 """
 
-import fnmatch
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
@@ -12,7 +11,6 @@ from torch import nn
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
-from jdelta import notices
 from jdelta.format.tensor import Tensor
 from jdelta.torch import live
 from jdelta.torch.copies import Copy
@@ -20,9 +18,9 @@ from jdelta.vllm import rehearsal, state, support, tracing, twin
 from jdelta.vllm.layers import HOST, Layer
 from jdelta.vllm.probing import Layout, Tensors
 from jdelta.vllm.twin import Twin
+from jdelta.vllm.watch import Watch
 
 MOST_KEPT = 0.1  # Of the bytes of a rank's weights. Any more, and a reload would do as well.
-_KV_CACHE = "*kv_cache*"
 
 
 class Plan:
@@ -51,7 +49,6 @@ class Plan:
     ) -> None:
         self._model = model
         self._config = config
-        self._scratch = [_KV_CACHE, *scratch]
         device = next(model.parameters()).device
         sources = {tensor.name: tracing.without_data(tensor) for tensor in tensors}
         with support.refusing("building it on the meta device"):
@@ -59,29 +56,24 @@ class Plan:
         with twin.loading(self._twin.config):
             trace = tracing.trace(self._twin.model, sources)
             self.layers = list(self._find_layers(trace))
-            names = {name for x in self._contents() for name in x.computed_from}
-            self._check_kept({name: sources[name] for name in names})
+            contents = [x for layer in self.layers for x in layer.contents.values()]
+            names = {name for x in contents for name in x.computed_from}
+            sources = {name: x for name, x in sources.items() if name in names}
+            self._check_kept(sources)
+            self._reloaded = self._check_reload(sources)
             self.verdict = rehearsal.rehearse(model, self.layers, config, device)
-            self._check_strays()
-            self.in_place = [copy for x in self.layers for copy in x.live_copies()]
-            self.kept = [copy for x in self.layers for copy in x.keep()]
-            self.unfilled = self._never_loaded(trace)
-            for layer in self.layers:
-                self._close_gaps(layer)
-            self._sources = {
-                n: torch.zeros_like(x, device=HOST) for n, x in sources.items() if n in names
-            }
-            self.kept += [
-                Copy.of(name, x, name, x) for name, x in self._sources.items() if x.numel()
-            ]
-            self._reloaded = self._check_reload(trace, sources)
-        outputs = [state.join(x.path, key) for x in self.layers for key in x.outputs]
-        self._followed = {*self.verdict.dependent, *outputs}
-        self._held = self._survey()
+        self._watch = Watch(model, self.layers, self.verdict, scratch)
+        self._sources = {name: torch.zeros_like(x, device=HOST) for name, x in sources.items()}
+        self.in_place = [copy for layer in self.layers for copy in layer.live_copies()]
+        self.kept = [copy for layer in self.layers for copy in layer.keep()]
+        self.kept += [Copy.of(name, x, name, x) for name, x in self._sources.items() if x.numel()]
+        self.unfilled = self._never_loaded(trace)
+        for layer in self.layers:
+            self._close_gaps(layer)
 
     def has_moved(self) -> bool:
         """Whether a tensor that is followed has moved, or the model has made another."""
-        return self._survey() != self._held
+        return self._watch.has_changed()
 
     def prepare(self) -> dict[Layer, Tensors]:
         """Runs the loader on the kept sources, and checks the scales. It changes no weight.
@@ -142,9 +134,6 @@ class Plan:
                 if contents:
                     yield Layer(path, self._twin, ours, contents, layouts)
 
-    def _contents(self) -> Iterator[tracing.Contents]:
-        return (contents for layer in self.layers for contents in layer.contents.values())
-
     def _check_kept(self, sources: Tensors) -> None:
         """Raises if too much is computed, as by a cast or by Marlin's repacking."""
         sizes = {f"the stream's {n!r}, of {x.dtype}": x.nbytes for n, x in sources.items()}
@@ -158,41 +147,6 @@ class Plan:
                 f"loads them, such as {max(sizes, key=sizes.__getitem__)}. Publish the dtype that "
                 "is served, or choose another kernel"
             )
-
-    def _check_strays(self) -> None:
-        """Raises for floats that the model made as it ran, since they may be made from weights."""
-        found = state.tensors(state.of_tree(self._model))
-        known = {path for path, x in found.items() if self.verdict.shapes.get(path) == x.shape}
-        memory = {live.storage_id(found[path]) for path in known}
-        strays = [
-            path
-            for path, x in self._beside_weights().items()
-            if x.is_floating_point() and x.numel() and live.storage_id(x) not in memory
-            if not any(fnmatch.fnmatchcase(path, pattern) for pattern in self._scratch)
-        ]
-        if strays:
-            raise support.refusal(
-                f"it made {notices.listing(strays, most=3)} while it ran, which a sync would leave "
-                "stale. If no weight goes into them, list them in init_info's scratch"
-            )
-
-    def _beside_weights(self) -> dict[str, torch.Tensor]:
-        """Returns what the layers, and the modules above them, now hold."""
-        paths = {""}
-        for layer in self.layers:
-            names = layer.path.split(".")
-            paths.update(".".join(names[: count + 1]) for count in range(len(names)))
-        return {
-            state.join(path, key): x
-            for path, module in state.modules(self._model)
-            if path in paths
-            for key, x in state.tensors(state.of_module(module)).items()
-        }
-
-    def _survey(self) -> object:
-        found = self._beside_weights()
-        followed = {path: x for path, x in found.items() if path in self._followed}
-        return {path for path, x in found.items() if x.numel()}, live.locations(followed)
 
     def _never_loaded(self, trace: tracing.Trace) -> list[str]:
         """Lists the parameters and saved buffers that the loader does not write to at all."""
@@ -221,17 +175,15 @@ class Plan:
         if needed:
             raise support.refusal(f"the stream lacks all or part of {needed[0]!r}, which it needs")
 
-    def _check_reload(
-        self, trace: tracing.Trace, sources: Tensors
-    ) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    def _check_reload(self, sources: Tensors) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """Raises unless the loader, given only the kept sources, computes the same tensors again.
 
         Returns:
             The twin's tensors that need memory for that, each with a meta tensor like it.
         """
-        if not self._sources:
+        if not sources:
             return []
-        again = tracing.trace(self._twin.model, {name: sources[name] for name in self._sources})
+        again = tracing.trace(self._twin.model, sources)
         for layer in self.layers:
             module = self._twin.model.get_submodule(layer.path)
             for key in layer.loader_computed:

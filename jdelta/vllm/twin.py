@@ -39,9 +39,7 @@ class Twin:
         with loading(self.config), torch.device("meta"), _Constants(device) as constants:
             self.model: nn.Module = initialize_model(self.config)
         self._fills = constants.fills
-        held = (
-            x for _, module in state.modules(self.model) for x in state.attributes(module).values()
-        )
+        held = state.tensors(state.of_tree(self.model)).values()
         take_memory([x for x in held if live.storage_id(x) in constants.workspaces])
 
     def initial(self, tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
