@@ -15,7 +15,7 @@ import argparse
 import collections
 import gc
 import json
-import logging
+import logging.handlers
 import multiprocessing
 import pathlib
 import tempfile
@@ -152,6 +152,9 @@ def outcome(kind, folder):
     weights.publish(url, trees)
     engine = loading.engine_for(config, model)
     engine.init_transfer_engine(engine.parse_init_info({"url": url, "prefetch": False}))
+    warnings = logging.handlers.BufferingHandler(100)
+    warnings.setLevel(logging.WARNING)
+    logging.getLogger("jdelta").addHandler(warnings)
     addresses = cold_start.addresses(model)
     for version in range(len(trees)):
         before = cold_start.bits(model)
@@ -163,7 +166,7 @@ def outcome(kind, folder):
         wrong = cold_start.differing(cold_start.bits(model), expected)
         if wrong := wrong or cold_start.differing(cold_start.addresses(model), addresses):
             return "stale", ", ".join(wrong[:3])
-    return "followed", ""
+    return "followed", " ".join(record.getMessage() for record in warnings.buffer)
 
 
 def isolated(kind):

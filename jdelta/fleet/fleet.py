@@ -258,7 +258,7 @@ class Fleet:
 
     def _target_of(self, head: Head, commit: Commit) -> Target:
         """Describes a version for the servers. An adapter's is checked out first."""
-        target = Target(commit.version, commit.step, commit.digest)
+        target = Target(commit.version, commit.step, commit.digest, head.id)
         if ADAPTER_KEY not in commit.metadata:
             return target
         if self._adapter_dir is None:

@@ -27,6 +27,7 @@ class Target(NamedTuple):
     version: int
     step: int | None
     digest: str
+    stream_id: str
     adapter_path: str | None = None  # Its checkout, if the stream is an adapter's.
 
 
@@ -72,6 +73,7 @@ class Server:
         self._settings = settings
         self._turns = turns
         self._confirmed: Target | None = None  # By an update, which all of its engines answer.
+        self._refused: tuple[str, str] | None = None  # The id of a stream, and why.
         self._warnings = notices.Once()
         self._moving = threading.Lock()  # A call that was interrupted may still be running.
         self.report = ServerReport(self._client.name)
@@ -106,6 +108,9 @@ class Server:
         if is_held and self._confirmed == target:
             self._set(state=_resting_state(status), error=None)
             return
+        # Another attempt would pause it and drop its caches, to be refused again.
+        if is_ours and status.is_refused and self._refused and self._refused[0] == target.stream_id:
+            raise ServerError(self._refused[1])
         if not is_ours or status.version is None:
             options = {"strict": settings.strict, "scratch": settings.scratch}
             client.init({"url": settings.url, "prefetch": False, **options})
@@ -122,7 +127,7 @@ class Server:
             if is_stopped():
                 return
             self._set(state="updating")
-            status = self._send_update(info)
+            status = self._send_update(info, target)
         if not status.holds(target.version, target.digest):
             raise ServerError(
                 f"after an update it has version {status.version} with digest {status.digest}, "
@@ -151,7 +156,7 @@ class Server:
         if status.staging_error:  # An update would wait for the same store, with requests held.
             raise ServerError(status.staging_error)
 
-    def _send_update(self, info: dict[str, Any]) -> Status:
+    def _send_update(self, info: dict[str, Any], target: Target) -> Status:
         try:
             status = self._client.update(info)
         except DownError:
@@ -159,6 +164,7 @@ class Server:
         except ServerError as error:
             status = self._client.status()
             self._see(status)
+            self._refused = (target.stream_id, str(error)) if status.is_refused else None
             if not status.is_damaged:
                 raise
             raise ServerError(f"{error}. It serves nothing until an update succeeds") from None

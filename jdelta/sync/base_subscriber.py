@@ -95,7 +95,7 @@ class BaseSubscriber(abc.ABC):
 
     @abc.abstractmethod
     def _plan(self, tensors: tuple[Tensor, ...]) -> Weights:
-        """Weights for the stream's tensors. It must hold no collective."""
+        """Plans weights for the stream's tensors. No host may fail alone before a collective."""
 
     @abc.abstractmethod
     def _start(self, weights: Any, recognise: Recognise) -> Commit | None:

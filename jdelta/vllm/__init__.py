@@ -19,19 +19,33 @@ def register() -> None:
     except ImportError:
         return  # This vLLM is too old to transfer weights, and must still start.
     WeightTransferEngineFactory.register_engine(BACKEND, "jdelta.vllm.engine", "Engine")
-    original = EngineCore.collective_rpc
+    collective_rpc, sleep = EngineCore.collective_rpc, EngineCore.sleep
 
-    @functools.wraps(original)  # vLLM reads the signature, to decode the arguments.
-    def collective_rpc(core: Any, *args: Any, **kwargs: Any) -> Any:
-        config = core.vllm_config.weight_transfer_config
-        is_built = hasattr(core, "step_fn")  # Its constructor makes calls of its own.
-        if config is None or config.backend != BACKEND or not is_built:
-            return original(core, *args, **kwargs)
-        # Not in the constructor, which may have begun already when it loads the plug-ins.
-        if not hasattr(core, "jdelta_control"):
-            from jdelta.vllm.control import Control
+    @functools.wraps(collective_rpc)  # vLLM reads the signature, to decode the arguments.
+    def controlled_rpc(core: Any, *args: Any, **kwargs: Any) -> Any:
+        if control := _control_of(core):
+            return control.collective_rpc(*args, **kwargs)
+        return collective_rpc(core, *args, **kwargs)
 
-            core.jdelta_control = Control(core)
-        return core.jdelta_control.collective_rpc(*args, **kwargs)
+    @functools.wraps(sleep)
+    def controlled_sleep(core: Any, *args: Any, **kwargs: Any) -> Any:
+        _control_of(core)  # It must see a sleep that comes before any update.
+        return sleep(core, *args, **kwargs)
 
-    EngineCore.collective_rpc = collective_rpc
+    EngineCore.collective_rpc, EngineCore.sleep = controlled_rpc, controlled_sleep
+
+
+def _control_of(core: Any) -> Any:
+    """Returns an engine core's `Control`, or None if it does not use the plug-in.
+
+    It is made on first use, since the core's constructor may be what loads the plug-ins.
+    """
+    config = core.vllm_config.weight_transfer_config
+    is_built = hasattr(core, "step_fn")  # Its constructor makes calls of its own.
+    if config is None or config.backend != BACKEND or not is_built:
+        return None
+    if not hasattr(core, "jdelta_control"):
+        from jdelta.vllm.control import Control
+
+        core.jdelta_control = Control(core)
+    return core.jdelta_control

@@ -51,6 +51,7 @@ class Control:
             "update_weights": self._update_weights,
             "finish_weight_update": self._finish,
             "reload_weights": self._reload_weights,
+            "reset_weights": self._reset_weights,
             protocol.STATUS: self._status,
             protocol.STAGE: self._stage,
             protocol.UPDATE: self._update,
@@ -93,7 +94,11 @@ class Control:
         infos = update_info if isinstance(update_info, list) else [update_info]  # One for a rank.
         # First, so that if this fails the weights stay. No step can come before the update.
         if not all(isinstance(info, dict) and info.get("keep_cache") is True for info in infos):
-            self._reset_caches()
+            try:
+                self._reset_caches()
+            except Exception as error:
+                self._call_engines("abstain", str(error))
+                raise
         self._is_discarded = False
         try:
             results = self._change("update_weights", update_info)
@@ -111,11 +116,20 @@ class Control:
         return results
 
     def _reload_weights(self, *args: Any, **kwargs: Any) -> list[Any]:
-        self._call_engines("unstage")
-        results = self._executor.collective_rpc("reload_weights", args=args, kwargs=kwargs)
+        self._forget_weights(are_discarded=True)  # They are, if this fails partway.
+        try:
+            results = self._executor.collective_rpc("reload_weights", args=args, kwargs=kwargs)
+        except BaseException:
+            self._hold()
+            raise
         self._forget_weights(are_discarded=False)
         self._end_own_pause()
         return results
+
+    def _reset_weights(self) -> list[Any]:
+        self._forget_weights(are_discarded=True)
+        self._hold()
+        return self._executor.collective_rpc("reset_weights")
 
     # jdelta's methods.
 

@@ -1,6 +1,8 @@
 """The weight transfer engine that each of vLLM's workers makes."""
 
 import dataclasses
+import gc
+import traceback
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
@@ -9,7 +11,7 @@ import torch
 from vllm.config import VllmConfig, WeightTransferConfig
 from vllm.distributed.weight_transfer import WeightTransferEngine
 
-from jdelta.errors import StoreError, UsageError
+from jdelta.errors import MismatchError, StoreError, UsageError
 from jdelta.store.kv import DEFAULT_TIMEOUT
 from jdelta.sync.report import SyncReport
 from jdelta.vllm import support
@@ -71,6 +73,7 @@ class Engine(WeightTransferEngine):
         self._init_info: InitInfo | None = None
         self._report: SyncReport | None = None  # Of this subscriber's last update that succeeded.
         self._staging: Future[int | None] | None = None
+        self._is_refused = False
         # These two are about the weights, so they outlast a subscriber. An update clears them.
         self._is_blank = vllm_config.load_config.load_format == "dummy"
         self._is_damaged = False
@@ -106,10 +109,12 @@ class Engine(WeightTransferEngine):
             self._report = subscriber.sync(
                 update_info.version, update_info.timeout, step=update_info.step
             )
-        except BaseException:
+        except BaseException as error:
             self._is_damaged |= subscriber.is_damaged
+            self._is_refused = isinstance(error, UsageError | MismatchError)
+            _free_locals(error)
             raise
-        self._is_blank = self._is_damaged = False
+        self._is_blank = self._is_damaged = self._is_refused = False
 
     def finish_weight_update(self) -> None:
         if self.subscriber is None or self._init_info is None or self.subscriber.version is None:
@@ -122,6 +127,7 @@ class Engine(WeightTransferEngine):
         if self.subscriber:
             self.subscriber.close()
         self.subscriber = self._init_info = self._report = self._staging = None
+        self._is_refused = False
 
     # vLLM calls the methods above, and `control.py` those below.
 
@@ -138,8 +144,14 @@ class Engine(WeightTransferEngine):
     def forget_weights(self, are_discarded: bool) -> None:
         """Drops what is known of the weights, which vLLM has discarded or loaded by other means."""
         self._is_blank = self._is_damaged = are_discarded
-        if self._init_info:
-            self.init_transfer_engine(self._init_info)
+        self._report = self._staging = None
+        if self.subscriber:
+            self.subscriber.forget_weights(is_blank=are_discarded)
+
+    def abstain(self, reason: str) -> None:
+        """Fails the update that other data-parallel engines are beginning without this one."""
+        if self.subscriber:
+            self.subscriber.abstain(reason)
 
     def status(self) -> Status:
         """What this rank holds. It reads neither the weights nor the store."""
@@ -152,6 +164,7 @@ class Engine(WeightTransferEngine):
             # An update may find a way around any other failure, as through a snapshot.
             staging_error=str(error) if isinstance(error, StoreError) else None,
             is_damaged=self._is_damaged,
+            is_refused=self._is_refused,
         )
         report = self._report
         if report is None or self._following().version != report.version:
@@ -168,6 +181,14 @@ class Engine(WeightTransferEngine):
         if self.subscriber is None:
             raise UsageError("there is no stream yet; call init_weight_transfer_engine with a url")
         return self.subscriber
+
+
+def _free_locals(error: BaseException | None) -> None:
+    """Frees the tensors that an error's frames hold. vLLM takes back its loan of memory next."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+    gc.collect()
 
 
 def parse_update_info(given: dict[str, Any]) -> UpdateInfo:

@@ -13,7 +13,8 @@ from jdelta.format.affine import Axis, Piece
 from jdelta.torch import eager, live
 from jdelta.torch.copies import Copy
 from jdelta.vllm import probing, state, twin
-from jdelta.vllm.probing import Input, Layout, Tensors
+from jdelta.vllm.probing import Input, Layout
+from jdelta.vllm.state import Tensors
 from jdelta.vllm.tracing import Contents, Part
 from jdelta.vllm.twin import Twin
 
@@ -91,38 +92,30 @@ class Layer:
             kept = self.kept[key] = self._owner.initial(self.inputs[key].like, HOST)
             yield from _copies(self.contents[key].parts, state.join(self.path, key), kept)
 
-    def gaps(self) -> tuple[list[Copy], list[str]]:
-        """Sorts out what the stream does not fill.
+    def gaps(self, *, is_blank: bool) -> tuple[list[Copy], list[str]]:
+        """Sorts out what the stream does not fill, given whether the live weights are junk.
 
         Returns:
-            Constant copies for the padding, which is what is zero in the live module; and the
-            tensors of which the stream lacks a part.
+            Constant copies for the padding, and the tensors of which the stream lacks a part.
         """
         padding: list[Copy] = []
         lacking = []
-        for output in dict.fromkeys(move.output for move in self.layout.moves):
+        for output, key in {move.output: move.input for move in self.layout.moves}.items():
             if (gap := self._gap(output)) is None:
                 continue
-            tensor = self._live[output]
-            values = state.integers(tensor, tensor.itemsize).as_strided(
-                tensor.shape, tensor.stride()
-            )
-            if values.bool().logical_and_(gap).any():
-                lacking.append(output)
-                continue
-            zero, target = bytes(tensor.itemsize), state.join(self.path, output)
-            padding += [Copy.of(zero, torch.empty(()), target, values[box]) for box in _boxes(gap)]
-        # An input that is not in the live module cannot be looked at. It is padded if others are.
-        for key in sorted(self.layout.kept | self.loader_computed) if not padding else ():
-            if self.contents[key].written < self.inputs[key].like.numel():
-                lacking.append(key)
+            copies = self._padding(output, key, gap, is_blank)
+            padding += copies
+            lacking += [] if copies else [output]
+        if not padding:  # Else the gaps in the other inputs, such as scales, are padding too.
+            others = sorted(self.layout.kept | self.loader_computed)
+            lacking += [k for k in others if self.contents[k].written < self.inputs[k].like.numel()]
         return padding, lacking
 
     def check_scales(self, loaded: Tensors) -> None:
         """Raises unless the scales are powers of two, where DeepGEMM takes them to be."""
         for key in self.layout.powers_of_two:
-            in_place = {x.input: self._live[x.output] for x in self.layout.moves}
-            scales = (in_place | self.kept | dict(loaded))[key]
+            moved = (self._live[move.output] for move in self.layout.moves if move.input == key)
+            scales = loaded.get(key, self.kept.get(key, next(moved, None)))
             if (state.integers(scales, 4) & _SIGN_AND_MANTISSA).any():
                 raise UsageError(
                     f"vLLM would requantise {self.path!r} for DeepGEMM, since its scales in the "
@@ -142,7 +135,8 @@ class Layer:
         """Runs the quantisation method on the kept inputs, and copies in what it computes."""
         if self.layout.computed:
             device = self._owner.device
-            results, _ = self._run({k: kept[k].to(device, copy=True) for k in self.layout.kept})
+            process = self.layout.shortcut or self._process
+            results = process({key: kept[key].to(device, copy=True) for key in self.layout.kept})
             for path in self.layout.computed:
                 live.flat_words((outputs or self._live)[path]).copy_(live.flat_words(results[path]))
 
@@ -208,6 +202,27 @@ class Layer:
 
     def _zeros(self, key: str) -> torch.Tensor:
         return torch.zeros_like(self.inputs[key].like, device=self._owner.device)
+
+    def _padding(self, output: str, key: str, gap: torch.Tensor, is_blank: bool) -> list[Copy]:
+        """Returns the copies that keep a gap constant, or none if it is not padding.
+
+        Padding is in the same place in every expert or row, and has one value. In a blank model
+        it is told from a missing projection by being less than half of the tensor.
+        """
+        tensor = self._live[output]
+        if not gap.equal(gap[:1].expand_as(gap)):
+            return []
+        memory = state.integers(tensor, tensor.itemsize).as_strided(tensor.shape, tensor.stride())
+        views = [memory[:, *box] for box in _boxes(gap[0])]
+        if is_blank:
+            value = torch.tensor([self._owner.fill_value(self.inputs[key].like)]).to(tensor.dtype)
+            is_padding = 2 * sum(view.numel() for view in views) < tensor.numel()
+        else:
+            value = views[0][(0,) * tensor.ndim].reshape(1)
+            is_padding = all(bool((view == value).all()) for view in views)
+        bits = bytes(value.view(torch.uint8).tolist())
+        target = state.join(self.path, output)
+        return [Copy.of(bits, torch.empty(()), target, view) for view in views if is_padding]
 
     def _gap(self, output: str) -> torch.Tensor | None:
         """Returns a mask of an output's elements that no input fills, if there are any."""

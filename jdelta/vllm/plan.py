@@ -4,6 +4,7 @@ What the engine only moves, the stream patches where it ends up. The rest is *re
 patches its few sources, which are kept in host memory, and vLLM's own code is run on them again.
 """
 
+import gc
 from collections.abc import Iterator, Mapping, Sequence
 
 import torch
@@ -16,7 +17,8 @@ from jdelta.torch import live
 from jdelta.torch.copies import Copy
 from jdelta.vllm import rehearsal, state, support, tracing, twin
 from jdelta.vllm.layers import HOST, Layer
-from jdelta.vllm.probing import Layout, Tensors
+from jdelta.vllm.probing import Layout
+from jdelta.vllm.state import Tensors
 from jdelta.vllm.twin import Twin
 from jdelta.vllm.watch import Watch
 
@@ -33,6 +35,7 @@ class Plan:
         model: The rank's model.
         config: What it was built from.
         scratch: Patterns for the names of tensors that the model makes as it runs, from no weights.
+        is_blank: Whether the model's weights are junk.
 
     Attributes:
         in_place: The copies into the live model's memory.
@@ -45,31 +48,36 @@ class Plan:
         tensors: Sequence[Tensor],
         model: nn.Module,
         config: VllmConfig,
+        *,
         scratch: Sequence[str],
+        is_blank: bool,
     ) -> None:
+        self.tensors = tensors
         self._model = model
         self._config = config
         device = next(model.parameters()).device
         sources = {tensor.name: tracing.without_data(tensor) for tensor in tensors}
         with support.refusing("building it on the meta device"):
             self._twin = Twin(config, device)
+            self._twin.copy_tables(model)
         with twin.loading(self._twin.config):
             trace = tracing.trace(self._twin.model, sources)
             self.layers = list(self._find_layers(trace))
             contents = [x for layer in self.layers for x in layer.contents.values()]
             names = {name for x in contents for name in x.computed_from}
-            sources = {name: x for name, x in sources.items() if name in names}
-            self._check_kept(sources)
-            self._reloaded = self._check_reload(sources)
+            kept = {name: x for name, x in sources.items() if name in names}
+            self._check_kept(kept)
+            self._reloaded = self._check_reload(kept)
             self.verdict = rehearsal.rehearse(model, self.layers, config, device)
+        gc.collect()  # The rehearsal's twins have cycles, and some memory on the device.
         self._watch = Watch(model, self.layers, self.verdict, scratch)
-        self._sources = {name: torch.zeros_like(x, device=HOST) for name, x in sources.items()}
+        self._sources = {name: torch.zeros_like(x, device=HOST) for name, x in kept.items()}
         self.in_place = [copy for layer in self.layers for copy in layer.live_copies()]
         self.kept = [copy for layer in self.layers for copy in layer.keep()]
         self.kept += [Copy.of(name, x, name, x) for name, x in self._sources.items() if x.numel()]
         self.unfilled = self._never_loaded(trace)
         for layer in self.layers:
-            self._close_gaps(layer)
+            self._close_gaps(layer, is_blank)
 
     def has_moved(self) -> bool:
         """Whether a tensor that is followed has moved, or the model has made another."""
@@ -158,15 +166,18 @@ class Plan:
             if not x.ndim
         }
         served = live.tensors(self._model)
+        built = {name: x for name, x in live.tensors(self._twin.model).items() if name in served}
+        # By the live tensor, since vLLM may tie a head only once it has seen the weights.
+        loaded = {id(served[name]) for name, x in built.items() if trace.has_written(x)}
         return [
             name
-            for name, x in live.tensors(self._twin.model).items()
-            if name in served and x.numel() and id(x) not in scales and not trace.has_written(x)
+            for name, x in built.items()
+            if x.numel() and id(x) not in scales and id(served[name]) not in loaded
         ]
 
-    def _close_gaps(self, layer: Layer) -> None:
+    def _close_gaps(self, layer: Layer, is_blank: bool) -> None:
         """Adds a layer's padding to the copies, and raises if it would compute from a gap."""
-        padding, lacking = layer.gaps()
+        padding, lacking = layer.gaps(is_blank=is_blank)
         self.in_place += padding
         self.unfilled += [state.join(layer.path, key) for key in lacking]
         needed = [state.join(layer.path, key) for key in lacking if key in layer.loader_computed]

@@ -19,9 +19,9 @@ from jdelta.format import affine
 from jdelta.format.affine import Piece
 from jdelta.format.tensor import Shape
 from jdelta.torch import eager
-from jdelta.vllm import state
+from jdelta.vllm import replay, state
+from jdelta.vllm.state import Tensors
 
-Tensors = Mapping[str, torch.Tensor]
 Process = Callable[[Tensors], Tensors]  # It consumes its inputs. Those that it lacks are zero.
 Noise = Literal["bits", "finite", "powers of two"]
 
@@ -33,6 +33,7 @@ _PERIODS = {"bits": 1_048_573, "finite": 4093, "powers of two": 65_521}
 # So few elements may pass one test by luck, as the larger of two scales passes for a copy of one.
 _FEW_ELEMENTS = 64
 _ROUNDS_FOR_FEW = 20
+_SLICE_ELEMENTS = 1 << 24  # On a GPU, counting and comparing take up to 9 bytes for each.
 _MOST_REVERSED = 8  # Steps backwards, such as from a gate to its up projection.
 
 
@@ -110,7 +111,8 @@ class Move(NamedTuple):
         """Yields the filled parts of a row-major input, each with its place in the output."""
         source, target = (state.integers(x, value.itemsize) for x in (value, output))
         for piece in itertools.chain(*map(self.pieces, filled)):
-            yield eager.view(source, piece.flip()), eager.view(target, piece)
+            for part in affine.split(piece, _SLICE_ELEMENTS):
+                yield eager.view(source, part.flip()), eager.view(target, part)
 
 
 class Layout(NamedTuple):
@@ -120,6 +122,7 @@ class Layout(NamedTuple):
     computed: list[str]  # The other outputs that depend on the inputs,
     kept: frozenset[str]  # and the inputs that computing them needs.
     powers_of_two: frozenset[str] = frozenset()  # The scales that DeepGEMM would have rounded.
+    shortcut: Process | None = None  # Gives what is computed from what is kept, with less work.
 
 
 def unprocessed(inputs: Mapping[str, Input]) -> Layout:
@@ -145,36 +148,43 @@ def probe(
 
     def holds(output: torch.Tensor, moves: list[Move], seed: int) -> bool:
         """Whether an output has each input where its move says, and is zero everywhere else."""
-        rest = int(state.integers(output, 1).count_nonzero())
+        rest = _nonzero_bytes(output)
         for move in moves:
             value = noisy(move.input, seed)
             pairs = move.views(inputs[move.input].filled, value, output)
             if not all(itertools.starmap(torch.equal, pairs)):
                 return False
-            rest -= int(state.integers(value, 1).count_nonzero())
+            rest -= _nonzero_bytes(value)
         return rest == 0
 
-    idle = {path: state.fingerprint(x) for path, x in process({}).items()}
+    def test_guesses(seed: int) -> dict[str, object]:
+        """Drops the guesses that fail on some noise, and returns the outputs' fingerprints."""
+        outputs = process({key: noisy(key, seed) for key in inputs})
+        for path, moves in list(guesses.items()):
+            if not holds(outputs[path], moves, seed):
+                del guesses[path]
+        return state.fingerprints(outputs)
+
+    idle = state.fingerprints(process({}))
     guesses = _guess(process, inputs, device)
     few = {key for key, x in inputs.items() if x.like.numel() < _FEW_ELEMENTS}
-    results = {}
-    varying = set()
-    for seed in reversed(range(_ROUNDS_FOR_FEW if few else 1)):
-        for path, output in process({key: noisy(key, seed) for key in inputs}).items():
-            if path in guesses and not holds(output, guesses[path], seed):
-                del guesses[path]
-            results[path] = state.fingerprint(output)
-            if results[path] != idle.get(path):
-                varying.add(path)
+    rounds = [test_guesses(seed) for seed in range(_ROUNDS_FOR_FEW if few else 1)]
+    varying = {path for found in rounds for path in found if found[path] != idle.get(path)}
     moves = list(itertools.chain(*guesses.values()))
     computed = sorted(varying - guesses.keys())
-    kept = inputs.keys() - {move.input for move in moves} | (few if computed else set())
-    for key in sorted(inputs.keys() - kept) if computed else ():
-        without = process({other: noisy(other, 0) for other in inputs if other != key})
-        if any(state.fingerprint(without[path]) != results[path] for path in computed):
-            kept.add(key)
-        del without
-    return Layout(moves, computed, frozenset(kept), powers_of_two)
+    kept = inputs.keys() - {move.input for move in moves}
+    if not computed:
+        return Layout(moves, computed, frozenset(kept), powers_of_two)
+
+    def can_compute(run: Process, keys: Iterable[str]) -> bool:
+        outputs = run({key: noisy(key, 0) for key in keys})
+        return all(state.fingerprint(outputs[path]) == rounds[0][path] for path in computed)
+
+    kept |= few
+    kept |= {key for key in inputs.keys() - kept if not can_compute(process, inputs.keys() - {key})}
+    recorded = replay.record(process, {key: noisy(key, -1) for key in inputs}, kept, computed)
+    shortcut = recorded.run if recorded and can_compute(recorded.run, kept) else None
+    return Layout(moves, computed, frozenset(kept), powers_of_two, shortcut)
 
 
 def _guess(
@@ -216,16 +226,22 @@ def _locate(run: Callable[[int], Tensors], count: int) -> dict[str, tuple[np.nda
     places: dict[str, torch.Tensor] = {}
     tags: dict[str, np.ndarray] = {}
     sizes = {}
-    power = 1
-    while power == 1 or power < count:
+
+    def add_digit(power: int) -> None:
         for path, output in run(power).items():
             data = state.integers(output, 1)
-            if power == 1 and 0 < data.count_nonzero() <= count:
-                places[path] = data.nonzero()[:, 0]
+            if power == 1 and 0 < _nonzero_bytes(data) <= count:
+                starts = itertools.count(0, _SLICE_ELEMENTS)
+                parts = zip(starts, data.split(_SLICE_ELEMENTS), strict=False)
+                places[path] = torch.cat([start + part.nonzero()[:, 0] for start, part in parts])
                 tags[path] = np.zeros(len(places[path]), int)
                 sizes[path] = len(data)
             if path in places:
                 tags[path] += (data[places[path]].cpu().numpy().astype(int) - 1) * power
+
+    power = 1
+    while power == 1 or power < count:
+        add_digit(power)
         power *= _BASE
     located = {}
     for path, found in tags.items():
@@ -234,6 +250,11 @@ def _locate(run: Callable[[int], Tensors], count: int) -> dict[str, tuple[np.nda
         where[found[is_tag]] = places[path].cpu().numpy()[is_tag]
         located[path] = where, sizes[path]
     return located
+
+
+def _nonzero_bytes(tensor: torch.Tensor) -> int:
+    parts = state.integers(tensor, 1).split(_SLICE_ELEMENTS)
+    return sum(int(part.count_nonzero()) for part in parts)
 
 
 def _lines(shape: Shape) -> list[np.ndarray]:

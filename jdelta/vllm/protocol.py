@@ -35,6 +35,8 @@ class Status:
     """Why the store could not be read for the last staging."""
     is_damaged: bool = False
     """Whether the weights are unfit to serve until an update succeeds."""
+    is_refused: bool = False
+    """Whether the last update found that the model cannot follow the stream."""
     is_paused: bool = False
     is_asleep: bool = False
 

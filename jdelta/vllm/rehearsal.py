@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 from vllm.config import VllmConfig
 from vllm.model_executor.model_loader.utils import process_weights_after_loading
@@ -86,7 +85,7 @@ class _Unit(NamedTuple):
     def rehearse(self, updated: Twin, cold: Twin) -> tuple[bool, list[str]]:
         """Returns whether the unit's hooks are needed, and the tensors that its weights change."""
         with self._started(cold, "new") as unit:
-            expected = _fingerprints(state.of_tree(unit))
+            expected = state.fingerprints(state.of_tree(unit))
         with self._started(updated, "old") as unit:
             start = state.of_tree(unit)
             changing = _differing(start, expected)
@@ -153,11 +152,11 @@ class _Unit(NamedTuple):
 
     def _check_alike(self, twins: Mapping[str, torch.Tensor], changing: Sequence[str]) -> None:
         """Raises unless the live unit holds the tensors that change just as the twin's does."""
-        lives = state.tensors(state.of_tree(self.live))
-        keys = [key for key in changing if key in twins]
         for key, x in twins.items():
             if x.is_meta:
                 raise self._refusal(key, "is derived from the weights of another layer")
+        lives = state.tensors(state.of_tree(self.live))
+        keys = [key for key in changing if key in twins]
         for key in keys:
             if key not in lives or state.form(lives[key]) != state.form(twins[key]):
                 raise self._refusal(key, "is not as a cold start leaves it")
@@ -217,17 +216,12 @@ class _MetaWatch(TorchDispatchMode):
     has_seen = False
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operands = _pytree.tree_leaves((args, kwargs))
-        self.has_seen |= not op.is_view and any(getattr(x, "is_meta", False) for x in operands)
+        self.has_seen |= not op.is_view and any(x.is_meta for x in state.leaves((args, kwargs)))
         return op(*args, **kwargs or {})
 
 
-def _fingerprints(found: state.State) -> dict[str, object]:
-    return {key: state.fingerprint(value) for key, value in found.items()}
-
-
 def _differing(found: state.State, expected: Mapping[str, object]) -> list[str]:
-    ours = _fingerprints(found)
+    ours = state.fingerprints(found)
     return [key for key in {**expected, **ours} if ours.get(key) != expected.get(key)]
 
 

@@ -5,15 +5,17 @@ Kernels keep scales in objects of their own, and hooks store what they derive as
 
 import collections
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 from torch import nn
+from torch.utils import _pytree
 
 from jdelta.format import digest
 from jdelta.torch import buffers, live
 from jdelta.torch.copies import Copy
 
+Tensors = Mapping[str, torch.Tensor]
 State = dict[str, torch.Tensor | float]
 
 _METHOD = "quant_method"
@@ -68,6 +70,11 @@ def tensors(state: State) -> dict[str, torch.Tensor]:
     return {path: x for path, x in state.items() if isinstance(x, torch.Tensor)}
 
 
+def leaves(tree: object) -> list[torch.Tensor]:
+    """Lists the tensors among an operation's arguments or results."""
+    return [x for x in _pytree.tree_leaves(tree) if isinstance(x, torch.Tensor)]
+
+
 def join(path: str, key: str) -> str:
     return f"{path}.{key}" if path else key
 
@@ -93,6 +100,10 @@ def fingerprint(value: torch.Tensor | float) -> object:
     copy = Copy.of("", torch.empty(value.shape, device="meta"), "", value)
     segments = [(0, segment) for segment in digest.segments("", copy.piece)]
     return form(value), buffers.over({0: copy.words}, segments).sums()().tobytes()
+
+
+def fingerprints(found: Mapping[str, torch.Tensor | float]) -> dict[str, object]:
+    return {path: fingerprint(value) for path, value in found.items()}
 
 
 @functools.cache

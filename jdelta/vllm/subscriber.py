@@ -1,11 +1,12 @@
 """The subscriber of one of vLLM's ranks."""
 
+import contextlib
 from collections.abc import Sequence
 
 import torch
 from vllm.config import VllmConfig
 
-from jdelta.errors import DigestError
+from jdelta.errors import DigestError, UsageError
 from jdelta.format.head import Head
 from jdelta.format.manifest import Commit
 from jdelta.format.tensor import Tensor
@@ -45,14 +46,36 @@ class RankSubscriber(Subscriber):
         self._finish_prefetch()
         self._prefetched = None
 
+    def forget_weights(self, *, is_blank: bool) -> None:
+        """Drops all that it knows of the weights, but for where they are."""
+        self.unstage()
+        self._served = self._weights = None
+        self._is_blank = is_blank
+
+    def abstain(self, reason: str) -> None:
+        """Fails the sync that the other ranks are beginning, in place of joining it."""
+        with contextlib.suppress(UsageError), self._hosts.together():
+            raise UsageError(reason)
+
     def _find_hosts(self) -> Hosts:
         return Ranks()
 
     def _open(self, tensors: tuple[Tensor, ...]) -> RankWeights:
         """Plans the model. Its collectives are safe, as no rank can fail alone before the last."""
+        plan = self.weights.plan if self.weights else None
         self.weights = None
         with self._hosts.together():
-            plan = Plan(tensors, self._model, self._config, self._scratch)
+            is_current = plan is not None and plan.tensors == tensors and not plan.has_moved()
+        if self._hosts.any(not is_current):  # Hooks may hold collectives, so all ranks rehearse.
+            with self._hosts.together():
+                plan = Plan(
+                    tensors,
+                    self._model,
+                    self._config,
+                    scratch=self._scratch,
+                    is_blank=self._is_blank,
+                )
+        assert plan is not None
         self.weights = RankWeights(
             tensors, self._model, plan, self._hosts, strict=self._strict, is_blank=self._is_blank
         )
@@ -79,7 +102,8 @@ class RankSubscriber(Subscriber):
             digest = super()._move(head, target)
         except BaseException:
             is_lost = bool(before and before.weights is self._weights and not self._served)
-            is_torn = bool(self.weights and self.weights.is_torn)
+            ours = self.weights
+            is_torn = bool(ours and (ours.is_torn or ours.replica.is_unsettled))
             self.is_damaged |= self._is_blank or is_lost or is_torn
             raise
         self._is_blank = self.is_damaged = False

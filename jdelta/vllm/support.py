@@ -32,9 +32,9 @@ def refusing(what: str) -> Iterator[None]:
     except JdeltaError:
         raise
     except torch.OutOfMemoryError as error:
-        raise UsageError(
-            f"the device has no room for {what}, which the first update needs. Pause with "
-            "clear_cache=true, so that it can borrow the KV cache's memory"
+        raise JdeltaError(
+            f"the device has no room for {what}, which the first update needs. It can borrow the "
+            "KV cache's memory unless that is kept; otherwise lower --gpu-memory-utilization"
         ) from error
     except Exception as error:
         reason = f"{type(error).__name__}: {error}"

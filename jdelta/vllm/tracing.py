@@ -15,7 +15,7 @@ from jdelta.format import affine
 from jdelta.format.affine import Axis, Piece
 from jdelta.format.tensor import Tensor
 from jdelta.torch import live
-from jdelta.vllm import twin
+from jdelta.vllm import state, twin
 
 aten = torch.ops.aten
 
@@ -116,8 +116,9 @@ class Trace(TorchDispatchMode):
         if op in (aten.fill_.Scalar, aten.zero_.default) and args[0].is_meta:
             self._fill(args[0], args[1] if op is aten.fill_.Scalar else 0)
             return args[0]
-        operands = _tensors((args, kwargs))
-        if not any(map(self.has_written, operands)):
+        if not any(map(self.has_written, state.leaves((args, kwargs)))):
+            if op is aten._to_copy.default and _is_index(args[0]) and _on_meta(kwargs):
+                kwargs = kwargs | {"device": torch.device("cpu")}  # Where a checkpoint would be.
             return op(*args, **kwargs)
         if op in (aten.clone.default, aten._to_copy.default):
             result = op(args[0].to("meta"), **kwargs | _on_meta(kwargs))
@@ -128,12 +129,20 @@ class Trace(TorchDispatchMode):
             places = result.split([x.shape[axis] for x in args[0]], axis)
             for into, part in zip(places, args[0], strict=True):
                 self._copy(into, part)
+        elif op is aten.index.Tensor and self._picks_rows(args[1]):
+            rows = args[1][0].tolist()  # Such as a rank's experts.
+            result = args[0].new_empty((len(rows), *args[0].shape[1:]), device="meta")
+            for into, row in zip(result, rows, strict=True):
+                self._copy(into, args[0][row])
         else:
             result = self._compute(op, args, kwargs)
         return result
 
     def _copy(self, into: torch.Tensor, part: torch.Tensor) -> None:
-        if not (into.numel() and self.sources([part])):
+        if not into.numel():
+            return
+        if not self.sources([part]):
+            self._overwrite(into)
             return
         parts = None
         if into.dtype == part.dtype:
@@ -154,9 +163,16 @@ class Trace(TorchDispatchMode):
             contents = self._open(into)
             contents.parts.append(Part(bytes(element.view(torch.uint8).tolist()), piece))
             contents.written += into.numel()
+        elif into.numel():
+            self._overwrite(into)
+
+    def _overwrite(self, into: torch.Tensor) -> None:
+        """Records a write of unknown values, after which earlier copies may not hold."""
+        if sources := self.sources([into]):
+            self._open(into).computed_from |= sources
 
     def _compute(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
-        sources = self.sources(_tensors((args, kwargs)))
+        sources = self.sources(state.leaves((args, kwargs)))
         on_meta = _pytree.tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs))
         result = op(*on_meta[0], **on_meta[1] | _on_meta(kwargs))
         written = [
@@ -164,9 +180,12 @@ class Trace(TorchDispatchMode):
             for place, spec in enumerate(op._schema.arguments)
             if spec.alias_info and spec.alias_info.is_write
         ]
-        for tensor in _tensors(written or result):
+        for tensor in state.leaves(written or result):
             self._open(tensor).computed_from |= sources
         return args[0] if written and written[0] is args[0] else result
+
+    def _picks_rows(self, indices: Sequence[torch.Tensor]) -> bool:
+        return len(indices) == 1 and _is_index(indices[0]) and not self.has_written(indices[0])
 
     def _open(self, tensor: torch.Tensor) -> Contents:
         """Returns the record of a tensor's storage, to add to. A source may be written to, too."""
@@ -209,8 +228,9 @@ class Trace(TorchDispatchMode):
         return parts
 
 
-def _tensors(tree: Any) -> list[torch.Tensor]:
-    return [x for x in _pytree.tree_leaves(tree) if isinstance(x, torch.Tensor)]
+def _is_index(tensor: torch.Tensor) -> bool:
+    """Whether a tensor is a list of integers whose values are known."""
+    return not tensor.is_meta and tensor.ndim == 1 and tensor.dtype in (torch.int32, torch.int64)
 
 
 def _on_meta(kwargs: Mapping[str, Any]) -> dict[str, torch.device]:

@@ -24,6 +24,8 @@ from jdelta.vllm import state
 
 T = TypeVar("T")
 
+_TABLE_ELEMENTS = 1 << 14
+
 
 class Twin:
     """Builds the model of `config` on the meta device, and lends its tensors memory on `device`."""
@@ -42,9 +44,13 @@ class Twin:
         held = state.tensors(state.of_tree(self.model)).values()
         take_memory([x for x in held if live.storage_id(x) in constants.workspaces])
 
+    def fill_value(self, tensor: torch.Tensor) -> float:
+        """Returns what the model's constructor filled a tensor with, or else zero."""
+        return self._fills.get(live.storage_id(tensor), (None, 0))[1]
+
     def initial(self, tensor: torch.Tensor, device: torch.device | None = None) -> torch.Tensor:
-        """Returns a tensor as the model's constructor would have left it: zero, if it says not."""
-        _, value = self._fills.get(live.storage_id(tensor), (None, 0))
+        """Returns a tensor as the model's constructor would have left it."""
+        value = self.fill_value(tensor)
         return torch.full(tensor.shape, value, dtype=tensor.dtype, device=device or self.device)
 
     def unloaded(self, tensor: torch.Tensor, served: torch.Tensor | None) -> torch.Tensor:
@@ -52,6 +58,14 @@ class Twin:
         if served is not None and (served.shape, served.dtype) == (tensor.shape, tensor.dtype):
             return served.detach().clone()
         return self.initial(tensor)
+
+    def copy_tables(self, model: nn.Module) -> None:
+        """Takes the live model's small integer tensors, which a loader may look up."""
+        served = state.tensors(state.of_tree(model))
+        for path, x in state.tensors(state.of_tree(self.model)).items():
+            is_table = x.dtype in (torch.int32, torch.int64) and x.numel() <= _TABLE_ELEMENTS
+            if x.is_meta and is_table and not isinstance(x, nn.Parameter):
+                _become(x, self.unloaded(x, served.get(path)))
 
     def give_memory(self, tensors: Iterable[torch.Tensor]) -> None:
         """Makes meta tensors real and zero. They stay the same objects, and views stay views."""

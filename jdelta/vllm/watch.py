@@ -61,7 +61,8 @@ class Watch:
         }
         followed = {path: x for path, x in found.items() if path in self._followed}
         with torch._C.DisableTorchFunctionSubclass():  # vLLM's parameters would run Python.
-            return live.locations(followed), self._strays(found)
+            strays = self._strays(found)
+        return live.locations(followed), strays
 
     def _strays(self, found: Mapping[str, torch.Tensor]) -> list[str]:
         new = [

@@ -217,6 +217,11 @@ class Replica:
         self._before = self._spares
         self._log = UndoLog()
 
+    @property
+    def is_unsettled(self) -> bool:
+        """Whether the log is open, so that some patches are neither kept nor undone."""
+        return self._log is not None
+
     def undo(self) -> None:
         """Goes back to where the log began, if there is one."""
         if self._log:

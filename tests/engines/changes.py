@@ -58,6 +58,14 @@ def join_in_the_loader(model):
     _loads_the_norm(lambda into, x: into.data.copy_(torch.cat([x[40:], x[:40]])))(model)
 
 
+def overwrite_in_the_loader(model):
+    def load(into, loaded):
+        into.data.copy_(loaded)
+        into.data[:8].copy_(torch.ones(8))
+
+    _loads_the_norm(load)(model)
+
+
 def overlap_in_the_loader(model):
     def load(into, loaded):
         into.data.copy_(loaded)
@@ -138,5 +146,13 @@ def repack_outside_pytorch(model):
 def reduce_to_a_maximum(model):
     def process(method, layer):
         layer.largest = layer.weight.data[:2].amax(0, keepdim=True)
+
+    _processes_a_layer(model, process)
+
+
+def compute_outside_pytorch(model):
+    def process(method, layer):
+        layer.halved = torch.empty(128, dtype=torch.int16)
+        layer.halved.numpy()[:] = layer.weight.data.view(torch.int16).numpy() // 2
 
     _processes_a_layer(model, process)

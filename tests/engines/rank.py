@@ -5,6 +5,7 @@ from tests.engines import gpu_vllm
 # isort: split
 import contextlib
 import gc
+import itertools
 import logging.handlers
 import os
 import sys
@@ -17,9 +18,11 @@ import vllm.model_executor.models.deepseek_v2
 import vllm.model_executor.models.qwen3_5
 import vllm.model_executor.models.transformers.causal  # Once, before the workers fork.
 from vllm.model_executor.layers.attention import Attention
+from vllm.model_executor.layers.quantization import fp8
 from vllm.model_executor.model_loader import utils as loader_utils
 
 import jdelta
+from jdelta.backends.host.buffers import FlatBuffers
 from jdelta.store.endpoint import Endpoint
 from jdelta.torch import batches, buffers, eager
 from jdelta.vllm import plan
@@ -100,6 +103,22 @@ class Rank:
     def is_damaged(self):
         return self._engine.subscriber.is_damaged
 
+    def plan_id(self):
+        return id(self._engine.subscriber.weights.plan)
+
+    def discard_weights(self):
+        """As a sleep at level 2 does."""
+        self._engine.forget_weights(are_discarded=True)
+        for parameter in self._model.parameters():
+            if parameter.ndim:
+                parameter.data.fill_(1)
+
+    def update_unless_last(self, **info):
+        """The last rank's engine has failed before its workers were sent the update."""
+        if self._index < self._count - 1:
+            return self.update(**info)
+        return self._engine.abstain("its cache was not reset")
+
     def bytes_read(self):
         return self._engine.subscriber._stream.store.bytes_read
 
@@ -107,6 +126,12 @@ class Rank:
         with mock.patch.object(batches.Batch, "to", autospec=True) as upload:
             assert self._engine.subscriber.prefetch(version).result(60) == version
         return upload.call_count
+
+    def repacks_in_update(self, **info):
+        convert = fp8.convert_to_fp8_moe_kernel_format
+        with mock.patch.object(fp8, "convert_to_fp8_moe_kernel_format", wraps=convert) as repack:
+            self.update(**info)
+        return repack.call_count
 
     def warnings(self):
         return [record.getMessage() for record in self._log.buffer]
@@ -149,6 +174,18 @@ class Rank:
 
         if self._index == self._count - 1:
             self._faults.enter_context(mock.patch.object(Endpoint, "request", failing))
+
+    def fail_to_patch(self, after):
+        """Every XOR of a whole piece fails, after that many, and so does undoing those."""
+        xor = FlatBuffers.xor
+        count = itertools.count()
+
+        def failing(*args):
+            if next(count) >= after:
+                raise MemoryError("no room")
+            xor(*args)
+
+        self._faults.enter_context(mock.patch.object(FlatBuffers, "xor", failing))
 
     def mend(self):
         self._faults.close()

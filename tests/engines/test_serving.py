@@ -247,6 +247,13 @@ def test_weights_that_are_not_whole_serve_nothing_until_an_update_succeeds(run, 
     assert speaks_as(run, 1, server.generate()[0])
 
 
+def test_weights_that_vllm_has_reset_are_loaded_again(run, server):
+    server.post("weight_checker", action="reset")
+    assert server.ask("v1/completions", serving.request())[0] == 503
+    assert sync(run, server).state == "serving"
+    assert regret(run.trees[0], PROMPT, server.generate()[0]) < ROUNDING
+
+
 def test_through_the_llm_class(tmp_path, model):
     with contextlib.closing(Run(tmp_path / "stream", codec="compact")) as run:
         for _ in range(3):
@@ -258,6 +265,7 @@ def test_through_the_llm_class(tmp_path, model):
         assert speaks_as(run, version, first["tokens"])
         assert first["cached"] == 0 < second["cached"]
         assert first["version"] == str(version)
+    assert seen["discarded at first"]["reason"] == "error"
     assert seen["prefetched asleep"] == [None]
     assert "the weights are asleep" in seen["update asleep"]
     assert (seen["discarded"]["reason"], seen["discarded"]["tokens"]) == ("error", [])

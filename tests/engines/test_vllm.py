@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import safetensors.torch
 import torch
 
 import jdelta
@@ -100,6 +101,37 @@ def test_if_one_rank_fails_all_stay(run, two_ranks, is_first):
     two_ranks.mend()
     two_ranks.update(version=1)
     assert run.is_held(two_ranks, 1)
+
+
+def test_no_rank_waits_for_one_that_abstains(run, two_ranks):
+    two_ranks.start(run.folders[0])
+    two_ranks.init(url=run.url, prefetch=False)
+    failure, _ = two_ranks.outcomes("update_unless_last", version=1)
+    assert "host 1 failed: its cache was not reset" in str(failure)
+    two_ranks.update(version=1)
+    assert run.is_held(two_ranks, 1)
+
+
+def test_a_first_update_that_cannot_be_undone_is_damage(run, one_rank):
+    one_rank.start(run.other)
+    one_rank.init(url=run.url)
+    one_rank.fail_to_patch(after=3)
+    with pytest.raises(RuntimeError, match="no room"):
+        one_rank.update()
+    assert one_rank.is_damaged() == [True]
+
+
+def test_a_checkpoint_with_a_copy_of_its_tied_head(tmp_path, one_rank):
+    """vLLM builds such a model untied, and ties it once it finds the two equal."""
+    run = Run(tmp_path, tie_word_embeddings=True)
+    both = run.trees[0] | {HEAD: run.trees[0][EMBEDDINGS].clone()}
+    safetensors.torch.save_file(both, run.folders[0] / "model.safetensors")
+    one_rank.start(run.folders[0])
+    one_rank.init(url=run.url)
+    one_rank.update(version=1)
+    (held,) = one_rank.bits()
+    assert held[HEAD][1].startswith(run.trees[1][EMBEDDINGS].view(torch.uint8).numpy().tobytes())
+    assert not any(one_rank.warnings())
 
 
 def test_the_next_version_is_prefetched(run, two_ranks):

@@ -110,6 +110,22 @@ def test_the_padding_of_repacked_experts_is_checked(ranks_on, run_of):
     assert run.is_held(ranks, 1)
 
 
+def test_random_weights_with_padding_are_replaced(ranks_on, run_of):
+    run = run_of("deepseek_v3", moe_intermediate_size=96)
+    follow(ranks_on("B200", 1), run, load_format="dummy")
+
+
+def test_weights_that_were_discarded_are_loaded_with_no_new_plan(ranks_on, run_of):
+    ranks, run = ranks_on("B200", 1), run_of("deepseek_v3", "fp8")
+    begin(ranks, run)
+    ranks.update(version=0)
+    plans = ranks.plan_id()
+    ranks.discard_weights()
+    ranks.update(version=2)
+    assert run.is_held(ranks, 2)
+    assert ranks.plan_id() == plans
+
+
 def test_what_is_computed_is_written_again_at_each_update(ranks_on, run_of):
     ranks, run = ranks_on("B200", 1), run_of("deepseek_v3", "fp8")
     begin(ranks, run)
@@ -118,6 +134,14 @@ def test_what_is_computed_is_written_again_at_each_update(ranks_on, run_of):
         ranks.alter(ending, 3)
     ranks.update(version=0)
     assert run.is_held(ranks, 0)
+
+
+def test_experts_are_not_repacked_to_compute_their_scales(ranks_on, run_of):
+    ranks, run = ranks_on("B200", 1), run_of("qwen3_moe", "fp8")
+    begin(ranks, run)
+    assert ranks.repacks_in_update(version=0) > [0]
+    assert ranks.repacks_in_update(version=2) == [0]
+    assert run.is_held(ranks, 2)
 
 
 def test_a_model_at_a_version_downloads_only_what_is_kept(ranks_on, run_of):
@@ -184,8 +208,10 @@ def test_a_stream_must_have_all_that_a_layer_computes_from(tmp_path, ranks_on, r
         changes.change_after_the_copy,
         changes.transpose_in_the_loader,
         changes.join_in_the_loader,
+        changes.overwrite_in_the_loader,
         changes.repack_outside_pytorch,
         changes.reduce_to_a_maximum,
+        changes.compute_outside_pytorch,
         changes.derive_in_place,
         changes.set_a_flag_above_the_layers,
     ],

@@ -46,8 +46,10 @@ def main(folder, url):
     llm = vllm.LLM(
         folder, **ON_A_CPU, async_scheduling=False, weight_transfer_config={"backend": "jdelta"}
     )
+    llm.sleep(level=2)
+    llm.wake_up()
+    seen = {"updates": [], "discarded at first": generate(llm)}
     llm.init_weight_transfer_engine({"init_info": {"url": url, "prefetch": True}})
-    seen = {"updates": []}
     for info in ({"version": 0}, {"step": 10}, {}):
         update(llm, **info)
         seen["updates"].append([generate(llm), generate(llm)])

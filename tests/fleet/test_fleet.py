@@ -282,3 +282,22 @@ def test_an_adapter_is_deleted_only_once_no_server_can_hold_it(
         fleet.sync(3)
     assert kept() == [0, 3]
     assert [path.name for path in folder.glob("version-0-*/*")] == ["notes.txt"]
+
+
+def test_a_server_that_refused_a_stream_is_not_paused_for_it_again(tmp_path, servers):
+    server = servers[0]
+
+    def refuse():
+        server.set(is_refused=True)
+        raise fakes.RefusalError(500, "jdelta cannot patch this model in place")
+
+    server.before[UPDATE] = refuse
+    publish(tmp_path / "run", TREES[:2])
+    with fleet_of(tmp_path / "run", [server]) as fleet:
+        for version in (0, 1):
+            assert "cannot patch this model" in fleet.sync(version)[0].error
+        assert server.calls.count(UPDATE) == 1
+        del server.before[UPDATE]
+        shutil.rmtree(tmp_path / "run")
+        publish(tmp_path / "run", TREES[2:3])
+        assert fleet.sync()[0].digest == DIGESTS[2]
