@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from jdelta import notices
 from jdelta.errors import UsageError
 from jdelta.format.head import Head
-from jdelta.format.manifest import Commit
+from jdelta.format.manifest import ADAPTER_KEY, Commit
 from jdelta.interop import groups, hf, ledger, locations, orbax_files, sources, trl
 from jdelta.interop.groups import Source
 from jdelta.layout import equivalents
@@ -88,8 +88,8 @@ def write(
     if kind == "orbax":
         outline = attachments.load_outline(stream, head.id, commit)
         orbax_files.write(folder, commit.tensors, arrays, outline)
-    elif kind == "hf" and hf.ADAPTER_KEY in commit.metadata:
-        hf.write_adapter(folder, tensors, arrays, commit.metadata[hf.ADAPTER_KEY])
+    elif kind == "hf" and ADAPTER_KEY in commit.metadata:
+        hf.write_adapter(folder, tensors, arrays, commit.metadata[ADAPTER_KEY])
         files.pop("config.json", None)  # Loaders would take the folder for a whole model's.
     else:
         hf.write(folder, tensors, arrays)

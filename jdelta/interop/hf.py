@@ -11,7 +11,6 @@ import numpy as np
 
 from jdelta import notices
 from jdelta.errors import UsageError
-from jdelta.format.manifest import ADAPTER_KEY as ADAPTER_KEY
 from jdelta.format.tensor import Tensor
 from jdelta.interop import groups, tensor_files
 from jdelta.interop.locations import Location

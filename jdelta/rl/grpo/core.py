@@ -11,7 +11,7 @@ from jax.sharding import Mesh
 
 from jdelta import notices
 from jdelta.errors import UsageError
-from jdelta.interop import hf
+from jdelta.format.manifest import ADAPTER_KEY
 from jdelta.models import layout, lora, peft
 from jdelta.models.checkpoint import Checkpoint
 from jdelta.models.lora import Lora
@@ -130,7 +130,7 @@ class Core:
         self._learner.apply(rate)
 
     def publish(self, step: int) -> Future[PublishReport]:
-        metadata = {hf.ADAPTER_KEY: self._adapter_config} if self._adapter else None
+        metadata = {ADAPTER_KEY: self._adapter_config} if self._adapter else None
         return self._publisher.publish(self._learner.state.params, step, metadata)
 
     def save(self, progress: Progress, is_provisional: bool) -> Future[str | None]:
