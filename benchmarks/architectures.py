@@ -188,6 +188,7 @@ def main():
     args = parser.parse_args()
     gpu_vllm.become(args.gpu)
     torch.set_num_threads(1)
+    torch.use_deterministic_algorithms(True)  # It fills workspaces, so that cold starts are equal.
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     logging.getLogger("vllm").setLevel(logging.CRITICAL)

@@ -7,6 +7,8 @@ from typing import Annotated
 
 import typer
 
+from jdelta.notices import logger
+
 
 def follow(
     urls: Annotated[
@@ -80,4 +82,5 @@ def follow(
             stack.enter_context(display.live(fleet))
             fleet.follow()
         else:
+            logger.info("a line follows each update; a server's first takes some seconds")
             fleet.follow(print_line)

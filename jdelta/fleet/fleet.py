@@ -250,7 +250,8 @@ class Fleet:
                     number = number if version is None else version
                     head = self._stream.reach(head, number)
                     return head, self._stream.version(head.id, number)
-            poll.pause(head, head.newest + 1 if head else 0)
+            detail = self._steps.describe(head) if head and head.newest >= 0 else ""
+            poll.pause(head, head.newest + 1 if head else 0, detail)
 
     def _poll(self, what: str, timeout: float | None, wait: notices.Wait | None = None) -> Poll:
         store = self._stream.store

@@ -46,6 +46,7 @@ _STACKED_EXPERTS = {
     "moe.input_linear.weight": "moe.experts.gate_up_proj",  # Granite's.
     "moe.output_linear.weight": "moe.experts.down_proj",
 }
+_FUSED_BEFORE_ANOTHER = (".q_proj.weight", ".k_proj.weight", ".mlp.gate_proj.weight")
 _LATENT = "self_attn.kv_b_proj.weight"
 _ADAPTER = re.compile(r"(^|\.)lora_", re.IGNORECASE)
 _WARNINGS = notices.Once()
@@ -124,6 +125,7 @@ def recipe(tensors: Collection[Tensor], dtype: np.dtype | None) -> Recipe | None
             f"{taken[0]!r} is the scale of a weight that is not quantised; apply it to the weight "
             "if that has not been done, and leave it out"
         )
+    _check_fusable(tensor for tensor in tensors if tensor.name in scales)
     left = {name.removesuffix(".weight") for name in names - scales.keys() if _is_weight(name)}
     return Recipe(dtype, scales, sorted(left | {"lm_head"}))  # A tied head has no tensor.
 
@@ -169,6 +171,17 @@ def _scale_name(tensor: Tensor, names: Collection[str]) -> str | None:
             "'experts.0.up_proj.weight' of [outputs, inputs], or leave out quantize"
         )
     return None
+
+
+def _check_fusable(weights: Iterable[Tensor]) -> None:
+    """Warns if a block would span two projections once vLLM has fused them."""
+    for name, _, shape in weights:
+        if name.endswith(_FUSED_BEFORE_ANOTHER) and shape[0] % fp8.BLOCK:
+            _WARNINGS.warn(
+                f"vLLM will not serve this model in fp8: it fuses {name!r} with the next "
+                f"projection, so its {shape[0]} outputs would have to be a multiple of {fp8.BLOCK}"
+            )
+            return
 
 
 def _check_halves(tensor: Tensor, role: str) -> None:

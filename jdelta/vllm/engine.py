@@ -94,6 +94,8 @@ class Engine(WeightTransferEngine):
             scratch=init_info.scratch,
             store_timeout=init_info.store_timeout,
         )
+        if self.subscriber and self._init_info and self._init_info.scratch == init_info.scratch:
+            subscriber.weights = self.subscriber.weights  # Its plan may fit the new stream too.
         self.shutdown()
         self.subscriber = subscriber
         self._init_info = init_info

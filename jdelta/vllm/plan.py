@@ -55,6 +55,7 @@ class Plan:
         self.tensors = tensors
         self._model = model
         self._config = config
+        support.check_quantization(config, tensors)
         device = next(model.parameters()).device
         sources = {tensor.name: tracing.without_data(tensor) for tensor in tensors}
         with support.refusing("building it on the meta device"):
@@ -63,6 +64,7 @@ class Plan:
         with twin.loading(self._twin.config):
             trace = tracing.trace(self._twin.model, sources)
             self.layers = list(self._find_layers(trace))
+            self.unfilled = self._never_loaded(trace)
             contents = [x for layer in self.layers for x in layer.contents.values()]
             names = {name for x in contents for name in x.computed_from}
             kept = {name: x for name, x in sources.items() if name in names}
@@ -75,7 +77,6 @@ class Plan:
         self.in_place = [copy for layer in self.layers for copy in layer.live_copies()]
         self.kept = [copy for layer in self.layers for copy in layer.keep()]
         self.kept += [Copy.of(name, x, name, x) for name, x in self._sources.items() if x.numel()]
-        self.unfilled = self._never_loaded(trace)
         for layer in self.layers:
             self._close_gaps(layer, is_blank)
 

@@ -89,6 +89,7 @@ class _Unit(NamedTuple):
         with self._started(updated, "old") as unit:
             start = state.of_tree(unit)
             changing = _differing(start, expected)
+            self._check_kernels(unit)
             self._check_alike(state.tensors(start), changing)
             # CUDA graphs go on reading this memory, whatever a hook assigns to the attribute.
             captured = start | {key: x.detach() for key, x in state.tensors(start).items()}
@@ -149,6 +150,15 @@ class _Unit(NamedTuple):
             layer.compute({key: layer.noise(key, "new") for key in layer.layout.kept}, outputs)
             written |= {state.join(path, key) for key in layer.outputs}
         return written
+
+    def _check_kernels(self, unit: nn.Module) -> None:
+        """Raises unless the live layers chose what the twin's did. Shapes would not show it."""
+        for path in self.layers:
+            ours, theirs = (state.choices(x.get_submodule(path)) for x in (self.live, unit))
+            for key in sorted(ours.keys() & theirs.keys()):
+                if ours[key] != theirs[key]:
+                    problem = f"is {ours[key]}, and a new model's is {theirs[key]}"
+                    raise self._refusal(state.join(path, key), problem)
 
     def _check_alike(self, twins: Mapping[str, torch.Tensor], changing: Sequence[str]) -> None:
         """Raises unless the live unit holds the tensors that change just as the twin's does."""

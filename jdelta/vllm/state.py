@@ -4,8 +4,10 @@ Kernels keep scales in objects of their own, and hooks store what they derive as
 """
 
 import collections
+import enum
 import functools
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -39,21 +41,17 @@ def attributes(module: nn.Module) -> dict[str, torch.Tensor]:
 
 def of_module(module: nn.Module) -> State:
     """Returns, by path, what a module holds itself or through vLLM's helper objects."""
-    found: State = {}
-    seen = {id(module)}
-    queue = collections.deque([("", _fields(module, with_children=False))])
-    while queue:
-        prefix, fields = queue.popleft()
-        for key, value in fields.items():
-            cls: type = type(value)
-            kind = _kind(cls)
-            if kind == "leaf":
-                found[f"{prefix}{key}"] = value
-            elif kind and id(value) not in seen:
-                path = f"{prefix}{key}."
-                if kind != "module" or path.startswith(_METHOD):
-                    seen.add(id(value))
-                    queue.append((path, _fields(value, with_children=True)))
+    return {path: value for path, kind, value in _walk(module) if kind == "leaf"}
+
+
+def choices(module: nn.Module) -> dict[str, str]:
+    """Returns, by path, the names of the classes and backends that a layer has chosen."""
+    found = {"class": type(module).__name__}
+    for path, kind, value in _walk(module):
+        if path.startswith(_METHOD) and kind == "choice":
+            found[path] = value.__name__ if isinstance(value, type) else value.name
+        elif path.startswith(_METHOD) and kind in ("module", "helper"):
+            found[path] = type(value).__name__
     return found
 
 
@@ -106,11 +104,33 @@ def fingerprints(found: Mapping[str, torch.Tensor | float]) -> dict[str, object]
     return {path: fingerprint(value) for path, value in found.items()}
 
 
+def _walk(module: nn.Module) -> Iterator[tuple[str, str, Any]]:
+    """Yields the path, the kind and the value of all that matters within a module's reach."""
+    seen = {id(module)}
+    queue = collections.deque([("", _fields(module, with_children=False))])
+    while queue:
+        prefix, fields = queue.popleft()
+        for key, value in fields.items():
+            cls: type = type(value)
+            if (kind := _kind(cls)) is None:
+                continue
+            path = f"{prefix}{key}"
+            yield path, kind, value
+            is_inside = kind in ("container", "helper") or (
+                kind == "module" and path.startswith(_METHOD)
+            )
+            if is_inside and id(value) not in seen:
+                seen.add(id(value))
+                queue.append((f"{path}.", _fields(value, with_children=True)))
+
+
 @functools.cache
 def _kind(cls: type) -> str | None:
     """Says how the walk treats a type. Configs and process groups lead to the whole engine."""
     if issubclass(cls, torch.Tensor | float):
         return "leaf"
+    if issubclass(cls, type | enum.Enum):
+        return "choice"
     if issubclass(cls, nn.Module):
         return "module"
     if issubclass(cls, dict | list | tuple):

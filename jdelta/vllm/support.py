@@ -1,12 +1,14 @@
 """Refusing what cannot be followed. Beyond a few settings, `rehearsal.py` is what decides."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
 from vllm.config import VllmConfig
 
-from jdelta.errors import JdeltaError, UsageError
+from jdelta.errors import JdeltaError, MismatchError, UsageError
+from jdelta.format import quantized
+from jdelta.format.tensor import Tensor
 
 
 def check(config: VllmConfig) -> None:
@@ -18,6 +20,21 @@ def check(config: VllmConfig) -> None:
         raise refusal("--enable-eplb moves its experts between ranks")
     if config.lora_config:
         raise refusal("--enable-lora wraps its layers")
+
+
+def check_quantization(config: VllmConfig, tensors: Iterable[Tensor]) -> None:
+    """Raises if only one of the stream and the model is quantised."""
+    method, sign = config.model_config.quantization, quantized.sign_in_tensors(tensors)
+    if sign and not method:
+        raise MismatchError(
+            f"the stream is quantised, and the model is not: {sign}. Start vLLM on a jdelta "
+            "checkout of the stream"
+        )
+    if method and not sign:
+        raise MismatchError(
+            f"the model is quantised with {method}, and the stream is not. Publish with "
+            "quantize='fp8', and start vLLM on a jdelta checkout of that stream"
+        )
 
 
 def refusal(problem: str) -> UsageError:

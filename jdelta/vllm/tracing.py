@@ -87,9 +87,13 @@ class Trace(TorchDispatchMode):
             with twin.without_kernels(), self:
                 model.load_weights(items())
         except Exception as error:
-            where = f" at the stream's {given[-1]!r}" if given else ""
+            last = live.describe(given[-1], checkpoint[given[-1]]) if given else None
+            where = f" at the stream's {last.name!r}, of {last}" if last else ""
             reason = f"{type(error).__name__}: {error}"
-            raise MismatchError(f"vLLM's loader failed{where}. {reason:.400}") from error
+            raise MismatchError(
+                f"vLLM's loader failed{where}. Is the stream of the model that is served? "
+                f"{reason:.400}"
+            ) from error
 
     def contents(self, tensor: torch.Tensor) -> Contents | None:
         """Returns what the loader put in a tensor, with its row-major positions as destinations."""
@@ -113,7 +117,8 @@ class Trace(TorchDispatchMode):
         if op is aten.copy_.default and (args[0].is_meta or args[1].is_meta):
             self._copy(args[0], args[1].expand(args[0].shape))
             return args[0]
-        if op in (aten.fill_.Scalar, aten.zero_.default) and args[0].is_meta:
+        is_fill = op in (aten.fill_.Scalar, aten.zero_.default)
+        if is_fill and (args[0].is_meta or self.has_written(args[0])):
             self._fill(args[0], args[1] if op is aten.fill_.Scalar else 0)
             return args[0]
         if not any(map(self.has_written, state.leaves((args, kwargs)))):

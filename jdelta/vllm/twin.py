@@ -25,6 +25,7 @@ from jdelta.vllm import state
 T = TypeVar("T")
 
 _TABLE_ELEMENTS = 1 << 14
+_ALLOCATORS = (torch.empty, torch.empty_like, torch.zeros, torch.zeros_like)
 
 
 class Twin:
@@ -156,19 +157,23 @@ class _Constants(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if any(isinstance(x, torch.fx.Proxy) for x in _pytree.tree_leaves((args, kwargs))):
+            return func(*args, **kwargs)  # vLLM is tracing a module, to choose how to fuse it.
         if func in (torch.tensor, torch.arange) and not kwargs.get("device"):
             kwargs = kwargs | {"device": self._device}
-        elif any(getattr(x, "is_meta", False) for x in args):
-            args = _pytree.tree_map_only(
-                torch.Tensor, lambda x: x if x.is_meta else x.to("meta"), args
-            )
+        elif any(isinstance(x, torch.Tensor) and x.is_meta for x in args):
+            args = _pytree.tree_map_only(torch.Tensor, _on_meta, args)
         made = func(*args, **kwargs)
-        if func in (torch.empty, torch.zeros) and made.device == self._device:
+        if func in _ALLOCATORS and made.device == self._device:
             self.workspaces[live.storage_id(made)] = made.untyped_storage()
         elif func is torch.ones or (func is torch.full and args[1:]):
             value = 1 if func is torch.ones else args[1]
             self.fills[live.storage_id(made)] = made.untyped_storage(), value
         return made
+
+
+def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.is_meta else tensor.to("meta")
 
 
 def _become(tensor: torch.Tensor, other: torch.Tensor) -> None:

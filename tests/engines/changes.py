@@ -26,6 +26,11 @@ def take_a_kv_cache(model, config):
     model.model.layers[1].self_attn.attn.kv_cache = torch.zeros(4, 16)
 
 
+def choose_other_experts(model, config):
+    method = model.model.layers[1].mlp.experts.routed_experts.quant_method
+    method.unquantized_backend = type(method.unquantized_backend).TRITON
+
+
 def replace_a_weight(model, config):
     weight = model.model.layers[1].mlp.down_proj.weight
     weight.data = weight.data.clone()

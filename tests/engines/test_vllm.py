@@ -16,6 +16,7 @@ pytestmark = pytest.mark.usefixtures("small_chunks")
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 MODELS = {
     "llama": ("llama", {"attention_bias": True, "mlp_bias": True}),
+    "phi, whose loader makes a bias": ("phi", {}),
     "qwen2, tied": ("qwen2", {"num_key_value_heads": 1, "tie_word_embeddings": True}),
     "qwen3": ("qwen3", {"num_key_value_heads": 1}),
     "qwen3 with experts": ("qwen3_moe", EXPERTS),
@@ -119,6 +120,15 @@ def test_a_first_update_that_cannot_be_undone_is_damage(run, one_rank):
     with pytest.raises(RuntimeError, match="no room"):
         one_rank.update()
     assert one_rank.is_damaged() == [True]
+
+
+def test_a_stream_of_fewer_layers_says_what_it_lacks(tmp_path, one_rank):
+    run = Run(tmp_path, "llama", edit=lambda x: {k: x[k] for k in x if ".layers.1." not in k})
+    one_rank.start(run.folders[0])
+    one_rank.init(url=run.url)
+    one_rank.update()
+    ((warning,),) = one_rank.warnings()
+    assert "the stream lacks all or part of the model's 'model.layers.1." in warning
 
 
 def test_a_checkpoint_with_a_copy_of_its_tied_head(tmp_path, one_rank):

@@ -1,6 +1,7 @@
 """Following vLLM past its loader: after any delta, a model equals a cold start, or is refused."""
 
 import functools
+import json
 
 import pytest
 import safetensors.torch
@@ -124,6 +125,16 @@ def test_weights_that_were_discarded_are_loaded_with_no_new_plan(ranks_on, run_o
     ranks.update(version=2)
     assert run.is_held(ranks, 2)
     assert ranks.plan_id() == plans
+
+
+def test_another_url_of_a_stream_needs_no_new_plan(plain, one_rank):
+    begin(one_rank, plain)
+    one_rank.update(version=0)
+    plans = one_rank.plan_id()
+    one_rank.init(url=f"file://{plain.url}")
+    one_rank.update(version=1)
+    assert plain.is_held(one_rank, 1)
+    assert one_rank.plan_id() == plans
 
 
 def test_what_is_computed_is_written_again_at_each_update(ranks_on, run_of):
@@ -255,6 +266,47 @@ def test_a_tensor_that_is_made_as_the_model_runs_is_refused(plain, one_rank):
     assert one_rank.is_damaged() == [False]
     one_rank.init(url=plain.url, scratch=["*.cached"])
     assert one_rank.update(version=1) == [1]
+
+
+def test_a_live_kernel_that_a_twin_would_not_choose_is_refused(one_rank, run_of):
+    begin(one_rank, run_of("qwen3_moe"))
+    one_rank.change(changes.choose_other_experts)
+    with pytest.raises(jdelta.UsageError, match="TRITON, and a new model's is FLASHINFER_CUTEDSL"):
+        one_rank.update()
+
+
+def test_a_mixture_that_vllm_fuses_from_transformers(tmp_path, ranks_on):
+    """Its kernel depends on what vLLM finds when it traces the router."""
+    settings = SIZES | FAMILIES["deepseek_v3"]
+    follow(ranks_on("B200", 1), TrainedRun(tmp_path, "axk1", **settings))
+
+
+def test_a_stream_and_a_model_of_which_one_is_fp8(one_rank, run_of):
+    bf16, fp8 = run_of("qwen3"), run_of("qwen3", "fp8")
+    for served, stream, message in [
+        (bf16, fp8, "a jdelta checkout"),
+        (fp8, bf16, "Publish with quantize"),
+    ]:
+        one_rank.start(served.folders[0])
+        one_rank.init(url=stream.url)
+        with pytest.raises(jdelta.JdeltaError, match=message):
+            one_rank.update()
+
+
+def test_fp8_with_a_scale_for_each_tensor_is_refused(tmp_path, one_rank, run_of):
+    """vLLM requantises the parts that it fuses, to give them one scale."""
+    source = run_of("qwen3", "fp8").folders[0]
+    tree = safetensors.torch.load_file(source / "model.safetensors")
+    tree = {k.removesuffix("_inv"): x.max() if k.endswith("_inv") else x for k, x in tree.items()}
+    config = json.loads((source / "config.json").read_text())
+    del config["quantization_config"]["weight_block_size"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    safetensors.torch.save_file(tree, tmp_path / "model.safetensors")
+    publish(tmp_path / "stream", [tree])
+    one_rank.start(tmp_path)
+    one_rank.init(url=str(tmp_path / "stream"))
+    with pytest.raises(jdelta.UsageError, match="quantises more than 10% of its weights"):
+        one_rank.update()
 
 
 def test_a_weight_that_has_moved_is_found_again(plain, one_rank):

@@ -31,6 +31,7 @@ def test_it_prints_lines_and_serves_metrics_until_it_is_terminated(tmp_path, ser
     with subprocess.Popen(command(tmp_path, servers[:2], "--metrics-port", port), **pipes) as child:
         try:
             assert child.stdout.readline() == f"{line}read 1.0 kB, paused 0.250 s\n"
+            assert "a line follows each update" in child.stderr.readline()
             assert child.stderr.readline().startswith(f"jdelta: {dead.url}: it cannot be reached")
             text = get(f"http://127.0.0.1:{port}/metrics").decode()
         finally:

@@ -334,3 +334,10 @@ def test_a_stream_is_fp8_or_not_for_life(tmp_path, rng, first, second, message):
 def test_what_vllm_could_not_serve_is_refused(tmp_path, rng, shapes, options, message):
     with pytest.raises(jdelta.UsageError, match=message):
         publish(tmp_path, [model(rng, shapes)], **{"quantize": "fp8"} | options)
+
+
+def test_a_model_that_vllm_cannot_fuse_gets_a_warning(tmp_path, caplog):
+    tree = {"model.layers.7.self_attn.k_proj.weight": np.ones((192, 128), np.float32)}
+    with jdelta.Publisher(tmp_path, quantize="fp8") as publisher:
+        publisher.publish(tree)
+    assert "its 192 outputs would have to be a multiple of 128" in caplog.text
