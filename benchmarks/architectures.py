@@ -62,7 +62,6 @@ _HYBRID = {"layer_types": ["conv", "full_attention"] * 2}
 SETTINGS = {
     "afmoe": {"score_func": "sigmoid", "route_norm": True, "n_group": 1, "topk_group": 1},
     "axk1": _ROUTER,
-    "bamba": _MAMBA | {"attn_layer_indices": [1]},
     "deepseek_v2": {"n_group": 1, "topk_group": 1, "num_experts_per_tok": 2},
     "deepseek_v3": _ROUTER,
     "deepseek_v32": _ROUTER,
@@ -76,7 +75,6 @@ SETTINGS = {
     "hunyuan_v1_dense": {"head_dim": 64},
     "hunyuan_v1_moe": {"head_dim": 64},
     "hy_v3": {"first_k_dense_replace": 1, "expert_hidden_dim": 128, "route_norm": True},
-    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "kimi_linear": {"mla_use_nope": True},
     "lfm2": _HYBRID | {"block_dim": 256, "conv_dim": 256},
     "lfm2_moe": _HYBRID,
@@ -98,7 +96,8 @@ def architectures():
     """Returns the model type of each architecture that vLLM lists and Transformers has."""
     types = {}
     for kind, name in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items():
-        if name not in types or kind == f"{types[name]}_text":  # Rather than a multimodal config.
+        # The class's own type rather than one that borrows it, and text rather than multimodal.
+        if name not in types or kind in (name.lower()[: len(kind)], f"{types[name]}_text"):
             types[name] = kind
     listed = registry._TEXT_GENERATION_MODELS | registry._TRANSFORMERS_SUPPORTED_MODELS
     return {name: types[name] for name in sorted(listed) if name in types}

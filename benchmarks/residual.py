@@ -79,7 +79,8 @@ def measure(folder):
     for path in (path for path in plan.verdict.dependent if path in found):
         if live.storage_id(found[path]) not in seen:
             seen.add(live.storage_id(found[path]))
-            nbytes["computed"] += found[path].nbytes * times_in_the_real_model(path)
+            storage = found[path].untyped_storage()  # Several tensors may be views of it.
+            nbytes["computed"] += storage.nbytes() * times_in_the_real_model(path)
     total = nbytes["in place"] + nbytes["computed"]
     shares = {f"{kind}, %": round(100 * count / total, 3) for kind, count in nbytes.items()}
     return {"live weights, GB": round(total / 1e9, 1), **shares}
