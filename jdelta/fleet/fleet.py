@@ -91,7 +91,7 @@ class Fleet:
 
     @property
     def version(self) -> int | None:
-        """The one that the servers are being moved to, or None before there is any."""
+        """The version that the servers are being moved to, or None before there is any."""
         return self._target.version if self._target else None
 
     def sync(

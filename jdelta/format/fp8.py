@@ -54,7 +54,7 @@ def maxima(weights: Any, tile: Tile = (BLOCK, BLOCK)) -> Any:
 
 
 def scales(maxima: Any) -> Any:
-    """For each of `maxima`, the int32 bits of the power of two that puts it in (232, 464].
+    """Returns the power of two that puts each of `maxima` in (232, 464], as int32 bits.
 
     The usual (224, 448] is no fixed point: a maximum of 232 or less rounds to the code 224, for
     which vLLM halves the scale. A block with a NaN or an infinity gets the scale NaN.

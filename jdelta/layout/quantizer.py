@@ -168,7 +168,7 @@ def _axes_that_cut_blocks(leaf: Placed) -> dict[int, tuple[str, ...]]:
 
 
 def _scale_sharding(leaf: Placed) -> Any:
-    """That of the weights, but replicated along the axes where blocks span shards."""
+    """Returns the scales' sharding: the weights', but replicated where blocks span shards."""
     sharding: Any = leaf.sharding
     cut = _axes_that_cut_blocks(leaf)
     if not cut:

@@ -20,14 +20,14 @@ class Status:
     stream: str | None = None
     """The stream's name, with no credentials. None before `init_weight_transfer_engine`."""
     scratch: tuple[str, ...] = ()
-    """As in the `init_info`."""
+    """The patterns that the `init_info` gave for scratch tensors."""
     version: int | None = None
-    """None until an update has checked the weights."""
+    """The version that is held. None until an update has checked the weights."""
     step: int | None = None
     digest: str | None = None
-    """Of the live weights, at the last update."""
+    """The digest of the live weights, at the last update."""
     bytes_read: int = 0
-    """For the last update, with its staging."""
+    """The bytes read for the last update, with its staging."""
     paused_seconds: float = 0.0
     """How long the last `jdelta_update` kept requests waiting."""
     is_staging: bool = False
