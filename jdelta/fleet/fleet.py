@@ -104,10 +104,7 @@ class Fleet:
         attempt. One that fails raises nothing: its report has an `error`, and the others have the
         version's digest.
         """
-        version = arguments.optional_int("version", version, least=0)
-        step = arguments.optional_int("step", step)
-        if version is not None and step is not None:
-            raise UsageError("sync takes a version or a step, and not both")
+        version, step = arguments.version_or_step(version, step)
         with self._running() as has_ended:
             target = self._target = self._target_of(*self._find(version, step, timeout))
             for thread in self._on_each_server(lambda x: x.move(target, has_ended)):

@@ -60,6 +60,11 @@ class Piece(NamedTuple):
     def flip(self) -> "Piece":
         return Piece(self.dst, self.src, tuple(Axis(n, dst, src) for n, src, dst in self.axes))
 
+    def in_source(self) -> "Piece":
+        """Returns the piece that reads the same positions, from the source itself."""
+        axes = tuple(Axis(n, src, src) for n, src, _ in self.axes)
+        return Piece(self.src, self.src, axes).tidy()
+
     def take(self, k: int, start: int, stop: int) -> "Piece":
         """The part whose index along axis `k` is in `range(start, stop)`."""
         axis = self.axes[k]

@@ -27,6 +27,14 @@ def optional_int(name: str, value: Any, least: int = -(2**63)) -> int | None:
     return number
 
 
+def version_or_step(version: int | None, step: int | None) -> tuple[int | None, int | None]:
+    """Checks the two ways to say what a `sync` moves to, of which at most one may be given."""
+    version, step = optional_int("version", version, least=0), optional_int("step", step)
+    if version is not None and step is not None:
+        raise UsageError("sync takes a version or a step, and not both")
+    return version, step
+
+
 def metadata_json(metadata: Mapping[str, Any] | None) -> str:
     def plain(value: Any) -> Any:
         if hasattr(value, "tolist"):  # A loss is usually a JAX scalar.

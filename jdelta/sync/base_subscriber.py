@@ -160,10 +160,7 @@ class BaseSubscriber(abc.ABC):
         this, and they all move or all stay.
         """
         started = time.perf_counter()
-        version = arguments.optional_int("version", version, least=0)
-        step = arguments.optional_int("step", step)
-        if version is not None and step is not None:
-            raise UsageError("sync takes a version or a step, and not both")
+        version, step = arguments.version_or_step(version, step)
         store = self._stream.store
         with self._syncing:
             self._check_open()

@@ -9,7 +9,6 @@ from vllm.model_executor.layers.quantization.base_config import QuantizeMethodBa
 
 from jdelta.errors import UsageError
 from jdelta.format import affine
-from jdelta.format.affine import Axis, Piece
 from jdelta.torch import eager, live
 from jdelta.torch.copies import Copy
 from jdelta.vllm import probing, state, twin
@@ -244,10 +243,7 @@ class Layer:
 def _input(tensor: torch.Tensor, contents: Contents) -> Input:
     if contents.computed_from or contents.written == tensor.numel():
         return Input(tensor.detach(), (affine.identity(tensor.numel()),))
-    filled = dict.fromkeys(
-        Piece(piece.dst, piece.dst, tuple(Axis(n, dst, dst) for n, _, dst in piece.axes)).tidy()
-        for _, piece in contents.parts
-    )
+    filled = dict.fromkeys(piece.flip().in_source() for _, piece in contents.parts)
     return Input(tensor.detach(), tuple(filled))
 
 

@@ -5,7 +5,7 @@ patches its few sources, which are kept in host memory, and vLLM's own code is r
 """
 
 import gc
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import torch
 from torch import nn
@@ -131,15 +131,12 @@ class Plan:
         for module, path in first_paths.items():
             with support.refusing(f"probing {path!r}"), rehearsal.ZeroedMemory():
                 ours = self._model.get_submodule(path)
-                contents = {}
-                for key, tensor in state.attributes(module).items():
-                    held = getattr(ours, key, None)
-                    is_view = torch.is_tensor(held) and live.storage_id(held) in parameters
-                    is_input = key in module._parameters or not is_view
-                    if is_input and (found := trace.contents(tensor)):
-                        if held is tensor:  # A rehearsal would write to it.
-                            raise support.refusal(f"every model shares {state.join(path, key)!r}")
-                        contents[key] = found
+                contents = _loaded_inputs(trace, module, ours, parameters)
+                for key in contents:
+                    if getattr(ours, key, None) is getattr(
+                        module, key
+                    ):  # A rehearsal writes to it.
+                        raise support.refusal(f"every model shares {state.join(path, key)!r}")
                 if contents:
                     yield Layer(path, self._twin, ours, contents, layouts)
 
@@ -204,3 +201,19 @@ class Plan:
                     raise support.refusal(f"its loader computes {name!r}, and only the first time")
         found = state.tensors(state.of_tree(self._twin.model)).values()
         return [(x, x.detach()) for x in found if x.is_meta and again.has_written(x)]
+
+
+def _loaded_inputs(
+    trace: tracing.Trace, module: nn.Module, served: nn.Module, parameters: Collection[int]
+) -> dict[str, tracing.Contents]:
+    """Returns what the loader puts in a twin's module.
+
+    It leaves out the tensors that, in the `served` module, are only views of the storages in
+    `parameters`, since patching those patches them.
+    """
+    views = {k for k, x in state.attributes(served).items() if live.storage_id(x) in parameters}
+    return {
+        key: contents
+        for key, tensor in state.attributes(module).items()
+        if (key in module._parameters or key not in views) and (contents := trace.contents(tensor))
+    }

@@ -22,7 +22,7 @@ from jdelta.backends.base import Buffers
 from jdelta.backends.host import sums
 from jdelta.backends.host.buffers import FlatBuffers
 from jdelta.format import affine, compact, digest, grid
-from jdelta.format.affine import Axis, Piece
+from jdelta.format.affine import Piece
 from jdelta.format.catalog import Catalog, Share
 from jdelta.format.changes import Update, Values
 from jdelta.format.digest import Segment
@@ -119,7 +119,7 @@ class Replica:
         for source, slot, piece, _ in placement.held:
             if isinstance(source, int):
                 self._constants.setdefault(slot, []).append(Block(piece, Values(constants[source])))
-                self._constant_sum += sums.of_piece(constants[source], "", _in_source(piece))
+                self._constant_sum += sums.of_piece(constants[source], "", piece.in_source())
         self._share: tuple[Catalog, _Spares | None, Share] | None = None  # The latest of each.
         self._needs: _Needs | None = None
         self._expected: _Expected | None = None
@@ -349,7 +349,7 @@ class Replica:
         strides = affine.strides(chunk.tensor.word_shape)
         first = affine.dot((span.start for span in chunk.box), strides)
         for _, piece in self._placement.landings(chunk):
-            for part in affine.move(_in_source(piece), grid.extents(chunk.box), first, strides):
+            for part in affine.move(piece.in_source(), grid.extents(chunk.box), first, strides):
                 total -= sums.of_piece(spare, chunk.tensor.name, part.flip().tidy())
         return total
 
@@ -372,8 +372,3 @@ def _gather(
 def _spares(words: dict[Chunk, np.ndarray]) -> _Spares | None:
     tensors = list(dict.fromkeys(chunk.tensor for chunk in words))
     return _Spares(words, Replica.of_chunks(tensors, words)) if words else None
-
-
-def _in_source(piece: Piece) -> Piece:
-    """The piece that reads the same positions, from the source itself."""
-    return Piece(piece.src, piece.src, tuple(Axis(n, src, src) for n, src, _ in piece.axes)).tidy()
