@@ -130,7 +130,8 @@ def test_csv_from_pandas(tmp_path, arriving, newline):
     """From wireservice/csvkit#606, NVIDIA/cudf#1117 and huggingface/datasets#4467 too."""
     written = {
         "prompt": ["def f():\n    ", "1 + 1 = ", '"Hi," I said'],
-        "answer": [" Paris", "a\rb", "c\r\nd" if newline == "\n" else "c\nd"],
+        # The comma has it quoted. Python 3.11.7's writer leaves a bare carriage return unquoted.
+        "answer": [" Paris", "a\r,b", "c\r\nd" if newline == "\n" else "c\nd"],
         "word": ["null", "NA", "None"],
         "code": ["007", "1", "2"],
         "share": [0.5, 0.00001, -np.inf],
