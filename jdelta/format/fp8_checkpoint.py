@@ -46,7 +46,9 @@ _STACKED_EXPERTS = {
     "moe.input_linear.weight": "moe.experts.gate_up_proj",  # Granite's.
     "moe.output_linear.weight": "moe.experts.down_proj",
 }
-_FUSED_BEFORE_ANOTHER = (".q_proj.weight", ".k_proj.weight", ".mlp.gate_proj.weight")
+_FUSED_BEFORE_ANOTHER = re.compile(
+    r".*\.(q_proj|k_proj|q_a_proj|in_proj_qkv|(mlp|shared_experts?)\.gate_proj)\.weight"
+)
 _LATENT = "self_attn.kv_b_proj.weight"
 _ADAPTER = re.compile(r"(^|\.)lora_", re.IGNORECASE)
 _WARNINGS = notices.Once()
@@ -59,6 +61,7 @@ class Recipe:
     dtype: np.dtype  # To which floats are rounded first, whether or not they are then quantised.
     scales: dict[str, Tensor]  # Of each weight that is quantised, by the weight's name.
     unquantized: list[str]  # The other modules that have a weight.
+    unservable: str | None  # Why vLLM would load the checkpoint wrongly, if it would.
 
     def cast(self, tensor: Tensor) -> Tensor:
         """A tensor as the model has it before it is quantised."""
@@ -125,9 +128,9 @@ def recipe(tensors: Collection[Tensor], dtype: np.dtype | None) -> Recipe | None
             f"{taken[0]!r} is the scale of a weight that is not quantised; apply it to the weight "
             "if that has not been done, and leave it out"
         )
-    _check_fusable(tensor for tensor in tensors if tensor.name in scales)
     left = {name.removesuffix(".weight") for name in names - scales.keys() if _is_weight(name)}
-    return Recipe(dtype, scales, sorted(left | {"lm_head"}))  # A tied head has no tensor.
+    unquantized = sorted(left | {"lm_head"})  # A tied head has no tensor.
+    return Recipe(dtype, scales, unquantized, _unfusable(t for t in tensors if t.name in scales))
 
 
 def check_continues(ours: Sequence[Tensor], stream: Sequence[Tensor], side: str) -> None:
@@ -173,15 +176,16 @@ def _scale_name(tensor: Tensor, names: Collection[str]) -> str | None:
     return None
 
 
-def _check_fusable(weights: Iterable[Tensor]) -> None:
-    """Warns if a block would span two projections once vLLM has fused them."""
+def _unfusable(weights: Iterable[Tensor]) -> str | None:
+    """Says why, if a block would span two projections once vLLM has fused them."""
     for name, _, shape in weights:
-        if name.endswith(_FUSED_BEFORE_ANOTHER) and shape[0] % fp8.BLOCK:
-            _WARNINGS.warn(
-                f"vLLM will not serve this model in fp8: it fuses {name!r} with the next "
-                f"projection, so its {shape[0]} outputs would have to be a multiple of {fp8.BLOCK}"
+        if _FUSED_BEFORE_ANOTHER.fullmatch(name) and shape[0] % fp8.BLOCK:
+            return (
+                f"vLLM would give this model's weights the wrong scales: it fuses {name!r} with "
+                f"the next projection, so its {shape[0]} outputs would have to be a multiple of "
+                f"{fp8.BLOCK}"
             )
-            return
+    return None
 
 
 def _check_halves(tensor: Tensor, role: str) -> None:

@@ -118,6 +118,10 @@ def _as_quantized(files: dict[str, bytes], recipe: Recipe) -> dict[str, bytes]:
     config = json.loads(files.get(_CONFIG, b"{}"))
     if not isinstance(config, dict):
         raise UsageError(f"{_CONFIG} must hold a JSON object, to take the quantization_config")
+    if recipe.unservable and config.keys() & {"architectures", "model_type"}:
+        raise UsageError(f"{recipe.unservable}. Leave out quantize")  # vLLM raises nothing.
+    if recipe.unservable:
+        _WARNINGS.warn(f"{recipe.unservable}. Other subscribers can read it")
     ours = recipe.quantization_config
     replaced = [name for name in QUANTIZATION if name in files]
     for part in (config, *(x for x in config.values() if isinstance(x, dict))):  # Or text_config.

@@ -341,3 +341,12 @@ def test_a_model_that_vllm_cannot_fuse_gets_a_warning(tmp_path, caplog):
     with jdelta.Publisher(tmp_path, quantize="fp8") as publisher:
         publisher.publish(tree)
     assert "its 192 outputs would have to be a multiple of 128" in caplog.text
+
+
+def test_a_model_that_vllm_would_load_wrongly_is_refused_with_its_config(tmp_path):
+    tree = {"model.layers.7.self_attn.k_proj.weight": np.ones((192, 128), np.float32)}
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
+    publisher = jdelta.Publisher(tmp_path / "stream", quantize="fp8", files=tmp_path)
+    with publisher, pytest.raises(jdelta.UsageError, match=r"wrong scales.* its 192 outputs"):
+        publisher.publish(tree)
+    assert jdelta.Subscriber(tmp_path / "stream").latest is None
