@@ -16,7 +16,7 @@ import time
 
 import numpy as np
 
-from jdelta.models.checkpoint import Checkpoint
+from jdelta.models.huggingface import HFCheckpoint
 from jdelta.rl import GRPOConfig, GRPOTrainer, recipe, tasks
 
 MODEL = recipe.DEFAULT_MODEL
@@ -89,7 +89,7 @@ def pace(folder, episodes=32, repeats=3):
             gate.leave()
             return 0
 
-    tokenizer = Checkpoint(MODEL, lazy=True).tokenizer
+    tokenizer = HFCheckpoint(MODEL, lazy=True).tokenizer
     tokenizer.chat_template = tasks.CHATML.replace(
         "message.role", "message.role | replace('tool', 'user')"
     )

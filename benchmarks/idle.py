@@ -19,35 +19,36 @@ import numpy as np
 from benchmarks.job import transcript
 from benchmarks.probes import timed
 from jdelta.drafter import eagle
-from jdelta.drafter.buffer import Buffer, Rollout
-from jdelta.drafter.design import Design
-from jdelta.drafter.training import DrafterTrainer
-from jdelta.models import layout
-from jdelta.models.checkpoint import Checkpoint
+from jdelta.drafter.eagle import EagleConfig
+from jdelta.drafter.training import DrafterTrainer, RecordedSequence, ReplayBuffer
+from jdelta.engine.policy import Policy
+from jdelta.models import sharding
+from jdelta.models.huggingface import HFCheckpoint
 from jdelta.rl import GRPOConfig, Sampler, recipe
 from jdelta.rl.grpo import episodes
 from jdelta.rl.grpo.batch import Shapes
 from jdelta.rl.grpo.learner import Learner
-from jdelta.rl.rollout.policy import Policy
 
 TOKENS = list(range(100, 132))
 
 
 def tutoring():
-    policy, buffer = Policy(Checkpoint(recipe.DEFAULT_MODEL)), Buffer(1024)
+    policy, buffer = Policy(HFCheckpoint(recipe.DEFAULT_MODEL)), ReplayBuffer(1024)
     config = policy.config
-    states = np.random.default_rng(0).normal(size=(63, config.width))
-    buffer.add(Rollout(np.int32(2 * TOKENS), np.float32(states), len(TOKENS)))
+    states = np.random.default_rng(0).normal(size=(63, config.hidden_size))
+    buffer.add(RecordedSequence(np.int32(2 * TOKENS), np.float32(states), len(TOKENS)))
     vocab = np.arange(eagle.default_vocab(config))
-    trainer = DrafterTrainer(eagle.initial(Design.first(config), vocab, policy.params))
+    trainer = DrafterTrainer(eagle.initial(EagleConfig.eagle1(config), vocab, policy.params))
     return lambda: trainer.update(buffer, config, policy.params, 0.1)
 
 
 def learning():
     args = GRPOConfig(per_device_train_batch_size=4, num_generations=4, max_completion_length=32)
     played = [transcript(TOKENS, TOKENS, [-1.0] * len(TOKENS))] * 4
-    checkpoint = Checkpoint(recipe.DEFAULT_MODEL)
-    shapes = Shapes.of(args, layout.make_mesh(), len(TOKENS), checkpoint.config.context)
+    checkpoint = HFCheckpoint(recipe.DEFAULT_MODEL)
+    shapes = Shapes.of(
+        args, sharding.make_mesh(), len(TOKENS), checkpoint.config.max_position_embeddings
+    )
     learner = Learner(checkpoint, args, shapes)
     learner.begin(episodes.of_round(played, np.arange(4.0), args))
 

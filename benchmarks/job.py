@@ -9,11 +9,11 @@ import numpy as np
 from jax import lax
 
 import jdelta
-from jdelta.models import layout, sampling
-from jdelta.models.config import Config
+from jdelta.engine.request import Request, SamplingParams
+from jdelta.models import sampling, sharding, spec
+from jdelta.models.spec import ModelConfig
 from jdelta.rl.agent.transcript import Transcript
 from jdelta.rl.grpo.episodes import Episode
-from jdelta.rl.rollout.requests import Request, Rules
 
 CHANGED = 0.01  # The share of the bf16 weights that a step moves.
 
@@ -58,7 +58,7 @@ def requests(lengths, prompt_length, vocab):
     """Groups of 8 with random prompts, each sequence of which runs to its length exactly."""
     rng = np.random.default_rng(0)
     prompts = [tuple(rng.integers(vocab, size=prompt_length).tolist()) for _ in lengths[::8]]
-    rules = Rules(sampling.settings(0.9, None, 1, vocab), eos=frozenset())
+    rules = SamplingParams(sampling.settings(0.9, None, 1, vocab), eos=frozenset())
     return [
         Request(prompts[i // 8], sampling.sequence_key(0, i, 0), prompt_length + length, rules)
         for i, length in enumerate(lengths)
@@ -99,12 +99,12 @@ class Job:
     """A model's trainer and sampler, each on a mesh of (fsdp, tp)."""
 
     def __init__(self, model, trainer=None, sampler=None):
-        self.config = Config.from_hf(model)
-        trainer, sampler = trainer or layout.make_mesh(), sampler or layout.make_mesh()
-        self.master = layout.abstract(self.config, "float32", trainer, stacked=True)
-        self.like = layout.abstract(self.config, "bfloat16", sampler, stacked=False)
-        self.to_stream = functools.partial(layout.to_hf, self.config)
-        self.from_stream = functools.partial(layout.from_hf, self.config, stacked=False)
+        self.config = ModelConfig.from_hf(model)
+        trainer, sampler = trainer or sharding.make_mesh(), sampler or sharding.make_mesh()
+        self.master = sharding.abstract_params(self.config, "float32", trainer, stacked=True)
+        self.like = sharding.abstract_params(self.config, "bfloat16", sampler, stacked=False)
+        self.to_stream = functools.partial(spec.to_hf, self.config)
+        self.from_stream = functools.partial(spec.from_hf, self.config, stacked=False)
         self.weights = sum(x.size for x in jax.tree.leaves(self.master))
 
     def publisher(self, url, **options):
@@ -131,7 +131,7 @@ class Job:
         uniform = jax.jit(_uniform, static_argnums=0)
         return {
             name: uniform(shape, np.uint32(seed)).astype(jnp.bfloat16)
-            for seed, (name, shape) in enumerate(layout.hf_shapes(self.config).items())
+            for seed, (name, shape) in enumerate(spec.hf_shapes(self.config).items())
         }
 
 

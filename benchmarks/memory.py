@@ -16,14 +16,14 @@ import numpy as np
 
 import jdelta
 from benchmarks import probes
-from jdelta.models import layout
-from jdelta.models.checkpoint import Checkpoint
+from jdelta.models import sharding, spec
+from jdelta.models.huggingface import HFCheckpoint
 from jdelta.rl.recipe import DEFAULT_MODEL as MODEL
 
 
 def publish(url, versions, prefix):
     """Moves 1.1% of the weights by one step for each version. Returns its own memory after each."""
-    tensors = Checkpoint(MODEL).tensors()
+    tensors = HFCheckpoint(MODEL).tensors()
     tree = {name: np.array(tensors[name]) for name in tensors if name.startswith(prefix)}
     rng, held = np.random.default_rng(0), []
     with jdelta.Publisher(url) as publisher:
@@ -43,13 +43,13 @@ def elsewhere(*args):
 def warm_sync(url):
     """The main job's sampler: fused weights, from Hugging Face names."""
     elsewhere(url, 7, "")
-    config = Checkpoint(MODEL, lazy=True).config
-    like = layout.abstract(config, "bfloat16", layout.make_mesh(), stacked=False)
-    convert = functools.partial(layout.from_hf, config, stacked=False)
+    config = HFCheckpoint(MODEL, lazy=True).config
+    like = sharding.abstract_params(config, "bfloat16", sharding.make_mesh(), stacked=False)
+    convert = functools.partial(spec.from_hf, config, stacked=False)
     subscriber, added = jdelta.Subscriber(url, like=like, convert=convert), []
     for version in range(7):
         added.append(probes.peak(subscriber.sync, version)[1])
-    size = 2 * sum(np.prod(shape) for shape in layout.hf_shapes(config).values())
+    size = 2 * sum(np.prod(shape) for shape in spec.hf_shapes(config).values())
     return {"first_load_over_model": added[0] / size, "warm_sync_over_model": max(added[2:]) / size}
 
 

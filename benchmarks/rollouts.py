@@ -19,14 +19,13 @@ from benchmarks import job
 from benchmarks.forcing import Always
 from benchmarks.probes import timed
 from jdelta.drafter import eagle, files
-from jdelta.models.checkpoint import Checkpoint
+from jdelta.engine import prompts as prompting
+from jdelta.engine.engine import Engine
+from jdelta.engine.policy import Policy
+from jdelta.engine.speculation import CHAIN, LARGE_TREE, NGRAM, PLAIN, TREE, Speculator
+from jdelta.models.huggingface import HFCheckpoint
 from jdelta.rl import Sampler, tasks
 from jdelta.rl.recipe import DEFAULT_MODEL as MODEL
-from jdelta.rl.rollout import prompts as prompting
-from jdelta.rl.rollout.engine import Engine
-from jdelta.rl.rollout.policy import Policy
-from jdelta.rl.rollout.speculation import Speculation
-from jdelta.rl.rollout.strategies import CHAIN, LARGE_TREE, NGRAM, PLAIN, TREE
 
 STRATEGIES = {"plain": PLAIN, "ngram": NGRAM, "chain": CHAIN, "tree": TREE, "large": LARGE_TREE}
 TEMPERATURE = 0.9
@@ -53,7 +52,7 @@ def against_transformers(drafter):
     dtypes, load = ("bfloat16", "float32"), transformers.AutoModelForCausalLM.from_pretrained
     ours = {f"jdelta {dtype}": Sampler.from_pretrained(MODEL, dtype=dtype) for dtype in dtypes}
     theirs = {f"transformers {dtype}": load(MODEL, dtype=dtype) for dtype in dtypes}
-    prompt = prompting.Encoder(Checkpoint(MODEL)).encode(unseen_prompts()[0], "")
+    prompt = prompting.PromptEncoder(HFCheckpoint(MODEL)).encode(unseen_prompts()[0], "")
 
     def run(name, batch, count):
         if name in ours:
@@ -153,15 +152,15 @@ def exactness(drafter):
 
 def one_long_row(drafter):
     """Seconds to decode 64 tokens for 31 short rows and one of 6,000, together and apart."""
-    policy = Policy(Checkpoint(MODEL))
-    engine = Engine(policy, Speculation(policy))
-    (long,) = job.requests([1024], 6000, policy.config.vocab)
+    policy = Policy(HFCheckpoint(MODEL))
+    engine = Engine(policy, Speculator(policy))
+    (long,) = job.requests([1024], 6000, policy.config.vocab_size)
     engine.add([long])
     engine.step()
     engine.pause(long)  # It keeps its pages, so it is prefilled only once.
 
     def seconds(short_rows, with_long):
-        short = job.requests([8 + 64] * short_rows, 48, policy.config.vocab)
+        short = job.requests([8 + 64] * short_rows, 48, policy.config.vocab_size)
         engine.add(short)
         if with_long:
             engine.resume(long)
@@ -183,10 +182,10 @@ def whole_rollouts(drafter, count=10, warming=3):
     It is in fp32, so that all sample the same tokens. The first rollouts compile, and are given
     apart. Whatever is compiled after them counts.
     """
-    policy, trained = Policy(Checkpoint(MODEL), "float32"), files.load(drafter)[0]
-    untrained = eagle.initial(trained.design, trained.vocab, policy.params)
+    policy, trained = Policy(HFCheckpoint(MODEL), "float32"), files.load(drafter)[0]
+    untrained = eagle.initial(trained.config, trained.vocab, policy.params)
     drafters = {"none": None, "trained": trained, "untrained": untrained}
-    samplers = {name: Sampler(policy, Speculation(policy, x)) for name, x in drafters.items()}
+    samplers = {name: Sampler(policy, Speculator(policy, x)) for name, x in drafters.items()}
     seconds = {name: [] for name in drafters}
     lengths, same, steps = [], 0, 0
     for seed in range(warming + count):

@@ -5,7 +5,7 @@ import pathlib
 import numpy as np
 
 import jdelta
-from jdelta.models.checkpoint import Checkpoint
+from jdelta.models.huggingface import HFCheckpoint
 from jdelta.rl import GRPOTrainer, recipe
 
 
@@ -30,7 +30,7 @@ def from_stream(url, count):
 
 def from_masks(path):
     """From XOR masks named "STEP/NAME", which follow on from SmolLM2's own weights."""
-    masks, tensors = np.load(path), Checkpoint(recipe.DEFAULT_MODEL).tensors()
+    masks, tensors = np.load(path), HFCheckpoint(recipe.DEFAULT_MODEL).tensors()
     tree = {key[2:]: tensors[key[2:]] for key in masks if key.startswith("0/")}
     for step in range(len(masks) // len(tree)):
         tree = {

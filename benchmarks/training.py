@@ -21,13 +21,13 @@ import numpy as np
 
 from benchmarks import job, probes, rollouts
 from jdelta.drafter import files
-from jdelta.models import layout
-from jdelta.models.checkpoint import Checkpoint
+from jdelta.engine.policy import Policy
+from jdelta.engine.speculation import Speculator
+from jdelta.models import sharding
+from jdelta.models.huggingface import HFCheckpoint
 from jdelta.rl import GRPOConfig, GRPOTrainer, Sampler, recipe, tasks
 from jdelta.rl.grpo.batch import Shapes
 from jdelta.rl.grpo.learner import Learner
-from jdelta.rl.rollout.policy import Policy
-from jdelta.rl.rollout.speculation import Speculation
 
 
 def train(folder, rows=None, reward=tasks.arithmetic_reward, on_step=lambda _: None, **settings):
@@ -152,8 +152,8 @@ def long_completion(folder, drafter, tokens=10_000):
     toy = job.Job(job.TOY)
     args = GRPOConfig(max_completion_length=tokens)
     checkpoint = types.SimpleNamespace(config=toy.config, params=lambda *_, **__: toy.random())
-    learner = Learner(checkpoint, args, Shapes.of(args, layout.make_mesh(), 50, 32768))
-    learner.begin(job.episodes([tokens], 50, toy.config.vocab))
+    learner = Learner(checkpoint, args, Shapes.of(args, sharding.make_mesh(), 50, 32768))
+    learner.begin(job.episodes([tokens], 50, toy.config.vocab_size))
     learner.differentiate(1)
     learner.apply(args.learning_rate)
     jax.block_until_ready(learner.state)
@@ -225,7 +225,7 @@ def moving_policy(folder, drafter, steps=20):
     """A chain's tokens a pass on the final policy, with and without idle training."""
     settings = {"max_steps": steps, "max_completion_length": 72, "temperature": 0.9}
     history = train(folder, word_problems(), uses_digits, drafter=drafter, **settings)
-    first, last = (Policy(Checkpoint(x)) for x in (recipe.DEFAULT_MODEL, folder / "model"))
+    first, last = (Policy(HFCheckpoint(x)) for x in (recipe.DEFAULT_MODEL, folder / "model"))
     warm, final = (files.load(x)[0] for x in (drafter, folder / "drafter"))
     return {
         "rewards": column(history, "reward"),
@@ -236,7 +236,7 @@ def moving_policy(folder, drafter, steps=20):
 
 
 def acceptance(policy, drafter):
-    sampler = Sampler(policy, Speculation(policy, drafter))
+    sampler = Sampler(policy, Speculator(policy, drafter))
     done = rollouts.forced(sampler, "chain", rollouts.unseen_prompts()[:32], max_new_tokens=72)
     return sum(len(c.token_ids) for c in done) / sum(c.steps for c in done)
 

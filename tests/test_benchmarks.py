@@ -227,7 +227,7 @@ def test_the_loop_has_as_many_layers_as_fit_the_disk(monkeypatch):
         )
         return loop.job_that_fits(job.QWEN_7B)
 
-    assert with_free(45).config.layers == 28
+    assert with_free(45).config.num_layers == 28
     assert 6e9 < with_free(20).weights * 2 < 20e9 / 2.5  # Room for two copies and the deltas.
     with pytest.raises(OSError, match="TMPDIR has only"):
         with_free(1)

@@ -8,7 +8,7 @@ import nbclient
 import nbformat
 import pytest
 
-from tests.rl.samplers import with_tokenizer
+from tests.engine.samplers import with_tokenizer
 
 EXAMPLES = pathlib.Path(__file__).parent.parent / "examples"
 

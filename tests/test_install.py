@@ -10,7 +10,7 @@ import pytest
 
 import jdelta
 from tests.arrays import versions
-from tests.rl.samplers import MODEL, with_tokenizer
+from tests.engine.samplers import MODEL, with_tokenizer
 from tests.sync.streams import publish
 
 ROOT = pathlib.Path(__file__).parent.parent

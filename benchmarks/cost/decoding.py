@@ -11,13 +11,15 @@ from benchmarks import job
 from benchmarks.cost import absent, hlo
 from benchmarks.cost.absent import array
 from jdelta.drafter import eagle, ngram
-from jdelta.models import layout, lora, paged, sampling
+from jdelta.engine import runner
+from jdelta.engine.decode import STEPS, ProgramSpec, Weights, decode, prefill
+from jdelta.engine.kv_cache import PAGE_SIZE, CacheSpec
+from jdelta.engine.runner import decode_inputs, prefill_inputs
+from jdelta.engine.scheduler import Slot
+from jdelta.models import lora, sampling, sharding
+from jdelta.models.attention import PagedAttention
 from jdelta.pallas import paged_attention
-from jdelta.pallas.paged_reference import Sight
-from jdelta.rl.rollout import batches, prefill, runner, steps
-from jdelta.rl.rollout.cache import PAGE_SIZE, Geometry
-from jdelta.rl.rollout.programs import Setup, Weights
-from jdelta.rl.rollout.scheduler import Seat
+from jdelta.pallas.paged_reference import PagedMask
 
 POOL_BYTES = 40e9
 TOP_P_ROUNDS = 3  # The most that 256 rows have been seen to need at p = 0.95.
@@ -41,12 +43,14 @@ class Model:
         self.config = config
         self._devices = absent.gpus(90, tp)
         mesh = jax.sharding.Mesh(np.reshape(self._devices, (1, tp)), ("fsdp", "tp"))
-        self._everywhere = layout.everywhere(mesh)
+        self._everywhere = sharding.replicated_on(mesh)
         drafter = self._abstract_drafter(design) if design else None
-        self.geometry = Geometry(config, design and design.config, mesh, np.dtype("bfloat16"))
+        self.geometry = CacheSpec(
+            config, design and design.layer_config, mesh, np.dtype("bfloat16")
+        )
         self.pages = pages or int(POOL_BYTES) // self.geometry.page_bytes
-        self._setup = Setup(self.geometry, paged.Attention(mesh, has_kernel=True), None)
-        policy = layout.abstract(config, "bfloat16", mesh, stacked=False)
+        self._setup = ProgramSpec(self.geometry, PagedAttention(mesh, has_kernel=True), None)
+        policy = sharding.abstract_params(config, "bfloat16", mesh, stacked=False)
         if adapter:
             first = jax.tree.map(lambda x: x.astype("bfloat16"), lora.initial(config, adapter, 0))
             extra = lora.layer_params(config, adapter, first)
@@ -69,33 +73,33 @@ class Model:
     @property
     def token_bytes(self):
         """Of one token's keys and values in one layer."""
-        return 2 * self.config.kv_heads * self.config.head_width * 2
+        return 2 * self.config.num_kv_heads * self.config.head_dim * 2
 
     def step(self, rows, strategy, top_p=1, layers=None, recording=None):
         """With `layers`, the counts are scaled to a policy that has so many."""
-        requests = job.requests([1] * rows, 1, self.config.vocab)
-        seats = {request: Seat(slot) for slot, request in enumerate(requests)}
-        batch = batches.for_decode(seats, rows, runner.table_width(self.geometry), PAGE_SIZE)
-        how = sampling.stack([sampling.settings(1, None, top_p, self.config.vocab)] * rows)
+        requests = job.requests([1] * rows, 1, self.config.vocab_size)
+        seats = {request: Slot(slot) for slot, request in enumerate(requests)}
+        batch = decode_inputs(seats, rows, runner.table_width(self.geometry), PAGE_SIZE)
+        how = sampling.stack([sampling.settings(1, None, top_p, self.config.vocab_size)] * rows)
         slots, batch = self._placed((runner.empty_slots(rows), batch._replace(how=how)))
         pool = self.geometry.abstract(self.pages)
         setup = self._setup._replace(recording=recording)
         arguments = setup, strategy, self._weights, pool, slots, self._ngrams, batch
-        return self._count(self._compile(steps.decode, *arguments), steps.STEPS, layers)
+        return self._count(self._compile(decode, *arguments), STEPS, layers)
 
     def prefill(self, segments):
-        inputs = self._placed(batches.for_prefill([], segments, runner.table_width(self.geometry)))
+        inputs = self._placed(prefill_inputs([], segments, runner.table_width(self.geometry)))
         pool = self.geometry.abstract(self.pages)
         arguments = self._setup, self._weights, pool, self._ngrams, inputs
-        return self._count(self._compile(prefill.prefill, *arguments), 1, None)
+        return self._count(self._compile(prefill, *arguments), 1, None)
 
     def machine_code(self, rows, new):
         """Of the attention kernel alone."""
         config = self.config
-        queries = array(rows, config.kv_heads, config.group, new, config.head_width, dtype="f4")
+        queries = array(rows, config.num_kv_heads, config.group, new, config.head_dim, dtype="f4")
         pages = self.geometry.abstract(self.pages).layers[0]
         shapes = (rows, runner.table_width(self.geometry)), (rows,), (rows, new)
-        sight = Sight(*(array(*shape, dtype="int32") for shape in shapes))
+        sight = PagedMask(*(array(*shape, dtype="int32") for shape in shapes))
         program = jax.jit(functools.partial(paged_attention.attend, span=new))
         return absent.machine_code(self._devices[0], program, queries, *pages, sight)
 
@@ -109,7 +113,9 @@ class Model:
         pool_array = np.prod(keys.sharding.shard_shape(keys.shape)) * keys.dtype.itemsize
         count = moved = copies = 0
         for kernel in hlo.kernels(compiled, TOP_P_ROUNDS):
-            times = layers / self.config.layers if layers and "/verify/" in kernel.op.text else 1
+            times = (
+                layers / self.config.num_layers if layers and "/verify/" in kernel.op.text else 1
+            )
             own = kernel.bytes - 2 * pool_array * kernel.is_pallas
             copies += own >= pool_array and kernel.op.bytes >= pool_array
             count += times

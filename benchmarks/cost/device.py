@@ -20,7 +20,7 @@ from jdelta.layout import plan, shards, slots, trees
 from jdelta.layout.chunking import Chunking
 from jdelta.layout.exporter import Exporter
 from jdelta.layout.processes import Processes
-from jdelta.models import layout
+from jdelta.models import spec
 
 
 @dataclasses.dataclass
@@ -99,7 +99,7 @@ def publish(job, device, quantize=None):
 
 def sync(job, device):
     """A prefetched one."""
-    tensors = [Tensor(n, "bfloat16", shape) for n, shape in layout.hf_shapes(job.config).items()]
+    tensors = [Tensor(n, "bfloat16", shape) for n, shape in spec.hf_shapes(job.config).items()]
     like = {name: shards.placed(name, x) for name, x in trees.flatten(job.like).leaves.items()}
     made = plan.make(sorted(tensors), job.from_stream, like)
     assert made.affine_share == 1

@@ -12,14 +12,13 @@ import numpy as np
 from benchmarks import job
 from benchmarks.cost import decoding, model
 from jdelta.drafter import eagle
-from jdelta.drafter.design import Design
-from jdelta.models.config import Config
-from jdelta.rl.rollout.batches import bucket
-from jdelta.rl.rollout.cache import PAGE_SIZE
-from jdelta.rl.rollout.requests import Recording
-from jdelta.rl.rollout.scheduler import Scheduler
-from jdelta.rl.rollout.steps import STEPS
-from jdelta.rl.rollout.strategies import CHAIN, LARGE_TREE, MOST_CHECKED, PLAIN, TREE
+from jdelta.drafter.eagle import EagleConfig
+from jdelta.engine.decode import STEPS
+from jdelta.engine.kv_cache import PAGE_SIZE, bucket
+from jdelta.engine.request import Recording
+from jdelta.engine.scheduler import Scheduler
+from jdelta.engine.speculation import CHAIN, LARGE_TREE, MOST_CHECKED, PLAIN, TREE
+from jdelta.models.spec import ModelConfig
 
 ROWS = 256
 PROMPT = 512
@@ -31,7 +30,7 @@ TOKENS_PER_PASS = {PLAIN: 1, CHAIN: 2.33, TREE: 3.03, LARGE_TREE: 3.99}
 
 def counts(hf_config):
     """Of the whole model, in a pool of 40 GB."""
-    config = Config.from_hf(hf_config)
+    config = ModelConfig.from_hf(hf_config)
     plain = decoding.Model(config)
     found = {"rollout": simulate(plain, lambda rows, pages: (PLAIN, 0))}
     for rows, lengths in {1: (2048, 32_000), ROWS: (2048,)}.items():
@@ -41,9 +40,9 @@ def counts(hf_config):
         }
 
     # Two layers have the same scratch, and show a copy just as well.
-    short = dataclasses.replace(config, layers=2)
+    short = dataclasses.replace(config, num_layers=2)
     drafting = decoding.Model(
-        short, Design.third(short, eagle.default_vocab(config)), pages=plain.pages
+        short, EagleConfig.eagle3(short, eagle.default_vocab(config)), pages=plain.pages
     )
     recording = Recording(taps=(0, 1, 1, 2), rows=18)  # As a worker's, for EAGLE-3 at 7B.
     found["top-p"] = vars(drafting.step(ROWS, PLAIN, top_p=0.95, recording=recording))
@@ -61,13 +60,13 @@ def counts(hf_config):
 
 def gain(hf_config):
     """The rollout's modelled seconds with no drafter, and with the best strategy at each step."""
-    config = Config.from_hf(hf_config)
-    short = dataclasses.replace(config, layers=2)
+    config = ModelConfig.from_hf(hf_config)
+    short = dataclasses.replace(config, num_layers=2)
     found = {}
-    for name, design in {"plain": None, "speculating": Design.first}.items():
+    for name, design in {"plain": None, "speculating": EagleConfig.eagle1}.items():
         whole = decoding.Model(config, design and design(config))
         compiled = decoding.Model(short, design and design(short), pages=whole.pages)
-        step = functools.cache(functools.partial(compiled.step, layers=config.layers))
+        step = functools.cache(functools.partial(compiled.step, layers=config.num_layers))
         options = list(TOKENS_PER_PASS) if design else [PLAIN]
         found[name] = simulate(whole, functools.partial(_fastest, whole, step, options))
     seconds = [found[name]["modelled_seconds"] for name in ("plain", "speculating")]
@@ -76,10 +75,10 @@ def gain(hf_config):
 
 def simulate(policy, choose):
     """`choose` gives a step's strategy and seconds, from its live rows and their pages."""
-    lengths = job.long_tail(ROWS, 2048, policy.config.context - PROMPT)
+    lengths = job.long_tail(ROWS, 2048, policy.config.max_position_embeddings - PROMPT)
     scheduler = Scheduler(ROWS, PAGE_SIZE)
     scheduler.pages.grow(policy.pages)
-    scheduler.waiting.extend(job.requests(lengths, PROMPT, policy.config.vocab))
+    scheduler.waiting.extend(job.requests(lengths, PROMPT, policy.config.vocab_size))
     rng = np.random.default_rng(0)
     strategy = PLAIN
     seconds = tail_seconds = prefilled = entries = most_pages = sampled = 0
@@ -113,7 +112,7 @@ def simulate(policy, choose):
 
 
 def _over_floor(policy, step, rows, length):
-    token_bytes = policy.config.layers * policy.token_bytes
+    token_bytes = policy.config.num_layers * policy.token_bytes
     moved = step.bytes + rows * (length // PAGE_SIZE + 1) * PAGE_SIZE * token_bytes
     return moved / (policy.weight_bytes + rows * length * token_bytes)
 
@@ -129,7 +128,7 @@ def _fastest(policy, step, options, live, pages):
             counts.bytes / model.BYTES_PER_SECOND, rows * nodes * policy.weight_bytes / FLOPS
         )
         # Each tile of 64 queries reads the pages again. The drafter's window is left unused.
-        passes = config.layers * -(-config.group * nodes // 64) + depth
+        passes = config.num_layers * -(-config.group * nodes // 64) + depth
         attention = passes * pages * PAGE_SIZE * policy.token_bytes / model.BYTES_PER_SECOND
         return products + attention + counts.kernels * model.KERNEL_SECONDS
 

@@ -8,21 +8,23 @@ import numpy as np
 
 from benchmarks.cost import absent, decoding, hlo
 from benchmarks.cost.absent import array
-from jdelta.models import layout, lora, packed
-from jdelta.models.config import Config
+from jdelta.engine.kv_cache import PAGE_SIZE
+from jdelta.models import attention as packed
+from jdelta.models import lora
+from jdelta.models.sharding import abstract_params, replicated_on
+from jdelta.models.spec import ModelConfig
 from jdelta.pallas import packed_attention
 from jdelta.rl import GRPOConfig
 from jdelta.rl.grpo.batch import Shapes, collate
 from jdelta.rl.grpo.learner import Programs, State
 from jdelta.rl.grpo.objective import Objective
-from jdelta.rl.rollout.cache import PAGE_SIZE
 
 PROMPT = 512
 
 
 def counts(model):
     """A whole model on 8 GPUs at 32k, and adapters at 8k on one that has their sampler too."""
-    config = Config.from_hf(model)
+    config = ModelConfig.from_hf(model)
     adapter = lora.Lora(tuple(lora.modules(config)), rank=16, alpha=32)
     long = GRPOConfig(mesh=(8, 1), per_device_train_batch_size=1, max_completion_length=32768)
     short = GRPOConfig(max_completion_length=8192, beta=0.04)
@@ -39,20 +41,22 @@ def sampler(config, args, adapter):
     tokens = PROMPT + args.completions_per_step * args.max_completion_length
     pages = tokens // PAGE_SIZE + 2 * args.completions_per_step
     whole = decoding.Model(config, pages=pages, adapter=adapter)
-    shallow = decoding.Model(dataclasses.replace(config, layers=2), pages=pages, adapter=adapter)
+    shallow = decoding.Model(
+        dataclasses.replace(config, num_layers=2), pages=pages, adapter=adapter
+    )
     return {"peak_gb": (whole.held_bytes + shallow.prefill(32).scratch) / 1e9}
 
 
 def step(model, args, adapter=None):
     """GB on each device at the peak of a step whose micro-batches all have the largest size."""
-    config = Config.from_hf(model)
+    config = ModelConfig.from_hf(model)
     devices = absent.gpus(90, args.mesh[0] * args.mesh[1])
     mesh = jax.sharding.Mesh(np.reshape(devices, args.mesh), ("fsdp", "tp"))
-    everywhere = layout.everywhere(mesh)
+    everywhere = replicated_on(mesh)
     with mock.patch.object(packed, "kernel_obstacle", return_value=None):
         objective = Objective.on(mesh, config, args, adapter)
-    params = layout.abstract(config, "float32", mesh, stacked=True)
-    frozen = layout.abstract(config, objective.dtype, mesh, stacked=True)
+    params = abstract_params(config, "float32", mesh, stacked=True)
+    frozen = abstract_params(config, objective.dtype, mesh, stacked=True)
     if adapter:
         params = _placed(lora.initial(config, adapter, 0), everywhere)
     elif not args.beta:
@@ -60,7 +64,7 @@ def step(model, args, adapter=None):
     state = State(params, _placed(np.int32(0), everywhere), params, params)
     programs = Programs(objective, state)
     published = programs.published.eval_shape(params, None)
-    size = Shapes.of(args, mesh, PROMPT, config.context).sizes[-1]
+    size = Shapes.of(args, mesh, PROMPT, config.max_position_embeddings).sizes[-1]
     batch = _placed(collate([], Shapes(mesh, (size,)))[0][0], programs.by_row)
     key = _placed(jax.random.key(0), everywhere)
     with (

@@ -11,7 +11,7 @@ import jdelta
 from benchmarks.gpu import checks
 from jdelta.backends import choice
 from jdelta.backends.device.kernels import XLA
-from jdelta.models import kernels, packed, paged
+from jdelta.models.attention import check_packed_kernel, check_paged_kernel, has_attention_kernels
 
 CASES = [
     ("bfloat16", (1000, 2080)),
@@ -39,7 +39,7 @@ def pallas(toy):
 
 def paged_attention(toy):
     _require_attention_kernels()
-    check = functools.partial(paged.check_kernel, dtype="bfloat16")
+    check = functools.partial(check_paged_kernel, dtype="bfloat16")
     return checks.each(
         {
             f"{group} heads of {width}, {span} new": functools.partial(
@@ -53,7 +53,7 @@ def paged_attention(toy):
 
 def packed_attention(toy):
     _require_attention_kernels()
-    check = functools.partial(packed.check_kernel, dtype="bfloat16")
+    check = functools.partial(check_packed_kernel, dtype="bfloat16")
     return checks.each({f"heads of {x}": functools.partial(check, x) for x in (128, 64)})
 
 
@@ -110,5 +110,5 @@ def _kernels_alone(device):
 
 def _require_attention_kernels():
     device = jax.devices()[0]
-    if not kernels.are_offered(device):
+    if not has_attention_kernels(device):
         raise checks.Skipped(f"the attention kernels are not used on {device.device_kind}")

@@ -14,12 +14,11 @@ import numpy as np
 from benchmarks import job as jobs
 from benchmarks.forcing import Always
 from jdelta.drafter import eagle
-from jdelta.drafter.design import Design
-from jdelta.models.checkpoint import Checkpoint
+from jdelta.drafter.eagle import EagleConfig
+from jdelta.engine.policy import Policy
+from jdelta.engine.speculation import LARGE_TREE, PLAIN, TREE, Speculator
+from jdelta.models.huggingface import HFCheckpoint
 from jdelta.rl import Sampler
-from jdelta.rl.rollout.policy import Policy
-from jdelta.rl.rollout.speculation import Speculation
-from jdelta.rl.rollout.strategies import LARGE_TREE, PLAIN, TREE
 
 
 @contextlib.contextmanager
@@ -27,7 +26,7 @@ def random_policy(model):
     with tempfile.TemporaryDirectory() as folder:
         pathlib.Path(folder, "config.json").write_text(json.dumps(model))
         # With a stream, it loads no weights.
-        policy = Policy(Checkpoint(folder, lazy=True), stream=f"{folder}/unused")
+        policy = Policy(HFCheckpoint(folder, lazy=True), stream=f"{folder}/unused")
         policy.set_params(jobs.Job(model).random_tensors())
         yield policy
 
@@ -36,8 +35,8 @@ def figures(toy):
     strategies = {"plain": PLAIN, "tree": TREE} | ({} if toy else {"large tree": LARGE_TREE})
     with random_policy(jobs.TOY if toy else jobs.QWEN_7B) as policy:
         vocab = np.arange(eagle.default_vocab(policy.config))
-        drafter = eagle.initial(Design.first(policy.config), vocab, policy.params)
-        speculation = Speculation(policy, drafter)
+        drafter = eagle.initial(EagleConfig.eagle1(policy.config), vocab, policy.params)
+        speculation = Speculator(policy, drafter)
         for name, strategy in strategies.items():
             speculation.tuner = forced = Always(strategy)
             Sampler(policy, speculation).generate([[1]], max_new_tokens=128, eos_token_ids=[])

@@ -8,20 +8,19 @@ import time
 from benchmarks import job as jobs
 from benchmarks.forcing import Always
 from benchmarks.gpu.decoding import random_policy
-from jdelta.rl.rollout.engine import Engine
-from jdelta.rl.rollout.speculation import Speculation
-from jdelta.rl.rollout.strategies import PLAIN
+from jdelta.engine.engine import Engine
+from jdelta.engine.speculation import PLAIN, Speculator
 
 
 def figures(toy):
     model = jobs.TOY if toy else jobs.QWEN_7B | {"num_hidden_layers": 2}
     lengths = jobs.long_tail(2, 40, 80) if toy else jobs.long_tail(256, 2048, 32_256)
     with random_policy(model) as policy:
-        speculation = Speculation(policy)
+        speculation = Speculator(policy)
         speculation.tuner = timer = Always(PLAIN)
         engine = Engine(policy, speculation, max_batch=256)
         started = time.perf_counter()
-        engine.add(jobs.requests(lengths, 512, policy.config.vocab))
+        engine.add(jobs.requests(lengths, 512, policy.config.vocab_size))
         while engine.is_busy:
             engine.step()
             first, last = timer.launches[:1], timer.launches[-1:]

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from benchmarks import job as jobs
 from benchmarks import probes
 from benchmarks.gpu import checks
-from jdelta.models import kernels, layout, lora
+from jdelta.models import lora, sharding
+from jdelta.models.attention import has_attention_kernels
 from jdelta.pallas import packed_reference
 from jdelta.rl import GRPOConfig
 from jdelta.rl.grpo.batch import Shapes
@@ -22,18 +23,18 @@ def attention(toy):
     """One causal sequence. The operations are the usual count: 2 products, and 5 going back."""
     config = jobs.Job(jobs.TOY if toy else jobs.QWEN_7B).config
     tokens = 1024 if toy else 32768
-    shape = config.kv_heads, config.group, tokens, config.head_width
+    shape = config.num_kv_heads, config.group, tokens, config.head_dim
     queries = jax.random.normal(jax.random.key(0), shape, jnp.bfloat16)
     keys, values = jax.random.normal(jax.random.key(1), (2, *queries[:, 0].shape), jnp.bfloat16)
     ends = jnp.full(tokens, tokens, jnp.int32)
     versions = {"xla": functools.partial(packed_reference.attend, tile=1024)}
-    if kernels.are_offered(jax.devices()[0]):
+    if has_attention_kernels(jax.devices()[0]):
         from jdelta.pallas import packed_attention
 
         versions["pallas"] = packed_attention.attend
 
     def rate(program, products):
-        operations = products * config.heads * tokens**2 * config.head_width
+        operations = products * config.num_heads * tokens**2 * config.head_dim
         return operations / _seconds(program, queries, keys, values, ends) / 1e12
 
     rates = {}
@@ -52,9 +53,9 @@ def gradient(toy):
     checkpoint = types.SimpleNamespace(
         config=config, params=lambda dtype, *_, **__: job.random(dtype)
     )
-    shapes = Shapes.of(args, layout.make_mesh(), PROMPT, config.context)
+    shapes = Shapes.of(args, sharding.make_mesh(), PROMPT, config.max_position_embeddings)
     learner = Learner(checkpoint, args, shapes, lora.Lora(tuple(lora.modules(config)), 16, 32))
-    learner.begin(jobs.episodes([length] * 8, PROMPT, config.vocab))
+    learner.begin(jobs.episodes([length] * 8, PROMPT, config.vocab_size))
     seconds = _seconds(learner.differentiate, 1)
     yield "gradient, s", seconds
     yield "tokens a second", (PROMPT + 8 * length) / seconds

@@ -57,20 +57,20 @@ def train(
     from rich.console import Console
 
     from jdelta.drafter import files
-    from jdelta.models.checkpoint import Checkpoint
+    from jdelta.engine.drafter_warm_up import WarmUpProgress, warm_up
+    from jdelta.engine.policy import Policy
+    from jdelta.models.huggingface import HFCheckpoint
     from jdelta.rl import datasets, tasks
-    from jdelta.rl.rollout.policy import Policy
-    from jdelta.rl.warm_up import Progress, warm_up
 
     files.check_free(folder)
     rows = datasets.read(prompts, chat) if prompts else None
-    policy = Policy(Checkpoint(model, revision, lazy=bool(stream)), stream=stream)
+    policy = Policy(HFCheckpoint(model, revision, lazy=bool(stream)), stream=stream)
     if stream:
         policy.sync(timeout=0)
-    latest = Progress(0, 0)
+    latest = WarmUpProgress(0, 0)
     with Console(stderr=True).status("sampling") as status:
 
-        def report(progress: Progress) -> None:
+        def report(progress: WarmUpProgress) -> None:
             nonlocal latest
             latest = progress
             status.update(str(progress))

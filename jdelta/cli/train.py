@@ -40,9 +40,9 @@ def train(
 
     import jax
 
+    from jdelta.engine.platform import confine_gpus
     from jdelta.rl import GRPOTrainer
     from jdelta.rl.grpo import checkpoints
-    from jdelta.rl.workers import gpus
 
     class Command(GRPOTrainer):
         def _lines(self) -> TextIO:
@@ -54,7 +54,7 @@ def train(
         except ValueError as error:
             raise UsageError(f"--distributed found no cluster, such as SLURM's: {error}") from None
     else:
-        gpus.confine(args.mesh[0] * args.mesh[1], last=False)
+        confine_gpus(args.mesh[0] * args.mesh[1], last=False)
     trainer = Command(
         task.model,
         rewards,

@@ -2,11 +2,12 @@
 
 Its entry at position t is made from a feature for t and the embedding of token t + 1. Its output
 gives token t + 2, and stands in for the feature at t + 1. The first feature of a draft is the
-policy's. `design.py` says how the two generations differ.
+policy's.
 """
 
 import dataclasses
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +15,175 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jdelta.drafter.design import Design
-from jdelta.models import layout
+from jdelta.errors import UsageError
+from jdelta.models import spec
 from jdelta.models.attention import KV
-from jdelta.models.config import Config
-from jdelta.models.decoder import Attend, Decoder, Layer, Params, linear, rms_norm
+from jdelta.models.layers import Attend, Decoder, Layer, linear, rms_norm
+from jdelta.models.sharding import named_sharding
+from jdelta.models.spec import ModelConfig, Params, WeightSpec, check_size
+
+ServingEngine = Literal["sglang", "vllm"]
+
+_TAPS = "eagle_aux_hidden_state_layer_ids"
+_LAYER_SECTION = "transformer_layer_config"
+_FLAGS = ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output")
+_NOT_INHERITED = ("layer_types", "auto_map", "eagle_config", "qkv_bias")
 
 WINDOW = 2048  # How far back it attends. It is trained on no longer stretches.
 _SPREAD = 0.02  # Of an untrained drafter's matrices.
+
+
+@dataclasses.dataclass(frozen=True)
+class EagleConfig:
+    """The first EAGLE reads the policy's last hidden state, and predicts the next one.
+
+    EAGLE-3 reads the states at several depths, and has a head of its own. The flags are its
+    variants, under the names that vLLM gives them.
+    """
+
+    layer_config: ModelConfig  # Of the one layer.
+    draft_vocab: int | None = None  # The rows of its own head. The first EAGLE has none.
+    layers: tuple[int, ...] | None = None  # Those whose inputs it reads, if not the usual three.
+    fc_norm: bool = False  # Each state is normalised before they are fused.
+    norm_before_fc: bool = False  # They are normalised together.
+    norm_before_residual: bool = False
+    norm_output: bool = False  # A draft goes on from the output after the final norm.
+
+    @classmethod
+    def eagle1(cls, policy: ModelConfig) -> Self:
+        """Without Qwen3's head norms, which no serving engine's EAGLE layer has."""
+        return cls(dataclasses.replace(policy, num_layers=1, qk_norm=False))
+
+    @classmethod
+    def eagle3(cls, policy: ModelConfig, draft_vocab: int) -> Self:
+        """Its layer is a plain Llama's, whatever the policy's are."""
+        plain = dict.fromkeys(["tied", "qk_norm", "qkv_bias", "out_bias", "mlp_bias"], False)
+        config = dataclasses.replace(policy, num_layers=1, **plain)  # type: ignore[arg-type]
+        return cls(config, draft_vocab, fc_norm=True, norm_output=True)
+
+    @classmethod
+    def from_hf(cls, hf: Mapping[str, Any]) -> Self:
+        names = str([hf.get("architectures"), hf.get("speculators_model_type")])
+        # For a folder of the `speculators` library, vLLM takes this flag to be set.
+        hf = {"norm_before_residual": "speculators_model_type" in hf, **_flattened(hf)}
+        config = ModelConfig.from_hf(hf)
+        if not hf.get("draft_vocab_size") and "eagle3" not in names.lower():
+            return cls(dataclasses.replace(config, qkv_bias=hf.get("qkv_bias", config.qkv_bias)))
+        check_size(hf, "draft_vocab_size")
+        nested = _section(hf, "eagle_config")
+        if not nested.get("use_aux_hidden_state", True):
+            raise UsageError("config.json has use_aux_hidden_state=false, which is not supported")
+        layers = None
+        if hf.get(_TAPS):  # As vLLM reads it: the layers whose inputs are taken.
+            layers = _layer_numbers(hf[_TAPS])
+        elif nested.get(_TAPS):  # As SGLang reads it: those whose outputs are.
+            layers = tuple(layer + 1 for layer in _layer_numbers(nested[_TAPS]))
+        flags = {name: _flag(name, nested.get(name, hf.get(name))) for name in _FLAGS}
+        return cls(config, hf.get("draft_vocab_size") or config.vocab_size, layers, **flags)
+
+    def to_hf(self, base: Mapping[str, Any], engine: ServingEngine | None = None) -> dict[str, Any]:
+        """A `config.json`. What is not particular to a drafter comes from `base`, the policy's."""
+        config = self.layer_config
+        hf = {key: value for key, value in _flattened(base).items() if key not in _NOT_INHERITED}
+        hf |= {
+            "num_hidden_layers": 1,
+            "head_dim": config.head_dim,
+            "attention_bias": config.out_bias,
+            "mlp_bias": config.mlp_bias,
+        }
+        family = "Llama"
+        if config.qk_norm or config.qkv_bias != config.out_bias:
+            family = "Qwen3" if config.qk_norm else "Qwen2"
+        if not self.is_eagle3 and engine == "vllm" and family == "Qwen2":  # It has no such class.
+            family = "Llama"
+            hf["qkv_bias"] = True
+        hf["model_type"] = family.lower()
+        if not self.is_eagle3:  # vLLM puts "Eagle" before the name.
+            return hf | {"architectures": [family + "ForCausalLM" + "Eagle" * (engine != "vllm")]}
+        hf |= {name: getattr(self, name) for name in _FLAGS}
+        if engine == "sglang" and 0 in (self.layers or ()):
+            raise UsageError("this drafter reads the input of layer 0, which SGLang cannot give it")
+        if self.layers:  # Each engine looks in its own place, and counts in its own way.
+            hf[_TAPS] = list(self.layers)
+            hf["eagle_config"] = {_TAPS: [layer - 1 for layer in self.layers]}
+        name = "Eagle3Qwen3ForCausalLM" if config.qk_norm else "LlamaForCausalLMEagle3"
+        return hf | {
+            "architectures": [name],
+            "draft_vocab_size": self.draft_vocab,
+            "tie_word_embeddings": False,  # Or SGLang takes the embeddings for the head.
+        }
+
+    @property
+    def is_eagle3(self) -> bool:
+        return self.draft_vocab is not None
+
+    def taps(self, policy: ModelConfig) -> tuple[int, ...]:
+        """Which of the states that `Decoder.decode` returns the drafter reads."""
+        if not self.is_eagle3:
+            return (policy.num_layers,)
+        usual = (2, policy.num_layers // 2, policy.num_layers - 3)
+        return self.layers or tuple(sorted(min(max(i, 0), policy.num_layers - 1) for i in usual))
+
+    def training_taps(self, policy: ModelConfig) -> tuple[int, ...]:
+        """Those, and last the policy's features, from which its distribution follows."""
+        return (*self.taps(policy), policy.num_layers) if self.is_eagle3 else self.taps(policy)
+
+    @property
+    def layer_prefix(self) -> str:
+        """vLLM takes either name for EAGLE-3, and SGLang drops the other in silence."""
+        return "midlayer." if self.is_eagle3 else "layers.0."
+
+    def layer_fields(self) -> dict[str, WeightSpec]:
+        fields = spec.layer_weights(self.layer_config)
+        del fields["attention_norm"]
+        if self.is_eagle3:  # Attention reads an embedding and a feature, side by side.
+            fields["qkv"] = fields["qkv"]._replace(columns=(2 * self.layer_config.hidden_size,))
+        return fields
+
+    def outer_fields(self) -> dict[str, WeightSpec]:
+        """The first EAGLE may have an `fc.bias` too."""
+        width = self.layer_config.hidden_size
+        if self.draft_vocab is None:
+            return {"fc": WeightSpec({"fc.weight": width}, 1, (2 * width,), ("width", None))}
+        count = len(self.layers) if self.layers else 3
+        fields = {
+            "fc": WeightSpec({"fc.weight": width}, 1, (count * width,), ("width", None)),
+            "embedding_norm": spec.vector_weight(f"{self.layer_prefix}input_layernorm", width),
+            "feature_norm": spec.vector_weight(f"{self.layer_prefix}hidden_norm", width),
+            "norm": spec.vector_weight("norm", width),
+            "head": WeightSpec({"lm_head.weight": self.draft_vocab}, 1, (width,), (None, "width")),
+        }
+        if self.norm_before_fc:
+            fields["input_norm"] = spec.vector_weight("input_norm", count * width)
+        if self.fc_norm:
+            scales = {f"fc_norm.{i}.weight": width for i in range(count)}
+            fields["fc_norm"] = WeightSpec(scales, 1, (), (None,))
+        return fields
+
+
+def _flattened(hf: Mapping[str, Any]) -> dict[str, Any]:
+    """The `speculators` library keeps the layer's settings in a section of their own."""
+    outer = {key: value for key, value in hf.items() if not key.startswith("speculators_")}
+    outer.pop(_LAYER_SECTION, None)
+    return outer | _section(hf, _LAYER_SECTION)
+
+
+def _section(hf: Mapping[str, Any], key: str) -> dict[str, Any]:
+    if not isinstance(section := hf.get(key) or {}, dict):
+        raise UsageError(f"config.json has {key}={section!r}, which is not an object")
+    return section
+
+
+def _flag(key: str, given: Any) -> bool:
+    if given not in (None, False, True):
+        raise UsageError(f"config.json has {key}={given!r}, which is not true or false")
+    return bool(given)
+
+
+def _layer_numbers(given: Any) -> tuple[int, ...]:
+    if not isinstance(given, list) or not all(type(layer) is int for layer in given):
+        raise UsageError(f"config.json has {_TAPS}={given!r}, which is not a list of layers")
+    return tuple(given)
 
 
 @jax.tree_util.register_dataclass
@@ -31,30 +193,32 @@ class Eagle:
 
     params: Params  # The design's outer fields, and its layer's under "layer".
     vocab: Any  # int32: the ids that it can draft.
-    design: Design = dataclasses.field(metadata={"static": True})
+    config: EagleConfig = dataclasses.field(metadata={"static": True})
 
     def fuse(self, states: jax.Array) -> jax.Array:
         """Features, float32[..., width], from the policy's tapped states side by side."""
         states = states.astype(jnp.float32)
-        if not self.design.is_third:
+        if not self.config.is_eagle3:
             return states
-        if self.design.norm_before_fc:
+        if self.config.norm_before_fc:
             states = self._norm("input_norm", states)
-        if self.design.fc_norm:
-            width = self.design.config.width
+        if self.config.fc_norm:
+            width = self.config.layer_config.hidden_size
             apart = states.reshape(*states.shape[:-1], -1, width)
             scales = self.params["fc_norm"].reshape(-1, width)
-            states = rms_norm(apart, scales, self.design.config.norm_eps).reshape(states.shape)
+            states = rms_norm(apart, scales, self.config.layer_config.norm_eps).reshape(
+                states.shape
+            )
         return linear(states, self.params["fc"])
 
     def __call__(
         self, embeddings: jax.Array, features: jax.Array, positions: jax.Array, attend: Attend
     ) -> tuple[jax.Array, KV]:
         """Outputs for [batch, tokens, width] inputs, and the entries' keys and values."""
-        design, config = self.design, self.design.config
+        design, config = self.config, self.config.layer_config
         layer = Layer(config, self.params["layer"])
-        rotation = config.rope.at(positions, config.head_width)
-        if not design.is_third:
+        rotation = config.rope.at(positions, config.head_dim)
+        if not design.is_eagle3:
             x = linear(jnp.concatenate([embeddings, features], -1), self.params["fc"])
             if "fc_bias" in self.params:
                 x += self.params["fc_bias"].astype(jnp.float32)[None, None]
@@ -67,44 +231,44 @@ class Eagle:
 
     def head(self, policy: Decoder) -> jax.Array:
         """A row for each id of `vocab`. The first EAGLE borrows the live policy's."""
-        return self.params["head"] if self.design.is_third else policy.head_weight[self.vocab]
+        return self.params["head"] if self.config.is_eagle3 else policy.head_weight[self.vocab]
 
     def logits(self, outputs: jax.Array, head: jax.Array) -> jax.Array:
-        is_raw = self.design.is_third and not self.design.norm_output
+        is_raw = self.config.is_eagle3 and not self.config.norm_output
         return linear(self._norm("norm", outputs) if is_raw else outputs, head)
 
     def placed(self, mesh: Mesh, dtype: DTypeLike) -> "Eagle":
         """A copy on `mesh`, whose layer is cut as the policy's are."""
 
         def place(x: Any, axes: tuple[str | None, ...] = ()) -> jax.Array:
-            sharding = layout.sharding(self.design.config, mesh, axes, x.ndim)
+            sharding = named_sharding(self.config.layer_config, mesh, axes, x.ndim)
             return jax.device_put(x, sharding, may_alias=False)
 
         params = {k: place(x.astype(dtype)) for k, x in self.params.items() if k != "layer"}
         layer = {
             name: place(self.params["layer"][name].astype(dtype), field.axes)
-            for name, field in self.design.layer_fields().items()
+            for name, field in self.config.layer_fields().items()
         }
-        return Eagle(params | {"layer": layer}, place(self.vocab), self.design)
+        return Eagle(params | {"layer": layer}, place(self.vocab), self.config)
 
     def _norm(self, name: str, x: jax.Array) -> jax.Array:
-        return rms_norm(x, self.params[name], self.design.config.norm_eps)
+        return rms_norm(x, self.params[name], self.config.layer_config.norm_eps)
 
 
-def default_vocab(policy: Config) -> int:
+def default_vocab(policy: ModelConfig) -> int:
     """How many tokens to draft from. With all of them, the head would cost more than the layer."""
-    return min(max(policy.vocab // 12, 256), policy.vocab)
+    return min(max(policy.vocab_size // 12, 256), policy.vocab_size)
 
 
-def initial(design: Design, vocab: np.ndarray, policy: Params, seed: int = 0) -> Eagle:
+def initial(design: EagleConfig, vocab: np.ndarray, policy: Params, seed: int = 0) -> Eagle:
     """An untrained drafter. It starts from what it can of `policy`, and so learns much sooner.
 
     Of the policy's params it reads the last layer, and for EAGLE-3 the final norm and the head.
     """
     rng = np.random.default_rng(seed)
-    width = design.config.width
+    width = design.layer_config.hidden_size
 
-    def make(name: str, field: layout.Field, like: Any = None) -> np.ndarray:
+    def make(name: str, field: spec.WeightSpec, like: Any = None) -> np.ndarray:
         if like is not None and like.shape == field.shape and not name.endswith("bias"):
             copy = np.array(like, np.float32)
             return copy * _SPREAD / (copy.std() or 1) if field.columns else copy
@@ -115,7 +279,7 @@ def initial(design: Design, vocab: np.ndarray, policy: Params, seed: int = 0) ->
     last = policy["layers"][-1]
     layer = {name: make(name, f, last.get(name)) for name, f in design.layer_fields().items()}
     params = {name: make(name, field) for name, field in design.outer_fields().items()}
-    if design.is_third:
+    if design.is_eagle3:
         params["norm"] = np.array(policy["norm"], np.float32)
         params["head"] = _head_rows(policy, vocab)
     else:  # Embeddings are some twenty times smaller than features, and both should count at once.
@@ -127,12 +291,12 @@ def initial(design: Design, vocab: np.ndarray, policy: Params, seed: int = 0) ->
 def with_vocab(eagle: Eagle, vocab: np.ndarray, policy: Params) -> Eagle:
     """It drafts as many other ids. EAGLE-3 takes the policy's head for those that are new to it."""
     params = dict(eagle.params)
-    if eagle.design.is_third:
+    if eagle.config.is_eagle3:
         head = _head_rows(policy, vocab)
         _, new, old = np.intersect1d(vocab, np.asarray(eagle.vocab), return_indices=True)
         head[new] = np.asarray(params["head"])[old]
         params["head"] = head
-    return Eagle(params, vocab, eagle.design)
+    return Eagle(params, vocab, eagle.config)
 
 
 def _head_rows(policy: Params, vocab: np.ndarray) -> np.ndarray:

@@ -18,14 +18,13 @@ import numpy as np
 import safetensors.numpy
 
 from jdelta import notices
-from jdelta.drafter.design import Design, ServingEngine
-from jdelta.drafter.eagle import Eagle
+from jdelta.drafter.eagle import Eagle, EagleConfig, ServingEngine
 from jdelta.errors import FormatError, UsageError
 from jdelta.interop.hf import read_json
 from jdelta.interop.tensor_files import Tensors
-from jdelta.models import layout
-from jdelta.models.config import Config
-from jdelta.models.folder import ModelFolder
+from jdelta.models import spec
+from jdelta.models.huggingface import ModelFolder
+from jdelta.models.spec import ModelConfig
 from jdelta.notices import logger
 
 _OURS = "jdelta.json"
@@ -41,16 +40,16 @@ def save(
     engine: ServingEngine | None = None,
 ) -> None:
     """Writes a new folder, whole or not at all. For an `engine` the weights are bf16."""
-    folder, design = check_free(folder), drafter.design
+    folder, design = check_free(folder), drafter.config
     dtype = jnp.bfloat16 if engine else np.float32
     tensors = {name: np.array(x, dtype, order="C") for name, x in _weights(drafter, engine)}
     vocab = np.asarray(drafter.vocab, np.int64)
     ours: dict[str, Any] = {"format": _FIRST_FORMAT, "vocab": vocab.tolist()}
-    if design.is_third:
+    if design.is_eagle3:
         ours = {"format": _THIRD_FORMAT}
         tensors["d2t"] = vocab - np.arange(len(vocab))
-        tensors["t2d"] = np.isin(np.arange(design.config.vocab), vocab)
-        if engine and np.array_equal(vocab, np.arange(design.config.vocab)):
+        tensors["t2d"] = np.isin(np.arange(design.layer_config.vocab_size), vocab)
+        if engine and np.array_equal(vocab, np.arange(design.layer_config.vocab_size)):
             del tensors["d2t"], tensors["t2d"]  # vLLM then has no place for them.
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
@@ -63,21 +62,23 @@ def save(
 
 
 def load(
-    name: str | os.PathLike[str], policy: Config | None = None
+    name: str | os.PathLike[str], policy: ModelConfig | None = None
 ) -> tuple[Eagle, dict[str, Any]]:
     """A drafter and its `config.json`, checked against the policy that it will draft for."""
     source = ModelFolder(name)
     ours = _read_ours(source.folder / _OURS)
     try:
-        design = Design.from_hf(source.hf_config)
+        design = EagleConfig.from_hf(source.hf_config)
     except UsageError as error:
         raise UsageError(f"in the drafter {name}, {error}") from None
     _check_fit(design, policy, source.name)
     stored = source.tensors()
     names = _plain_names(stored, design)
     fields = design.outer_fields()
-    if "fc.bias" in names and not design.is_third:
-        fields["fc_bias"] = layout.Field({"fc.bias": design.config.width}, 1, (), (None,))
+    if "fc.bias" in names and not design.is_eagle3:
+        fields["fc_bias"] = spec.WeightSpec(
+            {"fc.bias": design.layer_config.hidden_size}, 1, (), (None,)
+        )
     prefixes = {"": fields, design.layer_prefix: design.layer_fields()}
     shapes = {
         prefix + tensor: field.source_shape(tensor)
@@ -89,15 +90,13 @@ def load(
         logger.info(
             "the live model's own take the place of %s in %s", notices.listing(copies), name
         )
-    if design.is_third:
+    if design.is_eagle3:
         names.pop("t2d", None)  # It follows from `d2t`.
         vocab = _mapped_vocab(stored[names.pop("d2t")] if "d2t" in names else None, design, name)
     else:
         vocab = _listed_vocab(ours, design, source.folder / _OURS)
     headers = stored.headers
-    layout.check_tensors(
-        {ours: headers[theirs] for ours, theirs in names.items()}, shapes, str(name)
-    )
+    spec.check_tensors({ours: headers[theirs] for ours, theirs in names.items()}, shapes, str(name))
     tensors = {tensor: stored[names[tensor]] for tensor in shapes}
     params, layer = (
         {key: field.fuse(tensors, prefix) for key, field in group.items()}
@@ -114,37 +113,40 @@ def check_free(folder: str | os.PathLike[str]) -> pathlib.Path:
 
 
 def _weights(drafter: Eagle, engine: ServingEngine | None) -> Iterator[tuple[str, np.ndarray]]:
-    design, params = drafter.design, drafter.params
+    design, params = drafter.config, drafter.params
     for name, field in design.outer_fields().items():
         yield from field.split(np.asarray(params[name]), "")
     for name, field in design.layer_fields().items():
         yield from field.split(np.asarray(params["layer"][name]), design.layer_prefix)
-    if design.is_third:
+    if design.is_eagle3:
         return
-    bias = np.asarray(params.get("fc_bias", np.zeros(design.config.width, np.float32)))
+    bias = np.asarray(params.get("fc_bias", np.zeros(design.layer_config.hidden_size, np.float32)))
     if bias.any() and engine == "vllm":
         raise UsageError("this drafter has an fc.bias, which vLLM's EAGLE layer lacks; use SGLang")
     if bias.any() or engine == "sglang":  # SGLang leaves a missing bias random.
         yield "fc.bias", bias
 
 
-def _check_fit(design: Design, policy: Config | None, name: str) -> None:
-    config = design.config
-    if config.layers != 1:
-        raise UsageError(f"{name} has {config.layers} layers, so it is not an EAGLE drafter")
-    if policy and (config.width, config.vocab) != (policy.width, policy.vocab):
+def _check_fit(design: EagleConfig, policy: ModelConfig | None, name: str) -> None:
+    config = design.layer_config
+    if config.num_layers != 1:
+        raise UsageError(f"{name} has {config.num_layers} layers, so it is not an EAGLE drafter")
+    if policy and (config.hidden_size, config.vocab_size) != (
+        policy.hidden_size,
+        policy.vocab_size,
+    ):
         raise UsageError(
-            f"the drafter {name} is for a model of width {config.width} with {config.vocab} "
-            f"tokens, and this one has width {policy.width} and {policy.vocab}"
+            f"the drafter {name} is for a model of width {config.hidden_size} with {config.vocab_size} "
+            f"tokens, and this one has width {policy.hidden_size} and {policy.vocab_size}"
         )
-    if policy and not all(0 <= layer < policy.layers for layer in design.layers or ()):
+    if policy and not all(0 <= layer < policy.num_layers for layer in design.layers or ()):
         raise UsageError(
             f"the drafter {name} reads the inputs of layers {list(design.layers or ())}, and this "
-            f"model has layers 0 to {policy.layers - 1}"
+            f"model has layers 0 to {policy.num_layers - 1}"
         )
 
 
-def _plain_names(stored: Tensors, design: Design) -> dict[str, str]:
+def _plain_names(stored: Tensors, design: EagleConfig) -> dict[str, str]:
     """Stored names by ours. TLT puts "model." first, and the layer goes by either of two names."""
     names: dict[str, str] = {}
     for theirs in stored:
@@ -168,8 +170,10 @@ def _read_ours(path: pathlib.Path) -> dict[str, Any] | None:
     return ours
 
 
-def _listed_vocab(ours: dict[str, Any] | None, design: Design, path: pathlib.Path) -> np.ndarray:
-    size = design.config.vocab
+def _listed_vocab(
+    ours: dict[str, Any] | None, design: EagleConfig, path: pathlib.Path
+) -> np.ndarray:
+    size = design.layer_config.vocab_size
     if ours is None:
         return np.arange(size, dtype=np.int32)
     ids = ours.get("vocab")
@@ -182,9 +186,9 @@ def _listed_vocab(ours: dict[str, Any] | None, design: Design, path: pathlib.Pat
     return np.array(ids, np.int32)
 
 
-def _mapped_vocab(offsets: np.ndarray | None, design: Design, name: object) -> np.ndarray:
+def _mapped_vocab(offsets: np.ndarray | None, design: EagleConfig, name: object) -> np.ndarray:
     """`d2t` holds how far each draft id is from the policy's id for the same token."""
-    size, ids = design.config.vocab, np.arange(design.draft_vocab or 0)
+    size, ids = design.layer_config.vocab_size, np.arange(design.draft_vocab or 0)
     if offsets is None and len(ids) != size:
         raise UsageError(f"{name} drafts {len(ids)} of {size} tokens, and has no d2t to say which")
     if offsets is None:

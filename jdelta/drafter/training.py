@@ -1,5 +1,6 @@
 """Training an EAGLE drafter on the policy's own hidden states."""
 
+import collections
 import contextlib
 import dataclasses
 import functools
@@ -11,11 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jdelta.drafter.buffer import Batch, Buffer
 from jdelta.drafter.eagle import WINDOW, Eagle
 from jdelta.models.attention import KV
-from jdelta.models.config import Config
-from jdelta.models.decoder import Decoder, Params, linear
+from jdelta.models.layers import Decoder, linear
+from jdelta.models.spec import ModelConfig, Params
 from jdelta.pallas.products import einsum
 
 _ACCEPTANCE_WEIGHT = 0.8  # The rest is cross-entropy, which has a gradient even when far off.
@@ -32,18 +32,96 @@ _OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam(b1=
 _WEIGHT_DECAY = 0.1
 
 
-class Metrics(NamedTuple):
+class RecordedSequence(NamedTuple):
+    tokens: np.ndarray  # int32[length]
+    states: np.ndarray  # [length - 1, width]: a design's training taps, up to the last token.
+    prompt_length: int
+
+
+class DrafterBatch(NamedTuple):
+    """Entry t of a rollout has its states at t and token t + 1, and should give token t + 2."""
+
+    tokens: np.ndarray  # int32[rows, length]
+    states: np.ndarray  # [rows, length, width]
+    targets: np.ndarray  # [rows, length, the policy's width]: its features at t + 1.
+    positions: np.ndarray  # int32[rows, length]
+    segments: np.ndarray  # int32[rows, length]: where each token's rollout begins in its row.
+    weights: np.ndarray  # float32[rows, length]: 1 where the token to draft was sampled.
+
+
+class ReplayBuffer:
+    """Holds at most `capacity` tokens, dropping the oldest rollouts first."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.size = 0
+        self._rollouts: collections.deque[RecordedSequence] = collections.deque()
+
+    def add(self, rollout: RecordedSequence) -> None:
+        """Of one that is longer than the whole buffer, it keeps the end."""
+        skipped = max(len(rollout.tokens) - self.capacity, 0)
+        tokens, prompt_length = rollout.tokens[skipped:], max(rollout.prompt_length - skipped, 0)
+        if len(tokens) > max(prompt_length, 2):
+            self._rollouts.append(RecordedSequence(tokens, rollout.states[skipped:], prompt_length))
+            self.size += len(tokens)
+        while self.size > self.capacity:
+            self.size -= len(self._rollouts.popleft().tokens)
+
+    def token_counts(self, vocab: int) -> np.ndarray:
+        return np.bincount(np.concatenate([r.tokens for r in self._rollouts]), minlength=vocab)
+
+    def commonest(self, count: int, vocab: int, known: np.ndarray | None = None) -> np.ndarray:
+        """The ids seen most; then the `known`; then low ids, which tokenizers give common words."""
+        seen = 2 * self.token_counts(vocab)
+        if known is not None:
+            seen[known] += 1
+        return np.sort(np.argsort(-seen, kind="stable")[:count]).astype(np.int32)
+
+    def batch(self, rng: np.random.Generator, rows: int, length: int, width: int) -> DrafterBatch:
+        """Fills each row with random rollouts. One that is too long gives a random window.
+
+        `width` is the policy's.
+        """
+        like = self._rollouts[0].states
+        tokens, positions, segments = np.zeros((3, rows, length), np.int32)
+        states = np.empty((rows, length, like.shape[1]), like.dtype)
+        targets = np.empty((rows, length, width), like.dtype)
+        weights = np.zeros((rows, length), np.float32)
+        for row in range(rows):
+            at = 0
+            while at < length:
+                rollout = self._rollouts[rng.integers(len(self._rollouts))]
+                entries = len(rollout.states) - 1
+                latest = max(entries - length, 0)
+                # A window that is mostly prompt would teach little.
+                earliest = min(max(rollout.prompt_length - length // 2, 0), latest)
+                start = int(rng.integers(earliest, latest + 1))
+                t = np.arange(start, min(entries, start + length - at))
+                place = row, slice(at, at + len(t))
+                tokens[place] = rollout.tokens[t + 1]
+                states[place] = rollout.states[t]
+                targets[place] = rollout.states[t + 1, -width:]
+                positions[place] = t
+                segments[place] = at
+                weights[place] = t + 2 >= rollout.prompt_length
+                at += len(t)
+        return DrafterBatch(tokens, states, targets, positions, segments, weights)
+
+
+class DrafterMetrics(NamedTuple):
     loss: jax.Array
     agreement: jax.Array  # How often the drafter's first choice is the policy's.
 
 
-def predictions(eagle: Eagle, policy: Decoder, batch: Batch, steps: int) -> Iterator[jax.Array]:
+def predictions(
+    eagle: Eagle, policy: Decoder, batch: DrafterBatch, steps: int
+) -> Iterator[jax.Array]:
     """The drafter's outputs when it is one token deep into a draft, then two, and so on.
 
     Deeper in, it reads its own outputs in place of the policy's features, as it will when drafting.
     """
     embeddings = policy.embeddings(jnp.asarray(batch.tokens))
-    read = len(eagle.design.taps(policy.config)) * policy.config.width
+    read = len(eagle.config.taps(policy.config)) * policy.config.hidden_size
     features = eagle.fuse(jnp.asarray(batch.states[..., :read]))
     entries: list[KV] = []
 
@@ -82,7 +160,9 @@ def _attend_unrolled(queries: jax.Array, passes: list[KV], segments: jax.Array) 
     return mixed
 
 
-def loss(eagle: Eagle, policy: Decoder, batch: Batch, steps: int) -> tuple[jax.Array, Metrics]:
+def loss(
+    eagle: Eagle, policy: Decoder, batch: DrafterBatch, steps: int
+) -> tuple[jax.Array, DrafterMetrics]:
     """Mostly -log of the overlap of the two distributions, which bounds a draft's acceptance."""
     targets = jnp.asarray(batch.targets, jnp.float32)
     head = eagle.head(policy).astype(jnp.float32)
@@ -94,7 +174,7 @@ def loss(eagle: Eagle, policy: Decoder, batch: Batch, steps: int) -> tuple[jax.A
         overlap = jnp.minimum(wanted, jnp.exp(logprobs)).sum(-1)
         entropy = -(wanted * logprobs).sum(-1)
         terms = -_ACCEPTANCE_WEIGHT * jnp.log(overlap + 1e-6) + (1 - _ACCEPTANCE_WEIGHT) * entropy
-        if not eagle.design.is_third:
+        if not eagle.config.is_eagle3:
             terms += _FEATURE_WEIGHT * optax.huber_loss(output, targets).mean(-1)
         # A draft that would have begun in the rollout before does not count.
         weights = jnp.where(index - depth >= batch.segments, batch.weights, 0)
@@ -102,14 +182,20 @@ def loss(eagle: Eagle, policy: Decoder, batch: Batch, steps: int) -> tuple[jax.A
         losses.append(_DEPTH_DECAY**depth * (weights * terms).sum())
         agreements.append(jnp.where(logprobs.argmax(-1) == wanted.argmax(-1), weights, 0).sum())
     total = jnp.stack(losses).sum() / sum(_DEPTH_DECAY**depth for depth in range(steps))
-    return total, Metrics(total, agreements[0])
+    return total, DrafterMetrics(total, agreements[0])
 
 
 @functools.partial(jax.jit, static_argnames=("config", "steps"), donate_argnames="state")
 def _update(
-    eagle: Eagle, state: Any, config: Config, policy: Params, batch: Batch, rate: float, steps: int
-) -> tuple[Eagle, Any, Metrics]:
-    def objective(params: Params) -> tuple[jax.Array, Metrics]:
+    eagle: Eagle,
+    state: Any,
+    config: ModelConfig,
+    policy: Params,
+    batch: DrafterBatch,
+    rate: float,
+    steps: int,
+) -> tuple[Eagle, Any, DrafterMetrics]:
+    def objective(params: Params) -> tuple[jax.Array, DrafterMetrics]:
         trained = dataclasses.replace(eagle, params=params)
         return loss(trained, Decoder(config, policy), batch, steps)
 
@@ -122,8 +208,8 @@ def _update(
     with jax.default_matmul_precision("default") if is_narrow else contextlib.nullcontext():
         gradients, metrics = jax.grad(objective, has_aux=True)(eagle.params)
     updates, state = _OPTIMIZER.update(gradients, state)
-    if not eagle.design.is_third:
-        updates["fc"] *= np.array(_FC_RATES, np.float32).repeat(config.width)[None]
+    if not eagle.config.is_eagle3:
+        updates["fc"] *= np.array(_FC_RATES, np.float32).repeat(config.hidden_size)[None]
     params = jax.tree.map(moved, eagle.params, updates)
     return dataclasses.replace(eagle, params=params), state, metrics
 
@@ -139,7 +225,7 @@ class DrafterTrainer:
         self.restart_from(eagle)
         self._rows, self._length = (2, 256) if is_on_cpu else (1, WINDOW)
         self._steps = 1
-        if eagle.design.is_third:
+        if eagle.config.is_eagle3:
             self._steps = 2 if is_on_cpu else 4
         self._state = _OPTIMIZER.init(self.eagle.params)
         self._rng = np.random.default_rng(seed)
@@ -155,10 +241,12 @@ class DrafterTrainer:
         params = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), eagle.params)
         self.eagle: Eagle = dataclasses.replace(eagle, params=params)
 
-    def update(self, buffer: Buffer, config: Config, policy: Params, pace: float) -> Metrics:
+    def update(
+        self, buffer: ReplayBuffer, config: ModelConfig, policy: Params, pace: float
+    ) -> DrafterMetrics:
         """`pace` is the share of the highest rate, which is what an untrained drafter needs."""
-        batch = buffer.batch(self._rng, self._rows, self._length, config.width)
-        rate = pace * _PEAK_RATE * min(_TUNED_WIDTH / config.width, 1)
+        batch = buffer.batch(self._rng, self._rows, self._length, config.hidden_size)
+        rate = pace * _PEAK_RATE * min(_TUNED_WIDTH / config.hidden_size, 1)
         self.eagle, self._state, metrics = _update(
             self.eagle, self._state, config, policy, batch, rate, self._steps
         )

@@ -1,12 +1,27 @@
-"""Trees of draft tokens, and which path through one the target accepts."""
+"""Trees of draft tokens: growing one with EAGLE, and the path through it that the policy accepts."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from jdelta.drafter.eagle import WINDOW, Eagle
+from jdelta.models import sampling
+from jdelta.models.attention import KV, PagedAttention, pack_masks, write_pages
+from jdelta.models.layers import Decoder
+from jdelta.models.sampling import SamplingMetadata
+from jdelta.pallas.paged_reference import MOST_NEW, PagedMask
 
-class Shape(NamedTuple):
+# A drafter hedges where it does not know the policy's distribution, so it matches the policy's
+# token more often if its logits count for a little more than the noise does.
+_BOLDNESS = 1.15
+# Its noisy scores say less about which token wins than the policy's would, but far more than its
+# probabilities do. This sharpness turns them into chances, for ranking a tree's nodes.
+_SHARPNESS = 0.8
+
+
+class TreeShape(NamedTuple):
     """Of a draft: `width` nodes grow at each of `depth` levels, and the best `nodes` are kept."""
 
     depth: int
@@ -53,3 +68,104 @@ def accept(
 def take(x: jax.Array, index: jax.Array) -> jax.Array:
     """`x[b, index[b, i]]` for each row `b`."""
     return jax.vmap(lambda row, chosen: row[chosen])(x, index)
+
+
+@dataclasses.dataclass
+class EagleProposer:
+    """A drafter at work on some rows, while one step is traced. It updates `pages` as it goes."""
+
+    eagle: Eagle
+    policy: Decoder
+    attention: PagedAttention
+    pages: KV
+    table: jax.Array  # int32[rows, most pages]
+    lengths: jax.Array  # int32[rows]: the position of each row's root, and its entries so far.
+
+    def remember(self, states: jax.Array, tokens: jax.Array) -> jax.Array:
+        """Stores entries from `lengths` on, and returns their features.
+
+        An entry's keys and values need no attention, so this costs two products. It is done at
+        every step, and drafting can then start at any step.
+
+        Args:
+            states: [rows, count, taps x width], the policy's at those positions.
+            tokens: int[rows, count], which followed them.
+        """
+        features = self.eagle.fuse(states)
+        positions = self.lengths[:, None] + jnp.arange(tokens.shape[1])[None]
+        embeddings = self.policy.embeddings(tokens)
+        _, new = self.eagle(embeddings, features, positions, lambda queries, _: queries)
+        self.pages = write_pages(self.pages, self.table, self.lengths, new)
+        return features
+
+    def grow(
+        self,
+        root: jax.Array,  # int[rows, 1]
+        feature: jax.Array,  # float32[rows, 1, width]: of the position before the root
+        head: jax.Array,
+        keys: jax.Array,
+        how: SamplingMetadata,
+        shape: TreeShape,
+    ) -> Tree:
+        """Ranks candidates with the very noise that the policy will sample with."""
+        rows, width, vocab = len(root), shape.width, self.eagle.vocab
+        # Of all candidates so far, level by level:
+        tokens = [root]
+        scores = [jnp.zeros((rows, 1))]
+        parents = [jnp.zeros_like(root)]
+        # Of those that are growing:
+        frontier = parents[0]  # Indices into all candidates.
+        frontier_scores = scores[0]
+        visible = jnp.zeros((rows, 1, 0), bool)
+        feature = self._pass(root, feature, visible)
+
+        for level in range(shape.depth):
+            noise = sampling.gumbel(keys, self.lengths[:, None] + level + 1, vocab)
+            logits = self.eagle.logits(feature, head) / how.temperature
+            noisy = _BOLDNESS * logits + how.noise * noise
+            top, index = jax.lax.top_k(jax.nn.log_softmax(_SHARPNESS * noisy), width)
+            first = sum(x.shape[1] for x in tokens)
+            tokens.append(vocab[index].reshape(rows, -1))
+            scores.append((frontier_scores[:, :, None] + top).reshape(rows, -1))
+            parents.append(frontier.repeat(width, axis=1))
+            if level + 1 < shape.depth:
+                frontier_scores, best = jax.lax.top_k(scores[-1], width)
+                frontier = first + best
+                itself = jnp.broadcast_to(jnp.eye(width, dtype=bool), (rows, width, width))
+                visible = jnp.concatenate([take(visible, best // width), itself], 2)
+                feature = self._pass(take(tokens[-1], best), take(feature, best // width), visible)
+
+        # No child outscores its parent, and ties go to the earlier, so what is kept is a tree.
+        ranked = jnp.nan_to_num(jnp.concatenate(scores, 1), nan=-jnp.inf)
+        _, kept = jax.lax.top_k(jnp.where(ranked < 0, ranked, 0), shape.nodes)
+        parent = take(jnp.concatenate(parents, 1), kept)
+        return Tree(
+            tokens=take(jnp.concatenate(tokens, 1), kept),
+            parents=(parent[:, :, None] == kept[:, None]).argmax(-1),
+        )
+
+    def _pass(self, tokens: jax.Array, features: jax.Array, visible: jax.Array) -> jax.Array:
+        """Outputs for one level. `visible` says which drafted entries each of its tokens sees."""
+        rows, width, span = visible.shape
+        table, lengths = self._window()
+
+        def attend(queries: jax.Array, new: KV) -> jax.Array:
+            if not span:  # The root's entry is the last one stored.
+                sight = PagedMask(
+                    table, jnp.maximum(lengths - 1, 0), jnp.ones((rows, 1), jnp.int32)
+                )
+                return self.attention(queries, self.pages, sight, 1)
+            self.pages = write_pages(self.pages, table, lengths + span - width, new)
+            sight = PagedMask(table, lengths, pack_masks(visible))
+            return self.attention(queries, self.pages, sight, span)
+
+        positions = self.lengths[:, None] - 1 + span // width
+        return self.eagle(self.policy.embeddings(tokens), features, positions, attend)[0]
+
+    def _window(self) -> tuple[jax.Array, jax.Array]:
+        """The table and the lengths, without the pages that are too far back."""
+        page_size = self.pages.keys.shape[2]
+        skipped = jnp.maximum(self.lengths - WINDOW + page_size - 1, 0) // page_size
+        columns = skipped[:, None] + jnp.arange((WINDOW + MOST_NEW) // page_size + 1)[None]
+        table = jnp.take_along_axis(self.table, columns, axis=1, mode="clip")
+        return table, self.lengths - skipped * page_size

@@ -13,9 +13,9 @@ from jdelta import notices
 from jdelta.errors import UsageError
 from jdelta.format.head import Head
 from jdelta.format.manifest import Commit
-from jdelta.interop import checkout, hf, ledger, sources
+from jdelta.interop import checkout, hf, owned_files, sources
 from jdelta.interop.checkout import Base
-from jdelta.interop.ledger import Ledger
+from jdelta.interop.owned_files import OwnedFiles
 from jdelta.store.stream import Stream
 
 # If vLLM has evicted an adapter, it reads the folder again that a running request began with.
@@ -36,8 +36,8 @@ class Checkouts:
             raise UsageError(f"another follower keeps its adapters in {self._folder}") from None
         except OSError as error:
             raise UsageError(f"cannot write {self._folder}: {checkout.reason(error)}") from None
-        ledger.clear_scratch(self._folder)
-        self._ledger = Ledger(self._folder / ".jdelta-files")
+        owned_files.clear_scratch(self._folder)
+        self._ledger = OwnedFiles(self._folder / ".jdelta-files")
         # An earlier follower's. Any of them may be what a server still holds.
         self._inherited = {x for x in self._folder.iterdir() if _CHECKOUT.fullmatch(x.name)}
         self._last_used = dict.fromkeys(self._inherited, time.monotonic())
@@ -56,7 +56,7 @@ class Checkouts:
             if last_head.id == head.id:
                 base = Base(last, sources.read(folder / hf.ADAPTER_WEIGHTS))
         folder = self._folder / f"version-{commit.version}-{secrets.token_hex(4)}"
-        with ledger.scratch(self._folder) as scratch:
+        with owned_files.scratch(self._folder) as scratch:
             checkout.write(stream, head, commit, scratch / "new", "hf", base)
             self._ledger.install(scratch / "new", folder)
         self._newest = (head, commit, folder)

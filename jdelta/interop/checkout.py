@@ -11,7 +11,7 @@ from jdelta import notices
 from jdelta.errors import UsageError
 from jdelta.format.head import Head
 from jdelta.format.manifest import ADAPTER_KEY, Commit
-from jdelta.interop import groups, hf, ledger, locations, orbax_files, sources, trl
+from jdelta.interop import groups, hf, locations, orbax_files, owned_files, sources, trl
 from jdelta.interop.groups import Source
 from jdelta.layout import equivalents
 from jdelta.notices import logger
@@ -55,7 +55,7 @@ def to_folder(
             )
         commit = stream.version(stream.reach(head, version).id, version)
     try:
-        with ledger.scratch(folder.parent) as scratch:
+        with owned_files.scratch(folder.parent) as scratch:
             if kind == "trl":
                 add_patches(stream, head, commit, folder, scratch, None)
             else:

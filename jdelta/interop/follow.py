@@ -14,9 +14,9 @@ from jdelta import notices
 from jdelta.errors import DigestError, FormatError, StoreError, UsageError, WaitError
 from jdelta.format.head import Head
 from jdelta.format.manifest import Commit
-from jdelta.interop import checkout, ledger, sources, trl
+from jdelta.interop import checkout, owned_files, sources, trl
 from jdelta.interop.checkout import Base, Kind
-from jdelta.interop.ledger import Ledger
+from jdelta.interop.owned_files import OwnedFiles
 from jdelta.store.kv import Store
 from jdelta.store.specs import Url
 from jdelta.store.stream import Stream
@@ -87,12 +87,14 @@ class _Destination:
                 self._lock.acquire()
             except filelock.Timeout:
                 raise UsageError(f"another checkout --follow is keeping {self._link}") from None
-            ledger.clear_scratch(self._shelf)
+            owned_files.clear_scratch(self._shelf)
 
     def show(self, stream: Stream, head: Head, commit: Commit) -> None:
         base = self._base[1] if self._base and self._base[0] == head.id else None
         if self._kind == "trl":
-            self._copies = self._copies or self._cleanup.enter_context(ledger.scratch(self._shelf))
+            self._copies = self._copies or self._cleanup.enter_context(
+                owned_files.scratch(self._shelf)
+            )
             self._base = None  # A failure may leave another copy in its place.
             base = checkout.add_patches(stream, head, commit, self._link, self._copies, base)
         else:
@@ -104,12 +106,12 @@ class _Destination:
         self._lock.release()
 
     def _switch(self, stream: Stream, head: Head, commit: Commit, base: Base | None) -> Base:
-        link, files = self._link, Ledger(self._beside("jdelta-files"))
+        link, files = self._link, OwnedFiles(self._beside("jdelta-files"))
         for old in list(self._shelf.glob("*")):
             if old.name != link.resolve().name and not files.remove(old):
                 self._warnings.warn(f"{old} has files that may be somebody's work, and keeps those")
         new = self._shelf / f"{head.id}-{commit.version}-{secrets.token_hex(4)}"
-        with ledger.scratch(self._shelf) as scratch:
+        with owned_files.scratch(self._shelf) as scratch:
             checkout.write(stream, head, commit, scratch / "new", self._kind, base)
             files.install(scratch / "new", new)
             (scratch / "link").symlink_to(new.relative_to(link.parent))

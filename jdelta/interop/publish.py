@@ -32,7 +32,7 @@ from jdelta.store.specs import Url
 from jdelta.store.stream import Stream
 from jdelta.sync import arguments
 from jdelta.sync.report import PublishReport, Timings, of_commit
-from jdelta.sync.writer import Draft, Tip, Writer
+from jdelta.sync.writer import PendingVersion, StreamPosition, Writer
 
 
 def from_path(
@@ -107,7 +107,7 @@ def _publish(
     """Adds a version. It holds no baseline, but reads the last version back as it goes."""
     started = time.perf_counter()
 
-    def attempt(tip: Tip) -> tuple[Source, Draft, Commit]:
+    def attempt(tip: StreamPosition) -> tuple[Source, PendingVersion, Commit]:
         ours = sources.conform(source, tip.parent.tensors) if tip.parent else source
         catalog = catalogs.of_one_host(ours.tensors)
         draft = writer.draft(

@@ -16,7 +16,7 @@ import numpy as np
 from jdelta import notices
 from jdelta.errors import UsageError
 from jdelta.format.tensor import Tensor, check_same
-from jdelta.interop import groups, ledger, tensor_files
+from jdelta.interop import groups, owned_files, tensor_files
 from jdelta.interop.groups import Source
 from jdelta.interop.locations import Location
 from jdelta.interop.tensor_files import Header
@@ -117,7 +117,7 @@ def write(folder: pathlib.Path, step: int, new: Source, old: Source | None) -> N
     path = folder / kind / f"step_{step:06d}.safetensors"
     path.parent.mkdir(parents=True, exist_ok=True)
     texts = {key: str(value) for key, value in metadata.items()}
-    with ledger.scratch(folder) as scratch:
+    with owned_files.scratch(folder) as scratch:
         tensor_files.write(scratch / path.name, layout, arrays, texts)
         (scratch / path.name).replace(path)
 

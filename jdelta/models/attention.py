@@ -1,22 +1,38 @@
-"""Grouped-query attention of some new tokens over a cached prefix and over each other."""
+"""Grouped-query attention: dense, over packed rows for training, and over pages for sampling."""
 
-from typing import NamedTuple
+import dataclasses
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
+from jax.typing import DTypeLike
 
+from jdelta.backends import choice
+from jdelta.models import sharding
+from jdelta.models.spec import ModelConfig
+from jdelta.pallas import packed_reference, paged_reference
+from jdelta.pallas.paged_reference import PagedMask
 from jdelta.pallas.products import einsum
 
 _MASKED = -1e30  # Finite, so that a row with nothing to attend to gives no NaN.
 
+_LEAST_TILE_ON_CPU = 64
+_LEAST_TILE = 128  # The kernels' own.
+_MOST_TILE = 1024
+
 
 class KV(NamedTuple):
-    keys: jax.Array  # [batch, kv_heads, tokens, head_width]
+    keys: jax.Array  # [batch, kv_heads, tokens, head_dim]
     values: jax.Array  # The same.
 
 
 def attend(
-    queries: jax.Array,  # [batch, kv_heads, group, new, head_width]
+    queries: jax.Array,  # [batch, kv_heads, group, new, head_dim]
     new: KV,
     visible: jax.Array,  # bool[batch or 1, new, new]: which new tokens each one sees
     prefix: KV | None = None,
@@ -45,3 +61,223 @@ def attend(
 
 def causal(tokens: int) -> jax.Array:
     return jnp.tri(tokens, dtype=bool)[None]
+
+
+def packed_row_size(tokens: int, mesh: Mesh) -> int:
+    """The least that holds so many tokens in whole tiles."""
+    return tokens + -tokens % _tile(tokens, mesh)
+
+
+@dataclasses.dataclass(frozen=True)
+class PackedAttention:
+    """For one mesh. Each device attends in its own row with its own heads, with no collective."""
+
+    mesh: Mesh
+    dtype: np.dtype  # Of the products.
+    has_kernel: bool
+
+    @classmethod
+    def on(cls, mesh: Mesh, config: ModelConfig, dtype: np.dtype) -> Self:
+        """With the kernels, if they pass a check at the model's head width."""
+        obstacle = packed_kernel_obstacle(mesh.local_devices[0], config.head_dim, dtype)
+        return cls(mesh, dtype, obstacle is None)
+
+    def __call__(self, queries: jax.Array, new: KV, ends: jax.Array) -> jax.Array:
+        """`packed_reference.attend`, with rows as a further first axis of every array."""
+        _, heads, _, tokens, _ = queries.shape
+
+        def attend_row(*row: jax.Array) -> jax.Array:
+            arrays = [x[0] for x in row]
+            if self.has_kernel:
+                from jdelta.pallas import packed_attention
+
+                return packed_attention.attend(*arrays)[None]
+            return packed_reference.attend(*arrays, _tile(tokens, self.mesh))[None]
+
+        by_head = PartitionSpec("fsdp", None if heads % self.mesh.shape["tp"] else "tp")
+        return jax.shard_map(
+            attend_row,
+            mesh=self.mesh,
+            in_specs=(by_head, by_head, by_head, PartitionSpec("fsdp")),
+            out_specs=by_head,
+            check_vma=False,
+        )(*(x.astype(self.dtype) for x in (queries, *new)), ends)
+
+
+def check_packed_kernel(width: int, dtype: DTypeLike) -> None:
+    """Raises unless both passes agree with XLA on a small input, on the default device."""
+    from jdelta.pallas import packed_attention
+
+    rng = np.random.default_rng(0)
+    ends = np.repeat([1024, 400, 1024], [150, 250, 624]).astype(np.int32)  # A prompt and two more.
+    queries, slope = rng.normal(size=(2, 1, 2, len(ends), width)).astype(dtype)
+    keys, values = rng.normal(size=(2, 1, len(ends), width)).astype(dtype)
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def both_passes(attend: Any, ends: Any, slope: Any, *arrays: Any) -> list[jax.Array]:
+        mixed, back = jax.vjp(lambda *inputs: attend(*inputs, ends), *arrays)
+        return [x.astype("float32") for x in (mixed, *back(slope))]
+
+    found, expected = (
+        jax.device_get(both_passes(attend, ends, slope, queries, keys, values))
+        for attend in (
+            packed_attention.attend,
+            functools.partial(packed_reference.attend, tile=512),
+        )
+    )
+    for ours, theirs in zip(found, expected, strict=True):
+        if not np.linalg.norm(ours - theirs) < 0.02 * np.linalg.norm(theirs):
+            raise RuntimeError("it differs from XLA")
+
+
+def _tile(tokens: int, mesh: Mesh) -> int:
+    """About a sixteenth of a row. Larger ones waste more on masks, and smaller ones on the loop."""
+    least = _LEAST_TILE_ON_CPU if sharding.is_on_cpu(mesh) else _LEAST_TILE
+    return min(max(1 << tokens.bit_length() >> 5, least), _MOST_TILE)
+
+
+@functools.cache
+def packed_kernel_obstacle(device: jax.Device, width: int, dtype: np.dtype) -> str | None:
+    """Returns why the kernels are not used, or None if they have passed their check."""
+    if obstacle := kernel_obstacle(device):
+        return obstacle
+    from jdelta.pallas import packed_attention
+
+    if not packed_attention.takes(dtype, width):
+        return _unfit(dtype, width)
+    check = functools.partial(check_packed_kernel, width, dtype)
+    return _check_failure(check, "packed attention", device)
+
+
+def page_dtype(dtype: np.dtype, mesh: Mesh) -> np.dtype:
+    """On a CPU, XLA converts the whole of an array of narrow floats to touch any of it."""
+    if not sharding.is_on_cpu(mesh):
+        return dtype
+    return np.dtype(np.uint16 if dtype == jnp.bfloat16 else np.float32)
+
+
+def pack_masks(visible: jax.Array) -> jax.Array:
+    """The masks of a `PagedMask`, from bool[rows, queries, span]."""
+    bits = visible.astype(jnp.int32) << jnp.arange(visible.shape[2], dtype=jnp.int32)[None, None]
+    return bits.sum(-1, dtype=jnp.int32)
+
+
+def write_pages(pages: KV, table: jax.Array, start: jax.Array, new: KV) -> KV:
+    """Puts `new`, [rows, heads, tokens, width], in each row from the position `start` on."""
+    page_size = pages.keys.shape[2]
+    positions = start[:, None] + jnp.arange(new.keys.shape[2], dtype=jnp.int32)[None]
+    page = jnp.take_along_axis(table, positions // page_size, axis=1, mode="clip")
+
+    def put(array: jax.Array, entries: jax.Array) -> jax.Array:
+        # A NaN would outlive its row, and get through the masks of the page's next owner.
+        dtype = jnp.bfloat16 if array.dtype == jnp.uint16 else array.dtype
+        finite = jnp.nan_to_num(entries.swapaxes(1, 2).astype(dtype), posinf=0, neginf=0)
+        return array.at[page, :, positions % page_size].set(finite.view(array.dtype))
+
+    return jax.tree.map(put, pages, new)
+
+
+@dataclasses.dataclass(frozen=True)
+class PagedAttention:
+    """Paged attention for one mesh. Each device attends with its own heads, with no collective."""
+
+    mesh: Mesh
+    has_kernel: bool
+
+    @classmethod
+    def on(cls, mesh: Mesh, config: ModelConfig, dtype: np.dtype) -> Self:
+        """With the kernel, if that passes a check at the model's shapes."""
+        return cls(mesh, paged_kernel_obstacle(mesh.devices.flat[0], config, dtype) is None)
+
+    @functools.partial(jax.jit, static_argnums=(0, 4))  # So that all layers share one trace.
+    def __call__(self, queries: jax.Array, pages: KV, sight: PagedMask, span: int) -> jax.Array:
+        """See `paged_reference.attend`."""
+        rows, heads = queries.shape[:2]
+        # An accelerator waits for the host at each turn of the loop, and a CPU has a small cache.
+        block = (
+            min(4 * rows, 16 if rows < 32 else 32)
+            if sharding.is_on_cpu(self.mesh)
+            else min(64 * rows, 512)
+        )
+        attend = functools.partial(paged_reference.attend, span=span, block=block)
+        if self.has_kernel:
+            from jdelta.pallas import paged_attention
+
+            if paged_attention.takes(pages.keys.dtype, *pages.keys.shape[2:]):
+                attend = functools.partial(paged_attention.attend, span=span)
+        by_head = PartitionSpec(None, None if heads % self.mesh.shape["tp"] else "tp")
+        return jax.shard_map(
+            attend,
+            mesh=self.mesh,
+            in_specs=(by_head, by_head, by_head, PartitionSpec()),
+            out_specs=by_head,
+            check_vma=False,
+        )(queries, pages.keys, pages.values, sight)
+
+
+def check_paged_kernel(
+    group: int, width: int, dtype: DTypeLike, spans: Sequence[int] = (1, 32)
+) -> None:
+    """Raises unless the kernel agrees with XLA on small inputs, on the default device."""
+    from jdelta.pallas import paged_attention
+
+    rng = np.random.default_rng(0)
+    keys, values = rng.normal(size=(2, 12, 1, paged_attention.PAGE_SIZE, width)).astype(dtype)
+    for span in spans:
+        queries = rng.normal(size=(2, 1, group, span, width)).astype(dtype)
+        sight = PagedMask(
+            table=jnp.asarray([rng.permutation(12), rng.permutation(12)], jnp.int32),
+            lengths=jnp.asarray([3, 700], jnp.int32),
+            masks=pack_masks(jnp.asarray(rng.random((2, span, span)) < 0.5)),
+        )
+        kernel = functools.partial(paged_attention.attend, span=span, runs=2)
+        reference = functools.partial(paged_reference.attend, span=span, block=4)
+        found, expected = (jax.jit(f)(queries, keys, values, sight) for f in (kernel, reference))
+        if not np.allclose(found, expected, atol=0.03):
+            raise RuntimeError("it differs from XLA")
+
+
+@functools.cache
+def paged_kernel_obstacle(device: jax.Device, config: ModelConfig, dtype: np.dtype) -> str | None:
+    """Returns why the kernel is not used, or None if it has passed its check."""
+    if obstacle := kernel_obstacle(device):
+        return obstacle
+    from jdelta.pallas import paged_attention
+
+    if not paged_attention.takes(dtype, paged_attention.PAGE_SIZE, config.head_dim):
+        return _unfit(dtype, config.head_dim)
+    check = functools.partial(check_paged_kernel, config.group, config.head_dim, dtype)
+    return _check_failure(check, "paged attention", device)
+
+
+def kernel_obstacle(device: jax.Device) -> str | None:
+    """Returns why no model gets the kernels on this device, or None if some do."""
+    if not (choice.is_nvidia(device) and device.compute_capability == "9.0"):
+        return "the Pallas kernels are for H100 and H200"
+    if choice.resolve(None) == "xla":
+        return "JDELTA_BACKEND=xla"
+    return None if choice.HAS_PALLAS else choice.OLD_JAX
+
+
+def has_attention_kernels(device: jax.Device) -> bool:
+    return kernel_obstacle(device) is None
+
+
+def _unfit(dtype: np.dtype, head_dim: int) -> str:
+    """The obstacle for a model that the kernels do not take."""
+    return f"the Pallas kernels do not take {dtype} heads of width {head_dim}"
+
+
+def _check_failure(check: Callable[[], None], name: str, device: jax.Device) -> str | None:
+    """Runs a check that raises for a wrong kernel. If it does, warns and returns the obstacle."""
+    try:
+        with jax.default_device(device):
+            check()
+    except Exception as error:
+        warnings.warn(
+            f"jdelta's {name} kernel failed its check on {device.device_kind} ({error}), so "
+            "the slower XLA version is used instead",
+            stacklevel=2,
+        )
+        return choice.FAILED_CHECK
+    return None

@@ -1,4 +1,4 @@
-"""LoRA: a low-rank term beside some of the frozen products, `scale * B @ A`.
+"""LoRA: a low-rank term beside some of the frozen products, `scale * B @ A`, and PEFT's settings.
 
 Trainer and sampler both keep it apart from the weight. Added into bf16, most of an update would be
 rounded away.
@@ -6,20 +6,27 @@ rounded away.
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+import re
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jdelta.models import layout
-from jdelta.models.config import Config
-from jdelta.models.decoder import Params
-from jdelta.models.layout import Field
+from jdelta import notices
+from jdelta.errors import UsageError
+from jdelta.models import spec
+from jdelta.models.spec import ModelConfig, Params, WeightSpec
 
 # By module, such as "mlp.up_proj": "a", [layers, rank, inputs], and "b", [layers, outputs, rank].
 Adapters = Mapping[str, Mapping[str, Any]]
+
+# These say nothing of what is computed, or matter only beside a setting that is refused.
+_LABELS = frozenset(
+    "auto_mapping base_model_name_or_path inference_mode layers_pattern megatron_core "
+    "peft_version qalora_group_size revision runtime_config".split()
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,7 +54,7 @@ class _Place(NamedTuple):
     side: str
 
 
-def modules(config: Config) -> dict[str, tuple[int, ...]]:
+def modules(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     """Each of a layer's products by its Hugging Face name, with its weight's shape."""
     return {
         _module(source): field.source_shape(source)
@@ -56,16 +63,19 @@ def modules(config: Config) -> dict[str, tuple[int, ...]]:
     }
 
 
-def shapes(config: Config, lora: Lora) -> dict[str, dict[str, tuple[int, ...]]]:
+def shapes(config: ModelConfig, lora: Lora) -> dict[str, dict[str, tuple[int, ...]]]:
     """Of `Adapters`."""
     return {
-        module: {"a": (config.layers, lora.rank, inputs), "b": (config.layers, outputs, lora.rank)}
+        module: {
+            "a": (config.num_layers, lora.rank, inputs),
+            "b": (config.num_layers, outputs, lora.rank),
+        }
         for module, (outputs, inputs) in modules(config).items()
         if module in lora.modules
     }
 
 
-def initial(config: Config, lora: Lora, seed: int) -> Adapters:
+def initial(config: ModelConfig, lora: Lora, seed: int) -> Adapters:
     """With PEFT's distributions, in NumPy. B is zero, so the model starts as it was."""
     rng = np.random.default_rng(seed % 2**64)
 
@@ -80,16 +90,16 @@ def initial(config: Config, lora: Lora, seed: int) -> Adapters:
     }
 
 
-def peft_shapes(config: Config, lora: Lora) -> dict[str, tuple[int, ...]]:
+def peft_shapes(config: ModelConfig, lora: Lora) -> dict[str, tuple[int, ...]]:
     stacked = shapes(config, lora)
     return {x.name: stacked[x.module][x.side][1:] for x in _places(config, lora)}
 
 
-def to_peft(config: Config, lora: Lora, adapters: Adapters) -> dict[str, Any]:
+def to_peft(config: ModelConfig, lora: Lora, adapters: Adapters) -> dict[str, Any]:
     return {x.name: adapters[x.module][x.side][x.layer] for x in _places(config, lora)}
 
 
-def from_peft(config: Config, lora: Lora, tensors: Mapping[str, Any]) -> Adapters:
+def from_peft(config: ModelConfig, lora: Lora, tensors: Mapping[str, Any]) -> Adapters:
     """The inverse of `to_peft`."""
     lists: dict[str, dict[str, list[Any]]] = {module: {"a": [], "b": []} for module in lora.modules}
     for place in _places(config, lora):
@@ -97,7 +107,7 @@ def from_peft(config: Config, lora: Lora, tensors: Mapping[str, Any]) -> Adapter
     return jax.tree.map(jnp.stack, lists, is_leaf=lambda x: isinstance(x, list))
 
 
-def layer_params(config: Config, lora: Lora, adapters: Adapters) -> dict[str, jax.Array]:
+def layer_params(config: ModelConfig, lora: Lora, adapters: Adapters) -> dict[str, jax.Array]:
     """What stacked layers need beside their own params: `NAME_a` and `NAME_b` for each product.
 
     A fused product gets one pair. Its A is its modules' one above the other, and its B has the
@@ -112,7 +122,7 @@ def layer_params(config: Config, lora: Lora, adapters: Adapters) -> dict[str, ja
         blocks = {}
         for source in field.sources:
             rows = field.source_shape(source)[0]
-            blocks[source] = jnp.zeros((config.layers, rows, a.shape[1]), a.dtype)
+            blocks[source] = jnp.zeros((config.num_layers, rows, a.shape[1]), a.dtype)
             if (module := _module(source)) in ours:
                 first = ours.index(module) * lora.rank
                 scaled = (lora.scale * adapters[module]["b"].astype(jnp.float32)).astype(a.dtype)
@@ -141,11 +151,11 @@ def merged(lora: Lora, name: str, weight: np.ndarray, tensors: Mapping[str, Any]
     return (weight.astype(np.float32) + term).astype(weight.dtype)
 
 
-def _places(config: Config, lora: Lora) -> Iterator[_Place]:
-    for layer in range(config.layers):
+def _places(config: ModelConfig, lora: Lora) -> Iterator[_Place]:
+    for layer in range(config.num_layers):
         for module in lora.modules:
             for side in "ab":
-                name = _peft_name(layout.layer_prefix(layer) + module, side)
+                name = _peft_name(spec.layer_prefix(layer) + module, side)
                 yield _Place(name, layer, module, side)
 
 
@@ -153,9 +163,126 @@ def _peft_name(module: str, side: str) -> str:
     return f"base_model.model.{module}.lora_{side.upper()}.weight"
 
 
-def _products(config: Config) -> dict[str, Field]:
-    return {name: field for name, field in layout.layer_fields(config).items() if field.columns}
+def _products(config: ModelConfig) -> dict[str, WeightSpec]:
+    return {name: field for name, field in spec.layer_weights(config).items() if field.columns}
 
 
 def _module(source: str) -> str:
     return source.removesuffix(".weight")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LoraConfig:
+    """The fields of PEFT's `LoraConfig` that jdelta supports, for programs that have no PyTorch.
+
+    Attributes:
+        r: The adapters' rank.
+        lora_alpha: Their term is scaled by this over `r`, or with `use_rslora` over its root.
+        lora_dropout: Of their inputs, in the trainer.
+        target_modules: "all-linear", names such as "q_proj", or a regular expression for whole
+            names. By default, "q_proj" and "v_proj".
+        exclude_modules: Names or a regular expression.
+        init_lora_weights: How A starts: True is uniform.
+    """
+
+    r: int = 8
+    lora_alpha: float = 8
+    lora_dropout: float = 0.0
+    target_modules: Collection[str] | str | None = None
+    exclude_modules: Collection[str] | str | None = None
+    use_rslora: bool = False
+    init_lora_weights: Literal[True, "gaussian"] = True
+    bias: Literal["none"] = "none"
+    task_type: Literal["CAUSAL_LM"] | None = None
+
+
+def peft_settings(peft_config: object) -> dict[str, Any]:
+    if not dataclasses.is_dataclass(peft_config) or isinstance(peft_config, type):
+        raise UsageError(f"peft_config must be a LoraConfig, not {peft_config!r:.80}")
+    return {f.name: getattr(peft_config, f.name) for f in dataclasses.fields(peft_config)}
+
+
+def parse_peft(settings: Mapping[str, Any], config: ModelConfig, where: str) -> Lora:
+    """From a `LoraConfig`'s fields or an `adapter_config.json`, which `where` names."""
+    if refused := [f"{k}={x!r:.60}" for k, x in settings.items() if not _is_supported(k, x)]:
+        raise UsageError(f"{where} has {', '.join(refused)}; jdelta supports only plain LoRA")
+    ours = LoraConfig(**{k: x for k, x in settings.items() if k in LoraConfig.__annotations__})
+    if not (isinstance(ours.r, int) and ours.r > 0):
+        raise UsageError(f"{where} has r={ours.r!r}, which is not a positive whole number")
+    for name, limit in (("lora_alpha", math.inf), ("lora_dropout", 1)):
+        if not (isinstance(value := getattr(ours, name), int | float) and 0 <= value < limit):
+            raise UsageError(f"{where} has {name}={value!r}, which is not a number in [0, {limit})")
+    return Lora(
+        modules=_targets(ours, config, where),
+        rank=ours.r,
+        alpha=ours.lora_alpha,
+        is_rank_stabilised=bool(ours.use_rslora),
+        is_gaussian=ours.init_lora_weights == "gaussian",
+        dropout=ours.lora_dropout,
+    )
+
+
+def adapter_config(adapter: Lora, base: str, revision: str | None) -> dict[str, Any]:
+    """The inverse of `parse`."""
+    return {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "base_model_name_or_path": base,
+        "revision": revision,
+        "r": adapter.rank,
+        "lora_alpha": adapter.alpha,
+        "lora_dropout": adapter.dropout,
+        "use_rslora": adapter.is_rank_stabilised,
+        "init_lora_weights": "gaussian" if adapter.is_gaussian else True,
+        "target_modules": [module.rpartition(".")[2] for module in adapter.modules],
+    }
+
+
+def _is_supported(name: str, value: Any) -> bool:
+    choices = {
+        "peft_type": ("LORA", None),
+        "task_type": ("CAUSAL_LM", None),
+        "bias": ("none",),
+        "init_lora_weights": (True, "gaussian"),
+    }
+    if name in choices:
+        return value in choices[name]
+    is_off = value is None or value is False or value in ({}, [])
+    return is_off or name in _LABELS or name in LoraConfig.__annotations__
+
+
+def _targets(settings: LoraConfig, config: ModelConfig, where: str) -> tuple[str, ...]:
+    products = list(modules(config))
+    by_layer = [[spec.layer_prefix(i) + x for x in products] for i in range(config.num_layers)]
+    tables = ["model.embed_tokens", "lm_head"]
+    every = [name for names in (*by_layer, tables) for name in names]
+    wanted = settings.target_modules or ["q_proj", "v_proj"]
+    if wanted == "all-linear":
+        wanted = products
+    patterns = [wanted] if isinstance(wanted, str) else [[name] for name in wanted]
+    if unmatched := [x for x in patterns if not _matching(x, every, where)]:
+        raise UsageError(
+            f"the target_modules of {where} has {unmatched[0]!r}, which matches no module; use "
+            f"'all-linear', or a list of some of {[x.rpartition('.')[2] for x in products]}"
+        )
+    chosen = _matching(wanted, every, where) - _matching(settings.exclude_modules, every, where)
+    if refused := sorted(chosen.intersection(tables)):
+        raise UsageError(f"{where} targets {notices.listing(refused)}, which jdelta does not adapt")
+    found = {
+        tuple(x for x, name in zip(products, names, strict=True) if name in chosen)
+        for names in by_layer
+    }
+    if len(found) > 1 or not chosen:
+        raise UsageError(f"{where} must target some modules, and the same ones in every layer")
+    return found.pop()
+
+
+def _matching(pattern: Collection[str] | str | None, names: list[str], where: str) -> set[str]:
+    """As in PEFT: a string is a regular expression, and a list has the last parts of names."""
+    if not isinstance(pattern, str):
+        endings = tuple(f".{part}" for part in pattern or ())
+        return {name for name in names if f".{name}".endswith(endings)}
+    try:
+        return {name for name in names if re.fullmatch(pattern, name)}
+    except re.error as error:
+        raise UsageError(f"in {where}, {pattern!r} is no regular expression: {error}") from None

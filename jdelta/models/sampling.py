@@ -22,7 +22,7 @@ _LAST_RANK = np.iinfo(np.int32).max
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Sampling:
+class SamplingMetadata:
     """The numbers are run-time values, so changing them compiles nothing.
 
     Each is a scalar, or has the shape [batch, 1, 1].
@@ -36,7 +36,7 @@ class Sampling:
     has_top_p: bool = dataclasses.field(metadata={"static": True})
 
 
-def settings(temperature: float, top_k: int | None, top_p: float, vocab: int) -> Sampling:
+def settings(temperature: float, top_k: int | None, top_p: float, vocab: int) -> SamplingMetadata:
     if not (_is_number(temperature) and 0 <= temperature < float("inf")):
         raise UsageError(f"temperature must be 0 or more, not {temperature!r:.80}")
     if not (_is_number(top_p) and 0 < top_p <= 1):
@@ -45,7 +45,7 @@ def settings(temperature: float, top_k: int | None, top_p: float, vocab: int) ->
         raise UsageError(f"top_k must be positive, or 0 or None for no limit, not {top_k}")
     is_greedy = temperature == 0
     k = min(top_k or vocab, vocab)
-    return Sampling(
+    return SamplingMetadata(
         temperature=np.float32(temperature or 1),
         noise=np.float32(not is_greedy),
         top_k=np.int32(k),
@@ -59,13 +59,13 @@ def _is_number(value: Any) -> bool:
     return hasattr(value, "__float__") and not np.ndim(value)
 
 
-def stack(rows: Sequence[Sampling]) -> Sampling:
+def stack(rows: Sequence[SamplingMetadata]) -> SamplingMetadata:
     """Settings for a batch, from those of its rows."""
 
     def column(name: str) -> np.ndarray:
         return np.array([getattr(row, name) for row in rows]).reshape(-1, 1, 1)
 
-    return Sampling(
+    return SamplingMetadata(
         temperature=column("temperature"),
         noise=column("noise"),
         top_k=column("top_k"),
@@ -96,7 +96,7 @@ def gumbel(keys: jax.Array, positions: jax.Array, ids: jax.Array) -> jax.Array:
 
 
 def sample(
-    logits: jax.Array, keys: jax.Array, positions: jax.Array, how: Sampling
+    logits: jax.Array, keys: jax.Array, positions: jax.Array, how: SamplingMetadata
 ) -> tuple[jax.Array, jax.Array]:
     """Tokens for float32[batch, tokens, vocab] logits, and their log-probabilities.
 

@@ -14,7 +14,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jdelta.pallas.paged_reference import MASKED, Sight
+from jdelta.pallas.paged_reference import MASKED, PagedMask
 from jdelta.pallas.tiles import Ref, swizzled, unravel
 
 PAGE_SIZE = 64
@@ -35,7 +35,7 @@ def attend(
     queries: jax.Array,
     keys: jax.Array,
     values: jax.Array,
-    sight: Sight,
+    sight: PagedMask,
     *,
     span: int,
     runs: int | None = None,

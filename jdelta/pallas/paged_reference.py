@@ -12,7 +12,7 @@ MOST_NEW = 32  # Tokens that one mask can describe.
 MASKED = -1e30  # Below any score, and finite, so that a difference of two is never NaN.
 
 
-class Sight(NamedTuple):
+class PagedMask(NamedTuple):
     """Which keys each query sees: all of its row's first `lengths`, and some of the next `span`."""
 
     table: jax.Array  # int32[rows, most pages]: each row's pages, in order.
@@ -29,7 +29,13 @@ class _Softmax(NamedTuple):
 
 
 def attend(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, sight: Sight, *, span: int, block: int
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    sight: PagedMask,
+    *,
+    span: int,
+    block: int,
 ) -> jax.Array:
     """Lists the pages in use, row after row, and goes through that list `block` at a time.
 

@@ -5,20 +5,20 @@ from typing import TYPE_CHECKING
 from jdelta import lazy
 
 if TYPE_CHECKING:
-    from jdelta.models.peft import LoraConfig
+    from jdelta.engine.sampler import Completion, Sampler
+    from jdelta.models.lora import LoraConfig
     from jdelta.rl.grpo.config import GRPOConfig
     from jdelta.rl.grpo.trainer import GRPOTrainer
-    from jdelta.rl.rollout.sampler import Completion, Sampler
 
 __all__ = ["Completion", "GRPOConfig", "GRPOTrainer", "LoraConfig", "Sampler"]
 
 __getattr__ = lazy.exports(
     __name__,
     {
-        ".models.peft": ["LoraConfig"],
+        ".models.lora": ["LoraConfig"],
         "grpo.config": ["GRPOConfig"],
         "grpo.trainer": ["GRPOTrainer"],
-        "rollout.sampler": ["Completion", "Sampler"],
+        ".engine.sampler": ["Completion", "Sampler"],
     },
 )
 

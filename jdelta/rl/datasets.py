@@ -11,9 +11,9 @@ import statistics
 from collections.abc import Iterator
 from typing import Any
 
+from jdelta.engine.prompts import is_written_out, parse_messages
 from jdelta.errors import UsageError
 from jdelta.notices import logger
-from jdelta.rl import messages
 
 Row = dict[str, Any]
 _Numbered = Iterator[tuple[str, Any]]  # Each record after its place, such as "line 3".
@@ -90,8 +90,8 @@ def _row(place: str, record: Any, chat: bool, column: str) -> Row:
         raise ValueError(f"{place}: the prompt must be text, messages or token ids, not {prompt!r}")
     if isinstance(prompt, dict) and "role" not in prompt and "0" in prompt:
         raise ValueError(f"{place}: this is a whole table; give pandas' to_json orient='records'")
-    if isinstance(prompt, str) and messages.is_written_out(prompt):
-        prompt = messages.parse(prompt, f"{place}: the prompt")
+    if isinstance(prompt, str) and is_written_out(prompt):
+        prompt = parse_messages(prompt, f"{place}: the prompt")
     elif isinstance(prompt, str) and chat:
         prompt = [{"role": "user", "content": prompt}]
     return {"prompt": prompt} | record

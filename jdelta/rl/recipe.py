@@ -13,7 +13,7 @@ from typing import Any, Literal
 import msgspec
 
 from jdelta.errors import UsageError
-from jdelta.rl import datasets, tasks
+from jdelta.rl import tasks
 from jdelta.rl.grpo import trl
 from jdelta.rl.grpo.config import GRPOConfig, over_defaults
 
@@ -89,7 +89,7 @@ class Task:
         return self._read(self.eval_dataset) if self.eval_dataset else None
 
     def peft_config(self) -> object:
-        from jdelta.models.peft import LoraConfig
+        from jdelta.models.lora import LoraConfig
 
         if self.lora_r is None and self.lora_alpha is not None:
             raise UsageError("lora_alpha needs lora_r")
@@ -113,20 +113,24 @@ class Task:
         is_needed = self.task == "products" and self.model == DEFAULT_MODEL
         if self.chat_template is None and not is_needed:
             return None
+        from jdelta.rl import datasets
+
         template = tasks.CHATML
         if self.chat_template not in (None, "chatml"):
             template = datasets.read_text(pathlib.Path(self.chat_template).expanduser())
             template = re.sub(r"(?<=%})\s+\Z", "", template)  # Or it would end every prompt.
 
-        from jdelta.models.checkpoint import Checkpoint
+        from jdelta.models.huggingface import HFCheckpoint
 
-        tokenizer = Checkpoint(self.model, self.revision, lazy=True).tokenizer
+        tokenizer = HFCheckpoint(self.model, self.revision, lazy=True).tokenizer
         if template == tasks.CHATML and "<|im_end|>" not in tokenizer.get_added_vocab():
             raise UsageError(f"{self.model} lacks ChatML's tokens; give a template file of its own")
         tokenizer.chat_template = template
         return tokenizer
 
     def _read(self, path: str) -> list[dict[str, Any]]:
+        from jdelta.rl import datasets  # The command's help needs no NumPy.
+
         return datasets.read(path, self.chat, self.prompt_column)
 
 
@@ -172,6 +176,8 @@ def load(path: pathlib.Path | None, flags: Mapping[str, Any]) -> tuple[Task, GRP
 
 
 def _read(path: pathlib.Path) -> dict[str, Any]:
+    from jdelta.rl import datasets
+
     try:
         table = tomllib.loads(datasets.read_text(path))
     except tomllib.TOMLDecodeError as error:

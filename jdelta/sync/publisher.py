@@ -28,8 +28,8 @@ from jdelta.store.specs import Url
 from jdelta.sync import arguments, reader
 from jdelta.sync.jobs import Job, Worker
 from jdelta.sync.report import PublishReport, Timings, log_publish, of_commit
-from jdelta.sync.writer import Draft, Tip, Writer
-from jdelta.weights.baseline import Baseline, Findings, LostError, Reading
+from jdelta.sync.writer import PendingVersion, StreamPosition, Writer
+from jdelta.weights.baseline import Baseline, LostError, ScanResult, SnapshotReader
 
 
 class _Prepared(NamedTuple):
@@ -134,7 +134,7 @@ class Publisher:
             with hosts.together():
                 self._raise_failures()
 
-            def catch_up(tip: Tip) -> Tip:
+            def catch_up(tip: StreamPosition) -> StreamPosition:
                 nonlocal prepared
                 if tip.parent and self._learn_forms(prepared.baseline, tip.parent.tensors):
                     prepared = self._prepare(params, tree)
@@ -209,7 +209,7 @@ class Publisher:
             self._chores.remove(chore)
             chore.raise_unseen()
 
-    def _catch_up(self, baseline: Baseline, tip: Tip) -> None:
+    def _catch_up(self, baseline: Baseline, tip: StreamPosition) -> None:
         """Makes `baseline` the publisher's, holding the version that the next one follows."""
         head, parent = tip
         if parent is None:
@@ -234,14 +234,14 @@ class Publisher:
         with hosts.together():
             baseline.load(held, parent.id)
 
-    def _wait_for_snapshot(self, baseline: Baseline, draft: Draft) -> None:
+    def _wait_for_snapshot(self, baseline: Baseline, draft: PendingVersion) -> None:
         """Back-pressure: one snapshot at a time, in bounded memory."""
         is_due = draft.label.snapshot == draft.label.version
         if self._snapshot and (is_due or baseline.is_reading_full):
             self._snapshot.ended.wait()
 
     def _queue(
-        self, baseline: Baseline, draft: Draft, findings: Findings, paused: float
+        self, baseline: Baseline, draft: PendingVersion, findings: ScanResult, paused: float
     ) -> Job[PublishReport]:
         """Starts a version's background work: its commit, its snapshot, and deleting old ones."""
         version = draft.label.version
@@ -254,7 +254,7 @@ class Publisher:
             log_publish(report, self._writer.stream.store)
             return report
 
-        def snapshot(reading: Reading) -> None:
+        def snapshot(reading: SnapshotReader) -> None:
             try:
                 if not job.failed():
                     self._writer.snapshot(draft, baseline.values(findings, reading))

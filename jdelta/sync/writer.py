@@ -31,7 +31,7 @@ from jdelta.sync.upload import Upload
 T = TypeVar("T")
 
 
-class Tip(NamedTuple):
+class StreamPosition(NamedTuple):
     """Where the next version goes."""
 
     head: Head
@@ -43,7 +43,7 @@ class Tip(NamedTuple):
         return self.parent is not None and self.parent.files is not None
 
 
-class Draft(NamedTuple):
+class PendingVersion(NamedTuple):
     """A version that all hosts have agreed to write, and its snapshot if it gets one."""
 
     parent: Commit | None
@@ -67,16 +67,16 @@ class Writer:
         self._codec = codec
         self._snapshot_every = snapshot_every
         # A head until its newest version has been read, and None after a commit has failed.
-        self._position: Tip | Head | None = heads.open_head(self.stream)
+        self._position: StreamPosition | Head | None = heads.open_head(self.stream)
         self._lacks_snapshot = False
         self._catalog: tuple[Catalog, Attachment] | None = None  # The latest.
         self._unannounced: Head | None = None  # What the stored head has yet to say.
 
-    def at_tip(self, hosts: Hosts, attempt: Callable[[Tip], T]) -> T:
+    def at_tip(self, hosts: Hosts, attempt: Callable[[StreamPosition], T]) -> T:
         """Calls `attempt`; and again with no parent, if it cannot read that. A collective."""
         position = self._position
-        is_known = not hosts.any(not isinstance(position, Tip))
-        tip = position if is_known and isinstance(position, Tip) else None
+        is_known = not hosts.any(not isinstance(position, StreamPosition))
+        tip = position if is_known and isinstance(position, StreamPosition) else None
         head = tip.head if tip else self._agree_on_head(hosts)
         try:
             if tip is None:
@@ -86,12 +86,12 @@ class Writer:
                 return attempt(tip)
         except (FormatError, DigestError) as error:
             logger.warning("%s; the next version will hold all its values", error)
-        self._position = tip = Tip(head, parent=None)
+        self._position = tip = StreamPosition(head, parent=None)
         return attempt(tip)
 
     def draft(
         self,
-        tip: Tip,
+        tip: StreamPosition,
         catalog: Catalog,
         hosts: Hosts,
         *,
@@ -99,7 +99,7 @@ class Writer:
         metadata: str,
         files: Attachment | None,
         outline: Attachment | None,
-    ) -> Draft:
+    ) -> PendingVersion:
         """Plans the next version, which has its parent's attachments by default. A collective."""
         head, parent = tip
         version = head.newest + 1
@@ -141,9 +141,9 @@ class Writer:
             snapshot = dataclasses.replace(upload, label=whole)
         stored = (old_files, old_outline, parent.catalog_checksum if parent else None)
         new = [x for x in (files, outline, listed) if x and x.checksum not in stored]
-        return Draft(parent, upload, snapshot, listed, new)
+        return PendingVersion(parent, upload, snapshot, listed, new)
 
-    def commit(self, draft: Draft, chunks: Iterable[Outgoing]) -> Commit:
+    def commit(self, draft: PendingVersion, chunks: Iterable[Outgoing]) -> Commit:
         """Writes a version, given all of this host's chunks. It may run in the background."""
         upload = draft.version
         self._position = None  # If this fails, the version may have landed or not.
@@ -152,7 +152,7 @@ class Writer:
         commit = upload.run(chunks)
         if commit.snapshot == commit.version:
             self._lacks_snapshot = False
-        self._position = Tip(Head(upload.stream_id, commit.version, 0), commit)
+        self._position = StreamPosition(Head(upload.stream_id, commit.version, 0), commit)
         self._unannounced = self._position.head if upload.hosts.index == 0 else None
         return commit
 
@@ -167,7 +167,7 @@ class Writer:
             with contextlib.suppress(JdeltaError):
                 self.stream.raise_head(head)
 
-    def snapshot(self, draft: Draft, chunks: Iterable[Outgoing]) -> None:
+    def snapshot(self, draft: PendingVersion, chunks: Iterable[Outgoing]) -> None:
         """Writes a committed draft's snapshot. Later versions may be written meanwhile."""
         assert draft.snapshot is not None
         try:
@@ -194,13 +194,13 @@ class Writer:
     def _agree_on_head(self, hosts: Hosts) -> Head:
         position = self._position
         with hosts.together():
-            head = position.head if isinstance(position, Tip) else position
+            head = position.head if isinstance(position, StreamPosition) else position
             head = head or heads.open_head(self.stream)
         return Head.from_bytes(bytes.fromhex(hosts.first(head.to_bytes().hex())), keys.HEAD)
 
-    def _read_tip(self, head: Head) -> Tip:
+    def _read_tip(self, head: Head) -> StreamPosition:
         if head.newest < 0:
-            return Tip(head, None)
+            return StreamPosition(head, None)
         parent = self.stream.version(head.id, head.newest)
         if parent.catalog_checksum is None:
             logger.warning(
@@ -209,4 +209,4 @@ class Writer:
                 manifest.FORMAT_VERSION,
             )
         self._lacks_snapshot = not retention.has_snapshot(self.stream, head, parent.snapshot)
-        return Tip(head, parent)
+        return StreamPosition(head, parent)

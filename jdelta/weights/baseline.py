@@ -34,7 +34,7 @@ class LostError(JdeltaError):
     """A version can no longer be read, since a scan after it did not finish."""
 
 
-class Findings:
+class ScanResult:
     """One version's sums, and its changes from the version before.
 
     A device's findings are fetched and accounted for when they are first asked for, which is in
@@ -86,10 +86,10 @@ class Findings:
 
 
 @dataclasses.dataclass(eq=False)
-class Reading:
+class SnapshotReader:
     """A version that is being read whole. The masks since keep it readable meanwhile."""
 
-    since: list[Findings] = dataclasses.field(default_factory=list)
+    since: list[ScanResult] = dataclasses.field(default_factory=list)
 
 
 class _Fetched(NamedTuple):
@@ -111,7 +111,7 @@ class _Ahead(NamedTuple):
     """The baseline holds a version whose commit is under way, or has failed."""
 
     id: str
-    findings: Findings
+    findings: ScanResult
     before: _Committed | None
 
 
@@ -142,10 +142,10 @@ class Baseline:
         self._order = self.chunking.catalog.written_by(self.hosts.index).chunks
         self._nbytes = sum(chunk.size * chunk.tensor.word.itemsize for chunk in self._order)
         self._state: _Committed | _Ahead | None = None
-        self._reading: Reading | None = None
+        self._reading: SnapshotReader | None = None
         self._lock = threading.Lock()
 
-    def advance(self, params: Mapping[str, Array], commit_id: str, *, compare: bool) -> Findings:
+    def advance(self, params: Mapping[str, Array], commit_id: str, *, compare: bool) -> ScanResult:
         """Takes the next version. With `compare`, it must hold the committed one before."""
         with self._lock:
             before = self._state if compare else None
@@ -156,7 +156,7 @@ class Baseline:
                     self._scan(batch, groups, params, compare)
             finally:  # The results of a round that failed must not leak into the next.
                 collect = [scanner.finish() for scanner in self.scanners]
-            findings = Findings(collect, before.sums if before else None)
+            findings = ScanResult(collect, before.sums if before else None)
             if not self._on_device:
                 findings.scans()  # The host's loops have done the work, so a fault shows at once.
             self._settle(
@@ -207,7 +207,7 @@ class Baseline:
         """Copies the flat words of all its chunks to the host, as `load` takes them."""
         return {chunk: words.copy() for chunk, words, _ in self._fetch(self._homes)}
 
-    def delta(self, findings: Findings, codec: codecs.Name) -> Iterator[Outgoing]:
+    def delta(self, findings: ScanResult, codec: codecs.Name) -> Iterator[Outgoing]:
         """Encodes the last `advance`. It must be consumed before the next."""
         scans = findings.scans()
         needed = {
@@ -230,9 +230,9 @@ class Baseline:
 
         yield from _in_order(threads.compute(encode, self._fetch(needed), work), self._order)
 
-    def begin_reading(self) -> Reading:
+    def begin_reading(self) -> SnapshotReader:
         """Keeps the version of the last `advance` readable, until `end_reading`."""
-        self._reading = Reading()
+        self._reading = SnapshotReader()
         return self._reading
 
     def end_reading(self) -> None:
@@ -249,7 +249,9 @@ class Baseline:
         held = sum(findings.nbytes for findings in reading.since) if reading else 0
         return held >= max(self._nbytes, _LEAST_MASK_BYTES)
 
-    def values(self, findings: Findings, reading: Reading | None = None) -> Iterator[Outgoing]:
+    def values(
+        self, findings: ScanResult, reading: SnapshotReader | None = None
+    ) -> Iterator[Outgoing]:
         """Encodes all of a version. Without a `reading`, it must end before the next `advance`."""
         sums = findings.sums
 
@@ -267,7 +269,7 @@ class Baseline:
         yield from _in_order(threads.compute(encode, fetched, lambda x: x.words.size), self._order)
 
     def _fetch(
-        self, needed: Container[Chunk], reading: Reading | None = None
+        self, needed: Container[Chunk], reading: SnapshotReader | None = None
     ) -> Iterator[_Fetched]:
         """Yields each chunk once, with its words if it is `needed` and otherwise with none.
 
@@ -284,7 +286,7 @@ class Baseline:
                         ahead.add(item.chunk)
                         yield item
 
-    def _fetch_array(self, chunk: Chunk, reading: Reading | None) -> list[_Fetched]:
+    def _fetch_array(self, chunk: Chunk, reading: SnapshotReader | None) -> list[_Fetched]:
         """Copies the array that has `chunk`. That is outside the lock, so `advance` never waits."""
         with self._lock:  # Not in the pool, which `advance` needs while it holds the lock.
             if reading and self._reading is not reading:
@@ -312,14 +314,16 @@ class Baseline:
         for scanner, ours in inputs.items():
             scanner.scan(ours, compare=compare)
 
-    def _unsettle(self) -> Reading | None:
+    def _unsettle(self) -> SnapshotReader | None:
         """Says that the words are about to change."""
         reading = self._reading
         self._reading = None
         self._state = None
         return reading
 
-    def _settle(self, state: _Committed | _Ahead, reading: Reading | None, moved: Findings) -> None:
+    def _settle(
+        self, state: _Committed | _Ahead, reading: SnapshotReader | None, moved: ScanResult
+    ) -> None:
         if reading:
             reading.since.append(moved)
         self._reading = reading

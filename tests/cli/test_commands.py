@@ -9,7 +9,7 @@ import safetensors.numpy
 import jdelta
 from jdelta.interop import hf
 from tests.arrays import versions
-from tests.rl.samplers import tiny, with_tokenizer
+from tests.engine.samplers import tiny, with_tokenizer
 from tests.sync.streams import corrupt, parts, publish
 
 

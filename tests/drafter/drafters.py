@@ -8,16 +8,15 @@ import numpy as np
 import safetensors.numpy
 
 from jdelta.drafter import eagle, files
-from jdelta.drafter.buffer import Buffer
-from jdelta.drafter.design import Design
-from jdelta.drafter.training import DrafterTrainer
-from jdelta.models import layout
-from jdelta.models.checkpoint import Checkpoint
-from jdelta.rl.rollout.engine import Engine
-from jdelta.rl.rollout.policy import Policy
-from jdelta.rl.rollout.requests import Recording, groups
-from jdelta.rl.rollout.speculation import Speculation
-from tests.rl.samplers import MODEL, PROMPTS, requests
+from jdelta.drafter.eagle import EagleConfig
+from jdelta.drafter.training import DrafterTrainer, ReplayBuffer
+from jdelta.engine.engine import Engine
+from jdelta.engine.policy import Policy
+from jdelta.engine.request import Recording, make_requests
+from jdelta.engine.speculation import Speculator
+from jdelta.models import sharding
+from jdelta.models.huggingface import HFCheckpoint
+from tests.engine.samplers import MODEL, PROMPTS, requests
 
 THIRD_VARIANTS = [
     {},
@@ -27,16 +26,16 @@ THIRD_VARIANTS = [
 
 
 def new_drafter(checkpoint, design, vocab=range(5, 50)):
-    params = checkpoint.params("float32", layout.make_mesh(), stacked=False)
+    params = checkpoint.params("float32", sharding.make_mesh(), stacked=False)
     return eagle.initial(design, np.array(vocab), params)
 
 
 def random_drafter(variant):
     """The first EAGLE for None, or else EAGLE-3 with these changes. Every weight matters."""
-    checkpoint, rng = Checkpoint(MODEL), np.random.default_rng(0)
-    design = Design.first(checkpoint.config)
+    checkpoint, rng = HFCheckpoint(MODEL), np.random.default_rng(0)
+    design = EagleConfig.eagle1(checkpoint.config)
     if variant is not None:
-        design = dataclasses.replace(Design.third(checkpoint.config, 48), **variant)
+        design = dataclasses.replace(EagleConfig.eagle3(checkpoint.config, 48), **variant)
     drafter = new_drafter(checkpoint, design, range(0, 96, 2))
     noise = lambda x: np.float32(rng.normal(x.ndim == 1, 0.2, x.shape))
     return dataclasses.replace(drafter, params=jax.tree.map(noise, drafter.params))
@@ -44,10 +43,10 @@ def random_drafter(variant):
 
 def taught(design):
     """Trained on the tiny model's samples."""
-    policy, buffer = Policy(Checkpoint(MODEL), "float32"), Buffer(1 << 16)
+    policy, buffer = Policy(HFCheckpoint(MODEL), "float32"), ReplayBuffer(1 << 16)
     rules = dataclasses.replace(requests()[0].rules, eos=frozenset())
-    wanted = groups(enumerate(PROMPTS), rules, n=16, seed=9, max_new_tokens=50, context=4096)
-    engine = Engine(policy, Speculation(policy))
+    wanted = make_requests(enumerate(PROMPTS), rules, n=16, seed=9, max_new_tokens=50, context=4096)
+    engine = Engine(policy, Speculator(policy))
     engine.recording = Recording(design.training_taps(policy.config), rows=64)
     for request in wanted:
         request.recorded = 50
@@ -66,7 +65,7 @@ def read(folder):
 
 
 def stored(drafter, folder):
-    files.save(drafter, Checkpoint(MODEL).hf_config, folder)
+    files.save(drafter, HFCheckpoint(MODEL).hf_config, folder)
     return read(folder)
 
 
@@ -75,9 +74,9 @@ class Oracle:
 
     def __init__(self, config, tensors):
         self.config, self.tensors = config, tensors
-        self.policy = {name: np.float64(x) for name, x in Checkpoint(MODEL).tensors().items()}
-        self.is_third = "draft_vocab_size" in config
-        self.layer = "midlayer." if self.is_third else "layers.0."
+        self.policy = {name: np.float64(x) for name, x in HFCheckpoint(MODEL).tensors().items()}
+        self.is_eagle3 = "draft_vocab_size" in config
+        self.layer = "midlayer." if self.is_eagle3 else "layers.0."
 
     def logits(self, states, tokens):
         """After the last of `tokens`, which begin at position 1. Those past `states` are drafts."""
@@ -85,17 +84,17 @@ class Oracle:
         embeddings = self.policy["model.embed_tokens.weight"][tokens]
         while True:
             output = self.forward(embeddings[: len(features)], features)[-1]
-            normalised = self.norm("norm", output) if self.is_third else output
+            normalised = self.norm("norm", output) if self.is_eagle3 else output
             if len(features) == len(tokens):
                 break
             carried = normalised if self.config.get("norm_output") else output
             features = np.vstack([features, carried])
-        if self.is_third:
+        if self.is_eagle3:
             return self.linear("lm_head", normalised)
         return self.policy["lm_head.weight"][::2] @ output
 
     def fuse(self, states):
-        if not self.is_third:
+        if not self.is_eagle3:
             return states
         if self.config["norm_before_fc"]:
             states = self.norm("input_norm", states)
@@ -106,7 +105,7 @@ class Oracle:
 
     def forward(self, embeddings, features):
         layer = self.layer
-        if self.is_third:
+        if self.is_eagle3:
             hidden = self.norm(layer + "hidden_norm", features)
             source = np.hstack([self.norm(layer + "input_layernorm", embeddings), hidden])
             x = hidden if self.config["norm_before_residual"] else features
@@ -125,7 +124,7 @@ class Oracle:
         return x + self.linear(layer + "mlp.down_proj", gate / (1 + np.exp(-gate)) * up)
 
     def rotate(self, x):
-        frequencies = Checkpoint(MODEL).config.rope.frequencies(16)
+        frequencies = HFCheckpoint(MODEL).config.rope.frequencies(16)
         turned = (x[..., :8] + 1j * x[..., 8:]) * np.exp(
             1j * np.arange(len(x))[:, None, None] * frequencies
         )

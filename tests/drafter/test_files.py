@@ -8,12 +8,12 @@ import safetensors.numpy
 
 import jdelta
 from jdelta.drafter import files
-from jdelta.drafter.design import Design
-from jdelta.models.checkpoint import Checkpoint
+from jdelta.drafter.eagle import EagleConfig
+from jdelta.models.huggingface import HFCheckpoint
 from tests.arrays import assert_same
 from tests.drafter.drafters import new_drafter, random_drafter, read, stored
+from tests.engine.samplers import decoder
 from tests.models.tiny import REFERENCE
-from tests.rl.samplers import decoder
 
 GOLDEN = pathlib.Path(__file__).parent / "golden" / "v1"
 PROJECTIONS = [f"self_attn.{x}_proj" for x in "qkvo"] + [
@@ -27,8 +27,8 @@ PROJECTIONS = [f"self_attn.{x}_proj" for x in "qkvo"] + [
 )
 @pytest.mark.parametrize("engine", ["sglang", "vllm"])
 def test_an_export_has_the_engines_layout_and_loads_again(tmp_path, model, family, engine):
-    policy = Checkpoint(REFERENCE / model)
-    drafter = new_drafter(policy, Design.first(policy.config))
+    policy = HFCheckpoint(REFERENCE / model)
+    drafter = new_drafter(policy, EagleConfig.eagle1(policy.config))
     files.save(drafter, policy.hf_config, tmp_path / "out", engine)
     config, tensors = read(tmp_path / "out")
     name = "LlamaForCausalLM" if engine == "vllm" else f"{family}ForCausalLMEagle"
@@ -44,7 +44,7 @@ def test_an_export_has_the_engines_layout_and_loads_again(tmp_path, model, famil
     }
 
     loaded, _ = files.load(tmp_path / "out", policy.config)
-    assert (loaded.design, loaded.vocab.tolist()) == (drafter.design, list(range(5, 50)))
+    assert (loaded.config, loaded.vocab.tolist()) == (drafter.config, list(range(5, 50)))
     assert_same(loaded.params["layer"]["qkv"], drafter.params["layer"]["qkv"].astype("bfloat16"))
     (tmp_path / "out/jdelta.json").unlink()
     assert len(files.load(tmp_path / "out")[0].vocab) == 96
@@ -52,8 +52,8 @@ def test_an_export_has_the_engines_layout_and_loads_again(tmp_path, model, famil
 
 @pytest.mark.parametrize("model", ["llama3", "llama-biased", "qwen2", "qwen3"])
 def test_an_eagle3_export(tmp_path, model):
-    policy = Checkpoint(REFERENCE / model)
-    drafter = new_drafter(policy, Design.third(policy.config, 45))
+    policy = HFCheckpoint(REFERENCE / model)
+    drafter = new_drafter(policy, EagleConfig.eagle3(policy.config, 45))
     files.save(drafter, policy.hf_config, tmp_path, "vllm")
     config, tensors = read(tmp_path)
     assert config["architectures"] == ["LlamaForCausalLMEagle3"]
@@ -66,7 +66,7 @@ def test_an_eagle3_export(tmp_path, model):
     assert (tensors["d2t"].dtype, set(tensors["d2t"])) == (np.int64, {5})
     assert tensors["t2d"].nonzero()[0].tolist() == list(range(5, 50))
     loaded, _ = files.load(tmp_path, policy.config)
-    assert (loaded.design, loaded.vocab.tolist()) == (drafter.design, list(range(5, 50)))
+    assert (loaded.config, loaded.vocab.tolist()) == (drafter.config, list(range(5, 50)))
 
 
 def rewritten(folder, config, tensors):
@@ -98,8 +98,8 @@ def test_configs_of_other_libraries(tmp_path):
     key, policy = "eagle_aux_hidden_state_layer_ids", decoder().config
 
     def design(config):
-        found = files.load(rewritten(tmp_path, config, tensors), policy)[0].design
-        assert Design.from_hf(found.to_hf(config)) == found
+        found = files.load(rewritten(tmp_path, config, tensors), policy)[0].config
+        assert EagleConfig.from_hf(found.to_hf(config)) == found
         return found
 
     assert design(layer | {"eagle_config": {key: [-1, 0, 0]}}).layers == (0, 1, 1)
@@ -156,7 +156,7 @@ def test_the_golden_eagle3_drafter_opens():
 
 
 def test_the_golden_drafter_opens():
-    drafter, _ = files.load(GOLDEN, Checkpoint(REFERENCE / "qwen2").config)
+    drafter, _ = files.load(GOLDEN, HFCheckpoint(REFERENCE / "qwen2").config)
     assert jdelta.digest([drafter.params, drafter.vocab]) == "052b227132953d4c78f21034e6d59d0a"
 
 

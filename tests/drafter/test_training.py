@@ -5,18 +5,18 @@ import numpy as np
 import pytest
 
 from jdelta.drafter import eagle, ngram, training
-from jdelta.drafter.buffer import Buffer, Rollout
+from jdelta.drafter.training import RecordedSequence, ReplayBuffer
 from tests.drafter.drafters import THIRD_VARIANTS, Oracle, random_drafter, stored
-from tests.rl.samplers import decoder
+from tests.engine.samplers import decoder
 
 
 def filled(rng, lengths, capacity=1000, width=32):
     """In rollout r, token t is 10 r + t and the last state at t starts with that number."""
-    buffer = Buffer(capacity)
+    buffer = ReplayBuffer(capacity)
     for r, length in enumerate(lengths):
         tokens, states = 10 * r + np.arange(length), rng.normal(size=(length - 1, width))
         states[:, -32] = tokens[:-1]
-        buffer.add(Rollout(tokens, np.float32(states), 3))
+        buffer.add(RecordedSequence(tokens, np.float32(states), 3))
     return buffer
 
 
@@ -38,7 +38,7 @@ def test_the_buffer_drops_only_the_oldest(rng):
 def test_unrolled_training_sees_what_drafting_will(rng, tmp_path, variant):
     """So nothing crosses from one packed rollout to the next, at any depth."""
     policy, drafter = decoder(), random_drafter(variant)
-    width = 32 * len(drafter.design.training_taps(policy.config))
+    width = 32 * len(drafter.config.training_taps(policy.config))
     batch = filled(rng, [9], width=width).batch(rng, rows=1, length=14, width=32)
 
     @jax.jit

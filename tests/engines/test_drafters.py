@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from jdelta.drafter import files
-from jdelta.drafter.design import Design
-from jdelta.models.checkpoint import Checkpoint
+from jdelta.drafter.eagle import EagleConfig
+from jdelta.models.huggingface import HFCheckpoint
 from tests.drafter.drafters import THIRD_VARIANTS, Oracle, new_drafter, random_drafter, read
+from tests.engine.samplers import MODEL
 from tests.models.tiny import REFERENCE, TINY
-from tests.rl.samplers import MODEL
 
 FUSED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
 
@@ -28,8 +28,12 @@ def as_in_vllm(tensors):
 @pytest.mark.parametrize("method", ["eagle", "eagle3"])
 @pytest.mark.parametrize("model", TINY)
 def test_an_export_fills_every_parameter(tmp_path, one_rank, model, method):
-    policy = Checkpoint(REFERENCE / model)
-    design = Design.first(policy.config) if method == "eagle" else Design.third(policy.config, 45)
+    policy = HFCheckpoint(REFERENCE / model)
+    design = (
+        EagleConfig.eagle1(policy.config)
+        if method == "eagle"
+        else EagleConfig.eagle3(policy.config, 45)
+    )
     files.save(new_drafter(policy, design), policy.hf_config, tmp_path, "vllm")
     (loaded,) = one_rank.load_drafter(REFERENCE / model, tmp_path, method)
     expected = as_in_vllm(read(tmp_path)[1])
@@ -41,7 +45,7 @@ def test_an_export_fills_every_parameter(tmp_path, one_rank, model, method):
 @pytest.mark.parametrize("variant", [None, *THIRD_VARIANTS])
 def test_vllm_drafts_what_jdelta_trained(tmp_path, one_rank, variant):
     """`tests/drafter` holds jdelta's own drafts to the same oracle."""
-    files.save(random_drafter(variant), Checkpoint(MODEL).hf_config, tmp_path, "vllm")
+    files.save(random_drafter(variant), HFCheckpoint(MODEL).hf_config, tmp_path, "vllm")
     config, tensors = read(tmp_path)
     oracle = Oracle(config, {name: np.float64(x) for name, x in tensors.items()})
     rng = np.random.default_rng(0)

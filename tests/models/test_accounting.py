@@ -16,7 +16,7 @@ import tokenizers
 import jdelta
 from jdelta.interop import checkout, hf, publish, tensor_files
 from jdelta.layout import trees
-from jdelta.models.checkpoint import Checkpoint
+from jdelta.models.huggingface import HFCheckpoint
 from jdelta.rl import Sampler
 from tests.models.tiny import REFERENCE, SMOL, SMOL_COMMIT
 from tests.servers import serve
@@ -201,13 +201,13 @@ def test_settings_that_would_change_the_result_are_refused(model, setting):
 
 
 def test_a_byte_level_tokenizer_that_is_labelled_as_llamas_keeps_its_spaces(tmp_path):
-    smol = Checkpoint(SMOL, SMOL_COMMIT).folder
+    smol = HFCheckpoint(SMOL, SMOL_COMMIT).folder
     shutil.copytree(REFERENCE / "llama3", tmp_path, dirs_exist_ok=True)
     shutil.copy(smol / "tokenizer.json", tmp_path)
     config = json.loads((smol / "tokenizer_config.json").read_text())
     config["tokenizer_class"] = "LlamaTokenizerFast"
     (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
-    text, tokenizer = "What is  17 + 25?\n", Checkpoint(tmp_path).tokenizer
+    text, tokenizer = "What is  17 + 25?\n", HFCheckpoint(tmp_path).tokenizer
     ids = tokenizers.Tokenizer.from_file(str(smol / "tokenizer.json")).encode(text).ids
     assert (tokenizer(text)["input_ids"], tokenizer.decode(ids)) == (ids, text)
 

@@ -9,9 +9,9 @@ from flax import nnx
 
 import jdelta
 from jdelta.interop import hf
-from jdelta.models import layout
-from jdelta.models.checkpoint import Checkpoint
-from jdelta.models.decoder import Decoder
+from jdelta.models import sharding, spec
+from jdelta.models.huggingface import HFCheckpoint
+from jdelta.models.layers import Decoder
 from tests.arrays import assert_same, changed
 from tests.models.tiny import REFERENCE, SMOL, SMOL_COMMIT, TINY
 
@@ -26,31 +26,35 @@ def logit_error(checkpoint, reference, mesh, stacked):
 @pytest.mark.parametrize("name", TINY)
 @pytest.mark.parametrize(("stacked", "mesh"), [(False, (1, 1)), (True, (2, 2))])
 def test_logits_match_transformers(name, stacked, mesh):
-    assert logit_error(Checkpoint(REFERENCE / name), name, layout.make_mesh(*mesh), stacked) < 1e-3
+    assert (
+        logit_error(HFCheckpoint(REFERENCE / name), name, sharding.make_mesh(*mesh), stacked) < 1e-3
+    )
 
 
 def test_smollm2_logits_match_transformers():
-    checkpoint = Checkpoint(SMOL, SMOL_COMMIT)
-    assert logit_error(checkpoint, "smollm2", layout.make_mesh(), stacked=True) < 1e-3
+    checkpoint = HFCheckpoint(SMOL, SMOL_COMMIT)
+    assert logit_error(checkpoint, "smollm2", sharding.make_mesh(), stacked=True) < 1e-3
 
 
 @pytest.mark.parametrize("name", TINY)
 def test_the_main_jobs_layouts_are_affine(tmp_path, rng, name):
     """Stacked fp32 on one mesh, through Hugging Face names, to fused bf16 on another."""
-    checkpoint = Checkpoint(REFERENCE / name)
+    checkpoint = HFCheckpoint(REFERENCE / name)
     config, tensors = checkpoint.config, dict(hf.read(REFERENCE / name))
-    like = layout.abstract(config, "bfloat16", layout.make_mesh(tp=2, last=True), stacked=False)
-    from_hf = functools.partial(layout.from_hf, config, stacked=False)
+    like = sharding.abstract_params(
+        config, "bfloat16", sharding.make_mesh(tp=2, last=True), stacked=False
+    )
+    from_hf = functools.partial(spec.from_hf, config, stacked=False)
     subscriber = jdelta.Subscriber(tmp_path, like=like, convert=from_hf)
-    params = checkpoint.params("bfloat16", layout.make_mesh(2, 2), stacked=True)
+    params = checkpoint.params("bfloat16", sharding.make_mesh(2, 2), stacked=True)
     shardings = jax.tree.map(lambda x: x.sharding, params)
-    with jdelta.Publisher(tmp_path, convert=functools.partial(layout.to_hf, config)) as publisher:
+    with jdelta.Publisher(tmp_path, convert=functools.partial(spec.to_hf, config)) as publisher:
         for _ in range(2):
             assert publisher.publish(params).result().digest == jdelta.digest(tensors)
             subscriber.sync()
             assert_same(subscriber.params, from_hf(tensors))
             tensors = changed(rng, tensors)
-            params = jax.device_put(layout.from_hf(config, tensors, stacked=True), shardings)
+            params = jax.device_put(spec.from_hf(config, tensors, stacked=True), shardings)
     assert subscriber.plan.affine_share == 1
     state = nnx.state(Decoder(config, subscriber.params))
     assert jdelta.digest(state) == jdelta.digest(subscriber.params)
@@ -71,11 +75,11 @@ def test_what_cannot_be_loaded_is_named(tmp_path, change, message):
     config = folder / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     with pytest.raises(jdelta.UsageError, match=message):
-        Checkpoint(folder).params("float32", layout.make_mesh(), stacked=True)
+        HFCheckpoint(folder).params("float32", sharding.make_mesh(), stacked=True)
 
 
 def test_the_older_spelling_of_rope_settings():
-    checkpoint = Checkpoint(REFERENCE / "llama3")
+    checkpoint = HFCheckpoint(REFERENCE / "llama3")
     old = dict(checkpoint.hf_config)
     old["rope_scaling"] = dict(old.pop("rope_parameters"))
     old["rope_theta"] = old["rope_scaling"].pop("rope_theta")

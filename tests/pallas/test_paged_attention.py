@@ -7,10 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jdelta.models import paged
-from jdelta.models.attention import KV
+from jdelta.models.attention import KV, check_paged_kernel, pack_masks, write_pages
 from jdelta.pallas import paged_reference
-from jdelta.pallas.paged_reference import Sight
+from jdelta.pallas.paged_reference import PagedMask
 
 needs_interpreter = pytest.mark.skipif(
     jax.__version_info__ < (0, 12), reason="interpreting wgmma needs jax 0.12"
@@ -69,7 +68,7 @@ def test_it_matches_dense_attention(rng, attend, lengths, heads, count, span, wi
     queries = (2 * rng.normal(size=(rows, heads, 3, count, width))).astype(jnp.bfloat16)
     keys, values = rng.normal(size=(2, table.size, heads, 64, width)).astype(jnp.bfloat16)
     visible = np.stack([random_tree(rng, span)[-count:] for _ in lengths])
-    sight = Sight(table, np.int32(lengths), paged.pack_masks(jnp.asarray(visible)))
+    sight = PagedMask(table, np.int32(lengths), pack_masks(jnp.asarray(visible)))
     expected = oracle(queries, keys, values, table, lengths, visible)
     np.testing.assert_allclose(attend(queries, keys, values, sight, span=span), expected, atol=0.03)
 
@@ -78,15 +77,15 @@ def test_it_matches_dense_attention(rng, attend, lengths, heads, count, span, wi
 def test_the_check_at_first_use_tells_a_wrong_kernel(monkeypatch):
     from jdelta.pallas import paged_attention
 
-    interpreted(paged.check_kernel, 1, 64, "float16", [32])
+    interpreted(check_paged_kernel, 1, 64, "float16", [32])
     monkeypatch.setattr(paged_attention, "attend", lambda queries, *_, **__: queries)
     with pytest.raises(RuntimeError, match="differs from XLA"):
-        paged.check_kernel(7, 128, "bfloat16")
+        check_paged_kernel(7, 128, "bfloat16")
 
 
 def test_writing_crosses_pages_and_stores_no_nan():
     pages = KV(*jnp.zeros((2, 4, 1, 2, 1)))
     new = jnp.array([1, np.nan, 3]).reshape(1, 1, 3, 1)
-    written = paged.write(pages, jnp.array([[3, 1]]), jnp.array([1]), KV(new, -new))
+    written = write_pages(pages, jnp.array([[3, 1]]), jnp.array([1]), KV(new, -new))
     assert written.keys.reshape(4, 2).tolist() == [[0, 0], [0, 3], [0, 0], [0, 1]]
     assert written.values.sum() == -4

@@ -13,14 +13,14 @@ import transformers
 from packaging.version import Version
 
 from jdelta.interop import hf
-from jdelta.models.checkpoint import Checkpoint
+from jdelta.models.huggingface import HFCheckpoint
 from jdelta.rl import GRPOConfig, GRPOTrainer
 from jdelta.rl.agent.chat import LEAST_TRANSFORMERS
 from jdelta.rl.agent.transcript import Group
 from jdelta.rl.workers.dispatcher import Entrusted
 from jdelta.rl.workers.orders import Result, Sample, Seconds
+from tests.engine.samplers import MODEL
 from tests.models.tiny import SMOL, SMOL_COMMIT
-from tests.rl.samplers import MODEL
 
 STORED = pathlib.Path(__file__).parent / "reference" / "trl-episodes.json"
 
@@ -77,7 +77,7 @@ TEMPLATES = {
 
 def make_model(folder, style, template=None):
     """The tiny model with random tables for SmolLM2's tokenizer, to which a style's tokens come."""
-    tokenizer = Checkpoint(SMOL, SMOL_COMMIT, lazy=True).tokenizer
+    tokenizer = HFCheckpoint(SMOL, SMOL_COMMIT, lazy=True).tokenizer
     if style == "llama3_1":
         tokenizer.add_tokens(["<|start_header_id|>", "<|end_header_id|>"], special_tokens=True)
         tokenizer.add_special_tokens({"eos_token": "<|eot_id|>"})

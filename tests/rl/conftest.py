@@ -4,7 +4,8 @@ import time
 import jax
 import pytest
 
-from jdelta.rl.rollout import batches, engine
+from jdelta.engine import engine
+from jdelta.engine.kv_cache import bucket
 from jdelta.rl.workers import pool
 from tests.rl import agents, runs
 
@@ -29,7 +30,7 @@ def one_batch_size(monkeypatch):
     It is for tests that are not about the batch or its launches: on a CPU, a launch that has more
     empty rows than live ones takes one step. `monkeypatch.undo()` ends it.
     """
-    monkeypatch.setattr(engine, "bucket", lambda size, least=8: batches.bucket(size, least))
+    monkeypatch.setattr(engine, "bucket", lambda size, least=8: bucket(size, least))
 
 
 @pytest.fixture

@@ -14,10 +14,10 @@ import torch
 import transformers
 import trl
 
+from tests.engine.samplers import MODEL
 from tests.models.tiny import SMOL, SMOL_COMMIT
 from tests.rl import fixed_batch
 from tests.rl.fixed_batch import ADVANTAGES, CASES, COMPLETIONS, PROMPTS, SHARED, STORED, summary
-from tests.rl.samplers import MODEL
 
 
 def padded(rows, side):

@@ -12,7 +12,7 @@ import psutil
 from jdelta.rl import GRPOConfig, GRPOTrainer
 from jdelta.rl.workers import worker
 from jdelta.rl.workers.board import Board
-from tests.rl.samplers import MODEL
+from tests.engine.samplers import MODEL
 
 ROWS = [{"prompt": [5 + i, 6, 7], "bound": 48} for i in range(6)]
 ARGS = GRPOConfig(

@@ -19,13 +19,13 @@ import pytest
 
 import jdelta
 from benchmarks.agents import calling_at_every_turn
-from jdelta.models.checkpoint import Checkpoint
+from jdelta.engine import runner
+from jdelta.models.huggingface import HFCheckpoint
 from jdelta.rl import tasks
-from jdelta.rl.rollout import prefill
 from jdelta.rl.workers import pool
+from tests.engine.samplers import spy, with_tokenizer
 from tests.rl.agents import ask, needs_tools
 from tests.rl.runs import ROWS, WorkerThread, column, train, trainer, workers
-from tests.rl.samplers import spy, with_tokenizer
 from tests.servers import wait_for
 from tests.test_docs import ROOT
 
@@ -44,7 +44,7 @@ def talker(tmp_path):
     """The trainer's arguments for a model whose every turn is a call of `say`, and is short."""
     model = with_tokenizer(tmp_path / "model", TEMPLATE, eos="</s>", more_words=87)
     (model / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, *range(80, 94)]}))
-    tokenizer = Checkpoint(model).tokenizer
+    tokenizer = HFCheckpoint(model).tokenizer
     tokenizer.add_tokens(PROBES)
     tokenizer.response_template = calling_at_every_turn("say")
     return {
@@ -75,7 +75,7 @@ def test_a_five_turn_episode_prefills_each_token_once(tmp_path, talker, monkeypa
         """
         return "hi hi"
 
-    episodes, calls = [], spy(monkeypatch, prefill, "prefill")
+    episodes, calls = [], spy(monkeypatch, runner, "prefill")
     options = talker | {"num_generations_eval": 1, "tools": [say]}
     found = trainer(tmp_path / "run", recorded(episodes), **options).evaluate(talker["rows"][:1])
     assert found["eval_tools/call_frequency"] == 4
@@ -281,7 +281,7 @@ def test_the_command_takes_tools_and_a_template(tmp_path, styled):
     flags += " --chat-template chat.jinja --max-completion-length 4 --save-steps 0"
     command = [sys.executable, "-m", "jdelta", "train", "--model", styled("qwen3"), *flags.split()]
     assert b"tool calls 0.00" in subprocess.check_output(command, cwd=tmp_path)
-    assert Checkpoint(tmp_path / "runs/grpo/model").chat_template() == template
+    assert HFCheckpoint(tmp_path / "runs/grpo/model").chat_template() == template
 
 
 @needs_tools

@@ -5,13 +5,13 @@ import numpy as np
 import pytest
 
 from benchmarks.job import long_tail
-from jdelta.models import layout
-from jdelta.models.checkpoint import Checkpoint
+from jdelta.models import sharding
+from jdelta.models.huggingface import HFCheckpoint
 from jdelta.rl import GRPOConfig
 from jdelta.rl.grpo.batch import Shapes, collate
 from jdelta.rl.grpo.episodes import Episode
 from jdelta.rl.grpo.learner import Learner
-from tests.rl.samplers import MODEL
+from tests.engine.samplers import MODEL
 
 
 def group(rng, prompt, lengths):
@@ -33,7 +33,7 @@ def group(rng, prompt, lengths):
 def test_each_token_sees_its_own_sequence_and_nothing_else(rng, rows):
     groups = [group(rng, prompt, rng.integers(1, 200, 6)) for prompt in (1, 40, 90, 700)]
     episodes = [episode for some in groups for episode in some]
-    batches, places = collate(episodes, Shapes(layout.make_mesh(rows), (128, 256, 512)))
+    batches, places = collate(episodes, Shapes(sharding.make_mesh(rows), (128, 256, 512)))
     assert sum(np.count_nonzero(x.weights) for x in batches) == sum(len(x.tokens) for x in episodes)
     for episode, (number, row, span) in zip(episodes, places, strict=True):
         found = jax.tree.map(lambda x, row=row: x[row], batches[number])
@@ -45,15 +45,15 @@ def test_each_token_sees_its_own_sequence_and_nothing_else(rng, rows):
 
 
 def test_a_group_that_fits_reads_its_prompt_once(rng):
-    (batch,), _ = collate(group(rng, 100, [7] * 4), Shapes(layout.make_mesh(), (128, 256)))
+    (batch,), _ = collate(group(rng, 100, [7] * 4), Shapes(sharding.make_mesh(), (128, 256)))
     assert batch.tokens.shape == (1, 128)
 
 
 @pytest.mark.slow
 def test_25_steps_of_long_tailed_lengths_compile_the_gradient_4_times(rng):
     args = GRPOConfig(max_completion_length=1024, dtype="float32")
-    shapes = Shapes.of(args, layout.make_mesh(), prompt=60, context=4096)
-    learner = Learner(Checkpoint(MODEL), args, shapes)
+    shapes = Shapes.of(args, sharding.make_mesh(), prompt=60, context=4096)
+    learner = Learner(HFCheckpoint(MODEL), args, shapes)
     used = held = 0
     for step, lengths in enumerate(np.reshape(long_tail(200, 100, 1024), (25, 8))):
         learner.begin(group(rng, rng.integers(10, 61), lengths))
@@ -69,7 +69,9 @@ def test_25_steps_of_long_tailed_lengths_compile_the_gradient_4_times(rng):
 def test_memory_is_linear_in_the_length(rng):
     def scratch(tokens):
         args = GRPOConfig(max_completion_length=tokens, dtype="float32")
-        learner = Learner(Checkpoint(MODEL), args, Shapes.of(args, layout.make_mesh(), 50, 10**6))
+        learner = Learner(
+            HFCheckpoint(MODEL), args, Shapes.of(args, sharding.make_mesh(), 50, 10**6)
+        )
         learner.begin(group(rng, 50, [tokens]))
         arguments = learner.state.params, None, *learner._batches, jax.random.key(0)
         compiled = learner.programs.gradient.lower(*arguments).compile()

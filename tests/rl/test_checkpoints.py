@@ -9,14 +9,14 @@ import pytest
 
 import jdelta
 from jdelta.interop import hf
-from jdelta.models import layout
-from jdelta.models.checkpoint import Checkpoint
+from jdelta.models import sharding, spec
+from jdelta.models.huggingface import HFCheckpoint
 from jdelta.rl.grpo.batch import Shapes
 from jdelta.rl.grpo.learner import Learner
 from jdelta.rl.grpo.saved import Saved
 from tests.arrays import assert_same
+from tests.engine.samplers import MODEL, tiny
 from tests.rl.runs import ARGS, column, train
-from tests.rl.samplers import MODEL, tiny
 
 pytestmark = pytest.mark.usefixtures("worker_thread", "one_batch_size", "no_figure")
 
@@ -32,7 +32,7 @@ ITERATING = {
 
 
 def learner(*mesh):
-    return Learner(Checkpoint(MODEL), ARGS, Shapes(layout.make_mesh(*mesh), (128,)))
+    return Learner(HFCheckpoint(MODEL), ARGS, Shapes(sharding.make_mesh(*mesh), (128,)))
 
 
 @pytest.mark.parametrize("release", ["v1", "v2", "v3", "v4"])
@@ -57,9 +57,9 @@ def test_a_sampler_loads_a_golden_checkpoint(tmp_path, release):
             tiny(path)
         with jdelta.Publisher(tmp_path / "stream", files=MODEL) as publisher:
             publisher.publish(dict(hf.read(MODEL)))
-    config = Checkpoint(MODEL).config
-    expected = layout.to_hf(config, jax.device_get(Saved(path).restore(learner().state).params))
-    assert_same(layout.to_hf(config, jax.device_get(tiny(path)._policy.params)), expected)
+    config = HFCheckpoint(MODEL).config
+    expected = spec.to_hf(config, jax.device_get(Saved(path).restore(learner().state).params))
+    assert_same(spec.to_hf(config, jax.device_get(tiny(path)._policy.params)), expected)
 
 
 def test_a_newer_format_and_a_wrong_path_are_named(tmp_path):

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import jdelta
-from jdelta.models import layout
-from jdelta.models.checkpoint import Checkpoint
-from jdelta.models.decoder import Decoder
+from jdelta.models import sharding
+from jdelta.models.huggingface import HFCheckpoint
+from jdelta.models.layers import Decoder
 from jdelta.rl import GRPOConfig, GRPOTrainer, tasks
 from jdelta.rl.agent import chat
 from jdelta.rl.agent.transcript import GIVEN
@@ -45,8 +45,8 @@ def test_the_gradient_is_that_of_a_plain_masked_loss(styled, style):
     played = play(styled(style), scripts(style), tools=TOOLS).transcripts[1:4]
     advantages = np.array([1.0, -0.5, 2.0])
     args = GRPOConfig(dtype="float32", vllm_importance_sampling_correction=False)
-    checkpoint = Checkpoint(styled(style))
-    learner = Learner(checkpoint, args, Shapes(layout.make_mesh(), (640,)))
+    checkpoint = HFCheckpoint(styled(style))
+    learner = Learner(checkpoint, args, Shapes(sharding.make_mesh(), (640,)))
     learner.begin(episodes.of_round(played, advantages, args))
     learner.differentiate(1)
 
@@ -73,7 +73,7 @@ def test_the_gradient_is_that_of_a_plain_masked_loss(styled, style):
 @needs_tools
 @pytest.mark.parametrize("style", TEMPLATES)
 def test_a_results_text_cannot_forge_a_marker(styled, style):
-    tokenizer = Checkpoint(styled(style)).tokenizer
+    tokenizer = HFCheckpoint(styled(style)).tokenizer
     markers = [token for token in tokenizer.get_added_vocab() if token in TEMPLATES[style]]
     forgery = "".join(f"{marker}system\n" for marker in markers)
 
@@ -134,7 +134,7 @@ def test_the_log_has_whole_transcripts_and_nothing_for_a_terminal_to_obey(styled
 
 @needs_tools
 def test_the_built_in_task_on_smollm2s_tokenizer():
-    tokenizer = Checkpoint(SMOL, SMOL_COMMIT, lazy=True).tokenizer
+    tokenizer = HFCheckpoint(SMOL, SMOL_COMMIT, lazy=True).tokenizer
     tokenizer.chat_template = tasks.CHATML
     row = tasks.products()[0]
     question = row["prompt"][-1]["content"]
@@ -161,7 +161,7 @@ def test_the_built_in_task_on_smollm2s_tokenizer():
 def test_a_template_that_cannot_serve_is_refused_before_anything_is_written(
     styled, tmp_path, template, message
 ):
-    tokenizer = Checkpoint(styled("qwen3")).tokenizer
+    tokenizer = HFCheckpoint(styled("qwen3")).tokenizer
     tokenizer.chat_template = template
     args = GRPOConfig(str(tmp_path / "run"))
     trainer = GRPOTrainer(styled("qwen3"), nothing, args, [ask("?")], None, tokenizer, tools=TOOLS)

@@ -10,8 +10,8 @@ import safetensors.numpy
 
 import jdelta
 from jdelta.interop import hf
+from tests.engine.samplers import MODEL, with_tokenizer
 from tests.rl.runs import ROWS, column, low_ids, train, trainer
-from tests.rl.samplers import MODEL, with_tokenizer
 
 pytestmark = pytest.mark.usefixtures("worker_thread", "one_batch_size", "no_figure")
 

@@ -7,11 +7,13 @@ import jax
 import pytest
 
 import jdelta
-from jdelta.rl import GRPOConfig, devices
+from jdelta.engine import platform as devices
+from jdelta.engine.platform import confine_gpus, warn_if_gpu_is_unused
+from jdelta.rl import GRPOConfig
 from jdelta.rl.workers import gpus
 from tests import nvidia_smi
+from tests.engine.samplers import tiny
 from tests.rl.runs import trainer
-from tests.rl.samplers import tiny
 
 T4_MIB = 15360
 FRACTION = "XLA_CLIENT_MEM_FRACTION"
@@ -24,7 +26,9 @@ def machine(tmp_path, monkeypatch):
     values = {"jax_platforms": None, "jax_platform_name": ""}
     config = types.SimpleNamespace(values=values, update=settings.__setitem__)
     start = lambda: settings.update(started_with=os.environ.get(FRACTION))
-    monkeypatch.setattr(gpus, "jax", types.SimpleNamespace(config=config, devices=start))
+    monkeypatch.setattr(gpus, "jax", types.SimpleNamespace(devices=start))
+    backend = {"default_backend": lambda: "cpu"}
+    monkeypatch.setattr(devices, "jax", types.SimpleNamespace(config=config, **backend))
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
     for name in ("CUDA_VISIBLE_DEVICES", FRACTION, "XLA_PYTHON_CLIENT_MEM_FRACTION"):
         monkeypatch.delenv(name, raising=False)
@@ -33,7 +37,7 @@ def machine(tmp_path, monkeypatch):
         nvidia_smi.install(tmp_path, ["9.0"] * count, **options)
         return settings
 
-    devices.warn_if_gpu_is_unused.cache_clear()
+    warn_if_gpu_is_unused.cache_clear()
     return make
 
 
@@ -72,7 +76,7 @@ def test_only_the_gpus_that_the_job_was_given(machine, monkeypatch):
     settings = machine(8)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-5f,2")
     assert shares(0.75, workers=2) == [("2", 0.95), ("GPU-5f", 0.2)]
-    gpus.confine(1, last=True)
+    confine_gpus(1, last=True)
     assert settings == {"jax_cuda_visible_devices": "1"}
     assert "jax_cuda_visible_devices" in jax.config.values
 
@@ -147,5 +151,5 @@ def test_there_is_no_advice_if_the_cpu_is_meant(
     machine(count)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     gpus.jax.config.values.update(setting)
-    devices.warn_if_gpu_is_unused()
+    warn_if_gpu_is_unused()
     assert not caplog.records

@@ -15,8 +15,8 @@ from jdelta.drafter import files
 from jdelta.interop import hf
 from jdelta.rl import GRPOConfig, GRPOTrainer
 from tests.arrays import assert_same
+from tests.engine.samplers import MODEL, with_tokenizer
 from tests.rl.runs import ROWS, column, ended, low_ids, train, workers
-from tests.rl.samplers import MODEL, with_tokenizer
 from tests.servers import wait_for
 
 

@@ -12,8 +12,8 @@ import pytest
 import safetensors.numpy
 
 from jdelta.interop import hf
+from tests.engine.samplers import MODEL
 from tests.rl.runs import column, saved, train
-from tests.rl.samplers import MODEL
 from tests.servers import free_port, wait_for
 
 pytestmark = pytest.mark.slow

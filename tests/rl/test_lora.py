@@ -10,16 +10,16 @@ import jdelta
 from benchmarks import job
 from jdelta.interop import checkout, hf
 from jdelta.interop.tensor_files import Tensors
-from jdelta.models import layout, peft
-from jdelta.models.checkpoint import Checkpoint
+from jdelta.models import lora, sharding
+from jdelta.models.huggingface import HFCheckpoint
 from jdelta.rl import LoraConfig
 from jdelta.rl.grpo import episodes
 from jdelta.rl.grpo.batch import Shapes
 from jdelta.rl.grpo.learner import Learner
 from tests.arrays import assert_same
+from tests.engine.samplers import MODEL, tiny
 from tests.rl import fixed_batch
 from tests.rl.runs import ARGS, ROWS, column, trainer
-from tests.rl.samplers import MODEL, tiny
 
 pytestmark = pytest.mark.usefixtures("worker_thread", "one_batch_size", "no_figure")
 
@@ -29,7 +29,7 @@ ALL = LoraConfig(r=2, lora_alpha=8, target_modules="all-linear")
 
 
 def parsed(**settings):
-    return peft.parse(PEFTS_DEFAULTS | settings, Checkpoint(MODEL).config, "peft_config")
+    return lora.parse_peft(PEFTS_DEFAULTS | settings, HFCheckpoint(MODEL).config, "peft_config")
 
 
 def first_logprobs(sampler):
@@ -73,8 +73,8 @@ def test_what_is_not_supported_is_named(settings, message):
 @pytest.mark.slow
 def test_dropout_follows_the_step_and_the_reference_is_the_base():
     args = dataclasses.replace(ARGS, beta=0.1, per_device_train_batch_size=8)
-    shapes = Shapes(layout.make_mesh(), (128,))
-    learner = Learner(Checkpoint(MODEL), args, shapes, parsed(lora_dropout=0.5))
+    shapes = Shapes(sharding.make_mesh(), (128,))
+    learner = Learner(HFCheckpoint(MODEL), args, shapes, parsed(lora_dropout=0.5))
     played = [job.transcript([5, 6], [9 + i] * 4, [-4.5] * 4) for i in range(8)]
     learner.begin(episodes.of_round(played, np.arange(8.0), args))
     first, again, other = map(learner.differentiate, (1, 1, 2))

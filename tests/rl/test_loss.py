@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from benchmarks import job
-from jdelta.models import layout, lora, peft
-from jdelta.models.checkpoint import Checkpoint
+from jdelta.models import lora, sharding, spec
+from jdelta.models.huggingface import HFCheckpoint
 from jdelta.rl import GRPOConfig, LoraConfig
 from jdelta.rl.grpo import episodes, loss, master, metrics, scoring
 from jdelta.rl.grpo.batch import Shapes, collate
@@ -17,9 +17,9 @@ from jdelta.rl.grpo.learner import Learner, Update
 from jdelta.rl.grpo.objective import Objective
 from jdelta.rl.grpo.scoring import Scores
 from tests.arrays import assert_same
+from tests.engine.samplers import MODEL, PROMPTS, tiny
 from tests.models.tiny import SMOL, SMOL_COMMIT
 from tests.rl import fixed_batch
-from tests.rl.samplers import MODEL, PROMPTS, tiny
 
 pytestmark = pytest.mark.usefixtures("one_batch_size")
 
@@ -42,7 +42,7 @@ def fixed(options):
         for index, ids in enumerate(fixed_batch.COMPLETIONS)
     ]
     found = episodes.of_round(samples, np.array(fixed_batch.ADVANTAGES), args)
-    (batch,), places = collate(found, Shapes(layout.make_mesh(), (64,)))
+    (batch,), places = collate(found, Shapes(sharding.make_mesh(), (64,)))
     for episode, (_, row, tokens) in zip(found, places, strict=True):
         index = fixed_batch.COMPLETIONS.index(episode.tokens.tolist())
         batch.old[row, tokens] = TRLS["old"][index, : len(episode.tokens)]
@@ -60,30 +60,30 @@ def assert_trls(name, args, sums, tensors):
 
 @pytest.fixture
 def smol():
-    checkpoint = Checkpoint(SMOL, SMOL_COMMIT)
-    return checkpoint.config, checkpoint.params("float32", layout.make_mesh(), stacked=True)
+    checkpoint = HFCheckpoint(SMOL, SMOL_COMMIT)
+    return checkpoint.config, checkpoint.params("float32", sharding.make_mesh(), stacked=True)
 
 
 def test_loss_and_gradients_are_trls(smol):
     """The model's two passes are the same in every case, so they are compiled once."""
     config, params = smol
-    score = jax.jit(Objective.on(layout.make_mesh(), config, fixed({})[0], None).scorer)
+    score = jax.jit(Objective.on(sharding.make_mesh(), config, fixed({})[0], None).scorer)
     for name, options in fixed_batch.CASES.items():
         args, batch = fixed(options)
         scores, back = jax.vjp(functools.partial(score, batch=batch), params)
         slopes, (sums, _) = jax.jit(jax.grad(loss.loss, has_aux=True), static_argnums=2)(
             scores, batch, args
         )
-        assert_trls(name, args, sums, layout.to_hf(config, jax.device_get(*back(slopes))))
+        assert_trls(name, args, sums, spec.to_hf(config, jax.device_get(*back(slopes))))
 
 
 @pytest.mark.slow
 def test_with_lora_they_are_trls_and_pefts(smol):
     config, params = smol
-    adapter = peft.parse(peft.settings_of(LoraConfig(**fixed_batch.LORA)), config, "it")
+    adapter = lora.parse_peft(lora.peft_settings(LoraConfig(**fixed_batch.LORA)), config, "it")
     tensors = fixed_batch.random_adapters(lora.peft_shapes(config, adapter))
     args, batch = fixed(fixed_batch.LORA_CASE)
-    gradient = jax.jit(Objective.on(layout.make_mesh(), config, args, adapter).gradient)
+    gradient = jax.jit(Objective.on(sharding.make_mesh(), config, args, adapter).gradient)
     found, sums, _ = gradient(lora.from_peft(config, adapter, tensors), params, batch, KEY)
     assert_trls("lora", args, sums, lora.to_peft(config, adapter, jax.device_get(found)))
 
@@ -95,7 +95,7 @@ def sampled(**options):
 
 def step(args, samples, advantages, mesh=(1, 1), sizes=(512,)):
     """A learner that has found its gradient, and the update."""
-    learner = Learner(Checkpoint(MODEL), args, Shapes(layout.make_mesh(*mesh), sizes))
+    learner = Learner(HFCheckpoint(MODEL), args, Shapes(sharding.make_mesh(*mesh), sizes))
     learner.begin(episodes.of_round(samples, advantages, args))
     return learner, learner.differentiate(1)
 
@@ -153,7 +153,7 @@ def test_masked_completions_and_huge_ratios_leave_the_gradient_finite(loss_type,
     ]
     args = dataclasses.replace(ARGS, mask_truncated_completions=True, loss_type=loss_type)
     found = episodes.of_round(samples, np.array([1, -1] * 4), args)
-    (batch,), _ = collate(found, Shapes(layout.make_mesh(), (128,)))
+    (batch,), _ = collate(found, Shapes(sharding.make_mesh(), (128,)))
     live = 3 * (8 - truncated)
     shares = {"grpo": live / 24, "dr_grpo": live / (8 * args.max_completion_length)}
     assert batch.weights.sum() == pytest.approx(shares.get(loss_type, min(live, 1)))

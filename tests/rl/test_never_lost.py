@@ -20,9 +20,9 @@ import transformers
 import jdelta
 from jdelta.interop import hf
 from jdelta.rl import GRPOConfig, GRPOTrainer, LoraConfig, tasks
+from tests.engine.samplers import MODEL, tiny, with_tokenizer
 from tests.rl.agents import ask, call, needs_tools, nothing
 from tests.rl.runs import ROWS, column, low_ids, saved, train, trainer
-from tests.rl.samplers import MODEL, tiny, with_tokenizer
 from tests.rl.speakers import speaker
 from tests.servers import on_small_disk, wait_for
 from tests.test_docs import ROOT

@@ -18,9 +18,9 @@ from jdelta.drafter import files
 from jdelta.interop import hf
 from jdelta.rl import GRPOConfig, GRPOTrainer, Sampler
 from tests.drafter.drafters import random_drafter
+from tests.engine.samplers import MODEL, tiny
 from tests.models.tiny import REFERENCE
 from tests.rl.runs import ARGS, ROWS, column, low_ids, saved, train, trainer
-from tests.rl.samplers import MODEL, tiny
 from tests.rl.test_checkpoints import GOLDEN
 from tests.rl.test_lora import PEFTS, first_logprobs
 
@@ -237,7 +237,7 @@ def test_a_new_run_on_a_used_url_starts_from_its_own_drafter(tmp_path):
     for scale in (1, 2):
         drafter = random_drafter({})
         drafter.params["fc"] = np.full_like(drafter.params["fc"], scale)
-        config = drafter.design.to_hf(hf.read_json(MODEL / "config.json"))
+        config = drafter.config.to_hf(hf.read_json(MODEL / "config.json"))
         files.save(drafter, config, tmp_path / f"drafter-{scale}")
         train(tmp_path / str(scale), drafter=str(tmp_path / f"drafter-{scale}"), **options)
         assert (hf.read(tmp_path / str(scale) / "drafter")["fc.weight"] == scale).all()

@@ -13,9 +13,9 @@ import transformers
 import jdelta
 from jdelta.interop import hf
 from jdelta.rl import GRPOConfig, GRPOTrainer, tasks
+from tests.engine.samplers import MODEL, tiny
 from tests.rl.agents import ask, call, needs_tools
 from tests.rl.runs import column
-from tests.rl.samplers import MODEL, tiny
 from tests.rl.speakers import speaker
 from tests.servers import wait_for
 

@@ -9,22 +9,21 @@ import pytest
 
 from benchmarks import job
 from jdelta.drafter import training
-from jdelta.drafter.buffer import Buffer, Rollout
-from jdelta.models import layout
-from jdelta.models.checkpoint import Checkpoint
+from jdelta.drafter.training import RecordedSequence, ReplayBuffer
+from jdelta.engine import runner
+from jdelta.engine.policy import Policy
+from jdelta.engine.speculation import CHAIN, Speculator
+from jdelta.models import sharding
+from jdelta.models.huggingface import HFCheckpoint
 from jdelta.pallas import products
 from jdelta.rl import GRPOConfig, Sampler
 from jdelta.rl.grpo.batch import Shapes, collate
 from jdelta.rl.grpo.episodes import of_round
 from jdelta.rl.grpo.objective import Objective
-from jdelta.rl.rollout import prefill, steps
-from jdelta.rl.rollout.policy import Policy
-from jdelta.rl.rollout.speculation import Speculation
-from jdelta.rl.rollout.strategies import CHAIN
 from tests.drafter.drafters import random_drafter
-from tests.rl.samplers import MODEL, Forced
+from tests.engine.samplers import MODEL, Forced, as_on_an_accelerator
 
-CHECKPOINT = Checkpoint(MODEL)
+CHECKPOINT = HFCheckpoint(MODEL)
 pytestmark = pytest.mark.parametrize(
     ("dtype", "expected"), [("float32", ("f32", "HIGHEST")), ("bfloat16", ("bf16", "DEFAULT"))]
 )
@@ -62,15 +61,15 @@ def stopped_at(monkeypatch, module, name):
 def accelerator(monkeypatch, dtype):
     """A CPU widens bf16 in the trainer and in attention."""
     if dtype == "bfloat16":
-        monkeypatch.setattr(layout, "is_on_cpu", lambda _: False)
+        as_on_an_accelerator(monkeypatch)
 
 
 def test_the_trainer_in_both_passes(dtype, expected):
-    args, mesh = GRPOConfig(dtype=dtype, num_generations=2), layout.make_mesh()
+    args, mesh = GRPOConfig(dtype=dtype, num_generations=2), sharding.make_mesh()
     objective = Objective.on(mesh, CHECKPOINT.config, args, None)
     samples = [job.transcript([5], [6], [0.0], "length")] * 2
     (batch,), _ = collate(of_round(samples, np.ones(2), args), Shapes(mesh, (128,)))
-    trained = layout.abstract(CHECKPOINT.config, "float32", mesh, stacked=True)
+    trained = sharding.abstract_params(CHECKPOINT.config, "float32", mesh, stacked=True)
     published = jax.eval_shape(objective.published, trained)
     lowered = jax.jit(objective.gradient).lower(published, None, batch, jax.random.key(0))
     assert kinds(lowered) == {expected}
@@ -78,13 +77,13 @@ def test_the_trainer_in_both_passes(dtype, expected):
 
 def test_the_sampler_and_its_drafter(monkeypatch, dtype, expected):
     policy = Policy(CHECKPOINT, dtype)
-    speculation = Speculation(policy, random_drafter({}))
+    speculation = Speculator(policy, random_drafter({}))
     speculation.tuner = Forced(CHAIN)
     sampler = Sampler(policy, speculation, cache_gb=0.001)
-    with stopped_at(monkeypatch, prefill, "prefill") as prefilling:
+    with stopped_at(monkeypatch, runner, "prefill") as prefilling:
         sampler.generate([[5, 6, 7]], max_new_tokens=8)
-    monkeypatch.setattr(prefill, "prefill", lambda _, __, pool, ngrams, ___: (pool, ngrams, None))
-    with stopped_at(monkeypatch, steps, "decode") as decoding:
+    monkeypatch.setattr(runner, "prefill", lambda _, __, pool, ngrams, ___: (pool, ngrams, None))
+    with stopped_at(monkeypatch, runner, "decode") as decoding:
         sampler.generate([[5, 6, 7]], max_new_tokens=8)
     assert prefilling == decoding == {expected}
 
@@ -92,10 +91,10 @@ def test_the_sampler_and_its_drafter(monkeypatch, dtype, expected):
 def test_the_drafters_training_is_in_float32_and_as_precise_as_its_policy_needs(
     monkeypatch, dtype, expected
 ):
-    config, drafter, buffer = CHECKPOINT.config, random_drafter({}), Buffer(100)
-    width = len(drafter.design.training_taps(config)) * config.width
-    buffer.add(Rollout(np.arange(9, dtype=np.int32), np.zeros((8, width), dtype), 1))
-    policy = layout.abstract(config, dtype, layout.make_mesh(), stacked=False)
+    config, drafter, buffer = CHECKPOINT.config, random_drafter({}), ReplayBuffer(100)
+    width = len(drafter.config.training_taps(config)) * config.hidden_size
+    buffer.add(RecordedSequence(np.arange(9, dtype=np.int32), np.zeros((8, width), dtype), 1))
+    policy = sharding.abstract_params(config, dtype, sharding.make_mesh(), stacked=False)
     with stopped_at(monkeypatch, training, "_update") as found:
         training.DrafterTrainer(drafter).update(buffer, config, policy, pace=1)
     assert found == {("f32", expected[1])}

@@ -7,8 +7,8 @@ import pytest
 import transformers
 
 from jdelta.rl import GRPOConfig, GRPOTrainer, LoraConfig, Sampler
+from tests.engine.samplers import with_tokenizer
 from tests.rl.runs import column
-from tests.rl.samplers import with_tokenizer
 
 pytestmark = [
     pytest.mark.slow,

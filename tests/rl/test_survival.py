@@ -142,7 +142,7 @@ def test_ten_steps_of_equal_rewards_get_one_warning(tmp_path, caplog):
 def test_a_hung_local_worker_is_replaced(tmp_path, monkeypatch, expected, caplog):
     (tmp_path / "sitecustomize.py").write_text(
         "import os, time\n"
-        "from jdelta.rl.rollout.engine import Engine\n"
+        "from jdelta.engine.engine import Engine\n"
         "def add(*arguments, add=Engine.add):\n"
         "    if os.path.exists(flag := os.path.dirname(__file__) + '/hang'):\n"
         "        os.remove(flag)\n"

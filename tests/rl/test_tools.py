@@ -10,8 +10,8 @@ import pytest
 
 import jdelta
 from jdelta.rl import GRPOConfig, GRPOTrainer
+from tests.engine.samplers import MODEL
 from tests.rl.agents import TOOLS, add, ask, call, needs_tools, nothing, play
-from tests.rl.samplers import MODEL
 
 pytestmark = needs_tools
 

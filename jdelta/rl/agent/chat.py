@@ -9,12 +9,11 @@ from collections.abc import Sequence
 
 from packaging.version import Version
 
+from jdelta.engine.prompts import PROBE_CHAT, PROBE_TOOLS, Message, PromptEncoder
 from jdelta.errors import UsageError
-from jdelta.models.checkpoint import Checkpoint, import_transformers
+from jdelta.models.huggingface import HFCheckpoint, import_transformers
 from jdelta.rl.agent import parser
 from jdelta.rl.agent.parser import Call, Parser
-from jdelta.rl.messages import Message
-from jdelta.rl.rollout.prompts import PROBE_CHAT, PROBE_TOOLS, Encoder
 
 LEAST_TRANSFORMERS = "5.20"  # The first that can keep a message's text from becoming a role marker.
 
@@ -37,7 +36,7 @@ class ToolChat:
         parser: Reads the model's turns.
     """
 
-    def __init__(self, checkpoint: Checkpoint, encoder: Encoder) -> None:
+    def __init__(self, checkpoint: HFCheckpoint, encoder: PromptEncoder) -> None:
         self._checkpoint = checkpoint
         self._tokenizer = checkpoint.tokenizer
         self._encoder = encoder

@@ -11,12 +11,12 @@ import numpy as np
 import xxhash
 
 from jdelta import notices
+from jdelta.engine.sampler import Completion
 from jdelta.errors import UsageError
 from jdelta.rl import lanes
 from jdelta.rl.agent.player import Player
 from jdelta.rl.agent.transcript import GIVEN, Group, Played, Transcript
 from jdelta.rl.copies import own_copy
-from jdelta.rl.rollout.sampler import Completion
 from jdelta.rl.workers.dispatcher import Dispatcher, Opening
 from jdelta.rl.workers.orders import Result
 
@@ -88,7 +88,9 @@ class Custom:
         openings = []
         for prompt in encoded:
             request, sample = calling.noise(prompt)
-            limit = min(len(prompt) + max_new_tokens, self._checkpoint.config.context)
+            limit = min(
+                len(prompt) + max_new_tokens, self._checkpoint.config.max_position_embeddings
+            )
             openings.append(Opening(prompt, request, sample, limit=limit, has_turns=False))
         episodes = self._dispatcher.begin(openings)
         try:
@@ -116,8 +118,8 @@ class Custom:
         self, row: Mapping[str, Any], output: Mapping[str, Any], index: int, version: int
     ) -> Transcript:
         config = self._checkpoint.config
-        prompt = _integers(output, "prompt_ids", index, below=config.vocab)
-        tokens = _integers(output, "completion_ids", index, below=config.vocab)
+        prompt = _integers(output, "prompt_ids", index, below=config.vocab_size)
+        tokens = _integers(output, "completion_ids", index, below=config.vocab_size)
         mask = [1] * len(tokens)
         if output.get(_MASK) is not None:
             mask = _integers(output, _MASK, index, below=2)
@@ -129,10 +131,10 @@ class Custom:
                 f"rollout_func's episode {index} has {len(tokens)} completion_ids, {len(logprobs)} "
                 f"logprobs and a mask of {len(mask)}; each token needs one of each"
             )
-        if not prompt or len(prompt) + len(tokens) > config.context:
+        if not prompt or len(prompt) + len(tokens) > config.max_position_embeddings:
             raise UsageError(
                 f"rollout_func's episode {index} has {len(prompt)} prompt_ids and {len(tokens)} "
-                f"completion_ids; it needs a prompt, and at most {config.context} tokens in all"
+                f"completion_ids; it needs a prompt, and at most {config.max_position_embeddings} tokens in all"
             )
         columns = {
             key: own_copy(values[index] if _is_column(values) else values)

@@ -10,8 +10,9 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any
 
 from jdelta import notices
+from jdelta.engine.prompts import content_text, encodable
 from jdelta.errors import UsageError
-from jdelta.rl import lanes, messages
+from jdelta.rl import lanes
 from jdelta.rl.agent import chat, toolbox
 from jdelta.rl.agent.parser import Schema
 from jdelta.rl.agent.toolbox import Tool, Toolbox
@@ -116,7 +117,7 @@ class Environments:
         if not isinstance(found, str | list | None):
             name = type(box.environment).__name__
             raise UsageError(f"{name}.reset must return text or None, not {found!r:.80}")
-        return messages.whole(messages.as_text(found or "", "what reset returned"))
+        return encodable(content_text(found or "", "what reset returned"))
 
     async def rewards(self, box: Toolbox, group: Group) -> dict[str, Any]:
         name = self._kind(group).reward

@@ -11,8 +11,8 @@ import reprlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jdelta.models.checkpoint import Checkpoint
-from jdelta.rl.messages import Message
+from jdelta.engine.prompts import Message
+from jdelta.models.huggingface import HFCheckpoint
 
 Schema = dict[str, Any]
 
@@ -62,7 +62,7 @@ class Parser:
         form: By default, the tokenizer's response template. With neither, a turn is all text.
     """
 
-    def __init__(self, checkpoint: Checkpoint, form: Form | None = None) -> None:
+    def __init__(self, checkpoint: HFCheckpoint, form: Form | None = None) -> None:
         self._checkpoint = checkpoint
         own = checkpoint.has_tokenizer and getattr(checkpoint.tokenizer, "response_template", None)
         self.form = form or (Form(own) if own else None)

@@ -5,16 +5,16 @@ import itertools
 from collections.abc import AsyncIterator, Sequence
 from typing import Any, NamedTuple
 
+from jdelta.engine.prompts import PromptEncoder, is_chat, plain_messages
 from jdelta.errors import UsageError
-from jdelta.models.checkpoint import Checkpoint
-from jdelta.rl import lanes, messages
+from jdelta.models.huggingface import HFCheckpoint
+from jdelta.rl import lanes
 from jdelta.rl.agent.chat import ToolChat
 from jdelta.rl.agent.environments import Environments
 from jdelta.rl.agent.parser import Parser, Schema
 from jdelta.rl.agent.toolbox import Toolbox
 from jdelta.rl.agent.transcript import Group, Played, Transcript
 from jdelta.rl.grpo.config import GRPOConfig
-from jdelta.rl.rollout.prompts import Encoder
 from jdelta.rl.workers.dispatcher import Dispatcher, Entrusted, Opening
 from jdelta.rl.workers.orders import Result
 
@@ -39,8 +39,8 @@ class Player:
 
     def __init__(
         self,
-        checkpoint: Checkpoint,
-        encoder: Encoder,
+        checkpoint: HFCheckpoint,
+        encoder: PromptEncoder,
         environments: Environments | None,
         args: GRPOConfig,
     ) -> None:
@@ -75,7 +75,7 @@ class Player:
     def finish(self, transcript: Transcript) -> None:
         """Fills in an episode's text, and for a chat that had no tools, its one message."""
         transcript.text = self.checkpoint.decode(transcript.tokens)
-        if transcript.messages is None and messages.is_chat(transcript.row["prompt"]):
+        if transcript.messages is None and is_chat(transcript.row["prompt"]):
             transcript.messages = [self._parser.read(transcript.tokens, transcript.prompt).message]
 
     async def _open(self, group: Group) -> list[_Playing]:
@@ -93,7 +93,7 @@ class Player:
                 prompt=prompt,
                 request=group.request,
                 sample=sample,
-                limit=min(limit, self.checkpoint.config.context),
+                limit=min(limit, self.checkpoint.config.max_position_embeddings),
                 has_turns=bool(schemas),
             )
             transcript = Transcript(row, prompt, environment=toolbox and toolbox.environment)
@@ -161,7 +161,7 @@ class Player:
     def _encode(self, group: Group, prompt: Any, observation: str = "") -> list[int]:
         variables = {}
         if schemas := self._schemas(group):
-            if not messages.is_chat(prompt):
+            if not is_chat(prompt):
                 raise UsageError(
                     f"{group.what} must be chat messages, so that the template can add the tools; "
                     "for a file of text prompts, add --chat"
@@ -180,11 +180,11 @@ def _with_observation(group: Group, observation: str) -> Any:
     prompt = prompt_of(group.row)
     if not observation:
         return prompt
-    if not messages.is_chat(prompt):
+    if not is_chat(prompt):
         raise UsageError(
             f"{group.what} must be chat messages, for reset's text to be added to them"
         )
-    *earlier, last = messages.plain(prompt, group.what)
+    *earlier, last = plain_messages(prompt, group.what)
     return [*earlier, last | {"content": f"{last['content']}{observation}"}]
 
 

@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jdelta import notices
+from jdelta.engine.prompts import Message, encodable
 from jdelta.errors import UsageError
-from jdelta.models.checkpoint import import_transformers
+from jdelta.models.huggingface import import_transformers
 from jdelta.rl.agent.parser import Call, Schema
 from jdelta.rl.agent.transcript import ToolUse
 from jdelta.rl.copies import own_copy
 from jdelta.rl.lanes import Lane
-from jdelta.rl.messages import Message, whole
 
 Tool = Callable[..., Any]
 
@@ -75,7 +75,7 @@ class Toolbox:
             content, problem = await self._run(call, timeout)
         if problem is not None:
             content = str({"error": problem})
-        message = {"role": "tool", "name": whole(call.name), "content": whole(content)}
+        message = {"role": "tool", "name": encodable(call.name), "content": encodable(content)}
         return Answer(message, ToolUse(problem is not None, time.perf_counter() - started))
 
     async def _run(self, call: Call, timeout: float) -> tuple[str, str | None]:

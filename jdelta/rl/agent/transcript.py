@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jdelta.rl.messages import Message
-from jdelta.rl.rollout.requests import FinishReason
+from jdelta.engine.prompts import Message
+from jdelta.engine.request import FinishReason
 from jdelta.rl.workers.orders import Result, Sample
 
 GIVEN = -1  # The version of a token that no model sampled.

@@ -11,7 +11,8 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from jax.sharding import Mesh
 
-from jdelta.models import layout, packed
+from jdelta.models import sharding
+from jdelta.models.attention import packed_row_size
 from jdelta.rl.agent.transcript import GIVEN
 from jdelta.rl.grpo.config import GRPOConfig
 from jdelta.rl.grpo.episodes import Episode
@@ -61,10 +62,10 @@ class Shapes:
         completion = min(args.max_completion_length, context)
         count = args.per_device_train_batch_size
         allowed = count * completion + -(-count // args.num_generations) * prompt
-        enough = _ENOUGH_TOKENS_ON_CPU if layout.is_on_cpu(mesh) else _ENOUGH_TOKENS
+        enough = _ENOUGH_TOKENS_ON_CPU if sharding.is_on_cpu(mesh) else _ENOUGH_TOKENS
         most = max(min(allowed, enough), min(prompt + completion, context))
         even = (max(most * (part + 1) // _SIZES, _LEAST_TOKENS) for part in range(_SIZES))
-        return cls(mesh, tuple(sorted({packed.row_size(size, mesh) for size in even})))
+        return cls(mesh, tuple(sorted({packed_row_size(size, mesh) for size in even})))
 
     @property
     def rows(self) -> int:
@@ -74,7 +75,7 @@ class Shapes:
         """The least size that does. A prompt that was not foreseen may need a further one."""
         largest = self.sizes[-1]
         while largest < tokens:
-            largest = packed.row_size(largest + largest // 4, self.mesh)
+            largest = packed_row_size(largest + largest // 4, self.mesh)
         return next(size for size in (*self.sizes, largest) if size >= tokens)
 
 

@@ -12,15 +12,16 @@ from jax.sharding import Mesh
 from jdelta import notices
 from jdelta.errors import UsageError
 from jdelta.format.manifest import ADAPTER_KEY
-from jdelta.models import layout, lora, peft
-from jdelta.models.checkpoint import Checkpoint
+from jdelta.models import lora, spec
+from jdelta.models.huggingface import HFCheckpoint
+from jdelta.models.loading import SavedModel
 from jdelta.models.lora import Lora
 from jdelta.rl.grpo import checkpoints, config, origins, saved
 from jdelta.rl.grpo.batch import Shapes
 from jdelta.rl.grpo.config import GRPOConfig
 from jdelta.rl.grpo.episodes import Episode
 from jdelta.rl.grpo.learner import Learner, Update
-from jdelta.rl.grpo.saved import Model, Progress, Saved
+from jdelta.rl.grpo.saved import Progress, Saved
 from jdelta.store import model_files
 from jdelta.sync.publisher import Publisher
 from jdelta.sync.report import PublishReport
@@ -36,18 +37,18 @@ class Core:
 
     _learner: Learner
     _hashes: dict[str, str]
-    _model: Model
+    _model: SavedModel
     _writer: checkpoints.Writer
     _publisher: Publisher
 
     def __init__(
-        self, checkpoint: Checkpoint, args: GRPOConfig, mesh: Mesh, adapter: Lora | None
+        self, checkpoint: HFCheckpoint, args: GRPOConfig, mesh: Mesh, adapter: Lora | None
     ) -> None:
         self._checkpoint = checkpoint
         self._args = args
         self._mesh = mesh
         self._adapter = adapter
-        self._adapter_config = peft.adapter_config(adapter, *checkpoint.origin) if adapter else None
+        self._adapter_config = lora.adapter_config(adapter, *checkpoint.origin) if adapter else None
         self._opened = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -78,7 +79,7 @@ class Core:
     def load(self, kept: Mapping[str, Any], longest_prompt: int) -> None:
         """Makes the learner. `kept` are the settings that a resumed run has of its own."""
         self._args = config.changed(self._args, kept)
-        context = self._checkpoint.config.context
+        context = self._checkpoint.config.max_position_embeddings
         shapes = Shapes.of(self._args, self._mesh, longest_prompt, context)
         self._learner = Learner(self._checkpoint, self._args, shapes, self._adapter)
         self._opened.callback(delattr, self, "_learner")  # Its memory may be wanted for sampling.
@@ -96,7 +97,7 @@ class Core:
         """Makes the publisher, and the writer of checkpoints in `folder`."""
         args = self._args
         files = self._opened.enter_context(self._checkpoint.files())
-        self._model = Model(
+        self._model = SavedModel(
             files=model_files.read(files),
             adapter_config=self._adapter_config,
             base=origins.weights_among(self._hashes),
@@ -104,7 +105,7 @@ class Core:
         )
         self._writer = checkpoints.Writer(folder, args.save_total_limit)
         self._opened.callback(self._writer.close)
-        convert = functools.partial(layout.to_hf, self._checkpoint.config)
+        convert = functools.partial(spec.to_hf, self._checkpoint.config)
         if self._adapter:
             convert = functools.partial(lora.to_peft, self._checkpoint.config, self._adapter)
         publisher = Publisher(

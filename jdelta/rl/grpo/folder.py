@@ -10,7 +10,7 @@ import msgspec
 from jdelta import notices
 from jdelta.errors import FormatError, UsageError
 from jdelta.format import envelope
-from jdelta.interop import checkout, ledger
+from jdelta.interop import checkout, owned_files
 from jdelta.notices import logger
 from jdelta.rl.grpo import checkpoints, origins
 from jdelta.rl.grpo.origins import Origins
@@ -50,7 +50,7 @@ class RunFolder:
         if taken and not resume:
             raise UsageError(f"{self.path} already holds a run; resume it, or choose another")
         self._record = found if found and taken else Record(datetime.datetime.now(), [])
-        ledger.Ledger(self.path / LEDGER)  # It raises if that file is somebody else's.
+        owned_files.OwnedFiles(self.path / LEDGER)  # It raises if that file is somebody else's.
 
     @property
     def began(self) -> datetime.datetime:
@@ -71,7 +71,7 @@ class RunFolder:
         """Only once no other trainer is using it."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            ledger.clear_scratch(self.path)
+            owned_files.clear_scratch(self.path)
             self._write_record()
         except OSError as error:
             raise UsageError(f"cannot write in {self.path}: {error.strerror}") from None
@@ -89,10 +89,12 @@ class RunFolder:
     def replacing(self, name: str) -> Iterator[pathlib.Path]:
         """Yields a path to make. It then takes the place of what the run had under `name`."""
         try:
-            with ledger.scratch(self.path) as scratch:
+            with owned_files.scratch(self.path) as scratch:
                 yield scratch / "new"
                 (self.path / name).parent.mkdir(exist_ok=True)
-                ledger.Ledger(self.path / LEDGER).install(scratch / "new", self.path / name)
+                owned_files.OwnedFiles(self.path / LEDGER).install(
+                    scratch / "new", self.path / name
+                )
         except OSError as error:
             raise UsageError(
                 f"cannot write {self.path / name}: {checkout.reason(error)}; resume to try again"
@@ -100,7 +102,7 @@ class RunFolder:
 
     def _write_record(self) -> None:
         text = msgspec.json.format(msgspec.json.encode(self._record))
-        ledger.write_whole(self._record_path, text)
+        owned_files.write_whole(self._record_path, text)
 
     def _has_unrecorded_run(self) -> bool:
         """Release 0.1 wrote no record, so its runs are known by their checkpoints or metrics."""

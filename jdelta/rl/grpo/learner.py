@@ -10,10 +10,10 @@ import numpy as np
 import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jdelta.models import layout, lora
-from jdelta.models.checkpoint import Checkpoint
-from jdelta.models.decoder import Params
+from jdelta.models import lora, sharding, spec
+from jdelta.models.huggingface import HFCheckpoint
 from jdelta.models.lora import Lora
+from jdelta.models.spec import Params
 from jdelta.rl.grpo import master
 from jdelta.rl.grpo.batch import Batch, Place, Shapes, collate
 from jdelta.rl.grpo.config import GRPOConfig
@@ -64,7 +64,11 @@ class Learner:
     """Takes one or more steps on each round of episodes. On many hosts, all make the same calls."""
 
     def __init__(
-        self, checkpoint: Checkpoint, args: GRPOConfig, shapes: Shapes, adapter: Lora | None = None
+        self,
+        checkpoint: HFCheckpoint,
+        args: GRPOConfig,
+        shapes: Shapes,
+        adapter: Lora | None = None,
     ) -> None:
         self._args = args
         self._shapes = shapes
@@ -85,17 +89,17 @@ class Learner:
 
     def check_finite(self, where: str) -> None:
         """Raises if any weight is NaN or infinite."""
-        to_hf = functools.partial(layout.to_hf, self._config)
+        to_hf = functools.partial(spec.to_hf, self._config)
         if self._frozen:
-            layout.check_finite(self._frozen, to_hf, "the model")
+            spec.check_finite(self._frozen, to_hf, "the model")
         if self._adapter:
             to_hf = functools.partial(lora.to_peft, self._config, self._adapter)
-        layout.check_finite(self.state.params, to_hf, where)
+        spec.check_finite(self.state.params, to_hf, where)
 
     def begin(self, episodes: Sequence[Episode]) -> None:
         """Puts a round on the devices, with the starting model's log-probabilities."""
         batches, places = collate(episodes, self._shapes)
-        batches = jax.tree.map(lambda x: layout.put(x, self.programs.by_row), batches)
+        batches = jax.tree.map(lambda x: sharding.put_copy(x, self.programs.by_row), batches)
         if self._args.beta:
             reference = functools.partial(self.programs.reference, self._frozen)
             batches = [batch._replace(reference=reference(batch)) for batch in batches]
@@ -140,9 +144,9 @@ class Learner:
 
 
 def _first_state(
-    checkpoint: Checkpoint, args: GRPOConfig, mesh: Mesh, adapter: Lora | None
+    checkpoint: HFCheckpoint, args: GRPOConfig, mesh: Mesh, adapter: Lora | None
 ) -> State:
-    replicated = functools.partial(layout.put, where=layout.everywhere(mesh))
+    replicated = functools.partial(sharding.put_copy, where=sharding.replicated_on(mesh))
     if adapter:
         params = jax.tree.map(replicated, lora.initial(checkpoint.config, adapter, args.seed))
     else:

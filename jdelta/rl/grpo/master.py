@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jdelta.models.decoder import Params
+from jdelta.models.spec import Params
 
 
 def dither(params: Params, seed: int) -> Params:

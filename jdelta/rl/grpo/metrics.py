@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from jdelta.interop import ledger
+from jdelta.interop import owned_files
 from jdelta.notices import logger
 from jdelta.rl.agent.transcript import Transcript
 from jdelta.rl.grpo import rewards
@@ -157,7 +157,7 @@ class Log:
                 file.writelines(dropped)
             start = f"its checkpoint of step {step}" if step else "the start: no step was saved"
             logger.warning("the run goes on from %s. Later metrics are now in %s", start, aside)
-        ledger.write_whole(self.path, b"".join(kept))
+        owned_files.write_whole(self.path, b"".join(kept))
 
     def add(self, metrics: Metrics) -> None:
         self.history.append(metrics)

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from jdelta.models import layout, lora, packed
-from jdelta.models.config import Config
-from jdelta.models.decoder import Params
+from jdelta.models import lora, sharding
+from jdelta.models.attention import PackedAttention
 from jdelta.models.lora import Lora
+from jdelta.models.spec import ModelConfig, Params
 from jdelta.rl.grpo import loss, master
 from jdelta.rl.grpo.batch import Batch
 from jdelta.rl.grpo.config import GRPOConfig
@@ -23,7 +23,7 @@ def product_dtype(args: GRPOConfig, mesh: Mesh) -> np.dtype:
     """Returns the dtype that the trainer multiplies in."""
     is_narrow = args.bf16
     if is_narrow is None:
-        is_narrow = args.dtype == "bfloat16" and not layout.is_on_cpu(mesh)
+        is_narrow = args.dtype == "bfloat16" and not sharding.is_on_cpu(mesh)
     return np.dtype(jnp.bfloat16 if is_narrow else jnp.float32)
 
 
@@ -40,8 +40,8 @@ class Objective:
     adapter: Lora | None
 
     @classmethod
-    def on(cls, mesh: Mesh, config: Config, args: GRPOConfig, adapter: Lora | None) -> Self:
-        attention = packed.Attention.on(mesh, config, product_dtype(args, mesh))
+    def on(cls, mesh: Mesh, config: ModelConfig, args: GRPOConfig, adapter: Lora | None) -> Self:
+        attention = PackedAttention.on(mesh, config, product_dtype(args, mesh))
         scorer = Scorer(config, attention, args.temperature, args.gradient_checkpointing)
         return cls(args, scorer, adapter)
 
@@ -79,8 +79,8 @@ class Objective:
         config = self.scorer.config
         extra = lora.layer_params(config, self.adapter, adapters)
         if self.adapter.dropout and not self.args.disable_dropout:
-            extra["dropout"] = jnp.full(config.layers, self.adapter.dropout, jnp.float32)
-            extra["dropout_key"] = jax.random.split(key, config.layers)
+            extra["dropout"] = jnp.full(config.num_layers, self.adapter.dropout, jnp.float32)
+            extra["dropout_key"] = jax.random.split(key, config.num_layers)
         return lora.attach(base, extra)
 
     def _narrowed(self, tree: Any) -> Any:

@@ -11,7 +11,7 @@ import xxhash
 
 from jdelta import notices, threads
 from jdelta.interop import hf
-from jdelta.models.checkpoint import Checkpoint
+from jdelta.models.huggingface import HFCheckpoint
 from jdelta.models.lora import Lora
 from jdelta.rl.grpo import sources
 from jdelta.rl.grpo.config import GRPOConfig
@@ -61,7 +61,7 @@ def gather(
     )
 
 
-def model_hashes(checkpoint: Checkpoint) -> dict[str, str]:
+def model_hashes(checkpoint: HFCheckpoint) -> dict[str, str]:
     """Hashes of a model's weights, config and tokenizer, by the name of each file."""
 
     def file_hash(name: str) -> str:

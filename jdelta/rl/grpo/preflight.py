@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jdelta.errors import UsageError
-from jdelta.models.checkpoint import Checkpoint
+from jdelta.models.huggingface import HFCheckpoint
 from jdelta.models.lora import Lora
 from jdelta.rl.grpo import resuming
 from jdelta.rl.grpo.config import GRPOConfig
@@ -28,7 +28,7 @@ def check_kinds(model: object, args: object, processing_class: object) -> None:
         )
 
 
-def check_dropout(checkpoint: Checkpoint, args: GRPOConfig) -> None:
+def check_dropout(checkpoint: HFCheckpoint, args: GRPOConfig) -> None:
     if (rate := checkpoint.hf_config.get("attention_dropout")) and not args.disable_dropout:
         raise UsageError(
             f"config.json has attention_dropout={rate!r}, which jdelta does not apply; to train "
@@ -38,7 +38,7 @@ def check_dropout(checkpoint: Checkpoint, args: GRPOConfig) -> None:
 
 def check_model(
     hosts: Team,
-    checkpoint: Checkpoint,
+    checkpoint: HFCheckpoint,
     adapter: Lora | None,
     args: GRPOConfig,
     resumed: Resumed | None,

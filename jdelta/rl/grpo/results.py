@@ -6,9 +6,9 @@ import pathlib
 from jdelta import notices
 from jdelta.errors import UsageError
 from jdelta.format.tensor import Tensor
-from jdelta.interop import checkout, groups, hf, ledger
-from jdelta.models import layout, lora
-from jdelta.models.checkpoint import Checkpoint
+from jdelta.interop import checkout, groups, hf, owned_files
+from jdelta.models import lora, spec
+from jdelta.models.huggingface import HFCheckpoint
 from jdelta.models.lora import Lora
 from jdelta.rl.grpo.config import GRPOConfig
 from jdelta.rl.grpo.folder import LEDGER
@@ -23,7 +23,7 @@ class Result:
 
     stream_url: str
     version: int
-    checkpoint: Checkpoint
+    checkpoint: HFCheckpoint
     adapter: Lora | None
     args: GRPOConfig
 
@@ -39,7 +39,7 @@ class Result:
         found = groups.read(stream, stream.reach(head, self.version), commit)
         adapters = {tensor.name: groups.as_array(tensor, words) for tensor, words in found}
         dtype = self.args.dtype
-        shapes = layout.hf_shapes(self.checkpoint.config)
+        shapes = spec.hf_shapes(self.checkpoint.config)
         tensors = [Tensor(name, dtype, shape) for name, shape in shapes.items()]
         base = self.checkpoint.weights
         arrays = (lora.merged(adapter, name, base[name].astype(dtype), adapters) for name in shapes)
@@ -55,7 +55,7 @@ class Result:
                 f"{folder} holds {'a whole model' if is_adapter else 'an adapter'}, and loaders "
                 "would mix the two up; choose another folder"
             )
-        made = ledger.Ledger(folder / LEDGER)
+        made = owned_files.OwnedFiles(folder / LEDGER)
         old = [*folder.glob("model*.safetensors"), *folder.glob("model.safetensors.index.json")]
         if others := [path.name for path in old if not made.has(path)]:
             raise UsageError(
@@ -65,7 +65,7 @@ class Result:
         if self.adapter and folder.resolve() == self.checkpoint.folder.resolve():
             raise UsageError(f"{folder} is the adapters' base; choose another folder")
         try:
-            with ledger.scratch(folder) as scratch:
+            with owned_files.scratch(folder) as scratch:
                 self.write(scratch / "new", merge)
                 for path in old:  # A loader would take them for part of this model.
                     made.remove(path)

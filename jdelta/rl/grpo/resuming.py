@@ -10,15 +10,16 @@ from typing import NamedTuple
 
 from jdelta import notices
 from jdelta.errors import FormatError, JdeltaError, UsageError
-from jdelta.models import peft
-from jdelta.models.checkpoint import Checkpoint
-from jdelta.models.config import Config
+from jdelta.models import lora
+from jdelta.models.huggingface import HFCheckpoint
+from jdelta.models.loading import SavedModel
 from jdelta.models.lora import Lora
+from jdelta.models.spec import ModelConfig
 from jdelta.rl.grpo import checkpoints, folder, origins
 from jdelta.rl.grpo.config import GRPOConfig
 from jdelta.rl.grpo.episodes import Episode
 from jdelta.rl.grpo.folder import RunFolder
-from jdelta.rl.grpo.saved import Model, Saved
+from jdelta.rl.grpo.saved import Saved
 
 Resume = bool | str | os.PathLike[str] | None
 
@@ -34,7 +35,7 @@ class Resumed(NamedTuple):
     """A checkpoint, with all but its state read."""
 
     saved: Saved
-    model: Model
+    model: SavedModel
     episodes: list[Episode]
 
 
@@ -60,7 +61,7 @@ def find(output_dir: str, resume: Resume) -> tuple[RunFolder, Resumed | None]:
 
 def check_same_run(
     resumed: Resumed,
-    checkpoint: Checkpoint,
+    checkpoint: HFCheckpoint,
     hashes: Mapping[str, str],
     adapter: Lora | None,
     args: GRPOConfig,
@@ -86,7 +87,7 @@ def check_same_run(
             f"{notices.listing(differing)}; give the model, and any revision, that it began with"
         )
     settings = model.adapter_config
-    theirs = peft.parse(settings, checkpoint.config, where) if settings else None
+    theirs = lora.parse_peft(settings, checkpoint.config, where) if settings else None
     if _describe(theirs) != _describe(adapter):
         raise UsageError(
             f"{where} has {_describe(theirs)}, and this run has {_describe(adapter)}; give the "
@@ -124,13 +125,13 @@ def _is_whole(path: pathlib.Path) -> bool:
 def _read(path: pathlib.Path) -> Resumed:
     with naming_last_good(path):
         saved = Saved(path)
-        model = saved.model() or Model({}, None)
+        model = saved.model() or SavedModel({}, None)
         return Resumed(
             saved, model if model.settings else _completed(model, saved), saved.episodes()
         )
 
 
-def _completed(model: Model, saved: Saved) -> Model:
+def _completed(model: SavedModel, saved: Saved) -> SavedModel:
     """Gives a checkpoint of formats 1 to 3 its base and settings, from any record of its run."""
     record = None
     with contextlib.suppress(FormatError, OSError):
@@ -138,16 +139,18 @@ def _completed(model: Model, saved: Saved) -> Model:
     starts = [x.origins for x in record.starts if x.step < saved.progress.step] if record else []
     base = origins.weights_among(starts[-1].model_files) if starts else {}
     settings = _FORMER_DEFAULTS | (starts[-1].settings if starts else {})
-    return Model(model.files, model.adapter_config, base, settings)
+    return SavedModel(model.files, model.adapter_config, base, settings)
 
 
-def _differences(files: Mapping[str, bytes], checkpoint: Checkpoint) -> list[str]:
+def _differences(files: Mapping[str, bytes], checkpoint: HFCheckpoint) -> list[str]:
     """Names the parts of a model's config and tokenizer that are not as in a checkpoint's files."""
     if "config.json" not in files:
         return []
-    theirs = dataclasses.asdict(Config.from_hf(json.loads(files["config.json"])))
+    theirs = dataclasses.asdict(ModelConfig.from_hf(json.loads(files["config.json"])))
     ours = dataclasses.asdict(checkpoint.config)
-    differing = [name for name in ours if name != "context" and ours[name] != theirs[name]]
+    differing = [
+        name for name in ours if name != "max_position_embeddings" and ours[name] != theirs[name]
+    ]
     tokens = json.loads(files.get("tokenizer.json", b"{}")).get("model", {}).get("vocab")
     if isinstance(tokens, dict) and checkpoint.has_tokenizer:
         is_same = tokens.items() <= checkpoint.tokenizer.get_vocab().items()

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jdelta.engine.sampler import Completion
 from jdelta.errors import UsageError
 from jdelta.rl import lanes
 from jdelta.rl.agent.custom import ONLY_INSIDE, Custom
 from jdelta.rl.agent.player import Player
 from jdelta.rl.agent.transcript import Group, Played
 from jdelta.rl.grpo.rewards import Rewards, Scored
-from jdelta.rl.rollout.sampler import Completion
 from jdelta.rl.workers.dispatcher import Dispatcher
 from jdelta.sync.report import PublishReport
 

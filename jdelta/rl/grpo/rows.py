@@ -13,8 +13,9 @@ import numpy as np
 import xxhash
 
 from jdelta import notices
+from jdelta.engine.prompts import is_written_out, parse_messages
 from jdelta.errors import UsageError
-from jdelta.rl import messages, tables
+from jdelta.rl import tables
 from jdelta.rl.agent.transcript import Group
 from jdelta.rl.copies import own_copy
 
@@ -111,8 +112,8 @@ class Rows:
         if not isinstance(row, Mapping) or (self._needs_prompts and row.get("prompt") is None):
             found = f"; its keys are {notices.listing(row)}" if isinstance(row, Mapping) else ""
             raise UsageError(f"row {number} of {self._what} has no 'prompt'{found}")
-        if isinstance(row.get("prompt"), str) and messages.is_written_out(row["prompt"]):
-            return {**row, "prompt": messages.parse(row["prompt"], f"the prompt of row {number}")}
+        if isinstance(row.get("prompt"), str) and is_written_out(row["prompt"]):
+            return {**row, "prompt": parse_messages(row["prompt"], f"the prompt of row {number}")}
         if self._prompt_type is not None and "prompt" in row:
             return {**row, "prompt": tables.without_padding(row["prompt"], self._prompt_type)}
         return row

@@ -1,8 +1,6 @@
 """One checkpoint of a run: what it holds, and reading it. `checkpoints.py` writes them."""
 
-import contextlib
 import dataclasses
-import json
 import pathlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -11,18 +9,11 @@ import jax
 import msgspec
 import numpy as np
 import orbax.checkpoint as ocp
-import xxhash
-from etils import epath
 
-from jdelta.errors import DigestError, FormatError, JdeltaError
+from jdelta.models.loading import FORMAT, SEAL, RunCheckpoint, SavedModel, json_digest
 from jdelta.rl.grpo.episodes import Episode
 from jdelta.rl.grpo.learner import State
 from jdelta.weights.delta import digest
-
-# Version 1 has no `model`, and its `rollouts` are padded micro-batches. Version 2's have no
-# `versions`, since all of their tokens were sampled. Version 3 has no digests, base or settings.
-FORMAT = 4
-_SEAL = "digest"  # The key in `progress` for the digest of all its other fields.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,47 +30,16 @@ class Progress:
     format: int = FORMAT
 
 
-class Model(msgspec.Struct, frozen=True):
-    """What a sampler needs beside the weights, and what a run must be resumed with."""
-
-    files: dict[str, bytes]  # The config and the tokenizer.
-    adapter_config: dict[str, Any] | None
-    base: dict[str, str] = {}  # Hashes of the starting model's weights, by file.
-    settings: dict[str, Any] = {}  # See `config.runs_own`.
-
-
-class Saved:
+class Saved(RunCheckpoint):
     """A checkpoint on disk. All that is read from it is checked against its digests.
 
     Only `check_state` makes a collective, so any one host may do the rest.
     """
 
     def __init__(self, path: pathlib.Path) -> None:
-        self.path = path
+        super().__init__(path)
         with self._reading():
-            fields = msgspec.json.decode((path / "progress" / "metadata").read_bytes(), type=dict)
-            version = int(fields["format"])
-        if version > FORMAT:
-            raise FormatError(
-                f"the checkpoint {path} has format version {version}, and this jdelta reads up to "
-                f"version {FORMAT}: upgrade jdelta"
-            )
-        self._digests: dict[str, str] | None = None
-        if version not in (1, 2, 3) or _SEAL in fields:
-            self._digests = {"progress": fields.pop(_SEAL, "")}
-            self._check("progress", _json_digest(fields))
-            self._digests = fields["digests"]
-        with self._reading():
-            self.progress = msgspec.convert(fields, Progress)
-
-    def model(self) -> Model | None:
-        """Reads and checks the `model` item. It is None for format 1, which has none."""
-        if self.progress.format == 1:
-            return None
-        with self._reading():
-            fields = msgspec.json.decode((self.path / "model" / "metadata").read_bytes())
-            self._check("model", _json_digest(fields))
-            return msgspec.convert(fields, Model)
+            self.progress = msgspec.convert(self._fields, Progress)
 
     def restore(self, like: State) -> State:
         """Reads the state, with the shardings of `like`, whose arrays are freed first.
@@ -94,16 +54,6 @@ class Saved:
     def check_state(self, state: State) -> None:
         for part, tree in state._asdict().items() if self._digests else ():
             self._check(part, digest(tree))
-
-    def on_host(self, part: str) -> Any:
-        """Reads one field of the state, such as "params", into NumPy."""
-        with self._reading(), contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
-            like = {part: handler.metadata(epath.Path(self.path.resolve() / "state"))[part]}
-        how = jax.tree.map(lambda _: ocp.RestoreArgs(np.ndarray), like)
-        tree = self._tree("state", like, how, partial_restore=True)[part]
-        if self._digests:
-            self._check(part, digest(tree))
-        return tree
 
     def check_all(self) -> None:
         """Raises unless it is whole. It holds one copy of the weights at a time, on the host."""
@@ -135,47 +85,19 @@ class Saved:
         as_tuples = [tuple(prompt.tolist()) for prompt in prompts]
         return list(map(Episode, as_tuples, tokens, versions, sampled, old, *numbers))
 
-    def _tree(self, item: str, *arguments: Any, **options: Any) -> Any:
-        handler = ocp.PyTreeCheckpointHandler()
-        with self._reading(), contextlib.closing(handler):
-            how = ocp.args.PyTreeRestore(*arguments, **options)
-            return handler.restore(epath.Path(self.path.resolve() / item), args=how)
-
-    def _check(self, part: str, found: str) -> None:
-        if self._digests and self._digests[part] != found:
-            raise DigestError(
-                f"the checkpoint {self.path} is damaged: {part!r} does not have the digest that it "
-                "was saved with"
-            )
-
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except JdeltaError:
-            raise
-        except Exception as error:  # Orbax has no common base for its errors.
-            raise FormatError(
-                f"the checkpoint {self.path} is damaged, or is not of this model ({error!s:.300})"
-            ) from error
-
 
 def items(
-    state: State, progress: Progress, model: Model, unfinished: Sequence[Episode]
+    state: State, progress: Progress, model: SavedModel, unfinished: Sequence[Episode]
 ) -> dict[str, Any]:
     """What to write for a checkpoint, by the name of its Orbax item. All hosts must call this."""
     found: dict[str, Any] = {"state": state._asdict(), "model": msgspec.to_builtins(model)}
     digests = {part: digest(tree) for part, tree in state._asdict().items()}
-    digests["model"] = _json_digest(found["model"])
+    digests["model"] = json_digest(found["model"])
     if unfinished:
         found["rollouts"] = _rollouts_item(unfinished)
         digests["rollouts"] = digest(found["rollouts"])
     fields = dataclasses.asdict(progress) | {"format": FORMAT, "digests": digests}
-    return found | {"progress": fields | {_SEAL: _json_digest(fields)}}
-
-
-def _json_digest(value: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+    return found | {"progress": fields | {SEAL: json_digest(fields)}}
 
 
 def _rollouts_item(episodes: Sequence[Episode]) -> dict[str, np.ndarray]:

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jdelta.models import layout, packed
-from jdelta.models.config import Config
-from jdelta.models.decoder import Decoder, Params, linear
+from jdelta.models import sharding
+from jdelta.models.attention import PackedAttention
+from jdelta.models.layers import Decoder, linear
+from jdelta.models.spec import ModelConfig, Params
 from jdelta.pallas import packed_reference
 from jdelta.rl.grpo.batch import Batch
 
@@ -36,8 +37,8 @@ class Scores(NamedTuple):
 class Scorer:
     """All that a forward pass depends on, beside its params and its batch."""
 
-    config: Config
-    attention: packed.Attention
+    config: ModelConfig
+    attention: PackedAttention
     temperature: float
     remat: bool
 
@@ -78,8 +79,8 @@ class Scorer:
             return Scores(chosen - log_total, jax.lax.stop_gradient(entropy))
 
         size = targets.shape[1]
-        most = LOGITS_ON_CPU if layout.is_on_cpu(self.attention.mesh) else LOGITS
-        fewest = -(-size * self.config.vocab // most)
+        most = LOGITS_ON_CPU if sharding.is_on_cpu(self.attention.mesh) else LOGITS
+        fewest = -(-size * self.config.vocab_size // most)
         count = next(n for n in range(min(fewest, size), size + 1) if size % n == 0)
         if count == 1:
             return score((features, targets))

@@ -10,11 +10,16 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
+from jdelta import compilation
+from jdelta.engine.platform import describe_devices, warn_if_gpu_is_unused
+from jdelta.engine.policy import AdaptedPolicy, Policy
+from jdelta.engine.prompts import Prompt, PromptEncoder, prompt_list
+from jdelta.engine.sampler import Completion
 from jdelta.errors import JdeltaError, UsageError
-from jdelta.models import layout, packed, peft
-from jdelta.models.checkpoint import Checkpoint
+from jdelta.models import lora, sharding
+from jdelta.models.attention import packed_kernel_obstacle
+from jdelta.models.huggingface import HFCheckpoint
 from jdelta.notices import logger
-from jdelta.rl import compilation, devices
 from jdelta.rl.agent import custom
 from jdelta.rl.agent.custom import Custom, RolloutFunction
 from jdelta.rl.agent.environments import Factory
@@ -53,9 +58,6 @@ from jdelta.rl.grpo.watch.audience import Audience
 from jdelta.rl.grpo.watch.callbacks import Callbacks
 from jdelta.rl.grpo.watch.view import View
 from jdelta.rl.interrupts import Interrupts
-from jdelta.rl.rollout.policy import AdaptedPolicy, Policy
-from jdelta.rl.rollout.prompts import Encoder, Prompt, as_list
-from jdelta.rl.rollout.sampler import Completion
 from jdelta.rl.workers import gpus, pool
 from jdelta.rl.workers.board import Board
 from jdelta.rl.workers.dispatcher import Dispatcher
@@ -133,16 +135,16 @@ class GRPOTrainer:
         agent.check_rewards(self._rewards, self._rows.first)
         self._eval_rows = None if eval_dataset is None else self._read(eval_dataset)
         gpus.start_trainer(args)
-        devices.warn_if_gpu_is_unused()
-        self._mesh = layout.make_global_mesh(*args.mesh)
-        self._checkpoint = Checkpoint(model, revision)
+        warn_if_gpu_is_unused()
+        self._mesh = sharding.make_global_mesh(*args.mesh)
+        self._checkpoint = HFCheckpoint(model, revision)
         preflight.check_dropout(self._checkpoint, args)
         if processing_class is not None:
             self._checkpoint.use_tokenizer(processing_class)
         self._adapter = None
         if peft_config is not None:
-            settings = peft.settings_of(peft_config)
-            self._adapter = peft.parse(settings, self._checkpoint.config, "peft_config")
+            settings = lora.peft_settings(peft_config)
+            self._adapter = lora.parse_peft(settings, self._checkpoint.config, "peft_config")
         self._callbacks = Callbacks(callbacks or (), args, self._schedule, self._checkpoint)
         self._on_step = on_step
         self._loop: Loop | None = None  # While it trains.
@@ -227,7 +229,7 @@ class GRPOTrainer:
         most = arguments.whole("max_new_tokens", most, least=1)
         if self._rollouts is None:
             raise UsageError(custom.ONLY_INSIDE)
-        return self._rollouts.generate(as_list(prompts), most)
+        return self._rollouts.generate(prompt_list(prompts), most)
 
     def save_model(
         self, output_dir: str | os.PathLike[str] | None = None, *, merge: bool = False
@@ -393,7 +395,7 @@ class GRPOTrainer:
     def _policy(self) -> Policy:
         """On this host's first devices, which are the trainer's. The last are the workers'."""
         args = self._args
-        mesh = layout.make_mesh(*args.sampler_mesh)
+        mesh = sharding.make_mesh(*args.sampler_mesh)
         if self._version is None:
             return Policy(self._checkpoint, args.dtype, mesh)
         stream = self._board().stream_url, args.store_timeout
@@ -406,10 +408,10 @@ class GRPOTrainer:
         return policy
 
     def _describe_devices(self) -> str:
-        mesh, head_width = self._mesh, self._checkpoint.config.head_width
+        mesh, head_dim = self._mesh, self._checkpoint.config.head_dim
         dtype = product_dtype(self._args, mesh)
-        obstacle = packed.kernel_obstacle(mesh.local_devices[0], head_width, dtype)
-        return devices.describe(mesh, obstacle)
+        obstacle = packed_kernel_obstacle(mesh.local_devices[0], head_dim, dtype)
+        return describe_devices(mesh, obstacle)
 
     def _lines(self) -> TextIO:
         """Where each step's line goes. Standard output is the program's own."""
@@ -434,7 +436,9 @@ class GRPOTrainer:
     def _player(self, today: datetime.datetime | None = None) -> Player:
         args = self._args
         checkpoint = self._checkpoint.with_private_tokenizer()
-        encoder = Encoder(checkpoint, today, args.chat_template_kwargs, args.max_prompt_length)
+        encoder = PromptEncoder(
+            checkpoint, today, args.chat_template_kwargs, args.max_prompt_length
+        )
         return Player(checkpoint, encoder, self._agent.environments, args)
 
     def _result(self, version: int) -> Result:

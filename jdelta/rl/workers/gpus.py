@@ -6,15 +6,17 @@ memory when it first allocates there.
 
 import collections
 import contextlib
-import itertools
 import os
-import re
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import TypeVar
 
 import jax
 
-from jdelta import nvidia
+from jdelta.engine.platform import (
+    Gpu,
+    allowed_gpus,
+    visible_gpus,
+)
 from jdelta.errors import UsageError
 from jdelta.notices import logger
 from jdelta.rl.grpo.config import GRPOConfig
@@ -25,25 +27,8 @@ T = TypeVar("T")
 _OUTSIDE_POOL_BYTES = 1 << 30
 _MOST = 0.95  # Of a GPU, for all its pools together.
 _LEAST = 0.02
-_GPU_NAME = re.compile(r"\d+|(GPU|MIG)-.+")
 _FRACTION = "XLA_CLIENT_MEM_FRACTION"
 _OLD_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"  # JAX refuses to have both.
-
-
-class Gpu(NamedTuple):
-    name: str  # As `CUDA_VISIBLE_DEVICES` has it.
-    memory: int  # Bytes, or 0 if that is not known.
-
-
-def visible() -> list[Gpu]:
-    """Returns the GPUs that JAX is meant to use, in its order, without starting CUDA."""
-    if _is_cpu_chosen():
-        return []
-    rows = nvidia.query("index", "uuid", "memory.total")
-    if not rows:
-        return []
-    memory = {name: int(mib) << 20 for *names, mib in rows if mib.isdigit() for name in names}
-    return [Gpu(name, memory.get(name, 0)) for name in _allowed(row[0] for row in rows)]
 
 
 def dealt(items: Sequence[T], worker: int, size: int) -> list[T]:
@@ -52,17 +37,9 @@ def dealt(items: Sequence[T], worker: int, size: int) -> list[T]:
     return [items[place] for place in sorted(places)]
 
 
-def confine(count: int, *, last: bool) -> None:
-    """Hides all but `count` GPUs from this process's JAX. Other processes see them still."""
-    places = range(len(visible()))
-    if count < len(places):
-        chosen = places[-count:] if last else places[:count]
-        jax.config.update("jax_cuda_visible_devices", ",".join(map(str, chosen)))
-
-
 def start_trainer(args: GRPOConfig) -> None:
     """Starts JAX, unless the program has, with room left for workers on the trainer's GPUs."""
-    gpus = visible()
+    gpus = visible_gpus()
     if not gpus or {_FRACTION, _OLD_FRACTION} & os.environ.keys():
         return
     workers = _worker_counts(gpus, args)
@@ -88,10 +65,10 @@ def environments(args: GRPOConfig, trainer_bytes: int, seen: int) -> list[dict[s
         trainer_bytes: The size of the trainer's pool on each GPU of its mesh.
         seen: How many GPUs the trainer's JAX sees. It has a context on each, even with no pool.
     """
-    gpus = visible()
+    gpus = visible_gpus()
     if not gpus:
         logger.warning("nvidia-smi lists no GPUs, so a shared one's memory may run out")
-        gpus = [Gpu(name, 0) for name in _allowed(map(str, range(seen)))]
+        gpus = [Gpu(name, 0) for name in allowed_gpus(map(str, range(seen)))]
     workers = _worker_counts(gpus, args)
 
     def share(gpu: Gpu) -> float:
@@ -136,18 +113,6 @@ def _of_each_worker(gpus: list[Gpu], args: GRPOConfig) -> list[list[Gpu]]:
 
 def _worker_counts(gpus: list[Gpu], args: GRPOConfig) -> collections.Counter[Gpu]:
     return collections.Counter(gpu for some in _of_each_worker(gpus, args) for gpu in some)
-
-
-def _is_cpu_chosen() -> bool:
-    """Whether the user has told JAX to use the CPU, by either of its settings."""
-    settings = jax.config.values
-    return (settings["jax_platforms"] or settings["jax_platform_name"]).startswith("cpu")
-
-
-def _allowed(every: Iterable[str]) -> list[str]:
-    """CUDA stops at the first entry that names no GPU, so "-1" hides them all."""
-    names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(every)).replace(",", " ").split()
-    return list(itertools.takewhile(_GPU_NAME.fullmatch, names))
 
 
 def _mesh_size(args: GRPOConfig) -> int:

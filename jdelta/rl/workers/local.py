@@ -14,7 +14,8 @@ import jax
 from jdelta.errors import JdeltaError
 from jdelta.notices import logger
 from jdelta.rl.grpo.config import GRPOConfig
-from jdelta.rl.workers import children, gpus, worker
+from jdelta.rl.workers import gpus, worker
+from jdelta.subprocesses import python_command
 
 _RESTARTS = 5  # For each worker, within the time below. More means that it cannot work.
 _RESTART_SECONDS = 600.0
@@ -74,7 +75,7 @@ class LocalWorkers:
         if jax.default_backend() == "cpu" and hasattr(os, "sched_getaffinity"):
             allowed = sorted(os.sched_getaffinity(0))
             cores = gpus.dealt(allowed, index, max(len(allowed) // self._count, 1))
-        command = children.command(_START, self._url, name, *map(str, cores))
+        command = python_command(_START, self._url, name, *map(str, cores))
         # In a group of its own, so that Ctrl-C goes to the trainer alone.
         return name, subprocess.Popen(command, stdin=subprocess.PIPE, env=env, process_group=0)
 

@@ -6,7 +6,7 @@ late answer is never taken for a current one.
 
 from msgspec import Struct
 
-from jdelta.rl.rollout.requests import FinishReason
+from jdelta.engine.request import FinishReason
 from jdelta.sync.report import SyncReport
 
 

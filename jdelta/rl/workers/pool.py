@@ -11,17 +11,17 @@ import jax
 import msgspec
 import numpy as np
 
-from jdelta.drafter import eagle, files, stream
-from jdelta.drafter.design import Design
-from jdelta.drafter.eagle import Eagle
+from jdelta.drafter import eagle, files
+from jdelta.drafter.eagle import Eagle, EagleConfig
+from jdelta.drafter.online import DrafterSubscriber, publish_drafter
+from jdelta.engine.policy import Policy
 from jdelta.errors import UsageError, WaitError
 from jdelta.interop import publish
-from jdelta.models.checkpoint import Checkpoint
+from jdelta.models.huggingface import HFCheckpoint
 from jdelta.models.lora import Lora
 from jdelta.notices import logger
 from jdelta.rl.grpo.config import GRPOConfig
 from jdelta.rl.grpo.folder import RunFolder
-from jdelta.rl.rollout.policy import Policy
 from jdelta.rl.workers.board import PROTOCOL, Board, Run
 from jdelta.rl.workers.dispatcher import Dispatcher
 from jdelta.rl.workers.local import LocalWorkers
@@ -35,7 +35,7 @@ _GRACE_SECONDS = 20.0
 @contextlib.contextmanager
 def session(
     board: Board,
-    checkpoint: Checkpoint,
+    checkpoint: HFCheckpoint,
     args: GRPOConfig,
     folder: RunFolder,
     adapter: Lora | None,
@@ -78,8 +78,8 @@ def session(
             time.sleep(0.1)  # A worker shares its last updates, and then removes its beat.
     board.clear()
     if kind == "eagle":
-        design = Design.from_hf(run.drafter_config)
-        _, drafter = stream.Follower(board.drafter_url, design, args.store_timeout).newest()
+        design = EagleConfig.from_hf(run.drafter_config)
+        _, drafter = DrafterSubscriber(board.drafter_url, design, args.store_timeout).newest()
         with folder.replacing("drafter") as new:
             files.save(drafter, run.drafter_config, new)
 
@@ -106,7 +106,7 @@ def here(policy: Policy, args: GRPOConfig) -> Iterator[Dispatcher]:
                 worker.stop()
 
 
-def _plain_run(checkpoint: Checkpoint, args: GRPOConfig) -> Run:
+def _plain_run(checkpoint: HFCheckpoint, args: GRPOConfig) -> Run:
     """With no drafter and no adapters."""
     return Run(
         session=keys.new_id(),
@@ -127,39 +127,41 @@ def _plain_run(checkpoint: Checkpoint, args: GRPOConfig) -> Run:
     )
 
 
-def _publish_base(board: Board, checkpoint: Checkpoint, args: GRPOConfig) -> int:
+def _publish_base(board: Board, checkpoint: HFCheckpoint, args: GRPOConfig) -> int:
     """From its files, and so with no device. For a run that resumes, it is an empty delta."""
     (report,) = publish.from_path(checkpoint.folder, board.base_url, dtype=args.dtype)
     return report.version
 
 
 def _seed_drafter(
-    board: Board, checkpoint: Checkpoint, args: GRPOConfig, keeps_own: bool
+    board: Board, checkpoint: HFCheckpoint, args: GRPOConfig, keeps_own: bool
 ) -> dict[str, Any]:
     """Publishes the first drafter, unless the run keeps its own. Returns its `config.json`."""
     config = checkpoint.config
     if args.drafter == "eagle":
         first = _new_drafter(checkpoint, args.seed % 2**64)
-        hf_config = first.design.to_hf(checkpoint.hf_config)
+        hf_config = first.config.to_hf(checkpoint.hf_config)
     else:
         first, hf_config = files.load(str(args.drafter), config)
     held = None
     with contextlib.suppress(WaitError):
-        _, held = stream.Follower(board.drafter_url, first.design, args.store_timeout).newest()
+        _, held = DrafterSubscriber(board.drafter_url, first.config, args.store_timeout).newest()
     if held and _shapes(held) != _shapes(first):
         raise UsageError(
             f"{board.drafter_url} holds a drafter of another model, design or vocabulary than "
             f"{args.drafter!r}; use the drafter that it began with, or delete it"
         )
     if not (held and keeps_own):
-        stream.publish(board.drafter_url, first, args.store_timeout)
+        publish_drafter(board.drafter_url, first, args.store_timeout)
     return hf_config
 
 
-def _new_drafter(checkpoint: Checkpoint, seed: int) -> Eagle:
+def _new_drafter(checkpoint: HFCheckpoint, seed: int) -> Eagle:
     config = checkpoint.config
-    policy = {"layers": [checkpoint.layer(config.layers - 1)]}
-    return eagle.initial(Design.first(config), np.arange(eagle.default_vocab(config)), policy, seed)
+    policy = {"layers": [checkpoint.layer(config.num_layers - 1)]}
+    return eagle.initial(
+        EagleConfig.eagle1(config), np.arange(eagle.default_vocab(config)), policy, seed
+    )
 
 
 def _shapes(drafter: Eagle) -> object:

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from concurrent.futures import Future
 from typing import NamedTuple
 
+from jdelta.engine.engine import Engine
+from jdelta.engine.policy import Policy
+from jdelta.engine.request import Request, SamplingParams
 from jdelta.models import sampling
-from jdelta.rl.rollout.engine import Engine
-from jdelta.rl.rollout.policy import Policy
-from jdelta.rl.rollout.requests import Request, Rules
 from jdelta.rl.workers.board import Run
 from jdelta.rl.workers.orders import Begin, End, GoOn, Order, Sample, Use
 from jdelta.sync.report import SyncReport
@@ -29,8 +29,8 @@ class Tickets:
 
     def __init__(self, run: Run, policy: Policy, engine: Engine) -> None:
         self.synced: SyncReport | None = None
-        how = sampling.settings(run.temperature, run.top_k, run.top_p, policy.config.vocab)
-        self._rules = Rules(how, frozenset(run.eos_token_ids))
+        how = sampling.settings(run.temperature, run.top_k, run.top_p, policy.config.vocab_size)
+        self._rules = SamplingParams(how, frozenset(run.eos_token_ids))
         self._seed = run.seed
         self._policy = policy
         self._engine = engine

@@ -10,28 +10,32 @@ import secrets
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import jax
 
-from jdelta.drafter.design import Design
+from jdelta.drafter.eagle import WINDOW, EagleConfig
+from jdelta.drafter.online import (
+    BackgroundTrainer,
+    OnlineConfig,
+    OnlineTrainer,
+    policy_tables,
+)
+from jdelta.engine.engine import Engine, usual_batch
+from jdelta.engine.kv_cache import check_cache_gb
+from jdelta.engine.platform import confine_gpus, describe_devices
+from jdelta.engine.policy import AdaptedPolicy, Policy
+from jdelta.engine.request import Recording, Request
+from jdelta.engine.speculation import Speculator
 from jdelta.errors import FormatError, StoreError, UsageError
-from jdelta.models import layout, paged
-from jdelta.models.checkpoint import Checkpoint
+from jdelta.models import sharding
+from jdelta.models.attention import paged_kernel_obstacle
+from jdelta.models.huggingface import HFCheckpoint
 from jdelta.notices import logger
-from jdelta.rl import devices
-from jdelta.rl.rollout import cache
-from jdelta.rl.rollout.engine import Engine, usual_batch
-from jdelta.rl.rollout.policy import AdaptedPolicy, Policy
-from jdelta.rl.rollout.requests import Request
-from jdelta.rl.rollout.speculation import Speculation
-from jdelta.rl.workers import gpus
 from jdelta.rl.workers.board import BEAT_SECONDS, ORDERS, PROTOCOL, RESULTS, Board, Run
-from jdelta.rl.workers.idle import IdleTutor
 from jdelta.rl.workers.line import Line
 from jdelta.rl.workers.orders import Order, Refusal, Result, Seconds, Use
 from jdelta.rl.workers.tickets import Tickets
-from jdelta.rl.workers.tutor import Subject, Tutor, choose_recorded, recording, tables
 
 _FAILURES = 3  # In a row, with nothing sampled between them.
 _WAIT_SECONDS = 0.05
@@ -53,7 +57,7 @@ def serve(
 
     It takes over this process's JAX, which it keeps to the devices of its first run's mesh.
     """
-    cache.check_size(cache_gb)
+    check_cache_gb(cache_gb)
     failures = 0
     while True:
         worker = None
@@ -85,14 +89,14 @@ def joined(
     """Makes a worker for the board's session, whose weights come only from the run's streams."""
     with tempfile.TemporaryDirectory() as model:
         pathlib.Path(model, "config.json").write_text(json.dumps(run.hf_config))
-        policy = _policy(Checkpoint(model, lazy=True), board, run, mesh)
+        policy = _policy(HFCheckpoint(model, lazy=True), board, run, mesh)
         description = _describe_devices(policy)
         logger.info("worker on %s", description)
         board.write_devices(name, description)
         yield Worker(board, run, name, policy, max_batch, cache_gb)
 
 
-def _policy(checkpoint: Checkpoint, board: Board, run: Run, mesh: tuple[int, int]) -> Policy:
+def _policy(checkpoint: HFCheckpoint, board: Board, run: Run, mesh: tuple[int, int]) -> Policy:
     def following(url: str) -> Policy:
         return Policy(checkpoint, run.dtype, mesh, url, run.store_timeout)
 
@@ -104,14 +108,14 @@ def _policy(checkpoint: Checkpoint, board: Board, run: Run, mesh: tuple[int, int
 
 
 def _describe_devices(policy: Policy) -> str:
-    obstacle = paged.kernel_obstacle(policy.mesh.devices.flat[0], policy.config, policy.dtype)
-    return devices.describe(policy.mesh, obstacle)
+    obstacle = paged_kernel_obstacle(policy.mesh.devices.flat[0], policy.config, policy.dtype)
+    return describe_devices(policy.mesh, obstacle)
 
 
 def _keep_to(mesh: tuple[int, int]) -> None:
-    gpus.confine(mesh[0] * mesh[1], last=True)
+    confine_gpus(mesh[0] * mesh[1], last=True)
     # The drafter and its training go where they are not told otherwise.
-    jax.config.update("jax_default_device", layout.make_mesh(*mesh, last=True).devices.flat[0])
+    jax.config.update("jax_default_device", sharding.make_mesh(*mesh, last=True).devices.flat[0])
 
 
 def _await_run(board: Board, url: str) -> Run:
@@ -141,25 +145,25 @@ class Worker:
         self._run = run
         self._name = name
         self._policy = policy
-        self._tutor: Tutor | IdleTutor | None = None
+        self._tutor: OnlineTrainer | BackgroundTrainer | None = None
         if run.drafter == "eagle":
-            subject = Subject(
+            subject = OnlineConfig(
                 url=board.drafter_url,
                 store_timeout=run.store_timeout,
-                drafter=Design.from_hf(run.drafter_config),
+                drafter=EagleConfig.from_hf(run.drafter_config),
                 policy=policy.config,
                 dtype=policy.dtype,
             )
             # An accelerator has no idle priority, and a second process would cost it memory.
             can_yield = run.train_drafter and jax.default_backend() == "cpu"
-            self._tutor = IdleTutor(subject) if can_yield else Tutor(subject)
-            self._speculation = Speculation(policy, self._tutor.eagle)
+            self._tutor = BackgroundTrainer(subject) if can_yield else OnlineTrainer(subject)
+            self._speculation = Speculator(policy, self._tutor.eagle)
         else:
-            self._speculation = Speculation(policy, run.drafter)
+            self._speculation = Speculator(policy, run.drafter)
         max_batch = max_batch or usual_batch(policy.mesh)
         self._engine = Engine(policy, self._speculation, max_batch, cache_gb)
         if self._tutor and run.train_drafter:
-            self._engine.recording = recording(self._tutor.subject, run.max_new_tokens)
+            self._engine.recording = _recording(self._tutor.subject, run.max_new_tokens)
         self._tickets = Tickets(run, policy, self._engine)
         self._recorded: list[Request] = []  # Until the tutor gets them.
         self._inbox: queue.SimpleQueue[list[Order] | Exception] = queue.SimpleQueue()
@@ -256,10 +260,10 @@ class Worker:
     def _choose_recorded(self, requests: list[Request]) -> None:
         fresh = [request for request in requests if not request.completion]
         if fresh and self._tutor and (how := self._engine.recording):
-            choose_recorded(self._tutor.subject, fresh, how.rows, len(self._recorded))
+            _choose_recorded(self._tutor.subject, fresh, how.rows, len(self._recorded))
             self._recorded += [request for request in fresh if request.recorded]
 
-    def _hand_over_recorded(self, tutor: Tutor | IdleTutor) -> None:
+    def _hand_over_recorded(self, tutor: OnlineTrainer | BackgroundTrainer) -> None:
         ended = [request for request in self._recorded if request not in self._tickets]
         self._recorded = [request for request in self._recorded if request in self._tickets]
         if rollouts := [request.rollout() for request in ended if request.later_states]:
@@ -269,7 +273,7 @@ class Worker:
         assert self._tutor is not None
         self._hand_over_recorded(self._tutor)
         if self._board.claim_turn(self._name, self._policy.version or 0):
-            self._tutor.begin_turn(tables(self._policy.params))
+            self._tutor.begin_turn(policy_tables(self._policy.params))
 
     def _lap(self) -> float:
         before, self._mark = self._mark, time.monotonic()
@@ -307,3 +311,28 @@ class Worker:
                 logger.warning("%s", error)
             if self._over.wait(BEAT_SECONDS):
                 return
+
+
+def _recording(subject: OnlineConfig, max_new_tokens: int) -> Recording:
+    """One for the whole run, since another would be another program."""
+    most = subject.buffer_tokens // min(
+        max_new_tokens, WINDOW, subject.policy.max_position_embeddings
+    )
+    return Recording(subject.drafter.training_taps(subject.policy), rows=max(most, 1))
+
+
+def _choose_recorded(
+    subject: OnlineConfig, requests: Sequence[Request], rows: int, taken: int
+) -> None:
+    """Marks as many requests as the buffer has room for, evenly spread. No others' are read.
+
+    Args:
+        rows: The most that may be marked at once.
+        taken: How many are already.
+    """
+    each = max(len(request.prompt) + min(request.remaining, WINDOW) for request in requests)
+    most = min(max(subject.buffer_tokens // each, 1), rows)
+    count = min(most - taken, len(requests))
+    for index in range(count):
+        request = requests[index * len(requests) // count]
+        request.recorded = min(request.remaining, WINDOW)

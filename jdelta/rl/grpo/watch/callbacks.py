@@ -7,7 +7,7 @@ from typing import Any
 
 from jdelta import notices
 from jdelta.errors import UsageError
-from jdelta.models.checkpoint import Checkpoint, import_transformers
+from jdelta.models.huggingface import HFCheckpoint, import_transformers
 from jdelta.notices import logger
 from jdelta.rl.copies import own_copy
 from jdelta.rl.grpo.config import GRPOConfig
@@ -30,7 +30,11 @@ class Callbacks:
     """
 
     def __init__(
-        self, callbacks: Iterable[Any], args: GRPOConfig, schedule: Schedule, checkpoint: Checkpoint
+        self,
+        callbacks: Iterable[Any],
+        args: GRPOConfig,
+        schedule: Schedule,
+        checkpoint: HFCheckpoint,
     ) -> None:
         self._callbacks: list[Any] = []
         self._checkpoint = checkpoint

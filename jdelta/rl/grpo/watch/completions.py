@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 import msgspec
 import numpy as np
 
+from jdelta.engine.prompts import Message, encodable, is_chat, plain_messages
 from jdelta.notices import printable
-from jdelta.rl import messages
 from jdelta.rl.grpo.rewards import Scored
-from jdelta.rl.messages import Message
 
 
 class Shown(msgspec.Struct, frozen=True):
@@ -43,8 +42,8 @@ def of_round(scored: Scored, advantages: np.ndarray) -> list[Shown]:
 
 
 def _as_text(prompt: object) -> str:
-    if messages.is_chat(prompt):
-        return _chat_as_text(messages.plain(prompt, "a prompt"))
+    if is_chat(prompt):
+        return _chat_as_text(plain_messages(prompt, "a prompt"))
     return str(prompt)
 
 
@@ -58,4 +57,4 @@ def _chat_as_text(chat: Sequence[Message]) -> str:
         if message["content"] or not calls:
             lines.append(f"{role}: {message['content']}")
         lines += [f"{role} calls {call.get('name')}: {call.get('arguments')}" for call in calls]
-    return messages.whole("\n".join(lines))
+    return encodable("\n".join(lines))

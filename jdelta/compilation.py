@@ -1,0 +1,15 @@
+"""JAX's cache of compiled programs, kept on disk."""
+
+import os
+import pathlib
+
+import jax
+from jax.experimental.compilation_cache import compilation_cache
+
+
+def cache_on_disk() -> None:
+    """Turns on JAX's persistent cache, unless the program has chosen a folder for it already."""
+    if jax.config.jax_compilation_cache_dir is None:  # type: ignore[attr-defined]
+        root = pathlib.Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser()
+        compilation_cache.set_cache_dir(str(root / "jdelta" / "jax"))
+        compilation_cache.reset_cache()  # JAX looks for the folder once, at its first compilation.

@@ -1,0 +1,264 @@
+"""The sampler's weights: the model's own, a tree that it was given, or a stream's."""
+
+import functools
+import os
+import pathlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
+
+from jdelta import compilation
+from jdelta.backends import words
+from jdelta.engine.platform import warn_if_gpu_is_unused
+from jdelta.errors import UsageError
+from jdelta.interop import hf
+from jdelta.layout import trees
+from jdelta.layout.program import Convert
+from jdelta.layout.trees import PyTree
+from jdelta.models import lora, sharding, spec
+from jdelta.models.huggingface import (
+    EMBEDDINGS,
+    HEAD,
+    HFCheckpoint,
+    is_copy,
+)
+from jdelta.models.loading import (
+    AdaptedCheckpoint,
+    open_adapter,
+    open_run_checkpoint,
+)
+from jdelta.models.lora import Lora
+from jdelta.models.spec import ModelConfig, Params
+from jdelta.store.kv import DEFAULT_TIMEOUT
+from jdelta.store.specs import Url
+from jdelta.sync.report import SyncReport
+from jdelta.sync.subscriber import Subscriber
+
+# A trainer that has more of these than the config does computes other logits.
+_OF_LAYERS = r"model\.layers\..*\.(weight|bias)"
+
+
+class Policy:
+    """Takes the arguments of `Sampler.from_pretrained` that have the same names."""
+
+    def __init__(
+        self,
+        checkpoint: HFCheckpoint,
+        dtype: DTypeLike = "bfloat16",
+        mesh: Mesh | tuple[int, int] = (1, 1),
+        stream: Url | Sequence[Url] | None = None,
+        store_timeout: float = DEFAULT_TIMEOUT,
+    ) -> None:
+        compilation.cache_on_disk()
+        warn_if_gpu_is_unused()
+        self.checkpoint, self.config = checkpoint, checkpoint.config
+        self.dtype = np.dtype(words.float_dtype(dtype))
+        self.mesh = mesh if isinstance(mesh, Mesh) else sharding.make_mesh(*mesh, last=True)
+        self.pulse = 0  # Grows with each sync and each pass, so that a hang can be told from work.
+        self._is_checked = False
+        self._stream = stream, store_timeout
+        self._stream_names: set[str] = set()
+        self._subscriber: Subscriber | None = None
+        self._heads: Subscriber | None = None  # Of a tied model's stream, if that has a head too.
+        self._source: Params | Subscriber | None = None
+        if stream is None:
+            self._source = self._own()
+        else:
+            like, convert = self._stream_layout()
+            self._subscriber = Subscriber(
+                stream, like=like, convert=convert, store_timeout=store_timeout
+            )
+
+    @property
+    def params(self) -> Params:
+        if self._source is None:
+            self._source = self._own()
+        return self._source.params if isinstance(self._source, Subscriber) else self._source
+
+    @property
+    def version(self) -> int | None:
+        return self._source.version if isinstance(self._source, Subscriber) else None
+
+    @property
+    def subscriber(self) -> Subscriber:
+        if self._subscriber is None:
+            raise UsageError("this sampler has no stream; pass stream= to from_pretrained")
+        return self._subscriber
+
+    def sync(self, version: int | None = None, timeout: float | None = None) -> SyncReport:
+        report = self.subscriber.sync(version, timeout)
+        self._source = self.subscriber
+        self._is_checked = False
+        self.pulse += 1
+        if self.config.tied and HEAD in self._stream_names:
+            self._heads = self._heads or self._follow_head()
+            self._heads.sync(report.version, timeout=0)
+        return report
+
+    def set_params(self, params: PyTree) -> None:
+        tensors = trees.arrays(trees.flatten(params))
+        if self.config.tied and is_copy(tensors.get(HEAD), tensors.get(EMBEDDINGS)):
+            del tensors[HEAD]
+        needed = f"{_OF_LAYERS}|{HEAD}"
+        spec.check_tensors(tensors, spec.hf_shapes(self.config), "params", needed)
+        self._source = sharding.load_params(
+            self.config, tensors, self.dtype, self.mesh, stacked=False
+        )
+        self._is_checked = False
+
+    def check(self) -> None:
+        """Raises if a weight is not finite, or has been left out. It reads each version once."""
+        if not self._is_checked:
+            self._check()
+            self._is_checked = True
+
+    def _check(self) -> None:
+        where = "the model" if self.version is None else f"version {self.version} of the stream"
+        spec.check_finite(self.params, functools.partial(spec.to_hf, self.config), where)
+        heads = self._heads.params if self._heads and self.version is not None else None
+        if heads is not None and not jnp.array_equal(heads, self.params["embed"]):
+            raise UsageError(
+                f"{where} has an {HEAD} of its own, and the config says that it is tied; give the "
+                "sampler a config that has tie_word_embeddings off"
+            )
+
+    def _own(self) -> Params:
+        return self.checkpoint.params(self.dtype, self.mesh, stacked=False)
+
+    def _stream_layout(self) -> tuple[Params, Convert]:
+        like = sharding.abstract_params(self.config, self.dtype, self.mesh, stacked=False)
+        return like, functools.partial(_from_stream, self.config, self.dtype, self._stream_names)
+
+    def _follow_head(self) -> Subscriber:
+        """Subscribes to the stream's head alone, since only its values show that it is tied."""
+        (url, timeout), dtype = self._stream, self.dtype
+        assert url is not None
+        like = self._stream_layout()[0]["embed"]
+        return Subscriber(
+            url, like=like, convert=lambda x: x[HEAD].astype(dtype), store_timeout=timeout
+        )
+
+
+class AdaptedPolicy(Policy):
+    """Another policy's weights, with adapters. Its stream and `set_params` have only adapters.
+
+    Args:
+        tensors: The adapters until a sync, by PEFT's names. None if a sync comes first.
+    """
+
+    def __init__(
+        self,
+        base: Policy,
+        adapter: Lora,
+        tensors: Mapping[str, Any] | None,
+        stream: Url | Sequence[Url] | None = None,
+        store_timeout: float = DEFAULT_TIMEOUT,
+    ) -> None:
+        self._base = base
+        self._tensors = tensors or {}
+        self._shapes = lora.peft_shapes(base.config, adapter)
+        self._attached: tuple[Params, Params] | None = None  # The adapters, and all params.
+
+        def layer_params(tensors: Params) -> Params:
+            adapters = lora.from_peft(base.config, adapter, tensors)
+            return lora.layer_params(base.config, adapter, adapters)
+
+        self._layer_params = jax.jit(layer_params, out_shardings=sharding.replicated_on(base.mesh))
+        super().__init__(base.checkpoint, base.dtype, base.mesh, stream, store_timeout)
+
+    @property
+    def params(self) -> Params:
+        adapters = super().params
+        if self._attached is None or self._attached[0] is not adapters:
+            self._attached = adapters, lora.attach(self._base.params, self._layer_params(adapters))
+        return self._attached[1]
+
+    def set_params(self, params: PyTree) -> None:
+        self._source = self._placed(trees.arrays(trees.flatten(params)), "params")
+        self._is_checked = False
+
+    def _check(self) -> None:
+        self._base.check()
+        spec.check_finite(super().params, dict, "the adapter")
+
+    def _own(self) -> Params:
+        return self._placed(self._tensors, "the adapter")
+
+    def _placed(self, tensors: Mapping[str, Any], where: str) -> Params:
+        """Puts adapters on the devices. PEFT may save the base's own tables beside them."""
+        tensors = dict(tensors)
+        for name in (EMBEDDINGS, HEAD):
+            saved = tensors.get(f"base_model.model.{name}")
+            own = EMBEDDINGS if self.config.tied else name
+            if saved is not None and is_copy(saved, self.checkpoint.weights[own]):
+                del tensors[f"base_model.model.{name}"]
+        adapters = _cast(self._shapes, self.dtype, where, tensors)
+        return jax.device_put(adapters, sharding.replicated_on(self.mesh), may_alias=False)
+
+    def _stream_layout(self) -> tuple[Params, Convert]:
+        like = {
+            name: jax.ShapeDtypeStruct(
+                shape, self.dtype, sharding=sharding.replicated_on(self.mesh)
+            )
+            for name, shape in self._shapes.items()
+        }
+        return like, functools.partial(_cast, self._shapes, self.dtype, "the stream")
+
+
+def _from_stream(
+    config: ModelConfig, dtype: np.dtype, names: set[str], tensors: dict[str, jax.Array]
+) -> Params:
+    """Makes params of a stream's tensors, and notes their names in `names`."""
+    names.clear()
+    names.update(tensors)
+    tensors = {name: x for name, x in tensors.items() if not (config.tied and name == HEAD)}
+    if any(".lora_A." in name for name in tensors):
+        raise UsageError(
+            "the stream has only LoRA adapters; give as the model one of its run's checkpoints or "
+            "saved adapters, which say how they are scaled"
+        )
+    spec.check_tensors(tensors, spec.hf_shapes(config), "the stream", _OF_LAYERS)
+    return spec.from_hf(config, tensors, stacked=False, finish=lambda x, _: x.astype(dtype))
+
+
+def _cast(
+    shapes: Mapping[str, Sequence[int]], dtype: np.dtype, where: str, tensors: dict[str, Any]
+) -> Params:
+    spec.check_tensors(tensors, shapes, where, needed=r"base_model\..*")
+    return {name: tensors[name].astype(dtype) for name in shapes}
+
+
+def load_policy(
+    model: str | os.PathLike[str],
+    revision: str | None,
+    dtype: DTypeLike,
+    mesh: tuple[int, int],
+    stream: Url | Sequence[Url] | None = None,
+) -> Policy:
+    """Takes the arguments of `Sampler.from_pretrained` that have the same names."""
+    path = pathlib.Path(model).expanduser()
+    is_other = revision is None and not hf.is_model(path)
+    found: HFCheckpoint | AdaptedCheckpoint
+    if is_other and (path / hf.ADAPTER_WEIGHTS).exists():
+        found = open_adapter(path)
+    elif is_other and (path / "progress").is_dir():
+        found = open_run_checkpoint(path)
+    elif is_other and ((path / "jdelta-run.json").exists() or _is_beside_checkpoints(path)):
+        raise UsageError(
+            f"{model} is neither a model nor a checkpoint; give a run's model/ folder, or one that "
+            "is in its checkpoints/"
+        )
+    else:
+        found = HFCheckpoint(model, revision, lazy=stream is not None)
+    if isinstance(found, HFCheckpoint):
+        return Policy(found, dtype, mesh, stream)
+    return AdaptedPolicy(Policy(found.base, dtype, mesh), found.adapter, found.tensors, stream)
+
+
+def _is_beside_checkpoints(path: pathlib.Path) -> bool:
+    return path.parent.name == "checkpoints" and any(path.parent.glob("*/progress"))

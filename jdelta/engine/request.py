@@ -1,0 +1,161 @@
+"""A request: one sequence to sample, and what has been sampled for it."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+
+from jdelta.drafter.training import RecordedSequence
+from jdelta.models import sampling
+from jdelta.models.sampling import SamplingMetadata
+
+FinishReason = Literal["stop", "length"]
+
+
+class StopStrings(NamedTuple):
+    """A completion ends with the token that completes any of these."""
+
+    strings: tuple[str, ...]
+    decode: Callable[[Sequence[int]], str]
+
+    def end(self, completion: Sequence[int], checked: int) -> int | None:
+        """The length at which `completion` stops, given that its first `checked` tokens do not."""
+        first = max(checked - self.reach, 0)
+
+        def stops_at(length: int) -> bool:
+            text = self.decode(completion[first:length])
+            return any(string in text for string in self.strings)
+
+        if not stops_at(len(completion)):
+            return None
+        return next(filter(stops_at, range(checked + 1, len(completion) + 1)))
+
+    @property
+    def reach(self) -> int:
+        """Tokens that a match may span: each has a byte. One more shields a first space."""
+        return max(len(string.encode(errors="replace")) for string in self.strings) + 1
+
+
+@dataclasses.dataclass(frozen=True)
+class SamplingParams:
+    """How to sample, and when to stop."""
+
+    sampling: SamplingMetadata
+    eos: frozenset[int]
+    stop: StopStrings | None = None
+
+
+class Recording(NamedTuple):
+    """Which hidden states leave the device. It is part of a program's shape."""
+
+    taps: tuple[int, ...]  # Indices into the states that `Decoder.decode` returns.
+    rows: int  # The most running requests that may want them.
+
+
+@dataclasses.dataclass(eq=False)
+class Request:
+    """Its completion has all of its turns, and the tokens that it was given between them."""
+
+    prompt: tuple[int, ...]
+    key: np.ndarray
+    limit: int  # Of prompt and completion together.
+    rules: SamplingParams
+    recorded: int = 0  # Hidden states are kept for the prompt and up to this many more tokens.
+    has_turns: bool = False  # When it stops it is paused, to be given more tokens or cancelled.
+
+    serial: int = dataclasses.field(init=False, default_factory=itertools.count().__next__)
+    completion: list[int] = dataclasses.field(init=False, default_factory=list)
+    # These four are of the latest turn.
+    logprobs: list[float] = dataclasses.field(init=False, default_factory=list)
+    versions: list[int | None] = dataclasses.field(init=False, default_factory=list)
+    steps: int = dataclasses.field(init=False, default=0)
+    finish_reason: FinishReason | None = dataclasses.field(init=False, default=None)
+
+    pages: list[int] = dataclasses.field(init=False, default_factory=list)
+    unfilled: int = dataclasses.field(init=False, default=0)  # Tokens given since it last entered.
+    # Of the weights that filled the prompt's pages.
+    prompt_version: int | None = dataclasses.field(init=False, default=None)
+    # Runs of [tokens, width]. A group shares the prompt's list, which is None until it enters.
+    prompt_states: list[np.ndarray] | None = dataclasses.field(init=False, default=None)
+    later_states: list[np.ndarray] = dataclasses.field(init=False, default_factory=list)
+
+    @property
+    def cached(self) -> int:
+        """Tokens in its pages while it runs. The last is not, as it is the next step's input."""
+        return len(self.prompt) + len(self.completion) - 1
+
+    @property
+    def remaining(self) -> int:
+        return self.limit - self.cached - 1
+
+    @property
+    def is_recording(self) -> bool:
+        return len(self.completion) < self.recorded
+
+    def tokens(self) -> list[int]:
+        return [*self.prompt, *self.completion]
+
+    def states(self) -> np.ndarray:
+        """[positions, width], from position 0 to the one that gave the last recorded token."""
+        joined = np.concatenate([*(self.prompt_states or ()), *self.later_states])
+        return joined[: min(self.cached, len(self.prompt) - 1 + self.recorded)]
+
+    def rollout(self) -> RecordedSequence:
+        """What was recorded, for a drafter to train on."""
+        states = self.states()
+        return RecordedSequence(
+            np.array(self.tokens()[: len(states) + 1], np.int32), states, len(self.prompt)
+        )
+
+    def give(self, tokens: Sequence[int]) -> None:
+        """Adds tokens that are not to be sampled, and begins a turn after them."""
+        self.completion += tokens
+        self.unfilled += len(tokens)
+        self.logprobs = []
+        self.versions = []
+        self.steps = 0
+        self.finish_reason = None
+
+    def extend(
+        self,
+        tokens: list[int],
+        logprobs: list[float],
+        steps: np.ndarray,
+        version: int | None = None,
+    ) -> None:
+        """Takes tokens up to the first that ends it. `steps` says which step gave each."""
+        before = len(self.completion)
+        self.completion += tokens
+        ends = [before + i + 1 for i, token in enumerate(tokens) if token in self.rules.eos]
+        if self.rules.stop and (end := self.rules.stop.end(self.completion, before)):
+            ends.append(end)
+        if ends:
+            del self.completion[min(ends) :]
+            self.finish_reason = "stop"
+        elif not self.remaining:
+            self.finish_reason = "length"
+        kept = len(self.completion) - before
+        self.logprobs += logprobs[:kept]
+        self.versions += [version] * kept
+        self.steps += int(steps[kept - 1]) + 1
+
+
+def make_requests(
+    prompts: Iterable[tuple[int, Sequence[int]]],
+    rules: SamplingParams,
+    *,
+    n: int,
+    seed: int,
+    max_new_tokens: int,
+    context: int,
+) -> list[Request]:
+    """`n` requests for each pair of a request id and a prompt."""
+    found = []
+    for request_id, ids in prompts:
+        prompt = tuple(ids)
+        limit = min(len(prompt) + max_new_tokens, context)
+        keys = (sampling.sequence_key(seed, request_id, sample) for sample in range(n))
+        found += [Request(prompt, key, limit, rules) for key in keys]
+    return found

@@ -1,0 +1,173 @@
+"""The scheduler: requests run when there is a slot and there are pages, and wait if those run out."""
+
+import bisect
+import collections
+import dataclasses
+import itertools
+import operator
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jdelta.engine.kv_cache import PageAllocator
+from jdelta.engine.request import Request
+from jdelta.pallas.paged_reference import MOST_NEW
+
+_serial = operator.attrgetter("serial")
+
+
+@dataclasses.dataclass(eq=False)
+class Slot:
+    """One stay of a request in the batch. Results that were launched for another are dropped."""
+
+    slot: int  # Where the device keeps its progress.
+    is_new: bool = True  # The device has yet to hear of it.
+
+
+class Admission(NamedTuple):
+    """A request that has just entered, and what its pages still lack."""
+
+    request: Request
+    start: int  # Of the tokens to prefill.
+    copy: tuple[int, int] | None  # From and to: a page that is part prompt, and so not shared.
+    states: list[np.ndarray] | None  # Where the prefill's hidden states go, if they are wanted.
+
+
+class Scheduler:
+    """A request is waiting, running or paused. Only a running one is sure to have its pages.
+
+    One that loses them is prefilled again when it next enters, and goes on with the same tokens.
+    The oldest come first, since theirs is the step that a trainer is waiting for.
+    """
+
+    def __init__(self, max_batch: int, page_size: int) -> None:
+        self.pages = PageAllocator()
+        self.waiting: collections.deque[Request] = collections.deque()
+        self.running: dict[Request, Slot] = {}  # In the order in which they entered.
+        self.paused: list[Request] = []
+        self._page_size = page_size
+        self._free_slots = list(reversed(range(max_batch)))
+
+    def __iter__(self) -> Iterator[Request]:
+        return itertools.chain(self.running, self.waiting, self.paused)
+
+    def pages_for(self, request: Request, ahead: int) -> int:
+        """To sample `ahead` more tokens, with room for a draft after the last."""
+        tokens = request.cached + min(ahead, request.remaining) + MOST_NEW
+        return -(-tokens // self._page_size)
+
+    def schedule(self, ahead: int, version: int | None = None) -> list[Admission]:
+        """Gives each running request room for `ahead` more tokens, and lets others enter.
+
+        They share only the pages that this `version` of the weights filled.
+        """
+        for request in list(self.running):
+            while request in self.running and not self._extend(request, ahead):
+                self._reclaim()
+        if not (self.waiting and self._free_slots):
+            return []
+        entries = []
+        # By prompt, the running request that entered first, and the first that has its states.
+        current = [r for r in reversed(self.running) if r.prompt_version == version]
+        donors = {request.prompt: request for request in current}
+        recorders = {request.prompt: request for request in current if request.recorded}
+        while self.waiting and self._free_slots:
+            request = self.waiting[0]
+            donor = (recorders if request.recorded else donors).get(request.prompt)
+            if not request.pages:
+                request.prompt_version = version
+            entry = self._admit(request, donor, ahead)
+            if entry is None:
+                holder = self._youngest_idle_holder()
+                if self.running and not (holder and holder.serial > request.serial):
+                    break
+                self._reclaim()
+                continue
+            entries.append(entry)
+            if request.prompt_version == version:
+                donors.setdefault(request.prompt, request)
+                if request.recorded:
+                    recorders.setdefault(request.prompt, request)
+        return entries
+
+    def pause(self, request: Request) -> None:
+        self._withdraw(request)
+        self.paused.append(request)
+
+    def resume(self, request: Request) -> None:
+        self.paused.remove(request)
+        bisect.insort(self.waiting, request, key=_serial)
+
+    def remove(self, request: Request) -> None:
+        self._withdraw(request)
+        self._release(request)
+
+    def _admit(self, request: Request, donor: Request | None, ahead: int) -> Admission | None:
+        """Seats the first waiting request, if that leaves a page for each running one."""
+        shared = []
+        start = request.cached - request.unfilled if request.pages else 0
+        if request.pages:
+            donor = None
+        elif donor:
+            shared = donor.pages[: (len(request.prompt) - 1) // self._page_size]
+            start = len(shared) * self._page_size
+        wanted = self.pages_for(request, ahead) - len(request.pages) - len(shared)
+        if wanted + len(self.running) > self.pages.free:
+            return None
+        states = _place_for_states(request, donor)
+        request.pages += self.pages.share(shared) + self.pages.take(wanted)
+        request.unfilled = 0
+        self.running[self.waiting.popleft()] = Slot(self._free_slots.pop())
+        if donor and not request.completion and start < request.cached:
+            copy = donor.pages[len(shared)], request.pages[len(shared)]
+            return Admission(request, request.cached, copy, states)
+        return Admission(request, start, None, states)
+
+    def _extend(self, request: Request, ahead: int) -> bool:
+        wanted = self.pages_for(request, ahead) - len(request.pages)
+        if wanted > self.pages.free:
+            return False
+        request.pages += self.pages.take(wanted)
+        return True
+
+    def _reclaim(self) -> None:
+        """Takes the pages of the youngest that is not running, or else of the youngest that is."""
+        victim = self._youngest_idle_holder()
+        if victim is None:
+            victim = max(self.running, key=_serial)
+            self._withdraw(victim)
+            bisect.insort(self.waiting, victim, key=_serial)
+        self._release(victim)
+
+    def _youngest_idle_holder(self) -> Request | None:
+        idle = itertools.chain(self.paused, self.waiting)
+        return max((request for request in idle if request.pages), key=_serial, default=None)
+
+    def _withdraw(self, request: Request) -> None:
+        if request in self.running:
+            self._free_slots.append(self.running.pop(request).slot)
+        elif request in self.paused:
+            self.paused.remove(request)
+        else:
+            self.waiting.remove(request)
+
+    def _release(self, request: Request) -> None:
+        self.pages.release(request.pages)
+        request.pages = []
+
+
+def _place_for_states(request: Request, donor: Request | None) -> list[np.ndarray] | None:
+    """For the prefill of a request that is about to enter."""
+    if not request.recorded:
+        return None
+    if request.prompt_states is None:
+        request.prompt_states = donor.prompt_states if donor else []
+        return None if donor else request.prompt_states
+    known = len(request.completion) - request.unfilled
+    if not request.unfilled or known >= request.recorded:
+        return None
+    if request.pages:
+        return request.later_states
+    request.recorded = known  # This prefill starts further back, so its states would not follow on.
+    return None

@@ -1,0 +1,188 @@
+"""The decoder and its layers. Products run in the weights' dtype, and the rest in float32."""
+
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jdelta.models import attention
+from jdelta.models.attention import KV
+from jdelta.models.flax_nnx import nnx
+from jdelta.models.spec import ModelConfig, Params, Rotation
+from jdelta.pallas import products
+
+Attend = Callable[[jax.Array, KV], jax.Array]  # From queries and the new keys and values.
+
+
+class Layer(nnx.Module):
+    """One decoder layer, or all of them stacked along a leading axis.
+
+    Its parameters are those of `layout.layer_fields`, of which a bias or a norm may be absent. It
+    may also have `lora.layer_params`, and for their inputs a `dropout` rate and a `dropout_key`.
+    """
+
+    def __init__(self, config: ModelConfig, params: Params) -> None:
+        self.config = config
+        for name, value in params.items():
+            setattr(self, name, nnx.Param(value))
+
+    def __call__(
+        self, x: jax.Array, rotation: Rotation, attend: Attend, source: jax.Array | None = None
+    ) -> tuple[jax.Array, KV]:
+        """`x` is float32[batch, tokens, width]. Also returns the tokens' keys and values.
+
+        Attention reads `source`, if there is one, in place of the normalised `x`.
+        """
+        config, (batch, tokens, _) = self.config, x.shape
+        qkv = self._linear("qkv", self._norm("attention_norm", x) if source is None else source)
+        qkv = qkv.reshape(batch, tokens, config.num_kv_heads, config.group + 2, config.head_dim)
+        q, k, v = jnp.split(qkv, [config.group, config.group + 1], axis=3)
+        q = rotate(self._norm("q_norm", q), rotation)
+        k = rotate(self._norm("k_norm", k), rotation)
+        new = KV(*(y[:, :, :, 0].swapaxes(1, 2) for y in (k, v)))
+        mixed = attend(q.transpose(0, 2, 3, 1, 4), new).transpose(0, 3, 1, 2, 4)
+        x += self._linear("out", mixed.reshape(batch, tokens, -1))
+        pairs = self._linear("gate_up", self._norm("mlp_norm", x)).reshape(batch, tokens, -1, 2)
+        return x + self._linear("down", jax.nn.silu(pairs[..., 0]) * pairs[..., 1]), new
+
+    def _linear(self, name: str, x: jax.Array) -> jax.Array:
+        y = linear(x, getattr(self, name)[...])
+        if hasattr(self, f"{name}_a"):
+            narrowed = linear(self._dropped(name, x), getattr(self, f"{name}_a")[...])
+            y += linear(narrowed, getattr(self, f"{name}_b")[...])
+        bias = getattr(self, f"{name}_bias", None)
+        return y if bias is None else y + _along_last(bias[...], y)
+
+    def _dropped(self, name: str, x: jax.Array) -> jax.Array:
+        rate, key = (getattr(self, field, None) for field in ("dropout", "dropout_key"))
+        if rate is None or key is None:
+            return x
+        kept = 1 - rate[...]
+        own_key = jax.random.fold_in(key[...], zlib.crc32(name.encode()))
+        return jnp.where(jax.random.bernoulli(own_key, kept, x.shape), x / kept, 0)
+
+    def _norm(self, name: str, x: jax.Array) -> jax.Array:
+        scale = getattr(self, name, None)
+        return x if scale is None else rms_norm(x, scale[...], self.config.norm_eps)
+
+
+class Decoder(nnx.Module):
+    """A Llama, Qwen2 or Qwen3 model around the given arrays, which it does not copy.
+
+    Stacked layers run as a `scan`, which suits training. A list of layers is unrolled, which
+    decodes faster.
+    """
+
+    def __init__(self, config: ModelConfig, params: Params) -> None:
+        self.config = config
+        self.embed = nnx.Param(params["embed"])
+        self.norm = nnx.Param(params["norm"])
+        self.head = None if config.tied else nnx.Param(params["head"])
+        layers = params["layers"]
+        stacked = isinstance(layers, Mapping)
+        self.layers: Any = (
+            Layer(config, layers) if stacked else nnx.List(Layer(config, p) for p in layers)
+        )
+
+    def __call__(self, tokens: jax.Array) -> jax.Array:
+        """Logits, float32[batch, tokens, vocab], for sequences that start at position 0."""
+        visible = attention.causal(tokens.shape[1])
+        positions = jnp.arange(tokens.shape[1])[None]
+        return self.logits(
+            self.features(tokens, positions, lambda q, new: attention.attend(q, new, visible))
+        )
+
+    def features(
+        self, tokens: jax.Array, positions: jax.Array, attend: Attend, kept: Any = None
+    ) -> jax.Array:
+        """Hidden states after the final norm, with no cache.
+
+        Going back, stacked layers compute again all but what `kept`, a checkpoint policy, saves.
+        """
+        if not isinstance(self.layers, Layer):
+            return self.decode(tokens, positions, [attend] * self.config.num_layers)[0][-1]
+        rotation = self.config.rope.at(positions, self.config.head_dim)
+
+        def step(x: jax.Array, layer: Layer) -> tuple[jax.Array, None]:
+            return layer(x, rotation, attend)[0], None
+
+        body = jax.checkpoint(step, prevent_cse=False, policy=kept)
+        return self._final_norm(jax.lax.scan(body, self.embeddings(tokens), self.layers)[0])
+
+    def decode(
+        self, tokens: jax.Array, positions: jax.Array, attends: Sequence[Attend]
+    ) -> tuple[list[jax.Array], list[KV]]:
+        """Like `features`, for unrolled layers that each attend in their own way.
+
+        Returns:
+            The hidden states: each layer's input, and last of all the features. And each layer's
+            new keys and values.
+        """
+        rotation = self.config.rope.at(positions, self.config.head_dim)
+        x = self.embeddings(tokens)
+        states, entries = [], []
+        for layer, attend in zip(self.layers, attends, strict=True):
+            states.append(x)
+            x, new = layer(x, rotation, attend)
+            entries.append(new)
+        return [*states, self._final_norm(x)], entries
+
+    def embeddings(self, tokens: jax.Array) -> jax.Array:
+        return self.embed[...][tokens].astype(jnp.float32)
+
+    @property
+    def head_weight(self) -> jax.Array:
+        return (self.embed if self.head is None else self.head)[...]
+
+    def logits(self, features: jax.Array) -> jax.Array:
+        return linear(features, self.head_weight)
+
+    def _final_norm(self, x: jax.Array) -> jax.Array:
+        return rms_norm(x, self.norm[...], self.config.norm_eps)
+
+
+def linear(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """`x @ weight.T`, in float32."""
+    rows = x.reshape(-1, x.shape[-1]).astype(weight.dtype)
+    count, on_cpu = len(rows), jax.default_backend() == "cpu"
+    product = _narrow_product if weight.dtype.itemsize < 4 else _product
+    fewest = 1 if weight.dtype == jnp.float32 else 16
+    if on_cpu and fewest <= count <= 64:
+        # XLA's CPU backend repacks the right operand on every call, so make that the small one.
+        y = jax.lax.optimization_barrier(product(weight, rows)).T
+    elif on_cpu and count == 1 and jax.__version_info__ < (0, 12):
+        # For a single row it first converts all the weights, which is ten times slower.
+        y = product(jax.lax.optimization_barrier(jnp.concatenate([rows, rows])), weight)[:1]
+    else:
+        y = product(rows, weight)
+    return y.reshape(*x.shape[:-1], -1)
+
+
+def _product(x: jax.Array, y: jax.Array) -> jax.Array:
+    return products.einsum("ai,bi->ab", x, y)
+
+
+def _narrow_backward(inputs: tuple[jax.Array, ...], slope: jax.Array) -> tuple[jax.Array, ...]:
+    """JAX would multiply by the float32 slope, and so run both of these products in float32."""
+    x, y = inputs
+    slope = slope.astype(x.dtype)
+    return jnp.einsum("ab,bi->ai", slope, y), jnp.einsum("ab,ai->bi", slope, x)
+
+
+_narrow_product = jax.custom_vjp(_product)
+_narrow_product.defvjp(lambda x, y: (_product(x, y), (x, y)), _narrow_backward)
+
+
+def rms_norm(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * _along_last(scale, x)
+
+
+def _along_last(vector: jax.Array, x: jax.Array) -> jax.Array:
+    return jnp.broadcast_to(vector.astype(x.dtype), x.shape)
+
+
+def rotate(x: jax.Array, rotation: Rotation) -> jax.Array:
+    (cos, sin), (first, second) = rotation, jnp.split(x, 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)

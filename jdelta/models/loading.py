@@ -1,0 +1,184 @@
+"""Opens what a model's name may mean: a whole model, a LoRA adapter, or a run's checkpoint."""
+
+import contextlib
+import json
+import pathlib
+import tempfile
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import msgspec
+import numpy as np
+import xxhash
+from etils import epath
+
+from jdelta.errors import DigestError, FormatError, JdeltaError, UsageError
+from jdelta.interop import hf
+from jdelta.interop.tensor_files import Tensors
+from jdelta.models import lora, spec
+from jdelta.models.huggingface import HFCheckpoint, has_tokenizer, load_tokenizer
+from jdelta.models.lora import Lora
+from jdelta.store import model_files
+from jdelta.store.kv import Store
+from jdelta.store.stream import Stream
+from jdelta.weights.delta import digest
+
+# Version 1 has no `model`, and its `rollouts` are padded micro-batches. Version 2's have no
+# `versions`, since all of their tokens were sampled. Version 3 has no digests, base or settings.
+FORMAT = 4
+SEAL = "digest"  # The key in `progress` for the digest of all its other fields.
+
+
+class SavedModel(msgspec.Struct, frozen=True):
+    """What a sampler needs beside the weights, and what a run must be resumed with."""
+
+    files: dict[str, bytes]  # The config and the tokenizer.
+    adapter_config: dict[str, Any] | None
+    base: dict[str, str] = {}  # Hashes of the starting model's weights, by file.
+    settings: dict[str, Any] = {}  # See `config.runs_own`.
+
+
+class RunCheckpoint:
+    """Reads the weights in a checkpoint of a run, and checks them against its digests."""
+
+    def __init__(self, path: pathlib.Path) -> None:
+        self.path = path
+        with self._reading():
+            fields = msgspec.json.decode((path / "progress" / "metadata").read_bytes(), type=dict)
+            version = int(fields["format"])
+        if version > FORMAT:
+            raise FormatError(
+                f"the checkpoint {path} has format version {version}, and this jdelta reads up to "
+                f"version {FORMAT}: upgrade jdelta"
+            )
+        self._digests: dict[str, str] | None = None
+        if version not in (1, 2, 3) or SEAL in fields:
+            self._digests = {"progress": fields.pop(SEAL, "")}
+            self._check("progress", json_digest(fields))
+            self._digests = fields["digests"]
+        self.format = version
+        self._fields = fields
+
+    def model(self) -> SavedModel | None:
+        """Reads and checks the `model` item. It is None for format 1, which has none."""
+        if self.format == 1:
+            return None
+        with self._reading():
+            fields = msgspec.json.decode((self.path / "model" / "metadata").read_bytes())
+            self._check("model", json_digest(fields))
+            return msgspec.convert(fields, SavedModel)
+
+    def on_host(self, part: str) -> Any:
+        """Reads one field of the state, such as "params", into NumPy."""
+        import orbax.checkpoint as ocp  # It is slow to import.
+
+        with self._reading(), contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
+            like = {part: handler.metadata(epath.Path(self.path.resolve() / "state"))[part]}
+        how = jax.tree.map(lambda _: ocp.RestoreArgs(np.ndarray), like)
+        tree = self._tree("state", like, how, partial_restore=True)[part]
+        if self._digests:
+            self._check(part, digest(tree))
+        return tree
+
+    def _tree(self, item: str, *arguments: Any, **options: Any) -> Any:
+        import orbax.checkpoint as ocp
+
+        handler = ocp.PyTreeCheckpointHandler()
+        with self._reading(), contextlib.closing(handler):
+            how = ocp.args.PyTreeRestore(*arguments, **options)
+            return handler.restore(epath.Path(self.path.resolve() / item), args=how)
+
+    def _check(self, part: str, found: str) -> None:
+        if self._digests and self._digests[part] != found:
+            raise DigestError(
+                f"the checkpoint {self.path} is damaged: {part!r} does not have the digest that it "
+                "was saved with"
+            )
+
+    @contextlib.contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except JdeltaError:
+            raise
+        except Exception as error:  # Orbax has no common base for its errors.
+            raise FormatError(
+                f"the checkpoint {self.path} is damaged, or is not of this model ({error!s:.300})"
+            ) from error
+
+
+def json_digest(value: Any) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+class AdaptedCheckpoint(NamedTuple):
+    base: HFCheckpoint
+    adapter: Lora
+    tensors: Mapping[str, Any]
+
+
+def open_adapter(folder: pathlib.Path) -> AdaptedCheckpoint:
+    settings = hf.read_json(folder / hf.ADAPTER_CONFIG)
+    base, adapter = _base_and_adapter(settings, folder, str(folder / hf.ADAPTER_CONFIG))
+    tensors = dict(Tensors(folder / hf.ADAPTER_WEIGHTS))
+    return AdaptedCheckpoint(base, adapter, tensors)
+
+
+def open_run_checkpoint(path: pathlib.Path) -> HFCheckpoint | AdaptedCheckpoint:
+    saved = RunCheckpoint(path)
+    model = saved.model()
+    whole = _SavedStep(saved, model.files if model else _files_of_run(path))
+    if not (model and model.adapter_config):
+        return whole
+    base, adapter = _base_and_adapter(model.adapter_config, whole.folder, f"the checkpoint {path}")
+    return AdaptedCheckpoint(
+        base, adapter, lora.to_peft(base.config, adapter, saved.on_host("params"))
+    )
+
+
+def _base_and_adapter(
+    settings: Mapping[str, Any], files: pathlib.Path, where: str
+) -> tuple[HFCheckpoint, Lora]:
+    """The base gets any tokenizer that is among the adapter's `files`."""
+    name = settings.get("base_model_name_or_path")
+    if not (name and isinstance(name, str)):
+        raise UsageError(f"{where} has no base_model_name_or_path")
+    try:
+        base = HFCheckpoint(name, settings.get("revision"))
+    except UsageError as error:
+        raise UsageError(f"the base model that {where} names cannot be loaded: {error}") from None
+    if has_tokenizer(files):
+        base.use_tokenizer(load_tokenizer(files))
+    return base, lora.parse_peft(settings, base.config, where)
+
+
+class _SavedStep(HFCheckpoint):
+    """A checkpoint of a run, with its config and tokenizer files in a temporary folder."""
+
+    def __init__(self, saved: RunCheckpoint, files: Mapping[str, bytes]) -> None:
+        self._saved = saved
+        self._scratch = tempfile.TemporaryDirectory()
+        for name in files.keys() & model_files.NAMES:
+            pathlib.Path(self._scratch.name, name).write_bytes(files[name])
+        super().__init__(self._scratch.name, lazy=True)
+        self.name = str(saved.path)
+
+    @property
+    def weights(self) -> Mapping[str, np.ndarray]:
+        return spec.to_hf(self.config, self._saved.on_host("params"))
+
+
+def _files_of_run(checkpoint: pathlib.Path) -> dict[str, bytes]:
+    """For a checkpoint of format version 1, which has none of its own."""
+    run = checkpoint.resolve().parent.parent
+    if files := model_files.read(run / "model"):
+        return files
+    if not (run / "stream").is_dir():
+        raise UsageError(
+            f"{checkpoint} is from a release whose checkpoints have no config; copy the model's "
+            f"config and tokenizer files into {run / 'model'}"
+        )
+    stream = Stream(Store(str(run / "stream")))
+    head = stream.existing()
+    return model_files.load(stream, head.id, stream.version(head.id, head.newest))

@@ -1,0 +1,405 @@
+"""A decoder's shape, its parameters, and their Hugging Face names.
+
+Q, K and V are fused head by head, and gate and up row by row, so that cutting a fused weight over
+the tensor-parallel axis keeps everything that belongs together on one device.
+"""
+
+import dataclasses
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jdelta import notices
+from jdelta.errors import UsageError
+from jdelta.format import quantized
+from jdelta.layout import trees
+from jdelta.notices import logger
+
+Rotation = tuple[jax.Array, jax.Array]  # Cosines and sines.
+
+ARCHITECTURES = ("llama", "qwen2", "qwen3")
+_QUANTIZATION = ("quantization_config", "compression_config", "quantization")
+_WINDOWS = ("sliding_window", "attention_chunk_size")
+_WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
+_SIZES = (
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "head_dim",
+)
+
+Params = Mapping[str, Any]  # See `layout.py`.
+
+
+@dataclasses.dataclass(frozen=True)
+class Rope:
+    """Slow frequencies are divided by `factor`, and fast ones are kept.
+
+    A frequency is slow if it turns fewer than `slow` times in the `original` context, and fast if
+    it turns more than `fast` times. The kinds differ in how they blend what lies between.
+    """
+
+    theta: float
+    kind: str = "default"
+    factor: float = 1.0
+    original: int = 1
+    slow: float = 1.0
+    fast: float = 1.0
+    gain: float = 1.0
+    truncate: bool = True
+
+    @classmethod
+    def from_hf(cls, hf: Mapping[str, Any]) -> Self:
+        given = hf.get("rope_scaling") or hf.get("rope_parameters") or {}
+        rope = {key: value for key, value in given.items() if value is not None}
+        theta = rope.get("rope_theta", hf.get("rope_theta", 10_000.0))
+        kind = rope.get("rope_type", rope.get("type", "default"))
+        original = rope.get("original_max_position_embeddings", hf["max_position_embeddings"])
+        if kind in ("llama3", "yarn"):  # Transformers lets the top of the config overrule that.
+            original = hf.get("original_max_position_embeddings") or original
+        if any(isinstance(value, Mapping) for value in rope.values()):
+            raise UsageError(
+                f"the rope settings {dict(given)} are by layer, which is not supported"
+            )
+        if rope.get("partial_rotary_factor", 1) != 1:
+            raise UsageError(f"the rope settings {dict(given)} rotate only part of each head")
+        if kind == "default":
+            return cls(theta)
+        if kind == "linear":
+            return cls(theta, kind, rope.get("factor", 1.0), original)
+        if kind == "llama3":
+            turns = rope["low_freq_factor"], rope["high_freq_factor"]
+            return cls(theta, kind, rope["factor"], original, *turns)
+        if kind == "yarn" and "mscale" not in rope:
+            turns = rope.get("beta_slow") or 1.0, rope.get("beta_fast") or 32.0
+            gain = rope.get("attention_factor", 1 + 0.1 * math.log(max(rope["factor"], 1)))
+            truncate = bool(given.get("truncate", True))
+            return cls(theta, kind, rope["factor"], original, *turns, gain, truncate)
+        raise UsageError(f"the rope scaling {dict(given)} is not supported")
+
+    @property
+    def reach(self) -> int:
+        """The positions that scaling is for. Those who add it seldom raise the config's length."""
+        return int(self.original * self.factor) if self.kind in ("linear", "yarn") else 0
+
+    def frequencies(self, head_dim: int) -> np.ndarray:
+        index = np.arange(head_dim // 2)
+        plain = self.theta ** (-2 * index / head_dim)
+        kept = np.zeros_like(plain)
+        if self.kind == "llama3":
+            kept = (self.original * plain / (2 * np.pi) - self.slow) / (self.fast - self.slow)
+        if self.kind == "yarn":
+            first, last = (
+                head_dim / 2 * math.log(self.original / (2 * np.pi * turns), self.theta)
+                for turns in (self.fast, self.slow)
+            )
+            if self.truncate:
+                first, last = math.floor(first), math.ceil(last)
+            first, last = max(first, 0), min(last, head_dim - 1)
+            kept = 1 - (index - first) / max(last - first, 1e-3)
+        kept = kept.clip(0, 1)
+        return (plain * (kept + (1 - kept) / self.factor)).astype(np.float32)
+
+    def at(self, positions: jax.Array, head_dim: int) -> Rotation:
+        """For int[batch, tokens] positions: float32[batch, tokens, 1, 1, head_dim / 2]."""
+        frequencies = self.frequencies(head_dim).reshape(1, 1, 1, 1, -1)
+        angles = positions.astype(jnp.float32)[:, :, None, None, None] * frequencies
+        return self.gain * jnp.cos(angles), self.gain * jnp.sin(angles)
+
+
+def check_size(hf: Mapping[str, Any], key: str) -> None:
+    """It may be absent."""
+    if hf.get(key) is not None and not (type(hf[key]) is int and hf[key] > 0):
+        raise UsageError(f"config.json has {key}={hf[key]!r}, which is not a positive whole number")
+
+
+def _check_supported(hf: Mapping[str, Any]) -> None:
+    """Raises for a key that changes Transformers' logits, and that `Config` does not read."""
+    # Where no layer has a type, Transformers' cache keeps only a window of this many tokens.
+    is_untyped = hf["model_type"] == "llama" and not hf.get("layer_types")
+    context = hf.get("max_position_embeddings") or 0
+    unsupported = {
+        "hidden_act": hf.get("hidden_act", "silu") != "silu",
+        "is_causal": not hf.get("is_causal", True),
+        "layer_types": set(hf.get("layer_types") or ()) - {"full_attention"},
+        "partial_rotary_factor": hf.get("partial_rotary_factor") not in (None, 1),
+        "transformers_weights": hf.get("transformers_weights") not in (None, *_WEIGHTS),
+        **{key: is_untyped and (hf.get(key) or context) < context for key in _WINDOWS},
+        **{key: hf.get(key) for key in ("use_sliding_window", "per_layer_config", *_QUANTIZATION)},
+    }
+    for key in filter(unsupported.get, unsupported):
+        raise UsageError(f"config.json has {key}={hf[key]!r}, which is not supported")
+
+
+@dataclasses.dataclass(frozen=True)
+class ModelConfig:
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_layers: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    max_position_embeddings: int
+    norm_eps: float
+    rope: Rope
+    tied: bool
+    qkv_bias: bool
+    out_bias: bool
+    mlp_bias: bool
+    qk_norm: bool
+
+    @property
+    def group(self) -> int:
+        """Query heads for each key and value head."""
+        return self.num_heads // self.num_kv_heads
+
+    @classmethod
+    def from_hf(cls, hf: Mapping[str, Any]) -> Self:
+        kind = hf.get("model_type")
+        if kind not in ARCHITECTURES:
+            name = (hf.get("architectures") or [kind])[0]
+            raise UsageError(
+                f"the architecture {name} (model_type {kind!r}) is not supported; jdelta loads "
+                "Llama, Qwen2 and Qwen3"
+            )
+        _check_supported(hf)
+        for key in _SIZES:
+            check_size(hf, key)
+        try:
+            heads, bias = hf["num_attention_heads"], kind != "qwen2" and hf.get("attention_bias")
+            default_width = 128 if kind == "qwen3" else hf["hidden_size"] // heads
+            rope = Rope.from_hf(hf)
+            return cls(
+                vocab_size=hf["vocab_size"],
+                hidden_size=hf["hidden_size"],
+                intermediate_size=hf["intermediate_size"],
+                num_layers=hf["num_hidden_layers"],
+                num_heads=heads,
+                num_kv_heads=hf.get("num_key_value_heads") or heads,
+                head_dim=hf.get("head_dim") or default_width,
+                max_position_embeddings=max(hf["max_position_embeddings"], rope.reach),
+                norm_eps=hf.get("rms_norm_eps", 1e-6),
+                rope=rope,
+                tied=bool(hf.get("tie_word_embeddings")),
+                qkv_bias=kind == "qwen2" or bool(bias),
+                out_bias=bool(bias),
+                mlp_bias=kind == "llama" and bool(hf.get("mlp_bias")),
+                qk_norm=kind == "qwen3",
+            )
+        except KeyError as error:
+            raise UsageError(f"config.json lacks {error}") from None
+
+
+class WeightSpec(NamedTuple):
+    """A parameter. Its first axis is `blocks` runs, each with some rows of every source in turn."""
+
+    sources: dict[str, int]  # Hugging Face name, and rows in each run.
+    blocks: int
+    columns: tuple[int, ...]
+    axes: tuple[str | None, ...]  # Logical names.
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.blocks * sum(self.sources.values()), *self.columns)
+
+    def source_shape(self, name: str) -> tuple[int, ...]:
+        return (self.blocks * self.sources[name], *self.columns)
+
+    def fuse(self, tensors: Mapping[str, Any], prefix: str) -> Any:
+        parts = [tensors[prefix + name] for name in self.sources]
+        if len(parts) == 1:
+            return parts[0]
+        runs = [part.reshape(self.blocks, -1, *self.columns) for part in parts]
+        return _array_module(parts[0]).concatenate(runs, axis=1).reshape(self.shape)
+
+    def split(self, fused: Any, prefix: str) -> Iterator[tuple[str, Any]]:
+        runs, start = fused.reshape(self.blocks, -1, *self.columns), 0
+        for name, rows in self.sources.items():
+            yield prefix + name, runs[:, start : start + rows].reshape(self.source_shape(name))
+            start += rows
+
+
+def layer_weights(c: ModelConfig) -> dict[str, WeightSpec]:
+    head = c.head_dim
+    qkv = {"self_attn.q_proj": c.group * head, "self_attn.k_proj": head, "self_attn.v_proj": head}
+    products = {
+        "qkv": (WeightSpec(qkv, c.num_kv_heads, (c.hidden_size,), ("heads", "width")), c.qkv_bias),
+        "out": (
+            WeightSpec(
+                {"self_attn.o_proj": c.hidden_size}, 1, (c.num_heads * head,), ("width", "heads")
+            ),
+            c.out_bias,
+        ),
+        "gate_up": (
+            WeightSpec(
+                {"mlp.gate_proj": 1, "mlp.up_proj": 1},
+                c.intermediate_size,
+                (c.hidden_size,),
+                ("mlp", "width"),
+            ),
+            c.mlp_bias,
+        ),
+        "down": (
+            WeightSpec(
+                {"mlp.down_proj": c.hidden_size}, 1, (c.intermediate_size,), ("width", "mlp")
+            ),
+            c.mlp_bias,
+        ),
+    }
+    fields = {
+        "attention_norm": vector_weight("input_layernorm", c.hidden_size),
+        "mlp_norm": vector_weight("post_attention_layernorm", c.hidden_size),
+    }
+    if c.qk_norm:
+        fields |= {name: vector_weight(f"self_attn.{name}", head) for name in ("q_norm", "k_norm")}
+    for name, ((sources, blocks, columns, axes), has_bias) in products.items():
+        fields[name] = WeightSpec(
+            {f"{k}.weight": n for k, n in sources.items()}, blocks, columns, axes
+        )
+        if has_bias:
+            biases = {f"{k}.bias": n for k, n in sources.items()}
+            fields[f"{name}_bias"] = WeightSpec(biases, blocks, (), axes[:1])
+    return fields
+
+
+def outer_weights(c: ModelConfig) -> dict[str, WeightSpec]:
+    names = {"embed": "model.embed_tokens.weight"} | ({} if c.tied else {"head": "lm_head.weight"})
+    tables = {
+        k: WeightSpec({n: c.vocab_size}, 1, (c.hidden_size,), ("vocab", "width"))
+        for k, n in names.items()
+    }
+    return tables | {"norm": vector_weight("model.norm", c.hidden_size)}
+
+
+def count_weights(fields: Mapping[str, WeightSpec]) -> int:
+    return sum(math.prod(field.shape) for field in fields.values())
+
+
+def weights_read(config: ModelConfig) -> int:
+    """By one pass: those of the layers and of the head."""
+    return (
+        config.num_layers * count_weights(layer_weights(config))
+        + config.vocab_size * config.hidden_size
+    )
+
+
+def hf_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    groups = [("", outer_weights(config))]
+    groups += [(layer_prefix(i), layer_weights(config)) for i in range(config.num_layers)]
+    return {
+        prefix + name: field.source_shape(name)
+        for prefix, fields in groups
+        for field in fields.values()
+        for name in field.sources
+    }
+
+
+def check_tensors(
+    found: Mapping[str, Any], wanted: Mapping[str, Sequence[int]], where: str, needed: str = ""
+) -> None:
+    """Raises unless the `wanted` shapes are there as plain floats, and warns of any others.
+
+    Args:
+        found: Anything with a dtype and a shape, by name.
+        where: Names them in messages.
+        needed: A regular expression for the other names that are an error, since the logits would
+            be wrong without those tensors.
+    """
+    tensors = {name: trees.describe(name, x) for name, x in found.items()}
+    if sign := quantized.sign_in_tensors(tensors.values()):
+        raise UsageError(f"{where} is quantised, which is not supported: {sign}")
+    for name, shape in wanted.items():
+        actual = list(tensors[name].shape) if name in tensors else "missing"
+        if actual != list(shape):
+            raise UsageError(
+                f"tensor {name!r} is {actual} in {where}, and the config needs {list(shape)}"
+                + trees.hint(name, tensors)
+            )
+        if "float" not in tensors[name].dtype:
+            raise UsageError(f"tensor {name!r} is {tensors[name].dtype} in {where}, not floats")
+    unused = sorted(tensors.keys() - wanted.keys())
+    if lost := [name for name in unused if re.fullmatch(needed, name)]:
+        raise UsageError(
+            f"{where} has {notices.listing(lost)}, for which the config has no place; the samples "
+            "would not be those of these weights"
+        )
+    if unused:
+        logger.warning("the config has no use for %s in %s", notices.listing(unused), where)
+
+
+def check_finite(params: Params, named: Callable[[Params], Params], where: str) -> None:
+    """Raises if any weight is NaN or infinite. `named` gives them the names that users know."""
+    if all(jax.device_get([_is_finite(x) for x in jax.tree.leaves(params)])):
+        return
+    names = [name for name, x in named(params).items() if not _is_finite(x)]
+    raise UsageError(f"{where} has weights that are NaN or infinite, in {notices.listing(names)}")
+
+
+@jax.jit
+def _is_finite(x: jax.Array) -> jax.Array:
+    return jnp.isfinite(x).all()
+
+
+def from_hf(
+    config: ModelConfig,
+    tensors: Mapping[str, Any],
+    *,
+    stacked: bool,
+    finish: Callable[[Any, WeightSpec], Any] = lambda x, _: x,
+) -> Params:
+    """Params from Hugging Face tensors. Each goes through `finish` before the next is made."""
+
+    def make(field: WeightSpec, prefixes: list[str] | str) -> Any:
+        if isinstance(prefixes, str):
+            return field.fuse(tensors, prefixes)
+        layers = [field.fuse(tensors, prefix) for prefix in prefixes]
+        return _array_module(layers[0]).stack(layers)
+
+    return build_params(
+        config, stacked, lambda field, prefixes: finish(make(field, prefixes), field)
+    )
+
+
+def to_hf(config: ModelConfig, params: Params) -> dict[str, Any]:
+    """The inverse of `from_hf`."""
+    found = [field.split(params[name], "") for name, field in outer_weights(config).items()]
+    layers = params["layers"]
+    for i in range(config.num_layers):
+        for name, field in layer_weights(config).items():
+            fused = layers[name][i] if isinstance(layers, Mapping) else layers[i][name]
+            found.append(field.split(fused, layer_prefix(i)))
+    return {name: tensor for pairs in found for name, tensor in pairs}
+
+
+def build_params(
+    config: ModelConfig, stacked: bool, make: Callable[[WeightSpec, list[str] | str], Any]
+) -> Params:
+    """A tree of params. `make` gets a field and its layer's prefix, or all of them if stacked."""
+    fields, prefixes = layer_weights(config), [layer_prefix(i) for i in range(config.num_layers)]
+
+    def layer(which: list[str] | str) -> dict[str, Any]:
+        return {name: make(field, which) for name, field in fields.items()}
+
+    params = {name: make(field, "") for name, field in outer_weights(config).items()}
+    return params | {"layers": layer(prefixes) if stacked else list(map(layer, prefixes))}
+
+
+def vector_weight(module: str, length: int) -> WeightSpec:
+    return WeightSpec({f"{module}.weight": length}, 1, (), (None,))
+
+
+def layer_prefix(layer: int) -> str:
+    return f"model.layers.{layer}."
+
+
+def _array_module(x: Any) -> Any:
+    return np if isinstance(x, np.ndarray) else jnp

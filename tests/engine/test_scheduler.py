@@ -1,0 +1,65 @@
+"""The scheduler and the page manager, with no device."""
+
+import collections
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from benchmarks import job
+from jdelta.engine.scheduler import Scheduler
+
+
+@given(
+    lengths=st.lists(st.integers(1, 120), min_size=1, max_size=20),
+    prompt=st.integers(1, 40),
+    page_size=st.sampled_from([1, 7, 16]),
+    spare=st.integers(0, 30),
+    max_batch=st.integers(1, 9),
+    pauses=st.lists(st.integers(0, 19), max_size=30),
+)
+def test_all_finish_and_no_page_is_lost_or_written_by_two(
+    lengths, prompt, page_size, spare, max_batch, pauses
+):
+    scheduler, wanted = Scheduler(max_batch, page_size), job.requests(lengths, prompt, 100)
+    pages = max(scheduler.pages_for(request, request.limit) for request in wanted) + spare
+    scheduler.pages.grow(pages + 1)
+    scheduler.waiting.extend(wanted)
+    while any(scheduler):
+        request = wanted[pauses.pop() % len(wanted)] if pauses else next(iter(scheduler))
+        if request in scheduler.paused:
+            scheduler.resume(request)
+        elif pauses and not request.finish_reason:
+            scheduler.pause(request)
+        scheduler.schedule(ahead=8)
+        assert scheduler.running or not scheduler.waiting
+        holders = collections.Counter(page for request in scheduler for page in request.pages)
+        assert len(holders) + scheduler.pages.free == pages
+        assert 0 not in holders
+        slots = {seat.slot for seat in scheduler.running.values()}
+        assert len(slots) == len(scheduler.running) <= max_batch
+        for request in list(scheduler.running):
+            assert len(request.pages) >= scheduler.pages_for(request, 8)
+            assert {holders[page] for page in request.pages[request.cached // page_size :]} == {1}
+            count = min(8, request.remaining)
+            request.extend([0] * count, [0.0] * count, np.arange(count))
+            if request.finish_reason:
+                scheduler.remove(request)
+    assert [len(request.completion) for request in wanted] == lengths
+    assert scheduler.pages.free == pages
+
+
+def test_the_oldest_go_first_and_the_youngest_lose_their_pages():
+    scheduler, wanted = Scheduler(4, 64), job.requests([200] * 4, 1, 100)
+    oldest, older, younger, youngest = wanted
+    scheduler.pages.grow(8)
+    scheduler.waiting.extend(wanted)
+    scheduler.schedule(ahead=8)
+    for request in (older, youngest, younger):
+        scheduler.pause(request)
+    for request in (older, younger):
+        request.give([0] * 190 if request is older else [0] * 100)
+        scheduler.resume(request)
+    scheduler.schedule(ahead=8)
+    assert (list(scheduler.running), list(scheduler.waiting)) == ([oldest, older], [younger])
+    assert (len(younger.pages), youngest.pages) == (1, [])
