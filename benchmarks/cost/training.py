@@ -9,7 +9,7 @@ import numpy as np
 from benchmarks.cost import absent, decoding, hlo
 from benchmarks.cost.absent import array
 from jdelta.engine.kv_cache import PAGE_SIZE
-from jdelta.models import attention as packed
+from jdelta.models import attention
 from jdelta.models import lora
 from jdelta.models.sharding import abstract_params, replicated_on
 from jdelta.models.spec import ModelConfig
@@ -53,7 +53,7 @@ def step(model, args, adapter=None):
     devices = absent.gpus(90, args.mesh[0] * args.mesh[1])
     mesh = jax.sharding.Mesh(np.reshape(devices, args.mesh), ("fsdp", "tp"))
     everywhere = replicated_on(mesh)
-    with mock.patch.object(packed, "kernel_obstacle", return_value=None):
+    with mock.patch.object(attention, "packed_kernel_obstacle", return_value=None):
         objective = Objective.on(mesh, config, args, adapter)
     params = abstract_params(config, "float32", mesh, stacked=True)
     frozen = abstract_params(config, objective.dtype, mesh, stacked=True)

@@ -150,6 +150,6 @@ def test_there_is_no_advice_if_the_cpu_is_meant(
 ):
     machine(count)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-    gpus.jax.config.values.update(setting)
+    devices.jax.config.values.update(setting)
     warn_if_gpu_is_unused()
     assert not caplog.records

@@ -1,1 +1,1 @@
-"""Sampling rollouts."""
+"""Rollouts: episodes, their tools, and the backends that sample their turns."""
