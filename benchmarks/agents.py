@@ -16,8 +16,9 @@ import time
 
 import numpy as np
 
+from jdelta.cli import recipe
 from jdelta.models.huggingface import HFCheckpoint
-from jdelta.rl import GRPOConfig, GRPOTrainer, recipe, tasks
+from jdelta.rl import GRPOConfig, GRPOTrainer, tasks
 
 MODEL = recipe.DEFAULT_MODEL
 TURNS = 5

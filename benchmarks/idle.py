@@ -16,18 +16,17 @@ import statistics
 import jax
 import numpy as np
 
-from benchmarks.job import transcript
+from benchmarks.job import episode, loaded_learner
 from benchmarks.probes import timed
+from jdelta.cli import recipe
 from jdelta.drafter import eagle
 from jdelta.drafter.eagle import EagleConfig
 from jdelta.drafter.training import DrafterTrainer, RecordedSequence, ReplayBuffer
 from jdelta.engine.policy import Policy
 from jdelta.models import sharding
 from jdelta.models.huggingface import HFCheckpoint
-from jdelta.rl import GRPOConfig, Sampler, recipe
-from jdelta.rl.grpo import episodes
-from jdelta.rl.grpo.batch import Shapes
-from jdelta.rl.grpo.learner import Learner
+from jdelta.rl import GRPOConfig, Sampler
+from jdelta.rl.grpo.packing import BatchShapes, weigh
 
 TOKENS = list(range(100, 132))
 
@@ -44,13 +43,12 @@ def tutoring():
 
 def learning():
     args = GRPOConfig(per_device_train_batch_size=4, num_generations=4, max_completion_length=32)
-    played = [transcript(TOKENS, TOKENS, [-1.0] * len(TOKENS))] * 4
+    played = [episode(TOKENS, TOKENS, [-1.0] * len(TOKENS), advantage=i) for i in range(4)]
     checkpoint = HFCheckpoint(recipe.DEFAULT_MODEL)
-    shapes = Shapes.of(
+    shapes = BatchShapes.of(
         args, sharding.make_mesh(), len(TOKENS), checkpoint.config.max_position_embeddings
     )
-    learner = Learner(checkpoint, args, shapes)
-    learner.begin(episodes.of_round(played, np.arange(4.0), args))
+    learner = loaded_learner(checkpoint, args, shapes, weigh(played, args))
 
     def step():
         learner.differentiate(1)

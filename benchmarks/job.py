@@ -12,8 +12,9 @@ import jdelta
 from jdelta.engine.request import Request, SamplingParams
 from jdelta.models import sampling, sharding, spec
 from jdelta.models.spec import ModelConfig
-from jdelta.rl.agent.transcript import Transcript
-from jdelta.rl.grpo.episodes import Episode
+from jdelta.rl.grpo.learner import Learner
+from jdelta.rl.grpo.packing import pack
+from jdelta.rl.rollout.episodes import Episode
 
 CHANGED = 0.01  # The share of the bf16 weights that a step moves.
 
@@ -71,11 +72,11 @@ def episodes(lengths, prompt_length, vocab):
     prompt = tuple(rng.integers(vocab, size=prompt_length).tolist())
     return [
         Episode(
+            row={},
             prompt=prompt,
-            tokens=rng.integers(vocab, size=length),
-            versions=np.zeros(length, np.int32),
-            sampled=np.full(length, -np.log(vocab)),
-            old=np.full(length, np.nan),
+            tokens=rng.integers(vocab, size=length).tolist(),
+            versions=[0] * length,
+            logprobs=[-np.log(vocab)] * length,
             weight=1 / sum(lengths),
             advantage=(-1) ** index,
         )
@@ -83,10 +84,26 @@ def episodes(lengths, prompt_length, vocab):
     ]
 
 
-def transcript(prompt, tokens, logprobs, finish_reason="stop"):
+def loaded_learner(checkpoint, args, shapes, weighed, adapter=None):
+    """A learner that has some episodes on its devices."""
+    learner = Learner(checkpoint, args, shapes.mesh, adapter)
+    learner.initialize()
+    learner.load_batches(pack(weighed, shapes)[0])
+    return learner
+
+
+def episode(prompt, tokens, logprobs, finish_reason="stop", advantage=0.0):
     """An episode of one turn."""
     versions = [0] * len(tokens)
-    return Transcript({}, tuple(prompt), list(tokens), list(logprobs), versions, finish_reason)
+    return Episode(
+        {},
+        tuple(prompt),
+        list(tokens),
+        list(logprobs),
+        versions,
+        finish_reason,
+        advantage=advantage,
+    )
 
 
 def narrowed(model, times):

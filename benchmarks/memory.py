@@ -16,9 +16,9 @@ import numpy as np
 
 import jdelta
 from benchmarks import probes
+from jdelta.cli.recipe import DEFAULT_MODEL as MODEL
 from jdelta.models import sharding, spec
 from jdelta.models.huggingface import HFCheckpoint
-from jdelta.rl.recipe import DEFAULT_MODEL as MODEL
 
 
 def publish(url, versions, prefix):

@@ -18,6 +18,7 @@ import numpy as np
 from benchmarks import job
 from benchmarks.forcing import Always
 from benchmarks.probes import timed
+from jdelta.cli.recipe import DEFAULT_MODEL as MODEL
 from jdelta.drafter import eagle, files
 from jdelta.engine import prompts as prompting
 from jdelta.engine.engine import Engine
@@ -25,7 +26,6 @@ from jdelta.engine.policy import Policy
 from jdelta.engine.speculation import CHAIN, LARGE_TREE, NGRAM, PLAIN, TREE, Speculator
 from jdelta.models.huggingface import HFCheckpoint
 from jdelta.rl import Sampler, tasks
-from jdelta.rl.recipe import DEFAULT_MODEL as MODEL
 
 STRATEGIES = {"plain": PLAIN, "ngram": NGRAM, "chain": CHAIN, "tree": TREE, "large": LARGE_TREE}
 TEMPERATURE = 0.9

@@ -5,8 +5,9 @@ import pathlib
 import numpy as np
 
 import jdelta
+from jdelta.cli import recipe
 from jdelta.models.huggingface import HFCheckpoint
-from jdelta.rl import GRPOTrainer, recipe
+from jdelta.rl import GRPOTrainer
 
 
 def record(folder):

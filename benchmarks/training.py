@@ -20,14 +20,14 @@ import jax
 import numpy as np
 
 from benchmarks import job, probes, rollouts
+from jdelta.cli import recipe
 from jdelta.drafter import files
 from jdelta.engine.policy import Policy
 from jdelta.engine.speculation import Speculator
 from jdelta.models import sharding
 from jdelta.models.huggingface import HFCheckpoint
-from jdelta.rl import GRPOConfig, GRPOTrainer, Sampler, recipe, tasks
-from jdelta.rl.grpo.batch import Shapes
-from jdelta.rl.grpo.learner import Learner
+from jdelta.rl import GRPOConfig, GRPOTrainer, Sampler, tasks
+from jdelta.rl.grpo.packing import BatchShapes
 
 
 def train(folder, rows=None, reward=tasks.arithmetic_reward, on_step=lambda _: None, **settings):
@@ -152,8 +152,9 @@ def long_completion(folder, drafter, tokens=10_000):
     toy = job.Job(job.TOY)
     args = GRPOConfig(max_completion_length=tokens)
     checkpoint = types.SimpleNamespace(config=toy.config, params=lambda *_, **__: toy.random())
-    learner = Learner(checkpoint, args, Shapes.of(args, sharding.make_mesh(), 50, 32768))
-    learner.begin(job.episodes([tokens], 50, toy.config.vocab_size))
+    shapes = BatchShapes.of(args, sharding.make_mesh(), 50, 32768)
+    episodes = job.episodes([tokens], 50, toy.config.vocab_size)
+    learner = job.loaded_learner(checkpoint, args, shapes, episodes)
     learner.differentiate(1)
     learner.apply(args.learning_rate)
     jax.block_until_ready(learner.state)

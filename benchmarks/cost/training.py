@@ -9,15 +9,15 @@ import numpy as np
 from benchmarks.cost import absent, decoding, hlo
 from benchmarks.cost.absent import array
 from jdelta.engine.kv_cache import PAGE_SIZE
-from jdelta.models import attention
-from jdelta.models import lora
+from jdelta.models import attention, lora
 from jdelta.models.sharding import abstract_params, replicated_on
 from jdelta.models.spec import ModelConfig
 from jdelta.pallas import packed_attention
 from jdelta.rl import GRPOConfig
-from jdelta.rl.grpo.batch import Shapes, collate
-from jdelta.rl.grpo.learner import Programs, State
-from jdelta.rl.grpo.objective import Objective
+from jdelta.rl.grpo.checkpoint import TrainState
+from jdelta.rl.grpo.config import pick
+from jdelta.rl.grpo.learner import Objective, OptimizerConfig, Programs
+from jdelta.rl.grpo.packing import BatchShapes, pack
 
 PROMPT = 512
 
@@ -61,11 +61,11 @@ def step(model, args, adapter=None):
         params = _placed(lora.initial(config, adapter, 0), everywhere)
     elif not args.beta:
         frozen = None
-    state = State(params, _placed(np.int32(0), everywhere), params, params)
-    programs = Programs(objective, state)
+    state = TrainState(params, _placed(np.int32(0), everywhere), params, params)
+    programs = Programs(objective, pick(args, OptimizerConfig), state)
     published = programs.published.eval_shape(params, None)
-    size = Shapes.of(args, mesh, PROMPT, config.max_position_embeddings).sizes[-1]
-    batch = _placed(collate([], Shapes(mesh, (size,)))[0][0], programs.by_row)
+    size = BatchShapes.of(args, mesh, PROMPT, config.max_position_embeddings).sizes[-1]
+    batch = _placed(pack([], BatchShapes(mesh, (size,)))[0][0], programs.by_row)
     key = _placed(jax.random.key(0), everywhere)
     with (
         mock.patch.object(jax, "default_backend", return_value="gpu"),

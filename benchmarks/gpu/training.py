@@ -13,8 +13,7 @@ from jdelta.models import lora, sharding
 from jdelta.models.attention import has_attention_kernels
 from jdelta.pallas import packed_reference
 from jdelta.rl import GRPOConfig
-from jdelta.rl.grpo.batch import Shapes
-from jdelta.rl.grpo.learner import Learner
+from jdelta.rl.grpo.packing import BatchShapes
 
 PROMPT = 512
 
@@ -53,9 +52,10 @@ def gradient(toy):
     checkpoint = types.SimpleNamespace(
         config=config, params=lambda dtype, *_, **__: job.random(dtype)
     )
-    shapes = Shapes.of(args, sharding.make_mesh(), PROMPT, config.max_position_embeddings)
-    learner = Learner(checkpoint, args, shapes, lora.Lora(tuple(lora.modules(config)), 16, 32))
-    learner.begin(jobs.episodes([length] * 8, PROMPT, config.vocab_size))
+    shapes = BatchShapes.of(args, sharding.make_mesh(), PROMPT, config.max_position_embeddings)
+    adapter = lora.Lora(tuple(lora.modules(config)), 16, 32)
+    episodes = jobs.episodes([length] * 8, PROMPT, config.vocab_size)
+    learner = jobs.loaded_learner(checkpoint, args, shapes, episodes, adapter)
     seconds = _seconds(learner.differentiate, 1)
     yield "gradient, s", seconds
     yield "tokens a second", (PROMPT + 8 * length) / seconds

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from jdelta.cli.options import Model, Revision
-from jdelta.rl.recipe import DEFAULT_MODEL
+from jdelta.cli.recipe import DEFAULT_MODEL
 
 app = typer.Typer(help="Train and export EAGLE drafters.", no_args_is_help=True)
 
@@ -56,14 +56,15 @@ def train(
     """Train a drafter on the policy's own samples."""
     from rich.console import Console
 
+    from jdelta.cli import datasets
     from jdelta.drafter import files
     from jdelta.engine.drafter_warm_up import WarmUpProgress, warm_up
     from jdelta.engine.policy import Policy
     from jdelta.models.huggingface import HFCheckpoint
-    from jdelta.rl import datasets, tasks
+    from jdelta.rl import tasks
 
     files.check_free(folder)
-    rows = datasets.read(prompts, chat) if prompts else None
+    rows = datasets.read_dataset(prompts, chat) if prompts else None
     policy = Policy(HFCheckpoint(model, revision, lazy=bool(stream)), stream=stream)
     if stream:
         policy.sync(timeout=0)

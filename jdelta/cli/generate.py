@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from jdelta.cli.options import CacheGb, Json, Model, Revision
+from jdelta.cli.recipe import DEFAULT_MODEL
 from jdelta.notices import printable_lines
-from jdelta.rl.recipe import DEFAULT_MODEL
 
 
 def generate(

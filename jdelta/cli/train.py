@@ -11,10 +11,11 @@ from typing import Annotated, Any, TextIO
 
 import typer
 
+from jdelta.cli import recipe
 from jdelta.cli.options import CacheGb, parse_mesh
 from jdelta.errors import UsageError
 from jdelta.notices import logger
-from jdelta.rl import recipe, tasks
+from jdelta.rl import tasks
 
 _ACCURACY = "eval_rewards/accuracy/mean"
 
@@ -28,7 +29,7 @@ def train(
 ) -> None:
     """Train with GRPO, on your own prompts and rewards or on a built-in task.
 
-    Rollouts come from separate workers, whose weights come only through the stream.
+    Rollouts come from workers, this process or vLLM servers, which all follow the run's stream.
     """
     task, args = recipe.load(config, {k: v for k, v in flags.items() if v not in (None, [], ())})
     rows = task.rows()
@@ -42,7 +43,7 @@ def train(
 
     from jdelta.engine.platform import confine_gpus
     from jdelta.rl import GRPOTrainer
-    from jdelta.rl.grpo import checkpoints
+    from jdelta.rl.grpo.checkpoint import saved_steps
 
     class Command(GRPOTrainer):
         def _lines(self) -> TextIO:
@@ -53,7 +54,7 @@ def train(
             jax.distributed.initialize()
         except ValueError as error:
             raise UsageError(f"--distributed found no cluster, such as SLURM's: {error}") from None
-    else:
+    elif not args.in_process:  # Otherwise the sampler takes the last devices.
         confine_gpus(args.mesh[0] * args.mesh[1], last=False)
     trainer = Command(
         task.model,
@@ -66,7 +67,7 @@ def train(
         tools=tools,
         revision=task.revision,
     )
-    has_own = checkpoints.steps(pathlib.Path(args.output_dir, "checkpoints").expanduser())
+    has_own = saved_steps(pathlib.Path(args.output_dir, "checkpoints").expanduser())
     trainer.train(True if resume and has_own else resume_from or resume)
     if jax.process_index() == 0:
         print(f"the model, the metrics and a figure are in {args.output_dir}")
@@ -140,7 +141,7 @@ def worker(
     cache_gb: CacheGb = None,
 ) -> None:
     """Sample rollouts for a run, from anywhere that reaches its store, until it ends."""
-    from jdelta.rl.workers import worker
+    from jdelta.rl.rollout.workers import worker
 
     name = worker.new_name(socket.gethostname())
     worker.serve(url, name, parse_mesh(mesh) if mesh else None, max_batch, cache_gb)

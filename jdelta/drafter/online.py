@@ -11,15 +11,18 @@ import threading
 import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
+from msgspec import Struct
 
 from jdelta import compilation
-from jdelta.drafter.eagle import Eagle, EagleConfig, with_vocab
+from jdelta.drafter import files
+from jdelta.drafter.eagle import Eagle, EagleConfig, default_vocab, initial, with_vocab
 from jdelta.drafter.training import DrafterTrainer, RecordedSequence, ReplayBuffer
-from jdelta.errors import JdeltaError
+from jdelta.errors import JdeltaError, UsageError, WaitError
+from jdelta.models.huggingface import HFCheckpoint
 from jdelta.models.spec import ModelConfig, Params
 from jdelta.notices import logger
 from jdelta.store.kv import DEFAULT_TIMEOUT
@@ -269,3 +272,56 @@ def main() -> None:
 def _report(state: bytes) -> None:
     sys.stdout.buffer.write(state)
     sys.stdout.buffer.flush()
+
+
+class DrafterPlan(Struct, frozen=True):
+    """How a run speculates."""
+
+    kind: Literal["ngram", "eagle"] | None = None
+    hf_config: dict[str, Any] = {}  # EAGLE's.
+    is_trained: bool = False
+
+
+def plan_drafter(
+    name: str | None,
+    url: str,
+    checkpoint: HFCheckpoint,
+    *,
+    is_trained: bool,
+    keeps_own: bool,
+    seed: int,
+    timeout: float,
+) -> DrafterPlan:
+    """Plans a run's speculation, and publishes any first EAGLE drafter at `url`.
+
+    Args:
+        name: "ngram", "eagle" for a new drafter, a drafter's folder, or None.
+        checkpoint: The policy.
+        is_trained: Whether idle samplers train it.
+        keeps_own: Whether a drafter that is in the stream is this run's, to go on with.
+    """
+    if name in (None, "none", "ngram"):
+        return DrafterPlan("ngram" if name == "ngram" else None)
+    policy = checkpoint.config
+    if name == "eagle":
+        last_layer = {"layers": [checkpoint.layer(policy.num_layers - 1)]}
+        vocab = np.arange(default_vocab(policy))
+        first = initial(EagleConfig.eagle1(policy), vocab, last_layer, seed % 2**64)
+        hf_config = first.config.to_hf(checkpoint.hf_config)
+    else:
+        first, hf_config = files.load(str(name), policy)
+    held = None
+    with contextlib.suppress(WaitError):
+        _, held = DrafterSubscriber(url, first.config, timeout).newest()
+    if held and _shapes(held) != _shapes(first):
+        raise UsageError(
+            f"{url} holds a drafter of another model, design or vocabulary than {name!r}; use the "
+            "drafter that it began with, or delete it"
+        )
+    if not (held and keeps_own):
+        publish_drafter(url, first, timeout)
+    return DrafterPlan("eagle", hf_config, is_trained)
+
+
+def _shapes(drafter: Eagle) -> object:
+    return jax.tree.map(np.shape, {**drafter.params, "vocab": drafter.vocab})

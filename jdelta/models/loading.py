@@ -26,7 +26,8 @@ from jdelta.weights.delta import digest
 
 # Version 1 has no `model`, and its `rollouts` are padded micro-batches. Version 2's have no
 # `versions`, since all of their tokens were sampled. Version 3 has no digests, base or settings.
-FORMAT = 4
+# Up to version 4, an episode has one advantage, rather than one for each token.
+FORMAT = 5
 SEAL = "digest"  # The key in `progress` for the digest of all its other fields.
 
 

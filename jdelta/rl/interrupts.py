@@ -15,8 +15,9 @@ _SHOW_CURSOR = b"\x1b[?25h"
 
 
 class Interrupts:
-    """In its `with` block, SIGTERM and SIGHUP raise `SystemExit`, and a second Ctrl-C exits.
+    """Turns signals into exceptions that come once, and that `held` can put off.
 
+    In its `with` block, SIGTERM and SIGHUP raise `SystemExit`, and a second Ctrl-C exits.
     In a notebook the second one raises instead. A handler that the program has set is called in
     place of raising. Off the main thread, which alone gets signals, this does nothing.
     """
@@ -62,7 +63,7 @@ class Interrupts:
         self._deliver(None)
 
     def leave_to_child(self) -> None:
-        """In a process that a reward function has forked, whose signals are not the run's."""
+        """Restores the handlers in a process that a reward has forked, which is not the run."""
         signal.set_wakeup_fd(-1)
         for number, previous in self._previous.items():
             signal.signal(number, previous)

@@ -36,19 +36,19 @@ CHATML = r"""
 
 
 def arithmetic(seed: int = 0) -> list[dict[str, Any]]:
-    """Every sum of two numbers from 2 to 30, shuffled."""
+    """Returns every sum of two numbers from 2 to 30, shuffled."""
     pairs = list(itertools.product(_TERMS, repeat=2))
     random.Random(seed).shuffle(pairs)
     return [_sum(a, b) for a, b in pairs]
 
 
 def held_out_sums() -> list[dict[str, Any]]:
-    """Sums to evaluate on. No two of them have the same pair of numbers."""
+    """Returns the sums to evaluate on. No two of them have the same pair of numbers."""
     return [_sum(a, b) for a, b in _held_out_pairs()]
 
 
 def training_sums() -> list[dict[str, Any]]:
-    """The rest. With 17 + 25 held out, 25 + 17 is not trained on either."""
+    """Returns the other sums. With 17 + 25 held out, 25 + 17 is not trained on either."""
     held_out = [{a, b} for a, b in _held_out_pairs()]
     return [_sum(a, b) for a, b in itertools.product(_TERMS, repeat=2) if {a, b} not in held_out]
 
@@ -62,7 +62,7 @@ def accuracy(completions: Sequence[Chat], answer: Sequence[int], **_: Any) -> li
 
 
 def arithmetic_reward(completions: Sequence[Chat], answer: Sequence[int], **_: Any) -> list[float]:
-    """1 if the last number is the answer, less 0.002 for each character."""
+    """Gives 1 if the last number is the answer, less 0.002 for each character."""
     return [
         is_right - 0.002 * len(completion[0]["content"])
         for completion, is_right in zip(completions, accuracy(completions, answer), strict=True)
@@ -80,7 +80,7 @@ def multiply(a: int, b: int) -> int:
 
 
 def products(seed: int = 0) -> list[dict[str, Any]]:
-    """Products of two numbers from 12 to 99, which a small model gets right only by `multiply`.
+    """Returns products of numbers from 12 to 99, which a small model gets right only by a tool.
 
     Each prompt has one worked example, since SmolLM2 was not taught to call tools.
     """
@@ -99,7 +99,7 @@ def products(seed: int = 0) -> list[dict[str, Any]]:
 
 
 def products_reward(completions: Sequence[Chat], answer: Sequence[int], **_: Any) -> list[bool]:
-    """1 for a last turn like the example's. The number alone could come from a call, cut short."""
+    """Gives 1 for a last turn like the example's. A bare number may be a call, cut short."""
     return [
         completion[-1]["content"].strip() == f"It is {right}."
         for completion, right in zip(completions, answer, strict=True)
@@ -121,7 +121,7 @@ _PROBLEMS = [
 
 
 def word_problems(seed: int = 0) -> Iterator[Chat]:
-    """Distinct word problems, without end. Their answers vary widely in length."""
+    """Yields distinct word problems, without end. Their answers vary widely in length."""
     rng, seen = random.Random(seed), set()
     while True:
         a, b, c = rng.randint(11, 99), rng.randint(3, 49), rng.randint(2, 9)

@@ -21,7 +21,7 @@ from jdelta.engine.policy import Policy
 from jdelta.engine.speculation import Speculator
 from jdelta.models.huggingface import HFCheckpoint
 from jdelta.models.spec import ModelConfig
-from jdelta.rl.workers.worker import _choose_recorded, _recording
+from jdelta.rl.rollout.workers.worker import _choose_recorded, _recording
 from tests.drafter.drafters import random_drafter
 from tests.engine.samplers import MODEL, requests
 

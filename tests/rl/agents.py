@@ -1,6 +1,5 @@
 """Tiny models with three families' ways of calling tools, and scripted turns for them."""
 
-import asyncio
 import collections
 import functools
 import json
@@ -15,10 +14,9 @@ from packaging.version import Version
 from jdelta.interop import hf
 from jdelta.models.huggingface import HFCheckpoint
 from jdelta.rl import GRPOConfig, GRPOTrainer
-from jdelta.rl.agent.chat import LEAST_TRANSFORMERS
-from jdelta.rl.agent.transcript import Group
-from jdelta.rl.workers.dispatcher import Entrusted
-from jdelta.rl.workers.orders import Result, Sample, Seconds
+from jdelta.rl.rollout.backend import Turn
+from jdelta.rl.rollout.chat import LEAST_TRANSFORMERS
+from jdelta.rl.rollout.episodes import Example
 from tests.engine.samplers import MODEL
 from tests.models.tiny import SMOL, SMOL_COMMIT
 
@@ -173,39 +171,26 @@ def sampled_ids(tokenizer, text):
 
 
 class Scripted:
-    """Stands in for the dispatcher. Each prompt gets the turns of the question that it has."""
-
-    version = None
+    """A backend that gives each prompt the turns of the question that it has."""
 
     def __init__(self, tokenizer, script):
         self._tokenizer, self._script = tokenizer, script
         self._taken = collections.Counter()
 
-    def begin(self, openings):
-        return [self._sample(Entrusted(opening, None)) for opening in openings]
-
-    def go_on(self, episode, tokens):
-        episode.completion += episode.result.result().sample.token_ids + tokens
-        self._sample(episode)
-
-    def end(self, episode):
+    async def serve(self):
         pass
 
-    async def watch(self):
-        pass
-
-    def _sample(self, episode):
-        prompt = self._tokenizer.decode(episode.opening.prompt)
+    async def generate(self, request):
+        prompt = self._tokenizer.decode(request.prompt)
         (turns,) = [turns for question, turns in self._script.items() if question in prompt]
-        whole = sampled_ids(self._tokenizer, turns[self._taken[episode]])
-        self._taken[episode] += 1
-        room = episode.opening.limit - len(episode.opening.prompt) - len(episode.completion)
-        ids = whole[:room]
+        whole = sampled_ids(self._tokenizer, turns[self._taken[request.episode]])
+        self._taken[request.episode] += 1
+        ids = whole[: request.limit - len(request.prompt) - len(request.completion)]
         reason = "stop" if ids == whole else "length"
-        sample = Sample(ids, [-10.0] * len(ids), [0] * len(ids), reason, len(ids))
-        episode.result = asyncio.Future()
-        episode.result.set_result(Result(0, sample, "", None, None, Seconds()))
-        return episode
+        return Turn(ids, [-10.0] * len(ids), [0] * len(ids), reason, len(ids), "", None)
+
+    def release(self, episode):
+        pass
 
 
 def ask(question, **columns):
@@ -217,15 +202,14 @@ def nothing(completions):
 
 
 def play(model, script, rows=None, reward=nothing, size=1, settings=(), **agent):
-    """The `Scored` episodes of a script. `agent` is the trainer's tools or environments."""
+    """The scored batch of a script. `agent` is the trainer's tools or environments."""
     rows = rows or list(map(ask, script))
     args = GRPOConfig(**{"max_completion_length": LIMIT} | dict(settings))
     trainer = GRPOTrainer(model, reward, args, rows, **agent)
-    groups = [Group(row, index, size, f"row {index}") for index, row in enumerate(rows)]
-    with trainer._rolling(
-        trainer._player(), Scripted(trainer.processing_class, script)
-    ) as rollouts:
-        return rollouts.score(rollouts.begin(groups, None, len(groups)).result(60))
+    examples = [Example(row, f"row {index}", index) for index, row in enumerate(rows)]
+    backend, setup = Scripted(trainer.processing_class, script), trainer._setup
+    with setup.running(backend, setup.runner(), trainer) as rollouts:
+        return rollouts.score(rollouts.begin(examples, size, None, len(examples)).result(60))
 
 
 @functools.cache

@@ -6,7 +6,7 @@ import pytest
 
 from jdelta.engine import engine
 from jdelta.engine.kv_cache import bucket
-from jdelta.rl.workers import pool
+from jdelta.rl.rollout.workers import launch
 from tests.rl import agents, runs
 
 
@@ -39,7 +39,7 @@ def worker_thread(monkeypatch):
 
     It is for tests that are not about the worker's process, which takes seconds to start.
     """
-    monkeypatch.setattr(pool, "LocalWorkers", runs.WorkerThread)
+    monkeypatch.setattr(launch, "LocalWorkers", runs.WorkerThread)
 
 
 @pytest.fixture
@@ -53,4 +53,4 @@ def clock(monkeypatch):
 @pytest.fixture
 def no_figure(monkeypatch):
     """Leaves a run's figure empty. Drawing it takes as long as the rest of a short run."""
-    monkeypatch.setattr("jdelta.rl.grpo.watch.figure.draw", lambda *histories: b"")
+    monkeypatch.setattr("jdelta.rl.grpo.logging.draw_figure", lambda *histories: b"")

@@ -10,8 +10,7 @@ import numpy as np
 import psutil
 
 from jdelta.rl import GRPOConfig, GRPOTrainer
-from jdelta.rl.workers import worker
-from jdelta.rl.workers.board import Board
+from jdelta.rl.rollout.workers import worker
 from tests.engine.samplers import MODEL
 
 ROWS = [{"prompt": [5 + i, 6, 7], "bound": 48} for i in range(6)]
@@ -53,7 +52,7 @@ def saved(folder):
 
 def workers(parent=None):
     return [
-        p for p in psutil.Process(parent).children() if "workers.local" in " ".join(p.cmdline())
+        p for p in psutil.Process(parent).children() if "workers.launch" in " ".join(p.cmdline())
     ]
 
 
@@ -79,11 +78,10 @@ class WorkerThread:
     """Stands in for `LocalWorkers`, with one real worker that has only the store."""
 
     def __init__(self, url, args):
-        board = Board(url)
-        run = board.read_run()
-        board.session = run.session
+        mailbox, job = worker.await_job(url)
+        name = worker.new_name("local-0")
         self._stack = stack = contextlib.ExitStack()
-        ours = stack.enter_context(worker.joined(board, run, worker.new_name("local-0"), run.mesh))
+        ours = stack.enter_context(worker.joined(mailbox, job, name, job.rollout.sampler_mesh))
         self._working = stack.enter_context(ThreadPoolExecutor(1)).submit(ours.work)
         stack.callback(ours.stop)
 

@@ -22,7 +22,7 @@ from benchmarks.agents import calling_at_every_turn
 from jdelta.engine import runner
 from jdelta.models.huggingface import HFCheckpoint
 from jdelta.rl import tasks
-from jdelta.rl.workers import pool
+from jdelta.rl.rollout.workers import launch
 from tests.engine.samplers import spy, with_tokenizer
 from tests.rl.agents import ask, needs_tools
 from tests.rl.runs import ROWS, WorkerThread, column, train, trainer, workers
@@ -113,7 +113,7 @@ def test_neither_the_tools_timing_nor_a_killed_worker_changes_a_run(tmp_path, ta
         time.sleep(random.random() / 4)
 
     lock = threading.Lock()
-    with mock.patch.object(pool, "LocalWorkers", WorkerThread):
+    with mock.patch.object(launch, "LocalWorkers", WorkerThread):
         expected = run("calm", lambda _: None)
     assert run("disturbed", disturb, drafter="ngram") == expected
     assert expected[0].total() > 150
@@ -202,8 +202,14 @@ def test_a_run_in_flight_learns_evaluates_and_resumes(tmp_path):
 def test_evaluating_leaves_no_weights_for_the_garbage_collector(tmp_path, monkeypatch):
     """On a GPU, the trainer needs their memory at once."""
     own, made = trainer(tmp_path), []
-    policy = own._policy
-    monkeypatch.setattr(own, "_policy", lambda: made.append(weakref.ref(x := policy())) or x)
+    make = own._setup.backend_outside_run
+
+    def noted(version):
+        backend = make(version)
+        made.append(weakref.ref(backend._loop.policy))
+        return backend
+
+    monkeypatch.setattr(own._setup, "backend_outside_run", noted)
     gc.disable()
     try:
         own.evaluate(ROWS[:1])

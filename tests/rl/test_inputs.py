@@ -10,8 +10,9 @@ import pytest
 from pyarrow import parquet
 
 import jdelta
-from jdelta.rl import GRPOConfig, datasets, recipe, tasks
-from jdelta.rl.grpo.rows import Rows
+from jdelta.cli import datasets, recipe
+from jdelta.rl import GRPOConfig, tasks
+from jdelta.rl.grpo.data import Dataset
 
 ROWS = [{"prompt": "Add 1, 2; é", "answer": 3}, {"prompt": 'Say "hi"\nnow', "answer": None}]
 TABLE = 'prompt,answer\n"Add 1, 2; é",3\n"Say ""hi""\nnow",\n'
@@ -34,23 +35,23 @@ FILES = {
 )
 def test_files_as_people_save_them(tmp_path, name, encoding, newline):
     (tmp_path / name).write_text(FILES[name], encoding, newline=newline)
-    assert datasets.read(tmp_path / name) == ROWS
+    assert datasets.read_dataset(tmp_path / name) == ROWS
 
 
 def test_a_csv_that_python_wrote_on_windows(tmp_path):
     rows = 'prompt,answer\r\r\n"Add 1, 2; é",3\r\r\n"Say ""hi""\r\nnow",\r\r\n'
     (tmp_path / "a.csv").write_bytes(rows.encode())
-    assert datasets.read(tmp_path / "a.csv") == ROWS
+    assert datasets.read_dataset(tmp_path / "a.csv") == ROWS
 
 
 def test_cells_keep_their_meaning(tmp_path):
     (path := tmp_path / "a.csv").write_text('prompt,code\n12,007\n"[{""role"": ""user""}]",12')
-    assert datasets.read(path, chat=True) == [
+    assert datasets.read_dataset(path, chat=True) == [
         {"prompt": [{"role": "user", "content": "12"}], "code": "007"},
         {"prompt": [{"role": "user"}], "code": "12"},
     ]
     path.write_text("prompt\nOne, two\n")
-    assert datasets.read(path) == [{"prompt": "One, two"}]
+    assert datasets.read_dataset(path) == [{"prompt": "One, two"}]
 
 
 @pytest.mark.parametrize(
@@ -77,13 +78,13 @@ def test_cells_keep_their_meaning(tmp_path):
 def test_a_bad_file_is_named_with_its_line(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(jdelta.UsageError, match=f"{name}.*{message}"):
-        datasets.read(tmp_path / name)
+        datasets.read_dataset(tmp_path / name)
 
 
 def test_it_says_which_type_each_column_got(tmp_path, caplog):
     (path := tmp_path / "a.csv").write_text('prompt,answer,level,topic\na,72,1,x\nb,"1,200",2,y')
     with caplog.at_level("INFO", "jdelta"):
-        assert [row["answer"] for row in datasets.read(path)] == ["72", "1,200"]
+        assert [row["answer"] for row in datasets.read_dataset(path)] == ["72", "1,200"]
     assert [(said.levelname, said.message.partition("column ")[2]) for said in caplog.records] == [
         ("WARNING", "'answer' is text in every row, since line 3 has '1,200'"),
         ("INFO", "'level' is numbers"),
@@ -97,22 +98,22 @@ def test_it_says_which_type_each_column_got(tmp_path, caplog):
 def test_space_around_a_header(tmp_path, header):
     delimiter = next(char for char in header if char in ",;\t")
     (path := tmp_path / "a.csv").write_text(f"{header}\n{delimiter.join('1a2')}")
-    assert datasets.read(path)[0].items() >= {"prompt": "a", "answer": 2}.items()
+    assert datasets.read_dataset(path)[0].items() >= {"prompt": "a", "answer": 2}.items()
 
 
 def test_only_a_whole_list_of_messages_is_taken_for_one(tmp_path):
     chat = [{"name": "x", "role": "user", "content": "hi"}]
     texts = [json.dumps(chat), json.dumps(chat) + " in YAML is", '{"role": "admin"}', '[{"a": 1}]']
     (path := tmp_path / "a.json").write_text(json.dumps([{"prompt": text} for text in texts]))
-    assert [row["prompt"] for row in datasets.read(path)] == [chat, *texts[1:]]
+    assert [row["prompt"] for row in datasets.read_dataset(path)] == [chat, *texts[1:]]
 
 
 def test_a_column_with_no_name_is_kept_unless_it_may_be_the_spill_of_a_comma(tmp_path):
     (path := tmp_path / "a.csv").write_text(",prompt,\n0,a,\n")
-    assert datasets.read(path) == [{"prompt": "a", "Unnamed: 0": 0}]
+    assert datasets.read_dataset(path) == [{"prompt": "a", "Unnamed: 0": 0}]
     path.write_text("prompt,answer,\nWhat is 1,000 + 1?,1001\n")
     with pytest.raises(jdelta.UsageError, match="line 2: there are 3 values for 2 columns"):
-        datasets.read(path)
+        datasets.read_dataset(path)
 
 
 @pytest.mark.parametrize("suffix", ["parquet", "csv", "jsonl"])
@@ -128,18 +129,18 @@ def test_the_prompts_may_be_in_another_column(tmp_path, suffix):
     asked = [[{"role": "user", "content": row["question"]}] for row in rows]
     assert task.rows() == [row | {"prompt": x} for row, x in zip(rows, asked, strict=True)]
     with pytest.raises(jdelta.UsageError, match="--prompt-column names another"):
-        datasets.read(path)
+        datasets.read_dataset(path)
 
 
 def test_parquet_has_messages_and_damage_is_named(tmp_path):
     rows = [{"prompt": [{"role": "user", "content": "hi"}], "text": "hi"}]
     parquet.write_table(pyarrow.Table.from_pylist(rows), path := tmp_path / "a.parquet")
-    assert datasets.read(path) == rows
+    assert datasets.read_dataset(path) == rows
     with pytest.raises(jdelta.UsageError, match='rename the column "prompt"'):
-        datasets.read(path, column="text")
+        datasets.read_dataset(path, column="text")
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(jdelta.UsageError, match=r"a\.parquet, reading it as Parquet failed"):
-        datasets.read(path)
+        datasets.read_dataset(path)
 
 
 def test_a_file_of_settings_may_have_trls_and_tables(tmp_path):
@@ -202,7 +203,7 @@ def test_bad_settings(tmp_path, text, message):
 @pytest.mark.parametrize("kind", [list, iter])
 def test_every_epoch_has_every_row_and_any_position_can_be_resumed(kind):
     def indices(position):
-        rows = Rows(kind([{"prompt": "?"}] * 5), seed=0).starting_at(position)
+        rows = Dataset(kind([{"prompt": "?"}] * 5), seed=0).starting_at(position)
         return [drawn.number for drawn in itertools.islice(rows, 15 - position)]
 
     whole = indices(0)
@@ -212,7 +213,7 @@ def test_every_epoch_has_every_row_and_any_position_can_be_resumed(kind):
 
 
 def test_an_endless_generator_takes_bounded_memory():
-    drawn = Rows(({"prompt": str(i) * 1000} for i in itertools.count()), seed=0).starting_at(0)
+    drawn = Dataset(({"prompt": str(i) * 1000} for i in itertools.count()), seed=0).starting_at(0)
     tracemalloc.start()
     try:
         for _ in itertools.islice(drawn, 5000):
@@ -224,5 +225,5 @@ def test_an_endless_generator_takes_bounded_memory():
 
 def test_rows_that_cannot_be_pickled_are_repeated_too():
     rows = [{"prompt": "a", "check": lambda: 1}, {"prompt": "b"}]
-    drawn = itertools.islice(Rows(iter(rows), seed=0).starting_at(0), 4)
+    drawn = itertools.islice(Dataset(iter(rows), seed=0).starting_at(0), 4)
     assert [item.row for item in drawn] == rows * 2

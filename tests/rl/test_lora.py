@@ -13,9 +13,7 @@ from jdelta.interop.tensor_files import Tensors
 from jdelta.models import lora, sharding
 from jdelta.models.huggingface import HFCheckpoint
 from jdelta.rl import LoraConfig
-from jdelta.rl.grpo import episodes
-from jdelta.rl.grpo.batch import Shapes
-from jdelta.rl.grpo.learner import Learner
+from jdelta.rl.grpo.packing import BatchShapes, weigh
 from tests.arrays import assert_same
 from tests.engine.samplers import MODEL, tiny
 from tests.rl import fixed_batch
@@ -73,13 +71,13 @@ def test_what_is_not_supported_is_named(settings, message):
 @pytest.mark.slow
 def test_dropout_follows_the_step_and_the_reference_is_the_base():
     args = dataclasses.replace(ARGS, beta=0.1, per_device_train_batch_size=8)
-    shapes = Shapes(sharding.make_mesh(), (128,))
-    learner = Learner(HFCheckpoint(MODEL), args, shapes, parsed(lora_dropout=0.5))
-    played = [job.transcript([5, 6], [9 + i] * 4, [-4.5] * 4) for i in range(8)]
-    learner.begin(episodes.of_round(played, np.arange(8.0), args))
+    shapes = BatchShapes(sharding.make_mesh(), (128,))
+    played = [job.episode([5, 6], [9 + i] * 4, [-4.5] * 4, advantage=i) for i in range(8)]
+    adapter = parsed(lora_dropout=0.5)
+    learner = job.loaded_learner(HFCheckpoint(MODEL), args, shapes, weigh(played, args), adapter)
     first, again, other = map(learner.differentiate, (1, 1, 2))
-    assert first.grad_norm == again.grad_norm != other.grad_norm
-    assert first.sums.kl < 1e-8
+    assert first["grad_norm"] == again["grad_norm"] != other["grad_norm"]
+    assert first["kl"] < 1e-9
 
 
 @pytest.mark.slow

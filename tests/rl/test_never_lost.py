@@ -431,7 +431,7 @@ def test_tool_calls_that_never_return_do_not_pile_up_for_ever(tmp_path, monkeypa
         """Hangs."""
         time.sleep(5)
 
-    monkeypatch.setattr("jdelta.rl.agent.environments._MOST_STUCK_CALLS", 7)
+    monkeypatch.setattr("jdelta.rl.rollout.tools._MOST_STUCK_CALLS", 7)
     model = speaker(tmp_path, tasks.CHATML, [[call("hang"), END]], END)
     args = GRPOConfig(max_tool_calling_iterations=1, tool_timeout=0.1)
     with pytest.raises(jdelta.UsageError, match="8 tool calls have passed tool_timeout"):

@@ -20,8 +20,8 @@ from jdelta.rl import GRPOConfig, GRPOTrainer, Sampler
 from tests.drafter.drafters import random_drafter
 from tests.engine.samplers import MODEL, tiny
 from tests.models.tiny import REFERENCE
+from tests.rl.grpo.test_checkpoint import GOLDEN
 from tests.rl.runs import ARGS, ROWS, column, low_ids, saved, train, trainer
-from tests.rl.test_checkpoints import GOLDEN
 from tests.rl.test_lora import PEFTS, first_logprobs
 
 pytestmark = pytest.mark.usefixtures("worker_thread", "one_batch_size", "no_figure")

@@ -17,9 +17,8 @@ from jdelta.models import sharding
 from jdelta.models.huggingface import HFCheckpoint
 from jdelta.pallas import products
 from jdelta.rl import GRPOConfig, Sampler
-from jdelta.rl.grpo.batch import Shapes, collate
-from jdelta.rl.grpo.episodes import of_round
-from jdelta.rl.grpo.objective import Objective
+from jdelta.rl.grpo.learner import Objective
+from jdelta.rl.grpo.packing import BatchShapes, pack, weigh
 from tests.drafter.drafters import random_drafter
 from tests.engine.samplers import MODEL, Forced, as_on_an_accelerator
 
@@ -67,8 +66,8 @@ def accelerator(monkeypatch, dtype):
 def test_the_trainer_in_both_passes(dtype, expected):
     args, mesh = GRPOConfig(dtype=dtype, num_generations=2), sharding.make_mesh()
     objective = Objective.on(mesh, CHECKPOINT.config, args, None)
-    samples = [job.transcript([5], [6], [0.0], "length")] * 2
-    (batch,), _ = collate(of_round(samples, np.ones(2), args), Shapes(mesh, (128,)))
+    samples = [job.episode([5], [6], [0.0], "length", advantage=1)] * 2
+    (batch,), _ = pack(weigh(samples, args), BatchShapes(mesh, (128,)))
     trained = sharding.abstract_params(CHECKPOINT.config, "float32", mesh, stacked=True)
     published = jax.eval_shape(objective.published, trained)
     lowered = jax.jit(objective.gradient).lower(published, None, batch, jax.random.key(0))

@@ -1,19 +1,20 @@
-"""Settings for GRPO. Those that TRL has too have its names and meanings."""
+"""GRPO's settings, and the schedule that follows from them. They have TRL's names and meanings."""
 
 import copy
 import dataclasses
 import functools
+import inspect
 import math
 import typing
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from numbers import Real
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from jdelta import notices
 from jdelta.errors import UsageError
 from jdelta.notices import logger
-from jdelta.rl.copies import own_copy
 from jdelta.rl.grpo import trl
+from jdelta.rl.user_code import own_copy
 
 T = TypeVar("T")
 
@@ -30,9 +31,11 @@ _RUNS_OWN = (
 )
 _STEPS_WITHOUT_EPOCHS = 100
 
+_USUAL_EPOCHS = 3  # TRL's default.
+
 
 def _setting(default: T, meaning: str, least: float | None = None, above: bool = False) -> T:
-    """The meaning is also the help of the command's flag."""
+    """Declares a setting. Its meaning is also the help of the command's flag."""
     metadata = {"help": meaning, "least": least, "above": above}
     return dataclasses.field(default=default, metadata=metadata)
 
@@ -72,7 +75,7 @@ def _plain(value: Any) -> Any:
 def _left_unset(
     given: Mapping[str, Any], defaults: type, before: Collection[str]
 ) -> tuple[str, ...]:
-    """The settings in each group of `_RUNS_OWN` of which the user has set none.
+    """Lists the settings in each group of `_RUNS_OWN` of which the user has set none.
 
     `dataclasses.replace` gives every field again, along with those that were unset `before`.
     """
@@ -83,7 +86,7 @@ def _left_unset(
 
 
 def _choices(field: dataclasses.Field) -> tuple[Any, ...]:
-    """Empty unless the setting is one of a few words."""
+    """Returns the words that a setting may be, if it is one of a few."""
     return typing.get_args(field.type) if typing.get_origin(field.type) is Literal else ()
 
 
@@ -105,8 +108,8 @@ class GRPOConfig:
     num_train_epochs: float | None = _positive(
         None, "Passes over the data, unless max_steps is set. By default, 3."
     )
-    shuffle_dataset: bool = _setting(True, "For each epoch, if it can be indexed.")
-    seed: int = _setting(42, "For the order of prompts and for sampling.", -math.inf)
+    shuffle_dataset: bool = _setting(True, "Shuffle for each epoch, if the dataset can be indexed.")
+    seed: int = _setting(42, "The seed for the order of prompts and for sampling.", -math.inf)
     save_strategy: Strategy = _setting("steps", "When to save checkpoints. The last step gets one.")
     save_steps: float = _setting(500, "Steps between checkpoints. 0: none at all.", 0)
     save_total_limit: int | None = _setting(
@@ -118,29 +121,39 @@ class GRPOConfig:
         None, "Steps between evaluations. By default, logging_steps."
     )
     eval_on_start: bool = _setting(False, "Evaluate before the first step too.")
-    num_generations_eval: int | None = _setting(None, "By default, num_generations.", 1)
+    num_generations_eval: int | None = _setting(
+        None, "Completions for each evaluated prompt. By default, num_generations.", 1
+    )
 
     logging_strategy: Strategy = _setting("steps", "When to show and report the means of metrics.")
     logging_steps: float = _positive(1, "Steps between those times. metrics.jsonl has every step.")
     log_completions: bool = _setting(False, "Show and keep the latest completions at those times.")
-    num_completions_to_print: int | None = _setting(None, "By default, all.", 0)
-    report_to: tuple[str, ...] = _setting((), "'tensorboard' or 'wandb'. Repeat it for both.")
-    run_name: str | None = _setting(None, "For Weights & Biases.")
+    num_completions_to_print: int | None = _setting(
+        None, "How many of those completions to show. By default, all.", 0
+    )
+    report_to: tuple[str, ...] = _setting(
+        (), "Trackers: 'tensorboard' or 'wandb'. Repeat it for both."
+    )
+    run_name: str | None = _setting(None, "The run's name in Weights & Biases.")
     disable_tqdm: bool = _setting(False, "Show no progress.")
 
-    learning_rate: float = _positive(1e-6, "At its peak, for AdamW.")
+    learning_rate: float = _positive(1e-6, "AdamW's peak learning rate.")
     lr_scheduler_type: Scheduler = _setting("linear", "How the rate changes.")
     lr_scheduler_kwargs: dict[str, Any] | None = _setting(None, "min_lr or min_lr_rate, in JSON.")
     warmup_steps: float = _setting(0, "Steps in which the rate rises from 0.", 0)
-    adam_beta1: float = _setting(0.9, "The decay of the mean gradient.", 0)
-    adam_beta2: float = _setting(0.999, "The decay of its mean square.", 0)
-    adam_epsilon: float = _positive(1e-8, "Added to the root of that.")
-    weight_decay: float = _setting(0.0, "Of all but norms and biases.", 0)
-    max_grad_norm: float = _setting(1.0, "Gradients are clipped to this. 0: never.", 0)
-    per_device_train_batch_size: int = _setting(8, "Most completions at once, a device.", 1)
-    gradient_accumulation_steps: int = _setting(1, "Such batches in a step.", 1)
+    adam_beta1: float = _setting(0.9, "The decay of Adam's first moment.", 0)
+    adam_beta2: float = _setting(0.999, "The decay of Adam's second moment.", 0)
+    adam_epsilon: float = _positive(
+        1e-8, "Adam's epsilon, added to the square root of the second moment."
+    )
+    weight_decay: float = _setting(0.0, "AdamW's weight decay, of all but norms and biases.", 0)
+    max_grad_norm: float = _setting(1.0, "The norm to which gradients are clipped. 0: never.", 0)
+    per_device_train_batch_size: int = _setting(
+        8, "The most completions that one device trains on at once.", 1
+    )
+    gradient_accumulation_steps: int = _setting(1, "The number of such batches in a step.", 1)
     gradient_checkpointing: bool = _setting(True, "Recompute each layer in the backward pass.")
-    bf16: bool | None = _setting(None, "Products in bf16. By default, on accelerators.")
+    bf16: bool | None = _setting(None, "Multiply in bf16. By default, on accelerators.")
     disable_dropout: bool = _setting(False, "Override the model's dropout, and LoRA's.")
 
     loss_type: Loss = _setting("dapo", "How tokens are clipped and averaged.")
@@ -148,44 +161,74 @@ class GRPOConfig:
         "token", "What has a ratio to clip. 'sequence' is GSPO."
     )
     epsilon: float = _setting(0.2, "How far below 1 the ratio is clipped.", 0)
-    epsilon_high: float | None = _setting(None, "How far above: epsilon. cispo's cap: 5.", 0)
+    epsilon_high: float | None = _setting(
+        None, "How far above 1 it is clipped: by default, epsilon. cispo's cap: by default, 5.", 0
+    )
     beta: float = _setting(0.0, "The weight of the KL divergence from the starting model.", 0)
     num_iterations: int = _setting(1, "Steps taken on each batch of rollouts.", 1)
     scale_rewards: Literal["group", "batch", "none"] = _setting(
         "group", "Whose standard deviation divides the advantages."
     )
-    reward_weights: tuple[float, ...] | None = _setting(None, "One for each reward.")
+    reward_weights: tuple[float, ...] | None = _setting(None, "A weight for each reward function.")
     mask_truncated_completions: bool = _setting(False, "Leave cut-off completions out of the loss.")
     vllm_importance_sampling_correction: bool = _setting(
         True, "Weight by the trainer's probability over the sampler's."
     )
-    vllm_importance_sampling_mode: Correction = _setting("token_truncate", "How that is bounded.")
-    vllm_importance_sampling_clip_max: float = _positive(3.0, "The bound.")
+    vllm_importance_sampling_mode: Correction = _setting(
+        "token_truncate", "How that weight is bounded."
+    )
+    vllm_importance_sampling_clip_max: float = _positive(3.0, "The bound on that weight.")
 
     num_generations: int = _setting(8, "Completions for each prompt.", 2)
-    max_prompt_length: int | None = _setting(None, "A longer prompt loses its first tokens.", 1)
-    chat_template_kwargs: dict[str, Any] | None = _setting(None, "For the template, in JSON.")
-    max_completion_length: int = _setting(512, "In tokens, for all turns and tools' results.", 1)
-    temperature: float = _positive(1.0, "For sampling and for the loss.")
+    max_prompt_length: int | None = _setting(
+        None, "The most tokens in a prompt. A longer one loses its first.", 1
+    )
+    chat_template_kwargs: dict[str, Any] | None = _setting(
+        None, "Variables for the chat template, in JSON."
+    )
+    max_completion_length: int = _setting(
+        512, "The most tokens in all of an episode's turns and tools' results.", 1
+    )
+    stop: tuple[str, ...] = _setting(
+        (), "Strings, any of which ends a turn. Repeat it for several."
+    )
+    dynamic_sampling: bool = _setting(False, "Replace groups whose rewards are all equal.")
+    temperature: float = _positive(1.0, "The temperature, for sampling and for the loss.")
     top_k: int | None = _setting(None, "Sample from this many likeliest tokens.", 0)
     top_p: float = _positive(1.0, "Sample from this much of the probability.")
-    max_tool_calling_iterations: int | None = _setting(None, "Turns whose calls are made.", 0)
+    min_p: float | None = _setting(None, "Skip tokens below this share of the top probability.", 0)
+    repetition_penalty: float = _positive(
+        1.0, "Above 1, tokens that have appeared are less likely."
+    )
+    max_tool_calling_iterations: int | None = _setting(
+        None, "The most turns whose tool calls are made.", 0
+    )
     tool_timeout: float = _positive(300.0, "Seconds after which a tool call counts as failed.")
     max_inflight_tasks: int = _setting(1024, "Most episodes with tools or environments at once.", 1)
 
+    in_process: bool | None = _setting(
+        None, "Sample in the trainer's process. By default, only where workers cannot, as on a TPU."
+    )
+    vllm_servers: tuple[str, ...] = _setting((), "URLs of vLLM servers to sample on. Repeat it.")
     workers: int = _setting(1, "Workers to start here. Others may join with `jdelta worker`.", 0)
-    worker_timeout: float = _setting(30.0, "Seconds of silence that mean a worker is dead.", 2)
+    worker_timeout: float = _setting(
+        30.0, "Seconds of silence that mean a worker or a server is dead.", 2
+    )
     store_timeout: float = _positive(600.0, "Seconds for which a busy or silent store is tried.")
     max_staleness: int = _setting(
         0, "Versions by which sampling may lag. Above 1, weights change in mid-episode.", 0
     )
-    drafter: str | None = _setting(None, "'ngram', 'eagle' for a new one, or an EAGLE folder.")
-    train_drafter: bool = _setting(True, "Idle workers train the EAGLE drafter.")
-    dtype: Literal["bfloat16", "float32"] = _setting("bfloat16", "Of the stream and the workers.")
+    drafter: str | None = _setting(
+        None, "The drafter: 'ngram', 'eagle' for a new one, or an EAGLE folder."
+    )
+    train_drafter: bool = _setting(True, "Have idle samplers train the EAGLE drafter.")
+    dtype: Literal["bfloat16", "float32"] = _setting(
+        "bfloat16", "The dtype of the stream and the samplers."
+    )
     mesh: tuple[int, int] = _setting((1, 1), "The trainer's devices: FSDP by tensor-parallel.")
-    sampler_mesh: tuple[int, int] = _setting((1, 1), "Each worker's.")
+    sampler_mesh: tuple[int, int] = _setting((1, 1), "Each sampler's devices, likewise.")
     vllm_gpu_memory_utilization: float = _positive(
-        0.3, "The workers' share of a GPU that the trainer is on too."
+        0.3, "The samplers' share of a device that the trainer is on too."
     )
 
     _unset: dataclasses.InitVar[tuple[str, ...]] = ()  # Of `_RUNS_OWN`.
@@ -203,8 +246,10 @@ class GRPOConfig:
         for name in ("adam_beta1", "adam_beta2"):
             if getattr(self, name) >= 1:
                 raise UsageError(f"{name} must be below 1, not {getattr(self, name)}")
-        if self.top_p > 1:
-            raise UsageError(f"top_p must be at most 1, not {self.top_p}")
+        for name in ("top_p", "min_p"):
+            if (getattr(self, name) or 0) > 1:
+                raise UsageError(f"{name} must be at most 1, not {getattr(self, name)}")
+        _check_backend(self)
         if self.vllm_gpu_memory_utilization > 0.9:
             raise UsageError(
                 "vllm_gpu_memory_utilization must be at most 0.9, to leave the trainer some, not "
@@ -223,6 +268,16 @@ class GRPOConfig:
         return self.mesh[0] * self.per_device_train_batch_size * self.gradient_accumulation_steps
 
 
+def pick(args: GRPOConfig, record: type[T]) -> T:
+    """Makes a small record of the settings whose names its fields have."""
+    return record(**{name: getattr(args, name) for name in inspect.get_annotations(record)})
+
+
+def are_set(args: GRPOConfig, names: Iterable[str]) -> list[str]:
+    """Picks the settings that are not at their defaults."""
+    return [name for name in names if getattr(args, name) != getattr(GRPOConfig, name)]
+
+
 def over_defaults(defaults: Mapping[str, Any], settings: Mapping[str, Any]) -> GRPOConfig:
     """Makes settings with other defaults, in place of which a resumed run also keeps its own."""
     args = GRPOConfig(**{**defaults, **settings})
@@ -230,14 +285,14 @@ def over_defaults(defaults: Mapping[str, Any], settings: Mapping[str, Any]) -> G
 
 
 def changed(args: GRPOConfig, changes: Mapping[str, Any]) -> GRPOConfig:
-    """A copy that shares no dict with `args`. Unlike `replace`, it keeps ignored settings."""
+    """Returns a copy that shares no dict with `args`. Unlike `replace`, it keeps ignored ones."""
     twin = copy.copy(args)
     vars(twin).update(own_copy(vars(args)), **changes)
     return twin
 
 
 def runs_own(args: GRPOConfig) -> dict[str, Any]:
-    """The settings that a checkpoint records: those that a resumed run may keep, and `beta`."""
+    """Returns the settings that a checkpoint records: those that may be kept, and `beta`."""
     return {name: getattr(args, name) for names in (*_RUNS_OWN, ["beta"]) for name in names}
 
 
@@ -247,7 +302,7 @@ def kept(args: GRPOConfig, own: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def without_epochs(args: GRPOConfig) -> GRPOConfig:
-    """The settings for a dataset that has no length, or for none."""
+    """Returns the settings for a dataset that has no length, or for none."""
     return changed(args, kept(args, {"max_steps": _STEPS_WITHOUT_EPOCHS}))
 
 
@@ -255,12 +310,8 @@ def prompts_per_step(args: GRPOConfig) -> int:
     return args.completions_per_step // args.num_generations
 
 
-def groups_in_flight(args: GRPOConfig) -> int:
-    return max(args.max_inflight_tasks // args.num_generations, 1)
-
-
 def least_rate(args: GRPOConfig) -> float:
-    """Where a cosine ends."""
+    """Returns the rate at which a cosine schedule ends."""
     match args.lr_scheduler_type, list((args.lr_scheduler_kwargs or {}).items()):
         case "cosine_with_min_lr", [("min_lr", int() | float() as rate)] if rate >= 0:
             return rate
@@ -274,6 +325,17 @@ def least_rate(args: GRPOConfig) -> float:
     )
 
 
+def _check_backend(args: GRPOConfig) -> None:
+    """Raises for settings that the chosen place of sampling would leave unused."""
+    if args.in_process and (args.vllm_servers or args.workers > 1):
+        raise UsageError("in_process samples here, so it cannot go with vllm_servers or workers")
+    if args.vllm_servers and (args.workers > 1 or args.drafter not in (None, "none")):
+        raise UsageError(
+            "with vllm_servers there are no workers and no drafter; to speculate, start the "
+            "servers with vLLM's --speculative-config"
+        )
+
+
 def _check(field: dataclasses.Field, value: typing.Any) -> None:
     name, least, above = field.name, field.metadata["least"], field.metadata["above"]
     kinds = typing.get_args(field.type) or (field.type,)
@@ -281,6 +343,9 @@ def _check(field: dataclasses.Field, value: typing.Any) -> None:
         raise UsageError(f"{name} must be one of {', '.join(kinds)}, not {value!r}")
     if typing.get_origin(kinds[0]) is dict and not isinstance(value, dict | None):
         raise UsageError(f"{name} must be a dict, not {value!r}")
+    is_text = isinstance(value, tuple) and all(isinstance(x, str) and x for x in value)
+    if name in ("stop", "vllm_servers") and not is_text:  # A URL may hold a password.
+        raise UsageError(f"{name} must be a list of strings, none of them empty")
     if name.endswith("mesh") and not (isinstance(value, Collection) and len(value) == 2):
         raise UsageError(f"{name} must be a pair, (fsdp, tp), not {value!r}")
     if bool in kinds and value not in (True, False, None):
@@ -293,3 +358,90 @@ def _check(field: dataclasses.Field, value: typing.Any) -> None:
         raise UsageError(
             f"{name} must be {'positive' if above else f'at least {least}'}, not {value}"
         )
+
+
+def warn_of_overruled(args: GRPOConfig) -> None:
+    """Names the settings that, as in TRL, give way to others."""
+    if args.max_steps > 0 and args.num_train_epochs:
+        logger.warning("max_steps=%d overrides num_train_epochs", args.max_steps)
+    if args.lr_scheduler_type == "constant" and args.warmup_steps:
+        logger.warning("as in TRL, 'constant' has no warm-up; use 'constant_with_warmup'")
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """A run's length, its learning rate, and when it logs, evaluates and saves.
+
+    Steps count from 1. An interval of 0 means never.
+    """
+
+    args: GRPOConfig
+    steps: int
+    steps_per_epoch: int | None  # None if the dataset has no length.
+    # Steps taken, beyond those that the prompts used so far would take. A run has some if it has
+    # resumed with another batch size.
+    extra_steps: int = 0
+
+    @classmethod
+    def of(cls, args: GRPOConfig, rows: int | None) -> Self:
+        per_epoch = rows and max(rows // prompts_per_step(args), 1) * args.num_iterations
+        strategies = args.save_strategy, args.eval_strategy, args.logging_strategy
+        if not per_epoch and (args.max_steps < 0 or "epoch" in strategies):
+            raise UsageError(
+                "train_dataset has no length, so there are no epochs; set max_steps, and save, "
+                "evaluate and log by steps"
+            )
+        steps = args.max_steps
+        if steps < 0:
+            steps = math.ceil((args.num_train_epochs or _USUAL_EPOCHS) * (per_epoch or 0))
+        return cls(args, steps, per_epoch)
+
+    def resumed_at(self, step: int, prompts: int) -> Self:
+        """Returns the schedule of a run that has trained on so many prompts in so many steps."""
+        extra = step - round(prompts / prompts_per_step(self.args) * self.args.num_iterations)
+        steps = self.steps + extra if self.args.max_steps < 0 else self.steps
+        return dataclasses.replace(self, steps=steps, extra_steps=extra)
+
+    @property
+    def save_every(self) -> int:
+        return self._interval(self.args.save_strategy, self.args.save_steps)
+
+    @property
+    def log_every(self) -> int:
+        return self._interval(self.args.logging_strategy, self.args.logging_steps)
+
+    @property
+    def evaluate_every(self) -> int:
+        steps = self.args.eval_steps or self.args.logging_steps
+        return self._interval(self.args.eval_strategy, steps)
+
+    def is_due(self, interval: int, before: int, now: int) -> bool:
+        """Whether the steps after `before` reach a multiple of `interval`, or the run's end."""
+        return bool(interval) and (now // interval > before // interval or now == self.steps)
+
+    def epoch(self, step: int) -> float | None:
+        return (step - self.extra_steps) / self.steps_per_epoch if self.steps_per_epoch else None
+
+    def rate(self, step: int) -> float:
+        """Returns a step's learning rate. As in Transformers, a warm-up's first is 0."""
+        kind = self.args.lr_scheduler_type
+        peak = self.args.learning_rate
+        warm_up = 0 if kind == "constant" else self._in_steps(self.args.warmup_steps)
+        taken = step - 1
+        if taken < warm_up:
+            return peak * taken / warm_up
+        done = (taken - warm_up) / max(self.steps - warm_up, 1)
+        if kind == "linear":
+            return peak * (1 - done)
+        if kind in ("cosine", "cosine_with_min_lr"):
+            least = least_rate(self.args)
+            return least + (peak - least) * (1 + math.cos(math.pi * done)) / 2
+        return peak
+
+    def _interval(self, strategy: Strategy, steps: float) -> int:
+        return {"no": 0, "steps": self._in_steps(steps), "epoch": self.steps_per_epoch or 0}[
+            strategy
+        ]
+
+    def _in_steps(self, setting: float) -> int:
+        return math.ceil(setting * self.steps) if setting < 1 else int(setting)

@@ -1,45 +1,165 @@
-"""The weights being trained, their optimiser, and one step of it."""
+"""The learner: the weights being trained, their gradient and optimiser, and where they are sent."""
 
+import collections
+import contextlib
+import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import pathlib
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
-from jdelta.models import lora, sharding, spec
+from jdelta import notices
+from jdelta.errors import UsageError
+from jdelta.format.manifest import ADAPTER_KEY
+from jdelta.models import lora, spec
+from jdelta.models.attention import PackedAttention
 from jdelta.models.huggingface import HFCheckpoint
+from jdelta.models.loading import SavedModel
 from jdelta.models.lora import Lora
-from jdelta.models.spec import Params
-from jdelta.rl.grpo import master
-from jdelta.rl.grpo.batch import Batch, Place, Shapes, collate
-from jdelta.rl.grpo.config import GRPOConfig
-from jdelta.rl.grpo.episodes import Episode
-from jdelta.rl.grpo.loss import Sums
-from jdelta.rl.grpo.objective import Objective
+from jdelta.models.sharding import is_on_cpu, put_copy, replicated_on
+from jdelta.models.spec import ModelConfig, Params
+from jdelta.rl.grpo.checkpoint import (
+    PROVISIONAL,
+    Checkpoint,
+    CheckpointWriter,
+    Progress,
+    TrainState,
+    checkpoint_items,
+    model_hashes,
+    weights_among,
+)
+from jdelta.rl.grpo.config import GRPOConfig, pick
+from jdelta.rl.grpo.loss import (
+    Forward,
+    LossConfig,
+    LossFunction,
+    OwnLoss,
+    Sums,
+    batch_loss,
+    grpo_loss,
+    means,
+)
+from jdelta.rl.grpo.packing import PackedBatch, rows_of_host
+from jdelta.rl.rollout.episodes import Episode
+from jdelta.store import model_files
+from jdelta.sync.publisher import Publisher
+from jdelta.sync.report import PublishReport
+
+_SPARE_VERSIONS = 4  # In a trimmed stream, beyond those that samplers may still need.
 
 
-class State(NamedTuple):
-    """What is trained, in float32, and Adam's count and moments."""
+class OptimizerConfig(NamedTuple):
+    """The settings of `GRPOConfig` that AdamW reads."""
 
-    params: Params
-    count: Any
-    mu: Params
-    nu: Params
+    max_grad_norm: float
+    adam_beta1: float
+    adam_beta2: float
+    adam_epsilon: float
+    weight_decay: float
 
 
-class Update(NamedTuple):
-    sums: Sums
-    grad_norm: float
+class SyncConfig(NamedTuple):
+    """The settings of `GRPOConfig` that say how weights are published and saved."""
+
+    dtype: str
+    store_timeout: float
+    max_staleness: int
+    save_total_limit: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """Pure functions from the trained weights to a micro-batch's gradient.
+
+    What is trained is a whole model with stacked layers, or with `adapter` only adapters. `frozen`
+    is the starting model as the stream has it, in the dtype of the products. That is both the
+    adapters' base and the reference, and is None if neither is needed.
+    """
+
+    forward: Forward
+    loss_fn: LossFunction
+    needs_reference: bool
+    stream_dtype: str
+    adapter: Lora | None
+    dropout: float  # Of the adapters' inputs.
+
+    @classmethod
+    def on(
+        cls,
+        mesh: Mesh,
+        config: ModelConfig,
+        args: GRPOConfig,
+        adapter: Lora | None = None,
+        own_loss: OwnLoss | None = None,
+    ) -> Self:
+        is_narrow = args.bf16
+        if is_narrow is None:
+            is_narrow = args.dtype == "bfloat16" and not is_on_cpu(mesh)
+        attention = PackedAttention.on(
+            mesh, config, np.dtype(jnp.bfloat16 if is_narrow else "float32")
+        )
+        remat = args.gradient_checkpointing
+        return cls(
+            forward=Forward(config, attention, args.temperature, remat, bool(own_loss)),
+            loss_fn=own_loss or functools.partial(grpo_loss, config=pick(args, LossConfig)),
+            needs_reference=own_loss.reads_reference if own_loss else bool(args.beta),
+            stream_dtype=args.dtype,
+            adapter=adapter,
+            dropout=adapter.dropout if adapter and not args.disable_dropout else 0,
+        )
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of the products."""
+        return self.forward.attention.dtype
+
+    def gradient(
+        self, published: Params, frozen: Params | None, batch: PackedBatch, key: jax.Array
+    ) -> tuple[Params, Sums, jax.Array]:
+        """Returns float32 gradients, the metrics' sums and `old_logprobs`. `key` is for dropout."""
+
+        def loss(published: Params) -> tuple[jax.Array, Any]:
+            params = self._adapted(frozen, published, key) if self.adapter else published
+            logprobs, entropy = self.forward(params, batch)
+            return batch_loss(self.loss_fn, logprobs, entropy, batch)
+
+        gradients, (sums, old) = jax.grad(loss, has_aux=True)(published)
+        return jax.tree.map(lambda x: x.astype(jnp.float32), gradients), sums, old
+
+    def reference(self, frozen: Params, batch: PackedBatch) -> jax.Array:
+        return self.forward(frozen, batch)[0]
+
+    def published(self, trained: Params) -> Params:
+        """Returns the values that the sampler has, in the dtypes that the forward pass takes."""
+        values = _rounded(trained, self.stream_dtype)
+        narrow = functools.partial(jax.tree.map, lambda x: x.astype(self.dtype))
+        # The tables stay wide, or a common token's gradients would be summed in bf16.
+        return narrow(values) if self.adapter else {**values, "layers": narrow(values["layers"])}
+
+    def _adapted(self, base: Params | None, adapters: Params, key: jax.Array) -> Params:
+        assert base is not None
+        assert self.adapter is not None
+        config = self.forward.config
+        extra = lora.layer_params(config, self.adapter, adapters)
+        if self.dropout:
+            extra["dropout"] = jnp.full(config.num_layers, self.dropout, jnp.float32)
+            extra["dropout_key"] = jax.random.split(key, config.num_layers)
+        return lora.attach(base, extra)
 
 
 class Programs:
     """A step's compiled functions, for states that are sharded as `like` is."""
 
-    def __init__(self, objective: Objective, like: State) -> None:
+    def __init__(self, objective: Objective, optimizer: OptimizerConfig, like: TrainState) -> None:
         shardings = jax.tree.map(lambda x: x.sharding, like)
         everywhere = shardings.count
         self.by_row = NamedSharding(everywhere.mesh, PartitionSpec("fsdp"))
@@ -56,117 +176,246 @@ class Programs:
         self.add = jax.jit(optax.tree.add, out_shardings=shardings.params, donate_argnums=0)
         self.norm = jax.jit(optax.tree.norm, out_shardings=everywhere)
         self.gather = jax.jit(lambda x: x, out_shardings=everywhere)
-        adamw = functools.partial(_adamw, objective.args)
-        self.apply = jax.jit(adamw, out_shardings=shardings, donate_argnums=0)
+        step = functools.partial(adamw, optimizer)
+        self.apply = jax.jit(step, out_shardings=shardings, donate_argnums=0)
 
 
 class Learner:
-    """Takes one or more steps on each round of episodes. On many hosts, all make the same calls."""
+    """One host's part of the trainer. It holds no memory until `initialize`, or after `close`.
+
+    Its methods make collectives, so on many hosts they are called through `Hosts`.
+    """
+
+    state: TrainState
+    programs: Programs
+    _frozen: Params | None
+    _published: Params | None
+    _gradients: Params | None
+    _batches: list[PackedBatch]
 
     def __init__(
         self,
         checkpoint: HFCheckpoint,
         args: GRPOConfig,
-        shapes: Shapes,
+        mesh: Mesh,
         adapter: Lora | None = None,
+        own_loss: OwnLoss | None = None,
     ) -> None:
-        self._args = args
-        self._shapes = shapes
-        self._config = checkpoint.config
+        self.objective = Objective.on(mesh, checkpoint.config, args, adapter, own_loss)
+        self.adapter_config = lora.adapter_config(adapter, *checkpoint.origin) if adapter else None
+        self._checkpoint = checkpoint
+        self._mesh = mesh
         self._adapter = adapter
-        objective = Objective.on(shapes.mesh, checkpoint.config, args, adapter)
-        self._frozen = None
-        if adapter or args.beta:
-            values = checkpoint.params(args.dtype, shapes.mesh, stacked=True)
-            self._frozen = jax.tree.map(lambda x: x.astype(objective.dtype), values)
-        self.state = _first_state(checkpoint, args, shapes.mesh, adapter)
-        self.programs = Programs(objective, self.state)
-        self._published: Params | None = None
-        self._episodes: Sequence[Episode] = []
-        self._places: list[Place] = []
-        self._batches: list[Batch] = []
-        self._gradients: Params | None = None
+        self._optimizer = pick(args, OptimizerConfig)
+        self._sync = pick(args, SyncConfig)
+        self._seed = args.seed
+        self._to_hf: Callable[[Any], dict[str, Any]] = functools.partial(
+            spec.to_hf, checkpoint.config
+        )
+        if adapter:
+            self._to_hf = functools.partial(lora.to_peft, checkpoint.config, adapter)
+        self._opened = contextlib.ExitStack()
+        self._free()
 
-    def check_finite(self, where: str) -> None:
-        """Raises if any weight is NaN or infinite."""
-        to_hf = functools.partial(spec.to_hf, self._config)
-        if self._frozen:
-            spec.check_finite(self._frozen, to_hf, "the model")
+    def hash_model(self) -> dict[str, str]:
+        """Hashes the model's files, as this host has them."""
+        self._hashes = model_hashes(self._checkpoint)
+        return self._hashes
+
+    def check_same_model(self, hashes: Mapping[str, str], adapter: Lora | None) -> None:
+        """Raises unless this host would train the model that host 0 has."""
+        names = {"config.json", *weights_among(hashes), *weights_among(self._hashes)}
+        differing = sorted(name for name in names if hashes.get(name) != self._hashes.get(name))
+        if differing or adapter != self._adapter:
+            raise UsageError(
+                f"its model {self._checkpoint.name} differs from host 0's in "
+                f"{notices.listing(differing or ['peft_config'])}; all hosts need the same"
+            )
+
+    def initialize(self) -> None:
+        """Puts the starting model on the devices, with a new optimiser."""
+        checkpoint, mesh, dtype = self._checkpoint, self._mesh, self._sync.dtype
+        self._opened.callback(self._free)
+        if self._adapter or self.objective.needs_reference:
+            values = checkpoint.params(dtype, mesh, stacked=True)
+            self._frozen = jax.tree.map(lambda x: x.astype(self.objective.dtype), values)
+            del values
+        replicated = functools.partial(put_copy, where=replicated_on(mesh))
         if self._adapter:
-            to_hf = functools.partial(lora.to_peft, self._config, self._adapter)
-        spec.check_finite(self.state.params, to_hf, where)
+            adapters = lora.initial(checkpoint.config, self._adapter, self._seed)
+            params = jax.tree.map(replicated, adapters)
+        else:
+            params = checkpoint.params("float32", mesh, stacked=True)
+            params = dither(params, self._seed) if dtype == "bfloat16" else params
+        mu, nu = (jax.tree.map(jnp.zeros_like, params) for _ in range(2))
+        self.state = TrainState(params, replicated(np.zeros((), np.int32)), mu, nu)
+        self.programs = Programs(self.objective, self._optimizer, self.state)
 
-    def begin(self, episodes: Sequence[Episode]) -> None:
-        """Puts a round on the devices, with the starting model's log-probabilities."""
-        batches, places = collate(episodes, self._shapes)
-        batches = jax.tree.map(lambda x: sharding.put_copy(x, self.programs.by_row), batches)
-        if self._args.beta:
+    def restore(self, saved: Checkpoint) -> None:
+        self.state = saved.restore(self.state)
+
+    def check_state(self, saved: Checkpoint | None) -> None:
+        """Raises unless the state is as it was saved, and all weights are finite."""
+        if saved:
+            saved.check_state(self.state)
+        if self._frozen:
+            to_hf = functools.partial(spec.to_hf, self._checkpoint.config)
+            spec.check_finite(self._frozen, to_hf, "the model")
+        where = f"the checkpoint {saved.path}" if saved else "the model"
+        spec.check_finite(self.state.params, self._to_hf, where)
+
+    def open(self, stream_url: str, checkpoints: pathlib.Path) -> dict[str, bytes]:
+        """Makes the publisher and the writer. Returns the config and tokenizer files to save."""
+        files = self._opened.enter_context(self._checkpoint.files())
+        sync = self._sync
+        self._writer = CheckpointWriter(checkpoints, sync.save_total_limit)
+        self._opened.callback(self._writer.close)
+        publisher = Publisher(
+            stream_url,
+            dtype=sync.dtype,
+            convert=self._to_hf,
+            files=files,
+            keep=sync.max_staleness + _SPARE_VERSIONS if sync.save_total_limit else None,
+            store_timeout=sync.store_timeout,
+        )
+        self._publisher = self._opened.enter_context(publisher)
+        return model_files.read(files)
+
+    def load_batches(self, batches: Sequence[PackedBatch]) -> None:
+        """Puts this host's rows on its devices, with any reference's log-probabilities."""
+        first = rows_of_host(self._mesh, jax.process_index()).start
+
+        def place(rows: np.ndarray) -> jax.Array:
+            def own_row(index: Any) -> np.ndarray:
+                return rows[(index[0].start or 0) - first][None]
+
+            shape = self._mesh.shape["fsdp"], rows.shape[1]
+            return jax.make_array_from_callback(shape, self.programs.by_row, own_row)
+
+        self._batches = jax.tree.map(place, list(batches))
+        if self.objective.needs_reference:
             reference = functools.partial(self.programs.reference, self._frozen)
-            batches = [batch._replace(reference=reference(batch)) for batch in batches]
-        self._episodes = episodes
-        self._places = places
-        self._batches = batches
+            self._batches = [x._replace(ref_logprobs=reference(x)) for x in self._batches]
 
-    def differentiate(self, step: int) -> Update:
-        """All of a step that leaves the state as it is. Only a finite gradient can be applied."""
+    def differentiate(self, step: int) -> dict[str, float]:
+        """Finds the loaded batches' gradient, and returns its metrics. The state is unchanged."""
         self._published = self.programs.published(self.state.params, self._published)
+        key = jax.random.fold_in(jax.random.key(self._seed % 2**31), step)
+        keys = jax.random.split(key, len(self._batches))
         total = None
-        sums = []
-        scored = []
-        key = jax.random.fold_in(jax.random.key(self._args.seed % 2**31), step)
-        for batch, own_key in zip(
-            self._batches, jax.random.split(key, len(self._batches)), strict=True
-        ):
-            gradients, found, old = self.programs.gradient(
-                self._published, self._frozen, batch, own_key
+        all_sums = []
+        for index, batch in enumerate(self._batches):
+            gradients, sums, old = self.programs.gradient(
+                self._published, self._frozen, batch, keys[index]
             )
             total = gradients if total is None else self.programs.add(total, gradients)
             del gradients
-            sums.append(jax.device_get(found))  # Running ahead would hold more gradients at once.
-            scored.append(batch._replace(old=old))
+            all_sums.append(jax.device_get(sums))  # Running ahead would hold more gradients.
+            self._batches[index] = batch._replace(old_logprobs=old)
         norm = float(self.programs.norm(total))
         self._gradients = total if np.isfinite(norm) else None
-        self._batches = scored
-        return Update(Sums(*np.array(sums, np.float64).sum(0)), norm)
+        return means(all_sums) | {"grad_norm": norm}
 
     def apply(self, rate: float) -> None:
-        """The old state is donated, so nothing may interrupt this."""
+        """Applies a finite gradient. The state is donated, so nothing may interrupt this."""
         self.state = self.programs.apply(self.state, self._gradients, np.float32(rate))
         self._gradients = None
 
-    def episodes(self) -> list[Episode]:
-        """The round's, with the `old` that its first step found."""
-        olds = jax.device_get([self.programs.gather(batch.old) for batch in self._batches])
-        return [
-            episode._replace(old=olds[place.batch][place.row, place.tokens])
-            for episode, place in zip(self._episodes, self._places, strict=True)
-        ]
+    def publish(self, step: int) -> Future[PublishReport]:
+        metadata = {ADAPTER_KEY: self.adapter_config} if self._adapter else None
+        return self._publisher.publish(self.state.params, step, metadata)
+
+    def old_logprobs(self) -> list[np.ndarray]:
+        """Returns those of each loaded batch, with all hosts' rows."""
+        return [self._on_host(batch.old_logprobs) for batch in self._batches]
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """Copies the weights to host 0, with the names and the dtype that they are published in."""
+        leaves, structure = jax.tree.flatten(self.state.params)
+        copies = (self._on_host(x.astype(self._sync.dtype)) for x in leaves)
+        if jax.process_index() > 0:  # It takes part in each gather, and keeps nothing.
+            collections.deque(copies, maxlen=0)
+            return {}
+        return self._to_hf(jax.tree.unflatten(structure, copies))
+
+    def save(
+        self,
+        progress: Progress,
+        is_provisional: bool,
+        model: SavedModel,
+        unfinished: Sequence[Episode],
+    ) -> Future[str | None]:
+        """Begins to write a checkpoint. Only host 0's `model` and `unfinished` go into it."""
+        items = checkpoint_items(self.state, progress, model, unfinished)
+        return self._writer.save(
+            progress.step, items | ({PROVISIONAL: {}} if is_provisional else {})
+        )
+
+    def finish_saving(self) -> None:
+        self._writer.wait()
+
+    def close(self) -> None:
+        self._opened.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._opened.__exit__(*error)
+
+    def _on_host(self, x: jax.Array) -> np.ndarray:
+        return np.array(x if x.is_fully_addressable else self.programs.gather(x))
+
+    def _free(self) -> None:
+        """Lets go of the devices' memory, which may be wanted for sampling."""
+        vars(self).pop("state", None)
+        self._frozen = None
+        self._published = None
+        self._gradients = None
+        self._batches = []
 
 
-def _first_state(
-    checkpoint: HFCheckpoint, args: GRPOConfig, mesh: Mesh, adapter: Lora | None
-) -> State:
-    replicated = functools.partial(sharding.put_copy, where=sharding.replicated_on(mesh))
-    if adapter:
-        params = jax.tree.map(replicated, lora.initial(checkpoint.config, adapter, args.seed))
-    else:
-        params = checkpoint.params("float32", mesh, stacked=True)
-        if args.dtype == "bfloat16":
-            params = master.dither(params, args.seed)
-    mu, nu = (jax.tree.map(jnp.zeros_like, params) for _ in range(2))
-    return State(params, count=replicated(np.zeros((), np.int32)), mu=mu, nu=nu)
-
-
-def _adamw(args: GRPOConfig, state: State, gradients: Params, rate: jax.Array) -> State:
-    """The rate is a function of the step alone, so the state has no schedule in it."""
-    if args.max_grad_norm:
-        gradients, _ = optax.clip_by_global_norm(args.max_grad_norm).update(gradients, ())
-    adam = optax.scale_by_adam(args.adam_beta1, args.adam_beta2, args.adam_epsilon)
+def adamw(
+    config: OptimizerConfig, state: TrainState, gradients: Params, rate: jax.Array
+) -> TrainState:
+    """Takes a step of AdamW. The rate follows from the step alone, so the state has no schedule."""
+    if config.max_grad_norm:
+        gradients, _ = optax.clip_by_global_norm(config.max_grad_norm).update(gradients, ())
+    adam = optax.scale_by_adam(config.adam_beta1, config.adam_beta2, config.adam_epsilon)
     moments = optax.ScaleByAdamState(state.count, state.mu, state.nu)
     directions, moments = adam.update(gradients, moments)
 
     def moved(path: Any, x: jax.Array, direction: jax.Array) -> jax.Array:
-        decay = 0 if path[-1].key.endswith(("norm", "bias")) else args.weight_decay
+        decay = 0 if path[-1].key.endswith(("norm", "bias")) else config.weight_decay
         return x - rate * (direction + decay * x)
 
-    return State(jax.tree.map_with_path(moved, state.params, directions), *moments)
+    return TrainState(jax.tree.map_with_path(moved, state.params, directions), *moments)
+
+
+def dither(params: Params, seed: int) -> Params:
+    """Moves each weight that is exactly a bf16 value to a random point that still rounds to it.
+
+    An RL update is far smaller than a bf16 step. From the middle of their rounding intervals, most
+    weights would not change for the sampler in dozens of steps, and it would lag the policy that
+    is being trained. From random points, the rounded weights follow it without bias.
+    """
+    leaves, structure = jax.tree.flatten(params)
+    keys = jax.random.split(jax.random.key(seed % 2**31), len(leaves))
+    moved = [_dither(x, key, x.sharding) for x, key in zip(leaves, keys, strict=True)]
+    return jax.tree.unflatten(structure, moved)
+
+
+@functools.partial(jax.jit, donate_argnums=0, static_argnums=2)
+def _dither(x: jax.Array, key: jax.Array, sharding: jax.NamedSharding) -> jax.Array:
+    bits = lax.bitcast_convert_type(x, jnp.int32)
+    offsets = jnp.maximum(jax.random.bits(key, x.shape, jnp.uint16).astype(jnp.int32), 1) - 0x8000
+    moved = lax.bitcast_convert_type(bits + offsets, jnp.float32)
+    exact = (bits & 0xFFFF == 0) & (x != 0) & jnp.isfinite(x)
+    return lax.with_sharding_constraint(jnp.where(exact, moved, x), sharding)
+
+
+def _rounded(params: Params, dtype: DTypeLike) -> Params:
+    """Returns the values that a stream of `dtype` has, still in float32."""
+    kind = jnp.finfo(dtype)
+    # XLA may drop a cast to bf16 and back, to keep the extra precision.
+    return jax.tree.map(lambda x: lax.reduce_precision(x, kind.nexp, kind.nmant), params)

@@ -1,102 +1,283 @@
-"""The GRPO loss, as TRL defines it. How tokens are averaged is in the batch's weights."""
+"""The loss of a packed batch: each token's log-probability, a `loss_fn` of those, and its mean.
 
-from typing import NamedTuple
+GRPO's objectives, as TRL defines them, are one such `loss_fn`. How tokens are averaged is in the
+batch's weights.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 
-from jdelta.rl.grpo.batch import Batch
-from jdelta.rl.grpo.config import GRPOConfig
-from jdelta.rl.grpo.scoring import Scores
+from jdelta.errors import UsageError
+from jdelta.models.attention import PackedAttention
+from jdelta.models.layers import Decoder, linear
+from jdelta.models.sharding import is_on_cpu
+from jdelta.models.spec import ModelConfig, Params
+from jdelta.pallas import packed_reference
+from jdelta.rl.grpo.packing import PackedBatch
+
+# The most logits that one device holds at once.
+LOGITS = 1 << 29
+LOGITS_ON_CPU = 1 << 26
+
+# The rest of a layer is as large again, and is computed anew faster than it is stored.
+_PRODUCTS = jax.checkpoint_policies.save_from_both_policies(
+    jax.checkpoint_policies.dots_with_no_batch_dims_saveable,
+    jax.checkpoint_policies.save_only_these_names(packed_reference.RESULTS),
+)
 
 _MAX_LOG_RATIO = 20.0  # Past this an exponential would swamp the gradient, and soon overflow.
 _CISPO_CAP = 5.0
 
 
-class Sums(NamedTuple):
-    """Over the tokens in the loss."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Tokens:
+    """What a `loss_fn` is given: a micro-batch of packed prompts and completions.
 
-    tokens: jax.Array
-    loss: jax.Array
+    Every array is [rows, length], and the floats are float32. They are 0 wherever `mask` is False.
+    Log-probabilities are after temperature.
+    """
+
+    logprobs: jax.Array
+    """The policy's log-probability of each sampled token. It has a gradient."""
+    old_logprobs: jax.Array
+    """The same at the first step on these rollouts, with no gradient."""
+    ref_logprobs: jax.Array
+    """The starting model's log-probability. That model is kept only if the function reads this."""
+    sampler_logprobs: jax.Array
+    """The sampler's log-probability, or `old_logprobs` where it gave none."""
     entropy: jax.Array
-    kl: jax.Array
-    correction: jax.Array
-    mismatch: jax.Array  # Between the trainer's log-probabilities and the sampler's.
-    ratios: jax.Array  # How many could be clipped: one for each token, or for each completion.
-    clipped_low: jax.Array
-    clipped_high: jax.Array
+    """The entropy of the policy's distribution at each token. It has a gradient."""
+    advantages: jax.Array
+    """Each token's advantage."""
+    mask: jax.Array
+    """True for the tokens in the loss, and False for prompts, tools' results and padding."""
+    _ends: jax.Array  # As `PackedBatch.ends`.
+
+    def completion_sum(self, x: jax.Array) -> jax.Array:
+        """Gives each token the sum of `x` over its completion's tokens. Both are [rows, length]."""
+
+        def in_row(values: jax.Array, ends: jax.Array) -> jax.Array:
+            return jax.ops.segment_sum(values, ends - 1, len(ends))[ends - 1]
+
+        return jax.vmap(in_row)(jnp.where(self.mask, x, 0), self._ends)
+
+    def completion_mean(self, x: jax.Array) -> jax.Array:
+        """Gives each token the mean of `x` over its completion's tokens."""
+        return self.completion_sum(x * _share_of_completion(self))
 
 
-def loss(
-    scores: Scores, batch: Batch, args: GRPOConfig
+LossFunction = Callable[[Tokens], Any]
+Sums = dict[str, tuple[jax.Array, jax.Array]]  # For each metric, a total and what divides it.
+
+
+class LossConfig(NamedTuple):
+    """The settings of `GRPOConfig` that the built-in loss reads."""
+
+    loss_type: str
+    importance_sampling_level: str
+    epsilon: float
+    epsilon_high: float | None
+    beta: float
+    vllm_importance_sampling_correction: bool
+    vllm_importance_sampling_mode: str
+    vllm_importance_sampling_clip_max: float
+
+
+def grpo_loss(tokens: Tokens, config: LossConfig) -> tuple[jax.Array, dict[str, Any]]:
+    """Returns the built-in loss of each token, and its metrics."""
+    log_ratio = _log_ratio(tokens.logprobs, tokens.old_logprobs)
+    ratio = token_ratio = jnp.exp(log_ratio)
+    share = tokens.mask.astype(jnp.float32)  # How much of a ratio each token has.
+    if config.importance_sampling_level == "sequence":
+        ratio = jnp.exp(tokens.completion_mean(log_ratio))
+        share = _share_of_completion(tokens)
+    gain, are_clipped = _clip(ratio, tokens, config)
+    correction = _sampler_correction(tokens, config)
+    losses = -gain * tokens.advantages * correction
+    metrics: dict[str, Any] = {name: (x, share) for name, x in are_clipped.items()}
+    metrics["sampling/importance_sampling_ratio/mean"] = correction
+    if config.beta:
+        gap = _log_ratio(tokens.ref_logprobs, tokens.logprobs)
+        metrics["kl"] = (jnp.expm1(gap) - gap) * token_ratio
+        losses += config.beta * metrics["kl"]
+    return losses, metrics
+
+
+def batch_loss(
+    loss_fn: LossFunction, logprobs: jax.Array, entropy: jax.Array, batch: PackedBatch
 ) -> tuple[jax.Array, tuple[Sums, jax.Array]]:
-    """This micro-batch's share of the step's loss, with its sums and its `old`."""
-    current = scores.logprobs
-    live = batch.weights > 0
-    old = jnp.where(jnp.isnan(batch.old), jax.lax.stop_gradient(current), batch.old)
+    """Returns a micro-batch's share of the step's loss, its metrics' sums, and its `old_logprobs`.
 
-    def difference(a: jax.Array, b: jax.Array) -> jax.Array:
-        return jnp.where(live, jnp.clip(a - b, -_MAX_LOG_RATIO, _MAX_LOG_RATIO), 0)
-
-    moved = difference(current, old)
-    share = live.astype(jnp.float32)  # Of a ratio, that each token has.
-    ratio = token_ratio = jnp.exp(moved)
-    if args.importance_sampling_level == "sequence":
-        share /= jnp.maximum(_by_completion(share, batch), 1)
-        ratio = jnp.exp(_by_completion(moved * share, batch))
-    gain, clipped_low, clipped_high = _clip(ratio, current, batch.advantages, args)
-    mismatch = difference(old, jnp.where(jnp.isnan(batch.sampled), old, batch.sampled))
-    correction = _correction(mismatch, batch, args)
-    terms = -gain * batch.advantages * correction
-    kl = jnp.zeros_like(ratio)
-    if args.beta:
-        gap = difference(batch.reference, current)
-        kl = (jnp.expm1(gap) - gap) * token_ratio
-        terms += args.beta * kl
-    total = (terms * batch.weights).sum()
-    sums = Sums(
-        tokens=live.sum(dtype=jnp.float32),
-        loss=total,
-        entropy=scores.entropy.sum(where=live),
-        kl=kl.sum(where=live),
-        correction=correction.sum(where=live),
-        mismatch=jnp.abs(mismatch).sum(),
-        ratios=share.sum(),
-        clipped_low=share.sum(where=clipped_low),
-        clipped_high=share.sum(where=clipped_high),
+    A metric of `loss_fn`'s is an array, or a pair of that and the tokens' weights in its mean.
+    """
+    mask = batch.weights > 0
+    old = jnp.where(
+        jnp.isnan(batch.old_logprobs), jax.lax.stop_gradient(logprobs), batch.old_logprobs
     )
+    sampler = jnp.where(jnp.isnan(batch.sampler_logprobs), old, batch.sampler_logprobs)
+    arrays = logprobs, old, batch.ref_logprobs, sampler, entropy, batch.advantages
+    # Masking the inputs too keeps a NaN at an unused place out of the gradient.
+    tokens = Tokens(*(jnp.where(mask, x, 0) for x in arrays), mask, batch.ends)  # type: ignore[call-arg]
+    losses, metrics = loss_fn(tokens)
+    total = (jnp.where(mask, losses, 0) * batch.weights).sum()
+    metrics |= {
+        "entropy": tokens.entropy,
+        "sampling/sampling_logp_difference/mean": jnp.abs(_log_ratio(old, sampler)),
+    }
+    sums = {"loss": (total, jnp.zeros(()))}  # Its weights have averaged it already.
+    for name, metric in metrics.items():
+        values, weights = metric if isinstance(metric, tuple) else (metric, mask)
+        weights = weights.astype(jnp.float32)
+        sums[name] = (values.astype(jnp.float32) * weights).sum(where=mask), weights.sum()
     return total, (sums, old)
 
 
+def means(all_sums: Sequence[Sums]) -> dict[str, float]:
+    """Turns the sums of a step's micro-batches into its metrics."""
+    totals = {
+        name: np.array([x[name] for x in all_sums], np.float64).sum(0) for name in all_sums[0]
+    }
+    return {name: float(total / max(count, 1)) for name, (total, count) in totals.items()}
+
+
+class OwnLoss:
+    """A user's `loss_fn`, which is traced once to check it. Its metrics get the prefix "loss/".
+
+    Attributes:
+        reads_reference: Whether it uses `ref_logprobs`.
+    """
+
+    def __init__(self, function: LossFunction) -> None:
+        if not callable(function):
+            raise UsageError(f"loss_fn must be a function, not {function!r:.80}")
+        self.function = function
+        kinds = ["float32"] * 6 + ["bool", "int32"]
+        example = Tokens(*(jax.ShapeDtypeStruct((2, 128), kind) for kind in kinds))  # type: ignore[arg-type]
+        program = jax.make_jaxpr(self)(example).jaxpr
+        read = {id(x) for equation in program.eqns for x in equation.invars}
+        read |= set(map(id, program.outvars))
+        self.reads_reference = id(Tokens(*program.invars).ref_logprobs) in read
+
+    def __call__(self, tokens: Tokens) -> tuple[jax.Array, dict[str, Any]]:
+        result = self.function(tokens)
+        has_metrics = (
+            isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)
+        )
+        losses, metrics = result if has_metrics else (result, {})
+        metrics = {f"loss/{name}": x for name, x in metrics.items()}
+        for name, x in {"loss": losses, **metrics}.items():
+            if not (isinstance(x, jax.Array) and x.shape == tokens.mask.shape):
+                raise UsageError(
+                    "loss_fn must return a JAX array with a loss for each token, in the shape of "
+                    f"tokens.logprobs, or that and a dict of such arrays. Its {name} is "
+                    f"{f'of shape {x.shape}' if isinstance(x, jax.Array) else type(x).__name__}"
+                )
+        return losses, metrics
+
+
+def _log_ratio(above: jax.Array, below: jax.Array) -> jax.Array:
+    return jnp.clip(above - below, -_MAX_LOG_RATIO, _MAX_LOG_RATIO)
+
+
+def _share_of_completion(tokens: Tokens) -> jax.Array:
+    ones = tokens.mask.astype(jnp.float32)
+    return ones / jnp.maximum(tokens.completion_sum(ones), 1)
+
+
 def _clip(
-    ratio: jax.Array, logprobs: jax.Array, advantages: jax.Array, args: GRPOConfig
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """What an advantage is multiplied by, and where the ratio was too low and too high."""
-    if args.loss_type == "cispo":
-        cap = _CISPO_CAP if args.epsilon_high is None else args.epsilon_high
-        gain = jax.lax.stop_gradient(jnp.minimum(ratio, cap)) * logprobs
-        return gain, jnp.zeros(ratio.shape, bool), (ratio > cap) & (advantages > 0)
-    low = 1 - args.epsilon
-    high = 1 + (args.epsilon if args.epsilon_high is None else args.epsilon_high)
+    ratio: jax.Array, tokens: Tokens, config: LossConfig
+) -> tuple[jax.Array, dict[str, jax.Array]]:
+    """Returns what multiplies an advantage, and where the ratio was clipped, by metric."""
+    advantages = tokens.advantages
+    if config.loss_type == "cispo":
+        cap = _CISPO_CAP if config.epsilon_high is None else config.epsilon_high
+        gain = jax.lax.stop_gradient(jnp.minimum(ratio, cap)) * tokens.logprobs
+        return gain, {"cispo_clip_ratio": (ratio > cap) & (advantages > 0)}
+    low = 1 - config.epsilon
+    high = 1 + (config.epsilon if config.epsilon_high is None else config.epsilon_high)
     is_low = (ratio < low) & (advantages < 0)
     is_high = (ratio > high) & (advantages > 0)
-    return jnp.where(is_low, low, jnp.where(is_high, high, ratio)), is_low, is_high
+    return jnp.where(is_low, low, jnp.where(is_high, high, ratio)), {
+        "clip_ratio/low_mean": is_low,
+        "clip_ratio/high_mean": is_high,
+        "clip_ratio/region_mean": is_low | is_high,
+    }
 
 
-def _correction(mismatch: jax.Array, batch: Batch, args: GRPOConfig) -> jax.Array:
-    """The importance weight of each token."""
-    if not args.vllm_importance_sampling_correction:
+def _sampler_correction(tokens: Tokens, config: LossConfig) -> jax.Array:
+    """Returns each token's importance weight: the trainer's probability over the sampler's."""
+    mismatch = _log_ratio(tokens.old_logprobs, tokens.sampler_logprobs)
+    if not config.vllm_importance_sampling_correction:
         return jnp.ones_like(mismatch)
-    level, _, bounding = args.vllm_importance_sampling_mode.partition("_")
-    weights = jnp.exp(_by_completion(mismatch, batch) if level == "sequence" else mismatch)
-    most = args.vllm_importance_sampling_clip_max
+    level, _, bounding = config.vllm_importance_sampling_mode.partition("_")
+    weights = jnp.exp(tokens.completion_sum(mismatch) if level == "sequence" else mismatch)
+    most = config.vllm_importance_sampling_clip_max
     return jnp.where(weights > most, most if bounding == "truncate" else 0, weights)
 
 
-def _by_completion(x: jax.Array, batch: Batch) -> jax.Array:
-    """For each token, the sum over its completion. `x` must be 0 for prompts."""
+@dataclasses.dataclass(frozen=True)
+class Forward:
+    """The trainer's forward pass, in memory that is linear in a row's length."""
 
-    def in_row(values: jax.Array, ends: jax.Array) -> jax.Array:
-        return jax.ops.segment_sum(values, ends - 1, len(ends))[ends - 1]
+    config: ModelConfig
+    attention: PackedAttention
+    temperature: float
+    remat: bool
+    has_entropy_gradient: bool
 
-    return jax.vmap(in_row)(x, batch.ends)
+    def __call__(self, params: Params, batch: PackedBatch) -> tuple[jax.Array, jax.Array]:
+        """Returns the targets' log-probabilities and the entropies, each float32[rows, length]."""
+        model = Decoder(self.config, params)
+        attend = functools.partial(self.attention, ends=batch.ends)
+        kept = None if self.remat else _PRODUCTS
+        features = model.features(batch.tokens, batch.positions, attend, kept)
+        # In its own row each device needs all of the head. So that is gathered once, and its
+        # gradient is summed over devices once, outside the loop over the row.
+        mesh = self.attention.mesh
+        by_row = PartitionSpec("fsdp")
+        head = model.head_weight.astype(self.attention.dtype)
+        return jax.shard_map(
+            self._score_row,
+            mesh=mesh,
+            axis_names={"fsdp"},
+            in_specs=(PartitionSpec(), by_row, by_row),
+            out_specs=by_row,
+            check_vma=False,
+        )(
+            head,
+            jax.lax.with_sharding_constraint(features, NamedSharding(mesh, by_row)),
+            batch.targets,
+        )
+
+    def _score_row(self, head: jax.Array, features: jax.Array, targets: jax.Array) -> Any:
+        wide_head = head.astype(jnp.float32)  # So that its gradient is summed in float32.
+
+        def score(part: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            logits = linear(part[0], wide_head.astype(head.dtype)) / self.temperature
+            log_total = jax.nn.logsumexp(logits, -1)
+            # A sum over a mask fuses both ways, where a lookup's gradient is a whole new array.
+            is_target = jax.lax.broadcasted_iota(jnp.int32, logits.shape, 2) == part[1][..., None]
+            chosen = logits.sum(-1, where=is_target)
+            logprobs = logits - log_total[..., None]
+            entropy = -(jnp.exp(logprobs) * logprobs).sum(-1)
+            if not self.has_entropy_gradient:
+                entropy = jax.lax.stop_gradient(entropy)
+            return chosen - log_total, entropy
+
+        size = targets.shape[1]
+        most = LOGITS_ON_CPU if is_on_cpu(self.attention.mesh) else LOGITS
+        fewest = -(-size * self.config.vocab_size // most)
+        count = next(n for n in range(min(fewest, size), size + 1) if size % n == 0)
+        if count == 1:
+            return score((features, targets))
+        parts = features.reshape(count, 1, size // count, -1), targets.reshape(count, 1, -1)
+        scores = jax.lax.map(jax.checkpoint(score, prevent_cse=False), parts)
+        return jax.tree.map(lambda x: x.reshape(1, size), scores)

@@ -1,6 +1,8 @@
-"""A step's metrics, under TRL's names where it has them, and their file."""
+"""A step's metrics, under TRL's names where it has them, with their file and their figure."""
 
+import collections
 import dataclasses
+import io
 import json
 import math
 import pathlib
@@ -9,15 +11,14 @@ from typing import Any
 
 import msgspec
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
 
 from jdelta.interop import owned_files
 from jdelta.notices import logger
-from jdelta.rl.agent.transcript import Transcript
 from jdelta.rl.grpo import rewards
-from jdelta.rl.grpo.config import GRPOConfig
-from jdelta.rl.grpo.learner import Update
-from jdelta.rl.grpo.rewards import Scored
-from jdelta.rl.grpo.rollouts import Rolled
+from jdelta.rl.rollout.episodes import GIVEN, Episode, RolloutBatch
 
 Metrics = dict[str, Any]
 
@@ -25,63 +26,75 @@ _LATEST = (
     "step epoch num_tokens skipped_steps learning_rate sync/version rollout/drafter_version"
 ).split()
 
+_CURVES = {
+    "completions/mean_length": "Mean length, in tokens",
+    "completions/clipped_ratio": "Share that was cut off",
+    "entropy": "Entropy",
+    "rollout/acceptance_length": "Tokens for each pass of the model",
+    "sync/bytes": "Bytes for each sync",
+}
 
-def of_rewards(scored: Scored) -> Metrics:
-    totals = scored.totals
-    found = {
+
+def of_batch(batch: RolloutBatch, version: int, is_dynamic: bool) -> Metrics:
+    """Describes a batch that is trained on at `version`. Only staleness omits replaced groups."""
+    replaced = {"dynamic_sampling/replaced_groups": len(batch.replaced)} if is_dynamic else {}
+    rollouts = of_rewards([*batch.groups, *batch.replaced]) | of_episodes(batch.sampled) | replaced
+    return rollouts | _of_turns(batch) | _of_sync(batch) | _of_staleness(batch.episodes, version)
+
+
+def of_rewards(groups: Sequence[Sequence[Episode]]) -> Metrics:
+    totals = rewards.reward_table(groups)
+    metrics = {
         "reward": _mean(totals),
         "reward_std": rewards.spread(totals),
-        "frac_reward_zero_std": float(np.mean([not rewards.spread(group) for group in totals])),
+        "frac_reward_zero_std": float(np.mean(list(map(rewards.is_flat, groups)))),
     }
-    for name, column in scored.scores.items():
-        found |= {
-            f"rewards/{name}/mean": _mean(column),
-            f"rewards/{name}/std": rewards.spread(column),
-        }
-    return found
+    for name in groups[0][0].rewards:
+        column = np.array([episode.rewards[name] for group in groups for episode in group])
+        metrics[f"rewards/{name}/mean"] = _mean(column)
+        metrics[f"rewards/{name}/std"] = rewards.spread(column)
+    return metrics
 
 
-def of_episodes(transcripts: Sequence[Transcript]) -> Metrics:
-    lengths = [transcript.length for transcript in transcripts]
-    are_cut = [transcript.finish_reason == "length" for transcript in transcripts]
-    found = {
+def of_episodes(episodes: Sequence[Episode]) -> Metrics:
+    lengths = [episode.length for episode in episodes]
+    are_cut = [episode.finish_reason == "length" for episode in episodes]
+    metrics = {
         "completions/mean_length": float(np.mean(lengths)),
         "completions/max_length": max(lengths),
         "completions/clipped_ratio": float(np.mean(are_cut)),
     }
-    if any(transcript.tool_uses is not None for transcript in transcripts):
-        uses = [use for transcript in transcripts for use in transcript.tool_uses or ()]
-        found |= {
-            "tools/call_frequency": len(uses) / len(transcripts),
+    if any(episode.tool_uses is not None for episode in episodes):
+        uses = [use for episode in episodes for use in episode.tool_uses or ()]
+        metrics |= {
+            "tools/call_frequency": len(uses) / len(episodes),
             "tools/failure_frequency": sum(use.has_failed for use in uses) / max(len(uses), 1),
             "tools/mean_seconds": _mean(np.array([use.seconds for use in uses])),
         }
-    return found
+    return metrics
 
 
-def of_rollouts(rolled: Rolled) -> Metrics:
-    results = rolled.played.results
-    tokens = sum(len(result.sample.token_ids) for result in results)
-    steps = sum(result.sample.steps for result in results)
-    drafters = [x.drafter_version for x in results if x.drafter_version is not None]
-    found = {
-        "rollout/seconds": rolled.seconds,
+def _of_turns(batch: RolloutBatch) -> Metrics:
+    tokens = sum(len(turn.token_ids) for turn in batch.turns)
+    steps = sum(turn.steps for turn in batch.turns)
+    drafters = [x.drafter_version for x in batch.turns if x.drafter_version is not None]
+    metrics = {
+        "rollout/seconds": batch.seconds,
         "rollout/acceptance_length": tokens / steps if steps else math.nan,
         "rollout/drafter_version": max(drafters, default=None),
     }
-    for result in results:
-        for activity, seconds in msgspec.structs.asdict(result.seconds).items():
-            key = f"workers/{result.worker}/{activity}"
-            found[key] = found.get(key, 0) + seconds
-    return found
+    for turn in batch.turns:
+        for activity, seconds in msgspec.structs.asdict(turn.seconds).items():
+            key = f"workers/{turn.sampler}/{activity}"
+            metrics[key] = metrics.get(key, 0) + seconds
+    return metrics
 
 
-def of_sync(rolled: Rolled) -> Metrics:
-    """Of the newest version that the rollouts met. A `rollout_func` may have asked no worker."""
-    sent = rolled.sent
+def _of_sync(batch: RolloutBatch) -> Metrics:
+    """Describes the newest version that a batch met. A `rollout_func` may have asked no sampler."""
+    sent = batch.published
     assert sent is not None
-    syncs = (result.sync for result in rolled.played.results)
-    reports = [sync for sync in syncs if sync and sync.version == sent.version]
+    reports = [x.weights for x in batch.turns if x.weights and x.weights.version == sent.version]
     return {
         "sync/version": sent.version,
         "sync/changed": sent.changed / sent.elements,
@@ -94,9 +107,10 @@ def of_sync(rolled: Rolled) -> Metrics:
     }
 
 
-def of_staleness(transcripts: Sequence[Transcript], version: int) -> Metrics:
-    """How many versions the sampled tokens are behind the one that is trained on them."""
-    behind = [version - transcript.sampled_versions() for transcript in transcripts]
+def _of_staleness(episodes: Sequence[Episode], version: int) -> Metrics:
+    """Counts how many versions the sampled tokens are behind the one that is trained on them."""
+    versions = (np.array(episode.versions, np.int64) for episode in episodes)
+    behind = [version - x[x != GIVEN] for x in versions]
     joined = np.concatenate(behind)
     return {
         "rollout/mean_staleness": _mean(joined),
@@ -105,28 +119,8 @@ def of_staleness(transcripts: Sequence[Transcript], version: int) -> Metrics:
     }
 
 
-def of_update(update: Update, args: GRPOConfig) -> Metrics:
-    sums = update.sums
-    by_token = {
-        "entropy": sums.entropy,
-        "sampling/importance_sampling_ratio/mean": sums.correction,
-        "sampling/sampling_logp_difference/mean": sums.mismatch,
-    } | ({"kl": sums.kl} if args.beta else {})
-    by_ratio = {
-        "clip_ratio/low_mean": sums.clipped_low,
-        "clip_ratio/high_mean": sums.clipped_high,
-        "clip_ratio/region_mean": sums.clipped_low + sums.clipped_high,
-    }
-    if args.loss_type == "cispo":
-        by_ratio = {"cispo_clip_ratio": sums.clipped_high}
-    found = {"loss": float(sums.loss), "grad_norm": update.grad_norm}
-    for totals, count in ((by_token, sums.tokens), (by_ratio, sums.ratios)):
-        found |= {name: float(total) / max(float(count), 1) for name, total in totals.items()}
-    return found
-
-
 def of_interval(steps: Sequence[Metrics]) -> Metrics:
-    """The mean of each measurement over some steps, and the latest of each count or label."""
+    """Returns the mean of each measurement over some steps, and the latest count or label."""
     latest = {name: value for step in steps for name, value in step.items()}
     return {
         name: _mean(np.array([step[name] for step in steps if name in step], float))
@@ -137,8 +131,8 @@ def of_interval(steps: Sequence[Metrics]) -> Metrics:
 
 
 @dataclasses.dataclass
-class Log:
-    """A line of JSON for each step or evaluation, with null for NaN."""
+class MetricsFile:
+    """A file with a line of JSON for each step or evaluation, with null for NaN."""
 
     path: pathlib.Path
     history: list[Metrics] = dataclasses.field(default_factory=list)
@@ -166,7 +160,7 @@ class Log:
 
 
 def _step_of(line: bytes) -> float:
-    """Infinite for a line that was cut short."""
+    """Returns a line's step, which is infinite if the line was cut short."""
     try:
         return float(json.loads(line)["step"])
     except (ValueError, KeyError, TypeError):
@@ -175,3 +169,69 @@ def _step_of(line: bytes) -> float:
 
 def _mean(values: np.ndarray) -> float:
     return math.nan if np.isnan(values).all() else float(np.nanmean(values))
+
+
+def draw_figure(history: Sequence[Metrics], evaluations: Sequence[Metrics]) -> bytes:
+    """Plots a run's metrics, and returns a PNG."""
+    figure = Figure(figsize=(13, 6))
+    figure.subplots_adjust(left=0.05, right=0.99, bottom=0.08, top=0.95, wspace=0.3, hspace=0.35)
+    total, each, *others, workers = figure.subplots(2, 4).flat
+    curves = dict(zip(_CURVES, others, strict=True))
+    for axes, title in [
+        (total, "Mean reward"),
+        (each, "Each reward"),
+        *zip(others, _CURVES.values(), strict=True),
+    ]:
+        axes.set(title=title, xlabel="step")
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+
+    _plot(total, history, "reward", "training")
+    for key in _keys(evaluations, "eval_", "_reward_std"):
+        _plot(total, evaluations, key.removesuffix("_std"), key.removesuffix("_reward_std"))
+    for key in _keys(history, "rewards/", "/mean"):
+        _plot(each, history, key, key.removeprefix("rewards/").removesuffix("/mean"))
+    for key, axes in curves.items():
+        _plot(axes, history, key, "sent")
+    sync = curves["sync/bytes"]
+    _plot(sync, history, "sync/full_bytes", "a full copy")
+    sync.set_yscale("log")
+    _plot_workers(workers, history)
+    for axes in (total, each, sync):
+        # Given its labels, a legend keeps those that start with an underscore.
+        legend = axes.legend(
+            axes.lines, [line.get_label() for line in axes.lines], fontsize="small"
+        )
+        for text in legend.get_texts():
+            text.set_parse_math(False)
+    png = io.BytesIO()
+    figure.savefig(png, format="png", dpi=100)
+    return png.getvalue()
+
+
+def _keys(rows: Sequence[Metrics], start: str, end: str) -> list[str]:
+    every = dict.fromkeys(key for row in rows for key in row)
+    return [key for key in every if key.startswith(start) and key.endswith(end)]
+
+
+def _plot(axes: Axes, rows: Sequence[Metrics], key: str, label: str) -> None:
+    rows = [row for row in rows if key in row]
+    values = np.array([row[key] for row in rows], float)
+    axes.plot([row["step"] for row in rows], values, ".-", label=label)
+
+
+def _plot_workers(axes: Axes, history: Sequence[Metrics]) -> None:
+    seconds: dict[tuple[str, str], float] = collections.defaultdict(float)
+    for row in history:
+        for key in (key for key in row if key.startswith("workers/")):
+            _, name, activity = key.split("/")
+            seconds[name, activity] += row[key]
+    workers = sorted({name for name, _ in seconds})
+    places = np.arange(1, len(workers) + 1)
+    bottoms = np.zeros(len(workers))
+    for activity, colour in {"busy": "C0", "training": "C1", "idle": "lightgrey"}.items():
+        heights = [seconds[name, activity] for name in workers]
+        axes.bar(places, heights, bottom=bottoms, color=colour, label=activity)
+        bottoms += heights
+    axes.set(title="The samplers' seconds", xlabel="sampler")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.legend(fontsize="small")

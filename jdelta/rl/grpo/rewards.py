@@ -1,53 +1,48 @@
-"""Calling reward functions as TRL does, and turning rewards into advantages."""
+"""Calls reward functions as TRL does, and turns rewards into advantages."""
 
 import asyncio
 import contextlib
+import functools
 import inspect
 import math
 from collections.abc import Awaitable, Callable, Mapping, Sequence, Set
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from jdelta import notices
 from jdelta.errors import UsageError
-from jdelta.rl import lanes
-from jdelta.rl.agent.transcript import Transcript
-from jdelta.rl.copies import own_copy
-from jdelta.rl.grpo import sources
+from jdelta.rl import user_code
+from jdelta.rl.rollout.episodes import Episode
+from jdelta.rl.user_code import function_name, own_copy
 
 RewardFunction = Callable[..., Sequence[float | None] | Awaitable[Sequence[float | None]]]
+AdvantageFunction = Callable[..., Any]
 
 _STATE = "trainer_state"
 _ENVIRONMENTS = "environments"
 
 
-class Scored(NamedTuple):
-    """Groups of episodes, with their rewards."""
-
-    transcripts: list[Transcript]
-    scores: dict[str, np.ndarray]  # By function: one for each completion, with NaN for None.
-    totals: np.ndarray  # [groups, size]
-
-
 class Rewards:
-    """Weighted reward functions, and then the rewards of the environments named in `own`."""
+    """Weighted reward functions, and the rewards of environments.
+
+    Args:
+        own: The names of the environments that have `get_reward`.
+        state: Makes a `trainer_state`.
+    """
 
     def __init__(
         self,
         functions: RewardFunction | Sequence[RewardFunction] | None,
         weights: Sequence[float] | None,
         own: Sequence[str] = (),
+        state: Callable[[], Any] = lambda: None,
     ) -> None:
+        self._state = state
         listed: Any = () if functions is None else functions
         self._functions: list[Any] = list(listed) if isinstance(listed, list | tuple) else [listed]
         self._own = own
-        if not (self._functions or own):
-            raise UsageError(
-                "reward_funcs must be a function or a list of functions, unless there is an "
-                "environment with get_reward"
-            )
         for fn in self._functions:
             _check_kind(fn)
         self._weights = np.array([1] * len(self._functions) if weights is None else weights, float)
@@ -57,72 +52,130 @@ class Rewards:
             )
         self._weights = np.append(self._weights, np.ones(len(own)))
         self._warnings = notices.Once()
-        names = [*map(sources.name, self._functions), *own]
+        names = [*map(function_name, self._functions), *own]
         self.names = [n if names.count(n) == 1 else f"{n}_{i}" for i, n in enumerate(names)]
 
     @property
     def functions(self) -> dict[str, RewardFunction]:
         return dict(zip(self.names, self._functions, strict=False))
 
-    def check(self, row: Mapping[str, Any], has_environments: bool = False) -> None:
-        """Raises if a function needs a column that rows like this one lack."""
-        example = Transcript(row, prompt=(), environment=has_environments or None)
+    def check(self, example: Episode) -> None:
+        """Raises if a function needs a column that episodes like this one lack."""
         for fn in self._functions:
             _bind(fn, _arguments([example]), lambda: None)
 
-    def score(self, transcripts: Sequence[Transcript], state: Callable[[], Any]) -> np.ndarray:
-        """Calls the functions, and returns [episodes, names], with NaN for None.
+    def score(self, episodes: Sequence[Episode]) -> None:
+        """Calls the functions, each on its own copies, and gives the episodes their rewards.
 
-        Each gets its own copies. Async functions run together, and beside the others.
-
-        Args:
-            state: Makes a `trainer_state`.
+        Async functions run together, and beside the others.
         """
-        arguments = _arguments(transcripts)
-        count = len(transcripts)
+        if not self.names:
+            return
+        arguments = _arguments(episodes)
+        count = len(episodes)
         scores: list[Any] = []
         with contextlib.ExitStack() as unfinished:
             for fn in self._functions:
                 with self._patience(fn):
-                    result = fn(**_bind(fn, arguments, state))
+                    result = fn(**_bind(fn, arguments, self._state))
                     if inspect.iscoroutine(result):
-                        scores.append(asyncio.run_coroutine_threadsafe(result, lanes.shared_loop()))
+                        scores.append(
+                            asyncio.run_coroutine_threadsafe(result, user_code.shared_loop())
+                        )
                         unfinished.callback(scores[-1].cancel)
                     else:
-                        scores.append(_checked(sources.name(fn), result, count))
+                        scores.append(_checked(function_name(fn), result, count))
             for index, fn in enumerate(self._functions):
                 if isinstance(scores[index], Future):
                     with self._patience(fn):
-                        scores[index] = _checked(sources.name(fn), scores[index].result(), count)
+                        scores[index] = _checked(function_name(fn), scores[index].result(), count)
         for name in self._own:
-            own = [transcript.own_rewards.get(name) for transcript in transcripts]
+            own = [episode.environment_rewards.get(name) for episode in episodes]
             scores.append(_checked(f"{name}.get_reward", own, count))
-        return np.transpose(scores)
-
-    def total(self, scores: np.ndarray) -> np.ndarray:
-        """NaN where no function gave a number."""
-        return np.where(np.isnan(scores).all(1), np.nan, np.nansum(scores * self._weights, 1))
+        table = np.transpose(scores)
+        totals = np.where(np.isnan(table).all(1), np.nan, np.nansum(table * self._weights, 1))
+        for episode, row, total in zip(episodes, table.tolist(), totals.tolist(), strict=True):
+            episode.rewards = dict(zip(self.names, row, strict=True))
+            episode.reward = total
 
     def _patience(self, fn: RewardFunction) -> contextlib.AbstractContextManager[None]:
         return notices.if_slow(
-            self._warnings, f"waiting for the reward function {sources.name(fn)}"
+            self._warnings, f"waiting for the reward function {function_name(fn)}"
         )
 
 
-def advantages(rewards: np.ndarray, scale: str = "group") -> np.ndarray:
-    """Each reward against its group's, for [groups, size]. A NaN is left out, and gets 0."""
-    found = np.zeros(rewards.shape, np.float32)
-    for group, out in zip(rewards, found, strict=True):
+def group_advantages(rewards: np.ndarray, scale: str = "group") -> np.ndarray:
+    """Compares each reward with its group's, for [groups, n]. A NaN is left out, and gets 0."""
+    advantages = np.zeros(rewards.shape, np.float32)
+    for group, out in zip(rewards, advantages, strict=True):
         if spread(group):
             divisor = (
                 1 if scale == "none" else spread(group if scale == "group" else rewards) + 1e-4
             )
             out[:] = np.nan_to_num(group - np.nanmean(group)) / divisor
-    return found
+    return advantages
+
+
+class Advantages:
+    """Gives episodes their advantages, by a user's `advantage_fn` or by `group_advantages`.
+
+    Args:
+        scale: For the built-in function.
+        state: Makes a `trainer_state`.
+    """
+
+    def __init__(self, own: AdvantageFunction | None, scale: str, state: Callable[[], Any]) -> None:
+        self.own = own
+        self._function = own or functools.partial(group_advantages, scale=scale)
+        self._state = state
+        try:
+            signature = inspect.signature(self._function)
+            self._first = next(iter(signature.bind_partial(None).arguments))
+        except (TypeError, ValueError):
+            raise UsageError(
+                f"advantage_fn must be a function that takes the rewards first, not {own!r:.80}"
+            ) from None
+
+    def check(self, example: Episode) -> None:
+        """Raises if the function needs a column that episodes like this one lack."""
+        self._keywords([example], lambda: None)
+
+    def assign(self, groups: Sequence[Sequence[Episode]]) -> None:
+        episodes = [episode for group in groups for episode in group]
+        result = self._function(reward_table(groups), **self._keywords(episodes, self._state))
+        if inspect.isawaitable(result):
+            result = user_code.in_shared_loop(result).result().unwrap()
+        values = np.asarray(result) if hasattr(result, "__array__") else result
+        is_list = isinstance(values, list | tuple) or np.ndim(values) > 0
+        if is_list and len(values) == len(groups) and all(hasattr(x, "__len__") for x in values):
+            values = [value for group in values for value in group]
+        if not is_list or len(values) != len(episodes):
+            raise UsageError(
+                f"advantage_fn must return an entry for each of the {len(episodes)} completions, "
+                f"in one list or by group, not {str(result)[:100]}"
+            )
+        for index, (episode, value) in enumerate(zip(episodes, values, strict=True)):
+            episode.advantage = _checked_advantage(value, episode, index)
+
+    def _keywords(self, episodes: Sequence[Episode], state: Callable[[], Any]) -> dict[str, Any]:
+        if self.own is None:  # No column may take the place of its `scale`.
+            return {}
+        columns = {key: x for key, x in _arguments(episodes).items() if key != self._first}
+        return _bind(functools.partial(self.own, None), columns, state, "advantage_fn")
+
+
+def reward_table(groups: Sequence[Sequence[Episode]]) -> np.ndarray:
+    """Returns the episodes' total rewards, as [groups, n]."""
+    return np.array([[episode.reward for episode in group] for group in groups])
+
+
+def is_flat(group: Sequence[Episode]) -> bool:
+    """Whether a group's rewards are all equal, so that it has nothing to teach."""
+    return not spread(reward_table([group]))
 
 
 def spread(rewards: np.ndarray) -> float:
-    """The standard deviation without NaNs. For equal rewards it is 0, though their mean rounds."""
+    """Returns the standard deviation without NaNs. Equal rewards give 0, however they round."""
     known = rewards[~np.isnan(rewards)]
     return float(known.std(ddof=1)) if known.size and known.min() < known.max() else 0.0
 
@@ -130,7 +183,7 @@ def spread(rewards: np.ndarray) -> float:
 def _check_kind(fn: Any) -> None:
     """Raises at once for what TRL takes as a reward model, and for what keywords cannot call."""
     if isinstance(fn, str) or hasattr(fn, "save_pretrained"):
-        name = repr(fn) if isinstance(fn, str) else f"a {sources.name(fn)}"
+        name = repr(fn) if isinstance(fn, str) else f"a {function_name(fn)}"
         raise UsageError(
             f"reward_funcs has {name}, and jdelta runs no reward models; call it from a function "
             "that takes completions"
@@ -139,11 +192,11 @@ def _check_kind(fn: Any) -> None:
         raise UsageError(f"reward_funcs must be a function or a list of them, not {fn!r:.80}")
     parameters = inspect.signature(fn).parameters.values()
     if any(p.kind == p.POSITIONAL_ONLY and p.default is p.empty for p in parameters):
-        raise UsageError(f"the reward function {sources.name(fn)} must take keywords")
+        raise UsageError(f"the reward function {function_name(fn)} must take keywords")
 
 
-def _arguments(transcripts: Sequence[Transcript]) -> dict[str, list[Any]]:
-    """Each keyword that a function may take, with an entry for each episode."""
+def _arguments(episodes: Sequence[Episode]) -> dict[str, list[Any]]:
+    """Returns each keyword that a function may take, with an entry for each episode."""
     each = [
         {
             **{key: value for key, value in x.row.items() if key != "prompt"},
@@ -153,16 +206,19 @@ def _arguments(transcripts: Sequence[Transcript]) -> dict[str, list[Any]]:
             **({} if x.environment is None else {_ENVIRONMENTS: x.environment}),
             **x.columns,
         }
-        for x in transcripts
+        for x in episodes
     ]
     keys = dict.fromkeys(key for entries in each for key in entries)
     return {key: [entries.get(key) for entries in each] for key in keys}
 
 
 def _bind(
-    fn: RewardFunction, arguments: dict[str, list[Any]], state: Callable[[], Any]
+    fn: Callable[..., Any],
+    arguments: dict[str, list[Any]],
+    state: Callable[[], Any],
+    role: str = "the reward function",
 ) -> dict[str, Any]:
-    """Copies of what the function takes. A column called `Answer` serves for `answer`."""
+    """Returns copies of what a function takes. A column called `Answer` serves for `answer`."""
     parameters = inspect.signature(fn).parameters.values()
     exact = {key: key for key in (_STATE, *arguments)}
     loose = {"_".join(str(key).lower().split()): key for key in arguments} | exact
@@ -175,7 +231,7 @@ def _bind(
             keys[p.name] = loose[p.name]
         elif p.default is p.empty:
             raise UsageError(
-                f"the reward function {sources.name(fn)} needs {p.name!r}, and there are only "
+                f"{role} {function_name(fn)} needs {p.name!r}, and there are only "
                 f"{', '.join(map(str, arguments))}"
             )
 
@@ -200,3 +256,27 @@ def _checked(name: str, result: Any, count: int) -> list[float]:
         f"the reward function {name} must return a finite number or None for each of the "
         f"{count} completions, not {str(result)[:100]}"
     )
+
+
+def _checked_advantage(value: Any, episode: Episode, index: int) -> float | np.ndarray:
+    """Returns a completion's advantage as one number, or as one for each of its tokens."""
+    try:
+        values = np.array(value, np.float32)
+    except (TypeError, ValueError):
+        values = None
+    if values is None or values.shape not in ((), (len(episode.tokens),)):
+        given = (
+            f"{len(values)} of them"
+            if values is not None and values.ndim == 1
+            else f"{value!r:.80}"
+        )
+        raise UsageError(
+            f"advantage_fn must give completion {index} one number, or one for each of its "
+            f"{len(episode.tokens)} completion_ids, not {given}"
+        )
+    if not np.isfinite(values).all():
+        raise UsageError(
+            f"advantage_fn gave completion {index} an advantage that is not finite; a reward of "
+            "None is NaN in its rewards, and equal rewards have a standard deviation of 0"
+        )
+    return values if values.ndim else float(values)

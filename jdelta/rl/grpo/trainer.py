@@ -1,69 +1,70 @@
-"""The GRPO trainer: fp32 master weights here, and workers that follow them through a stream."""
+"""The GRPO trainer, and its loop."""
 
-import asyncio
 import contextlib
-import datetime
-import functools
 import os
 import pathlib
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TextIO
 
+import numpy as np
+
 from jdelta import compilation
-from jdelta.engine.platform import describe_devices, warn_if_gpu_is_unused
-from jdelta.engine.policy import AdaptedPolicy, Policy
-from jdelta.engine.prompts import Prompt, PromptEncoder, prompt_list
+from jdelta.engine.platform import describe_devices
+from jdelta.engine.prompts import Prompt, prompt_list
 from jdelta.engine.sampler import Completion
 from jdelta.errors import JdeltaError, UsageError
-from jdelta.models import lora, sharding
 from jdelta.models.attention import packed_kernel_obstacle
-from jdelta.models.huggingface import HFCheckpoint
 from jdelta.notices import logger
-from jdelta.rl.agent import custom
-from jdelta.rl.agent.custom import Custom, RolloutFunction
-from jdelta.rl.agent.environments import Factory
-from jdelta.rl.agent.player import Player
-from jdelta.rl.agent.toolbox import Tool
-from jdelta.rl.grpo import (
-    checkpoints,
-    config,
-    evaluation,
-    origins,
-    preflight,
-    resuming,
-    schedule,
-    survey,
-    team,
-    trl,
-)
-from jdelta.rl.grpo.agent import Agent
-from jdelta.rl.grpo.config import GRPOConfig, groups_in_flight
-from jdelta.rl.grpo.core import Core
-from jdelta.rl.grpo.evaluation import Datasets, Evaluation, Named
-from jdelta.rl.grpo.loop import Loop
+from jdelta.rl.grpo import config, trl
+from jdelta.rl.grpo.config import GRPOConfig, Schedule
+from jdelta.rl.grpo.console import ConsoleLogger
+from jdelta.rl.grpo.data import Datasets, Row
+from jdelta.rl.grpo.learner import Learner
+from jdelta.rl.grpo.logging import Callbacks, PolicyWeights, RunLogger, check_trackers
+from jdelta.rl.grpo.loss import LossFunction
 from jdelta.rl.grpo.metrics import Metrics
-from jdelta.rl.grpo.objective import product_dtype
-from jdelta.rl.grpo.results import Result
-from jdelta.rl.grpo.resuming import Resume, Resumed
-from jdelta.rl.grpo.rewards import RewardFunction, Rewards
-from jdelta.rl.grpo.rollouts import Rollouts
-from jdelta.rl.grpo.rows import Row
-from jdelta.rl.grpo.saved import Progress
-from jdelta.rl.grpo.saving import Saver
-from jdelta.rl.grpo.schedule import Schedule
-from jdelta.rl.grpo.team import Team
-from jdelta.rl.grpo.watch import trackers
-from jdelta.rl.grpo.watch.audience import Audience
-from jdelta.rl.grpo.watch.callbacks import Callbacks
-from jdelta.rl.grpo.watch.view import View
+from jdelta.rl.grpo.multihost import Hosts, is_leader
+from jdelta.rl.grpo.rewards import AdvantageFunction, RewardFunction
+from jdelta.rl.grpo.run import Run, open_run
+from jdelta.rl.grpo.save_and_resume import Resume, Resumed, find_checkpoint
+from jdelta.rl.grpo.setup import Setup
 from jdelta.rl.interrupts import Interrupts
-from jdelta.rl.workers import gpus, pool
-from jdelta.rl.workers.board import Board
-from jdelta.rl.workers.dispatcher import Dispatcher
-from jdelta.store.kv import Store
-from jdelta.store.stream import Stream
+from jdelta.rl.rollout.runner import ONLY_INSIDE, RolloutFunction
+from jdelta.rl.rollout.tools import Factory, Tool
 from jdelta.sync import arguments
+
+
+def training_loop(run: Run, evaluate: Callable[[], Metrics] | None) -> None:
+    """Takes a run to its last step. It runs on host 0, whose calls to the learner all repeat."""
+    run.begin(will_evaluate=evaluate is not None)
+    if evaluate and run.schedule.args.eval_on_start and not run.progress.step:
+        run.logger.evaluated(evaluate())
+
+    while run.progress.step < run.schedule.steps and not run.logger.wants_stop:
+        start, batch = run.progress, None
+        if not start.iterations_left:  # A checkpoint between two iterations has its episodes.
+            batch = run.sample()
+            run.setup.advantages.assign(batch.groups)
+            start = run.accept(batch)
+        run.pack_and_send()
+
+        for after in start.iterations(run.schedule.steps):
+            run.logger.learning()
+            update = run.hosts.run(Learner.differentiate, after.step)
+            run.take_step(after, update, batch)
+            batch = None
+            if not after.iterations_left:
+                run.publish()
+            run.report_step()
+            if after.iterations_left:
+                run.save_by_the_clock()
+
+        if run.is_evaluation_due(since=start.step) and evaluate:
+            run.logger.evaluated(evaluate())
+        run.save_if_due(since=start.step)
 
 
 class GRPOTrainer:
@@ -78,22 +79,28 @@ class GRPOTrainer:
         model: A name on the Hugging Face Hub, or a folder.
         reward_funcs: Each takes the keywords `prompts`, `completions`, `completion_ids`, the
             dataset's other columns and `trainer_state`, or those of them that it names. It returns
-            a number or None for each completion, and may be async. None is allowed if an
-            environment has `get_reward`.
+            a number or None for each completion, and may be async. None is allowed with an
+            `advantage_fn`, or if an environment has `get_reward`.
         args: The settings.
         train_dataset: Rows with a "prompt": a string, chat messages, or token ids. They are
             optional if an environment's `reset` gives the prompt.
         eval_dataset: More such rows, or a dict of datasets by name.
         processing_class: A Transformers tokenizer, in place of the model's own.
-        callbacks: Transformers' `TrainerCallback`s.
+        callbacks: Transformers' `TrainerCallback`s. Their `model` has `state_dict()`.
         peft_config: PEFT's `LoraConfig` or jdelta's. Only adapters are then trained and synced.
         tools: Plain or async functions that the model may call, with type hints and docstrings.
         environment_factory: Makes an object for one episode at a time, with `reset(**row)` and
             perhaps `get_reward()`. Its other public methods are tools. In a dict of factories, a
             row's "environment" chooses.
-        rollout_func: Plays the episodes in place of all that. From a list of prompts and this
+        rollout_func: Runs the episodes in place of all that. From a list of prompts and this
             trainer, it returns a dict of `prompt_ids`, `completion_ids`, `logprobs`, perhaps
             `env_mask`, and any columns for the rewards.
+        loss_fn: Takes the place of the built-in loss. From `Tokens` it returns a loss for each
+            token, in JAX, and perhaps a dict of metrics in the same shape. The trainer masks them,
+            and averages the losses as `loss_type` says.
+        advantage_fn: Takes the place of the built-in advantages. It gets the rewards as a NumPy
+            array of [groups, n], and any keyword of a reward's that it names. For each completion
+            in order it returns a number, or one for each of its `completion_ids`.
         on_step: Called with each step's metrics, once any version that it made is in the stream.
         revision: The model's branch, tag or commit on the Hub.
     """
@@ -112,45 +119,45 @@ class GRPOTrainer:
         tools: Sequence[Tool] | None = None,
         environment_factory: Factory | Mapping[str, Factory] | None = None,
         rollout_func: RolloutFunction | None = None,
+        loss_fn: LossFunction | None = None,
+        advantage_fn: AdvantageFunction | None = None,
         on_step: Callable[[Metrics], None] | None = None,
         revision: str | None = None,
     ) -> None:
         trl.refuse_hooks(self)
         args = args or GRPOConfig()
-        preflight.check_kinds(model, args, processing_class)
-        if eval_dataset is None and (args.eval_strategy != "no" or args.eval_on_start):
-            raise UsageError("eval_strategy and eval_on_start need an eval_dataset")
-        trackers.check_installed(args)
-        schedule.warn_of_overruled(args)
-        self._agent = agent = Agent(tools, environment_factory, rollout_func)
-        self._rows = agent.rows(train_dataset, args)
-        if train_dataset is None or self._rows.size is None:
-            args = config.without_epochs(args)
-        if train_dataset is None and args.max_steps < 0:
-            raise UsageError("with no train_dataset there are no epochs; set max_steps")
-        self._shown_args = args  # The user's code gets these, and the run goes by copies.
-        self._given_args = self._args = config.changed(args, {})
-        self._schedule = Schedule.of(self._args, self._rows.size)
-        self._rewards = Rewards(reward_funcs, args.reward_weights, agent.reward_names)
-        agent.check_rewards(self._rewards, self._rows.first)
-        self._eval_rows = None if eval_dataset is None else self._read(eval_dataset)
-        gpus.start_trainer(args)
-        warn_if_gpu_is_unused()
-        self._mesh = sharding.make_global_mesh(*args.mesh)
-        self._checkpoint = HFCheckpoint(model, revision)
-        preflight.check_dropout(self._checkpoint, args)
-        if processing_class is not None:
-            self._checkpoint.use_tokenizer(processing_class)
-        self._adapter = None
-        if peft_config is not None:
-            settings = lora.peft_settings(peft_config)
-            self._adapter = lora.parse_peft(settings, self._checkpoint.config, "peft_config")
-        self._callbacks = Callbacks(callbacks or (), args, self._schedule, self._checkpoint)
+        _check_kinds(model, args, processing_class)
+        check_trackers(args)
+        this = weakref.proxy(self)  # With a cycle, dropping the trainer would not free its memory.
+        self._setup = Setup(
+            model=model,
+            revision=revision,
+            args=args,
+            train_dataset=train_dataset,
+            eval_dataset=eval_dataset,
+            tokenizer=processing_class,
+            peft_config=peft_config,
+            reward_funcs=reward_funcs,
+            tools=tools,
+            environment_factory=environment_factory,
+            rollout_func=rollout_func,
+            loss_fn=loss_fn,
+            advantage_fn=advantage_fn,
+            state=lambda: this._callbacks.copy_of_state(),
+        )
+        self._given_args = self._setup.args
+        # The user's code gets these, and the run goes by copies.
+        self._shown_args = (
+            args if args == self._given_args else config.changed(self._given_args, {})
+        )
+        schedule = Schedule.of(self._given_args, self._setup.dataset.size)
+        weights = PolicyWeights(lambda: this.state_dict())
+        self._callbacks = Callbacks(
+            callbacks or (), self._shown_args, schedule, self._setup.checkpoint, weights
+        )
         self._on_step = on_step
-        self._loop: Loop | None = None  # While it trains.
-        self._rollouts: Rollouts | None = None  # While it trains or evaluates.
+        self._run: Run | None = None  # While it trains.
         self._version: int | None = None  # Of the stream, once it has trained.
-        self._own_evaluation: Evaluation | None = None  # While it trains.
         self._callbacks.call("on_init_end")
 
     @property
@@ -161,7 +168,7 @@ class GRPOTrainer:
     @property
     def processing_class(self) -> Any:
         """The tokenizer."""
-        return self._checkpoint.tokenizer
+        return self._setup.checkpoint.tokenizer
 
     @property
     def state(self) -> Any:
@@ -171,7 +178,7 @@ class GRPOTrainer:
     @property
     def is_evaluating(self) -> bool:
         """Whether the `rollout_func`, reward, tool or environment that asks is evaluating."""
-        return self._rollouts is not None and self._rollouts.is_evaluating
+        return self._setup.rollouts is not None and self._setup.rollouts.is_evaluating
 
     def add_callback(self, callback: Any) -> None:
         """Adds one of Transformers' `TrainerCallback`s, as a class or an instance."""
@@ -185,14 +192,17 @@ class GRPOTrainer:
         Args:
             resume_from_checkpoint: True goes on from the latest checkpoint, if there is one. A
                 path is a checkpoint of this run or another, or a run's folder for its latest.
+
+        Returns:
+            A dict of metrics for each step of the run, those before it resumed among them.
         """
         trl.refuse_hooks(self)
         compilation.cache_on_disk()
-        core = Core(self._checkpoint, self._given_args, self._mesh, self._adapter)
-        with Interrupts() as interrupts, core, contextlib.closing(self._agent):
-            hosts = Team(core, interrupts)
-            work = functools.partial(self._lead, hosts, interrupts, resume_from_checkpoint)
-            history, self._version = hosts.lead(work)
+        setup = self._setup
+        learner = Learner(setup.checkpoint, setup.args, setup.mesh, setup.adapter, setup.own_loss)
+        with Interrupts() as interrupts, learner, contextlib.closing(setup):
+            hosts = Hosts(learner, interrupts)
+            history, self._version = hosts.lead(lambda: self._lead(hosts, resume_from_checkpoint))
         return history
 
     def evaluate(
@@ -210,26 +220,52 @@ class GRPOTrainer:
             ignore_keys: As in TRL, it names outputs of the model to leave out, and there are none.
             metric_key_prefix: In place of "eval" in the metrics' names.
         """
-        found = self._run_evaluation(eval_dataset)
-        return {metric_key_prefix + name.removeprefix("eval"): x for name, x in found.items()}
+        setup, run = self._setup, self._run
+        sets = setup.eval_sets if eval_dataset is None else setup.read_sets(eval_dataset)
+        if sets is None:
+            raise UsageError("there is no eval_dataset")
+        runner = run.rollouts.runner if run else setup.runner()
+        if not run or eval_dataset is not None:  # A run checks its own as it starts.
+            setup.check_sets(runner, sets)
+        if run:
+            results = run.evaluate(sets)
+        else:
+            with (
+                contextlib.closing(setup),
+                contextlib.closing(setup.backend_outside_run(self._version)) as backend,
+                setup.running(backend, runner, self) as rollouts,
+            ):
+                results = rollouts.evaluate(sets, *setup.evaluation_sizes)
+        return {metric_key_prefix + name.removeprefix("eval"): x for name, x in results.items()}
 
     def generate(
         self, prompts: Sequence[Prompt] | Prompt, *, max_new_tokens: int | None = None
     ) -> list[Completion]:
-        """For a `rollout_func`: one completion for each prompt, from the run's workers.
+        """Samples one completion for each prompt, for a `rollout_func`, on the run's samplers.
 
         It has the run's settings, and may be called from many threads. A prompt that is repeated
         gets a different completion each time.
 
         Args:
             prompts: Each is a string, a list of chat messages, or token ids.
-            max_new_tokens: By default, `max_completion_length`.
+            max_new_tokens: The most tokens in each. By default, `max_completion_length`.
         """
-        most = self._args.max_completion_length if max_new_tokens is None else max_new_tokens
+        most = self._setup.args.max_completion_length if max_new_tokens is None else max_new_tokens
         most = arguments.whole("max_new_tokens", most, least=1)
-        if self._rollouts is None:
-            raise UsageError(custom.ONLY_INSIDE)
-        return self._rollouts.generate(prompt_list(prompts), most)
+        if self._setup.rollouts is None:
+            raise UsageError(ONLY_INSIDE)
+        return self._setup.rollouts.generate(prompt_list(prompts), most)
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """Returns a copy of the policy's weights, during or after a run, in NumPy and `dtype`.
+
+        They have Hugging Face's names and shapes, or with LoRA they are the adapters under PEFT's.
+        A callback or `on_step` gets the current step's, from the devices. Any other thread gets the
+        latest version of the stream.
+        """
+        if self._run and threading.current_thread() is self._run.thread:
+            return self._run.hosts.run(Learner.state_dict)
+        return self._setup.export(self._latest_version()).tensors()
 
     def save_model(
         self, output_dir: str | os.PathLike[str] | None = None, *, merge: bool = False
@@ -237,210 +273,84 @@ class GRPOTrainer:
         """Writes a Hugging Face folder, or with LoRA an adapter that PEFT loads. Host 0 does it.
 
         Args:
-            output_dir: By default, the run's.
+            output_dir: The folder. By default, the run's.
             merge: Add the adapters into their base, and write the whole model.
         """
-        version = self._loop.sent().version if self._loop else self._version
-        if version is None:
-            raise UsageError("nothing has been trained yet; call train first")
-        if team.is_leader():
-            path = pathlib.Path(output_dir or self._args.output_dir).expanduser()
-            self._result(version).install(path, merge)
+        version = self._latest_version()
+        if is_leader():
+            path = pathlib.Path(output_dir or self._setup.args.output_dir).expanduser()
+            self._setup.export(version).install(path, merge)
 
-    def _lead(
-        self, hosts: Team, interrupts: Interrupts, resume: Resume
-    ) -> tuple[list[Metrics], int]:
-        """The first host's part. Returns the metrics and the last version."""
-        run, resumed = resuming.find(self._args.output_dir, resume)
-        kept = self._take_up_settings(resumed)
-        args = self._args
-        progress = resumed.saved.progress if resumed else Progress(args.seed)
-        if self._eval_rows:
-            run.check_evaluations()
-        with View(self._schedule.steps, self._lines(), args.disable_tqdm) as view:
-            view.name_devices("trainer", self._describe_devices())
-            view.phase("checking the prompts")
-            player = self._player(run.began)
-            check = functools.partial(self._agent.check_prompt, player)
-            dataset = survey.take(self._rows, check, self._schedule)
-            if self._eval_rows:
-                self._own_evaluation = self._evaluation(self._eval_rows, player)
-            view.phase("loading the model")
-            made_from = origins.gather(
-                model=self._checkpoint.name,
-                hashes=preflight.check_model(hosts, self._checkpoint, self._adapter, args, resumed),
-                dataset=dataset.identity,
-                rewards=self._rewards.functions,
-                tools=self._agent.functions,
-                args=args,
-                adapter=self._adapter,
-            )
-            board = self._board()
-            board.check_free()
-            run.open()
-            audience = Audience(self._schedule, run, view, self._callbacks, self._on_step)
-            session = pool.session(
-                board,
-                self._checkpoint,
-                args,
-                run,
-                self._adapter,
-                on_join=functools.partial(view.name_devices, "worker"),
-                keeps_drafter=bool(resumed) and not run.has_changed("drafter", made_from),
-            )
-            with contextlib.closing(audience):
-                with session as dispatcher, self._rolling(player, dispatcher) as rollouts:
-                    preflight.load_checked(hosts, kept, dataset.longest_prompt, resumed)
-                    checkpoints.rewind(run.checkpoints, progress.step)
-                    hosts.run(Core.open, board.stream_url, run.checkpoints)
-                    run.note_start(progress.step, made_from)
-                    trimmed = self._stream() if args.save_total_limit else None
-                    saver = Saver(hosts, interrupts, run.checkpoints, progress.step, trimmed)
-                    loop = Loop(
-                        args=args,
-                        schedule=self._schedule,
-                        rows=self._rows,
-                        rollouts=rollouts,
-                        evaluation=self._scheduled_evaluation if self._eval_rows else None,
-                        team=hosts,
-                        saver=saver,
-                        audience=audience,
-                        interrupts=interrupts,
-                        progress=progress,
-                    )
-                    with self._running(loop):
-                        loop.run(resumed.episodes if resumed else [])
-                    failure = saver.finish()
-                    hosts.run(Core.close)
-                view.phase("writing the model")
-                version = loop.sent().version
-                with run.replacing("model") as path:
-                    self._result(version).write(path)
-                saver.trim_stream()
-                audience.end()
-        if failure is not None:
-            raise UsageError(f"{run.path} has the model, but not its last checkpoint: {failure}")
-        return audience.log.history, version
+    def _lead(self, hosts: Hosts, resume: Resume) -> tuple[list[Metrics], int]:
+        """Does host 0's part, and returns the metrics and the last version."""
+        setup = self._setup
+        folder, resumed = find_checkpoint(setup.args.output_dir, resume)
+        schedule = self._take_up_settings(resumed)
+        if setup.eval_sets:
+            folder.check_evaluations()
+        with ConsoleLogger(schedule.steps, self._lines(), setup.args.disable_tqdm) as console:
+            head_dim, dtype = setup.checkpoint.config.head_dim, hosts.learner.objective.dtype
+            obstacle = packed_kernel_obstacle(setup.mesh.local_devices[0], head_dim, dtype)
+            console.name_devices("trainer", describe_devices(setup.mesh, obstacle))
+            reporter = RunLogger(schedule, folder, console, self._callbacks, self._on_step)
+            with (
+                contextlib.closing(reporter),
+                open_run(self, setup, schedule, hosts, folder, resumed, reporter) as run,
+            ):
+                self._run = run
+                try:
+                    training_loop(run, self._scheduled_evaluation if setup.eval_sets else None)
+                finally:
+                    self._run = None
+                    with contextlib.suppress(JdeltaError):  # If the upload failed, the run ends.
+                        self._version = run.published().version
+        return reporter.log.history, run.published().version
 
-    def _take_up_settings(self, resumed: Resumed | None) -> dict[str, Any]:
-        """Settles the run's settings and schedule. Returns those that it keeps from before."""
+    def _take_up_settings(self, resumed: Resumed | None) -> Schedule:
+        """Settles a run's settings, with those that it keeps from before, and its schedule."""
         own = config.kept(self._given_args, resumed.model.settings) if resumed else {}
         kept = {name: x for name, x in own.items() if x != getattr(self._given_args, name)}
-        self._args = config.changed(self._given_args, kept)
-        self._schedule = Schedule.of(self._args, self._rows.size)
+        args = self._setup.args = config.changed(self._given_args, kept)
+        schedule = Schedule.of(args, self._setup.dataset.size)
         if kept:
             logger.info(
                 "this run keeps its own %s", ", ".join(f"{k}={x!r}" for k, x in kept.items())
             )
-        if self._shown_args != self._args:
-            self._shown_args = config.changed(self._args, {})
+        if self._shown_args != args:
+            self._shown_args = config.changed(args, {})
         if resumed:
             at = resumed.saved.progress
-            self._schedule = self._schedule.resumed_at(at.step + at.iterations_left, at.position)
-        self._callbacks.reset(self._shown_args, self._schedule)
-        return kept
-
-    def _run_evaluation(self, eval_dataset: Datasets | None) -> Metrics:
-        rows = self._eval_rows if eval_dataset is None else self._read(eval_dataset)
-        if rows is None:
-            raise UsageError("there is no eval_dataset")
-        if self._loop:
-            own = self._own_evaluation if eval_dataset is None else None
-            return self._loop.evaluate(own or self._evaluation(rows, self._loop.rollouts.player))
-        player = self._player()
-        wanted = self._evaluation(rows, player)
-        with (
-            contextlib.closing(self._agent),
-            pool.here(self._policy(), self._args) as dispatcher,
-            self._rolling(player, dispatcher) as rollouts,
-        ):
-            return wanted.run(rollouts, None)
+            schedule = schedule.resumed_at(at.step + at.iterations_left, at.position - at.replaced)
+        self._callbacks.reset(self._shown_args, schedule)
+        return schedule
 
     def _scheduled_evaluation(self) -> Metrics:
         """Runs an evaluation that is due, through `evaluate`, which a subclass may override."""
-        found = self.evaluate()
-        if not isinstance(found, Mapping):
+        results = self.evaluate()
+        if not isinstance(results, Mapping):
             raise UsageError(f"{type(self).__name__}.evaluate must return a dict of metrics")
-        return {name: x.item() if hasattr(x, "item") else x for name, x in found.items()}
+        return {name: x.item() if hasattr(x, "item") else x for name, x in results.items()}
 
-    @contextlib.contextmanager
-    def _rolling(self, player: Player, dispatcher: Dispatcher) -> Iterator[Rollouts]:
-        own = None
-        if function := self._agent.rollout_func:
-            own = Custom(lambda x: function(x, self), player, dispatcher)
-        self._rollouts = Rollouts(
-            player=player,
-            custom=own,
-            rewards=self._rewards,
-            dispatcher=dispatcher,
-            state=self._callbacks.copy_of_state,
-            places=asyncio.Semaphore(groups_in_flight(self._args)),
-        )
-        try:
-            with self._rollouts.running():
-                yield self._rollouts
-        finally:
-            self._rollouts = None
-
-    @contextlib.contextmanager
-    def _running(self, loop: Loop) -> Iterator[None]:
-        self._loop = loop
-        try:
-            yield
-        finally:
-            self._loop = None
-            with contextlib.suppress(JdeltaError):  # If the upload failed, that ended the run.
-                self._version = loop.sent().version
-
-    def _policy(self) -> Policy:
-        """On this host's first devices, which are the trainer's. The last are the workers'."""
-        args = self._args
-        mesh = sharding.make_mesh(*args.sampler_mesh)
-        if self._version is None:
-            return Policy(self._checkpoint, args.dtype, mesh)
-        stream = self._board().stream_url, args.store_timeout
-        if self._adapter:
-            base = Policy(self._checkpoint, args.dtype, mesh)
-            policy: Policy = AdaptedPolicy(base, self._adapter, None, *stream)
-        else:
-            policy = Policy(self._checkpoint, args.dtype, mesh, *stream)
-        policy.sync(self._version, timeout=0)
-        return policy
-
-    def _describe_devices(self) -> str:
-        mesh, head_dim = self._mesh, self._checkpoint.config.head_dim
-        dtype = product_dtype(self._args, mesh)
-        obstacle = packed_kernel_obstacle(mesh.local_devices[0], head_dim, dtype)
-        return describe_devices(mesh, obstacle)
+    def _latest_version(self) -> int:
+        version = self._run.published().version if self._run else self._version
+        if version is None:
+            raise UsageError("nothing has been trained yet; call train first")
+        return version
 
     def _lines(self) -> TextIO:
-        """Where each step's line goes. Standard output is the program's own."""
+        """Returns where each step's line goes. Standard output is the program's own."""
         return sys.stderr
 
-    def _board(self) -> Board:
-        url = self._args.url or os.path.expanduser(self._args.output_dir)
-        return Board(url, self._args.store_timeout)
 
-    def _stream(self) -> Stream:
-        return Stream(Store(self._board().stream_url, self._args.store_timeout))
-
-    def _read(self, datasets: Datasets) -> Named:
-        named = evaluation.read(datasets, needs_prompts=not self._agent.has_environments)
-        for rows in named.values():
-            self._agent.check_rewards(self._rewards, rows[0])
-        return named
-
-    def _evaluation(self, rows: Named, player: Player) -> Evaluation:
-        return Evaluation(rows, functools.partial(self._agent.check_prompt, player), self._args)
-
-    def _player(self, today: datetime.datetime | None = None) -> Player:
-        args = self._args
-        checkpoint = self._checkpoint.with_private_tokenizer()
-        encoder = PromptEncoder(
-            checkpoint, today, args.chat_template_kwargs, args.max_prompt_length
+def _check_kinds(model: object, args: object, processing_class: object) -> None:
+    """Raises for what a script that was written for TRL may pass, and jdelta cannot take."""
+    if not isinstance(model, str | os.PathLike):
+        raise UsageError(
+            f"model must be a name on the Hub or a folder, not a {type(model).__name__}"
         )
-        return Player(checkpoint, encoder, self._agent.environments, args)
-
-    def _result(self, version: int) -> Result:
-        url = self._board().stream_url
-        return Result(url, version, self._checkpoint, self._adapter, self._args)
+    if not isinstance(args, GRPOConfig):
+        raise UsageError(f"args must be jdelta.rl's GRPOConfig, not {type(args)}")
+    if processing_class is not None and not hasattr(processing_class, "eos_token_id"):
+        raise UsageError(
+            f"processing_class must be a tokenizer, not a {type(processing_class).__name__}"
+        )

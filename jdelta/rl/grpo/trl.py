@@ -1,4 +1,4 @@
-"""What becomes of TRL's settings that are not fields of ours, and of its trainer's hooks."""
+"""Ignores, renames or refuses those of TRL's settings and hooks that jdelta does not have."""
 
 import difflib
 from collections.abc import Callable, Mapping
@@ -55,7 +55,6 @@ REFUSED: Mapping[str, Any] = {
     "ignore_data_skip": False,
     "label_smoothing_factor": 0.0,
     "load_best_model_at_end": False,
-    "min_p": None,
     "model_init_kwargs": None,
     "multi_objective_aggregation": "sum_then_normalize",
     "neftune_noise_alpha": None,
@@ -63,7 +62,6 @@ REFUSED: Mapping[str, Any] = {
     "optim": "adamw_torch_fused",
     "optim_args": None,
     "optim_target_modules": None,
-    "repetition_penalty": 1.0,
     "resume_from_checkpoint": None,
     "steps_per_generation": None,
     "sync_ref_model": False,
@@ -100,7 +98,6 @@ _LOADING = {"attn_implementation", "device_map", "dtype", "torch_dtype", "trust_
 # Further values of refused settings that change nothing but precision or machinery.
 _HARMLESS: Mapping[str, Callable[[Any], bool]] = {
     "generation_kwargs": lambda x: x == {},
-    "min_p": lambda x: x == 0,
     "model_init_kwargs": lambda x: isinstance(x, dict) and x.keys() <= _LOADING | {"use_cache"},
     "optim": lambda x: isinstance(x, str) and x.startswith(("adamw_", "paged_adamw_")),
 }
@@ -119,7 +116,7 @@ def refuse_hooks(trainer: object) -> None:
     if hooks := [name for name in _HOOKS if callable(getattr(trainer, name, None))]:
         raise UsageError(
             f"{type(trainer).__name__} overrides {notices.listing(hooks)}, which TRL calls and "
-            "jdelta does not; use a setting, a reward, a callback or a rollout_func instead"
+            "jdelta does not; use a setting, loss_fn, advantage_fn, a callback or a rollout_func"
         )
 
 
@@ -175,6 +172,8 @@ def translate(
 def _respelt(name: str, value: Any) -> Any:
     if name == "scale_rewards" and isinstance(value, bool):
         return "group" if value else "none"
+    if name in ("stop", "vllm_servers"):
+        return tuple(value) if isinstance(value, list | tuple) else (value,) * (value is not None)
     if name == "report_to":
         return tuple(value) if isinstance(value, list | tuple) else (value or "none",)
     return value

@@ -3,6 +3,8 @@
 `local.py`, `workers/` and `vllm.py` each implement it.
 """
 
+import asyncio
+from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
 from msgspec import Struct, field
@@ -69,7 +71,20 @@ class Turn(Struct, frozen=True):
     seconds: TimeSpent = field(default_factory=TimeSpent)  # Since the sampler's turn before.
 
 
-class RolloutBackend(Protocol):
+class TurnSampler(Protocol):
+    """The part of a backend that episodes call."""
+
+    async def generate(self, request: TurnRequest) -> Turn:
+        """Samples one turn, or raises the sampler's own error.
+
+        Requests that are made in one pass of the event loop reach a sampler together.
+        """
+
+    def release(self, episode: int) -> None:
+        """Frees all that is held for an episode, and stops any turn of it that is in flight."""
+
+
+class RolloutBackend(TurnSampler, Protocol):
     """Samples turns with the weights of a stream. All its methods are for one event loop.
 
     Samplers may join and die at any time, so no one digest can vouch for a backend. Each turn
@@ -89,11 +104,10 @@ class RolloutBackend(Protocol):
         Turns that are in flight go on, and move to it as soon as they can.
         """
 
-    async def generate(self, request: TurnRequest) -> Turn:
-        """Samples one turn, or raises the sampler's own error.
 
-        Requests that are made in one pass of the event loop reach a sampler together.
-        """
-
-    def release(self, episode: int) -> None:
-        """Frees all that is held for an episode, and stops any turn of it that is in flight."""
+def fail_all(turns: Iterable[asyncio.Future[Turn]], error: Exception) -> None:
+    """Raises an error in whoever awaits each unfinished turn."""
+    for turn in turns:
+        if not turn.done():
+            turn.set_exception(error)
+            turn.exception()  # One report of it is enough, and asyncio would log all.

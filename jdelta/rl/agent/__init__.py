@@ -1,1 +1,0 @@
-"""Playing episodes: turns, tools and environments, in the trainer's process."""

@@ -1,0 +1,392 @@
+"""Reports a run to its logs, its console, its trackers and Transformers' callbacks."""
+
+import copy
+import importlib
+import importlib.util
+import itertools
+import math
+import pathlib
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal, NamedTuple, Protocol
+
+import msgspec
+import numpy as np
+
+from jdelta import notices
+from jdelta.errors import UsageError
+from jdelta.models.huggingface import HFCheckpoint, import_transformers
+from jdelta.notices import logger
+from jdelta.rl.grpo import metrics
+from jdelta.rl.grpo.checkpoint import Progress
+from jdelta.rl.grpo.config import GRPOConfig, Schedule
+from jdelta.rl.grpo.console import ConsoleLogger, LoggedCompletion, logged_completion
+from jdelta.rl.grpo.metrics import Metrics, MetricsFile, draw_figure
+from jdelta.rl.grpo.run_folder import RunFolder, settings_as_json
+from jdelta.rl.rollout.episodes import Episode
+from jdelta.rl.user_code import own_copy
+
+_DRAWING_SHARE = 1 / 30  # Of the time, at most.
+
+_EVENTS = frozenset(
+    "on_init_end on_train_begin on_epoch_begin on_step_begin on_step_end on_log on_epoch_end "
+    "on_prediction_step on_evaluate on_save on_train_end".split()
+)
+# These are for working on PyTorch's gradients and optimiser.
+_REFUSED = frozenset(["on_substep_end", "on_pre_optimizer_step", "on_optimizer_step"])
+
+_PACKAGES = {"tensorboard": "tensorboardX", "wandb": "wandb"}
+
+
+class PolicyWeights(NamedTuple):
+    """The `model` that callbacks are given. `state_dict()` is `GRPOTrainer.state_dict()`."""
+
+    state_dict: Callable[[], dict[str, np.ndarray]]
+
+
+class Callbacks:
+    """Calls Transformers' callbacks, and holds their `TrainerState` and `TrainerControl`.
+
+    They may add attributes to the state, for each other and for the rewards. What they do to those
+    that say where the run is, is undone.
+    """
+
+    def __init__(
+        self,
+        callbacks: Iterable[Any],
+        args: GRPOConfig,
+        schedule: Schedule,
+        checkpoint: HFCheckpoint,
+        model: PolicyWeights,
+    ) -> None:
+        self._callbacks: list[Any] = []
+        self._checkpoint = checkpoint
+        self._model = model
+        if not isinstance(callbacks, Iterable):
+            raise UsageError(f"callbacks must be a list, not {callbacks!r:.80}")
+        for callback in callbacks:
+            self.add(callback)
+        self.reset(args, schedule)
+
+    def add(self, callback: Any) -> None:
+        """Adds a callback, which may be a class."""
+        if isinstance(callback, type):
+            callback = callback()
+        name = type(callback).__name__
+        if refused := sorted(_own_events(callback) & _REFUSED):
+            raise UsageError(
+                f"{name} has {notices.listing(refused)}, which jdelta cannot call, as a step is "
+                "one compiled program; use on_step_begin or on_step_end"
+            )
+        if not any(hasattr(callback, event) for event in _EVENTS):
+            raise UsageError(f"callbacks has a {name}, which is no TrainerCallback; see on_step")
+        # Transformers' `train` would not call the others either.
+        if unused := sorted(_own_events(callback) - _EVENTS):
+            logger.warning("jdelta never calls %s of %s", notices.listing(unused), name)
+        self._callbacks.append(callback)
+
+    def reset(self, args: GRPOConfig, schedule: Schedule) -> None:
+        """Starts the state afresh. `args` are for the callbacks, and are not the run's own copy."""
+        transformers = import_transformers()
+        self._args = args
+        self._history: list[Metrics] = []
+        self._facts: dict[str, Any] = {
+            "global_step": 0,
+            "max_steps": schedule.steps,
+            "logging_steps": schedule.log_every,
+            "eval_steps": schedule.evaluate_every,
+            "save_steps": schedule.save_every,
+            "train_batch_size": schedule.args.per_device_train_batch_size,
+            "num_train_epochs": math.ceil(schedule.epoch(schedule.steps) or 0),
+        }
+        self.control = transformers.TrainerControl()
+        self.state = transformers.TrainerState(**self._facts)
+
+    def update(self, **facts: Any) -> None:
+        """Sets some of the state's fields."""
+        self._facts = self._facts | facts
+        vars(self.state).update(self._facts)
+
+    def log(self, entries: Iterable[Metrics]) -> None:
+        """Adds to the state's `log_history`."""
+        for entry in entries:
+            self._history.append(dict(entry))
+            self.state.log_history.append(dict(entry))
+
+    def copy_of_state(self) -> Any:
+        """Makes a `TrainerState` for one call of a reward, on any thread."""
+        twin = copy.copy(self.state)
+        twin.log_history = None
+        vars(twin).update(own_copy(vars(twin)), **self._facts)
+        twin.log_history = list(map(dict, self._history))  # It is long, and its entries are flat.
+        return twin
+
+    def have(self, event: str) -> bool:
+        return any(event in _own_events(callback) for callback in self._callbacks)
+
+    def call(self, event: str, **more: Any) -> None:
+        checkpoint = self._checkpoint
+        for callback in self._callbacks:
+            if method := getattr(callback, event, None):
+                tokenizer = checkpoint.tokenizer if checkpoint.has_tokenizer else None
+                given = {"model": self._model, "processing_class": tokenizer} | more
+                returned = method(self._args, self.state, self.control, **given)
+                self.control = returned or self.control
+                self.update()
+        if self.control.should_epoch_stop:
+            raise UsageError("a callback set should_epoch_stop, and jdelta cannot skip prompts")
+
+
+class RunLogger:
+    """Tells a run's files, console, figure, trackers and callbacks what its loop has done."""
+
+    def __init__(
+        self,
+        schedule: Schedule,
+        folder: RunFolder,
+        console: ConsoleLogger,
+        callbacks: Callbacks,
+        on_step: Callable[[Metrics], None] | None,
+    ) -> None:
+        self.log = MetricsFile(folder.metrics)
+        self._evaluations = MetricsFile(folder.evaluations)
+        self._args = schedule.args
+        self._schedule = schedule
+        self._folder = folder
+        self._console = console
+        self.phase = console.phase
+        self.name_devices = console.name_devices
+        self._callbacks = callbacks
+        self._on_step = on_step
+        self._trackers: list[Tracker] = []
+        self._unlogged: list[Metrics] = []
+        self._completions: list[LoggedCompletion] = []  # The latest that have not been logged.
+        self._step = 0
+        self._next_drawing = 0.0
+        self._is_drawn = True
+
+    @property
+    def wants_stop(self) -> bool:
+        return self._callbacks.control.should_training_stop
+
+    @property
+    def wants_checkpoints(self) -> bool:
+        """Whether `saved` must wait until the checkpoint is on disk."""
+        return self._callbacks.have("on_save")
+
+    @property
+    def wants_versions(self) -> bool:
+        """Whether `stepped` must wait for an upload, since `on_step` may read the stream."""
+        return self._on_step is not None
+
+    def take_request(self, what: Literal["log", "evaluate", "save"]) -> bool:
+        """Returns whether a callback has asked for something, and clears the request."""
+        control = self._callbacks.control
+        is_wanted = getattr(control, f"should_{what}")
+        setattr(control, f"should_{what}", False)
+        return is_wanted
+
+    def begin(self, progress: Progress, will_evaluate: bool) -> None:
+        self.log.rewind(progress.step)
+        if will_evaluate:
+            self._evaluations.rewind(progress.step)
+        self._is_drawn = not self.log.history
+        for name in self._args.report_to:
+            self._trackers.append(
+                _start_tracker(name, self._args, self._folder.path, progress.step)
+            )
+        self._callbacks.log(self._logged_before())
+        self._reach(progress)
+        self._callbacks.call("on_train_begin")
+
+    def sampling(self) -> None:
+        """Notes that the trainer waits for its samplers, which leaves it time to draw."""
+        self.phase("sampling")
+        if time.monotonic() > self._next_drawing:
+            self._draw()
+
+    def scored(self, episodes: Sequence[Episode]) -> None:
+        if self._args.log_completions:
+            self._completions = list(map(logged_completion, episodes))
+
+    def learning(self) -> None:
+        self.phase("learning")
+        if self._is_between_epochs():
+            self._callbacks.call("on_epoch_begin")
+        self._callbacks.call("on_step_begin")
+
+    def stepped(self, progress: Progress) -> None:
+        """Reports the step whose metrics are the last in `log`."""
+        step = progress.step
+        self._reach(progress)
+        self._is_drawn = False
+        self._unlogged.append(self.log.history[-1])
+        self._callbacks.call("on_step_end")
+        is_due = self._schedule.is_due(self._schedule.log_every, step - 1, step)
+        if self.take_request("log") or is_due:
+            self._log_interval()
+        if self._on_step:
+            self._on_step(dict(self.log.history[-1]))
+        if step == self._schedule.steps or self._is_between_epochs():
+            self._callbacks.call("on_epoch_end")
+
+    def evaluated(self, entry: Metrics) -> None:
+        step = self._step
+        self._callbacks.call("on_prediction_step")
+        self._evaluations.add({"step": step} | entry)
+        self._is_drawn = False
+        self._console.evaluation(step, entry)
+        self._report({"step": step} | entry)
+        self._callbacks.call("on_evaluate", metrics=dict(entry))
+
+    def saved(self) -> None:
+        self._callbacks.call("on_save")
+
+    def end(self) -> None:
+        self._draw()
+        self._callbacks.call("on_train_end")
+
+    def close(self) -> None:
+        for tracker in self._trackers:
+            tracker.close()
+
+    def _is_between_epochs(self) -> bool:
+        schedule = self._schedule
+        return not (self._step - schedule.extra_steps) % (
+            schedule.steps_per_epoch or schedule.steps
+        )
+
+    def _reach(self, progress: Progress) -> None:
+        self._step = progress.step
+        self._console.reach(progress.step)
+        self._callbacks.update(
+            global_step=progress.step,
+            epoch=self._schedule.epoch(progress.step) or 0.0,
+            num_input_tokens_seen=progress.tokens,
+        )
+
+    def _logged_before(self) -> list[Metrics]:
+        """Rebuilds the `log_history` of a run that resumes, from its files."""
+        every = self._schedule.log_every
+        history = self.log.history if every else []
+        intervals = itertools.groupby(history, lambda entry: (entry["step"] - 1) // every)
+        logged = [metrics.of_interval(list(steps)) for _, steps in intervals]
+        return sorted([*logged, *self._evaluations.history], key=lambda x: x["step"])
+
+    def _log_interval(self) -> None:
+        means = metrics.of_interval(self._unlogged)
+        self._unlogged = []
+        self._console.log(means)
+        self._report(means)
+        if self._completions:
+            self._log_completions(means["step"])
+
+    def _report(self, entry: Metrics) -> None:
+        for tracker in self._trackers:
+            tracker.scalars(entry["step"], _tracked_scalars(entry))
+        self._callbacks.log([entry])
+        self._callbacks.call("on_log", logs=dict(entry))
+
+    def _log_completions(self, step: int) -> None:
+        rows, self._completions = self._completions, []
+        with self._folder.replacing(f"completions/{step:05d}.jsonl") as path:
+            path.write_bytes(msgspec.json.Encoder().encode_lines(rows))
+        self._console.completions(rows[: self._args.num_completions_to_print])
+        for tracker in self._trackers:
+            tracker.completions(step, rows)
+
+    def _draw(self) -> None:
+        if self._is_drawn or not self.log.history:
+            return
+        started = time.monotonic()
+        png = draw_figure(self.log.history, self._evaluations.history)
+        with self._folder.replacing("run.png") as path:
+            path.write_bytes(png)
+        self._console.figure(png)
+        self._is_drawn = True
+        self._next_drawing = started + (time.monotonic() - started) / _DRAWING_SHARE
+
+
+def _own_events(callback: Any) -> set[str]:
+    """Lists the events that a callback does not merely inherit from `TrainerCallback`."""
+    base = import_transformers().TrainerCallback
+    kinds = [kind for kind in type(callback).__mro__ if kind is not base]
+    return {name for kind in kinds for name in vars(kind) if name.startswith("on_")}
+
+
+class Tracker(Protocol):
+    """TensorBoard or Weights & Biases, which get metrics under the names that TRL gives them."""
+
+    def scalars(self, step: int, values: dict[str, float]) -> None: ...
+
+    def completions(self, step: int, rows: Sequence[LoggedCompletion]) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def check_trackers(args: GRPOConfig) -> None:
+    for name in args.report_to:
+        if not importlib.util.find_spec(_PACKAGES[name]):
+            raise UsageError(f"report_to={name!r} needs: pip install {_PACKAGES[name]}")
+
+
+def _start_tracker(name: str, args: GRPOConfig, folder: pathlib.Path, step: int) -> Tracker:
+    """Opens a tracker for a run that goes on after `step`."""
+    library = importlib.import_module(_PACKAGES[name])
+    return _Wandb(library, args, folder) if name == "wandb" else _TensorBoard(library, folder, step)
+
+
+def _tracked_scalars(metrics: Metrics) -> dict[str, float]:
+    """Picks what trackers get. Not a worker's own, whose name changes whenever it starts."""
+    return {
+        name.replace("eval_", "eval/", 1) if name.startswith("eval_") else f"train/{name}": value
+        for name, value in metrics.items()
+        if isinstance(value, int | float) and math.isfinite(value)
+        if name != "step" and not name.startswith("workers/")
+    }
+
+
+class _TensorBoard:
+    def __init__(self, library: Any, folder: pathlib.Path, step: int) -> None:
+        # Steps that a resumed run takes again replace those of the earlier attempt.
+        self._writer = library.SummaryWriter(
+            str(folder / "runs"), purge_step=step + 1 if step else None
+        )
+
+    def scalars(self, step: int, values: dict[str, float]) -> None:
+        for name, value in values.items():
+            self._writer.add_scalar(name, value, step)
+        self._writer.flush()
+
+    def completions(self, step: int, rows: Sequence[LoggedCompletion]) -> None:
+        lines = [line for row in rows for line in row.lines()]
+        indented = "\n".join(f"    {line}" for line in lines)  # So it is not taken for Markdown.
+        self._writer.add_text("completions", indented, step)
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+class _Wandb:
+    """Logs to the run that the program has begun, or else to one of its own."""
+
+    def __init__(self, library: Any, args: GRPOConfig, folder: pathlib.Path) -> None:
+        self._library = library
+        self._is_own = library.run is None
+        self._run = library.run or library.init(name=args.run_name, dir=str(folder))
+        self._run.config.update(settings_as_json(args), allow_val_change=True)
+        self._run.define_metric("*", step_metric="train/global_step")
+
+    def scalars(self, step: int, values: dict[str, float]) -> None:
+        self._run.log(values | {"train/global_step": step})
+
+    def completions(self, step: int, rows: Sequence[LoggedCompletion]) -> None:
+        columns = ["step", "prompt", "completion", *rows[0].rewards, "advantage"]
+        data = [[step, x.prompt, x.completion, *x.rewards.values(), x.advantage] for x in rows]
+        self._run.log(
+            {"completions": self._library.Table(columns, data), "train/global_step": step}
+        )
+
+    def close(self) -> None:
+        if self._is_own:
+            self._run.finish()

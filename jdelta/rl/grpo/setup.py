@@ -1,0 +1,372 @@
+"""What a trainer was given, checked, and the rollout backend and runner that are made from it."""
+
+import contextlib
+import datetime
+import functools
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal
+
+import jax
+
+from jdelta import notices
+from jdelta.drafter import files
+from jdelta.drafter.eagle import EagleConfig
+from jdelta.drafter.online import DrafterPlan, DrafterSubscriber, plan_drafter
+from jdelta.engine.platform import warn_if_gpu_is_unused
+from jdelta.engine.policy import Policy
+from jdelta.engine.prompts import PromptEncoder
+from jdelta.errors import UsageError
+from jdelta.interop import publish
+from jdelta.models import lora
+from jdelta.models.huggingface import HFCheckpoint
+from jdelta.models.loading import SavedModel
+from jdelta.models.sharding import make_global_mesh, make_mesh
+from jdelta.notices import logger
+from jdelta.rl.grpo.config import (
+    GRPOConfig,
+    are_set,
+    changed,
+    pick,
+    prompts_per_step,
+    warn_of_overruled,
+    without_epochs,
+)
+from jdelta.rl.grpo.data import Dataset, DatasetIdentity, Datasets, Row, evaluation_sets
+from jdelta.rl.grpo.loss import LossConfig, LossFunction, OwnLoss
+from jdelta.rl.grpo.rewards import AdvantageFunction, Advantages, RewardFunction, Rewards
+from jdelta.rl.grpo.rollouts import Rollouts
+from jdelta.rl.grpo.run_folder import ModelExport, Provenance, RunFolder, gather_provenance
+from jdelta.rl.rollout.backend import RolloutBackend, RolloutConfig
+from jdelta.rl.rollout.episodes import Episode, Example
+from jdelta.rl.rollout.local import LocalBackend, cache_beside_trainer, local_policy
+from jdelta.rl.rollout.runner import EpisodeLimits, EpisodeRunner, RolloutFunction, prompt_of
+from jdelta.rl.rollout.sampling_loop import describe_sampler
+from jdelta.rl.rollout.tools import Environments, Factory, Tool
+from jdelta.rl.rollout.workers.launch import Placement, start_trainer, worker_backend
+from jdelta.rl.rollout.workers.mailbox import Job, Mailbox
+from jdelta.rl.user_code import function_name
+from jdelta.store.kv import Store
+from jdelta.store.stream import Stream
+
+BackendKind = Literal["local", "workers", "vllm"]
+ExampleSets = Mapping[str, Sequence[Example]]
+
+
+def choose_backend(args: GRPOConfig, checkpoint: HFCheckpoint) -> BackendKind:
+    """Decides where a run samples. For workers it starts JAX, with room left for them."""
+    if args.vllm_servers:
+        return "vllm"
+    if args.in_process:
+        return "local"
+    model_type = checkpoint.hf_config["model_type"]
+    obstacle = None
+    if not is_installed(model_type):
+        obstacle = f"do not know the family {model_type!r} unless a package's entry point has it"
+    else:
+        start_trainer(pick(args, Placement))
+        if args.workers and jax.default_backend() == "tpu":
+            obstacle = "cannot share a TPU with the trainer"
+    if obstacle and (args.in_process is False or args.workers != 1):
+        raise UsageError(f"workers {obstacle}; set in_process=True")
+    return "local" if obstacle else "workers"
+
+
+def is_installed(model_type: str) -> bool:
+    return True
+
+
+class Setup:
+    """Checks `GRPOTrainer`'s arguments, and holds what lasts from one run to the next.
+
+    Args:
+        state: Makes a `trainer_state`.
+    """
+
+    def __init__(
+        self,
+        *,
+        model: str | os.PathLike[str],
+        revision: str | None,
+        args: GRPOConfig,
+        train_dataset: Iterable[Row] | None,
+        eval_dataset: Datasets | None,
+        tokenizer: Any,
+        peft_config: Any,
+        reward_funcs: RewardFunction | Sequence[RewardFunction] | None,
+        tools: Sequence[Tool] | None,
+        environment_factory: Factory | Mapping[str, Factory] | None,
+        rollout_func: RolloutFunction | None,
+        loss_fn: LossFunction | None,
+        advantage_fn: AdvantageFunction | None,
+        state: Callable[[], Any],
+    ) -> None:
+        if eval_dataset is None and (args.eval_strategy != "no" or args.eval_on_start):
+            raise UsageError("eval_strategy and eval_on_start need an eval_dataset")
+        warn_of_overruled(args)
+        self.rollout_func = rollout_func
+        self.environments = _environments(tools, environment_factory, rollout_func)
+        self._has_factory = environment_factory is not None
+        self.dataset, self.args = _training_data(train_dataset, environment_factory, args)
+
+        own_rewards = self.environments.reward_names if self.environments else []
+        self.rewards = Rewards(reward_funcs, args.reward_weights, own_rewards, state)
+        if not self.rewards.names and (advantage_fn is None or args.dynamic_sampling):
+            raise UsageError(
+                "reward_funcs must be a function or a list of functions, unless there is an "
+                "environment with get_reward, or an advantage_fn without dynamic_sampling"
+            )
+        self.advantages = Advantages(advantage_fn, args.scale_rewards, state)
+        self._check_columns(self.dataset.first, self.rewards, self.advantages)
+        self.eval_sets = None if eval_dataset is None else self.read_sets(eval_dataset)
+        self.own_loss = None if loss_fn is None else OwnLoss(loss_fn)
+        self._warn_of_unused()
+
+        self.checkpoint = _open_model(model, revision, tokenizer, args)
+        self.adapter = None
+        if peft_config is not None:
+            settings = lora.peft_settings(peft_config)
+            self.adapter = lora.parse_peft(settings, self.checkpoint.config, "peft_config")
+        self.backend_kind = choose_backend(args, self.checkpoint)
+        warn_if_gpu_is_unused()
+        self.mesh = make_global_mesh(*args.mesh)
+        self.rollouts: Rollouts | None = None  # Within `running`.
+
+    @property
+    def evaluation_sizes(self) -> tuple[int, int]:
+        """The episodes for each evaluated prompt, and how many prompts make a step's worth."""
+        n = self.args.num_generations_eval or self.args.num_generations
+        return n, max(self.args.completions_per_step // n, 1)
+
+    def read_sets(self, datasets: Datasets) -> ExampleSets:
+        sets = evaluation_sets(datasets, needs_prompts=not self._has_factory)
+        for examples in sets.values():
+            self._check_columns(examples[0].row, self.rewards)
+        return sets
+
+    def runner(self, today: datetime.datetime | None = None) -> EpisodeRunner:
+        """Makes a runner with a tokenizer of its own. `today` is for the chat template."""
+        args = self.args
+        checkpoint = self.checkpoint.with_private_tokenizer()
+        encoder = PromptEncoder(
+            checkpoint, today, args.chat_template_kwargs, args.max_prompt_length
+        )
+        return EpisodeRunner(checkpoint, encoder, self.environments, pick(args, EpisodeLimits))
+
+    def check_prompt(self, runner: EpisodeRunner, example: Example) -> int:
+        """Returns a prompt's length in tokens, which for a `rollout_func` is only a guess."""
+        with contextlib.suppress(UsageError) if self.rollout_func else contextlib.nullcontext():
+            return runner.check(example)
+        return 0
+
+    def check_sets(self, runner: EpisodeRunner, sets: ExampleSets) -> None:
+        for examples in sets.values():
+            for example in examples:
+                self.check_prompt(runner, example)
+
+    @contextlib.contextmanager
+    def backend(
+        self,
+        mailbox: Mailbox,
+        folder: RunFolder,
+        runner: EpisodeRunner,
+        keeps_drafter: bool,
+        name_devices: Callable[[str, str], None],
+    ) -> Iterator[RolloutBackend]:
+        """Opens a run's backend. If the block succeeds, any EAGLE drafter goes in the folder.
+
+        Args:
+            keeps_drafter: Whether a drafter that is in the store is this run's, to go on with.
+            name_devices: Is given a kind of sampler, and a description of one.
+        """
+        args, checkpoint = self.args, self.checkpoint
+        config = pick(args, RolloutConfig)
+        drafter = plan_drafter(
+            args.drafter,
+            mailbox.drafter_url,
+            checkpoint,
+            is_trained=args.train_drafter,
+            keeps_own=keeps_drafter,
+            seed=args.seed,
+            timeout=args.store_timeout,
+        )
+        if self.backend_kind == "workers":
+            base_version = 0
+            if self.adapter:  # For a run that resumes, this is an empty delta.
+                (base,) = publish.from_path(checkpoint.folder, mailbox.base_url, dtype=args.dtype)
+                base_version = base.version
+            eos_ids = sorted(checkpoint.eos_ids)
+            job = Job(checkpoint.hf_config, config, eos_ids, drafter, self.adapter, base_version)
+            on_join = functools.partial(name_devices, "worker")
+            with worker_backend(mailbox, job, pick(args, Placement), on_join) as workers:
+                yield workers
+        elif self.backend_kind == "local":
+            mesh = make_mesh(*args.sampler_mesh, last=True)
+            policy = local_policy(checkpoint, self.adapter, config, mesh, mailbox.stream_url)
+            name_devices("sampler", describe_sampler(policy))
+            cache_gb = cache_beside_trainer(policy, self.mesh, args.vllm_gpu_memory_utilization)
+            local = LocalBackend(policy, config, drafter, mailbox.drafter_url, cache_gb)
+            with mailbox.held(None), contextlib.closing(local):
+                yield local
+                mailbox.end_session()
+        else:
+            from jdelta.rl.rollout.vllm import VllmBackend  # Its HTTP client is slow to import.
+
+            adapters = (folder.path / "adapters").absolute() if self.adapter else None
+            on_join = functools.partial(name_devices, "server")
+            urls = args.vllm_servers
+            servers = VllmBackend(
+                urls, mailbox.stream_url, config, runner.checkpoint, adapters, on_join
+            )
+            with mailbox.held(None):
+                yield servers
+                mailbox.end_session()
+        mailbox.clear()
+        if drafter.kind == "eagle":
+            eagle = EagleConfig.from_hf(drafter.hf_config)
+            _, newest = DrafterSubscriber(mailbox.drafter_url, eagle, args.store_timeout).newest()
+            with folder.replacing("drafter") as path:
+                files.save(newest, drafter.hf_config, path)
+
+    def backend_outside_run(self, version: int | None) -> LocalBackend:
+        """Makes a backend with a version of the stream, or with None the starting model.
+
+        It is on this host's first devices, which are the trainer's. The last are the workers'.
+        """
+        config = pick(self.args, RolloutConfig)
+        mesh = make_mesh(*config.sampler_mesh)
+        if version is None:
+            policy = Policy(self.checkpoint, config.dtype, mesh)
+        else:
+            url = self.mailbox().stream_url
+            policy = local_policy(self.checkpoint, self.adapter, config, mesh, url)
+            policy.sync(version, timeout=0)
+        policy.check()
+        return LocalBackend(policy, config, DrafterPlan())
+
+    @contextlib.contextmanager
+    def running(
+        self, backend: RolloutBackend, runner: EpisodeRunner, trainer: object
+    ) -> Iterator[Rollouts]:
+        """Yields rollouts on a backend, which a `rollout_func` can reach through `trainer`."""
+        function = self.rollout_func
+        with_trainer = (lambda prompts: function(prompts, trainer)) if function else None
+        most_groups = max(self.args.max_inflight_tasks // self.args.num_generations, 1)
+        self.rollouts = Rollouts(backend, runner, self.rewards, with_trainer, most_groups)
+        try:
+            with self.rollouts.running():
+                yield self.rollouts
+        finally:
+            self.rollouts = None
+
+    def close(self) -> None:
+        """Closes the environments that have been made. Later episodes get new ones."""
+        if self.environments:
+            self.environments.close()
+
+    def uses_base(self, saved: SavedModel) -> bool:
+        """Whether a checkpoint's weights mean nothing without the model that they began from."""
+        if self.own_loss:
+            return bool(self.adapter or self.own_loss.reads_reference)
+        return bool(self.adapter or (self.args.beta and saved.settings.get("beta")))
+
+    def provenance(self, hashes: dict[str, str], dataset: DatasetIdentity) -> Provenance:
+        acting = self.environments.functions if self.environments else [self.rollout_func]
+        objective = {
+            "loss_fn": self.own_loss and self.own_loss.function,
+            "advantage_fn": self.advantages.own,
+        }
+        return gather_provenance(
+            model=self.checkpoint.name,
+            hashes=hashes,
+            dataset=dataset,
+            rewards=self.rewards.functions,
+            tools={function_name(fn): fn for fn in acting if fn},
+            objective={name: fn for name, fn in objective.items() if fn},
+            args=self.args,
+            adapter=self.adapter,
+        )
+
+    def mailbox(self) -> Mailbox:
+        url = self.args.url or os.path.expanduser(self.args.output_dir)
+        return Mailbox(url, self.args.store_timeout)
+
+    def stream(self) -> Stream:
+        return Stream(Store(self.mailbox().stream_url, self.args.store_timeout))
+
+    def export(self, version: int) -> ModelExport:
+        return ModelExport(self.stream(), version, self.checkpoint, self.adapter, self.args.dtype)
+
+    def _check_columns(self, row: Row, *takers: Rewards | Advantages) -> None:
+        if self.rollout_func:
+            return  # It may add any columns.
+        example = Episode(
+            {**row, "prompt": prompt_of(row)}, (), environment=self._has_factory or None
+        )
+        for taker in takers:
+            taker.check(example)
+
+    def _warn_of_unused(self) -> None:
+        """Names the settings that only the built-in loss or advantages would have read."""
+        unused = set()
+        if self.own_loss:
+            unused = set(LossConfig._fields) - (
+                {"beta"} if self.own_loss.reads_reference else set()
+            )
+            unused -= set() if self.args.loss_type == "cispo" else {"loss_type"}
+        if self.advantages.own:
+            unused.add("scale_rewards")
+        if names := are_set(self.args, sorted(unused)):
+            logger.warning(
+                "with your own loss_fn or advantage_fn, jdelta does not apply %s",
+                notices.listing(names),
+            )
+
+
+def _environments(
+    tools: Sequence[Tool] | None, factory: Any, rollout_func: RolloutFunction | None
+) -> Environments | None:
+    is_acting = bool(tools) or factory is not None
+    if rollout_func is not None and not callable(rollout_func):
+        raise UsageError(f"rollout_func must be a function, not {rollout_func!r:.80}")
+    if rollout_func and is_acting:
+        raise UsageError(
+            "a rollout_func plays whole episodes, so it cannot go with tools or "
+            "environment_factory; have it call them itself"
+        )
+    return Environments(tools, factory) if is_acting else None
+
+
+def _training_data(
+    rows: Iterable[Row] | None, factory: Any, args: GRPOConfig
+) -> tuple[Dataset, GRPOConfig]:
+    """Returns the dataset, and a copy of the settings for it. With none, `reset` gives prompts."""
+    is_absent = rows is None
+    if is_absent and isinstance(factory, Mapping):
+        raise UsageError("a dict of environments needs a train_dataset, to choose among them")
+    if rows is None:
+        rows = [] if factory is None else [{"prompt": prompt_of({})}] * prompts_per_step(args)
+    dataset = Dataset(
+        rows, args.seed if args.shuffle_dataset else None, needs_prompts=factory is None
+    )
+    args = without_epochs(args) if is_absent or dataset.size is None else changed(args, {})
+    if is_absent and args.max_steps < 0:
+        raise UsageError("with no train_dataset there are no epochs; set max_steps")
+    return dataset, args
+
+
+def _open_model(
+    model: str | os.PathLike[str], revision: str | None, tokenizer: Any, args: GRPOConfig
+) -> HFCheckpoint:
+    checkpoint = HFCheckpoint(model, revision)
+    rate = checkpoint.hf_config.get("attention_dropout")
+    if rate and not args.disable_dropout:
+        raise UsageError(
+            f"config.json has attention_dropout={rate!r}, which jdelta does not apply; to train "
+            "without it, set disable_dropout"
+        )
+    if tokenizer is not None:
+        checkpoint.use_tokenizer(tokenizer)
+    if args.stop and not checkpoint.has_tokenizer:
+        raise UsageError(f"{checkpoint.name} has no tokenizer files, which stop strings need")
+    return checkpoint

@@ -1,1 +1,0 @@
-"""Seeing a run: its view, its figure, trackers and callbacks."""

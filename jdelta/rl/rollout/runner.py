@@ -1,0 +1,371 @@
+"""Runs episodes, each at its own pace: a turn, then its tools, then the next turn.
+
+A `rollout_func` does that in its own way, and may ask the run's backend for completions.
+"""
+
+import asyncio
+import collections
+import contextlib
+import dataclasses
+import itertools
+import math
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from jdelta import notices
+from jdelta.engine.prompts import PromptEncoder, is_chat, plain_messages
+from jdelta.engine.request import StopStrings
+from jdelta.engine.sampler import Completion
+from jdelta.errors import UsageError
+from jdelta.models.huggingface import HFCheckpoint
+from jdelta.rl.rollout.backend import TurnRequest, TurnSampler
+from jdelta.rl.rollout.chat import Schema, ToolChat, TurnParser
+from jdelta.rl.rollout.episodes import GIVEN, Episode, Example
+from jdelta.rl.rollout.tools import Environments, Toolbox
+from jdelta.rl.user_code import SerialExecutor, own_copy, run_together
+
+RolloutFunction = Callable[[list[Any], Any], Mapping[str, Any]]
+
+ONLY_INSIDE = "generate is for a rollout_func, while the trainer is calling it; use a Sampler"
+_NO_ROOM = (
+    "a tool's result did not fit in max_completion_length, or in the model's context. Such "
+    "episodes end with their call, and do not count as cut"
+)
+_REQUIRED = ("prompt_ids", "completion_ids", "logprobs")
+_MASK = "env_mask"
+_episode_ids = itertools.count()
+
+
+class EpisodeLimits(NamedTuple):
+    """The settings of `GRPOConfig` that end an episode, or one of its calls."""
+
+    max_completion_length: int
+    max_tool_calling_iterations: int | None
+    tool_timeout: float
+    stop: tuple[str, ...]
+
+
+class _Running(NamedTuple):
+    """An episode that has its prompt, with the request for its first turn."""
+
+    example: Example
+    episode: Episode
+    request: TurnRequest
+    toolbox: Toolbox | None
+
+    @property
+    def room(self) -> int:
+        return self.request.limit - len(self.episode.prompt) - len(self.episode.tokens)
+
+
+@dataclasses.dataclass
+class EpisodeRunner:
+    """Runs the episodes of examples. It refuses tools that the chat template cannot express."""
+
+    checkpoint: HFCheckpoint
+    encoder: PromptEncoder
+    environments: Environments | None
+    limits: EpisodeLimits
+
+    def __post_init__(self) -> None:
+        has_tools = self.environments is not None and self.environments.has_tools
+        self._chat = ToolChat(self.checkpoint, self.encoder) if has_tools else None
+        self._parser = TurnParser(self.checkpoint)
+
+    def check(self, example: Example) -> int:
+        """Raises for an example that cannot be run. Returns its prompt's length before a reset."""
+        return len(self._encode(example, prompt_of(example.row)))
+
+    @contextlib.asynccontextmanager
+    async def run(
+        self, backend: TurnSampler, examples: Sequence[Example], n: int
+    ) -> AsyncIterator[list[Episode]]:
+        """Yields `n` episodes for each example. They keep their environments until the block ends.
+
+        All begin together, so that a sampler's batches are the same every time.
+        """
+        groups = await run_together(self._open_group(example, n) for example in examples)
+        started = [running for group in groups for running in group]
+        await run_together(self._run_episode(backend, running) for running in started)
+        yield [running.episode for running in started]
+        for running in started:
+            if self.environments and running.toolbox:
+                self.environments.give_back(running.toolbox, running.example)
+
+    def decode(self, episode: Episode) -> None:
+        """Fills in an episode's text, and for a chat that had no tools, its one message."""
+        episode.text = self.checkpoint.decode(episode.tokens)
+        if episode.messages is None and is_chat(episode.row["prompt"]):
+            episode.messages = [self._parser.read(episode.tokens, episode.prompt).message]
+
+    def limit(self, prompt: Sequence[int], max_new_tokens: int) -> int:
+        return min(len(prompt) + max_new_tokens, self.checkpoint.config.max_position_embeddings)
+
+    async def _open_group(self, example: Example, n: int) -> list[_Running]:
+        resets = await run_together(self._reset(example) for _ in range(n))
+        prompts: dict[str, tuple[int, ...]] = {}  # By observation.
+        has_turns = bool(self._schemas(example))
+        group = []
+        for sample, (toolbox, observation) in enumerate(resets):
+            row = {**example.row, "prompt": _with_observation(example, observation)}
+            if observation not in prompts:
+                prompts[observation] = tuple(self._encode(example, row["prompt"], observation))
+            prompt = prompts[observation]
+            limit = self.limit(prompt, self.limits.max_completion_length)
+            request = TurnRequest(
+                next(_episode_ids), example.group, sample, prompt, (), limit, has_turns
+            )
+            episode = Episode(row, prompt, environment=toolbox and toolbox.environment)
+            group.append(_Running(example, episode, request, toolbox))
+        return group
+
+    async def _reset(self, example: Example) -> tuple[Toolbox | None, str]:
+        if self.environments is None:
+            return None, ""
+        toolbox = await self.environments.take(example)
+        return toolbox, await self.environments.reset(toolbox, example.row)
+
+    async def _run_episode(self, backend: TurnSampler, running: _Running) -> None:
+        example, episode, request, toolbox = running
+        most = self.limits.max_tool_calling_iterations
+        before: Sequence[int] = episode.prompt
+        try:
+            for iteration in itertools.count():
+                turn = await backend.generate(request._replace(completion=tuple(episode.tokens)))
+                episode.add_turn(turn)
+                may_call = most is None or iteration < most
+                results = await self._call_tools(running, turn.token_ids, before, may_call)
+                if results is None:
+                    break
+                episode.add_given(results)
+                if not running.room:
+                    episode.finish_reason = "length"
+                    break
+                before = results
+        finally:
+            backend.release(request.episode)
+        self.decode(episode)
+        if self.environments and toolbox:
+            episode.environment_rewards = await self.environments.rewards(toolbox, example)
+
+    async def _call_tools(
+        self, running: _Running, turn: list[int], before: Sequence[int], may_call: bool
+    ) -> list[int] | None:
+        """Reads a turn, and runs its calls. Returns their results' ids, or None for the end."""
+        example, episode, request, toolbox = running
+        if not (self._chat and toolbox and request.has_turns):
+            return None
+        reply = self._chat.parser.read(turn, before, self._schemas(example))
+        episode.tool_uses = episode.tool_uses or []
+        episode.messages = [*(episode.messages or ()), reply.message]
+        if not (reply.calls and may_call and episode.finish_reason == "stop"):
+            return None
+        results = await toolbox.answer(reply.calls, self.limits.tool_timeout)
+        episode.tool_uses += [result.use for result in results]
+        messages = [result.message for result in results]
+        ids = self._chat.write(messages, running.room, after=turn[-1])
+        if ids is None:
+            toolbox.warnings.warn(_NO_ROOM)
+        else:
+            episode.messages += messages
+        return ids
+
+    def _schemas(self, example: Example) -> list[Schema]:
+        return self.environments.schemas(example) if self.environments else []
+
+    def _encode(self, example: Example, prompt: Any, observation: str = "") -> list[int]:
+        variables = {}
+        if schemas := self._schemas(example):
+            if not is_chat(prompt):
+                raise UsageError(
+                    f"{example.name} must be chat messages, so that the template can add the "
+                    "tools; for a file of text prompts, add --chat"
+                )
+            variables["tools"] = schemas
+        return self.encoder.encode(prompt, example.name, variables, untrusted=observation)
+
+
+@dataclasses.dataclass
+class _FunctionCall:
+    """One call of a `rollout_func`."""
+
+    backend: TurnSampler
+    first: Example
+    n: int
+    counts: collections.Counter = dataclasses.field(default_factory=collections.Counter)
+
+    def noise(self, prompt: Sequence[int]) -> tuple[int, int]:
+        """Returns a group and a place in it, which do not depend on the order of other prompts."""
+        key = xxhash.xxh3_64_intdigest(np.array([self.first.group, *prompt], np.int64).tobytes())
+        group, sample = divmod(self.counts[key], self.n)
+        self.counts[key] += 1
+        return (key + group) % 2**63, sample
+
+
+class RolloutFuncRunner:
+    """Calls a `rollout_func` on a thread of its own, for one batch at a time."""
+
+    def __init__(self, function: Callable[[list[Any]], Any], runner: EpisodeRunner) -> None:
+        self.call: _FunctionCall | None = None  # The one that is in progress.
+        self._function = function
+        self._runner = runner
+        self._checkpoint = runner.checkpoint
+        self._warnings = notices.Once()
+        self._executor = SerialExecutor()
+        self._lock = asyncio.Lock()
+
+    async def run(
+        self, backend: TurnSampler, examples: Sequence[Example], n: int, version: Callable[[], int]
+    ) -> list[Episode]:
+        """Returns `n` episodes for each example. `version` gives the oldest that they can use."""
+        rows = [example.row for example in examples for _ in range(n)]
+        async with self._lock:
+            oldest = version()
+            self.call = _FunctionCall(backend, examples[0], n)
+            try:
+                prompts = [own_copy(row["prompt"]) for row in rows]
+                with notices.if_slow(self._warnings, "waiting for rollout_func"):
+                    output = await self._executor.call(self._function, prompts)
+            finally:
+                self.call = None
+        _check_keys(output, len(rows))
+        return [self._episode(row, output, index, oldest) for index, row in enumerate(rows)]
+
+    async def generate(self, prompts: Sequence[Any], max_new_tokens: int) -> list[Completion]:
+        call = self.call
+        if call is None:
+            raise UsageError(ONLY_INSIDE)
+        encode = self._runner.encoder.encode
+        encoded = [tuple(encode(x, f"prompt {i}")) for i, x in enumerate(prompts)]
+        return await run_together(self._complete(call, x, max_new_tokens) for x in encoded)
+
+    async def _complete(
+        self, call: _FunctionCall, prompt: tuple[int, ...], max_new_tokens: int
+    ) -> Completion:
+        limit = self._runner.limit(prompt, max_new_tokens)
+        request = TurnRequest(next(_episode_ids), *call.noise(prompt), prompt, (), limit, False)
+        try:
+            turn = await call.backend.generate(request)
+        finally:
+            call.backend.release(request.episode)
+        return Completion(
+            text=self._checkpoint.decode(turn.token_ids),
+            token_ids=list(turn.token_ids),
+            logprobs=list(turn.logprobs),
+            finish_reason=turn.finish_reason,
+            prompt_ids=list(prompt),
+            version=turn.versions[0] if turn.weights else None,
+            steps=turn.steps,
+            hidden_states=None,
+        )
+
+    def _has_stopped(self, tokens: list[int]) -> bool:
+        """Whether a completion ends with an EOS token, or one that completes a stop string."""
+        has_eos = not self._checkpoint.eos_ids.isdisjoint(tokens[-1:])
+        if has_eos or not (tokens and self._runner.limits.stop):
+            return has_eos
+        stop = StopStrings(self._runner.limits.stop, self._checkpoint.tokenizer.decode)
+        return stop.end(tokens, checked=len(tokens) - 1) is not None
+
+    def _episode(
+        self, row: Mapping[str, Any], output: Mapping[str, Any], index: int, version: int
+    ) -> Episode:
+        """Makes an episode of one entry of the function's output, which it checks."""
+        config = self._checkpoint.config
+        context = config.max_position_embeddings
+        prompt = _integers(output, "prompt_ids", index, below=config.vocab_size)
+        tokens = _integers(output, "completion_ids", index, below=config.vocab_size)
+        mask = [1] * len(tokens)
+        if output.get(_MASK) is not None:
+            mask = _integers(output, _MASK, index, below=2)
+        logprobs = [math.nan] * len(tokens)  # The trainer then takes its own for the sampler's.
+        if output["logprobs"] is not None:
+            logprobs = _numbers(output, "logprobs", index).astype(float).tolist()
+        if not len(tokens) == len(mask) == len(logprobs):
+            raise UsageError(
+                f"rollout_func's episode {index} has {len(tokens)} completion_ids, {len(logprobs)} "
+                f"logprobs and a mask of {len(mask)}; each token needs one of each"
+            )
+        if not prompt or len(prompt) + len(tokens) > context:
+            raise UsageError(
+                f"rollout_func's episode {index} has {len(prompt)} prompt_ids and {len(tokens)} "
+                f"completion_ids; it needs a prompt, and at most {context} tokens in all"
+            )
+        columns = {
+            key: own_copy(values[index] if _is_column(values) else values)
+            for key, values in output.items()
+            if key not in (*_REQUIRED, _MASK)
+        }
+        if "prompt" in columns:  # As in a dataset's row.
+            columns.setdefault("prompts", columns.pop("prompt"))
+        episode = Episode(
+            row=row,
+            prompt=tuple(prompt),
+            tokens=tokens,
+            logprobs=logprobs,
+            versions=[version if is_sampled else GIVEN for is_sampled in mask],
+            finish_reason="stop" if self._has_stopped(tokens) else "length",
+            columns=columns,
+        )
+        self._runner.decode(episode)
+        return episode
+
+
+def prompt_of(row: Any) -> Any:
+    """Returns a row's prompt. It needs none if its environment's `reset` gives one."""
+    prompt = row.get("prompt")
+    return [{"role": "user", "content": ""}] if prompt is None else prompt
+
+
+def _with_observation(example: Example, observation: str) -> Any:
+    prompt = prompt_of(example.row)
+    if not observation:
+        return prompt
+    if not is_chat(prompt):
+        raise UsageError(
+            f"{example.name} must be chat messages, for reset's text to be added to them"
+        )
+    *earlier, last = plain_messages(prompt, example.name)
+    return [*earlier, last | {"content": f"{last['content']}{observation}"}]
+
+
+def _check_keys(output: Any, count: int) -> None:
+    if not (isinstance(output, Mapping) and all(key in output for key in _REQUIRED)):
+        given = list(output) if isinstance(output, Mapping) else type(output).__name__
+        raise UsageError(
+            f"rollout_func must return a dict with {', '.join(_REQUIRED)}, not {given}"
+        )
+    for key, values in output.items():
+        is_needed = key in _REQUIRED[:2] or (key in ("logprobs", _MASK) and values is not None)
+        is_right = len(values) == count if _is_column(values) else not is_needed
+        if not is_right:
+            raise UsageError(
+                f"rollout_func's {key} must have an entry for each of the {count} prompts, which "
+                "come already repeated num_generations times"
+            )
+
+
+def _is_column(values: Any) -> bool:
+    return isinstance(values, list | tuple) or np.ndim(values) > 0
+
+
+def _numbers(output: Mapping[str, Any], key: str, index: int) -> np.ndarray:
+    try:
+        values = np.array(output[key][index], float)
+        if values.ndim == 1:
+            return values
+    except (TypeError, ValueError):
+        pass
+    raise UsageError(f"rollout_func's {key}[{index}] must be a flat list of numbers")
+
+
+def _integers(output: Mapping[str, Any], key: str, index: int, below: int) -> list[int]:
+    values = _numbers(output, key, index)
+    if not ((values >= 0) & (values < below) & (values == values.round())).all():
+        raise UsageError(
+            f"rollout_func's {key}[{index}] must be whole numbers from 0 to {below - 1}"
+        )
+    return values.astype(int).tolist()
