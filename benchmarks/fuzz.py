@@ -34,7 +34,7 @@ import zstandard
 import jdelta
 from jdelta.format import envelope, grid, index, parts
 from jdelta.format.codecs import Codec
-from jdelta.format.listing import Listed
+from jdelta.format.listing import ListedPayload
 from jdelta.format.manifest import FORMAT_VERSION
 
 VALUES = [0, 1, 2, 3, 4, -1, 255, 2**22 + 1, 2**31, 2**32, 2**62, 2**64, 0.5, None, True]
@@ -114,9 +114,9 @@ def mutate_delta(rng, delta):
     if rng.random() >= 0.6:
         return parts.join([data], mutate_record(rng, listing, 1))
     items = [item for entry in listing["entries"] for item in entry["payloads"] if item]
-    payloads = [msgspec.convert(item, Listed).payload for item in items]
+    payloads = [msgspec.convert(item, ListedPayload).payload for item in items]
     data, place, payload = mutate_payload(rng, data, payloads)
-    items[place][:] = msgspec.to_builtins(Listed.of(payload, items[place][1]))
+    items[place][:] = msgspec.to_builtins(ListedPayload.of(payload, items[place][1]))
     return parts.join([data], envelope.dump(listing))
 
 

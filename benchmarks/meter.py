@@ -17,7 +17,7 @@ import jax
 import numpy as np
 
 from jdelta.backends.device.scanner import DeviceScanner, SlabCopy
-from jdelta.sync.writer import Writer
+from jdelta.sync.writer import StreamWriter
 from jdelta.weights import patch
 from jdelta.weights.replica import Replica
 
@@ -83,8 +83,8 @@ def counted():
 @contextlib.contextmanager
 def _background_held():
     """A commit begins just before `publish` returns, and is no part of the pause."""
-    go, commit = threading.Event(), Writer.commit
-    with mock.patch.object(Writer, "commit", lambda *args: go.wait() and commit(*args)):
+    go, commit = threading.Event(), StreamWriter.commit
+    with mock.patch.object(StreamWriter, "commit", lambda *args: go.wait() and commit(*args)):
         try:
             yield
         finally:

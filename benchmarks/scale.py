@@ -22,7 +22,7 @@ import jdelta
 from jdelta.format import codecs, envelope, grid, index, manifest, parts
 from jdelta.format.catalog import MAX_CHUNKS, Catalog, Grid
 from jdelta.format.changes import Sparse
-from jdelta.format.packing import PART_BYTES, Packing, Tally
+from jdelta.format.packing import PART_BYTES, HostPacker, Tally
 from jdelta.format.tensor import Tensor
 from jdelta.store import keys
 from jdelta.sync.upload import FANOUT
@@ -76,7 +76,7 @@ def stepped(chunks, rng):
 def trillion(tensors, shards, hosts):
     """Bytes, for one step. `limits` has the share of each limit that is used."""
     catalog, rng = sharded(tensors, shards, hosts), np.random.default_rng(0)
-    packing = Packing(catalog, 0, is_inline=False)
+    packing = HostPacker(catalog, 0, is_inline=False)
     ours = catalog.written_by(0).chunks
     largest_part = max(len(data) for _, data in packing.parts(stepped(ours, rng)))
     one = packing.tally

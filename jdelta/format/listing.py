@@ -24,7 +24,7 @@ from jdelta.format.tensor import Tensor
 Sums = Annotated[str, Meta(pattern=r"\A(?:[0-9a-f]{16})*\Z")]
 
 
-class Listed(Struct, frozen=True, array_like=True):
+class ListedPayload(Struct, frozen=True, array_like=True):
     """A payload, and how many elements it changes."""
 
     codec: Codec
@@ -36,7 +36,7 @@ class Listed(Struct, frozen=True, array_like=True):
     checksum: Annotated[str, Meta(pattern=r"\A[0-9a-f]{16}\Z")]
 
     @classmethod
-    def of(cls, payload: Payload, changed: int) -> "Listed":
+    def of(cls, payload: Payload, changed: int) -> "ListedPayload":
         codec, host, part, offset, size, checksum = astuple(payload)
         return cls(codec, changed, host, part, offset, size, f"{checksum:016x}")
 
@@ -54,7 +54,7 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     shape: Annotated[Counts, Meta(max_length=MAX_RANK)]
     cuts: tuple[Counts, ...]
     sums: Sums
-    payloads: tuple[Listed | None, ...]
+    payloads: tuple[ListedPayload | None, ...]
     base: Sums = ""  # In a `Delta`: the sum of the whole tensor before the change.
 
     @property
@@ -142,7 +142,7 @@ def of_delta(
     *,
     sums: Mapping[Chunk, np.ndarray],
     bases: Mapping[Chunk, np.ndarray],
-    payloads: Mapping[Chunk, Listed],
+    payloads: Mapping[Chunk, ListedPayload],
 ) -> Listing:
     """`bases` are the sums before the change."""
 

@@ -52,7 +52,7 @@ class Tally(Struct, frozen=True):
         return by_chunk.tobytes()
 
 
-class Packing:
+class HostPacker:
     """Packs a host's chunks. Unless its index `is_inline`, that takes the first part numbers."""
 
     tally: Tally  # Once `parts` has ended.

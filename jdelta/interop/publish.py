@@ -32,7 +32,7 @@ from jdelta.store.specs import Url
 from jdelta.store.stream import Stream
 from jdelta.sync import arguments
 from jdelta.sync.report import PublishReport, Timings, of_commit
-from jdelta.sync.writer import PendingVersion, StreamPosition, Writer
+from jdelta.sync.writer import PendingVersion, StreamPosition, StreamWriter
 
 
 def from_path(
@@ -56,7 +56,7 @@ def from_path(
     prepared = {label: _prepare(source, select, cast, quantize) for label, source in found.items()}
     carried = _model_files(path, locations.parse(files) if files else None)
     name = codecs.checked_name(codec)
-    writer = Writer(Store(url), codec=name, snapshot_every=snapshot_every)
+    writer = StreamWriter(Store(url), codec=name, snapshot_every=snapshot_every)
     done = _last_trl_step(writer.stream) if is_trl else 0
     for label, (source, recipe) in prepared.items():
         if not is_trl or (label or 0) > done:
@@ -96,7 +96,7 @@ def _last_trl_step(stream: Stream) -> int:
 
 
 def _publish(
-    writer: Writer,
+    writer: StreamWriter,
     source: Source,
     recipe: Recipe | None,
     files: dict[str, bytes] | None,
@@ -110,7 +110,7 @@ def _publish(
     def attempt(tip: StreamPosition) -> tuple[Source, PendingVersion, Commit]:
         ours = sources.conform(source, tip.parent.tensors) if tip.parent else source
         catalog = catalogs.of_one_host(ours.tensors)
-        draft = writer.draft(
+        draft = writer.plan_version(
             tip,
             catalog,
             ALONE,
@@ -125,7 +125,7 @@ def _publish(
         olds = groups.read(writer.stream, tip.head, tip.parent)
         return ours, draft, writer.commit(draft, _changes(ours, catalog, olds, draft.label.codec))
 
-    written, draft, commit = writer.at_tip(ALONE, attempt)
+    written, draft, commit = writer.with_position(ALONE, attempt)
     if draft.snapshot:
         writer.snapshot(draft, _values(written, draft.snapshot.catalog, expected=commit))
     report = of_commit(commit, Timings(0.0, time.perf_counter() - started))

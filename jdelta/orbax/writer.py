@@ -20,7 +20,7 @@ from jdelta.store import pins
 from jdelta.store.kv import Store
 from jdelta.store.pins import Pin, Reference
 from jdelta.store.stream import Stream
-from jdelta.sync.jobs import Job, Worker
+from jdelta.sync.jobs import Job, JobQueue
 from jdelta.sync.publisher import Publisher
 from jdelta.sync.report import PublishReport
 
@@ -39,7 +39,7 @@ class DeltaWriter:
         cleanup.protect(self._folder)
         self._publisher = Publisher(self._folder, keep=keep, **options)
         self._stream = Stream(Store(self._folder))
-        self._pins = Worker("pin")
+        self._pins = JobQueue("pin")
         self._warnings = notices.Once()
         self._last: Job[PublishReport] | None = None
 

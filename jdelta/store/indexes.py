@@ -9,7 +9,7 @@ from jdelta.format.catalog import Catalog
 from jdelta.format.index import RECORD_BYTES, Records
 from jdelta.store import keys, ranges
 from jdelta.store.kv import Store
-from jdelta.store.ranges import Request, Wanted
+from jdelta.store.ranges import RangeRequest, Wanted
 
 
 def read(store: Store, prefix: str, catalog: Catalog, numbers: np.ndarray) -> Records:
@@ -30,7 +30,7 @@ def read(store: Store, prefix: str, catalog: Catalog, numbers: np.ndarray) -> Re
             wanted.append((keys.part(prefix, host, part), start, stop))
             runs.append(run)
 
-    def fetch(request: Request) -> tuple[np.ndarray, Records]:
+    def fetch(request: RangeRequest) -> tuple[np.ndarray, Records]:
         key, span, serves = request
         filled = np.concatenate([runs[i] for i in serves])
         with store.checking(key):

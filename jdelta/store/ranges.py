@@ -12,20 +12,20 @@ _GAP_BYTES = 16 << 10
 Wanted = tuple[str, int, int]  # A key, and where its bytes start and stop.
 
 
-class Request(NamedTuple):
+class RangeRequest(NamedTuple):
     key: str
     span: range
     serves: list[int]  # Places in the list of what was wanted.
 
 
-def requests(wanted: Sequence[Wanted]) -> list[Request]:
+def requests(wanted: Sequence[Wanted]) -> list[RangeRequest]:
     """Ranges that lie side by side in an object are fetched together."""
     order = sorted(range(len(wanted)), key=wanted.__getitem__)
     exact = _merged(wanted, order, gap=0)
     return exact if len(exact) <= _FEW_REQUESTS else _merged(wanted, order, gap=_GAP_BYTES)
 
 
-def _merged(wanted: Sequence[Wanted], order: Sequence[int], gap: int) -> list[Request]:
+def _merged(wanted: Sequence[Wanted], order: Sequence[int], gap: int) -> list[RangeRequest]:
     groups: list[list[int]] = []
     spans: list[Wanted] = []
     for place in order:
@@ -39,4 +39,4 @@ def _merged(wanted: Sequence[Wanted], order: Sequence[int], gap: int) -> list[Re
         groups.append([place])
         spans.append((key, start, stop))
     pairs = zip(spans, groups, strict=True)
-    return [Request(key, range(start, stop), serves) for (key, start, stop), serves in pairs]
+    return [RangeRequest(key, range(start, stop), serves) for (key, start, stop), serves in pairs]

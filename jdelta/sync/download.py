@@ -20,7 +20,7 @@ from jdelta.format.manifest import Commit
 from jdelta.format.parts import Payload
 from jdelta.store import keys, ranges
 from jdelta.store.kv import Store
-from jdelta.store.ranges import Request
+from jdelta.store.ranges import RangeRequest
 
 # For those chunks that are held whole, groups of functions that each read a copy of its flat words.
 Bases = Callable[[Sequence[Chunk]], Iterable[Mapping[Chunk, Callable[[], np.ndarray]]]]
@@ -90,7 +90,7 @@ class _Plan(NamedTuple):
     histories: list[_History]
     nbytes: int
     steps: list[_Step]  # All those of the histories.
-    requests: list[Request]
+    requests: list[RangeRequest]
 
 
 def updates(
@@ -111,7 +111,7 @@ def updates(
         plan for run in _runs(commits) for plan in _plans(stream, run, share(run[0].catalog))
     )
 
-    def fetch(item: tuple[_Plan, Request]) -> bytes:
+    def fetch(item: tuple[_Plan, RangeRequest]) -> bytes:
         plan, (key, span, serves) = item
         with _blaming(plan.steps[serves[0]].commit), store.checking(key):
             data = store.read(key, span)

@@ -55,7 +55,7 @@ class Job(futures.Future[T]):
             self.result()
 
 
-class Worker:
+class JobQueue:
     """Runs jobs one after another. Python waits for them before it exits."""
 
     def __init__(self, name: str) -> None:

@@ -26,9 +26,9 @@ from jdelta.store.attachments import Attachment
 from jdelta.store.kv import DEFAULT_TIMEOUT, Store
 from jdelta.store.specs import Url
 from jdelta.sync import arguments, reader
-from jdelta.sync.jobs import Job, Worker
+from jdelta.sync.jobs import Job, JobQueue
 from jdelta.sync.report import PublishReport, Timings, log_publish, of_commit
-from jdelta.sync.writer import PendingVersion, StreamPosition, Writer
+from jdelta.sync.writer import PendingVersion, StreamPosition, StreamWriter
 from jdelta.weights.baseline import Baseline, LostError, ScanResult, SnapshotReader
 
 
@@ -97,13 +97,13 @@ class Publisher:
         backend = choice.resolve(backend)
         self._backend = "host" if baseline == "host" else backend
         store = Store(url, store_timeout)
-        self._writer = Writer(store, codec=self._codec, snapshot_every=snapshot_every)
+        self._writer = StreamWriter(store, codec=self._codec, snapshot_every=snapshot_every)
         self._baseline: Baseline | None = None  # Until the first params show their structure.
         self._outline: Attachment | None = None  # Of the params that it was made for.
         self._forms: dict[str, Tensor] = {}  # Of the params that the stream holds in another.
         self._flatten = trees.Flattener()
-        self._commits = Worker("commit")
-        self._upkeep = Worker("upkeep")
+        self._commits = JobQueue("commit")
+        self._upkeep = JobQueue("upkeep")
         self._commit: Job[PublishReport] | None = None  # The latest of each.
         self._snapshot: Job[None] | None = None
         self._chores: list[Job[None]] = []  # Snapshots and deletions that nobody has looked at.
@@ -142,9 +142,9 @@ class Publisher:
                 self._outline = prepared.outline
                 return tip
 
-            tip = self._writer.at_tip(hosts, catch_up)
+            tip = self._writer.with_position(hosts, catch_up)
             tree, baseline, outline = prepared
-            draft = self._writer.draft(
+            draft = self._writer.plan_version(
                 tip,
                 baseline.chunking.catalog,
                 hosts,
@@ -237,7 +237,7 @@ class Publisher:
     def _wait_for_snapshot(self, baseline: Baseline, draft: PendingVersion) -> None:
         """Back-pressure: one snapshot at a time, in bounded memory."""
         is_due = draft.label.snapshot == draft.label.version
-        if self._snapshot and (is_due or baseline.is_reading_full):
+        if self._snapshot and (is_due or baseline.is_snapshot_backlogged):
             self._snapshot.ended.wait()
 
     def _queue(
@@ -261,7 +261,7 @@ class Publisher:
             except LostError as error:
                 logger.warning("version %d gets no snapshot: %s", version, error)
             finally:
-                baseline.end_reading()
+                baseline.end_snapshot()
 
         def trim() -> None:
             if self._keep and not job.failed():
@@ -273,7 +273,7 @@ class Publisher:
         self._commit = job = self._commits.submit(f"publishing version {version}", commit)
         self._commits.submit("updating the head", lambda: self._writer.announce(is_last=False))
         if draft.snapshot:
-            work = functools.partial(snapshot, baseline.begin_reading())
+            work = functools.partial(snapshot, baseline.begin_snapshot())
             self._snapshot = self._upkeep.submit(f"the snapshot of version {version}", work)
             self._chores.append(self._snapshot)
         if self._keep and baseline.hosts.index == 0:

@@ -22,7 +22,7 @@ from jdelta.sync import download, routes
 from jdelta.sync.download import DamagedCommitError, StaleBaseError
 from jdelta.sync.routes import Router
 from jdelta.weights import replica as replicas
-from jdelta.weights.replica import Chore, Measured, Replica, Staged
+from jdelta.weights.replica import HostWork, Measured, Replica, Staged
 
 
 class Prefetched(NamedTuple):
@@ -58,7 +58,7 @@ class Reader:
         self,
         held: Commit | None,
         prefetched: Prefetched | None = None,
-        meanwhile: Chore | None = None,
+        meanwhile: HostWork | None = None,
     ) -> Measured:
         """Patches the replica and checks it. If that fails, it starts again from a snapshot.
 
@@ -118,7 +118,7 @@ class Reader:
             self._replica.apply(self._replica.stage(updates))
         self.check()
 
-    def check(self, meanwhile: Chore | None = None) -> Measured:
+    def check(self, meanwhile: HostWork | None = None) -> Measured:
         """Reads every live word, and raises unless they are the target's. A collective."""
         measured = self._replica.measure(self._target, meanwhile)
         if wrong := self._replica.mismatches(measured, self._target):

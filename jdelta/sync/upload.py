@@ -15,7 +15,7 @@ from jdelta.errors import ConflictError, FormatError, JdeltaError, StoreError
 from jdelta.format import envelope, manifest
 from jdelta.format.catalog import Catalog
 from jdelta.format.manifest import Commit, Label
-from jdelta.format.packing import Packing, Tally
+from jdelta.format.packing import HostPacker, Tally
 from jdelta.format.parts import Outgoing
 from jdelta.layout.hosts import Hosts
 from jdelta.store import heads, keys
@@ -62,7 +62,7 @@ class Upload:
             number, data = part
             self.stream.store.write(keys.part(self._prefix, self.hosts.index, number), data)
 
-        packing = Packing(self.catalog, self.hosts.index, is_inline=self.is_inline)
+        packing = HostPacker(self.catalog, self.hosts.index, is_inline=self.is_inline)
         for _ in threads.transfer(write, packing.parts(chunks), lambda part: len(part[1])):
             pass
         return packing.tally

@@ -57,7 +57,7 @@ class PendingVersion(NamedTuple):
         return self.version.label
 
 
-class Writer:
+class StreamWriter:
     """Writes one stream."""
 
     def __init__(self, store: Store, *, codec: codecs.Name, snapshot_every: int | None) -> None:
@@ -72,7 +72,7 @@ class Writer:
         self._catalog: tuple[Catalog, Attachment] | None = None  # The latest.
         self._unannounced: Head | None = None  # What the stored head has yet to say.
 
-    def at_tip(self, hosts: Hosts, attempt: Callable[[StreamPosition], T]) -> T:
+    def with_position(self, hosts: Hosts, attempt: Callable[[StreamPosition], T]) -> T:
         """Calls `attempt`; and again with no parent, if it cannot read that. A collective."""
         position = self._position
         is_known = not hosts.any(not isinstance(position, StreamPosition))
@@ -89,7 +89,7 @@ class Writer:
         self._position = tip = StreamPosition(head, parent=None)
         return attempt(tip)
 
-    def draft(
+    def plan_version(
         self,
         tip: StreamPosition,
         catalog: Catalog,

@@ -230,17 +230,17 @@ class Baseline:
 
         yield from _in_order(threads.compute(encode, self._fetch(needed), work), self._order)
 
-    def begin_reading(self) -> SnapshotReader:
-        """Keeps the version of the last `advance` readable, until `end_reading`."""
+    def begin_snapshot(self) -> SnapshotReader:
+        """Keeps the version of the last `advance` readable, until `end_snapshot`."""
         self._reading = SnapshotReader()
         return self._reading
 
-    def end_reading(self) -> None:
+    def end_snapshot(self) -> None:
         with self._lock:
             self._reading = None
 
     @property
-    def is_reading_full(self) -> bool:
+    def is_snapshot_backlogged(self) -> bool:
         """Whether a reading's masks take as much memory as this host's share of the weights.
 
         That is 33 steps that each change 1% of bf16 weights. Ask only between commits.

@@ -14,7 +14,7 @@ from jdelta.errors import DigestError, FormatError, UsageError
 from jdelta.format import affine, codecs, envelope, grid, listing, parts
 from jdelta.format.changes import Update
 from jdelta.format.grid import Chunk
-from jdelta.format.listing import Listed, Listing
+from jdelta.format.listing import ListedPayload, Listing
 from jdelta.format.tensor import Tensor, check_same
 from jdelta.layout import aliases, equivalents, shards, trees
 from jdelta.layout.chunking import Chunking
@@ -142,7 +142,9 @@ def diff(old: PyTree, new: PyTree, *, codec: str = "fast", backend: str | None =
 
     packer = parts.Packer()
     encoded = zip(chunking.homes, threads.compute_all(encode, chunking.homes), strict=True)
-    payloads = {chunk: Listed.of(packer.add(item), item.changed) for chunk, item in encoded if item}
+    payloads = {
+        chunk: ListedPayload.of(packer.add(item), item.changed) for chunk, item in encoded if item
+    }
     sums = {chunk: scan.sum for chunk, scan in scans.items()}
     bases = {chunk: scan.base for chunk, scan in scans.items()}
     record = listing.of_delta(chunking.catalog, sums=sums, bases=bases, payloads=payloads)

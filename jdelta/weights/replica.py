@@ -37,7 +37,7 @@ from jdelta.weights.patch import Block, Patch, UndoLog
 
 # Makes the buffers for some slots, given the segments that they are to sum.
 Opener = Callable[[Sequence[int], Sequence[tuple[int, Segment]]], Buffers]
-Chore = Callable[[], object]
+HostWork = Callable[[], object]
 
 _BASE_BYTES = 256 << 20  # Of slots on the host, past which `bases` begins another group.
 
@@ -241,7 +241,9 @@ class Replica:
             if needed.keys() != self._spares.words.keys():
                 self._spares = _spares({chunk: self._spares.words[chunk] for chunk in needed})
 
-    def measure(self, manifest: Manifest | None = None, meanwhile: Chore | None = None) -> Measured:
+    def measure(
+        self, manifest: Manifest | None = None, meanwhile: HostWork | None = None
+    ) -> Measured:
         """Reads every live word. A collective.
 
         Args:

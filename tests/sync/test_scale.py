@@ -19,7 +19,7 @@ from jdelta.store.kv import Store
 from jdelta.store.stream import Stream
 from jdelta.sync import audit, upload
 from jdelta.sync.reader import Reader
-from jdelta.sync.writer import Writer
+from jdelta.sync.writer import StreamWriter
 from jdelta.weights import replica
 from tests.arrays import assert_same, random, versions
 from tests.format import reader
@@ -38,9 +38,11 @@ def publish_from_all_hosts(url, tree):
     """The first version, with two shards on each host. Returns each host's future."""
     tensors = [Tensor(name, "uint16", x.shape) for name, x in tree.items()]
     catalog = scale.sharded(tensors, 2 * HOSTS, HOSTS)
-    writer = Writer(Store(url), codec="fast", snapshot_every=None)
-    tip = writer.at_tip(ALONE, lambda tip: tip)
-    draft = writer.draft(tip, catalog, ALONE, step=None, metadata="{}", files=None, outline=None)
+    writer = StreamWriter(Store(url), codec="fast", snapshot_every=None)
+    position = writer.with_position(ALONE, lambda position: position)
+    pending = writer.plan_version(
+        position, catalog, ALONE, step=None, metadata="{}", files=None, outline=None
+    )
 
     def outgoing(chunk):
         words = tree[chunk.tensor.name][grid.slices(chunk.box)].reshape(-1)
@@ -49,7 +51,7 @@ def publish_from_all_hosts(url, tree):
     def run(host):
         hosts = Hosts()
         hosts.count, hosts.index = HOSTS, host
-        ours = draft._replace(version=dataclasses.replace(draft.version, hosts=hosts))
+        ours = pending._replace(version=dataclasses.replace(pending.version, hosts=hosts))
         return writer.commit(ours, map(outgoing, catalog.written_by(host).chunks))
 
     with ThreadPoolExecutor(HOSTS) as pool:
