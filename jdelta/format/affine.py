@@ -30,12 +30,16 @@ _cached = functools.lru_cache(1 << 14)
 
 
 class Axis(NamedTuple):
+    """One axis of a piece: its length, and its strides in the source and the destination."""
+
     extent: int
     src: int
     dst: int
 
 
 class Piece(NamedTuple):
+    """An affine map from a flat source array to a flat destination: two offsets, and axes."""
+
     src: int
     dst: int
     axes: tuple[Axis, ...]
@@ -50,7 +54,7 @@ class Piece(NamedTuple):
 
     @property
     def dst_end(self) -> int:
-        """One past the last destination position."""
+        """The position just past the last one in the destination."""
         return self.dst + sum((axis.extent - 1) * axis.dst for axis in self.axes) + 1
 
     @property
@@ -58,6 +62,7 @@ class Piece(NamedTuple):
         return self.src + sum((axis.extent - 1) * axis.src for axis in self.axes) + 1
 
     def flip(self) -> "Piece":
+        """Returns the piece with its source and destination swapped."""
         return Piece(self.dst, self.src, tuple(Axis(n, dst, src) for n, src, dst in self.axes))
 
     def in_source(self) -> "Piece":
@@ -66,13 +71,13 @@ class Piece(NamedTuple):
         return Piece(self.src, self.src, axes).tidy()
 
     def take(self, k: int, start: int, stop: int) -> "Piece":
-        """The part whose index along axis `k` is in `range(start, stop)`."""
+        """Returns the part whose index along axis `k` is in `range(start, stop)`."""
         axis = self.axes[k]
         axes = (*self.axes[:k], axis._replace(extent=stop - start), *self.axes[k + 1 :])
         return Piece(self.src + start * axis.src, self.dst + start * axis.dst, axes)
 
     def tidy(self) -> "Piece":
-        """The same map with the fewest axes, ordered by falling destination stride."""
+        """Returns the same map with the fewest axes, ordered by falling destination stride."""
         axes: list[Axis] = []
         for n, src, dst in sorted(self.axes, key=lambda axis: -axis.dst):
             if axes and n > 1 and axes[-1][1:] == (n * src, n * dst):
@@ -82,12 +87,12 @@ class Piece(NamedTuple):
         return Piece(self.src, self.dst, tuple(axes))
 
     def widen(self, words: int) -> "Piece":
-        """The map of words, when each element is `words` of them."""
+        """Returns the map of words, when each element is `words` of them."""
         axes = (Axis(n, src * words, dst * words) for n, src, dst in self.axes)
         return Piece(self.src * words, self.dst * words, (*axes, Axis(words, 1, 1))).tidy()
 
     def view(self, destination: np.ndarray) -> np.ndarray:
-        """The piece's elements in a flat destination array, with shape `extents`. No copy."""
+        """Returns a view of the piece's elements in a flat destination, with shape `extents`."""
         size = destination.itemsize
         steps = [axis.dst * size for axis in self.axes]
         return np.ndarray(self.extents, destination.dtype, destination.data, self.dst * size, steps)
@@ -95,11 +100,12 @@ class Piece(NamedTuple):
 
 @_cached
 def strides(shape: Shape) -> Shape:
+    """Returns the row-major strides of a shape, in elements."""
     return tuple(math.prod(shape[k + 1 :]) for k in range(len(shape)))
 
 
 def transposed_strides(shape: Shape, order: Sequence[int]) -> Shape:
-    """The stride of each axis of `shape`, once the axes lie in `order`."""
+    """Returns the stride of each axis of `shape`, once the axes lie in `order`."""
     steps = strides(tuple(shape[axis] for axis in order))
     return tuple(steps[list(order).index(axis)] for axis in range(len(order)))
 
@@ -110,7 +116,7 @@ def dot(a: Iterable[int], b: Iterable[int]) -> int:
 
 @_cached
 def from_box(shape: Shape, box: Box) -> Piece:
-    """From a box in an array of `shape` to a contiguous copy of that box."""
+    """Returns the piece from a box in an array of `shape` to a contiguous copy of that box."""
     axes = map(Axis, extents(box), strides(shape), strides(extents(box)))
     return Piece(dot((span.start for span in box), strides(shape)), 0, tuple(axes)).tidy()
 
@@ -193,7 +199,7 @@ def split(piece: Piece, limit: int) -> Iterator[Piece]:
 
 
 def copies(pieces: Sequence[Piece], size: int) -> int | None:
-    """How often `pieces` read each element of their source, or None if that varies.
+    """Returns how often `pieces` read each element of their source, or None if that varies.
 
     Write the positions read as a polynomial, the sum of x**position. For one piece that is a
     product of geometric series, so comparing values at one point costs nothing per element.
@@ -218,6 +224,7 @@ def _power(exponent: int) -> int:
 
 @_cached
 def _series(count: int, stride: int) -> int:
+    """Returns the sum of `_POINT ** (i * stride)` for `i < count`, up to a multiple of `_PRIME`."""
     if not stride:
         return count
     return (_power(count * stride) - 1) * pow(_power(stride) - 1, -1, _PRIME)
@@ -237,12 +244,12 @@ def _aligned(piece: Piece, shape: Shape) -> Iterator[Piece]:
 
 
 def _reach(piece: Piece, modulus: int) -> int:
-    """The largest position within a run of `modulus`, supposing that nothing wraps around."""
+    """Returns the largest position within a run of `modulus`, if nothing wraps around."""
     return piece.dst % modulus + sum((n - 1) * (dst % modulus) for n, _, dst in piece.axes)
 
 
 def _split_carry(piece: Piece, modulus: int) -> list[Piece]:
-    """Simpler pieces for one whose positions wrap around `modulus`."""
+    """Splits a piece whose positions wrap around `modulus` into simpler ones."""
     moving = (k for k, axis in enumerate(piece.axes) if axis.extent > 1)
     k = max(moving, key=lambda k: piece.axes[k].dst % modulus)
     extent, src, dst = piece.axes[k]
@@ -283,6 +290,7 @@ def _clip(piece: Piece, stride: int, size: int, span: range) -> Iterator[Piece]:
 
 
 def _moved(piece: Piece, shape: Shape, offset: int, steps: Sequence[int]) -> Piece:
+    """Returns an aligned piece with its destination mapped as in `move`."""
     axes = list(zip(strides(shape), shape, strict=True))
 
     def position(flat: int) -> int:

@@ -17,12 +17,13 @@ _PARAMETER_BITS = 5
 
 
 def to_bytes(words: np.ndarray, end: int) -> bytes:
+    """Returns the first `end` bits of `words`, rounded up to whole bytes."""
     return words.view(np.uint8)[: -(-end // 8)].tobytes()
 
 
 @jit
 def padded(data: np.ndarray) -> tuple[np.ndarray, int]:
-    """The words of some bytes, with room to read a little past the end, and the number of bits."""
+    """Returns bytes as 64-bit words, with room to read past the end, and the number of bits."""
     words = np.zeros(data.size // 8 + 4, np.uint64)
     target = words.view(np.uint8)
     for i in range(data.size):
@@ -41,6 +42,7 @@ def bit_length(value: int) -> int:
 
 @inline
 def put(words: np.ndarray, at: int, value: int) -> None:
+    """Writes `value` at bit `at`. All the bits from there on must still be zero."""
     index, shift = np.uint64(at >> 6), np.uint64(at & 63)
     words[index] |= np.uint64(value) << shift
     words[index + np.uint64(1)] = (np.uint64(value) >> np.uint64(1)) >> (np.uint64(63) - shift)
@@ -48,6 +50,7 @@ def put(words: np.ndarray, at: int, value: int) -> None:
 
 @inline
 def _peek(words: np.ndarray, at: int) -> np.uint64:
+    """Returns the 64 bits from bit `at` on."""
     index, shift = np.uint64(at >> 6), np.uint64(at & 63)
     high = (words[index + np.uint64(1)] << np.uint64(1)) << (np.uint64(63) - shift)
     return words[index] >> shift | high
@@ -55,6 +58,7 @@ def _peek(words: np.ndarray, at: int) -> np.uint64:
 
 @inline
 def get(words: np.ndarray, at: int, bits: int) -> int:
+    """Returns the integer of `bits` bits that starts at bit `at`."""
     return signed(_peek(words, at)) & (1 << bits) - 1
 
 
@@ -84,6 +88,7 @@ def put_rice(words: np.ndarray, at: int, values: np.ndarray) -> int:
 
 @jit
 def get_rice(words: np.ndarray, at: int, end: int, count: int) -> tuple[np.ndarray, int]:
+    """Reads `count` values that `put_rice` wrote. Returns them and the new cursor."""
     k = get(words, at, _PARAMETER_BITS)
     low = at + _PARAMETER_BITS
     at = low + count * k

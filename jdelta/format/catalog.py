@@ -27,11 +27,15 @@ Counts = tuple[Count, ...]
 
 
 class Grid(Struct, frozen=True, array_like=True):
+    """The places at which a tensor is cut into chunks, and the host that writes each."""
+
     cuts: tuple[Counts, ...]
     hosts: Counts  # The one that writes each chunk.
 
 
 class Item(Struct, frozen=True, array_like=True):
+    """A tensor in a catalog. `grid` is an index into the catalog's grids."""
+
     name: str
     dtype: str
     shape: Annotated[Counts, Meta(max_length=MAX_RANK)]
@@ -39,7 +43,7 @@ class Item(Struct, frozen=True, array_like=True):
 
 
 class Share(NamedTuple):
-    """Some of a catalog's chunks, in its order."""
+    """A subset of a catalog's chunks, in the catalog's order."""
 
     chunks: list[Chunk]
     numbers: np.ndarray  # Each one's place among all the catalog's chunks.
@@ -50,7 +54,7 @@ class Share(NamedTuple):
 
 
 class Catalog(Struct, frozen=True, dict=True):
-    """Tensors in order of name. A tensor's place in that order is its *row*."""
+    """A stream's tensors in order of name, and their grids. A tensor's index is its *row*."""
 
     grids: tuple[Grid, ...]
     items: tuple[Item, ...]
@@ -67,6 +71,7 @@ class Catalog(Struct, frozen=True, dict=True):
 
     @classmethod
     def of(cls, grids: Mapping[Tensor, Grid]) -> "Catalog":
+        """Builds the catalog of some tensors, storing each distinct grid once."""
         distinct: dict[Grid, int] = {}
         items = [Item(*t, distinct.setdefault(grids[t], len(distinct))) for t in sorted(grids)]
         return cls(tuple(distinct), tuple(items))
@@ -81,6 +86,7 @@ class Catalog(Struct, frozen=True, dict=True):
 
     @functools.cached_property
     def digest(self) -> TreeDigest:
+        """The function from its tensors' sums to their digest."""
         return TreeDigest(self.tensors)
 
     @functools.cached_property
@@ -99,18 +105,18 @@ class Catalog(Struct, frozen=True, dict=True):
         return self.grids[self.items[row].grid]
 
     def boxes(self, row: int) -> tuple[Box, ...]:
-        """Of a tensor's chunks."""
+        """Returns the boxes of a tensor's chunks."""
         return grid.boxes(self.tensors[row].word_shape, self.grid(row).cuts)
 
     def is_cut_like(self, other: "Catalog") -> bool:
-        """Whether the two have the same chunks, whoever writes them."""
+        """Returns whether the two have the same chunks, whoever writes them."""
         return self is other or (
             self.tensors == other.tensors
             and all(self.grid(row).cuts == other.grid(row).cuts for row in range(len(self.items)))
         )
 
     def share(self, picks: Mapping[int, Iterable[int]]) -> Share:
-        """Given some rows, each with ascending places among that tensor's chunks."""
+        """Returns the chunks in `picks`, which maps rows to ascending places among their chunks."""
         chunks: list[Chunk] = []
         places: list[int] = []
         rows: list[int] = []
@@ -133,11 +139,11 @@ class Catalog(Struct, frozen=True, dict=True):
         return self._written[host]
 
     def hosts(self, numbers: np.ndarray) -> np.ndarray:
-        """The host that writes each of some chunks."""
+        """Returns the host that writes each of some chunks."""
         return self._cells.hosts[self._locate(numbers)[1]]
 
     def places(self, host: int, numbers: np.ndarray) -> np.ndarray:
-        """Where some of a host's chunks come among all of its chunks."""
+        """Returns where some of a host's chunks come among all of its chunks."""
         cells = self._cells
         if host not in self._before:
             in_grid = np.bincount(cells.grids[cells.hosts == host], minlength=len(self.grids))
@@ -147,7 +153,7 @@ class Catalog(Struct, frozen=True, dict=True):
         return self._before[host][rows] + cells.ranks[at]
 
     def _locate(self, numbers: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The rows of some chunks, and their places in `_cells`."""
+        """Returns the rows of some chunks, and their places in `_cells`."""
         rows = self._starts.searchsorted(numbers, "right") - 1
         return rows, self._cells.starts[self._grid_of[rows]] + numbers - self._starts[rows]
 
@@ -172,7 +178,7 @@ class Catalog(Struct, frozen=True, dict=True):
 
     @functools.cached_property
     def _before(self) -> dict[int, np.ndarray]:
-        """For each host that was asked about, how many chunks it has before each row."""
+        """A cache, by host, of how many chunks it has before each row."""
         return {}
 
     @functools.cached_property
@@ -190,7 +196,7 @@ class _Cells(NamedTuple):
 
 
 def of_one_host(tensors: Iterable[Tensor]) -> Catalog:
-    """For tensors that are not sharded."""
+    """Returns the catalog of tensors that are not sharded, all written by host 0."""
     grids = {}
     for tensor in tensors:
         cuts = grid.cut(tensor, [grid.whole(tensor.word_shape)])
@@ -199,21 +205,22 @@ def of_one_host(tensors: Iterable[Tensor]) -> Catalog:
 
 
 def _ranks(hosts: Sequence[int]) -> list[int]:
+    """Returns, for each item, how many before it have the same host."""
     counters: dict[int, itertools.count[int]] = collections.defaultdict(itertools.count)
     return [next(counters[host]) for host in hosts]
 
 
-def _check(tensor: Tensor, found: Grid) -> None:
-    """Checks a grid without building it."""
+def _check(tensor: Tensor, stored: Grid) -> None:
+    """Raises a `ValueError` unless a grid fits the tensor and the limits. It builds no chunk."""
     shape = tensor.word_shape
-    edges = [(0, *at, max(size, 1)) for size, at in zip(shape, found.cuts, strict=False)]
+    edges = [(0, *at, max(size, 1)) for size, at in zip(shape, stored.cuts, strict=False)]
     steps = [[b - a for a, b in itertools.pairwise(axis)] for axis in edges]
-    if len(found.cuts) != len(shape) or any(min(axis) <= 0 for axis in steps):
+    if len(stored.cuts) != len(shape) or any(min(axis) <= 0 for axis in steps):
         raise ValueError(f"the cuts of tensor {tensor.name!r} do not fit its shape")
     if math.prod(size or 1 for size in shape) >= 1 << 58:
         raise ValueError(f"tensor {tensor.name!r} is too large")
     count = math.prod(map(len, steps)) if tensor.size else 0
-    if len(found.hosts) != count:
+    if len(stored.hosts) != count:
         raise ValueError(f"tensor {tensor.name!r} does not list its {count} chunks")
     if count and math.prod(map(max, steps)) > grid.MAX_CHUNK_WORDS:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""What happened to one chunk, decoded. Positions are row-major within the chunk."""
+"""The decoded changes of one chunk. Positions are row-major within the chunk."""
 
 from typing import NamedTuple
 
@@ -8,20 +8,20 @@ from jdelta.format.grid import Chunk
 
 
 class Sparse(NamedTuple):
-    """XOR `masks`, none of them zero, into the words at ascending uint32 `positions`."""
+    """A change that XORs `masks`, none zero, into the words at ascending uint32 `positions`."""
 
     positions: np.ndarray
     masks: np.ndarray
 
 
 class Dense(NamedTuple):
-    """XOR `masks` into every word."""
+    """A change that XORs `masks` into every word."""
 
     masks: np.ndarray
 
 
 class Values(NamedTuple):
-    """Replace every word."""
+    """A change that replaces every word."""
 
     words: np.ndarray
 
@@ -31,12 +31,14 @@ Change = Sparse | Dense | Values
 
 
 class Update(NamedTuple):
+    """A chunk and its change."""
+
     chunk: Chunk
     change: Change
 
 
 def sparse_limit(size: int) -> int:
-    """The most changes that a chunk of `size` words may have and be stored as `Sparse`."""
+    """Returns the most changes that a chunk of `size` words may have and be stored as `Sparse`."""
     return size // 4
 
 
@@ -61,14 +63,14 @@ def xor_into(words: np.ndarray, change: Xor) -> None:
 
 
 def count(change: Xor, words_per_element: int) -> int:
-    """The number of elements that changed."""
+    """Returns the number of elements that changed."""
     if words_per_element > 1:
         return np.unique(to_sparse(change).positions // words_per_element).size
     return change.masks.size if isinstance(change, Sparse) else int(np.count_nonzero(change.masks))
 
 
 def compose(first: Change, second: Change, size: int) -> Change:
-    """One change with the effect of both. It may reuse the memory of either."""
+    """Returns one change with the effect of both. It may reuse the memory of either."""
     if isinstance(second, Values):
         return second
     if not isinstance(first, Sparse):

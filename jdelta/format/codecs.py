@@ -31,6 +31,8 @@ _ZSTD = _Contexts()
 
 
 class Codec(enum.IntEnum):
+    """The encoding of a payload, by the number that is stored for it."""
+
     FAST = 1
     XOR = 2
     VALUES = 3
@@ -48,18 +50,19 @@ def checked_name(codec: str) -> Name:
 
 
 def max_bytes(chunk: Chunk) -> int:
-    """No payload for this chunk is larger."""
+    """Returns an upper bound on the size of any payload for this chunk."""
     return 2 * chunk.size * chunk.tensor.word.itemsize + 64
 
 
 def encode(change: Change) -> tuple[Codec, bytes]:
+    """Returns a codec that needs no base, and the change's bytes in it."""
     if isinstance(change, Sparse):
         return Codec.FAST, fast.encode(*change)
     return Codec.XOR if isinstance(change, Dense) else Codec.VALUES, compress_words(change[0])
 
 
 def decode(codec: Codec, data: bytes | memoryview, chunk: Chunk, base: np.ndarray | None) -> Change:
-    """Raises a `ValueError` unless `data` is a change of this chunk, whose old words are `base`."""
+    """Decodes a change of `chunk`, whose old words are `base`, or raises a `ValueError`."""
     if codec == Codec.COMPACT:
         assert base is not None
         return Sparse(*compact.decode(data, base, chunk.tensor.dtype))
@@ -70,6 +73,7 @@ def decode(codec: Codec, data: bytes | memoryview, chunk: Chunk, base: np.ndarra
 
 
 def compress_words(words: np.ndarray) -> bytes:
+    """Compresses words with zstd, a byte plane at a time, from the lowest."""
     planes = np.empty((words.itemsize, words.size), np.uint8)
     for byte, plane in enumerate(planes):
         np.right_shift(words.reshape(-1), 8 * byte, out=plane, casting="unsafe")
@@ -77,6 +81,7 @@ def compress_words(words: np.ndarray) -> bytes:
 
 
 def decompress_words(data: bytes | memoryview, size: int, word: np.dtype) -> np.ndarray:
+    """Returns the `size` words that `compress_words` stored, or raises a `ValueError`."""
     planes = np.frombuffer(decompress(data, size * word.itemsize), np.uint8)
     if planes.size != size * word.itemsize:
         raise ValueError(f"it holds {planes.size} bytes, not {size * word.itemsize}")

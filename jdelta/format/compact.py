@@ -32,7 +32,7 @@ _WRONG = "it does not fit the old weights"
 
 @functools.cache
 def serves(dtype: str) -> bool:
-    """Whether a word of this dtype is a sign, an exponent and a mantissa."""
+    """Returns whether a word of this dtype is a sign, an exponent and a mantissa."""
     if "float" not in dtype:
         return False
     info = ml_dtypes.finfo(numpy_dtype(dtype))
@@ -40,6 +40,7 @@ def serves(dtype: str) -> bool:
 
 
 def encode(positions: np.ndarray, masks: np.ndarray, new: np.ndarray, dtype: str) -> bytes:
+    """Encodes a sparse change, given the chunk's `new` words."""
     words, shift, magnitude = _readonly(new), *_fields(dtype)
     olds, masks = _widened(words, positions, masks)
     low, kinds = _choose_classes(olds, shift, magnitude)
@@ -58,7 +59,7 @@ def decode(data: bytes | memoryview, old: np.ndarray, dtype: str) -> tuple[np.nd
 
 @functools.cache
 def _fields(dtype: str) -> tuple[int, int]:
-    """Gives the bits in a mantissa, and a mask of all of a word but its sign."""
+    """Returns the bits in a mantissa, and a mask of all of a word but its sign."""
     info = ml_dtypes.finfo(numpy_dtype(dtype))
     return info.nmant, (1 << info.nexp + info.nmant) - 1
 
@@ -71,7 +72,7 @@ def _readonly(words: np.ndarray) -> np.ndarray:
 
 @intrinsic
 def _members(_: Any, classes: Any, start: Any, wanted: Any) -> Any:
-    """A bit for each of `_GROUP` bytes that equals `wanted`."""
+    """Returns a bit for each of `_GROUP` bytes that equals `wanted`."""
 
     def lower(context: Any, ops: Any, signature: Any, args: Any) -> Any:
         vector, index = ir.VectorType(ir.IntType(8), _GROUP), ir.IntType(32)
@@ -93,7 +94,7 @@ def _ones(_: Any, word: Any) -> Any:
 
 @intrinsic
 def _class(_: Any, word: Any, shift: Any, low: Any) -> Any:
-    """In the word's own width, which Numba would widen to 64 bits, and so vectorise poorly."""
+    """Returns a word's class, computed in its own width: Numba's 64 bits vectorise poorly."""
 
     def lower(context: Any, ops: Any, signature: Any, args: Any) -> Any:
         kind = args[0].type
@@ -117,7 +118,7 @@ def _classify(words: np.ndarray, classes: np.ndarray, shift: int, low: int) -> N
 
 @jit
 def _put_count(out: np.ndarray, at: int, count: int) -> int:
-    """Elias's gamma code of `count + 1`."""
+    """Writes Elias's gamma code of `count + 1`."""
     width = bit_length(count + 1) - 1
     put(out, at, (count + 1 - (1 << width) << 1 | 1) << width)
     return at + 2 * width + 1
@@ -147,7 +148,7 @@ def _nonzero(values: np.ndarray) -> np.ndarray:
 
 @jit
 def _put_set(out: np.ndarray, at: int, members: np.ndarray, size: int) -> int:
-    """Some of `range(size)`, ascending; or the others, if they are fewer."""
+    """Writes an ascending subset of `range(size)`, or its complement if that is smaller."""
     others = 2 * members.size > size
     if others:
         absent = np.ones(size, np.int32)
@@ -164,7 +165,7 @@ def _put_set(out: np.ndarray, at: int, members: np.ndarray, size: int) -> int:
 
 @jit
 def _get_set(data: np.ndarray, at: int, end: int, most: int) -> tuple[np.ndarray, int, int]:
-    """What is listed, followed by `_NOWHERE`; whether that is the others; and the cursor."""
+    """Reads a set: its list and then `_NOWHERE`, whether that is the complement, and the cursor."""
     others = get(data, min(at, end), 1)
     count, at = _get_count(data, at + 1, end, most)
     members, previous = np.full(count + 1, _NOWHERE), -1
@@ -188,7 +189,7 @@ def _get_flags(data: np.ndarray, at: int, end: int, size: int) -> tuple[np.ndarr
 
 @jit
 def _by_class(kinds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The changes' indices, class by class, and where each class starts among those."""
+    """Returns the changes' indices, class by class, and where each class starts among those."""
     starts = np.zeros(_CLASSES + 1, np.int64)
     for kind in kinds:
         starts[kind + 1] += 1
@@ -205,7 +206,7 @@ def _by_class(kinds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _rank(
     new: np.ndarray, positions: np.ndarray, kinds: np.ndarray, shift: int, low: int
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each change's place within its class, and the size of each class."""
+    """Returns each change's place within its class, and the size of each class."""
     ranks, sizes = np.empty(positions.size, np.int64), np.zeros(_CLASSES, np.int64)
     classes, done, known = np.empty(_STRIP, np.uint8), 0, 0
     for start in range(0, new.size, _STRIP):
@@ -216,8 +217,8 @@ def _rank(
             known += 1
         for group in range(0, strip.size, _GROUP):
             while done < known and positions[done] < start + group + _GROUP:
-                lane = positions[done] % _GROUP
-                below = (np.uint64(1) << np.uint64(lane)) - np.uint64(1)
+                bit = positions[done] % _GROUP
+                below = (np.uint64(1) << np.uint64(bit)) - np.uint64(1)
                 ranks[done] = sizes[kinds[done]] + _ones(
                     _members(classes, group, kinds[done]) & below
                 )
@@ -237,10 +238,10 @@ def _select(
     shift: int,
     low: int,
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The inverse of `_rank`: positions, classes and words. A class's ranks start at its cursor."""
+    """Inverts `_rank` to positions, classes and words. A class's ranks start at its cursor."""
     positions, kinds = np.empty(count + _GROUP, np.uint32), np.empty(count + _GROUP, np.uint8)
     olds = np.empty(count + _GROUP, np.uint32)
-    classes, found, ahead = np.empty(_STRIP, np.uint8), 0, np.empty(_CLASSES, np.int64)
+    classes, filled, ahead = np.empty(_STRIP, np.uint8), 0, np.empty(_CLASSES, np.int64)
     for kind in range(_CLASSES):
         ahead[kind] = ranks[cursors[kind]]
     for start in range(0, old.size, _STRIP):
@@ -263,18 +264,18 @@ def _select(
                 ahead[kind] += ranks[cursors[kind]] - ranks[cursors[kind] - 1]
                 due &= due - signed(ahead[kind] >= 0)
             while changed:
-                lane = group + signed(trailing_zeros(changed))
-                positions[found], kinds[found], olds[found] = (
-                    start + lane,
-                    classes[lane],
-                    strip[lane],
+                offset = group + signed(trailing_zeros(changed))
+                positions[filled], kinds[filled], olds[filled] = (
+                    start + offset,
+                    classes[offset],
+                    strip[offset],
                 )
-                found += 1
+                filled += 1
                 changed &= changed - np.uint64(1)
-            if found > count:
+            if filled > count:
                 raise ValueError(_WRONG)
     for cursor in cursors:
-        if found < count or ranks[cursor] != _NOWHERE:
+        if filled < count or ranks[cursor] != _NOWHERE:
             raise ValueError(_WRONG)
     return positions[:count], kinds[:count], olds[:count]
 
@@ -283,7 +284,7 @@ def _select(
 def _widened(
     new: np.ndarray, positions: np.ndarray, masks: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Gives the changes' old words and their masks, as uint32."""
+    """Returns the changes' old words and their masks, as uint32."""
     olds, wide = np.empty(masks.size, np.uint32), np.empty(masks.size, np.uint32)
     for i in range(masks.size):
         olds[i], wide[i] = new[positions[i]] ^ masks[i], masks[i]
@@ -292,7 +293,7 @@ def _widened(
 
 @jit
 def _choose_classes(olds: np.ndarray, shift: int, magnitude: int) -> tuple[int, np.ndarray]:
-    """Gives the exponent of the first class, and the class of each change."""
+    """Returns the exponent of the first class, and the class of each change."""
     seen = np.zeros(256 + _CLASSES, np.int64)
     for old in olds:
         seen[(old & magnitude) >> shift] += 1

@@ -29,11 +29,11 @@ class Segment(NamedTuple):
 
 def segments(name: str, piece: Piece) -> list[Segment]:
     """Splits a piece of tensor `name`, so that kernels need only 32-bit arithmetic."""
-    found = []
+    keyed = []
     for high, part in _by_high_bits(piece):
         value = xxhash.xxh3_64_intdigest(name.encode(), seed=high)
-        found.append(Segment((value & 0xFFFFFFFF, value >> 32), part))
-    return found
+        keyed.append(Segment((value & 0xFFFFFFFF, value >> 32), part))
+    return keyed
 
 
 @functools.lru_cache(1 << 14)
@@ -67,14 +67,14 @@ def from_bytes(data: bytes) -> np.ndarray:
 
 
 def by_row(sums: np.ndarray, rows: np.ndarray, count: int) -> np.ndarray:
-    """`count` totals, given the one to which each of `sums` adds."""
+    """Adds each of `sums` to the total that `rows` names. Returns uint32[count, 2]."""
     totals = np.zeros((count, 2), np.uint32)
     np.add.at(totals, rows, sums)
     return totals
 
 
 class TreeDigest:
-    """Gives one hex string for a set of tensors, from a row of sums for each."""
+    """A function from a row of sums for each of some tensors to their digest, a hex string."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._order = sorted(range(len(tensors)), key=lambda row: tensors[row].name)
@@ -91,6 +91,7 @@ class TreeDigest:
 
 @functools.lru_cache(1 << 16)
 def _header(tensor: Tensor) -> bytes:
+    """Returns a tensor's name, dtype and shape as the digest hashes them."""
     shape = struct.pack(f"<{len(tensor.shape)}Q", *tensor.shape)
     fields = tensor.name.encode(), tensor.dtype.encode(), shape
     return b"".join(struct.pack("<Q", len(field)) + field for field in fields)

@@ -20,10 +20,12 @@ HEADER_BYTES = _HEADER.size
 
 
 def seal(body: bytes, version: int = FORMAT_VERSION) -> bytes:
+    """Returns `body` in an envelope."""
     return _HEADER.pack(_MAGIC, version, len(body), xxhash.xxh3_64_intdigest(body)) + body
 
 
 def check_version(version: int, what: str, newest: int = FORMAT_VERSION) -> None:
+    """Raises a `FormatError` unless this release reads that format version."""
     if version not in range(1, newest + 1):
         raise FormatError(
             f"{what} has format version {version}, and this jdelta reads up to version "
@@ -32,18 +34,18 @@ def check_version(version: int, what: str, newest: int = FORMAT_VERSION) -> None
 
 
 def version_of(data: bytes) -> int | None:
-    """What an envelope says that it is. Nothing is checked."""
+    """Returns the format version that an envelope states, unchecked, or None if it is too short."""
     return _HEADER.unpack_from(data)[1] if len(data) >= HEADER_BYTES else None
 
 
 def is_intact(data: bytes) -> bool:
-    """Whether it is an envelope whose body has its length and checksum, from any release."""
+    """Returns whether `data` is an envelope, of any release, with the right length and checksum."""
     version = version_of(data) or 0
     return 0 < version < 256 and data == seal(data[HEADER_BYTES:], version)
 
 
 def body_bytes(data: bytes, what: str, newest: int = FORMAT_VERSION) -> int:
-    """The length of the body, from the first `HEADER_BYTES` of an envelope."""
+    """Returns the length of the body, from the first `HEADER_BYTES` of an envelope."""
     if len(data) < HEADER_BYTES or not data.startswith(_MAGIC):
         raise FormatError(f"{what} is damaged, or was not written by jdelta")
     _, version, length, _ = _HEADER.unpack_from(data)
@@ -54,6 +56,7 @@ def body_bytes(data: bytes, what: str, newest: int = FORMAT_VERSION) -> int:
 
 
 def unseal(data: bytes, what: str, newest: int = FORMAT_VERSION) -> bytes:
+    """Returns an envelope's body, or raises a `FormatError` that calls it `what`."""
     length, body = body_bytes(data, what, newest), data[HEADER_BYTES:]
     if len(body) != length or xxhash.xxh3_64_intdigest(body) != _HEADER.unpack_from(data)[3]:
         raise FormatError(f"{what} is damaged: its checksum does not match")
@@ -61,7 +64,7 @@ def unseal(data: bytes, what: str, newest: int = FORMAT_VERSION) -> bytes:
 
 
 def dump(record: object, what: str = "the manifest", version: int = FORMAT_VERSION) -> bytes:
-    """A record as compressed JSON in an envelope."""
+    """Returns a record as compressed JSON in an envelope."""
     text = msgspec.json.encode(record)
     if len(text) > MAX_BYTES:
         raise UsageError(f"{what} needs {len(text)} bytes, and the limit is {MAX_BYTES}")
@@ -69,6 +72,7 @@ def dump(record: object, what: str = "the manifest", version: int = FORMAT_VERSI
 
 
 def load(data: bytes, kind: type[T], what: str, newest: int = FORMAT_VERSION) -> T:
+    """Decodes what `dump` wrote as a `kind`, or raises a `FormatError` that calls it `what`."""
     body = unseal(data, what, newest)
     try:
         return msgspec.json.decode(codecs.decompress(body, MAX_BYTES), type=kind)

@@ -34,13 +34,16 @@ _FRACTION_OF_464 = 0x680000  # 464 is 1.8125 * 2**8, and halfway from the larges
 
 
 def scale_shape(shape: Shape, tile: Tile = (BLOCK, BLOCK)) -> Shape:
-    """The shape of the scales of weights of this shape. A block at an edge may be partial."""
+    """Returns the shape of the scales of weights of this shape.
+
+    A block at an edge may be partial.
+    """
     *stack, rows, columns = shape
     return (*stack, -(-rows // tile[0]), -(-columns // tile[1]))
 
 
 def maxima(weights: Any, tile: Tile = (BLOCK, BLOCK)) -> Any:
-    """The largest magnitude in each tile of 16-bit floats, as the int32 bits of a float32.
+    """Returns the largest magnitude in each tile of 16-bit floats, as the int32 bits of a float32.
 
     Those order as the magnitudes do, with NaN above infinity.
     """
@@ -66,7 +69,10 @@ def scales(maxima: Any) -> Any:
 
 
 def codes(weights: Any, scales: Any, tile: Tile = (BLOCK, BLOCK)) -> Any:
-    """The e4m3 codes of 16-bit floats, as uint8, given each tile's scale. NaN scales give NaNs."""
+    """Returns the e4m3 codes of 16-bit floats as uint8, given each tile's scale.
+
+    NaN scales give NaNs.
+    """
     xp = weights.__array_namespace__()
     rows, columns = weights.shape[-2:]
     spread = xp.repeat(xp.repeat(scales, tile[1], axis=-1), tile[0], axis=-2)[..., :rows, :columns]

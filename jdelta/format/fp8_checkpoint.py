@@ -56,7 +56,7 @@ _WARNINGS = notices.Once()
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Recipe:
-    """How one model's tensors become an fp8 checkpoint's."""
+    """The plan by which one model's tensors become an fp8 checkpoint's."""
 
     dtype: np.dtype  # To which floats are rounded first, whether or not they are then quantised.
     scales: dict[str, Tensor]  # Of each weight that is quantised, by the weight's name.
@@ -64,19 +64,19 @@ class Recipe:
     unservable: str | None  # Why vLLM would load the checkpoint wrongly, if it would.
 
     def cast(self, tensor: Tensor) -> Tensor:
-        """A tensor as the model has it before it is quantised."""
+        """Returns a tensor as the model has it before it is quantised."""
         is_kept = tensor.dtype == "float32" and tensor.name.endswith(_KEPT_IN_FLOAT32)
         return tensor if is_kept else tensor.cast(self.dtype)
 
     def stored(self, tensor: Tensor) -> list[Tensor]:
-        """What the checkpoint holds for a tensor: its codes and its scales, or else its cast."""
+        """Returns what the checkpoint holds for a tensor: its codes and scales, or its cast."""
         if tensor.name in self.scales:
             return [tensor._replace(dtype=CODES), self.scales[tensor.name]]
         return [self.cast(tensor)]
 
     @property
     def quantization_config(self) -> dict[str, Any]:
-        """The entry of that name in `config.json`."""
+        """The `quantization_config` entry of `config.json`."""
         return {
             "quant_method": "fp8",
             "fmt": "e4m3",
@@ -150,7 +150,7 @@ def check_continues(ours: Sequence[Tensor], stream: Sequence[Tensor], side: str)
 
 
 def _scale_name(tensor: Tensor, names: Collection[str]) -> str | None:
-    """The name of a tensor's scales, or None if it is not to be quantised."""
+    """Returns the name of a tensor's scales, or None if it is not to be quantised."""
     name, dtype, shape = tensor
     module = name.rpartition(".")[0]
     if "float" not in dtype or len(shape) < 2 or not tensor.size or _is_unquantized(module):

@@ -48,7 +48,7 @@ def slices(box: Box) -> tuple[slice, ...]:
 
 
 def relative(box: Box, outer: Box) -> Box:
-    """`box` in the coordinates of a box that contains it."""
+    """Returns `box` in the coordinates of a box that contains it."""
     pairs = zip(box, outer, strict=True)
     return tuple(range(a.start - b.start, a.stop - b.start) for a, b in pairs)
 
@@ -58,12 +58,13 @@ def contains(outer: Box, box: Box) -> bool:
 
 
 def spans(size: int, cuts: Iterable[int]) -> list[range]:
+    """Returns the non-empty ranges into which `cuts` divide `range(size)`."""
     return [range(a, b) for a, b in itertools.pairwise((0, *cuts, size)) if a < b]
 
 
 @functools.lru_cache(1 << 12)
 def boxes(shape: Shape, cuts: Cuts) -> tuple[Box, ...]:
-    """Those between the cuts, in row-major order of the grid."""
+    """Returns the boxes between the cuts, in row-major order of the grid."""
     return tuple(itertools.product(*(spans(n, at) for n, at in zip(shape, cuts, strict=True))))
 
 
@@ -72,7 +73,7 @@ def chunks(tensor: Tensor, cuts: Cuts) -> list[Chunk]:
 
 
 def cut(tensor: Tensor, shards: Iterable[Box]) -> Cuts:
-    """A grid whose chunks are small enough and never cross one of `shards`."""
+    """Returns the cuts of a grid whose chunks are small enough and never cross one of `shards`."""
     shape, shards = tensor.word_shape, list(shards)
     if not tensor.size:
         return ((),) * len(shape)

@@ -11,6 +11,8 @@ HEAD_BYTES = envelope.HEADER_BYTES + _BODY.size  # Fixed, so that one bounded re
 
 
 class Head(NamedTuple):
+    """A stream's id, and the range of versions that it holds."""
+
     id: str  # Of the stream.
     newest: int  # A hint: later versions may exist. -1 before the first.
     oldest: int  # Anything before it may have been deleted.

@@ -28,7 +28,7 @@ _LOW_25 = (1 << 25) - 1
 
 
 class Records(NamedTuple):
-    """What a version says of some chunks."""
+    """The sums and payloads that a version has for some chunks."""
 
     sums: np.ndarray  # uint32[chunks, 2], after the change.
     payloads: Sequence[Payload | None]  # None if the chunk did not change.
@@ -42,25 +42,26 @@ Index = Callable[[np.ndarray], Records]
 
 
 def pack(records: Records) -> bytes:
+    """Returns the records as they are stored, `RECORD_BYTES` for each."""
     sums = digest.to_bytes(records.sums)
-    found = []
+    packed = []
     for at, payload in zip(range(0, len(sums), _SUM_BYTES), records.payloads, strict=True):
         fields = 0
         if payload:
             codec, _, part, offset, size, checksum = astuple(payload)
             fields = codec | size << 3 | offset << 29 | part << 55 | (checksum & 0xFFFFFFFF) << 80
         body = sums[at : at + _SUM_BYTES] + fields.to_bytes(_CHECKED_BYTES - _SUM_BYTES, "little")
-        found.append(body + _check_of(body))
-    return b"".join(found)
+        packed.append(body + _check_of(body))
+    return b"".join(packed)
 
 
 def as_rows(data: bytes) -> np.ndarray:
-    """Packed records as uint8[records, RECORD_BYTES]."""
+    """Views packed records as uint8[records, RECORD_BYTES]."""
     return np.frombuffer(data, np.uint8).reshape(-1, RECORD_BYTES)
 
 
 def unpack(rows: np.ndarray, hosts: np.ndarray, what: str) -> Records:
-    """From packed records, and the host that wrote each."""
+    """Decodes and checks packed records, given the host that wrote each."""
     data = rows.tobytes()
     payloads: list[Payload | None] = []
     for at, host in zip(range(0, len(data), RECORD_BYTES), hosts.tolist(), strict=True):

@@ -25,7 +25,7 @@ Sums = Annotated[str, Meta(pattern=r"\A(?:[0-9a-f]{16})*\Z")]
 
 
 class ListedPayload(Struct, frozen=True, array_like=True):
-    """A payload, and how many elements it changes."""
+    """A payload as a listing stores it, with the number of elements that it changes."""
 
     codec: Codec
     changed: Annotated[int, Meta(ge=0, le=grid.MAX_CHUNK_WORDS)]
@@ -86,7 +86,7 @@ class Listing:
 
     @functools.cached_property
     def payloads(self) -> dict[Chunk, Payload]:
-        """Of the chunks that changed."""
+        """The payload of each chunk that changed."""
         return {
             chunk: item.payload
             for entry in self.entries
@@ -98,7 +98,7 @@ class Listing:
 
     @property
     def bases(self) -> np.ndarray:
-        """In a delta file, each tensor's sum before the change."""
+        """Each tensor's sum before the change, which only a delta file has."""
         return digest.from_hex("".join(entry.base for entry in self.entries))
 
     @functools.cached_property
@@ -120,12 +120,14 @@ class Listing:
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class ListedCommit(Label, Listing):
+    """A stream's manifest in format 1: a listing with a label."""
+
     def __post_init__(self) -> None:
         Label.__post_init__(self)
         Listing.__post_init__(self)
 
     def resolve(self, nbytes: int) -> Commit:
-        """Given its own size."""
+        """Returns the commit that this manifest stands for, given its own stored size."""
         ends: dict[tuple[int, int], int] = {}
         for _, host, part, offset, size, _ in map(astuple, self.payloads.values()):
             ends[host, part] = max(ends.get((host, part), 0), parts.DATA_START + offset + size)
@@ -144,7 +146,7 @@ def of_delta(
     bases: Mapping[Chunk, np.ndarray],
     payloads: Mapping[Chunk, ListedPayload],
 ) -> Listing:
-    """`bases` are the sums before the change."""
+    """Returns the listing of a delta file. `bases` are the chunks' sums before the change."""
 
     def entry(row: int, tensor: Tensor) -> Entry:
         cuts = catalog.grid(row).cuts

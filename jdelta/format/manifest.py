@@ -44,12 +44,13 @@ class Manifest:
 
     @functools.cached_property
     def digest(self) -> str:
+        """The hex digest of all the tensors, after the change."""
         return self.catalog.digest(self.sums)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Label:
-    """Where a version or a snapshot stands in its stream, and what its publisher said of it."""
+    """The place of a version or a snapshot in its stream, and what its publisher said of it."""
 
     kind: Kind
     id: Id  # Unique to the attempt that wrote it.
@@ -90,11 +91,12 @@ class Commit(Label, Manifest):
     nbytes: int  # As stored, with its parts.
 
     def follows(self, previous: "Commit") -> bool:
+        """Returns whether this is a delta against `previous`, with the same tensors."""
         is_same = self.catalog is previous.catalog or self.tensors == previous.tensors
         return self.parent == previous.id and is_same
 
     def payloads(self, share: Share) -> Sequence[Payload | None]:
-        """Of some chunks, each within its limits. None is a chunk that did not change."""
+        """Returns the payloads of some chunks, checked against their limits. None is no change."""
         payloads = self.records(share.numbers).payloads
         try:
             for chunk, payload in zip(share.chunks, payloads, strict=True):
@@ -111,7 +113,7 @@ class Commit(Label, Manifest):
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class Stored(Label):
-    """A commit as its manifest has it."""
+    """A commit as its manifest stores it, which names its catalog by a checksum."""
 
     catalog: Id
     sums: bytes
@@ -121,7 +123,7 @@ class Stored(Label):
     index: bytes | None  # All the records, unless they are in the hosts' parts.
 
     def resolve(self, catalog: Catalog, nbytes: int, in_parts: Index) -> Commit:
-        """Given its catalog, its own size, and a reader of the hosts' indexes."""
+        """Returns the commit, given its catalog, its size, and a reader of the hosts' indexes."""
         count = len(catalog.items)
         fits = (len(self.sums), len(self.changed), len(self.sizes)) == (8 * count, count, count)
         index_bytes = catalog.chunk_count * index.RECORD_BYTES
@@ -146,7 +148,7 @@ class Stored(Label):
 
 
 def most_bytes(catalog: Catalog) -> int:
-    """No manifest of these tensors is longer as JSON, however they change."""
+    """Returns an upper bound on the length, as JSON, of any manifest of these tensors."""
     # For each tensor: its sum in base64, and two counts, each with a comma.
     counts = (len(f"{t.size},{2 * t.nbytes + 64 * t.words},") for t in catalog.tensors)
     inline = 4 * index.INLINE_RECORDS * index.RECORD_BYTES // 3
@@ -154,7 +156,7 @@ def most_bytes(catalog: Catalog) -> int:
 
 
 def step_order(step: int | None) -> float:
-    """No step comes before every step."""
+    """Returns a sort key for a step, by which None comes before every number."""
     return -np.inf if step is None else step
 
 

@@ -19,13 +19,13 @@ Outline = tuple[Branch, ...]
 
 
 def is_implied(outline: Outline) -> bool:
-    """Whether the tree is one flat dict, or else what splitting its names at their dots gives."""
+    """Returns whether the tree is one flat dict, or what splitting its names at dots gives."""
     is_flat = all(branch.path == (branch.tensor,) for branch in outline)
     return is_flat or all(b.tensor and b.path == tuple(b.tensor.split(".")) for b in outline)
 
 
 def under(outline: Outline, prefix: str) -> Outline:
-    """The subtree whose tensors' names begin with `prefix`, which is empty or ends in a dot."""
+    """Returns the subtree whose tensors' names begin with `prefix`: empty, or ending in a dot."""
     if not prefix:
         return outline
     return tuple(

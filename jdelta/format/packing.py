@@ -15,7 +15,7 @@ PART_BYTES = 8 << 20  # A part is closed by the payload that takes it past this.
 
 
 class Tally(Struct, frozen=True):
-    """What some hosts have written. The first three have an item for each tensor."""
+    """The totals of what some hosts have written. The first three have an item for each tensor."""
 
     sums: bytes
     changed: list[int]
@@ -33,7 +33,7 @@ class Tally(Struct, frozen=True):
         )
 
     def manifest(self, label: Label, catalog: Catalog, checksum: str) -> Stored:
-        """From the tally of all hosts. `checksum` is the catalog's."""
+        """Returns the manifest, if this is the tally of all hosts. `checksum` is the catalog's."""
         return Stored(
             **label.label_fields,
             catalog=checksum,
@@ -45,6 +45,7 @@ class Tally(Struct, frozen=True):
         )
 
     def _whole_index(self, catalog: Catalog) -> bytes:
+        """Merges the hosts' packed indexes into the catalog's order of chunks."""
         by_host = index.as_rows(b"".join(self.indexes[host] for host in sorted(self.indexes)))
         hosts = catalog.hosts(np.arange(catalog.chunk_count))
         by_chunk = np.empty_like(by_host)
@@ -53,7 +54,10 @@ class Tally(Struct, frozen=True):
 
 
 class HostPacker:
-    """Packs a host's chunks. Unless its index `is_inline`, that takes the first part numbers."""
+    """A packer of one host's chunks into parts and an index.
+
+    Unless the index `is_inline`, it takes the first part numbers.
+    """
 
     tally: Tally  # Once `parts` has ended.
 
@@ -64,7 +68,7 @@ class HostPacker:
         self._is_inline = is_inline
 
     def parts(self, chunks: Iterable[Outgoing]) -> Iterator[tuple[int, bytes]]:
-        """Each part with its number, given all the host's chunks in any order."""
+        """Yields each part's number and bytes, given all the host's chunks in any order."""
         ours = self._share.chunks
         pages = 0 if self._is_inline else -(-len(ours) // index.PART_RECORDS)
         packer = parts.Packer(self._host, first=pages)

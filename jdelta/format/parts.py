@@ -22,7 +22,7 @@ MAX_BYTES = 64 << 20  # Of the data of a part in a stream.
 
 
 class Payload(Struct, frozen=True, gc=False):
-    """Where one chunk's encoded change is.
+    """The location of one chunk's encoded change.
 
     A step makes one for each chunk. As tuples they would set off Python's cycle collector.
     """
@@ -36,6 +36,8 @@ class Payload(Struct, frozen=True, gc=False):
 
 
 class Encoded(NamedTuple):
+    """A chunk's encoded change, and the number of elements that it changes."""
+
     codec: Codec
     changed: int
     data: bytes
@@ -50,7 +52,7 @@ class Outgoing(NamedTuple):
 
 
 def needs_values(chunk: Chunk, change: Xor, name: codecs.Name) -> bool:
-    """Whether `encode` reads the new words: `compact` does, and they may beat a dense XOR."""
+    """Returns whether `encode` reads the new words, for `compact` or to try against a dense XOR."""
     is_compact = name == "compact" and compact.serves(chunk.tensor.dtype)
     return is_compact or not isinstance(change, Sparse)
 
@@ -76,7 +78,7 @@ def encode_values(chunk: Chunk, words: np.ndarray) -> Encoded:
 
 
 class Packer:
-    """Gathers one host's payloads into numbered parts. Equal payloads are stored once."""
+    """A builder of one host's numbered parts. Equal payloads are stored once."""
 
     def __init__(self, host: int = 0, first: int = 0) -> None:
         self.part = first
@@ -87,6 +89,7 @@ class Packer:
         self._places: dict[bytes, tuple[int, int]] = {}
 
     def add(self, encoded: Encoded) -> Payload:
+        """Appends data to the open part, unless it is a repeat, and returns where it is."""
         codec, _, data = encoded
         identity = xxhash.xxh3_128_digest(data)
         if identity not in self._places:  # A tied head is the usual repeat.
@@ -106,12 +109,12 @@ class Packer:
 
 
 def join(data: Sequence[bytes], manifest: bytes = b"") -> bytes:
-    """The part that holds `data`, back to back."""
+    """Returns the part that holds `data`, back to back."""
     return b"".join((_header(sum(map(len, data)), len(manifest)), *data, manifest))
 
 
 def sizes(start: bytes, what: str) -> tuple[int, int]:
-    """The bytes of payloads and of manifest in a part, from its first `DATA_START` bytes."""
+    """Returns the sizes of a part's payloads and manifest, from its first `DATA_START` bytes."""
     try:
         header = json.loads(start[8:DATA_START])
         envelope.check_version(int(header["__metadata__"]["jdelta"]), what)
@@ -124,7 +127,7 @@ def sizes(start: bytes, what: str) -> tuple[int, int]:
 
 
 def split(part: bytes, what: str) -> tuple[memoryview, bytes]:
-    """The payloads and the manifest of a whole part."""
+    """Returns the payloads and the manifest of a whole part."""
     chunks, manifest = sizes(part, what)
     end = DATA_START + chunks
     if len(part) != end + manifest:
@@ -141,6 +144,7 @@ def check_limits(payload: Payload, chunk: Chunk) -> None:
 
 
 def check(payload: Payload, data: bytes | memoryview, chunk: Chunk, what: str) -> None:
+    """Raises a `FormatError` unless `data` has the payload's checksum."""
     if (xxhash.xxh3_64_intdigest(data) ^ payload.checksum) & 0xFFFFFFFF:
         raise FormatError(f"{what} is damaged at {chunk}: its checksum does not match")
 

@@ -48,7 +48,7 @@ def _sign_in_dtypes(tensors: Collection[Tensor]) -> str | None:
 
 
 def _holds_codes(tensor: Tensor) -> bool:
-    """Whether it is a matrix of values of 8 bits or fewer, or a weight packed into integers."""
+    """Returns whether it is a matrix of values of at most 8 bits, or an integer-packed weight."""
     is_packed = "int" in tensor.dtype and _WEIGHT.search(tensor.name.rpartition(".")[2])
     is_narrow = tensor.dtype != "bool" and item_bytes(tensor.dtype) == 1
     return len(tensor.shape) > 1 and bool(is_narrow or is_packed)

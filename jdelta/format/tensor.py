@@ -41,6 +41,7 @@ class Tensor(NamedTuple):
 
     @property
     def word(self) -> np.dtype:
+        """The unsigned dtype in which its bits are handled."""
         return _word(self.dtype)
 
     @property
@@ -49,6 +50,7 @@ class Tensor(NamedTuple):
 
     @property
     def word_shape(self) -> Shape:
+        """Its shape in words, with an extra last axis if an element is several."""
         words = self.words_per_element
         return self.shape if words == 1 else (*self.shape, words)
 
@@ -65,7 +67,7 @@ class Tensor(NamedTuple):
         return self.size * item_bytes(self.dtype)
 
     def cast(self, dtype: np.dtype | None) -> "Tensor":
-        """With `dtype`, if there is one and this holds floats."""
+        """Returns the tensor with `dtype`, if there is one and this holds floats."""
         floating = self.dtype.startswith(("float", "bfloat"))
         return self._replace(dtype=dtype.name) if floating and dtype is not None else self
 
@@ -75,13 +77,13 @@ class Tensor(NamedTuple):
 
 @functools.cache
 def dtype_name(dtype: object) -> str:
-    """NumPy takes several microseconds to give it, which adds up over a model's tensors."""
+    """Returns a dtype's name, cached: NumPy takes microseconds, which add up over a model."""
     return str(dtype)
 
 
 @functools.cache
 def numpy_dtype(name: str) -> np.dtype:
-    """The NumPy dtype of this name. Only numbers qualify, so a name can never ask for objects."""
+    """Returns the NumPy dtype of this name. Only numbers qualify, so none asks for objects."""
     if name in _NUMPY_DTYPES:
         return np.dtype(name)
     if name.startswith(("bfloat", "float", "int", "uint")) and hasattr(ml_dtypes, name):
@@ -104,7 +106,7 @@ def check_same(left: Iterable[Tensor], right: Iterable[Tensor], sides: tuple[str
     ours, theirs = ({tensor.name: tensor for tensor in side} for side in (left, right))
     for name in sorted(ours.keys() | theirs.keys()) if ours != theirs else ():
         if ours.get(name) != theirs.get(name):
-            found = [str(side.get(name, "missing")) for side in (ours, theirs)]
+            described = [str(side.get(name, "missing")) for side in (ours, theirs)]
             raise MismatchError(
-                f"tensor {name!r} is {found[0]} in {sides[0]} but {found[1]} in {sides[1]}"
+                f"tensor {name!r} is {described[0]} in {sides[0]} but {described[1]} in {sides[1]}"
             )
