@@ -13,6 +13,8 @@ from jdelta.store.stream import Stream
 
 
 class Attachment(NamedTuple):
+    """An encoded record that many versions share, and the checksum that names it."""
+
     checksum: str
     data: bytes
 
@@ -23,13 +25,14 @@ class Attachment(NamedTuple):
 
 
 def of_outline(outline: Outline | None) -> Attachment | None:
+    """Returns an outline as an attachment, or None if there is none or the names imply it."""
     if outline is None or outlines.is_implied(outline):
         return None
     return Attachment.of(outline, "the outline of the tree")
 
 
 def store(stream: Stream, stream_id: str, attachment: Attachment) -> None:
-    """Writes it, unless it is there and sound."""
+    """Writes an attachment, unless it is there and sound."""
     key = keys.files(stream_id, attachment.checksum)
     if stream.store.read(key) != attachment.data:
         stream.store.write(key, attachment.data)

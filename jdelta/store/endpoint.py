@@ -43,11 +43,11 @@ _BAD_LOGIN = ("InvalidAccessKeyId", "SignatureDoesNotMatch", "RequestTimeTooSkew
 
 
 class UnavailableError(StoreError):
-    """The store is busy, down or silent, which may pass."""
+    """An error for a store that is busy, down or silent, which may pass."""
 
 
 class FullError(StoreError):
-    """The store has no room."""
+    """An error for a store that has no room."""
 
 
 class Endpoint:
@@ -74,7 +74,10 @@ class Endpoint:
                 self._discovering = self._open(spec)
 
     def request(self, verb: str, key: str, send: Send) -> Any:
-        """One attempt. Every operation on a store goes through here."""
+        """Makes one attempt at a request, and turns its failure into one of jdelta's errors.
+
+        Every operation on a store goes through here.
+        """
         store = self._store
         future = send(store)
         try:
@@ -113,7 +116,7 @@ class Endpoint:
         self._probe = None
 
     def is_back(self) -> bool:
-        """Says whether it has served a head since it was left. It asks, and never waits."""
+        """Returns whether it has served a head since it was left. It probes, and never waits."""
         probe = self._probe
         is_answered = probe is None or probe.done()
         if probe and is_answered and not probe.exception() and probe.result().state == "value":
@@ -126,6 +129,7 @@ class Endpoint:
         return False
 
     def _await(self, future: ts.Future) -> Any:
+        """Returns a future's result within the timeout, and warns if it is slow to come."""
         if self._timeout <= 2 * notices.PATIENCE_SECONDS:
             return future.result(self._timeout)
         with contextlib.suppress(TimeoutError):
@@ -142,5 +146,5 @@ class Endpoint:
 
 
 def _brief(error: Exception) -> str:
-    """tensorstore appends its source locations and its spec, which may hold a token."""
+    """Returns tensorstore's message less its source locations and spec, which may hold a token."""
     return str(error).split(" [source locations")[0].split(" [tensorstore_spec")[0][:500]

@@ -13,7 +13,7 @@ from jdelta.store.ranges import RangeRequest, Wanted
 
 
 def read(store: Store, prefix: str, catalog: Catalog, numbers: np.ndarray) -> Records:
-    """`prefix` is that of the attempt which wrote the version."""
+    """Reads the records of the chunks `numbers`, from the parts under an attempt's `prefix`."""
     hosts = catalog.hosts(numbers)
     wanted: list[Wanted] = []
     runs: list[np.ndarray] = []  # For each range that is wanted, the places in `numbers` it fills.
@@ -43,8 +43,8 @@ def read(store: Store, prefix: str, catalog: Catalog, numbers: np.ndarray) -> Re
 
     sums = np.empty((numbers.size, 2), np.uint32)
     payloads: list[parts.Payload | None] = [None] * numbers.size
-    for filled, found in threads.transfer(fetch, ranges.requests(wanted), lambda x: len(x.span)):
-        sums[filled] = found.sums
-        for place, payload in zip(filled.tolist(), found.payloads, strict=True):
+    for filled, records in threads.transfer(fetch, ranges.requests(wanted), lambda x: len(x.span)):
+        sums[filled] = records.sums
+        for place, payload in zip(filled.tolist(), records.payloads, strict=True):
             payloads[place] = payload
     return Records(sums, payloads)

@@ -20,12 +20,15 @@ OBJECT = re.compile(
 
 
 def new_id() -> str:
-    """Unique, and it starts with the time, from which collection learns an upload's age."""
+    """Returns a unique id.
+
+    It starts with the time, from which collection learns an upload's age.
+    """
     return f"{int(time.time()):010x}{secrets.token_hex(11)}"
 
 
 def begun(attempt: str) -> int:
-    """Unix time."""
+    """Returns the Unix time at which an id was made."""
     return int(attempt[:10], 16)
 
 
@@ -33,12 +36,13 @@ def age(attempt: str) -> float:
     return time.time() - begun(attempt)
 
 
-def shelf(stream: str, kind: Kind) -> str:
+def kind_prefix(stream: str, kind: Kind) -> str:
+    """Returns the prefix of all of a stream's versions, or of all its snapshots."""
     return f"{stream}/{kind}s/"
 
 
 def folder(stream: str, kind: Kind, version: int) -> str:
-    return f"{shelf(stream, kind)}{version:012d}/"
+    return f"{kind_prefix(stream, kind)}{version:012d}/"
 
 
 def manifest(stream: str, kind: Kind, version: int) -> str:
@@ -46,7 +50,7 @@ def manifest(stream: str, kind: Kind, version: int) -> str:
 
 
 def attempt(stream: str, kind: Kind, version: int, attempt: str) -> str:
-    """The prefix of everything that one attempt to commit writes before its manifest."""
+    """Returns the prefix of everything that one attempt to commit writes before its manifest."""
     return f"{folder(stream, kind, version)}{attempt}/"
 
 
@@ -55,11 +59,12 @@ def part(prefix: str, host: int, number: int) -> str:
 
 
 def notes(prefix: str, outcome: Literal["done", "failed"]) -> str:
-    """The prefix of the notes, each named by its host, through which an attempt's hosts agree."""
+    """Returns the prefix of the notes, one from each host, by which an attempt's hosts agree."""
     return f"{prefix}{outcome}/"
 
 
 def files(stream: str, checksum: str) -> str:
+    """Returns the key of an attachment."""
     return f"{stream}/files/{checksum}"
 
 
@@ -72,10 +77,10 @@ def pin(stream: str, version: int) -> str:
 
 
 def news(version: int, seconds: float) -> str:
-    """Not an object: a relay answers it as soon as `version` exists, or after `seconds`."""
+    """Returns a relay's long-poll path, answered once `version` exists or after `seconds`."""
     return f"news/{version}/{int(1000 * seconds)}"
 
 
 def damaged(key: str) -> str:
-    """Not an object: a relay that is asked for it drops `key` from its cache."""
+    """Returns the path that makes a relay drop `key` from its cache. It is not an object."""
     return f"damaged/{key}"

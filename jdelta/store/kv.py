@@ -24,6 +24,8 @@ _MAX_DELAY_SECONDS = 4.0
 
 
 class Stamped(NamedTuple):
+    """An object's bytes, and its generation for a conditional write."""
+
     data: bytes | None  # None if the key is missing.
     generation: bytes
 
@@ -57,10 +59,14 @@ class Store:
         return self._current.is_local
 
     def read(self, key: str, span: range | None = None) -> bytes | None:
-        """None if the key is missing. An object that ends within `span` is a `FormatError`."""
+        """Returns an object's bytes, or those in `span`, or None if the key is missing.
+
+        An object that ends within `span` is a `FormatError`.
+        """
         return self.read_stamped(key, span).data
 
     def read_stamped(self, key: str, span: range | None = None) -> Stamped:
+        """Reads as `read` does, and returns the object's generation too."""
         return self._retrying(lambda: self._read_from_any(key, span))
 
     def report_damage(self, key: str) -> None:
@@ -101,7 +107,7 @@ class Store:
                     break
 
     def write(self, key: str, data: bytes, generation: bytes | None = None) -> bool:
-        """With a `generation`, writes only if the object still has it, and says whether it did."""
+        """Writes an object, if it still has any `generation` given. Returns whether it did."""
         stamp = self.request("write", key, lambda kv: kv.write(key, data, if_equal=generation))
         if not stamp.generation and generation is None:
             raise StoreError(f"cannot write {key} in {self}; does the bucket exist?")
@@ -112,15 +118,16 @@ class Store:
         if self.write(key, data, _no_generation()):
             return True
         # A missing bucket, and a write that landed but was retried, both look like losing.
-        found = self.read(key)
-        if found is None:
+        stored = self.read(key)
+        if stored is None:
             raise StoreError(f"cannot write {key} in {self}; does the bucket exist?")
-        return found == data
+        return stored == data
 
     def list(self, prefix: str) -> Sequence[str]:
+        """Returns the keys that begin with `prefix`, in order."""
         span = ts.KvStore.KeyRange(prefix, _after(prefix) if prefix else "")
-        found = self.request("list", prefix, lambda kv: kv.list(span))
-        return sorted(key.decode(errors="replace") for key in found)
+        listed = self.request("list", prefix, lambda kv: kv.list(span))
+        return sorted(key.decode(errors="replace") for key in listed)
 
     def delete(self, start: str, stop: str | None = None, sparing: Iterable[str] = ()) -> None:
         """Deletes from `start` up to `stop`, or else everything that begins with `start`."""
@@ -160,7 +167,7 @@ class Store:
         self._current = endpoint
 
     def _retrying(self, attempt: Callable[[], T]) -> T:
-        """Tries again while the store is unavailable, until the timeout."""
+        """Calls `attempt`, and again while the store is unavailable, until the timeout."""
         started, delay, has_warned = time.monotonic(), 0.1, False
         while True:
             try:
@@ -182,19 +189,20 @@ class Store:
                 return result
 
     def _read_from_any(self, key: str, span: range | None) -> Stamped:
+        """Reads from the first URL that answers, starting at the current one, and stays there."""
         part = None if span is None else slice(span.start, span.stop)
         first = self._endpoints.index(self._current)
         problems: list[StoreError] = []
         missing = None
         for endpoint in self._endpoints[first:] + self._endpoints[:first]:
             try:
-                found = endpoint.request("read", key, lambda kv: kv.read(key, byte_range=part))
+                result = endpoint.request("read", key, lambda kv: kv.read(key, byte_range=part))
             except StoreError as error:
                 problems.append(error)
                 continue
-            data = found.value if found.state == "value" else None
+            data = result.value if result.state == "value" else None
             if data is None and key == keys.HEAD:  # This one may lead to the wrong folder.
-                missing = missing or Stamped(None, found.stamp.generation)
+                missing = missing or Stamped(None, result.stamp.generation)
                 continue
             with self._lock:
                 self.bytes_read += len(data or b"")
@@ -202,7 +210,7 @@ class Store:
                     reason = problems[0] if problems else f"{self} has no stream"
                     notices.logger.warning("%s; reading from %s instead", reason, endpoint.name)
                     self._turn_to(endpoint)
-            return Stamped(data, found.stamp.generation)
+            return Stamped(data, result.stamp.generation)
         if missing:
             return missing
         may_pass = any(isinstance(error, UnavailableError) for error in problems)
@@ -211,7 +219,7 @@ class Store:
 
 @functools.cache
 def _no_generation() -> bytes:
-    """That of a missing key, in every driver. tensorstore has no name for it in Python."""
+    """Returns the generation of a missing key, for which tensorstore has no name in Python."""
     return ts.KvStore.open("memory://").result().read("missing").result().stamp.generation
 
 
@@ -220,5 +228,5 @@ def _delete_range(span: ts.KvStore.KeyRange, kv: ts.KvStore) -> ts.Future:
 
 
 def _after(prefix: str) -> str:
-    """The first key past all that begin with `prefix`."""
+    """Returns the first key past all that begin with `prefix`."""
     return prefix[:-1] + chr(ord(prefix[-1]) + 1)

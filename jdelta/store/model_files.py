@@ -41,7 +41,7 @@ _WARNINGS = notices.Once()  # Both the weights' reader and `collect` look at a f
 
 
 class ReadablePath(Protocol):
-    """As much of a `pathlib.Path` as is needed here. A name in a bucket has these too."""
+    """The part of `pathlib.Path` that is needed here, which a name in a bucket has too."""
 
     @property
     def name(self) -> str: ...
@@ -137,6 +137,7 @@ def _as_quantized(files: dict[str, bytes], recipe: Recipe) -> dict[str, bytes]:
 
 
 def load(stream: Stream, stream_id: str, commit: Commit) -> dict[str, bytes]:
+    """Reads a version's config and tokenizer files, by name. It warns of any not in `NAMES`."""
     if commit.files is None:
         return {}
     what = f"the config and tokenizer files of {commit}"
@@ -175,6 +176,7 @@ def _as_path(folder: str | os.PathLike[str] | ReadablePath) -> ReadablePath:
 
 
 def _may_matter(file: ReadablePath) -> bool:
+    """Returns whether a file's name suggests weights or settings."""
     suffix = pathlib.PurePath(file.name).suffix
     is_named_so = file.name.lower().startswith(("model", "tokenizer", "weights"))
     return suffix in _WEIGHTS_OR_SETTINGS or (is_named_so and suffix != ".md")

@@ -32,7 +32,7 @@ OWN_STREAM = "stream"  # Beside it, on a disk: hard links to all that its versio
 
 
 class Reference(Struct, frozen=True):
-    """The file in the checkpoint."""
+    """The file in a checkpoint that names its version of a stream."""
 
     stream: str  # Relative to the file's folder.
     version: Annotated[int, Meta(ge=0)]
@@ -41,6 +41,8 @@ class Reference(Struct, frozen=True):
 
 
 class Pin(Struct, frozen=True):
+    """The record in a stream that keeps a version for the checkpoint that refers to it."""
+
     folders: list[str]  # Relative to the stream: every name of the reference's, in order of time.
     pending_since: float | None  # Until the reference has been written.
 
@@ -61,7 +63,8 @@ def hold_only(stream: Stream, head: Head, versions: set[int]) -> None:
 
 
 def _delete(stream: Stream, head: Head, version: int) -> None:
-    stream.store.delete(key := keys.pin(head.id, version), f"{key}\0")
+    key = keys.pin(head.id, version)
+    stream.store.delete(key, f"{key}\0")
 
 
 def read(stream: Stream, head: Head, version: int) -> Pin:
@@ -79,7 +82,9 @@ def sweep(stream: Stream, head: Head, grace: float) -> list[int]:
             pin = read(stream, head, version)
             is_pending = pin.pending_since is not None and time.time() - pin.pending_since < grace
             references = _references(stream, pin, version)
-            if any(_leads_to(stream, folder, found) for folder, found in references.items()):
+            if any(
+                _leads_to(stream, folder, reference) for folder, reference in references.items()
+            ):
                 roots.add(root_of(pin.folders[-1]))
             elif pin.folders and not references and not is_pending:
                 missing[version] = root_of(pin.folders[-1])
@@ -117,7 +122,7 @@ def read_reference(folder: str) -> Reference | None:
 
 
 def follow(folder: str, reference: Reference) -> tuple[Stream, Head, Commit]:
-    """The version that a reference in `folder` stands for."""
+    """Returns the stream, head and commit that a reference in `folder` stands for."""
     return next(holders(folder, reference))
 
 
@@ -125,19 +130,19 @@ def holders(folder: str, reference: Reference) -> Iterator[tuple[Stream, Head, C
     """Yields each stream that has a reference's version, its own first, or else raises."""
     own, stated = resolve(folder, OWN_STREAM), resolve(folder, reference.stream)
     problems: list[JdeltaError] = []
-    is_found = False
+    has_holder = False
     for place in dict.fromkeys([own, stated, *_guesses(folder, reference.stream)]):
         try:
-            found = _open(place, reference, folder)
+            holder = _open(place, reference, folder)
         except JdeltaError as error:
             problems += [error] if place in (own, stated) else []
             continue
-        if found:
-            is_found = True
-            yield found
-    if problems and not is_found:
+        if holder:
+            has_holder = True
+            yield holder
+    if problems and not has_holder:
         raise problems[0]
-    if not is_found:
+    if not has_holder:
         raise FormatError(
             f"{folder} refers to a stream in {stated}, and there is none. The step has no whole "
             "stream of its own, so it does not restore alone: move the whole root, or copy it out "
@@ -146,7 +151,7 @@ def holders(folder: str, reference: Reference) -> Iterator[tuple[Stream, Head, C
 
 
 def resolve(base: str, relative: str) -> str:
-    """For paths and URLs alike."""
+    """Returns `relative` joined to `base` and normalised, for paths and URLs alike."""
     scheme, separator, path = base.rpartition("://")
     path = path if scheme else os.path.realpath(os.path.expanduser(path))
     return scheme + separator + posixpath.normpath(posixpath.join(path, relative))
@@ -176,25 +181,26 @@ def _copied(stream: Stream, head: Head, root: str, versions: set[int]) -> set[in
     names = set(Store(root).list(""))
     items = [posixpath.dirname(name) for name in names if posixpath.basename(name) == REFERENCE]
     needy = [item for item in items if posixpath.join(item, OWN_STREAM, keys.HEAD) not in names]
-    found = threads.transfer(lambda item: read_reference(resolve(root, item)), needy)
-    claims = [reference for reference in found if reference and reference.version in versions]
+    references = threads.transfer(lambda item: read_reference(resolve(root, item)), needy)
+    claims = [reference for reference in references if reference and reference.version in versions]
     return {x.version for x in claims if stream.version(head.id, x.version).digest == x.digest}
 
 
 def _references(stream: Stream, pin: Pin, version: int) -> dict[str, Reference]:
-    """Those to `version` that are in a pin's folders."""
+    """Returns the references to `version` that are in a pin's folders, by folder."""
     # In order of time, so that a rename between two looks cannot hide it.
     folders = [resolve(str(stream.store), folder) for folder in pin.folders]
-    found = {folder: read_reference(folder) for folder in folders}
-    return {folder: ref for folder, ref in found.items() if ref and ref.version == version}
+    by_folder = {folder: read_reference(folder) for folder in folders}
+    return {folder: ref for folder, ref in by_folder.items() if ref and ref.version == version}
 
 
 def _leads_to(stream: Stream, folder: str, reference: Reference) -> bool:
+    """Returns whether a reference in `folder` names this stream."""
     return resolve(resolve(folder, reference.stream), ".") == resolve(str(stream.store), ".")
 
 
 def root_of(item: str) -> str:
-    """The folder that has the steps, from an item's path. A step's name ends in its number."""
+    """Returns the folder of steps, from an item's path. A step's name ends in its number."""
     folders = item.split("/")[:-1]
     steps = [index for index, name in enumerate(folders) if name[-1:].isdecimal()]
     return "/".join(folders[: max(steps, default=None)])

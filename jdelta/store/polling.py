@@ -50,7 +50,7 @@ class Poll:
         self._first_pause: float | None = None
 
     def pause(self, head: Head | None, version: int, detail: str = "") -> None:
-        """Returns when it is time to look for `version` again.
+        """Waits until it is time to look for `version` again, or raises a `WaitError`.
 
         `head` is what the last look saw, and `detail` tells more of its newest version.
         """

@@ -13,19 +13,22 @@ Wanted = tuple[str, int, int]  # A key, and where its bytes start and stop.
 
 
 class RangeRequest(NamedTuple):
+    """One ranged read of an object, which may serve several of the ranges that were wanted."""
+
     key: str
     span: range
     serves: list[int]  # Places in the list of what was wanted.
 
 
 def requests(wanted: Sequence[Wanted]) -> list[RangeRequest]:
-    """Ranges that lie side by side in an object are fetched together."""
+    """Returns the reads that cover `wanted`, with neighbouring ranges fetched together."""
     order = sorted(range(len(wanted)), key=wanted.__getitem__)
     exact = _merged(wanted, order, gap=0)
     return exact if len(exact) <= _FEW_REQUESTS else _merged(wanted, order, gap=_GAP_BYTES)
 
 
 def _merged(wanted: Sequence[Wanted], order: Sequence[int], gap: int) -> list[RangeRequest]:
+    """Joins ranges at most `gap` bytes apart into requests of up to `_REQUEST_BYTES`."""
     groups: list[list[int]] = []
     spans: list[Wanted] = []
     for place in order:

@@ -15,7 +15,7 @@ from jdelta.format.head import Head
 from jdelta.notices import Wait, logger
 from jdelta.store import keys
 from jdelta.store.kv import Store
-from jdelta.store.relay_cache import Cache, Shared
+from jdelta.store.relay_cache import BlockCache, SingleFlight
 from jdelta.store.specs import Url
 from jdelta.store.stream import Stream
 
@@ -26,14 +26,14 @@ _MAX_NEWS_SECONDS = 30.0
 
 
 class Relay:
-    """Serves one stream's objects over HTTP, and its own metrics."""
+    """An HTTP server of one stream's objects, and of its own metrics."""
 
     def __init__(
         self, upstreams: Sequence[Url], *, cache_bytes: int, token: str | None, timeout: float
     ) -> None:
         self._stream = Stream(Store(list(upstreams), timeout))
-        self._cache = Cache(self._stream.store, cache_bytes)
-        self._heads, self._watches = Shared(1), Shared(16)
+        self._cache = BlockCache(self._stream.store, cache_bytes)
+        self._heads, self._watches = SingleFlight(1), SingleFlight(16)
         # One wait spans the watches for a version, so that the polling of the store backs off.
         self._wait_for = functools.lru_cache(16)(lambda version: Wait(is_quiet=True))
         self._token = token
@@ -55,6 +55,7 @@ class Relay:
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Checks a request's token, and turns store and format errors into HTTP statuses."""
         given = request.headers.get("Authorization", "").encode(errors="replace")
         if self._token and not hmac.compare_digest(given, f"Bearer {self._token}".encode()):
             raise web.HTTPUnauthorized(text="set JDELTA_RELAY_TOKEN to this relay's token")
@@ -110,6 +111,7 @@ class Relay:
         return response
 
     async def _news(self, request: web.Request) -> web.Response:
+        """Answers a long poll: 200 as soon as the version exists, or 404 when time is up."""
         version = int(request.match_info["version"])
         seconds = min(int(request.match_info["millis"]) / 1000, _MAX_NEWS_SECONDS)
         with contextlib.suppress(TimeoutError):
@@ -121,7 +123,7 @@ class Relay:
         raise web.HTTPNotFound
 
     async def _damaged(self, request: web.Request) -> web.Response:
-        """Only a reader has the checksums, so it is the reader that tells a relay of damage."""
+        """Drops an object that a reader reports as damaged. Only readers have the checksums."""
         key = request.match_info["key"]
         if not keys.OBJECT.fullmatch(key):
             raise web.HTTPNotFound
@@ -131,6 +133,7 @@ class Relay:
         return web.Response()
 
     async def _object(self, request: web.Request) -> web.StreamResponse:
+        """Streams an object of the current stream, or a range of it, through the cache."""
         key = request.match_info["key"]
         match = keys.OBJECT.fullmatch(key)
         if match and match["stream"] != self._stream_id:
@@ -161,6 +164,7 @@ class Relay:
             await response.write(data)
 
     async def _revalidate(self) -> Head | None:
+        """Reads the head from upstream, and notes the stream's id and newest version."""
         self._stream.store.go_back()
         head = await self._heads.start(keys.HEAD, self._stream.head)
         seen = self._newest if head and head.id == self._stream_id else -1
@@ -169,6 +173,7 @@ class Relay:
         return head
 
     def _watch(self, version: int) -> bool:
+        """Waits up to `_WATCH_SECONDS` for a version, and returns whether it exists."""
         try:
             self._stream.wait(version, _WATCH_SECONDS, within=self._wait_for(version))
         except WaitError:
@@ -181,14 +186,14 @@ class Relay:
 
 
 def _asked(request: web.Request) -> range:
-    """The bytes that were asked for, if that is clear without the object's size."""
+    """Returns the bytes that were asked for, if that is clear without the object's size."""
     with contextlib.suppress(ValueError, TypeError):
         return range(request.http_range.start, request.http_range.stop)
     return range(0)
 
 
 def _response(request: web.Request, size: int) -> tuple[range, web.StreamResponse]:
-    """The bytes that were asked for, and a response that is ready to take them."""
+    """Returns the bytes that were asked for, and a response that is ready to take them."""
     try:
         asked = request.http_range
     except ValueError:

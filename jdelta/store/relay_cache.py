@@ -11,15 +11,15 @@ from jdelta.format import envelope, manifest, parts
 from jdelta.store.kv import Store
 
 T = TypeVar("T")
-Block = range | None  # Of an object's bytes. None is all of them.
+BlockRange = range | None  # Of an object's bytes. None is all of them.
 
 BLOCK_BYTES = 256 << 10  # What has to arrive before it can be forwarded.
 _BLOCKS_AHEAD = 16  # A subscriber's request, so that all of one is on its way at once.
 _ENTRY_BYTES = 512  # Counted for each entry, so that many small ones are bounded too.
 
 
-class Shared:
-    """Runs blocking calls in threads. Callers who overlap in time share one call."""
+class SingleFlight:
+    """A thread pool for blocking calls, in which callers who overlap in time share one call."""
 
     def __init__(self, threads: int) -> None:
         self._pool = ThreadPoolExecutor(threads, "jdelta-relay")
@@ -29,7 +29,7 @@ class Shared:
         return name in self._running
 
     def start(self, name: Hashable, fn: Callable[[], T]) -> asyncio.Future[T]:
-        """The call goes on for the others if this caller gives up."""
+        """Starts or joins the call `name`. It goes on for the others if this caller gives up."""
         if name not in self._running:
             call = asyncio.get_running_loop().run_in_executor(self._pool, fn)
             call.add_done_callback(lambda _: self._finish(name))
@@ -45,16 +45,20 @@ class Shared:
             call.exception()  # Or asyncio complains when every caller has left.
 
 
-class Cache:
+class BlockCache:
+    """A least-recently-used cache of blocks of a store's objects, of up to `capacity` bytes."""
+
     def __init__(self, upstream: Store, capacity: int) -> None:
         self.nbytes = 0
         self._upstream, self._capacity = upstream, capacity
-        self._entries: collections.OrderedDict[tuple[str, Block], bytes] = collections.OrderedDict()
+        self._entries: collections.OrderedDict[tuple[str, BlockRange], bytes] = (
+            collections.OrderedDict()
+        )
         self._truncated: collections.deque[str] = collections.deque(maxlen=1024)
-        self._calls = Shared(64)
+        self._calls = SingleFlight(64)
 
     async def size(self, key: str, asked: range) -> int | None:
-        """The object's length, or None if it is missing. What was `asked` for is sent for too."""
+        """Returns an object's length, or None if it is missing, and prefetches what was `asked`."""
         if key in self._truncated:
             self._truncated.remove(key)  # The next request looks again, in case it was repaired.
             raise FormatError(f"{key} is truncated")
@@ -80,7 +84,7 @@ class Cache:
     async def stream(self, key: str, span: range, size: int) -> AsyncIterator[bytes]:
         """Yields the bytes in `span` as their blocks arrive."""
         first = _first_block(key)
-        blocks: Sequence[Block] = [None] if first is None else _blocks(span, size)
+        blocks: Sequence[BlockRange] = [None] if first is None else _blocks(span, size)
         ahead: collections.deque[asyncio.Task[bytes | None]] = collections.deque()
         try:
             for i, block in enumerate(blocks):
@@ -103,7 +107,7 @@ class Cache:
     def close(self) -> None:
         self._calls.close()
 
-    async def _read(self, key: str, block: Block) -> bytes | None:
+    async def _read(self, key: str, block: BlockRange) -> bytes | None:
         name = (key, block)
         if name in self._entries:
             self._entries.move_to_end(name)
@@ -114,8 +118,8 @@ class Cache:
             return await self._start(key, block)
         return data
 
-    def _start(self, key: str, block: Block) -> asyncio.Future[bytes | None]:
-        """The fetch goes on even if its future is cancelled."""
+    def _start(self, key: str, block: BlockRange) -> asyncio.Future[bytes | None]:
+        """Starts or joins the fetch of a block, which goes on even if its future is cancelled."""
         loop = asyncio.get_running_loop()
 
         def fetch() -> bytes | None:
@@ -126,25 +130,25 @@ class Cache:
 
         return self._calls.start((key, block), fetch)
 
-    def _remember(self, name: tuple[str, Block], data: bytes) -> None:
+    def _remember(self, name: tuple[str, BlockRange], data: bytes) -> None:
         self._forget(name)
         self._entries[name] = data
         self.nbytes += len(data) + _ENTRY_BYTES
         while self.nbytes > self._capacity:
             self._forget(next(iter(self._entries)))
 
-    def _forget(self, name: tuple[str, Block]) -> None:
+    def _forget(self, name: tuple[str, BlockRange]) -> None:
         if name in self._entries:
             self.nbytes -= len(self._entries.pop(name)) + _ENTRY_BYTES
 
 
-def _first_block(key: str) -> Block:
-    """What gives an object's size. Anything but a part is of use only whole, so it is one block."""
+def _first_block(key: str) -> BlockRange:
+    """Returns the block that gives an object's size: a part's header, or all of any other."""
     return range(parts.DATA_START) if key.endswith(".safetensors") else None
 
 
 def _blocks(span: range, size: int) -> list[range]:
-    """Those of a part that hold `span`."""
+    """Returns the blocks of a part that hold `span`."""
     header = parts.DATA_START
     first = max(span.start - header, 0) // BLOCK_BYTES * BLOCK_BYTES + header
     starts = range(first, min(span.stop, header + parts.MAX_BYTES), BLOCK_BYTES)
@@ -153,7 +157,7 @@ def _blocks(span: range, size: int) -> list[range]:
 
 
 def _size(start: bytes, key: str) -> int:
-    """From an object's first block."""
+    """Returns an object's size from its first block, or raises if that is damaged."""
     if _first_block(key) is None:
         envelope.unseal(start, key, newest=manifest.FORMAT_VERSION)
         return len(start)

@@ -17,7 +17,9 @@ GRACE_SECONDS = 24 * 3600.0
 
 
 @dataclasses.dataclass(frozen=True)
-class Collected:
+class CollectionResult:
+    """The outcome of a collection: the versions that remain, and how much was deleted."""
+
     oldest: int
     newest: int
     versions_deleted: int
@@ -26,13 +28,13 @@ class Collected:
 
 
 def trim(stream: Stream, keep: int) -> None:
-    """Collects, if that would free a version. Finding out that it would not takes no listing."""
+    """Runs `collect` if that would free a version. Finding that it would not takes no listing."""
     head = stream.existing()
     if _new_oldest(stream, head, keep) > head.oldest:
         collect(stream, keep)
 
 
-def collect(stream: Stream, keep: int | None, grace: float = GRACE_SECONDS) -> Collected:
+def collect(stream: Stream, keep: int | None, grace: float = GRACE_SECONDS) -> CollectionResult:
     """Deletes what no pin and none of the last `keep` versions needs, and abandoned uploads."""
     stream.store.check_writable()
     head = stream.existing()
@@ -57,12 +59,13 @@ def collect(stream: Stream, keep: int | None, grace: float = GRACE_SECONDS) -> C
     abandoned = _abandoned(stream, head, grace)
     for _ in threads.transfer(delete, abandoned):
         pass
-    return Collected(
+    return CollectionResult(
         head.oldest, head.newest, len(deleted), len(abandoned), len(set().union(*kept))
     )
 
 
 def has_snapshot(stream: Stream, head: Head, version: int) -> bool:
+    """Returns whether a version has a readable manifest that holds all its values."""
     try:
         return stream.snapshot(head.id, stream.version(head.id, version)) is not None
     except FormatError:
@@ -70,13 +73,14 @@ def has_snapshot(stream: Stream, head: Head, version: int) -> bool:
 
 
 def pinned(stream: Stream, head: Head, versions: Iterable[int]) -> list[range]:
-    """What those of `versions` that are below the oldest need, in order."""
+    """Returns the range from its snapshot to each of `versions` below the oldest, in order."""
     return [
         range(snapshot_before(stream, head, v), v + 1) for v in sorted(versions) if v < head.oldest
     ]
 
 
 def _kept(stream: Stream, head: Head, grace: float) -> list[range]:
+    """Sweeps the pins, and returns the ranges of versions that must stay."""
     # The head was read first, so any version that is pinned from now on is one that it keeps.
     held = pinned(stream, head, pins.sweep(stream, head, grace))
     return [*held, range(head.oldest, head.newest + 1)]
@@ -105,7 +109,7 @@ def _new_oldest(stream: Stream, head: Head, keep: int) -> int:
 
 
 def snapshot_before(stream: Stream, head: Head, version: int, floor: int = 0) -> int:
-    """The latest committed snapshot from which `version` follows, or else `floor`."""
+    """Returns the latest committed snapshot from which `version` follows, or else `floor`."""
     while version > floor:
         try:
             begun = stream.version(head.id, version).snapshot
@@ -118,13 +122,15 @@ def snapshot_before(stream: Stream, head: Head, version: int, floor: int = 0) ->
 
 
 def _listing(stream: Stream, head: Head) -> tuple[list[re.Match[str]], list[str]]:
-    """The stream's objects, and the other keys in its folder, which are not to be deleted."""
-    found = {key: keys.OBJECT.fullmatch(key) for key in stream.store.list(f"{head.id}/")}
-    return list(filter(None, found.values())), [key for key, match in found.items() if not match]
+    """Lists the stream's objects, and the other keys in its folder, which must not be deleted."""
+    matches = {key: keys.OBJECT.fullmatch(key) for key in stream.store.list(f"{head.id}/")}
+    return list(filter(None, matches.values())), [
+        key for key, match in matches.items() if not match
+    ]
 
 
 def _abandoned(stream: Stream, head: Head, grace: float) -> list[str]:
-    """The prefixes of attempts that lost their commit, or are older than `grace` without one."""
+    """Lists the prefixes of attempts that lost their commit, or have none after `grace` seconds."""
     attempts: dict[tuple[Kind, int], set[str]] = {}
     for match in _listing(stream, head)[0]:
         if match["attempt"]:
@@ -144,4 +150,4 @@ def _abandoned(stream: Stream, head: Head, grace: float) -> list[str]:
             if (attempt != commit.id if commit else keys.age(attempt) >= grace)
         ]
 
-    return [prefix for found in threads.transfer(losers, attempts) for prefix in found]
+    return [prefix for prefixes in threads.transfer(losers, attempts) for prefix in prefixes]

@@ -1,4 +1,4 @@
-"""From a URL to a tensorstore spec."""
+"""Turning a URL into a tensorstore spec."""
 
 import os
 import pathlib
@@ -20,6 +20,7 @@ _RETRIES = {"max_retries": 2, "initial_delay": "0.05s", "max_delay": "0.2s"}
 
 
 def make(url: str | os.PathLike[str] | Mapping[str, Any] | ts.KvStore.Spec) -> dict[str, Any]:
+    """Returns the KvStore spec of a stream's folder, with retries and conditional writes set."""
     if isinstance(url, ts.KvStore.Spec):
         spec = url.to_json()
     elif isinstance(url, Mapping):
@@ -39,7 +40,7 @@ def make(url: str | os.PathLike[str] | Mapping[str, Any] | ts.KvStore.Spec) -> d
 
 
 def describe(spec: Mapping[str, Any]) -> str:
-    """A name for messages, with no credentials in it."""
+    """Returns a name for messages, with no credentials in it."""
     driver, path = spec.get("driver"), spec.get("path", "")
     if driver == "http":
         url = urlsplit(str(spec.get("base_url")))
@@ -58,9 +59,9 @@ def relay_token() -> str:
 
 
 def _parse(url: str) -> dict[str, Any]:
-    scheme, found, rest = url.partition("://")
-    if not found or scheme == "file":
-        path = pathlib.Path(unquote(rest) if found else url).expanduser().resolve()
+    scheme, separator, rest = url.partition("://")
+    if not separator or scheme == "file":
+        path = pathlib.Path(unquote(rest) if separator else url).expanduser().resolve()
         if path.is_file():
             raise UsageError(f"{path} is a file, and a stream is a folder")
         return {"driver": "file", "path": str(path)}
@@ -88,7 +89,7 @@ def _parse(url: str) -> dict[str, Any]:
 
 
 def _aws_settings() -> dict[str, Any]:
-    """The usual variables, which the S3 driver does not read by itself."""
+    """Returns settings from the usual AWS variables, which the S3 driver does not read itself."""
     env = os.environ
     settings: dict[str, Any] = {}
     if region := env.get("AWS_REGION") or env.get("AWS_DEFAULT_REGION"):

@@ -24,14 +24,16 @@ HEAD_SECONDS = 1.0  # Between writes of the head. Google Cloud Storage allows no
 _CATALOGS = 4  # That are kept in memory. A stream gets another when its trainer's sharding changes.
 
 
-class Seen(NamedTuple):
-    """What a look for one version found."""
+class Lookup(NamedTuple):
+    """The result of looking for one version."""
 
     head: Head | None  # With `newest` exact.
     commit: Commit | None = None  # That version, if it could be read along with the head.
 
 
 class Stream:
+    """The head, manifests and attachments in one store, with a cache of their catalogs."""
+
     def __init__(self, store: Store) -> None:
         self.store = store
         self._catalogs: dict[str, Catalog] = {}
@@ -40,18 +42,21 @@ class Stream:
         self._writing_head = threading.Lock()
 
     def head(self) -> Head | None:
-        """As stored: its `newest` is only a hint."""
+        """Reads the head as stored, or None if there is none. Its `newest` is only a hint."""
         return self._stamped_head()[0]
 
     def latest(self) -> Head | None:
-        """The head, with `newest` exact."""
+        """Reads the head, with `newest` exact, or None if there is none."""
         head = self.head()
         return head and self._exact(head, {})
 
-    def look(self, known: Head | None, version: int) -> Seen:
-        """Given an earlier head, one round of requests does if `version` is the next or newest."""
+    def look(self, known: Head | None, version: int) -> Lookup:
+        """Reads the latest head and, given a `known` one, the commit of `version` if it exists.
+
+        With `known`, one round of requests is enough if `version` is the next or the newest.
+        """
         if known is None:
-            return Seen(self.latest())
+            return Lookup(self.latest())
 
         def peek() -> Commit | bool:
             try:
@@ -64,20 +69,21 @@ class Stream:
             peek,
             lambda: self._exists(known.id, version + 1),
         ]
-        head, found, has_next = threads.transfer(lambda ask: ask(), asks)
+        head, peeked, has_next = threads.transfer(lambda ask: ask(), asks)
         if head is None or head.id != known.id:
-            return Seen(head and self._exact(head, {}))
-        answers = {version: bool(found), version + 1: has_next}
+            return Lookup(head and self._exact(head, {}))
+        answers = {version: bool(peeked), version + 1: has_next}
         least = max(head.newest, known.newest, *(v for v, exists in answers.items() if exists))
-        commit = found if isinstance(found, Commit) else None
-        return Seen(self._exact(head._replace(newest=least), answers), commit)
+        commit = peeked if isinstance(peeked, Commit) else None
+        return Lookup(self._exact(head._replace(newest=least), answers), commit)
 
     def is_still(self, known: Head) -> bool:
-        """Whether the stream has been neither deleted nor replaced."""
+        """Returns whether the stream has been neither deleted nor replaced."""
         head = self.head()
         return head is not None and head.id == known.id
 
     def existing(self) -> Head:
+        """Reads the head, with `newest` exact, and raises if there is none."""
         head = self.latest()
         if head is None:
             objects = () if self.store.is_relay else self.store.list(keys.ID_PREFIX)
@@ -97,7 +103,7 @@ class Stream:
         self._head_written = time.monotonic()
 
     def current(self, stream: str) -> Head:
-        """The stored head, which must still be that of `stream`."""
+        """Reads the stored head, and raises a `ConflictError` unless its id is `stream`."""
         return self._ours(self.head(), stream)
 
     @property
@@ -109,8 +115,8 @@ class Stream:
         """Raises `newest` and `oldest` to at least those given. Neither ever falls."""
         with self._writing_head:
             for _ in range(100):
-                found, generation = self._stamped_head()
-                head = self._ours(found, least.id)
+                stored, generation = self._stamped_head()
+                head = self._ours(stored, least.id)
                 new = Head(head.id, max(head.newest, least.newest), max(head.oldest, least.oldest))
                 if new == head:
                     return new
@@ -132,7 +138,7 @@ class Stream:
     def look_until(
         self, known: Head | None, version: int, poll: Poll
     ) -> tuple[Head, Commit | None]:
-        """Like `look`, once `version` has been committed."""
+        """Repeats `look` until `version` has been committed, and returns what it saw."""
         while True:
             head, commit = self.look(known, version)
             if head and head.newest >= version:
@@ -141,18 +147,21 @@ class Stream:
             known = known and head
 
     def pinned(self, head: Head) -> list[int]:
-        """The versions that have pins, in order. A relay cannot list them, so it shows none."""
+        """Lists the versions that have pins, in order. A relay cannot list, so it shows none."""
         if self.store.is_relay:
             return []
         names = (key.rpartition("/")[2] for key in self.store.list(keys.pins(head.id)))
         return [int(name) for name in names if name.isdecimal()]
 
     def reach(self, head: Head, version: int) -> Head:
-        """The head to read `version` under. What a pin needs is kept below the oldest."""
+        """Returns the head to read `version` under, or raises if it is no longer kept.
+
+        What a pin needs is kept below the oldest.
+        """
         if version >= head.oldest:
             return head
         if self.store.read(keys.pin(head.id, version)) is None:
-            pinned = [str(found) for found in self.pinned(head) if found < head.oldest]
+            pinned = [str(number) for number in self.pinned(head) if number < head.oldest]
             others = f", apart from the pinned {', '.join(pinned[-12:])}" if pinned else ""
             raise FormatError(
                 f"version {version} is no longer kept; the oldest is {head.oldest}{others}"
@@ -160,6 +169,7 @@ class Stream:
         return head._replace(oldest=0)
 
     def find(self, stream: str, kind: Kind, version: int) -> Commit | None:
+        """Reads the manifest of a version or a snapshot, or returns None if it is missing."""
         key = keys.manifest(stream, kind, version)
         what = f"the manifest of {manifest.describe(kind, version)} ({key})"
         with self.store.checking(key):
@@ -178,7 +188,7 @@ class Stream:
         return self.resolve(stream, stored, len(data))
 
     def resolve(self, stream: str, stored: Stored, nbytes: int) -> Commit:
-        """The commit that a manifest of `nbytes` stands for."""
+        """Returns the commit that a manifest of `nbytes` stands for."""
         with self._reading_catalog:
             catalog = self._catalogs.get(stored.catalog)
             if catalog is None:
@@ -190,10 +200,11 @@ class Stream:
         return stored.resolve(catalog, nbytes, in_parts)
 
     def remember(self, checksum: str, catalog: Catalog) -> None:
-        """Saves reading a catalog. Its commits then share all that is derived from it."""
+        """Caches a catalog. Its commits then share all that is derived from it."""
         self._catalogs = dict([*self._catalogs.items(), (checksum, catalog)][-_CATALOGS:])
 
     def attachment(self, stream: str, checksum: str, kind: type[T], what: str) -> T:
+        """Reads an attachment as a `kind`, or raises a `FormatError`."""
         key = keys.files(stream, checksum)
         with self.store.checking(key):
             if (data := self.store.read(key)) is None:
@@ -201,13 +212,14 @@ class Stream:
             return envelope.load(data, kind, key)
 
     def version(self, stream: str, version: int) -> Commit:
+        """Reads a version's manifest, and raises a `FormatError` if it is missing."""
         commit = self.find(stream, "version", version)
         if commit is None:
             raise FormatError(f"version {version} is missing from {self.store}")
         return commit
 
     def snapshot(self, stream: str, commit: Commit) -> Commit | None:
-        """What holds all of a version's values, if anything does."""
+        """Returns the commit that holds all of a version's values, if any does."""
         if commit.parent is None:
             return commit
         if commit.snapshot != commit.version:
@@ -218,7 +230,7 @@ class Stream:
         return snapshot
 
     def history(self, head: Head, commit: Commit, floor: int) -> Iterator[Commit]:
-        """`commit` and its ancestors, as far as they are kept.
+        """Yields `commit` and its ancestors, as far as they are kept.
 
         Those back to its snapshot, and after `floor`, are likely to be needed, and are read ahead.
         """
@@ -232,7 +244,7 @@ class Stream:
                 yield (commit := older)
 
     def _exact(self, head: Head, answers: Mapping[int, bool]) -> Head:
-        """Searches on from the head's hint. `answers` has what is known of some versions."""
+        """Returns the head with `newest` exact. `answers` says whether some versions exist."""
 
         def exists(version: int) -> bool:
             return answers[version] if version in answers else self._exists(head.id, version)
