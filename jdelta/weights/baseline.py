@@ -27,17 +27,17 @@ from jdelta.layout.processes import Processes
 Sums = Mapping[Chunk, np.ndarray]
 
 _REORDER_BYTES = 256 << 20  # Of payloads that wait for their turn. Any more go out of order.
-_LEAST_MASK_BYTES = 256 << 20  # That a reading may hold, however small the model.
+_LEAST_MASK_BYTES = 256 << 20  # That a snapshot reader may hold, however small the model.
 
 
 class LostError(JdeltaError):
-    """A version can no longer be read, since a scan after it did not finish."""
+    """An error for a version that can no longer be read, since a scan after it did not finish."""
 
 
 class ScanResult:
     """One version's sums, and its changes from the version before.
 
-    A device's findings are fetched and accounted for when they are first asked for, which is in
+    A device's results are fetched and accounted for when they are first asked for, which is in
     the background. Asking raises a `DigestError` unless the changes account for the sums.
     """
 
@@ -63,6 +63,7 @@ class ScanResult:
         return sum(x.nbytes for change in self.changes.values() for x in change)
 
     def scans(self) -> dict[Chunk, Scan]:
+        """Returns each chunk's scan. The first call fetches and checks them."""
         with self._lock:
             if self._scans is None:
                 try:
@@ -75,6 +76,7 @@ class ScanResult:
         return self._scans
 
     def _account(self) -> dict[Chunk, Scan]:
+        """Collects the scans, and raises unless each starts from its chunk's previous sum."""
         scans = dict(itertools.chain(*(collect().items() for collect in self._collect)))
         for chunk, scan in scans.items():
             if self._before is not None and scan.base.tobytes() != self._before[chunk].tobytes():
@@ -87,7 +89,7 @@ class ScanResult:
 
 @dataclasses.dataclass(eq=False)
 class SnapshotReader:
-    """A version that is being read whole. The masks since keep it readable meanwhile."""
+    """A read of a whole version, and the later scans whose masks keep that version readable."""
 
     since: list[ScanResult] = dataclasses.field(default_factory=list)
 
@@ -101,17 +103,17 @@ class _Fetched(NamedTuple):
 
 
 class _Committed(NamedTuple):
-    """The baseline holds a version that is in the stream."""
+    """The state of a baseline that holds a version that is in the stream."""
 
     id: str
     sums: Sums
 
 
 class _Ahead(NamedTuple):
-    """The baseline holds a version whose commit is under way, or has failed."""
+    """The state of a baseline that holds a version whose commit is under way, or has failed."""
 
     id: str
-    findings: ScanResult
+    scanned: ScanResult
     before: _Committed | None
 
 
@@ -142,36 +144,37 @@ class Baseline:
         self._order = self.chunking.catalog.written_by(self.hosts.index).chunks
         self._nbytes = sum(chunk.size * chunk.tensor.word.itemsize for chunk in self._order)
         self._state: _Committed | _Ahead | None = None
-        self._reading: SnapshotReader | None = None
+        self._snapshot_reader: SnapshotReader | None = None
         self._lock = threading.Lock()
 
     def advance(self, params: Mapping[str, Array], commit_id: str, *, compare: bool) -> ScanResult:
-        """Takes the next version. With `compare`, it must hold the committed one before."""
+        """Scans `params`, holds them as the next version, and returns the result of the scan.
+
+        With `compare`, it must hold the committed version before, and finds the changes from that.
+        """
         with self._lock:
             before = self._state if compare else None
             assert isinstance(before, _Committed | None)
-            reading = self._unsettle()
+            reader = self._unsettle()
             try:
                 for batch, groups in zip(self.exporter.batches, self._groups, strict=True):
                     self._scan(batch, groups, params, compare)
             finally:  # The results of a round that failed must not leak into the next.
                 collect = [scanner.finish() for scanner in self.scanners]
-            findings = ScanResult(collect, before.sums if before else None)
+            scanned = ScanResult(collect, before.sums if before else None)
             if not self._on_device:
-                findings.scans()  # The host's loops have done the work, so a fault shows at once.
-            self._settle(
-                _Ahead(commit_id, findings, before), reading if compare else None, findings
-            )
-        return findings
+                scanned.scans()  # The host's loops have done the work, so a fault shows at once.
+            self._settle(_Ahead(commit_id, scanned, before), reader if compare else None, scanned)
+        return scanned
 
     def confirm(self) -> None:
         """Forgets how to undo the last `advance`, which was committed."""
         state = self._state
         if isinstance(state, _Ahead):
-            self._state = _Committed(state.id, state.findings.sums)
+            self._state = _Committed(state.id, state.scanned.sums)
 
     def return_to(self, commit_id: str) -> bool:
-        """Whether it holds that version, if need be after undoing an `advance` that failed."""
+        """Returns whether it holds that version, if need be after undoing a failed `advance`."""
         state = self._state
         if not isinstance(state, _Ahead):
             return state is not None and state.id == commit_id
@@ -181,14 +184,16 @@ class Baseline:
         if state.before is None or state.before.id != commit_id:
             return False
         try:
-            found = state.findings.changes
+            to_undo = state.scanned.changes
         except Exception:  # That is why its commit failed.
             return False
         with self._lock:
-            reading = self._unsettle()
+            reader = self._unsettle()
             for scanner in self.scanners:
-                scanner.xor({c: change for c, change in found.items() if self._homes[c] is scanner})
-            self._settle(state.before, reading, state.findings)
+                scanner.xor(
+                    {c: change for c, change in to_undo.items() if self._homes[c] is scanner}
+                )
+            self._settle(state.before, reader, state.scanned)
         return True
 
     def load(self, words: dict[Chunk, np.ndarray], commit_id: str) -> None:
@@ -207,9 +212,9 @@ class Baseline:
         """Copies the flat words of all its chunks to the host, as `load` takes them."""
         return {chunk: words.copy() for chunk, words, _ in self._fetch(self._homes)}
 
-    def delta(self, findings: ScanResult, codec: codecs.Name) -> Iterator[Outgoing]:
+    def delta(self, scanned: ScanResult, codec: codecs.Name) -> Iterator[Outgoing]:
         """Encodes the last `advance`. It must be consumed before the next."""
-        scans = findings.scans()
+        scans = scanned.scans()
         needed = {
             chunk
             for chunk, scan in scans.items()
@@ -232,28 +237,28 @@ class Baseline:
 
     def begin_snapshot(self) -> SnapshotReader:
         """Keeps the version of the last `advance` readable, until `end_snapshot`."""
-        self._reading = SnapshotReader()
-        return self._reading
+        self._snapshot_reader = SnapshotReader()
+        return self._snapshot_reader
 
     def end_snapshot(self) -> None:
         with self._lock:
-            self._reading = None
+            self._snapshot_reader = None
 
     @property
     def is_snapshot_backlogged(self) -> bool:
-        """Whether a reading's masks take as much memory as this host's share of the weights.
+        """Whether a snapshot reader's masks take as much memory as this host's weights.
 
         That is 33 steps that each change 1% of bf16 weights. Ask only between commits.
         """
-        reading = self._reading
-        held = sum(findings.nbytes for findings in reading.since) if reading else 0
+        reader = self._snapshot_reader
+        held = sum(scanned.nbytes for scanned in reader.since) if reader else 0
         return held >= max(self._nbytes, _LEAST_MASK_BYTES)
 
     def values(
-        self, findings: ScanResult, reading: SnapshotReader | None = None
+        self, scanned: ScanResult, reader: SnapshotReader | None = None
     ) -> Iterator[Outgoing]:
-        """Encodes all of a version. Without a `reading`, it must end before the next `advance`."""
-        sums = findings.sums
+        """Encodes all of a version. With no `reader`, it must end before the next `advance`."""
+        sums = scanned.sums
 
         def encode(item: _Fetched) -> Outgoing:
             chunk, words, since = item
@@ -265,11 +270,11 @@ class Baseline:
                 raise DigestError(f"the publisher's copy of {chunk} does not have its digest")
             return Outgoing(chunk, sums[chunk], parts.encode_values(chunk, words))
 
-        fetched = self._fetch(self._homes, reading)
+        fetched = self._fetch(self._homes, reader)
         yield from _in_order(threads.compute(encode, fetched, lambda x: x.words.size), self._order)
 
     def _fetch(
-        self, needed: Container[Chunk], reading: SnapshotReader | None = None
+        self, needed: Container[Chunk], reader: SnapshotReader | None = None
     ) -> Iterator[_Fetched]:
         """Yields each chunk once, with its words if it is `needed` and otherwise with none.
 
@@ -281,26 +286,27 @@ class Baseline:
             if chunk not in needed:
                 yield _Fetched(chunk, no_words)
             elif chunk not in ahead:
-                for item in self._fetch_array(chunk, reading):
+                for item in self._fetch_array(chunk, reader):
                     if item.chunk in needed:
                         ahead.add(item.chunk)
                         yield item
 
-    def _fetch_array(self, chunk: Chunk, reading: SnapshotReader | None) -> list[_Fetched]:
+    def _fetch_array(self, chunk: Chunk, reader: SnapshotReader | None) -> list[_Fetched]:
         """Copies the array that has `chunk`. That is outside the lock, so `advance` never waits."""
         with self._lock:  # Not in the pool, which `advance` needs while it holds the lock.
-            if reading and self._reading is not reading:
+            if reader and self._snapshot_reader is not reader:
                 raise LostError("the publisher's copy of it was lost with an unfinished scan")
-            fetch = self._homes[chunk].read(chunk, lasting=reading is not None)
-            later = list(reading.since) if reading else []
+            fetch = self._homes[chunk].read(chunk, lasting=reader is not None)
+            later = list(reader.since) if reader else []
         fetched = fetch()
         del fetch  # It holds the array on its device.
-        since = [findings.scans() for findings in later]
+        since = [scanned.scans() for scanned in later]
         return [_Fetched(chunk, words, since) for chunk, words in fetched.items()]
 
     def _scan(
         self, batch: Batch, groups: list[Group], params: Mapping[str, Array], compare: bool
     ) -> None:
+        """Converts one batch of params, and gives each scanner its shards of the result."""
         arrays = batch.run(*(params[name] for name in batch.inputs))
         on: dict[Device, list[Any]] = {group.device: [None] * len(arrays) for group in groups}
         for place, array in enumerate(arrays):
@@ -315,18 +321,19 @@ class Baseline:
             scanner.scan(ours, compare=compare)
 
     def _unsettle(self) -> SnapshotReader | None:
-        """Says that the words are about to change."""
-        reading = self._reading
-        self._reading = None
+        """Clears the state before the words change, and returns the snapshot reader that it had."""
+        reader = self._snapshot_reader
+        self._snapshot_reader = None
         self._state = None
-        return reading
+        return reader
 
     def _settle(
-        self, state: _Committed | _Ahead, reading: SnapshotReader | None, moved: ScanResult
+        self, state: _Committed | _Ahead, reader: SnapshotReader | None, moved: ScanResult
     ) -> None:
-        if reading:
-            reading.since.append(moved)
-        self._reading = reading
+        """Sets the state after the words have changed, and gives `reader` the masks of that."""
+        if reader:
+            reader.since.append(moved)
+        self._snapshot_reader = reader
         self._state = state
 
 

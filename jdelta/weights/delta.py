@@ -42,7 +42,7 @@ class Delta:
 
     @property
     def changed_by_tensor(self) -> dict[str, int]:
-        """That number for each tensor."""
+        """The number of elements whose bits changed in each tensor, by name."""
         manifest = self._listing.manifest
         return dict(zip(manifest.catalog.rows, manifest.changed.tolist(), strict=True))
 
@@ -52,7 +52,7 @@ class Delta:
         return self._listing.manifest.digest
 
     def to_bytes(self) -> bytes:
-        """The delta as a safetensors file."""
+        """Returns the delta as a safetensors file."""
         return self._data
 
     @classmethod
@@ -74,6 +74,7 @@ class Delta:
         return f"<Delta: {self.changed:,} of {total:,} elements changed, {len(self._data):,} bytes>"
 
     def _decode(self, replica: Replica) -> list[Update]:
+        """Decodes every payload. `compact` ones take their old words from `replica`."""
         chunks, _ = parts.split(self._data, _WHAT)
 
         payloads = self._listing.payloads
@@ -96,9 +97,6 @@ class Delta:
 def diff(old: PyTree, new: PyTree, *, codec: str = "fast", backend: str | None = None) -> Delta:
     """Finds the bits that differ between two pytrees of the same names, shapes and dtypes.
 
-    Leaves are JAX or NumPy arrays, with any sharding within this process. The "compact" codec is
-    smaller than "fast", and brings all of every changed tensor to the host at both ends.
-
     >>> old = {"w": np.zeros(1000, np.float32)}
     >>> new = {"w": np.where(np.arange(1000) == 7, -old["w"], old["w"])}
     >>> delta = diff(old, new)
@@ -106,6 +104,16 @@ def diff(old: PyTree, new: PyTree, *, codec: str = "fast", backend: str | None =
     1
     >>> digest(apply(old, delta)) == digest(new)
     True
+
+    Args:
+        old: A pytree of JAX or NumPy arrays, with any sharding within this process.
+        new: The pytree that `apply` is to make of `old`.
+        codec: "fast", or "compact", which is smaller and brings all of every changed tensor to the
+            host at both ends.
+        backend: "pallas", "xla" or "host". By default it follows the arrays.
+
+    Returns:
+        The delta from `old` to `new`.
     """
     codec_name = codecs.checked_name(codec)
     backend = choice.resolve(backend)
@@ -126,7 +134,7 @@ def diff(old: PyTree, new: PyTree, *, codec: str = "fast", backend: str | None =
         scans |= choice.select(group.device, backend).compare(
             group, old=_on(group.device, old_shards), new=_on(group.device, new_shards)
         )
-    arrays = {leaf.tensor: found for leaf, found in zip(leaves, new_shards, strict=True)}
+    arrays = {leaf.tensor: by_device for leaf, by_device in zip(leaves, new_shards, strict=True)}
 
     def values(chunk: Chunk) -> np.ndarray:
         device, box = chunking.homes[chunk]
@@ -155,9 +163,14 @@ def apply(old: PyTree, delta: Delta, *, donate: bool = False, backend: str | Non
     """Returns `old` with a delta applied, in the same structure and shardings.
 
     `old` is checked before anything is written and the result afterwards, so a wrong base or a
-    damaged delta raises a `JdeltaError` and changes nothing. With `donate=True` the arrays are
-    patched in place, and `old` must not be used again. Otherwise the result shares with `old`
-    only the leaves that did not change.
+    damaged delta raises a `JdeltaError` and changes nothing.
+
+    Args:
+        old: The pytree that the delta was made from, with any sharding within this process.
+        delta: What `diff` or `Delta.from_bytes` returned.
+        donate: Patch the arrays in place, after which `old` must not be used again. Otherwise the
+            result shares with `old` only the leaves that did not change.
+        backend: "pallas", "xla" or "host". By default it follows the arrays.
     """
     if not isinstance(delta, Delta):
         raise UsageError(f"apply takes a Delta, not a {type(delta).__name__}; see Delta.from_bytes")
@@ -194,9 +207,13 @@ def apply(old: PyTree, delta: Delta, *, donate: bool = False, backend: str | Non
 
 
 def digest(tree: PyTree, *, backend: str | None = None) -> str:
-    """A hex string of every name, dtype, shape and bit, whatever the sharding or backend.
+    """Returns a hex hash of every name, dtype, shape and bit, whatever the sharding or backend.
 
     It detects faults, and does not authenticate. If the arrays span hosts, all must call it.
+
+    Args:
+        tree: A pytree of JAX or NumPy arrays.
+        backend: "pallas", "xla" or "host". By default it follows the arrays.
     """
     arrays = trees.arrays(trees.flatten(tree))
     placed = tuple(shards.placed(name, array) for name, array in arrays.items())
@@ -207,13 +224,17 @@ def digest(tree: PyTree, *, backend: str | None = None) -> str:
 
 @functools.lru_cache(4)
 def _chunking(leaves: tuple[Placed, ...], chunk_words: int) -> tuple[Chunking, list[Group]]:
-    """Planning takes as long as scanning a small model, and a loop asks for the same each time."""
+    """Returns the chunks and scan groups of some leaves.
+
+    It is cached: planning takes as long as scanning a small model, and a loop asks for the same
+    each time.
+    """
     chunking = Chunking(leaves, Processes())
     return chunking, chunking.groups(leaves)
 
 
 def _conformed(tree: Tree, tensors: Sequence[Tensor]) -> tuple[Tree, tuple[Placed, ...]]:
-    """A tree of arrays, in the forms of `tensors` wherever they are equivalent, and its leaves."""
+    """Returns a tree of arrays, in the forms of `tensors` where equivalent, and its leaves."""
     tree = tree._replace(leaves=trees.arrays(tree))
     leaves = _local(tree.leaves)
     if _tensors(leaves) == list(tensors):
@@ -223,7 +244,7 @@ def _conformed(tree: Tree, tensors: Sequence[Tensor]) -> tuple[Tree, tuple[Place
 
 
 def _local(arrays: dict[str, Array]) -> tuple[Placed, ...]:
-    """The leaves, in order of name."""
+    """Returns the leaves in order of name, and raises if any spans hosts."""
     leaves = tuple(shards.placed(name, arrays[name]) for name in sorted(arrays))
     for leaf in leaves:
         if leaf.is_global:
@@ -233,8 +254,8 @@ def _local(arrays: dict[str, Array]) -> tuple[Placed, ...]:
 
 
 def _on(device: Device, leaves: list[dict[Device, Array]]) -> list[Any]:
-    """Each leaf's shard on a device, or None if it has none there."""
-    return [found.get(device) for found in leaves]
+    """Returns each leaf's shard on a device, or None if it has none there."""
+    return [by_device.get(device) for by_device in leaves]
 
 
 def _tensors(leaves: tuple[Placed, ...]) -> list[Tensor]:
@@ -242,7 +263,7 @@ def _tensors(leaves: tuple[Placed, ...]) -> list[Tensor]:
 
 
 def _as_leaf(array: Any, original: Any) -> Any:
-    """A scalar comes back as the kind of scalar that it was, if it still has that kind's dtype."""
+    """Returns `array` as the kind of scalar that `original` was, if any, while the dtype fits."""
     if isinstance(original, np.generic):
         return array[()]
     is_number = trees.is_number(original) and np.asarray(original).dtype == array.dtype

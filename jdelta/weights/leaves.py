@@ -18,12 +18,14 @@ from jdelta.weights.replica import Replica
 
 
 class _Joined(NamedTuple):
+    """The leaves that were last joined, and the shards that they were joined from."""
+
     shards: dict[int, Array]  # By slot.
     arrays: list[Array]
 
 
 class Leaves:
-    """Takes affine leaves apart into the shards that `replica` patches, and joins them again.
+    """Affine leaves, taken apart into the shards that `replica` patches and joined on demand.
 
     The shards stay in their buffers between syncs, so a sync takes nothing apart.
     """
@@ -63,7 +65,7 @@ class Leaves:
         self.latest = list(arrays)
 
     def arrays(self, *, donated: bool) -> list[Array]:
-        """The leaves as they are now. `donated` says whether the next patch may overwrite them."""
+        """Returns the leaves as they are now. With `donated`, the next patch may overwrite them."""
         held: dict[int, Array] = {}
         for buffers in self.replica.buffers:
             held |= buffers.arrays(donated=donated)
@@ -85,7 +87,7 @@ class Leaves:
 
 @functools.lru_cache(16)
 def as_they_are(leaves: tuple[Placed, ...], *, replicas: bool) -> Slots:
-    """The slots of leaves that are the tensors of their own names.
+    """Returns the slots of leaves that are the tensors of their own names.
 
     Working them out takes as long as summing a small model, and a loop asks for the same each time.
     """

@@ -42,7 +42,7 @@ class Like(NamedTuple):
         return cls(tree.skeleton(), leaves, values, numbers, fields)
 
     def named_as(self, stream: Sequence[Tensor]) -> "Like":
-        """With the stream's name for each leaf that it has under another."""
+        """Returns a copy with the stream's name for each leaf that it has under another."""
         forms = equivalents.match((leaf.tensor for leaf in self.leaves.values()), stream)
 
         def renamed(items: Mapping[str, Any]) -> dict[str, Any]:
@@ -129,7 +129,7 @@ class Params:
         self._leaves.hold(aliases.copies(arrays) if keep else [None] * len(arrays), donated=True)
 
     def has_lost_leaves(self) -> bool:
-        """Whether the caller has deleted or donated any."""
+        """Returns whether the caller has deleted or donated any leaf."""
         return any(map(shards.is_gone, self._leaves.latest))
 
     def reopen(self) -> None:
@@ -138,11 +138,11 @@ class Params:
         self._leaves.hold(self._leaves.latest, donated=self._donate)
 
     def join(self) -> list[Array]:
-        """The replica's leaves, each in one array. Until a patch, asking again costs little."""
+        """Returns the replica's leaves, each as one array. Until a patch, asking again is cheap."""
         return self._leaves.arrays(donated=self._donate)
 
     def assemble(self, manifest: Manifest) -> PyTree:
-        """The pytree, once the replica holds `manifest`. A collective, if leaves are residual."""
+        """Returns the pytree, once the replica holds `manifest`. Residuals make it a collective."""
         arrays = self.join()
         affine = dict(zip(self._names, arrays, strict=False))
         sources = dict(zip(self._residuals.sources, arrays[len(self._names) :], strict=True))
@@ -166,7 +166,7 @@ class Params:
 
 
 def _own_leaves(made: plan.Plan, like: Like) -> dict[str, Any]:
-    """The leaves of `like` that the stream does not give, which keep their values."""
+    """Returns the leaves of `like` that the stream does not give, which keep their values."""
     given = {leaf.tensor.name for items in (made.affine, made.residual) for leaf, _ in items}
     own = [name for name in like.leaves if name not in given]
     origin = "convert's result" if made.program else "the stream"

@@ -37,6 +37,8 @@ class Patch(NamedTuple):
 
 
 class _Landed(Struct, gc=False):
+    """A sparse change, and the piece that takes some of its chunk to a slot."""
+
     slot: int
     piece: Piece
     change: Sparse
@@ -70,7 +72,7 @@ def stage(
         if points.places.size:
             by_buffers[buffers[landed.slot]].setdefault(landed.slot, []).append(points)
     staged = [owner.stage(points, upload=ahead) for owner, points in by_buffers.items()]
-    return Patch([lane for lanes in staged for lane in lanes], blocks, is_kept=ahead)
+    return Patch([steps for sequences in staged for steps in sequences], blocks, is_kept=ahead)
 
 
 class UndoLog:
@@ -82,22 +84,25 @@ class UndoLog:
     def __init__(self) -> None:
         self._rounds: list[list[Lane]] = []
 
-    def begin_round(self, lanes: int) -> list[Lane]:
-        """Empty lanes for the undoing of steps that run side by side."""
-        self._rounds.append([[] for _ in range(lanes)])
+    def begin_round(self, count: int) -> list[Lane]:
+        """Returns an empty list of undo steps for each of `count` threads that run side by side."""
+        self._rounds.append([[] for _ in range(count)])
         return self._rounds[-1]
 
     def undo(self) -> None:
-        def unwind(lane: Lane) -> None:
-            while lane:
-                lane.pop()()
+        def unwind(steps: Lane) -> None:
+            while steps:
+                steps.pop()()
 
-        for lanes in reversed(self._rounds):
-            threads.compute_all(unwind, lanes)
+        for sequences in reversed(self._rounds):
+            threads.compute_all(unwind, sequences)
 
 
 def apply(patch: Patch, buffers: Mapping[int, Buffers], log: UndoLog | None) -> None:
-    """Without a `log`, the slots hold nothing that is worth going back to."""
+    """Writes a patch to its slots, and the steps that would undo it to `log`.
+
+    Without a `log`, the slots hold nothing that is worth going back to.
+    """
     records = log or UndoLog()
 
     def run_points(item: tuple[Lane, Lane]) -> None:
@@ -129,11 +134,11 @@ def apply(patch: Patch, buffers: Mapping[int, Buffers], log: UndoLog | None) -> 
             step()
             undo.append(inverse)
 
-    lanes = records.begin_round(len(patch.points))
-    threads.compute_all(run_points, zip(patch.points, lanes, strict=True))
+    undo_lists = records.begin_round(len(patch.points))
+    threads.compute_all(run_points, zip(patch.points, undo_lists, strict=True))
     groups = _group_slots(patch.blocks, buffers)
-    lanes = records.begin_round(len(groups))
-    threads.compute_all(run_blocks, zip(groups, lanes, strict=True))
+    undo_lists = records.begin_round(len(groups))
+    threads.compute_all(run_blocks, zip(groups, undo_lists, strict=True))
 
 
 def _group_slots(
@@ -151,18 +156,20 @@ def _group_slots(
 
 
 def _listed(change: Change) -> Change:
+    """Returns a small dense change as a sparse one, and any other as it is."""
     if isinstance(change, Dense) and change.masks.size <= _LISTED_WORDS:
         return changes.to_sparse(change)
     return change
 
 
 def _place(landed: _Landed) -> Points:
+    """Returns the places in its slot, and the masks, of the changes that a piece holds."""
     held, places = sums.route(landed.piece, landed.change.positions)
     return Points(places, landed.change.masks[held])
 
 
 def _compressed_xor(owner: Buffers, slot: int, piece: Piece, masks: np.ndarray) -> Step:
-    """A step that keeps its masks compressed. Newer weights differ from recent ones in few bits."""
+    """Returns an XOR step that keeps its masks compressed: recent weights differ in few bits."""
     data = codecs.compress_words(masks)
     word = masks.dtype
 

@@ -43,7 +43,7 @@ _BASE_BYTES = 256 << 20  # Of slots on the host, past which `bases` begins anoth
 
 
 class Staged(NamedTuple):
-    """What `Replica.stage` prepared."""
+    """The patches that `Replica.stage` prepared, for its own slots and for its spares."""
 
     own: Patch
     spares: "Staged | None"
@@ -57,7 +57,7 @@ class Measured(NamedTuple):
 
 
 class _Needs(NamedTuple):
-    """What checking this replica takes from every manifest that has one catalog and codec."""
+    """The facts that checking this replica takes from every manifest of one catalog and codec."""
 
     catalog: Catalog
     is_compact: bool
@@ -69,7 +69,7 @@ class _Needs(NamedTuple):
 
 
 class _Expected(NamedTuple):
-    """What a manifest asks of this replica."""
+    """The sums that this replica must have to hold a manifest."""
 
     manifest: Manifest
     held: np.ndarray
@@ -78,6 +78,8 @@ class _Expected(NamedTuple):
 
 
 class _Spares(NamedTuple):
+    """The host's spare chunks, and the replica that patches them."""
+
     words: dict[Chunk, np.ndarray]
     replica: "Replica"
 
@@ -132,18 +134,20 @@ class Replica:
     def of_chunks(
         cls, tensors: Sequence[Tensor], words: Mapping[Chunk, np.ndarray], hosts: Hosts = ALONE
     ) -> "Replica":
-        """A replica that patches `words`, the flat words of some chunks of `tensors`, in place.
+        """Returns a replica that patches `words`, the flat words of chunks of `tensors`, in place.
 
         It can be checked if all hosts together hold each of the tensors once.
         """
         placement = Placement.of_chunks(tensors, list(words))
-        replica = cls(placement, [range(len(words))], lambda _, found: FlatBuffers(found), hosts)
+        replica = cls(
+            placement, [range(len(words))], lambda _, segments: FlatBuffers(segments), hosts
+        )
         for slot, flat in enumerate(words.values()):
             replica.buffers[0].hold(slot, flat, donated=True)
         return replica
 
     def share(self, catalog: Catalog) -> Share:
-        """The chunks that touch anything that this host holds."""
+        """Returns the chunks that touch anything that this host holds."""
         spares = self._spares
         if not (self._share and self._share[0] is catalog and self._share[1] is spares):
             picks = self._placement.touched(catalog)
@@ -158,7 +162,7 @@ class Replica:
         return list(itertools.compress(tensors, ~self._placement.is_whole))
 
     def bases(self, chunks: Sequence[Chunk]) -> Iterator[dict[Chunk, Callable[[], np.ndarray]]]:
-        """Gives a function that reads a copy of its flat words, for each chunk that is held whole.
+        """Yields a function that reads a copy of its flat words, for each chunk held whole.
 
         They come in groups. A group keeps whole slots in host memory, since cutting a chunk out on
         a device would be a launch, which waits for all that the sampler has queued.
@@ -184,7 +188,7 @@ class Replica:
             yield from self._spares.replica.bases([chunk for chunk in chunks if not covers[chunk]])
 
     def can_follow(self, manifest: Manifest, index: Index | None = None) -> bool:
-        """Whether deltas alone can reach `manifest`. New spares need a snapshot.
+        """Returns whether deltas alone can reach `manifest`. New spares need a snapshot.
 
         It reads what checking will need from the manifest's index, or from an equal `index`.
         """
@@ -211,7 +215,7 @@ class Replica:
         patch.apply(Patch(points=[], blocks=self._constants), self._owners, self._log)
 
     def begin(self) -> None:
-        """From now on every patch is logged, until `undo` or `keep`."""
+        """Opens the undo log, which records every patch until `undo` or `keep`."""
         if self._spares:
             self._spares.replica.begin()
         self._before = self._spares
@@ -244,7 +248,7 @@ class Replica:
     def measure(
         self, manifest: Manifest | None = None, meanwhile: HostWork | None = None
     ) -> Measured:
-        """Reads every live word. A collective.
+        """Sums every live word, over all hosts. A collective.
 
         Args:
             manifest: What the spares are compared with.
@@ -256,9 +260,11 @@ class Replica:
             waits = [buffers.sums() for buffers in self.buffers]  # The devices work side by side.
             if meanwhile:
                 meanwhile()
-            found = np.concatenate([np.zeros((0, 2), np.uint32), *(wait() for wait in waits)])
-            np.add.at(held, self._sum_rows, found)
-            np.add.at(first, self._sum_rows[self._is_first], found[self._is_first])
+            segment_sums = np.concatenate(
+                [np.zeros((0, 2), np.uint32), *(wait() for wait in waits)]
+            )
+            np.add.at(held, self._sum_rows, segment_sums)
+            np.add.at(first, self._sum_rows[self._is_first], segment_sums[self._is_first])
             held[-1] -= self._constant_sum
             for chunk, expected in self._expect(manifest).spares.items() if manifest else ():
                 if self._spares and chunk in self._spares.words:
@@ -267,7 +273,7 @@ class Replica:
         return Measured(*self.hosts.sum(totals))
 
     def mismatches(self, measured: Measured, manifest: Manifest) -> list[str]:
-        """What differs between `manifest` and the weights that were measured."""
+        """Names the tensors, or constants, whose measured sums are not those of `manifest`."""
         is_wrong = (measured.held != self._expect(manifest).held).any(axis=1)
         labels = itertools.chain(
             (f"tensor {n!r}" for n in self._rows), ["the constants of convert"]
@@ -275,13 +281,13 @@ class Replica:
         return list(itertools.compress(labels, is_wrong)) if is_wrong.any() else []
 
     def wrong_bases(self, measured: Measured, manifest: Manifest, bases: np.ndarray) -> list[str]:
-        """The tensors that lack the sums that a `Delta` was made from. They must be held whole."""
+        """Names the tensors that lack the sums that a `Delta` was made from. All must be whole."""
         needs = self._need(manifest)
         is_wrong = (measured.held[:-1] != needs.copies[:, None] * bases[needs.rows]).any(axis=1)
         return list(itertools.compress(self._placement.tensors, is_wrong))
 
     def digest(self, measured: Measured, manifest: Manifest | None = None) -> str:
-        """The digest of the stream's tensors, from the live words of one copy of each.
+        """Returns the digest of the stream's tensors, from the live words of one copy of each.
 
         A tensor that the weights do not hold whole has no live sum, and takes that of `manifest`.
         """
@@ -290,7 +296,10 @@ class Replica:
         return self._placement.digest(np.where(self._placement.is_whole[:, None], live, stated))
 
     def _expect(self, manifest: Manifest, index: Index | None = None) -> _Expected:
-        """It may read from the store, so the last answer is kept: `prefetch` asks ahead."""
+        """Returns the sums that `manifest` asks of this replica.
+
+        It may read from the store, so the last answer is kept: `prefetch` asks ahead.
+        """
         for known in (self._expected, self._kept):
             if known and known.manifest is manifest:
                 return known
@@ -305,6 +314,7 @@ class Replica:
         return self._expected
 
     def _need(self, manifest: Manifest) -> _Needs:
+        """Works out the copies and spares for a manifest's catalog and codec, and caches them."""
         catalog = manifest.catalog
         is_compact = isinstance(manifest, Commit) and manifest.codec == "compact"
         if self._needs and self._needs.catalog is catalog and self._needs.is_compact == is_compact:
@@ -341,10 +351,11 @@ class Replica:
         return self._needs
 
     def _lacks_base(self, chunk: Chunk) -> bool:
+        """Returns whether `compact` would need old words of a chunk that is not held whole."""
         return compact.serves(chunk.tensor.dtype) and not self._placement.cover(chunk)
 
     def _spare_excess(self, chunk: Chunk, spare: np.ndarray) -> np.ndarray:
-        """The spare's sum, less what this host's pieces add if the copies cannot be counted."""
+        """Returns a spare's sum, less what this host's pieces add if copies cannot be counted."""
         total = sums.of_chunk(spare, chunk)
         if self._placement.copies(chunk) is not None:
             return total
@@ -357,7 +368,7 @@ class Replica:
 
 
 def blank(chunks: Sequence[Chunk] | Mapping[Chunk, object]) -> dict[Chunk, np.ndarray]:
-    """Flat words for `Replica.of_chunks`, all zero."""
+    """Returns flat words for `Replica.of_chunks`, all zero."""
     return {chunk: np.zeros(chunk.size, chunk.tensor.word) for chunk in chunks}
 
 

@@ -98,7 +98,7 @@ class Residuals:
         }
 
     def _compute(self, group: _Group, sources: list[Any]) -> list[Array]:
-        """Runs operation by operation, as calling `convert` would, so the rounding is the same."""
+        """Computes a group's leaves op by op, as calling `convert` would, so they round alike."""
         sources = list(map(_narrowed, sources, group.jaxpr.in_avals))
         if any(any(eqn.params.get("donated_invars", ())) for eqn in group.jaxpr.eqns):
             sources = list(map(aliases.copy, sources))
@@ -112,7 +112,7 @@ class Residuals:
             return list(map(_deliver, results, group.leaves))
 
     def _checksum(self, arrays: Sequence[Any]) -> bytes:
-        """Of every copy of every shard on this host."""
+        """Returns the sums of every copy of every shard on this host, as bytes."""
         placed = tuple(shards.placed(str(index), x) for index, x in enumerate(arrays))
         leaves = Leaves(self._slots_of(placed), ALONE, self._backend)
         leaves.hold(arrays, donated=False)
@@ -120,7 +120,7 @@ class Residuals:
 
 
 def _beside(source: Tensor, leaf: Placed) -> Placed:
-    """A place for a source on the devices of a leaf, spread out if its shape allows."""
+    """Returns a place for a source on the devices of a leaf, spread out if its shape allows."""
     if not isinstance(leaf.sharding, NamedSharding):
         return Placed(source, leaf.sharding or shards.default_sharding())
     mesh = Mesh(leaf.sharding.mesh.devices, leaf.sharding.mesh.axis_names)
@@ -132,7 +132,7 @@ def _beside(source: Tensor, leaf: Placed) -> Placed:
 
 
 def _narrowed(x: jax.Array, traced: Any) -> jax.Array:
-    """With x64 off, `convert` was traced on 32 bits of a 64-bit source."""
+    """Casts a source to its traced dtype, which with x64 off has 32 bits in place of 64."""
     with words.local(x64=True):
         return x if x.dtype == traced.dtype else x.astype(traced.dtype)
 
@@ -144,6 +144,7 @@ def _replicated(x: jax.Array) -> jax.Array:
 
 
 def _deliver(result: Any, leaf: Placed) -> Array:
+    """Returns a result with the sharding and layout of `leaf`, or in NumPy if it has none."""
     if leaf.sharding is None:
         return words.fetch(result).copy()
     if leaf.sharding == shards.default_sharding() and not getattr(result, "committed", False):
@@ -152,6 +153,9 @@ def _deliver(result: Any, leaf: Placed) -> Array:
 
 
 def _move(x: jax.Array, sharding: jax.sharding.Sharding) -> jax.Array:
-    """A copy with another sharding. It travels as words, which collectives do not rewrite."""
+    """Returns a copy with another sharding.
+
+    It travels as words, which collectives do not rewrite.
+    """
     moved = jax.device_put(words.to_words(x), sharding, may_alias=False)
     return jax.device_put(words.from_words(moved, str(x.dtype)), sharding)
