@@ -21,6 +21,7 @@ def whole(name: str, value: Any, least: int | None = None) -> int:
 
 
 def optional_int(name: str, value: Any, least: int = -(2**63)) -> int | None:
+    """Returns None as it is, or else a checked integer from `least` to 2**63 - 1."""
     number = None if value is None else whole(name, value)
     if number is not None and not least <= number < 2**63:
         raise UsageError(f"{name} must be from {least} to 2**63 - 1, not {number}")
@@ -36,6 +37,8 @@ def version_or_step(version: int | None, step: int | None) -> tuple[int | None, 
 
 
 def metadata_json(metadata: Mapping[str, Any] | None) -> str:
+    """Returns a version's metadata as JSON, or raises if it is not JSON or is too long."""
+
     def plain(value: Any) -> Any:
         if hasattr(value, "tolist"):  # A loss is usually a JAX scalar.
             return value.tolist()

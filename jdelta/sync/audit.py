@@ -22,7 +22,7 @@ from jdelta.weights.replica import Replica
 
 
 @dataclasses.dataclass(frozen=True)
-class Version:
+class LogEntry:
     """A line of the log. If the manifest is damaged, only `version` and `error` are known."""
 
     version: int
@@ -39,21 +39,24 @@ class Version:
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
+    """The result of verifying one version."""
+
     version: int
     readable: bool  # Whether a new subscriber can reach it.
     damage: list[str]
 
 
-def log(stream: Stream, last: int | None = None) -> Iterator[Version]:
+def log(stream: Stream, last: int | None = None) -> Iterator[LogEntry]:
+    """Yields a line for each kept version, or for the `last` few, from the oldest."""
     head = stream.existing()
 
-    def describe(version: int) -> Version:
+    def describe(version: int) -> LogEntry:
         try:
             commit = stream.version(head.id, version)
             snapshot = stream.snapshot(head.id, commit) is not None
         except FormatError as error:
-            return Version(version, error=str(error))
-        return Version(
+            return LogEntry(version, error=str(error))
+        return LogEntry(
             version=version,
             step=commit.step,
             changed=int(commit.changed.sum()),
@@ -102,6 +105,7 @@ def verify(stream: Stream) -> Iterator[Verdict]:
 
 
 def _kept(stream: Stream, head: Head) -> list[int]:
+    """Lists the versions from the oldest on, and the earlier ones that pins need."""
     islands = retention.pinned(stream, head, stream.pinned(head))
     return sorted(set(range(head.oldest, head.newest + 1)).union(*islands))
 
@@ -109,7 +113,10 @@ def _kept(stream: Stream, head: Head) -> list[int]:
 def _replay(
     stream: Stream, head: Head, commit: Commit, copy: Replica | None, damage: list[str]
 ) -> Replica | None:
-    """The weights after `commit`, if they can be had. Without a base, what can be read still is."""
+    """Applies `commit` and returns the weights after it, or None if they cannot be had.
+
+    It adds what is wrong to `damage`. With no base, it still reads the payloads that need none.
+    """
     if commit.parent is None:
         copy = Replica.of_chunks(commit.tensors, replica.blank(commit.catalog.everything().chunks))
     try:
@@ -126,7 +133,7 @@ def _replay(
 
 
 def _without_base(commit: Commit) -> Share:
-    """The chunks whose payloads decode without their old words."""
+    """Returns the chunks whose payloads decode without their old words."""
     share = commit.catalog.everything()
     kept = np.flatnonzero(
         [p is not None and p.codec != Codec.COMPACT for p in commit.payloads(share)]

@@ -1,4 +1,4 @@
-"""What every subscriber does, whatever holds its weights. It needs no JAX."""
+"""The part of a subscriber that does not depend on what holds its weights. It needs no JAX."""
 
 import abc
 import itertools
@@ -38,7 +38,7 @@ class Weights(Protocol):
     replica: Replica
 
     def has_lost_leaves(self) -> bool:
-        """Whether the caller has taken away memory that the replica holds."""
+        """Returns whether the caller has taken away memory that the replica holds."""
 
     def reopen(self) -> None:
         """Prepares for a load from a snapshot, with no version to go back to.
@@ -47,10 +47,10 @@ class Weights(Protocol):
         """
 
     def join(self) -> object:
-        """Any work towards `assemble` that the host can do while the devices check."""
+        """Does any work towards `assemble` that the host can do while the devices check."""
 
     def assemble(self, manifest: Manifest) -> Any:
-        """What is served, once the replica holds `manifest`."""
+        """Returns what is served, once the replica holds `manifest`."""
 
 
 class _Served(NamedTuple):
@@ -65,7 +65,7 @@ class _Served(NamedTuple):
 _AtHand = list[tuple[Head, Commit]]  # Manifests that have been read, each under a head.
 
 
-class _Found(NamedTuple):
+class _SyncTarget(NamedTuple):
     """The version that a sync moves to."""
 
     head: Head
@@ -74,7 +74,7 @@ class _Found(NamedTuple):
 
 
 class BaseSubscriber(abc.ABC):
-    """Finds versions, has the reader patch them in, and undoes a sync that fails.
+    """The base of subscribers: it finds versions, patches them in, and undoes a sync that fails.
 
     A subclass says what the weights are, with `_plan` and `_start`.
     """
@@ -106,7 +106,7 @@ class BaseSubscriber(abc.ABC):
         return Reader(self._stream, head, target, weights.replica).recognise()
 
     def _has_moved(self, weights: Any) -> bool:
-        """Whether the caller now keeps its weights elsewhere, so they need a new plan and start.
+        """Returns whether the caller has moved its weights, so they need a new plan and start.
 
         All hosts ask together, and must get the same answer.
         """
@@ -114,7 +114,7 @@ class BaseSubscriber(abc.ABC):
 
     @property
     def version(self) -> int | None:
-        """None until a sync succeeds, and if altered weights could not be healed."""
+        """The version held, or None until a sync succeeds or if altered weights were not healed."""
         served = self._served
         return served.commit.version if served else None
 
@@ -151,7 +151,7 @@ class BaseSubscriber(abc.ABC):
     def sync(
         self, version: int | None = None, timeout: float | None = None, *, step: int | None = None
     ) -> SyncReport:
-        """Moves to a version, and checks every live weight.
+        """Moves to a version, checks every live weight, and returns a report.
 
         That is exactly `version`, or the newest with the label `step`, or else the newest of all.
         Waits up to `timeout` seconds, or forever, for that version to be published. A step that
@@ -170,29 +170,29 @@ class BaseSubscriber(abc.ABC):
             before = self._served.commit if self._served else None
             waited = 0.0
             for attempt in itertools.count(1):
-                found = None
+                goal = None
                 try:
-                    found = self._find(version, step, timeout)
-                    waited += found.waited
+                    goal = self._find(version, step, timeout)
+                    waited += goal.waited
                     with self._using_weights:
-                        digest = self._move(found.head, found.target)
+                        digest = self._move(goal.head, goal.target)
                     break
                 except FormatError as error:
-                    if not self._can_retry(attempt, found.head if found else None):
+                    if not self._can_retry(attempt, goal.head if goal else None):
                         raise
                     logger.warning("%s; trying again from %s", error, store)
-            assert found is not None
+            assert goal is not None
             bytes_prefetched = bytes_before - self._bytes_reported
             self._bytes_reported = store.bytes_read
             report = SyncReport(
-                version=found.target.version,
-                step=found.target.step,
-                metadata=found.target.metadata,
+                version=goal.target.version,
+                step=goal.target.step,
+                metadata=goal.target.metadata,
                 digest=digest,
                 bytes_read=self._bytes_reported - bytes_before,
                 bytes_prefetched=bytes_prefetched,
                 paused=time.perf_counter() - started - waited,
-                changed_tensors=changed_between(before, found.target),
+                changed_tensors=changed_between(before, goal.target),
             )
         log_sync(report, store)
         return report
@@ -222,7 +222,7 @@ class BaseSubscriber(abc.ABC):
             raise UsageError("the subscriber is closed")
 
     def _fetch(self, prefetch: Prefetch, head: Head, seen: Commit | None) -> int | None:
-        """Runs on a prefetch's thread, once its version exists. `seen` was read on the way."""
+        """Stages a prefetch's version once it exists. `seen` is a commit read on the way."""
         version = head.newest if prefetch.version is None else prefetch.version
         with self._using_weights:
             served = self._served
@@ -252,8 +252,8 @@ class BaseSubscriber(abc.ABC):
         with self._using_weights:
             pass
 
-    def _find(self, version: int | None, step: int | None, timeout: float | None) -> _Found:
-        """The version that all hosts will move to."""
+    def _find(self, version: int | None, step: int | None, timeout: float | None) -> _SyncTarget:
+        """Waits for the version that all hosts will move to, and returns it."""
         at_hand = [(self._served.head, self._served.commit)] if self._served else []
         at_hand += [(self._prefetched.head, self._prefetched.target)] if self._prefetched else []
         what = f"version {version or 0}" if step is None else f"a version with step {step}"
@@ -276,10 +276,10 @@ class BaseSubscriber(abc.ABC):
                 target = self._stream.version(head.id, version)
         if self._hosts.differ(target.id):
             raise ConflictError("the hosts see different streams or asked for different versions")
-        return _Found(head, target, poll.seconds)
+        return _SyncTarget(head, target, poll.seconds)
 
     def _await_version(self, version: int, at_hand: _AtHand, poll: Poll) -> Head:
-        """The head once `version` exists. Its commit joins `at_hand` if that costs no more time."""
+        """Waits for `version` and returns the head. Its commit joins `at_hand` if that is free."""
         known = _last_known(at_hand)
         is_staged = self._prefetched and self._prefetched.target.version == version
         if known and is_staged and self._stream.is_still(known):
@@ -290,7 +290,7 @@ class BaseSubscriber(abc.ABC):
         return head
 
     def _await_newest(self, step: int | None, at_hand: _AtHand, poll: Poll) -> tuple[Head, int]:
-        """The head and the newest version, of those with `step` if there is one."""
+        """Waits for and returns the head and the newest version, of those with any `step` given."""
         known = _last_known(at_hand)
         for seen in at_hand:
             self._steps.note(*seen)
@@ -308,7 +308,7 @@ class BaseSubscriber(abc.ABC):
             known = head
 
     def _can_retry(self, attempt: int, head: Head | None) -> bool:
-        """Whether retention overtook the last attempt, or another may get what it lacked."""
+        """Returns whether retention overtook the last attempt, or a retry may get further."""
         store = self._stream.store
         with self._hosts.together():
             now = self._stream.head() if head else None
@@ -349,7 +349,7 @@ class BaseSubscriber(abc.ABC):
         return digest
 
     def _weights_for(self, head: Head, target: Commit) -> Weights:
-        """The weights so far, or new ones if this is the first sync or the stream was replaced."""
+        """Returns the weights so far, or new ones at the first sync or if the tensors changed."""
         old = self._served.weights if self._served else self._weights
         if old and old.tensors == target.tensors:
             return old
@@ -386,7 +386,7 @@ def await_version(subscriber: BaseSubscriber, version: int | None, timeout: floa
 
 
 def _last_known(at_hand: _AtHand) -> Head | None:
-    """A head that vouches only for what has been read, since a store may be rolled back."""
+    """Returns a head that vouches only for what has been read, since a store may be rolled back."""
     if not at_hand:
         return None
     head, commit = at_hand[-1]

@@ -1,4 +1,4 @@
-"""Downloads and decodes the changes along a run of commits, in batches of bounded size."""
+"""Downloading and decoding the changes along a run of commits, in batches of bounded size."""
 
 import contextlib
 import functools
@@ -33,7 +33,7 @@ _DENSE = (Codec.XOR, Codec.VALUES)
 
 
 class DamagedCommitError(FormatError):
-    """Some part of a commit cannot be used, so a route around it may help."""
+    """An error for a commit of which some part cannot be used, so a route around it may help."""
 
     def __init__(self, message: str, commit: str) -> None:
         super().__init__(message)
@@ -41,10 +41,10 @@ class DamagedCommitError(FormatError):
 
 
 class StaleBaseError(FormatError):
-    """A sound payload does not decode against the words that are held, so those are suspect."""
+    """An error for a sound payload that does not fit the words held, so those are suspect."""
 
 
-class Batch(NamedTuple):
+class UpdateBatch(NamedTuple):
     """Changes of chunks that do not overlap."""
 
     first: Commit  # Of the run of commits, all on one grid, that they merge.
@@ -69,12 +69,13 @@ class _History(Struct, gc=False):
 
     @property
     def needs_base(self) -> bool:
+        """Whether decoding takes the chunk's words from before its first step."""
         codecs = [step.payload.codec for step in self.steps]
         return Codec.COMPACT in codecs and codecs[0] != Codec.VALUES
 
     @property
     def nbytes(self) -> int:
-        """Roughly, once fetched and decoded. A sparse change takes about a byte to store."""
+        """Its rough size once fetched and decoded. A sparse change takes about a byte to store."""
         dense = 4 * self.chunk.size
         stored = decoded = 0
         for step in self.steps:
@@ -84,7 +85,7 @@ class _History(Struct, gc=False):
 
 
 class _Plan(NamedTuple):
-    """How to fetch a batch."""
+    """The histories of one batch, and the requests that fetch their payloads."""
 
     first: Commit
     histories: list[_History]
@@ -101,8 +102,8 @@ def updates(
     share: Callable[[Catalog], Share],
     held: Bases = lambda _: (),
     recall: Recall = lambda *_: {},
-) -> Generator[Batch, None, None]:
-    """One merged change for each chunk of a `share`; or one for each grid, if that changed.
+) -> Generator[UpdateBatch, None, None]:
+    """Yields batches with one merged change for each chunk of a `share`, on each grid in turn.
 
     The compact codec needs a chunk's old words. They come from the chunk's own history, or from
     `held`, which has those from before the first commit, or at worst from `recall`.
@@ -136,7 +137,7 @@ def updates(
             merged = [*done.values(), *threads.compute_all(merge, others, words)]
             for step in steps:  # `tee` holds on to plans that it has given out.
                 step.fetched = b""
-            yield Batch(first, merged)
+            yield UpdateBatch(first, merged)
 
 
 def _merge_held(store: Store, needy: Mapping[Chunk, _History], held: Bases) -> dict[Chunk, Update]:
@@ -157,6 +158,7 @@ def _merge(
     recalled: Mapping[Chunk, np.ndarray],
     history: _History,
 ) -> Update:
+    """Checks and decodes a chunk's fetched payloads, and composes them into one change."""
     chunk = history.chunk
     read = live.get(chunk)
     scratch = read() if read else recalled.get(chunk)
@@ -184,7 +186,7 @@ def _merge(
 
 
 def _runs(commits: Sequence[Commit]) -> list[list[Commit]]:
-    """Consecutive commits that have the same chunks."""
+    """Splits commits into consecutive runs that have the same chunks."""
     runs: list[list[Commit]] = []
     for commit in commits:
         if not (runs and commit.catalog.is_cut_like(runs[-1][0].catalog)):
@@ -194,6 +196,7 @@ def _runs(commits: Sequence[Commit]) -> list[list[Commit]]:
 
 
 def _plans(stream: str, commits: Sequence[Commit], share: Share) -> Iterator[_Plan]:
+    """Yields a plan for each batch of about `_BATCH_BYTES`."""
     batch: list[_History] = []
     size = 0
     for history in _histories(stream, commits, share):
@@ -207,7 +210,7 @@ def _plans(stream: str, commits: Sequence[Commit], share: Share) -> Iterator[_Pl
 
 
 def _histories(stream: str, commits: Sequence[Commit], share: Share) -> Iterator[_History]:
-    """Of the chunks that changed."""
+    """Yields the history of each chunk that changed."""
 
     @functools.cache
     def key_of(commit: Commit, host: int, part: int) -> str:
@@ -242,6 +245,7 @@ def _plan(first: Commit, histories: list[_History], nbytes: int) -> _Plan:
 
 @contextlib.contextmanager
 def _blaming(commit: Commit) -> Iterator[None]:
+    """Turns a `FormatError` in the block into a `DamagedCommitError` of `commit`."""
     try:
         yield
     except FormatError as error:

@@ -46,17 +46,18 @@ class Job(futures.Future[T]):
         return error
 
     def failed(self) -> bool:
-        """Waits for the end, without counting as having been told."""
+        """Waits for the end, and returns whether it failed. That does not count as being told."""
         self.ended.wait()
         return self._error is not None
 
     def raise_unseen(self) -> None:
+        """Waits for the end, and raises its error unless somebody has been told of it."""
         if self.failed() and not self._seen:
             self.result()
 
 
 class JobQueue:
-    """Runs jobs one after another. Python waits for them before it exits."""
+    """A thread that runs jobs one after another. Python waits for them before it exits."""
 
     def __init__(self, name: str) -> None:
         self._pool = futures.ThreadPoolExecutor(1, f"jdelta-{name}")

@@ -20,7 +20,7 @@ _HOLD_SECONDS = 1.0  # The longest that a relay is asked to hold a request.
 
 
 class Prefetch:
-    """Waits for `version`, or takes the newest, and then calls `fetch`, a subscriber's method.
+    """A thread that waits for `version`, or takes the newest, and calls a subscriber's `fetch`.
 
     It holds the subscriber weakly while it waits, so one that is dropped takes its thread along.
     `future` gives the version that was fetched, or None if there was none.
@@ -39,7 +39,7 @@ class Prefetch:
         threads.uninterrupted(thread.start)
 
     def serves(self, version: int | None) -> bool:
-        """Whether asking for `version` now would only repeat this work."""
+        """Returns whether asking for `version` now would only repeat this work."""
         if version != self.version or self.is_stopped:
             return False
         if not self.future.ended.is_open:

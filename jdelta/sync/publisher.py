@@ -41,7 +41,7 @@ class _Prepared(NamedTuple):
 
 
 class Publisher:
-    """Publishes params as a stream of versions, sending only the bits that changed.
+    """A writer of params as a stream of versions, which sends only the bits that changed.
 
     A stream that already has versions is continued, with a delta against its newest.
 
@@ -103,10 +103,11 @@ class Publisher:
         self._forms: dict[str, Tensor] = {}  # Of the params that the stream holds in another.
         self._flatten = trees.Flattener()
         self._commits = JobQueue("commit")
-        self._upkeep = JobQueue("upkeep")
+        self._maintenance = JobQueue("upkeep")
         self._commit: Job[PublishReport] | None = None  # The latest of each.
         self._snapshot: Job[None] | None = None
-        self._chores: list[Job[None]] = []  # Snapshots and deletions that nobody has looked at.
+        # Snapshots and deletions that nobody has looked at.
+        self._maintenance_jobs: list[Job[None]] = []
         self._closed = False
         self._lock = threading.Lock()
 
@@ -115,12 +116,18 @@ class Publisher:
     ) -> Future[PublishReport]:
         """Scans `params` and returns; encoding and uploading go on in the background.
 
-        `params` may be donated or changed as soon as this returns. It first waits for the previous
-        commit, and raises any background failure that no future has shown yet, in which case it
-        publishes nothing. If `params` spans hosts, all of them must call this.
+        It first waits for the previous commit, and raises any background failure that no future has
+        shown yet, in which case it publishes nothing. If `params` spans hosts, all of them must
+        call this.
 
-        `step` and `metadata` are labels for subscribers. A step that is lower than earlier ones
-        abandons them, as after a restart from a checkpoint.
+        Args:
+            params: A pytree of arrays. It may be donated or changed as soon as this returns.
+            step: A label for subscribers. A step that is lower than earlier ones abandons them, as
+                after a restart from a checkpoint.
+            metadata: A dict for subscribers, which must be JSON.
+
+        Returns:
+            A future of the version's report, which is ready once the version is committed.
         """
         started = time.perf_counter()
         step = arguments.optional_int("step", step)
@@ -134,30 +141,34 @@ class Publisher:
             with hosts.together():
                 self._raise_failures()
 
-            def catch_up(tip: StreamPosition) -> StreamPosition:
+            def catch_up(position: StreamPosition) -> StreamPosition:
                 nonlocal prepared
-                if tip.parent and self._learn_forms(prepared.baseline, tip.parent.tensors):
+                if position.parent and self._learn_forms(
+                    prepared.baseline, position.parent.tensors
+                ):
                     prepared = self._prepare(params, tree)
-                self._catch_up(prepared.baseline, tip)
+                self._catch_up(prepared.baseline, position)
                 self._outline = prepared.outline
-                return tip
+                return position
 
-            tip = self._writer.with_position(hosts, catch_up)
+            position = self._writer.with_position(hosts, catch_up)
             tree, baseline, outline = prepared
-            draft = self._writer.plan_version(
-                tip,
+            pending = self._writer.plan_version(
+                position,
                 baseline.chunking.catalog,
                 hosts,
                 step=step,
                 metadata=metadata_json,
-                files=self._pack_files(baseline.exporter.recipe, tip.has_files),
+                files=self._pack_files(baseline.exporter.recipe, position.has_files),
                 outline=outline,
             )
-            self._wait_for_snapshot(baseline, draft)
+            self._wait_for_snapshot(baseline, pending)
             with hosts.together():
-                findings = baseline.advance(tree.leaves, draft.label.id, compare=bool(draft.parent))
+                scanned = baseline.advance(
+                    tree.leaves, pending.label.id, compare=bool(pending.parent)
+                )
             paused = time.perf_counter() - started
-            return threads.uninterrupted(lambda: self._queue(baseline, draft, findings, paused))
+            return threads.uninterrupted(lambda: self._queue(baseline, pending, scanned, paused))
 
     def close(self) -> None:
         """Waits for all background work, and raises any failure that has not been shown."""
@@ -180,11 +191,11 @@ class Publisher:
     def _stop(self) -> None:
         self._closed = True
         self._commits.close()
-        self._upkeep.close()
+        self._maintenance.close()
         self._baseline = None
 
     def _prepare(self, params: PyTree, flat: Tree) -> _Prepared:
-        """With the baseline so far, or for params of a new structure or sharding an empty one."""
+        """Pairs params with the baseline, or an empty one if their structure or sharding is new."""
         flat = equivalents.conform(flat, self._forms) if self._forms else flat
         if self._baseline and self._baseline.exporter.takes(flat):
             return _Prepared(flat, self._baseline, self._outline)
@@ -205,13 +216,13 @@ class Publisher:
         if self._commit:
             self._commit.raise_unseen()
             self._commit = None
-        for chore in [chore for chore in self._chores if chore.ended.is_open]:
-            self._chores.remove(chore)
-            chore.raise_unseen()
+        for job in [job for job in self._maintenance_jobs if job.ended.is_open]:
+            self._maintenance_jobs.remove(job)
+            job.raise_unseen()
 
-    def _catch_up(self, baseline: Baseline, tip: StreamPosition) -> None:
+    def _catch_up(self, baseline: Baseline, position: StreamPosition) -> None:
         """Makes `baseline` the publisher's, holding the version that the next one follows."""
-        head, parent = tip
+        head, parent = position
         if parent is None:
             self._baseline = baseline
             return
@@ -234,30 +245,30 @@ class Publisher:
         with hosts.together():
             baseline.load(held, parent.id)
 
-    def _wait_for_snapshot(self, baseline: Baseline, draft: PendingVersion) -> None:
-        """Back-pressure: one snapshot at a time, in bounded memory."""
-        is_due = draft.label.snapshot == draft.label.version
+    def _wait_for_snapshot(self, baseline: Baseline, pending: PendingVersion) -> None:
+        """Waits for the running snapshot, if another is due or its masks take too much memory."""
+        is_due = pending.label.snapshot == pending.label.version
         if self._snapshot and (is_due or baseline.is_snapshot_backlogged):
             self._snapshot.ended.wait()
 
     def _queue(
-        self, baseline: Baseline, draft: PendingVersion, findings: ScanResult, paused: float
+        self, baseline: Baseline, pending: PendingVersion, scanned: ScanResult, paused: float
     ) -> Job[PublishReport]:
         """Starts a version's background work: its commit, its snapshot, and deleting old ones."""
-        version = draft.label.version
+        version = pending.label.version
 
         def commit() -> PublishReport:
             started = time.perf_counter()
-            written = self._writer.commit(draft, chunks)
+            written = self._writer.commit(pending, chunks)
             baseline.confirm()
             report = of_commit(written, Timings(paused, time.perf_counter() - started))
             log_publish(report, self._writer.stream.store)
             return report
 
-        def snapshot(reading: SnapshotReader) -> None:
+        def snapshot(snapshot_reader: SnapshotReader) -> None:
             try:
                 if not job.failed():
-                    self._writer.snapshot(draft, baseline.values(findings, reading))
+                    self._writer.snapshot(pending, baseline.values(scanned, snapshot_reader))
             except LostError as error:
                 logger.warning("version %d gets no snapshot: %s", version, error)
             finally:
@@ -268,14 +279,14 @@ class Publisher:
                 retention.trim(self._writer.stream, self._keep)
 
         chunks = (
-            baseline.delta(findings, self._codec) if draft.parent else baseline.values(findings)
+            baseline.delta(scanned, self._codec) if pending.parent else baseline.values(scanned)
         )
         self._commit = job = self._commits.submit(f"publishing version {version}", commit)
         self._commits.submit("updating the head", lambda: self._writer.announce(is_last=False))
-        if draft.snapshot:
+        if pending.snapshot:
             work = functools.partial(snapshot, baseline.begin_snapshot())
-            self._snapshot = self._upkeep.submit(f"the snapshot of version {version}", work)
-            self._chores.append(self._snapshot)
+            self._snapshot = self._maintenance.submit(f"the snapshot of version {version}", work)
+            self._maintenance_jobs.append(self._snapshot)
         if self._keep and baseline.hosts.index == 0:
-            self._chores.append(self._upkeep.submit("deleting old versions", trim))
+            self._maintenance_jobs.append(self._maintenance.submit("deleting old versions", trim))
         return job

@@ -35,7 +35,7 @@ class Prefetched(NamedTuple):
 
 
 class Reader:
-    """Reads `target` into `replica`, downloading only the chunks that it wants.
+    """A loader of `target` into `replica`, which downloads only the chunks that the replica wants.
 
     Readers of one target may share a `router`.
     """
@@ -105,7 +105,7 @@ class Reader:
         return Prefetched(self._head, held.id, self._target, patches)
 
     def recognise(self) -> Commit | None:
-        """The version that the replica holds, if it is worth starting from. A collective."""
+        """Returns the version that the replica holds, if it is a good start. A collective."""
         replica = self._replica
         measured = replica.measure()
         with replica.hosts.together():
@@ -135,6 +135,7 @@ class Reader:
             return self._replica.can_follow(self._target, snapshot.records)
 
     def _leads_on(self, held: Commit, prefetched: Prefetched) -> bool:
+        """Returns whether what was prefetched starts at `held` and does not pass the target."""
         return prefetched.base == held.id and prefetched.target.version <= self._target.version
 
     def _follow(self, held: Commit | None) -> bool:
@@ -160,7 +161,7 @@ class Reader:
             self._replica.write_constants()
         return routes.starts_afresh(route)
 
-    def _download(self, route: Sequence[Commit]) -> Generator[download.Batch, None, None]:
+    def _download(self, route: Sequence[Commit]) -> Generator[download.UpdateBatch, None, None]:
         return download.updates(
             self._stream.store,
             self._head.id,
@@ -186,7 +187,10 @@ class Reader:
 def read_chunks(
     stream: Stream, head: Head, commit: Commit, chunks: Sequence[Chunk], hosts: Hosts = ALONE
 ) -> dict[Chunk, np.ndarray]:
-    """The checked, flat words of some chunks, on any grid. All hosts together ask for each once."""
+    """Returns the checked, flat words of some chunks, on any grid.
+
+    All hosts together must ask for each once.
+    """
     words = replicas.blank(chunks)
     Reader(stream, head, commit, Replica.of_chunks(commit.tensors, words, hosts)).load(None)
     return words

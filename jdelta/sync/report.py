@@ -10,32 +10,32 @@ from jdelta.notices import versions_logger
 
 @dataclasses.dataclass(frozen=True)
 class Timings:
-    """In seconds."""
+    """The seconds that publishing one version took."""
 
     paused: float
-    """Inside `publish`: waiting for the previous commit, and scanning."""
+    """Seconds inside `publish`: waiting for the previous commit, and scanning."""
     upload: float
-    """In the background: encoding, uploading and committing."""
+    """Seconds in the background: encoding, uploading and committing."""
 
 
 @dataclasses.dataclass(frozen=True)
 class PublishReport:
-    """One committed version. The sizes and counts are for all hosts together."""
+    """The report of one committed version. The sizes and counts are for all hosts together."""
 
     version: int
     """Its number in the stream, from 0."""
     step: int | None
     """The label that `publish` was given."""
     digest: str
-    """Of the stream's tensors, as `jdelta.digest` would give it."""
+    """The digest of the stream's tensors, as `jdelta.digest` would give it."""
     bytes: int
-    """What a subscriber at the previous version has to read: the manifest and the parts."""
+    """The bytes that a subscriber at the previous version has to read: the manifest and parts."""
     full_bytes: int
     """The size of the raw tensors."""
     changed: int
-    """Elements whose bits changed."""
+    """The number of elements whose bits changed."""
     elements: int
-    """Of all the tensors."""
+    """The number of elements in all the tensors."""
     timings: Timings
     """Seconds: `paused` inside `publish`, and `upload` in the background."""
     changed_tensors: tuple[str, ...] = dataclasses.field(repr=False)
@@ -44,23 +44,23 @@ class PublishReport:
 
 @dataclasses.dataclass(frozen=True)
 class SyncReport:
-    """What one `Subscriber.sync` did."""
+    """The report of one `Subscriber.sync`."""
 
     version: int
-    """The one that is now held."""
+    """The version that is now held."""
     step: int | None
-    """Its label, from the publisher."""
+    """The step that the publisher labelled it with."""
     metadata: dict[str, Any]
-    """What the publisher gave with it."""
+    """The metadata that the publisher gave with it."""
     digest: str
-    """Of the stream's tensors, computed from the live weights. It is the publisher's.
+    """The digest of the stream's tensors, computed from the live weights. It is the publisher's.
 
     A tensor that the weights do not hold whole counts as the stream has it.
     """
     bytes_read: int
-    """By this host, during the call."""
+    """The bytes that this host read during the call."""
     bytes_prefetched: int
-    """By this host, since the sync before."""
+    """The bytes that this host read between the sync before and this one."""
     paused: float
     """Seconds inside `sync`, apart from any wait for the version to exist."""
     changed_tensors: tuple[str, ...] = dataclasses.field(repr=False)
@@ -86,6 +86,7 @@ def of_commit(commit: Commit, timings: Timings) -> PublishReport:
 
 
 def changed_between(old: Commit | None, new: Commit) -> tuple[str, ...]:
+    """Returns the names of the tensors whose sums differ, or all if `old` has other tensors."""
     if old is None or old.tensors != new.tensors:
         return tuple(new.catalog.rows)
     return tuple(itertools.compress(new.catalog.rows, (old.sums != new.sums).any(axis=1).tolist()))

@@ -16,7 +16,7 @@ _MANIFEST_BYTES_PER_TENSOR = 32  # Roughly. It makes a long run of empty deltas 
 
 
 class Router:
-    """Finds ways to `target` for a reader of a `share` of the chunks, or of all of them."""
+    """A planner of routes to `target`, for a reader of a `share` of the chunks or of all."""
 
     def __init__(
         self,
@@ -33,7 +33,7 @@ class Router:
         self._routes: dict[str | None, list[Commit]] = {}
 
     def route(self, held: Commit | None) -> list[Commit]:
-        """The commits to apply to `held`, in order. The first may be a snapshot."""
+        """Returns the commits to apply to `held`, in order. The first may be a snapshot."""
         start = held.id if held else None
         if start not in self._routes:
             self._routes[start] = self._search(held)
@@ -48,7 +48,7 @@ class Router:
         return True
 
     def recognise(self, matches: Callable[[Commit], bool]) -> Commit | None:
-        """The newest version that `matches`, of those that are a better start than a snapshot."""
+        """Returns the newest version that `matches`, of those that beat a snapshot as a start."""
         spent = 0
         least = math.inf
         with contextlib.suppress(FormatError):
@@ -97,6 +97,7 @@ class Router:
         raise problems[0] if problems else FormatError(f"no snapshot leads to {self._target}")
 
     def _snapshot(self, commit: Commit, problems: list[FormatError]) -> Commit | None:
+        """Returns a version's usable snapshot, if any. An error goes into `problems`."""
         try:
             snapshot = self._stream.snapshot(self._head.id, commit)
         except FormatError as error:
@@ -105,10 +106,11 @@ class Router:
         return snapshot if snapshot and snapshot.id not in self._damaged else None
 
     def _cost(self, commit: Commit) -> int:
-        """Of all of each tensor that is wanted, which is known without reading an index."""
+        """Estimates the bytes to read, counting wanted tensors whole, which takes no index."""
         rows = np.unique(self._share(commit.catalog).rows) if self._share else slice(None)
         return int(commit.sizes[rows].sum()) + _MANIFEST_BYTES_PER_TENSOR * len(commit.sizes)
 
 
 def starts_afresh(route: list[Commit]) -> bool:
+    """Returns whether a route begins with a commit that holds all its values."""
     return bool(route) and route[0].parent is None

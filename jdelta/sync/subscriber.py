@@ -17,7 +17,7 @@ from jdelta.weights.params import Like, Params
 
 
 class Subscriber(BaseSubscriber):
-    """Holds one version of a stream's weights, and moves to others bit for bit.
+    """A holder of one version of a stream's weights, which moves to others bit for bit.
 
     Use it in a `with` block, or `close` it, to end a `prefetch` that is still waiting.
 
@@ -68,7 +68,7 @@ class Subscriber(BaseSubscriber):
 
     @property
     def plan(self) -> Plan:
-        """How each leaf follows from the stream. Print it."""
+        """The plan by which each leaf follows from the stream. Print it."""
         params = self._served.weights if self._served else self._weights
         if not isinstance(params, Params):
             raise UsageError("the plan depends on the stream's tensors; call sync() first")

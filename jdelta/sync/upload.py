@@ -68,6 +68,7 @@ class Upload:
         return packing.tally
 
     def _tallies_below(self) -> Iterator[Tally]:
+        """Yields the tally of each of this host's children in the tree, as its note appears."""
         first = FANOUT * self.hosts.index + 1
         below = range(first, min(first + FANOUT, self.hosts.count))
         waiting = [f"{keys.notes(self._prefix, 'done')}{host}" for host in below]
@@ -82,6 +83,7 @@ class Upload:
                 next(pauses)
 
     def _commit(self, tally: Tally) -> Commit:
+        """Creates the manifest, or raises a `ConflictError` if another publisher was first."""
         stored = tally.manifest(self.label, self.catalog, self.catalog_checksum)
         data = envelope.dump(stored, version=manifest.FORMAT_VERSION)
         key = keys.manifest(self.stream_id, stored.kind, stored.version)
@@ -98,7 +100,7 @@ class Upload:
         return commit
 
     def _confirm(self, commit: Commit) -> Commit:
-        """A number that retention has deleted can be created again, but it must not count."""
+        """Returns `commit`, or raises if it only took a number that retention had deleted."""
         if commit.kind == "version" and commit.version < self._oldest():
             raise self._lost()
         return commit
@@ -132,6 +134,7 @@ class Upload:
             yield
 
     def _raise_failure(self) -> None:
+        """Raises the error of any host that has left a note of its failure."""
         store = self.stream.store
         failed = keys.notes(self._prefix, "failed")
         for key in filter(keys.OBJECT.fullmatch, store.list(failed)):
@@ -140,6 +143,7 @@ class Upload:
             raise error(f"host {key.removeprefix(failed)} failed: {message}")
 
     def _lost(self) -> ConflictError:
+        """Returns the error for a commit that another publisher won."""
         return ConflictError(
             f"another publisher wrote {self.label} of {self.stream.store} "
             "first; stop one of them, or publish again to continue after it"

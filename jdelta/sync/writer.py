@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 
 class StreamPosition(NamedTuple):
-    """Where the next version goes."""
+    """The place in a stream where the next version goes."""
 
     head: Head
     parent: Commit | None  # What it is a delta against. None if it must hold all its values.
@@ -58,7 +58,7 @@ class PendingVersion(NamedTuple):
 
 
 class StreamWriter:
-    """Writes one stream."""
+    """A writer of one stream's versions and snapshots."""
 
     def __init__(self, store: Store, *, codec: codecs.Name, snapshot_every: int | None) -> None:
         store.check_writable()
@@ -73,25 +73,28 @@ class StreamWriter:
         self._unannounced: Head | None = None  # What the stored head has yet to say.
 
     def with_position(self, hosts: Hosts, attempt: Callable[[StreamPosition], T]) -> T:
-        """Calls `attempt`; and again with no parent, if it cannot read that. A collective."""
-        position = self._position
-        is_known = not hosts.any(not isinstance(position, StreamPosition))
-        tip = position if is_known and isinstance(position, StreamPosition) else None
-        head = tip.head if tip else self._agree_on_head(hosts)
+        """Calls `attempt` with the next version's position, and returns its result.
+
+        If the parent cannot be read, it calls `attempt` with no parent. It is a collective.
+        """
+        cached = self._position
+        is_known = not hosts.any(not isinstance(cached, StreamPosition))
+        position = cached if is_known and isinstance(cached, StreamPosition) else None
+        head = position.head if position else self._agree_on_head(hosts)
         try:
-            if tip is None:
+            if position is None:
                 with hosts.together():
-                    self._position = tip = self._read_tip(head)
-            if tip.parent:
-                return attempt(tip)
+                    self._position = position = self._read_position(head)
+            if position.parent:
+                return attempt(position)
         except (FormatError, DigestError) as error:
             logger.warning("%s; the next version will hold all its values", error)
-        self._position = tip = StreamPosition(head, parent=None)
-        return attempt(tip)
+        self._position = position = StreamPosition(head, parent=None)
+        return attempt(position)
 
     def plan_version(
         self,
-        tip: StreamPosition,
+        position: StreamPosition,
         catalog: Catalog,
         hosts: Hosts,
         *,
@@ -101,7 +104,7 @@ class StreamWriter:
         outline: Attachment | None,
     ) -> PendingVersion:
         """Plans the next version, which has its parent's attachments by default. A collective."""
-        head, parent = tip
+        head, parent = position
         version = head.newest + 1
         every = self._snapshot_every
         is_large = catalog.chunk_count > index.INLINE_RECORDS
@@ -143,11 +146,11 @@ class StreamWriter:
         new = [x for x in (files, outline, listed) if x and x.checksum not in stored]
         return PendingVersion(parent, upload, snapshot, listed, new)
 
-    def commit(self, draft: PendingVersion, chunks: Iterable[Outgoing]) -> Commit:
+    def commit(self, pending: PendingVersion, chunks: Iterable[Outgoing]) -> Commit:
         """Writes a version, given all of this host's chunks. It may run in the background."""
-        upload = draft.version
+        upload = pending.version
         self._position = None  # If this fails, the version may have landed or not.
-        for attachment in draft.attachments if upload.hosts.index == 0 else ():
+        for attachment in pending.attachments if upload.hosts.index == 0 else ():
             attachments.store(self.stream, upload.stream_id, attachment)
         commit = upload.run(chunks)
         if commit.snapshot == commit.version:
@@ -167,19 +170,19 @@ class StreamWriter:
             with contextlib.suppress(JdeltaError):
                 self.stream.raise_head(head)
 
-    def snapshot(self, draft: PendingVersion, chunks: Iterable[Outgoing]) -> None:
-        """Writes a committed draft's snapshot. Later versions may be written meanwhile."""
-        assert draft.snapshot is not None
+    def snapshot(self, pending: PendingVersion, chunks: Iterable[Outgoing]) -> None:
+        """Writes a committed version's snapshot. Later versions may be written meanwhile."""
+        assert pending.snapshot is not None
         try:
-            if draft.snapshot.hosts.index == 0:  # Without it, even a snapshot could not be read.
-                attachments.store(self.stream, draft.snapshot.stream_id, draft.catalog)
-            draft.snapshot.run(chunks)
+            if pending.snapshot.hosts.index == 0:  # Without it, even a snapshot could not be read.
+                attachments.store(self.stream, pending.snapshot.stream_id, pending.catalog)
+            pending.snapshot.run(chunks)
         except BaseException:
             self._lacks_snapshot = True
             raise
 
     def _attach(self, catalog: Catalog) -> Attachment:
-        """Refuses tensors that are past a limit, before any of them is uploaded."""
+        """Returns a catalog as an attachment. It refuses one past a limit, before any upload."""
         if self._catalog is None or self._catalog[0] is not catalog:
             what = f"{len(catalog.items):,} tensors"
             if (most := manifest.most_bytes(catalog)) > envelope.MAX_BYTES:
@@ -192,13 +195,15 @@ class StreamWriter:
         return self._catalog[1]
 
     def _agree_on_head(self, hosts: Hosts) -> Head:
+        """Returns the first host's head. A collective."""
         position = self._position
         with hosts.together():
             head = position.head if isinstance(position, StreamPosition) else position
             head = head or heads.open_head(self.stream)
         return Head.from_bytes(bytes.fromhex(hosts.first(head.to_bytes().hex())), keys.HEAD)
 
-    def _read_tip(self, head: Head) -> StreamPosition:
+    def _read_position(self, head: Head) -> StreamPosition:
+        """Reads the newest version as the parent, and notes if its last snapshot is missing."""
         if head.newest < 0:
             return StreamPosition(head, None)
         parent = self.stream.version(head.id, head.newest)
