@@ -34,6 +34,7 @@ def protect(stream: str, item: str = "") -> None:
 
 
 def _pinned_item(stream: Stream) -> str:
+    """Returns the folder of the newest pin's item, relative to the stream. It is empty if none."""
     with contextlib.suppress(JdeltaError, IndexError):
         head = stream.existing()
         return pins.read(stream, head, stream.pinned(head)[-1]).folders[-1]

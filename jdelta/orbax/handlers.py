@@ -22,6 +22,8 @@ from jdelta.sync.subscriber import Subscriber
 
 
 class DeltaCheckpointHandler(ocp.AsyncCheckpointHandler):
+    """The handler of `DeltaSave` and `DeltaRestore` for `CheckpointManager`."""
+
     async def async_save(self, directory: Any, args: "DeltaSave") -> list[Any]:
         pinned = writing.begin(args.writer, args.params, directory)
 
@@ -47,7 +49,7 @@ class DeltaSave(ocp.args.CheckpointArgs):
     """An item that is saved as the next version of the writer's stream."""
 
     writer: DeltaWriter
-    """Use one for all of a run's checkpoints, so that each is a delta from the last."""
+    """The stream's writer. Use one for all of a run's checkpoints, so that each is a delta."""
     params: PyTree
     """The tree to save. Its names, shapes and dtypes must be the same at every step."""
 
@@ -55,7 +57,7 @@ class DeltaSave(ocp.args.CheckpointArgs):
 @ocp.args.register_with_handler(DeltaCheckpointHandler, for_restore=True)
 @dataclasses.dataclass
 class DeltaRestore(ocp.args.CheckpointArgs):
-    """Restores an item that `DeltaSave` saved, and verifies it."""
+    """The arguments for restoring and verifying an item that `DeltaSave` saved."""
 
     like: PyTree = None
     """Arrays or `ShapeDtypeStruct`s that give the result's structure and shardings. The arrays'
@@ -63,11 +65,14 @@ class DeltaRestore(ocp.args.CheckpointArgs):
     convert: Convert | None = None
     """A JAX function from the flat dict of saved tensors to the result, as for a `Subscriber`."""
     strict: bool = True
-    """Refuse a `like` if it and the item both have tensors left over, as a `Subscriber` does."""
+    """Whether to refuse `like` if it and the item both have tensors left over, as a `Subscriber`
+    does."""
 
 
 @v1.handlers.register_handler
 class DeltaCheckpointableHandler:
+    """The handler of `DeltaSave` and `DeltaRestore` for the v1 `Checkpointer`."""
+
     async def save(self, directory: Any, checkpointable: DeltaSave) -> Awaitable[None]:
         writer = checkpointable.writer
         pinned = writing.begin(writer, checkpointable.params, directory.path)

@@ -26,10 +26,12 @@ from jdelta.sync.report import PublishReport
 
 
 class DeltaWriter:
-    """Writes the stream that `DeltaSave` items refer to. Close it after the checkpoint manager.
+    """The writer of the stream that `DeltaSave` items refer to.
+
+    Close it after the checkpoint manager.
 
     Args:
-        folder: For the stream: inside the checkpoints' root, so that the two move together.
+        folder: The stream's folder: inside the checkpoints' root, so that the two move together.
         keep: Versions to keep besides those that checkpoints refer to, for subscribers that lag.
         options: Any others of `jdelta.Publisher`, such as `dtype` and `codec`.
     """
@@ -102,7 +104,10 @@ def _link(writer: DeltaWriter, version: int, item: pathlib.Path) -> None:
 
 
 def _names(directory: str) -> list[str]:
-    """Orbax saves under temporary names, and then renames the item and after it the step."""
+    """Lists each name that an item's folder will have, in order of time.
+
+    Orbax saves under temporary names, and then renames the item and after it the step.
+    """
     names, parts = [directory], directory.split("/")
     for i in reversed(range(len(parts))):
         if TMP_DIR_SUFFIX in parts[i]:
