@@ -81,8 +81,8 @@ def write(
     tensors = [equivalents.as_data(tensor) for tensor in commit.tensors]
     if base:  # Reading a folder back may not give the stream's own names and dtypes.
         base = base._replace(source=sources.conform(base.source, tensors))
-    found = groups.read(stream, stream.reach(head, commit.version), commit, base)
-    arrays = itertools.starmap(groups.as_array, found)
+    tensor_words = groups.read(stream, stream.reach(head, commit.version), commit, base)
+    arrays = itertools.starmap(groups.as_array, tensor_words)
     folder.mkdir()
     files = model_files.load(stream, head.id, commit)
     if kind == "orbax":
@@ -104,7 +104,10 @@ def add_patches(
     scratch: pathlib.Path,
     base: Base | None,
 ) -> Base | None:
-    """TRL's step is the version plus one. A whole copy of the last one is kept in `scratch`."""
+    """Adds to `folder` TRL's file for each kept version up to `last`, and returns the new base.
+
+    TRL's step is the version plus one. A whole copy of the last one is kept in `scratch`.
+    """
     written = max(trl.listed(folder), default=0)
     if written > last.version + 1:
         raise UsageError(
@@ -125,7 +128,7 @@ def add_patches(
 
 
 def is_free(path: pathlib.Path) -> bool:
-    """Whether there is nothing at `path`, or an empty folder."""
+    """Returns whether there is nothing at `path`, or an empty folder."""
     return not path.is_symlink() and (
         not path.exists() or (path.is_dir() and not any(path.iterdir()))
     )

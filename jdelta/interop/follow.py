@@ -38,7 +38,7 @@ def follow(url: Url, dest: str | os.PathLike[str], kind: Kind = "hf") -> Iterato
         while True:
             try:
                 destination.claim()
-                head = _news(stream, shown)
+                head = _await_new_version(stream, shown)
                 commit = stream.version(head.id, head.newest)
                 destination.show(stream, head, commit)
             except (StoreError, FormatError, DigestError, OSError) as error:
@@ -56,7 +56,8 @@ def follow(url: Url, dest: str | os.PathLike[str], kind: Kind = "hf") -> Iterato
             yield commit
 
 
-def _news(stream: Stream, shown: tuple[str, int] | None) -> Head:
+def _await_new_version(stream: Stream, shown: tuple[str, int] | None) -> Head:
+    """Waits for a newest version other than the one `shown`, and returns the head."""
     wait = None if shown else notices.Wait()  # Only the wait for the first version is news.
     while True:
         head = stream.latest()
@@ -72,7 +73,7 @@ class _Destination:
     def __init__(self, dest: str | os.PathLike[str], kind: Kind) -> None:
         self._kind = kind
         self._link = pathlib.Path(dest).expanduser().absolute()
-        self._shelf = self._beside("versions")
+        self._versions = self._beside("versions")
         self._lock = filelock.FileLock(self._beside("jdelta-lock"), timeout=0, thread_local=False)
         self._base: tuple[str, Base] | None = None  # What is on disk, with its stream's id.
         self._warnings = notices.Once()
@@ -80,20 +81,21 @@ class _Destination:
         self._copies: pathlib.Path | None = None  # Whole versions, from which TRL's deltas come.
 
     def claim(self) -> None:
-        """Raises unless the destination is this follower's to replace."""
+        """Takes the lock, and raises unless the destination is this follower's to replace."""
         self._check_ours()
         if not self._lock.is_locked:
             try:
                 self._lock.acquire()
             except filelock.Timeout:
                 raise UsageError(f"another checkout --follow is keeping {self._link}") from None
-            owned_files.clear_scratch(self._shelf)
+            owned_files.clear_scratch(self._versions)
 
     def show(self, stream: Stream, head: Head, commit: Commit) -> None:
+        """Brings the destination to `commit`, from the version on disk if there is one."""
         base = self._base[1] if self._base and self._base[0] == head.id else None
         if self._kind == "trl":
             self._copies = self._copies or self._cleanup.enter_context(
-                owned_files.scratch(self._shelf)
+                owned_files.scratch(self._versions)
             )
             self._base = None  # A failure may leave another copy in its place.
             base = checkout.add_patches(stream, head, commit, self._link, self._copies, base)
@@ -106,12 +108,13 @@ class _Destination:
         self._lock.release()
 
     def _switch(self, stream: Stream, head: Head, commit: Commit, base: Base | None) -> Base:
+        """Writes a version to a new hidden folder, and points the link at that in one step."""
         link, files = self._link, OwnedFiles(self._beside("jdelta-files"))
-        for old in list(self._shelf.glob("*")):
+        for old in list(self._versions.glob("*")):
             if old.name != link.resolve().name and not files.remove(old):
                 self._warnings.warn(f"{old} has files that may be somebody's work, and keeps those")
-        new = self._shelf / f"{head.id}-{commit.version}-{secrets.token_hex(4)}"
-        with owned_files.scratch(self._shelf) as scratch:
+        new = self._versions / f"{head.id}-{commit.version}-{secrets.token_hex(4)}"
+        with owned_files.scratch(self._versions) as scratch:
             checkout.write(stream, head, commit, scratch / "new", self._kind, base)
             files.install(scratch / "new", new)
             (scratch / "link").symlink_to(new.relative_to(link.parent))
@@ -122,7 +125,7 @@ class _Destination:
         return Base(commit, sources.read(new))
 
     def _on_disk(self, stream: Stream, head: Head) -> Base | None:
-        """What an earlier follower left, so that a restart need not download it all."""
+        """Returns the version that an earlier follower left, to save a restart its download."""
         folder = self._link.resolve()
         if match := re.fullmatch(rf"{head.id}-(\d+)-\w+", folder.name):
             with contextlib.suppress(FormatError, UsageError):
@@ -131,7 +134,7 @@ class _Destination:
 
     def _check_ours(self) -> None:
         link = self._link
-        is_linked = link.is_symlink() and link.resolve().parent == self._shelf.resolve()
+        is_linked = link.is_symlink() and link.resolve().parent == self._versions.resolve()
         is_ours = trl.is_patches(link) if self._kind == "trl" else is_linked
         if not (is_ours or checkout.is_free(link)):
             raise UsageError(

@@ -38,7 +38,7 @@ class Source(NamedTuple):
         return dict(zip(group, self.load([tensor.name for tensor in group]), strict=True))
 
     def in_forms(self, forms: Mapping[str, Tensor]) -> "Source":
-        """With some tensors, by name, in equivalent forms."""
+        """Returns a source that has some tensors, by name, in equivalent forms."""
         if not forms:
             return self
         tensors = {tensor.name: forms.get(tensor.name, tensor) for tensor in self.tensors}
@@ -46,8 +46,8 @@ class Source(NamedTuple):
 
         def load(names: Sequence[str]) -> list[Any]:
             wanted = [old_names[name] for name in names]
-            found = zip(wanted, self.load(wanted), strict=True)
-            return [equivalents.recast(array, tensors[name]) for name, array in found]
+            loaded = zip(wanted, self.load(wanted), strict=True)
+            return [equivalents.recast(array, tensors[name]) for name, array in loaded]
 
         outline = self.outline and tuple(
             Branch(branch.path, tensors[branch.tensor].name) if branch.tensor else branch
@@ -57,11 +57,12 @@ class Source(NamedTuple):
 
 
 def of(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    """Yields the tensors in order of name, in groups of up to `GROUP_BYTES`."""
     return by_size(sorted(tensors), GROUP_BYTES)
 
 
 def by_size(tensors: Iterable[Tensor], limit: int) -> Iterator[list[Tensor]]:
-    """Consecutive tensors of at most `limit` bytes together, or one that is larger."""
+    """Yields runs of consecutive tensors of at most `limit` bytes, or one that is larger."""
     group: list[Tensor] = []
     size = 0
     for tensor in tensors:
@@ -78,31 +79,36 @@ def by_size(tensors: Iterable[Tensor], limit: int) -> Iterator[list[Tensor]]:
 def read(
     stream: Stream, head: Head, commit: Commit, base: tuple[Commit, Source] | None = None
 ) -> Iterator[tuple[Tensor, np.ndarray]]:
-    """Each tensor's verified words, in order of name. `base` is a version that is at hand."""
+    """Yields each tensor's verified words, in order of name.
+
+    `base` is a version that is at hand.
+    """
     router = Router(stream, head, commit)  # One search serves every group.
     for group in of(commit.tensors):
-        found = _read_group(stream, head, commit, group, router, base)
+        group_words = _read_group(stream, head, commit, group, router, base)
         for tensor in group:  # Each is freed as soon as its consumer is done with it.
-            yield tensor, found.pop(tensor)
+            yield tensor, group_words.pop(tensor)
 
 
 def as_source(stream: Stream, head: Head, commit: Commit) -> Source:
-    """A version, of which only the tensors that are asked for are read."""
+    """Returns a version as a source, which reads only the tensors that are asked for."""
     router = Router(stream, head, commit)
     by_name = {tensor.name: tensor for tensor in commit.tensors}
 
     def load(names: Sequence[str]) -> list[Any]:
         group = [by_name[name] for name in names]
-        found = _read_group(stream, head, commit, sorted(group), router, base=None)
-        return [equivalents.recast(as_array(tensor, found[tensor]), tensor) for tensor in group]
+        group_words = _read_group(stream, head, commit, sorted(group), router, base=None)
+        return [
+            equivalents.recast(as_array(tensor, group_words[tensor]), tensor) for tensor in group
+        ]
 
     return Source(commit.tensors, load, attachments.load_outline(stream, head.id, commit))
 
 
-def as_array(tensor: Tensor, found: np.ndarray) -> np.ndarray:
-    """A view of a tensor's words as its values, or for a PRNG key as its data."""
+def as_array(tensor: Tensor, tensor_words: np.ndarray) -> np.ndarray:
+    """Returns a view of a tensor's words as its values, or for a PRNG key as its data."""
     _, dtype, shape = equivalents.as_data(tensor)
-    return found.reshape(-1).view(numpy_dtype(dtype)).reshape(shape)
+    return tensor_words.reshape(-1).view(numpy_dtype(dtype)).reshape(shape)
 
 
 def _read_group(
@@ -120,4 +126,4 @@ def _read_group(
             flat[chunk][...] = words.on_host(held.pop(chunk.tensor)).reshape(-1)
     reader = Reader(stream, head, commit, Replica.of_chunks(group, flat), router)
     reader.load(base[0] if base else None)
-    return {chunk.tensor: found.reshape(chunk.tensor.word_shape) for chunk, found in flat.items()}
+    return {chunk.tensor: array.reshape(chunk.tensor.word_shape) for chunk, array in flat.items()}

@@ -34,7 +34,7 @@ def is_model(folder: Location) -> bool:
 
 
 def weight_files(folder: Location) -> list[str]:
-    """The names of the files that hold a model's weights, whether or not they are there."""
+    """Returns the names of the files that hold a model's weights, whether or not they are there."""
     if not (folder / _INDEX).exists():
         return [_SINGLE]
     shards = sorted(set(read_json(folder / _INDEX).get("weight_map", {}).values()))
@@ -51,7 +51,7 @@ def weight_files(folder: Location) -> list[str]:
 
 
 def read(folder: Location) -> Tensors:
-    """A model's weights. Any others in its folder are named in a warning."""
+    """Opens a model's weights. Any others in its folder are named in a warning."""
     if not is_model(folder):
         raise UsageError(f"{folder} {lack_of_weights(folder)}")
     if (folder / ADAPTER_CONFIG).exists():
@@ -76,15 +76,15 @@ def read(folder: Location) -> Tensors:
 
 
 def lack_of_weights(folder: Location) -> str:
-    """Ends a sentence about a folder that is not a model's, with what it holds instead."""
+    """Returns the end of a sentence that says what a folder holds in place of a model."""
     if (folder / ADAPTER_CONFIG).exists():
         return (
             "holds only an adapter; merge it into its base, as with save_model(merge=True) or "
             "PEFT's merge_and_unload"
         )
-    found = [name for suffix in _WEIGHTS for name in _names(folder, f"*.{suffix}")]
-    lack = f"has no {_SINGLE} or index" + (f", only {notices.listing(found)}" if found else "")
-    return f"{lack}; {HOW_TO_CONVERT}" if "pytorch_model.bin" in found else lack
+    others = [name for suffix in _WEIGHTS for name in _names(folder, f"*.{suffix}")]
+    lack = f"has no {_SINGLE} or index" + (f", only {notices.listing(others)}" if others else "")
+    return f"{lack}; {HOW_TO_CONVERT}" if "pytorch_model.bin" in others else lack
 
 
 def write(
@@ -92,6 +92,7 @@ def write(
     tensors: Sequence[Tensor],
     arrays: Iterator[np.ndarray],
 ) -> None:
+    """Writes `model.safetensors`, or shards of up to `SHARD_BYTES` and their index."""
     shards = list(groups.by_size(tensors, SHARD_BYTES)) or [[]]
     homes: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
@@ -106,23 +107,26 @@ def write(
 def write_adapter(
     folder: pathlib.Path, tensors: Sequence[Tensor], arrays: Iterator[np.ndarray], config: object
 ) -> None:
-    """As PEFT does."""
+    """Writes an adapter's weights and config, as PEFT does."""
     tensor_files.write(folder / ADAPTER_WEIGHTS, tensors, arrays, {"format": "pt"})
     (folder / ADAPTER_CONFIG).write_text(json.dumps(config, indent=2))
 
 
 def read_json(path: Location) -> dict[str, Any]:
     try:
-        found = json.loads(path.read_bytes())
+        parsed = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read {path}: {error}") from None
-    if not isinstance(found, dict):
+    if not isinstance(parsed, dict):
         raise UsageError(f"{path} does not hold a JSON object")
-    return found
+    return parsed
 
 
 def add_files(folder: pathlib.Path, files: Mapping[str, bytes], tensors: Sequence[Tensor]) -> None:
-    """Loaders cast to the config's dtype, so that is made the dtype of `tensors`."""
+    """Writes a model's other files, with the config's dtype made that of most of `tensors`.
+
+    Loaders cast to the config's dtype. That of a quantised model is left as it is.
+    """
     for name, data in files.items():
         (folder / name).write_bytes(data)
     if not (path := folder / "config.json").exists():

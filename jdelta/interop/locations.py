@@ -36,14 +36,17 @@ class _Bucket:
         return data
 
     def list(self, key: str) -> _Listing | None:
-        """None if `key` is neither a file nor a folder. A file needs no right to list."""
+        """Returns the tree of names under `key`, or None if it is neither a file nor a folder.
+
+        A file needs no right to list.
+        """
         if key and self._has_data(key):
             return {}
         prefix = f"{key}/" if key else ""
         listing: _Listing = {}
-        for found in self.store.list(prefix):
+        for full_key in self.store.list(prefix):
             node = listing
-            for name in found.removeprefix(prefix).split("/"):
+            for name in full_key.removeprefix(prefix).split("/"):
                 node = node.setdefault(name, {})
         return listing or None
 
@@ -102,7 +105,7 @@ Location = pathlib.Path | BucketPath
 
 
 def parse(given: str | os.PathLike[str]) -> Location:
-    """From a path or a URL. A bucket's folder is listed now, with all that is under it."""
+    """Returns the location of a path or a URL. A bucket's folder is listed now, to any depth."""
     text = os.fspath(given)
     scheme, separator, rest = text.partition("://")
     if not separator or scheme == "file":
@@ -140,6 +143,6 @@ def read_into(file: Location, start: int, buffers: Sequence[memoryview]) -> bool
 
 
 def read_span(file: Location, start: int, size: int) -> bytearray | None:
-    """None if the file ends too soon."""
+    """Returns `size` bytes from `start` on, or None if the file ends too soon."""
     data = bytearray(size)
     return data if read_into(file, start, [memoryview(data)]) else None

@@ -1,4 +1,4 @@
-"""What jdelta would save, from checkpoints that a user already has."""
+"""Measuring what jdelta would save, from checkpoints that a user already has."""
 
 import collections
 import dataclasses
@@ -27,17 +27,21 @@ _MOST_SUBTREES = 12  # To print. More are the layers of one model.
 
 @dataclasses.dataclass(frozen=True)
 class Measurement:
-    """Means for one step, from each checkpoint to the next. Print it."""
+    """The size and time of a sync, as means over the steps between checkpoints. Print it."""
 
     changed: float
     """The share of elements whose bits changed."""
     tensors: dict[str, float]
-    """That share in each tensor."""
+    """The share of elements that changed in each tensor."""
     bytes: dict[str, int]
-    """For each codec, and for a "full" copy."""
+    """The bytes of one step with each codec, and those of a "full" copy."""
     seconds: dict[str, float]
-    """The same: on the link, plus encoding and applying as measured here, with no overlap."""
+    """The seconds for each of those: on the link, plus encoding and applying as measured here.
+
+    Nothing is taken to overlap.
+    """
     link_mbps: float
+    """The link's speed that was assumed, in megabits a second."""
     subtrees: dict[str, float]
     """The share of changed elements under each first part of the tensors' names."""
 
@@ -89,27 +93,31 @@ def measure(
         dtype: Cast floats to this first, as a `Publisher` would: "bfloat16" for fp32 checkpoints.
         select: Only the tensors under this name, such as "params".
         link_mbps: The link's speed, in megabits a second.
+
+    Returns:
+        The share of elements that change in a step, and its bytes and seconds with each codec.
     """
     if len(checkpoints) < 2:
         raise UsageError("measuring takes two or more consecutive checkpoints")
     if not link_mbps > 0:
         raise UsageError(f"the link's speed must be positive, not {link_mbps}")
-    found = [sources.narrow(_source(c), select, words.float_dtype(dtype)) for c in checkpoints]
-    found[1:] = [sources.conform(source, found[0].tensors) for source in found[1:]]
-    for number, source in enumerate(found[1:], 2):
-        check_same(found[0].tensors, source.tensors, ("checkpoint 1", f"checkpoint {number}"))
-    tensors, steps = found[0].tensors, len(found) - 1
+    inputs = [sources.narrow(_source(c), select, words.float_dtype(dtype)) for c in checkpoints]
+    inputs[1:] = [sources.conform(source, inputs[0].tensors) for source in inputs[1:]]
+    for number, source in enumerate(inputs[1:], 2):
+        check_same(inputs[0].tensors, source.tensors, ("checkpoint 1", f"checkpoint {number}"))
+    tensors, steps = inputs[0].tensors, len(inputs) - 1
     changed, sizes = collections.Counter[str](), collections.Counter[str]()
     seconds, warm = dict.fromkeys(("full", *typing.get_args(codecs.Name)), 0.0), set[str]()
     for group in groups.of(tensors):
         names = [tensor.name for tensor in group]
-        versions = (dict(zip(names, source.load(names), strict=True)) for source in found)
+        versions = (dict(zip(names, source.load(names), strict=True)) for source in inputs)
         dtypes = {tensor.dtype for tensor in group}
         for old, new in itertools.pairwise(versions):
             for codec in typing.get_args(codecs.Name):
                 for _ in range(1 if dtypes <= warm else 2):  # The first run compiles.
                     started = time.perf_counter()
-                    apply(old, delta := diff(old, new, codec=codec))
+                    delta = diff(old, new, codec=codec)
+                    apply(old, delta)
                 seconds[codec] += time.perf_counter() - started
                 sizes[codec] += len(delta.to_bytes())
             changed.update(delta.changed_by_tensor)

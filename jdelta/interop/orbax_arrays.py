@@ -52,7 +52,7 @@ class Arrays:
             self._store = Store(str(folder), timeout=loads * kv.DEFAULT_TIMEOUT)
 
     def load(self, names: Sequence[str]) -> list[np.ndarray]:
-        """Side by side."""
+        """Reads the named arrays, side by side."""
 
         def read(name: str) -> np.ndarray:
             with self._reading(name):
@@ -89,7 +89,7 @@ class Arrays:
 
     @contextlib.contextmanager
     def _reading(self, name: str) -> Iterator[None]:
-        """A failure that will not pass is the checkpoint's."""
+        """Turns a failure that will not pass into a `UsageError` that blames the checkpoint."""
         try:
             yield
         except UnavailableError:
@@ -112,7 +112,7 @@ class Database:
         self._root = ts.KvStore.open(spec, context=self._context).result()
 
     def add(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """In one commit, which makes one file."""
+        """Writes some arrays in one commit, which makes one file."""
         with _as_os_error(), ts.Transaction(atomic=True) as transaction:
             root = self._root.with_transaction(transaction)
             created = [self._create(root + _prefix(name), array) for name, array in arrays.items()]
@@ -142,7 +142,7 @@ class Database:
 
 
 def check(tensor: Tensor) -> None:
-    """Raises unless a checkpoint can hold it."""
+    """Raises unless a checkpoint can hold the tensor."""
     if not tensor.size:
         raise UsageError(f"Orbax cannot hold the empty tensor {tensor.name!r}")
     try:
@@ -161,12 +161,15 @@ def check_apart(names: Iterable[str]) -> None:
 
 
 def _prefix(name: str) -> str:
-    """Orbax adds no slash to a name that ends in one, or to the empty name of a lone array."""
+    """Returns an array's key prefix.
+
+    Like Orbax, it adds no slash after a slash or an empty name.
+    """
     return posixpath.join(name, "")
 
 
 def _chunk_shape(array: np.ndarray) -> list[int]:
-    """Halves the longest axis until a chunk is small enough."""
+    """Returns an array's Zarr chunk shape, halving the longest axis until it is small enough."""
     shape = list(array.shape)
     while math.prod(shape) * array.itemsize > CHUNK_BYTES:
         longest = shape.index(max(shape))
@@ -176,7 +179,7 @@ def _chunk_shape(array: np.ndarray) -> list[int]:
 
 @contextlib.contextmanager
 def _as_os_error() -> Iterator[None]:
-    """A full disk comes out of tensorstore as a `ValueError`."""
+    """Turns tensorstore's `ValueError` for an OS error, such as a full disk, into an `OSError`."""
     try:
         yield
     except ValueError as error:

@@ -28,7 +28,7 @@ _TMP = ".orbax-checkpoint-tmp"  # In the name of a step that is still being save
 
 
 def find(folder: Location) -> Location | None:
-    """An item's own folder, from that, its step's, or a manager's, whose latest step counts.
+    """Returns an item's folder, given that, its step's, or a manager's, whose latest step counts.
 
     The item is a pytree, or a reference that `DeltaSave` wrote.
     """
@@ -39,7 +39,7 @@ def find(folder: Location) -> Location | None:
 
 
 def read(folder: Location) -> Source:
-    """The arrays of an item. Its other leaves are named in a warning."""
+    """Opens the arrays of an item. Its other leaves are named in a warning."""
     metadata = orbax_metadata.read(folder)
     if metadata.others:
         others = notices.listing(metadata.others)
@@ -50,8 +50,8 @@ def read(folder: Location) -> Source:
         tensors[name] = Tensor(name, dtype, tensors[name].shape[:-1])
 
     def load(names: Sequence[str]) -> list[Any]:
-        found = zip(names, arrays.load(names), strict=True)
-        return [equivalents.recast(array, tensors[name]) for name, array in found]
+        loaded = zip(names, arrays.load(names), strict=True)
+        return [equivalents.recast(array, tensors[name]) for name, array in loaded]
 
     boxed = _boxed(metadata.outline)
     unboxed = {n: tensors[n]._replace(name=n.removesuffix(equivalents.BOXED)) for n in boxed}
@@ -64,7 +64,7 @@ def write(
     arrays: Iterator[np.ndarray],
     outline: Outline | None,
 ) -> None:
-    """The tree of `outline`; or with none, nested dicts, split at the dots of the names.
+    """Writes a checkpoint with the tree of `outline`, or else dicts nested at the names' dots.
 
     `arrays` has the data of PRNG keys, which is marked as keys again only for an outline.
     """
@@ -85,6 +85,7 @@ def _is_item(folder: Location) -> bool:
 
 
 def _only_item(step: Location) -> Location | None:
+    """Returns a step's one item, or None if it has none. It raises if there are several."""
     if _is_item(step):
         return step
     items = [] if _steps(step) else [path for path in step.iterdir() if _is_item(path)]
@@ -116,9 +117,10 @@ def _steps(folder: Location) -> list[Location]:
 
 
 def _latest(folder: Location, steps: list[Location]) -> Location:
-    """In a bucket, Orbax saves a step under its final name, and adds a file once it is whole.
+    """Returns the last step that Orbax has finished saving, and warns of any later ones.
 
-    Older releases added none on a disk, so the file counts only where some step has it.
+    In a bucket, Orbax saves a step under its final name, and adds a file once it is whole. Older
+    releases added none on a disk, so the file counts only where some step has it.
     """
     finished = [step for step in steps if (step / _COMMIT_FILE).is_file()] or steps
     if later := [step.name for step in steps[steps.index(finished[-1]) + 1 :]]:
@@ -133,7 +135,7 @@ def _latest(folder: Location, steps: list[Location]) -> Location:
 
 
 def _boxed(outline: Outline) -> list[str]:
-    """The tensors that NNX variables held, each alone under the key "value".
+    """Lists the tensors that NNX variables held, each alone under the key "value".
 
     Nothing else tells them from a plain dict, so they count only if they are most of the tree.
     """
@@ -148,6 +150,7 @@ def _boxed(outline: Outline) -> list[str]:
 
 
 def _implied_outline(tensors: Sequence[Tensor]) -> Outline:
+    """Returns dicts nested at the names' dots, or a flat one if a name is another's parent."""
     names = {tensor.name for tensor in tensors}
     parents = {name[:i] for name in names for i, char in enumerate(name) if char == "."}
     is_nested = not parents & names
@@ -157,7 +160,7 @@ def _implied_outline(tensors: Sequence[Tensor]) -> Outline:
 
 
 def _completed(outline: Outline, tensors: Sequence[Tensor]) -> Outline:
-    """With a place at the top for each tensor that has none, and none for one that is absent."""
+    """Returns the outline with unplaced tensors added at the top, and absent ones made empty."""
     names = {tensor.name for tensor in tensors}
     kept = [b if b.tensor in names else Branch(b.path, None, b.empty) for b in outline]
     unplaced = sorted(names - {branch.tensor for branch in outline})

@@ -31,7 +31,7 @@ _EMPTY_TYPES: dict[str, Empty] = {
 
 
 class Metadata(NamedTuple):
-    """What a checkpoint says of itself. An array's name is its path, joined with dots."""
+    """A checkpoint's tree and storage options. An array's name is its path, joined with dots."""
 
     outline: Outline
     others: list[str]  # The leaves that are not arrays, which are empty in the outline.
@@ -42,21 +42,29 @@ class Metadata(NamedTuple):
 
 
 class _Key(Struct):
+    """One key in the path to a node."""
+
     key: str
     key_type: Literal[1, 2]
 
 
 class _Value(Struct):
+    """The type of a node's value."""
+
     value_type: str
     skip_deserialize: bool = False
 
 
 class _Node(Struct):
+    """A leaf or an empty node in `_METADATA`."""
+
     key_metadata: list[_Key]
     value_metadata: _Value
 
 
 class _TreeFile(Struct):
+    """The `_METADATA` file."""
+
     tree_metadata: dict[str, _Node]
     use_ocdbt: bool | None = None
     use_zarr3: bool | None = False
@@ -64,6 +72,8 @@ class _TreeFile(Struct):
 
 
 class _Array(Struct):
+    """The description of one array in an `array_metadatas` file."""
+
     param_name: str
     write_shape: Sequence[int] | None = None
     chunk_shape: Sequence[int] | None = None
@@ -71,10 +81,14 @@ class _Array(Struct):
 
 
 class _ArrayEntry(Struct):
+    """The wrapper that Orbax puts around each `_Array`."""
+
     array_metadata: _Array
 
 
 class _ArraysFile(Struct):
+    """One host's file in `array_metadatas`."""
+
     array_metadatas: list[_ArrayEntry]
 
 
@@ -147,20 +161,26 @@ def _path(node: _Node) -> tuple[int | str, ...]:
 
 
 def _key_dtypes(folder: Location) -> dict[str, str]:
-    """A PRNG key is stored as `uint32`. Only these files, one from each host, say what it was."""
+    """Returns the dtype of each array that holds PRNG keys, by name.
+
+    A key is stored as `uint32`. Only these files, one from each host, say what it was.
+    """
     dtypes = {impl: dtype for dtype, (impl, _) in KEY_DTYPES.items()}
     paths: list[Location] = list(folder.glob("array_metadatas/process_*"))
-    found = {}
+    by_name = {}
     for file in threads.transfer(lambda path: _decode(path, _ArraysFile), paths):
         for entry in file.array_metadatas:
             array = entry.array_metadata
             if (impl := (array.ext_metadata or {}).get("random_key_impl")) in dtypes:
-                found[array.param_name] = dtypes[impl]
-    return found
+                by_name[array.param_name] = dtypes[impl]
+    return by_name
 
 
 def _write_keys(folder: pathlib.Path, keys: Sequence[Tensor]) -> None:
-    """Orbax makes a key only of a JAX array, and to restore that unaided it needs a sharding."""
+    """Writes the files that make Orbax restore some arrays as PRNG keys.
+
+    Orbax makes a key only of a JAX array, and to restore that unaided it needs a sharding.
+    """
     entries = [
         _ArrayEntry(
             _Array(

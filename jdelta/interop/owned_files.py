@@ -1,6 +1,6 @@
 """Proof of which files jdelta made, so that it deletes and replaces no others.
 
-A ledger has the size and time of each file as it was written. One that has been added or changed
+A record has the size and time of each file as it was written. One that has been added or changed
 since is somebody's work. Copying a folder may change the times, which errs on the safe side.
 """
 
@@ -24,7 +24,7 @@ _SCRATCH = re.compile(r"\.jdelta-scratch-[0-9a-f]{16}")
 
 
 class OwnedFiles:
-    """Kept in the file `path`, for what is under that file's folder."""
+    """The record, kept in the file `path`, of what jdelta wrote under that file's folder."""
 
     def __init__(self, path: pathlib.Path) -> None:
         self._path = path
@@ -58,7 +58,7 @@ class OwnedFiles:
         return not os.path.lexists(path)
 
     def has(self, file: pathlib.Path) -> bool:
-        """Whether jdelta wrote it, and it is unchanged."""
+        """Returns whether jdelta wrote the file, and it is unchanged."""
         return os.path.lexists(file) and self._stamps.get(self._name(file)) == _stamp(file)
 
     def _name(self, path: pathlib.Path) -> str:
@@ -70,7 +70,7 @@ class OwnedFiles:
 
 @contextlib.contextmanager
 def scratch(parent: pathlib.Path) -> Iterator[pathlib.Path]:
-    """A temporary folder, whose name is the proof if a killed process leaves it behind."""
+    """Yields a temporary folder, whose name is the proof if a killed process leaves it behind."""
     folder = parent / f".jdelta-scratch-{secrets.token_hex(8)}"
     folder.mkdir(parents=True)
     try:
@@ -80,7 +80,7 @@ def scratch(parent: pathlib.Path) -> Iterator[pathlib.Path]:
 
 
 def clear_scratch(parent: pathlib.Path) -> None:
-    """Only for a caller that has `parent` to itself."""
+    """Deletes leftover scratch folders. The caller must have `parent` to itself."""
     for path in parent.glob(".*"):
         if _SCRATCH.fullmatch(path.name):
             shutil.rmtree(path)
@@ -94,6 +94,7 @@ def write_whole(path: pathlib.Path, data: bytes) -> None:
 
 
 def _move(new: pathlib.Path, target: pathlib.Path) -> None:
+    """Moves `new` to `target`, merging folders and renaming any different file in the way."""
     if new.is_dir() and target.is_dir() and not target.is_symlink():
         for child in list(new.iterdir()):
             _move(child, target / child.name)

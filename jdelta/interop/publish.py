@@ -47,13 +47,18 @@ def from_path(
     step: int | None = None,
     files: str | os.PathLike[str] | None = None,
 ) -> Iterator[PublishReport]:
-    """One version; or for a folder of TRL's patches, one for each step that the stream lacks."""
+    """Publishes a checkpoint as one version, and yields its report.
+
+    A folder of TRL's patches gives a version for each step that the stream lacks.
+    """
     path = locations.parse(location)
     cast = words.float_dtype(dtype)
     fp8_checkpoint.check_options(quantize, cast)
     is_trl = trl.is_patches(path)
-    found = dict(trl.read(path)) if is_trl else {step: sources.read(path)}
-    prepared = {label: _prepare(source, select, cast, quantize) for label, source in found.items()}
+    by_step = dict(trl.read(path)) if is_trl else {step: sources.read(path)}
+    prepared = {
+        label: _prepare(source, select, cast, quantize) for label, source in by_step.items()
+    }
     carried = _model_files(path, locations.parse(files) if files else None)
     name = codecs.checked_name(codec)
     writer = StreamWriter(Store(url), codec=name, snapshot_every=snapshot_every)
@@ -67,7 +72,7 @@ def from_path(
 def _prepare(
     source: Source, select: str | None, dtype: np.dtype | None, quantize: str | None
 ) -> tuple[Source, Recipe | None]:
-    """The tensors that the stream is to hold, and the recipe if they are quantised on the way."""
+    """Returns the tensors that the stream is to hold, and the recipe if it quantises them."""
     if quantize:
         selected = sources.narrow(source, select, dtype=None)
         if recipe := fp8_checkpoint.recipe(selected.tensors, dtype):
@@ -76,7 +81,7 @@ def _prepare(
 
 
 def _model_files(source: Location, chosen: Location | None) -> dict[str, bytes] | None:
-    """Those of the folder that was chosen, or else the source's own, if it has any."""
+    """Returns the model files of the `chosen` folder, or else the source's own, if it has any."""
     if chosen is None:
         return model_files.collect(source) if model_files.names_in(source) else None
     files = model_files.collect(chosen)
@@ -87,7 +92,7 @@ def _model_files(source: Location, chosen: Location | None) -> dict[str, bytes] 
 
 
 def _last_trl_step(stream: Stream) -> int:
-    """That of the newest version whose manifest can be read."""
+    """Returns the TRL step of the newest version whose manifest can be read, or 0."""
     head = stream.existing()
     for version in range(head.newest, head.oldest - 1, -1):
         with contextlib.suppress(FormatError):
@@ -107,34 +112,41 @@ def _publish(
     """Adds a version. It holds no baseline, but reads the last version back as it goes."""
     started = time.perf_counter()
 
-    def attempt(tip: StreamPosition) -> tuple[Source, PendingVersion, Commit]:
-        ours = sources.conform(source, tip.parent.tensors) if tip.parent else source
+    def attempt(position: StreamPosition) -> tuple[Source, PendingVersion, Commit]:
+        ours = sources.conform(source, position.parent.tensors) if position.parent else source
         catalog = catalogs.of_one_host(ours.tensors)
-        draft = writer.plan_version(
-            tip,
+        pending = writer.plan_version(
+            position,
             catalog,
             ALONE,
             step=step,
             metadata=metadata,
-            files=model_files.pack(files, recipe, tip.has_files),
+            files=model_files.pack(files, recipe, position.has_files),
             outline=attachments.of_outline(ours.outline),
         )
-        if tip.parent is None:
-            return ours, draft, writer.commit(draft, _values(ours, catalog, expected=None))
-        fp8_checkpoint.check_continues(ours.tensors, tip.parent.tensors, "the source")
-        olds = groups.read(writer.stream, tip.head, tip.parent)
-        return ours, draft, writer.commit(draft, _changes(ours, catalog, olds, draft.label.codec))
+        if position.parent is None:
+            return ours, pending, writer.commit(pending, _values(ours, catalog, expected=None))
+        fp8_checkpoint.check_continues(ours.tensors, position.parent.tensors, "the source")
+        olds = groups.read(writer.stream, position.head, position.parent)
+        return (
+            ours,
+            pending,
+            writer.commit(pending, _changes(ours, catalog, olds, pending.label.codec)),
+        )
 
-    written, draft, commit = writer.with_position(ALONE, attempt)
-    if draft.snapshot:
-        writer.snapshot(draft, _values(written, draft.snapshot.catalog, expected=commit))
+    written, pending, commit = writer.with_position(ALONE, attempt)
+    if pending.snapshot:
+        writer.snapshot(pending, _values(written, pending.snapshot.catalog, expected=commit))
     report = of_commit(commit, Timings(0.0, time.perf_counter() - started))
     writer.announce(is_last=True)
     return report
 
 
 def _values(source: Source, catalog: Catalog, expected: Commit | None) -> Iterator[Outgoing]:
-    """All of a source. A snapshot reads it a second time, and `expected` is the first."""
+    """Yields every chunk of a source, encoded whole.
+
+    A snapshot reads the source a second time, and `expected` is the commit of the first.
+    """
     stated = {}
     if expected:
         share = catalog.everything()
@@ -158,11 +170,13 @@ def _changes(
     olds: Iterator[tuple[Tensor, np.ndarray]],
     codec: codecs.Name,
 ) -> Iterator[Outgoing]:
+    """Yields every chunk of a source, encoded as its change from `olds`."""
+
     def encode(item: tuple[Chunk, Region, Region]) -> Outgoing:
         chunk, old, new = item
-        found = scan.compare(chunk, old, new)
-        encoded = found.change and parts.encode(chunk, found.change, new.flat_copy, codec)
-        return Outgoing(chunk, found.sum, encoded)
+        scanned = scan.compare(chunk, old, new)
+        encoded = scanned.change and parts.encode(chunk, scanned.change, new.flat_copy, codec)
+        return Outgoing(chunk, scanned.sum, encoded)
 
     for group in groups.of(source.tensors):
         before = _regions(dict(itertools.islice(olds, len(group))), catalog)

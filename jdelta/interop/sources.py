@@ -18,7 +18,7 @@ from jdelta.store import pins
 
 
 def read(path: Location) -> Source:
-    """From a safetensors file, a Hugging Face folder or an Orbax item, plain or of deltas."""
+    """Opens a safetensors file, a Hugging Face folder or an Orbax item, plain or of deltas."""
     if path.is_file():
         if path.name.endswith(".json"):
             raise UsageError(f"{path} holds no weights; give the folder that it is in")
@@ -40,12 +40,12 @@ def read(path: Location) -> Source:
 
 
 def conform(source: Source, tensors: Iterable[Tensor]) -> Source:
-    """With each tensor in the form that it has in `tensors`, if that is an equivalent one."""
+    """Returns the source with each tensor in its form in `tensors`, if that is equivalent."""
     return source.in_forms(equivalents.match(source.tensors, tensors))
 
 
 def narrow(source: Source, select: str | None, dtype: np.dtype | None) -> Source:
-    """The tensors under the name `select`, less that prefix, with floats cast to `dtype`."""
+    """Returns the tensors under the name `select`, less that prefix, floats cast to `dtype`."""
     prefix = f"{select.rstrip('.')}." if select else ""
     chosen = [tensor for tensor in source.tensors if tensor.name.startswith(prefix)]
     if not chosen:
@@ -67,7 +67,7 @@ def narrow(source: Source, select: str | None, dtype: np.dtype | None) -> Source
 
 
 def quantize(source: Source, recipe: Recipe) -> Source:
-    """The fp8 checkpoint of a source. Each weight is quantised as it is read."""
+    """Returns the fp8 checkpoint of a source. Each weight is quantised as it is read."""
     origins = {stored: tensor for tensor in source.tensors for stored in recipe.stored(tensor)}
     by_name = {stored.name: tensor for stored, tensor in origins.items()}
     waiting: dict[str, np.ndarray] = {}  # Scales, which may be asked for after their codes.

@@ -44,8 +44,8 @@ _CODES = {
 _DTYPES = {code: dtype for dtype, code in _CODES.items()}
 
 
-class Place(NamedTuple):
-    """Where a tensor's bytes begin."""
+class TensorLocation(NamedTuple):
+    """A tensor, and the file and offset at which its bytes begin."""
 
     tensor: Tensor
     path: Location
@@ -53,11 +53,11 @@ class Place(NamedTuple):
 
 
 class Header(NamedTuple):
-    """What one file holds."""
+    """One file's metadata, and the locations of its tensors."""
 
     path: Location
     metadata: dict[str, str]
-    places: dict[str, Place]
+    places: dict[str, TensorLocation]
 
 
 class _Entry(msgspec.Struct):
@@ -72,7 +72,7 @@ class _Entry(msgspec.Struct):
 class _Request:
     """Consecutive bytes of a file, and the parts of arrays that they fill."""
 
-    first: Place  # The tensor in which it starts.
+    first: TensorLocation  # The tensor in which it starts.
     start: int
     size: int = 0
     buffers: list[memoryview] = dataclasses.field(default_factory=list)
@@ -83,7 +83,7 @@ class Tensors(Mapping[str, np.ndarray]):
 
     def __init__(self, *paths: Location) -> None:
         self.metadata: dict[str, str] = {}
-        self._places: dict[str, Place] = {}
+        self._places: dict[str, TensorLocation] = {}
         for header in read_headers(paths):
             for name in sorted(header.places.keys() & self._places.keys()):
                 raise UsageError(
@@ -117,7 +117,7 @@ class Tensors(Mapping[str, np.ndarray]):
 
 
 def read_headers(paths: Iterable[Location]) -> list[Header]:
-    """Side by side. Each is checked against its file's length."""
+    """Reads the files' headers side by side, and checks each against its file's length."""
 
     def read(path: Location) -> Header:
         try:
@@ -129,8 +129,8 @@ def read_headers(paths: Iterable[Location]) -> list[Header]:
     return list(threads.transfer(read, paths))
 
 
-def load(places: Sequence[Place]) -> list[np.ndarray]:
-    """The tensors' values. Neighbours in a file share a request, and requests go side by side."""
+def load(places: Sequence[TensorLocation]) -> list[np.ndarray]:
+    """Reads the tensors' values. Neighbours in a file share a request, and requests overlap."""
     arrays = [np.empty(place.tensor.nbytes, np.uint8) for place in places]
     for _ in threads.transfer(_send, _requests(places, arrays), lambda request: request.size):
         pass
@@ -146,7 +146,7 @@ def write(
     arrays: Iterable[np.ndarray],
     metadata: Mapping[str, str],
 ) -> None:
-    """Draws the bytes of each of `tensors` from `arrays` in turn, and no more."""
+    """Writes a safetensors file, drawing one of `arrays` for each of `tensors`, and no more."""
     header: dict[str, object] = {"__metadata__": dict(metadata)}
     aligned = sorted(tensors, key=lambda tensor: -item_bytes(tensor.dtype))
     starts = dict(
@@ -167,7 +167,7 @@ def write(
 
 
 def _read_header(path: Location) -> Header:
-    """Raises a `ValueError` that says what is wrong with the file."""
+    """Reads one file's header, or raises a `ValueError` that says what is wrong with the file."""
     prefix = locations.read_span(path, 0, 8)
     if prefix == b"version ":  # As a pointer of Git LFS begins.
         raise ValueError("it is only a pointer; run git lfs pull")
@@ -190,7 +190,7 @@ def _read_header(path: Location) -> Header:
         expected = (end, end + tensor.nbytes)
         if entry.data_offsets != expected:
             raise ValueError(f"tensor {name!r} is at {entry.data_offsets}, and not {expected}")
-        places[name] = Place(tensor, path, data_start + end)
+        places[name] = TensorLocation(tensor, path, data_start + end)
         end += tensor.nbytes
 
     size = data_start + end
@@ -201,8 +201,8 @@ def _read_header(path: Location) -> Header:
     return Header(path, metadata, places)
 
 
-def _requests(places: Sequence[Place], arrays: Sequence[np.ndarray]) -> list[_Request]:
-    """Requests of at most `REQUEST_BYTES` that fill `arrays`, and read nothing else."""
+def _requests(places: Sequence[TensorLocation], arrays: Sequence[np.ndarray]) -> list[_Request]:
+    """Returns requests of at most `REQUEST_BYTES` that fill `arrays`, and read nothing else."""
     requests: list[_Request] = []
     newest: dict[Location, _Request] = {}  # In each file.
     for place, array in sorted(zip(places, arrays, strict=True), key=lambda pair: pair[0].offset):

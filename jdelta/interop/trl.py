@@ -33,14 +33,14 @@ def is_patches(folder: Location) -> bool:
 
 
 def listed(folder: Location) -> dict[int, Location]:
-    """Each step's file, in order. A step in which nothing changed may have none."""
+    """Returns each step's file, in order. A step in which nothing changed may have none."""
     paths = [path for kind in ("deltas", "anchors") for path in folder.glob(f"{kind}/*")]
     matches = ((re.fullmatch(r"step_(\d+)\.safetensors", path.name), path) for path in paths)
     return dict(sorted({int(match[1]): path for match, path in matches if match}.items()))
 
 
 def is_sparse(path: Location, metadata: Mapping[str, str], names: Iterable[str]) -> bool:
-    """Whether a file is a delta. Refuses the dialect that it cannot read."""
+    """Returns whether a file is a delta. Refuses the dialect that it cannot read."""
     sparse = metadata.get("sparse") == "True"
     if sparse and ("encoding" in metadata or any(name.endswith(".idx") for name in names)):
         raise UsageError(
@@ -51,10 +51,10 @@ def is_sparse(path: Location, metadata: Mapping[str, str], names: Iterable[str])
 
 
 def read(folder: Location) -> dict[int, Source]:
-    """The weights at each step, from the first anchor on."""
+    """Returns the weights at each step, from the first anchor on."""
     tensors: dict[str, Tensor] = {}
     histories: _Histories = {}
-    found, skipped = {}, []
+    by_step, skipped = {}, []
     paths = listed(folder)
     files = dict(zip(paths, tensor_files.read_headers(paths.values()), strict=True))
     for step, (path, metadata, places) in files.items():
@@ -72,12 +72,12 @@ def read(folder: Location) -> dict[int, Source]:
         else:
             skipped.append(path.name)
             continue
-        found[step] = Source(list(tensors.values()), functools.partial(_replay, files, histories))
-    if not found:
+        by_step[step] = Source(list(tensors.values()), functools.partial(_replay, files, histories))
+    if not by_step:
         raise UsageError(f"{folder} has no anchors/step_N.safetensors to start from")
     if skipped:
         logger.warning("in %s, no anchor comes before %s", folder, notices.listing(skipped))
-    return found
+    return by_step
 
 
 def write(folder: pathlib.Path, step: int, new: Source, old: Source | None) -> None:
@@ -130,7 +130,7 @@ def _values(tensors: Sequence[Tensor], source: Source) -> Iterator[np.ndarray]:
 def _changes(
     tensors: Sequence[Tensor], old: Source, new: Source
 ) -> Iterator[tuple[Tensor, np.ndarray, np.ndarray]]:
-    """Each tensor, with the positions at which it differs and its new bits there."""
+    """Yields each tensor, with the positions at which it differs and its new bits there."""
     for tensor, *sides in zip(tensors, _values(tensors, old), _values(tensors, new), strict=True):
         before, after = (side.reshape(-1).view(np.uint16) for side in sides)
         indices = np.flatnonzero(before != after)
@@ -140,7 +140,7 @@ def _changes(
 def _replay(
     files: Mapping[int, Header], histories: _Histories, names: Sequence[str]
 ) -> list[np.ndarray]:
-    """The values of some tensors, with one delta's share of them in memory at a time."""
+    """Returns the values of some tensors, with one delta's share of them in memory at a time."""
     anchored = tensor_files.load([files[histories[name][0]].places[name] for name in names])
     changed = collections.defaultdict[int, dict[str, np.ndarray]](dict)
     for name, array in zip(names, anchored, strict=True):
@@ -152,6 +152,7 @@ def _replay(
 
 
 def _patch(arrays: Mapping[str, np.ndarray], delta: Header) -> None:
+    """Writes one delta's values into `arrays`, or raises if they do not fit."""
     keys = [f"{name}.{column}" for name in arrays for column in ("indices", "values")]
     places = {key: delta.places[key] for key in keys if key in delta.places}
     columns = dict(zip(places, tensor_files.load(list(places.values())), strict=True))
