@@ -7,36 +7,36 @@ class JdeltaError(Exception):
     """The base of every error that jdelta raises on purpose."""
 
     def __str__(self) -> str:
-        """The message, as text: it may quote a name in a file, or a server's answer."""
+        """Returns the message made printable: it may quote a file or a server's answer."""
         return printable_lines(super().__str__())
 
 
 class UsageError(JdeltaError, ValueError):
-    """An argument, a setting or an input file is not usable."""
+    """An error for an argument, a setting or an input file that is not usable."""
 
 
 class MismatchError(JdeltaError, ValueError):
-    """Two sets of tensors differ in their names, shapes or dtypes."""
+    """An error for two sets of tensors that differ in their names, shapes or dtypes."""
 
 
 class FormatError(JdeltaError):
-    """Stored bytes are missing, damaged, or from a newer release."""
+    """An error for stored bytes that are missing, damaged, or from a newer release."""
 
 
 class DigestError(JdeltaError):
-    """Weights do not have the digest that they should have."""
+    """An error for weights that do not have the digest that they should have."""
 
     restored: object = None
-    """From `apply`: the old tree, whose donated arrays might otherwise be lost."""
+    """The old tree, if `apply` raised this. Its donated arrays might otherwise be lost."""
 
 
 class StoreError(JdeltaError):
-    """The store failed, or did not answer in time."""
+    """An error for a store that failed, or did not answer in time."""
 
 
 class ConflictError(JdeltaError):
-    """Another publisher wrote this version first, or the stream was replaced."""
+    """An error for a version that another publisher wrote first, or a stream that was replaced."""
 
 
 class WaitError(JdeltaError, TimeoutError):
-    """A version did not appear within the timeout."""
+    """An error for a version that did not appear within the timeout."""

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def exports(package: str, modules: Mapping[str, Sequence[str]]) -> Callable[[str], Any]:
-    """A `__getattr__` for `package`, given the names that each of its modules supplies."""
+    """Returns a `__getattr__` for `package`, given the names that each of its modules supplies."""
 
     def find(name: str) -> Any:
         for module, names in modules.items():

@@ -22,7 +22,7 @@ inline = njit(inline="always")
 
 
 class _Notice(event.Listener):
-    """Warns once that jdelta's loops are being compiled, if that goes on for long enough.
+    """A listener that warns once if compiling jdelta's loops goes on for long.
 
     Numba reports only what its cache lacks, and under a lock, so the events of threads never mix.
     """
@@ -60,7 +60,7 @@ event.register("numba:compile", _NOTICE)
 
 
 def jit(fn: Callable[..., Any]) -> Any:
-    """Compiles on first use, releases the GIL, and keeps the result on disk if it can."""
+    """Returns `fn` compiled by Numba on first use, with no GIL, and cached on disk if it can be."""
     compiler = functools.partial(njit, nogil=True, no_cfunc_wrapper=True)  # C calls none of them.
     try:
         loop = compiler(cache=True)(fn)

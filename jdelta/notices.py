@@ -15,19 +15,19 @@ _USUAL = 6  # Times as long, for a kind of wait that healthy runs have too.
 
 
 class Once:
-    """Gives each warning the first time only, for what happens at every step or row."""
+    """A filter that logs each warning only once, for what happens at every step or row."""
 
     def __init__(self) -> None:
         self._given: set[object] = set()
 
     def warn(self, message: str, topic: object = None) -> None:
-        """Messages on one `topic` count as the same."""
+        """Logs a warning, unless it, or another on the same `topic`, has been logged."""
         if (topic or message) not in self._given:
             self._given.add(topic or message)
             logger.warning("%s", message)
 
     def reset(self) -> None:
-        """The trouble is over, so it will be news if it comes again."""
+        """Forgets the warnings so far, so that trouble that comes back is reported again."""
         self._given.clear()
 
 
@@ -44,13 +44,13 @@ class Wait:
         return time.monotonic() - self._started
 
     def mention(self, message: str, *, is_usual: bool = False) -> None:
-        """Call it as often as is handy. A wait that `is_usual` in a healthy run gets longer."""
+        """Logs `message` once, if the wait has grown long. One that `is_usual` gets longer."""
         if not self._is_quiet and self.seconds > (usual_wait() if is_usual else PATIENCE_SECONDS):
             self._once.warn(message, topic="the wait")
 
 
 def listing(names: Collection[str], most: int = 12) -> str:
-    """Names for a message. They are quoted, so that none can hold a control character."""
+    """Joins up to `most` names for a message, quoted so that none holds a control character."""
     shown = ", ".join(map(repr, itertools.islice(names, most)))
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
 
@@ -66,7 +66,7 @@ def printable_lines(text: str) -> str:
 
 
 def usual_wait() -> float:
-    """Seconds after which a kind of wait that healthy runs have too is mentioned."""
+    """Returns the seconds after which a kind of wait that healthy runs have too is mentioned."""
     return _USUAL * PATIENCE_SECONDS
 
 

@@ -16,6 +16,8 @@ Version = tuple[int, ...]
 
 
 class _Build(NamedTuple):
+    """A CUDA build of JAX, and the oldest driver and GPU that it supports."""
+
     extra: str  # Of both jdelta and jax.
     least_driver: Version
     least_capability: Version
@@ -42,7 +44,7 @@ class Machine(NamedTuple):
 
     @property
     def shortcoming(self) -> str:
-        """Why there is no `extra`."""
+        """The reason why there is no `extra`, for a message."""
         oldest = _BUILDS[-1]
         if self.driver < oldest.least_driver:
             what, least, actual = "an NVIDIA driver of version", oldest.least_driver, self.driver
@@ -65,7 +67,7 @@ def query(*fields: str) -> list[list[str]]:
 
 
 def machine() -> Machine | None:
-    """Returns None if there is no NVIDIA GPU."""
+    """Returns this machine's driver and oldest GPU, or None if it has no NVIDIA GPU."""
     drivers = _versions("driver_version")
     if not drivers:
         return None
@@ -84,6 +86,7 @@ def _text(version: Version) -> str:
 
 
 def main() -> None:
+    """Prints the extra to install, or says on stderr why the GPU will not be used."""
     here = machine()
     if here and here.extra:
         print(here.extra)

@@ -15,8 +15,9 @@ spec.loader.exec_module(sys.modules["jdelta"])
 
 
 def python_command(code: str, *arguments: str) -> list[str]:
-    """Runs `code` with this process's jdelta, and without the working directory on its path.
+    """Returns a command that runs `code` with this process's jdelta.
 
-    No library is imported before `code`, so no thread has started.
+    The working directory is not on its path. No library is imported before `code`, so no thread has
+    started.
     """
     return [sys.executable, "-P", "-c", _IMPORT_SAME_JDELTA + code, *arguments]

@@ -29,7 +29,7 @@ _PYTHON_WORDS = 1 << 15  # What the Python around one call takes, with the GIL.
 
 
 class Latch:
-    """Like `threading.Event`, but safe to wait for when an interrupt may arrive. It opens once."""
+    """An event that is set once, and unlike `threading.Event` is safe to interrupt a wait for."""
 
     def __init__(self) -> None:
         self.is_open = False
@@ -86,7 +86,7 @@ class _Task(Generic[B]):
 
 
 class _Pool:
-    """Up to `size` threads, which start as they are needed."""
+    """A pool of up to `size` threads, which start as they are needed."""
 
     def __init__(self, name: str, size: int) -> None:
         self._name = name
@@ -103,6 +103,7 @@ class _Pool:
             task.run()  # Python is exiting, but an upload that has begun should finish.
 
     def _find_thread(self) -> bool:
+        """Claims an idle thread, or starts one if there is room. Returns False if that fails."""
         with contextlib.suppress(IndexError):
             self._idle.pop()
             return True
@@ -130,18 +131,21 @@ class _Pool:
 
 _COMPUTE = _Pool("compute", CORES)
 _IO = _Pool("io", 64)
-_SHELTER = _Pool("shelter", 1)  # For `uninterrupted`, which must not queue behind a slow store.
+_UNINTERRUPTED = _Pool("shelter", 1)  # Its own, so as not to queue behind a slow store.
 
 
 def compute(
     fn: Callable[[A], B], items: Iterable[A], words: Callable[[A], int]
 ) -> Generator[B, None, None]:
-    """Like `map`, on all cores. A call of too few `words` to be worth handing over runs here."""
+    """Yields `fn` of each item in order, using all cores.
+
+    A call of too few `words` to be worth handing over runs on this thread.
+    """
     return _map(_COMPUTE, fn, items, lambda x: 0 if words(x) < _PYTHON_WORDS else 1 / (2 * CORES))
 
 
 def compute_all(fn: Callable[[A], B], items: Iterable[A], words: int | None = None) -> list[B]:
-    """Like `list(map(...))`, on all cores, for results that need no memory bound.
+    """Returns `fn` of each item, using all cores, for results that need no memory bound.
 
     Given the work of all the calls in `words`, it uses no more threads than that keeps busy. More
     would only pass the GIL around, which makes many small calls several times slower.
@@ -179,7 +183,7 @@ def compute_all(fn: Callable[[A], B], items: Iterable[A], words: int | None = No
 def transfer(
     fn: Callable[[A], B], items: Iterable[A], nbytes: Callable[[A], int] = lambda _: 0
 ) -> Generator[B, None, None]:
-    """Like `map`, with a bounded number of requests and of bytes in flight."""
+    """Yields `fn` of each item in order, with a bounded number of requests and bytes in flight."""
     return _map(_IO, fn, items, lambda item: max(nbytes(item) / TRANSFER_BYTES, 1 / 32))
 
 
@@ -189,7 +193,7 @@ def uninterrupted(fn: Callable[[], B]) -> B:
         return fn()
     task = _Task(fn)
     try:
-        _SHELTER.submit(task)
+        _UNINTERRUPTED.submit(task)
         return task.result()
     finally:
         task.abandon()

@@ -160,7 +160,7 @@ def test_a_pool_leaves_no_task_running_and_goes_on_working(run):
 def test_pools_that_have_no_threads_yet(monkeypatch, rng):
     trees = versions(rng, 2, SHAPES)
     for at in itertools.count():
-        for name in ("_COMPUTE", "_IO", "_SHELTER"):
+        for name in ("_COMPUTE", "_IO", "_UNINTERRUPTED"):
             monkeypatch.setattr(threads, name, threads._Pool("new", getattr(threads, name)._size))
         if not interrupted(at, threads.uninterrupted, lambda: None):
             break
