@@ -7,7 +7,7 @@ from benchmarks.cost import absent
 from benchmarks.cost.absent import array
 from jdelta.backends.base import Shard
 from jdelta.backends.device import pallas, patch
-from jdelta.backends.device.patch import Tables
+from jdelta.backends.device.patch import WindowTables
 from jdelta.format.tensor import Tensor
 from jdelta.pallas.hashing import BLOCK, ROW
 from jdelta.pallas.window import Window
@@ -27,7 +27,7 @@ def compile_all(device, dtype):
 
     def digest(window):
         rank = len(window.shape)
-        tables = Tables(array(1, rank, dtype="int32"), array(1, 3 + rank))
+        tables = WindowTables(array(1, rank, dtype="int32"), array(1, 3 + rank))
         return patch.digest_program(pallas.COMPILED, None, (window,)), [live], [[tables]]
 
     xor = patch.update_program(pallas.COMPILED.xor, shard, TILED)

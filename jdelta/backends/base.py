@@ -28,8 +28,8 @@ Device: TypeAlias = Any  # A `jax.Device`, or None for host memory.
 Layout: TypeAlias = Any  # A `jax.experimental.layout.Layout`, or None for row-major.
 
 
-class View(NamedTuple):
-    """Where a chunk's words are: a box, in words, of one of a group's shards."""
+class ChunkView(NamedTuple):
+    """The location of a chunk's words: a box, in words, of one of a group's shards."""
 
     shard: int
     box: Box
@@ -53,17 +53,18 @@ class Group:
     """
 
     device: Device
-    views: Mapping[Chunk, View]
+    views: Mapping[Chunk, ChunkView]
     inline: Inline | None = None
     is_temporary: bool = False  # Whether the inputs are made for the scan, and so take room too.
 
     @functools.cached_property
     def words(self) -> int:
+        """The number of words in all of its chunks."""
         return sum(chunk.size for chunk in self.views)
 
 
 class Scan(Struct, frozen=True, gc=False):
-    """What comparing two versions of a chunk found."""
+    """The result of comparing two versions of a chunk."""
 
     sum: np.ndarray  # Of the new words, from a full pass.
     base: np.ndarray  # Of the old words, if `change` is everything that changed.
@@ -88,7 +89,7 @@ class Scanner(Protocol):
         """Takes the flat words of all its chunks out of `words`."""
 
     def read(self, chunk: Chunk, *, lasting: bool) -> Callable[[], dict[Chunk, np.ndarray]]:
-        """Takes hold of the array that has `chunk`, as it is now.
+        """Takes a reference to the array that holds `chunk`, as it is now.
 
         Args:
             chunk: Any one of the array's chunks.
@@ -99,7 +100,8 @@ class Scanner(Protocol):
             written to. It launches nothing, so it never waits for what a device has queued.
         """
 
-    def xor(self, changes: Mapping[Chunk, Xor]) -> None: ...
+    def xor(self, changes: Mapping[Chunk, Xor]) -> None:
+        """XORs each change into its chunk's stored words."""
 
 
 class Shard(NamedTuple):
@@ -111,14 +113,14 @@ class Shard(NamedTuple):
 
 
 class Points(NamedTuple):
-    """XOR `masks` into a shard's flat words at distinct `places`."""
+    """A sparse patch: `masks` to XOR into a shard's flat words at distinct `places`."""
 
     places: np.ndarray
     masks: np.ndarray
 
 
-# Each step of a lane happens whole or not at all, and undoes itself if it is run again. The steps
-# of one lane run in order, and lanes may run side by side.
+# A `Step` of a patch happens whole or not at all, and undoes itself if it is run again. The steps
+# of one list run in order, and different lists may run side by side.
 Step: TypeAlias = Callable[[], None]
 Lane: TypeAlias = list[Step]
 
@@ -133,30 +135,37 @@ class Buffers(Protocol):
         """Takes a slot's array. Unless it is donated, a write copies it first."""
 
     def arrays(self, *, donated: bool) -> dict[int, Array]:
-        """Every slot's array, with its changes so far. `donated` is for the writes that follow."""
+        """Returns every slot's array, with its changes. `donated` is for the writes to come."""
 
     def stage(self, points: Mapping[int, Sequence[Points]], *, upload: bool) -> list[Lane]:
-        """Prepares a patch, and touches no shard. With `upload` it moves to the device now."""
+        """Returns the steps of a sparse patch, without touching any shard.
+
+        With `upload` the changes move to the device now.
+        """
 
     def read(self, slot: int, piece: Piece) -> np.ndarray:
-        """A copy of a piece's words, in the shape of its extents."""
+        """Returns a copy of a piece's words, in the shape of its extents."""
 
     def on_host(self, slot: int) -> np.ndarray:
-        """Gives all of a slot's flat words, to read until its next write. It launches nothing."""
+        """Returns a slot's flat words, to read until its next write. It launches nothing."""
 
-    def write(self, slot: int, piece: Piece, values: np.ndarray) -> None: ...
+    def write(self, slot: int, piece: Piece, values: np.ndarray) -> None:
+        """Overwrites a piece's words with `values`, which has the shape of its extents."""
 
-    def xor(self, slot: int, piece: Piece, masks: np.ndarray) -> None: ...
+    def xor(self, slot: int, piece: Piece, masks: np.ndarray) -> None:
+        """XORs `masks`, which has the shape of a piece's extents, into that piece's words."""
 
     def sums(self) -> Callable[[], np.ndarray]:
-        """Starts to read every segment. The result waits for their sums, uint32[segments, 2]."""
+        """Starts to sum every segment. Returns a function that waits for uint32[segments, 2]."""
 
 
 class Backend(Protocol):
+    """A way to scan, patch and sum words: the host's loops, XLA or the Pallas kernels."""
+
     on_device: bool  # Whether it runs XLA programs, so that work may be left `Inline`.
 
     def scanner(self, groups: Sequence[Group]) -> Scanner:
-        """A scanner that holds nothing yet."""
+        """Returns an empty scanner for the chunks of `groups`."""
 
     def compare(
         self, group: Group, old: Sequence[Array], new: Sequence[Array]
@@ -166,4 +175,4 @@ class Backend(Protocol):
     def buffers(
         self, shards: Mapping[int, Shard], segments: Sequence[tuple[int, Segment]]
     ) -> Buffers:
-        """Buffers that hold nothing yet, for the shards of one device and the segments to sum."""
+        """Returns empty buffers for the shards of one device, and the segments to sum."""

@@ -1,4 +1,4 @@
-"""Which backend handles an array."""
+"""The choice of a backend for an array."""
 
 import functools
 import os
@@ -21,7 +21,10 @@ _XLA = DeviceBackend(XLA)
 
 
 def resolve(name: str | None) -> str | None:
-    """Checks the `backend` argument of the public API. None leaves the choice to `select`."""
+    """Returns the checked name of a backend, from the argument or else from `JDELTA_BACKEND`.
+
+    None leaves the choice to `select`.
+    """
     name = name or os.environ.get("JDELTA_BACKEND") or None
     if name is not None and name not in NAMES:
         raise UsageError(f"unknown backend {name!r}; use one of {', '.join(NAMES)}")
@@ -31,7 +34,7 @@ def resolve(name: str | None) -> str | None:
 
 
 def select(device: Device, name: str | None, layout: Layout = None) -> Backend:
-    """The backend for an array on `device`, given a name that `resolve` returned."""
+    """Returns the backend for an array on `device`, given a name that `resolve` returned."""
     if name == "host" or (name is None and (device is None or device.platform == "cpu")):
         return _HOST if layout is None else _XLA  # The host's loops know only row-major memory.
     device = device or jax.local_devices()[0]
@@ -63,6 +66,7 @@ def is_nvidia(device: Device) -> bool:
 
 @functools.cache
 def _pallas(device: Device) -> Backend:
+    """Returns the Pallas backend: compiled and checked on an NVIDIA GPU, and else interpreted."""
     from jdelta.backends.device import pallas
 
     if not is_nvidia(device):
@@ -79,6 +83,7 @@ def _pallas(device: Device) -> Backend:
 
 @functools.cache
 def _pallas_or_xla(device: Device) -> Backend:
+    """Returns the Pallas backend, or with a warning the XLA one if the kernels fail their check."""
     try:
         return _pallas(device)
     except UsageError as error:

@@ -1,4 +1,4 @@
-"""Between arrays of any dtype and their words.
+"""Conversions between arrays of any dtype and their words.
 
 Floats are not safe carriers: XLA rewrites NaN payloads when it moves some of them. So values
 become unsigned integers before anything else is done to them.
@@ -22,18 +22,19 @@ from jdelta.format.tensor import KEY_DTYPES, WORDS, Tensor, dtype_name, item_byt
 
 @functools.cache
 def is_plain(dtype: str) -> bool:
-    """Whether an element is exactly one word on a device too, so that it is patched in place."""
+    """Returns whether an element is one word on a device too, so that it is patched in place."""
     if dtype in KEY_DTYPES or dtype == "bool" or dtype.startswith("complex"):
         return False
     return jax.dtypes.itemsize_bits(numpy_dtype(dtype)) in (8, 16, 32)
 
 
 def jax_dtype(name: str) -> Any:
+    """Returns the dtype that JAX has for a dtype's name in a stream, which may be a PRNG key's."""
     return jax.random.key_dtype(KEY_DTYPES[name][0]) if name in KEY_DTYPES else numpy_dtype(name)
 
 
 def float_dtype(dtype: Any) -> np.dtype | None:
-    """Checks the `dtype` argument of the public API."""
+    """Returns the public API's `dtype` argument as a dtype. Raises unless it is a float or None."""
     try:
         if dtype is None or jnp.issubdtype(jnp.dtype(dtype), jnp.floating):
             return None if dtype is None else jnp.dtype(dtype)
@@ -44,18 +45,24 @@ def float_dtype(dtype: Any) -> np.dtype | None:
 
 @contextlib.contextmanager
 def local(*, x64: bool = False) -> Iterator[None]:
-    """For work on single shards, whatever mesh, device, precision and guard the caller has set."""
+    """Sets JAX up for work on single shards, whatever the caller has set.
+
+    It clears the mesh and the default device, allows transfers, and sets `jax_enable_x64` to `x64`.
+    """
     with jax.set_mesh(None), jax.default_device(None), jax.enable_x64(x64), unguarded():
         yield
 
 
 def unguarded() -> contextlib.AbstractContextManager[Any]:
-    """jdelta's transfers are all meant, so a caller's guard against stray ones is not for them."""
+    """Returns a context that lifts the caller's transfer guard: jdelta's transfers are meant."""
     return jax.transfer_guard("allow")
 
 
 def fetch(x: Array) -> np.ndarray:
-    """Contiguous, and on a CPU a view. `device_get` would keep one, and so prevent a donation."""
+    """Returns `x` as a contiguous NumPy array, which on a CPU is a view.
+
+    `device_get` would keep that view, and so prevent a donation.
+    """
     if isinstance(x, np.ndarray):
         return np.asarray(x, order="C")
     with _fetching():
@@ -63,13 +70,13 @@ def fetch(x: Array) -> np.ndarray:
 
 
 def upload(arrays: Any, device: Device) -> Any:
-    """A tree's arrays on a device. On the default one they stay free to mix with any mesh."""
+    """Puts a tree's arrays on a device. On the default one they stay free to mix with any mesh."""
     with local(x64=any(x.dtype.itemsize > 4 for x in jax.tree.leaves(arrays))):
         return jax.device_put(arrays, None if device == jax.local_devices()[0] else device)
 
 
 def to_words(x: jax.Array) -> jax.Array:
-    """The words of `x`, for use inside `jit`. A 64-bit dtype needs `local(x64=True)`."""
+    """Returns the words of `x`, for use inside `jit`. A 64-bit dtype needs `local(x64=True)`."""
     tensor = Tensor("", str(x.dtype), x.shape)
     if tensor.dtype in KEY_DTYPES:
         return jax.random.key_data(x)
@@ -83,7 +90,7 @@ def to_words(x: jax.Array) -> jax.Array:
 
 
 def from_words(words: jax.Array, dtype: str) -> jax.Array:
-    """The inverse of `to_words`."""
+    """Returns the array of `dtype` that has these words: the inverse of `to_words`."""
     if dtype in KEY_DTYPES:
         return jax.random.wrap_key_data(words, impl=KEY_DTYPES[dtype][0])
     if dtype.startswith("complex"):
@@ -101,7 +108,7 @@ _from_words = jax.jit(from_words, static_argnums=1)
 
 
 def on_host(x: Array) -> np.ndarray:
-    """The words of `x`, contiguous. It is a view wherever that is possible."""
+    """Returns the words of `x` in contiguous host memory, as a view wherever that is possible."""
     if x.dtype.itemsize <= 4:
         return _view(fetch(x))
     tensor = Tensor("", dtype_name(x.dtype), x.shape)
@@ -122,7 +129,7 @@ def download(shard: Array) -> np.ndarray:
 
 
 def all_on_host(arrays: Iterable[Array]) -> list[np.ndarray]:
-    """`on_host` for many. Lifting the guard takes a good part of the time of one view."""
+    """Does `on_host` for many arrays, lifting the transfer guard only once, since that is slow."""
     with _fetching():
         return [
             _view(np.asarray(x, order="C")) if x.dtype.itemsize <= 4 else on_host(x) for x in arrays
@@ -138,7 +145,7 @@ def _fetching() -> contextlib.AbstractContextManager[Any]:
 
 
 def on_device(x: Array, device: Device = None) -> jax.Array:
-    """An array that `to_words` turns into the words of `x` with no more than a bitcast."""
+    """Returns a JAX array that `to_words` turns into the words of `x` with at most a bitcast."""
     if isinstance(x, np.ndarray):
         return upload(on_host(x), device)
     if is_plain(dtype_name(x.dtype)):
@@ -148,14 +155,14 @@ def on_device(x: Array, device: Device = None) -> jax.Array:
 
 
 def memory_order(shard: Shard) -> tuple[int, ...] | None:
-    """The axes of a shard's words as they lie in memory, or None if that is row-major."""
+    """Returns the axes of a shard's words in memory order, or None if that is row-major."""
     if shard.layout is None or not is_plain(shard.tensor.dtype):
         return None
     return tuple(shard.layout.major_to_minor)
 
 
 def restore(words: Array, tensor: Tensor, device: Device, layout: Layout = None) -> Array:
-    """The array that has these words: on `device`, or in NumPy if that is None."""
+    """Returns the array that has these words: on `device`, or in NumPy if that is None."""
     if device is None:
         return fetch(words).copy().reshape(-1).view(numpy_dtype(tensor.dtype)).reshape(tensor.shape)
     with local(x64=tensor.words_per_element > 1):
@@ -164,7 +171,7 @@ def restore(words: Array, tensor: Tensor, device: Device, layout: Layout = None)
 
 
 def blank(tensor: Tensor, device: Device, layout: Layout = None) -> Array:
-    """An array whose bits are all zero."""
+    """Returns an array whose bits are all zero."""
     return blanks(Shard(tensor._replace(name=""), device, layout), 1)[0]
 
 
@@ -197,6 +204,7 @@ def copies(shards: Sequence[Any], layouts: Sequence[Layout]) -> list[Any]:
 
 
 def lay_out(x: jax.Array, layout: Layout) -> jax.Array:
+    """Returns `x` in a memory layout, or as it is if that is None."""
     return x if layout is None else jax.device_put(x, Format(layout, x.sharding))
 
 

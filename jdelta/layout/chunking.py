@@ -5,7 +5,7 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jdelta.backends.base import Device, Group, Inline, View
+from jdelta.backends.base import ChunkView, Device, Group, Inline
 from jdelta.errors import UsageError
 from jdelta.format import grid
 from jdelta.format.catalog import Catalog, Grid
@@ -68,11 +68,11 @@ class Chunking:
         self, leaves: Sequence[Placed], inline: Inline | None = None, is_temporary: bool = False
     ) -> list[Group]:
         """This host's chunks of some of the tensors, by device. A view's shard indexes `leaves`."""
-        views: dict[Device, dict[Chunk, View]] = {}
+        views: dict[Device, dict[Chunk, ChunkView]] = {}
         for index, leaf in enumerate(leaves):
             for chunk in self._ours[leaf.tensor]:
                 device, box = self.homes[chunk]
-                views.setdefault(device, {})[chunk] = View(index, box)
+                views.setdefault(device, {})[chunk] = ChunkView(index, box)
         return [Group(device, found, inline, is_temporary) for device, found in views.items()]
 
     def _deal(self, leaf: Placed, cuts: Cuts, cells: Sequence[_Cell]) -> _Deal:

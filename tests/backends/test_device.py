@@ -10,7 +10,7 @@ import pytest
 
 import jdelta
 from jdelta.backends import choice, words
-from jdelta.backends.base import Group, Points, Shard, View
+from jdelta.backends.base import ChunkView, Group, Points, Shard
 from jdelta.backends.device import buffers, scan, scanner
 from jdelta.backends.host import sums
 from jdelta.format.grid import Chunk
@@ -162,11 +162,11 @@ def test_changes_that_a_device_misses_are_not_published(tmp_path, rng, monkeypat
         return found
 
     trees = jax.device_put(versions(rng, 3, {"w": (64, 64)}))
-    settle = scanner._Launch.settle
+    settle = scanner._PendingScan.settle
     with jdelta.Publisher(tmp_path, backend="xla") as publisher:
         publisher.publish(trees[0]).result()
         with monkeypatch.context() as patched:
-            patched.setattr(scanner._Launch, "settle", dropping_one)
+            patched.setattr(scanner._PendingScan, "settle", dropping_one)
             with pytest.raises(jdelta.DigestError, match="do not account"):
                 publisher.publish(trees[1]).result()
         assert publisher.publish(trees[2]).result().version == 1
@@ -184,7 +184,7 @@ def test_chunks_far_into_a_tensor(rng, name, first_row):
     chunk = Chunk(tensor, (range(first_row, first_row + 20), range(47000, 47500)))
     old = random(rng, (20, 500), "uint16")
     new = changed(rng, old)
-    group = Group(None, {chunk: View(0, (range(20), range(500)))})
+    group = Group(None, {chunk: ChunkView(0, (range(20), range(500)))})
     found = backend.compare(group, [old], [new])[chunk]
     positions = np.ravel_multi_index(np.ix_(*chunk.box), tensor.shape).reshape(-1)
     assert found.sum.tobytes() == reader.tensor_sum("w", new, positions)

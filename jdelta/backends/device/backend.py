@@ -14,6 +14,8 @@ from jdelta.format.grid import Chunk
 
 @dataclasses.dataclass(eq=False)
 class DeviceBackend:
+    """A `Backend` that runs jitted programs, built from `kernels`."""
+
     kernels: Kernels
     on_device = True
 

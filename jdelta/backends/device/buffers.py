@@ -17,8 +17,8 @@ from jdelta.backends import words
 from jdelta.backends.base import Array, Lane, Points, Shard
 from jdelta.backends.device import patch, slabs, windows
 from jdelta.backends.device.kernels import Kernels
-from jdelta.backends.device.patch import Tables
-from jdelta.backends.device.windows import Framed
+from jdelta.backends.device.patch import WindowTables
+from jdelta.backends.device.windows import WindowedPiece
 from jdelta.format.affine import Piece
 from jdelta.format.digest import Segment
 from jdelta.pallas import reference
@@ -28,8 +28,8 @@ STAGED_BYTES = 2 << 30  # Of changes that wait on a device. Any more cross when 
 _FEW_POINTS = 1 << 20  # Padding of no more than this costs less than further launches.
 
 
-class Batch(NamedTuple):
-    """The changes that one launch makes."""
+class PatchBatch(NamedTuple):
+    """The sparse changes that one launch of the patch program applies."""
 
     slots: list[int]
     changed: frozenset[int]  # The other slots have only padding.
@@ -43,24 +43,27 @@ class Bundle:
     shard: Shard
     windows: tuple[Window, ...]
     slots: list[int] = dataclasses.field(default_factory=list)
-    tables: list[list[Tables]] = dataclasses.field(default_factory=list)  # By slot and window.
+    tables: list[list[WindowTables]] = dataclasses.field(
+        default_factory=list
+    )  # By slot and window.
     segments: list[int] = dataclasses.field(default_factory=list)  # That each sum belongs to.
 
     @property
     def size(self) -> int:
+        """The number of words in each shard."""
         return _size(self.shard)
 
     @property
     def place_dtype(self) -> np.dtype:
-        """With room for a batch's padding, which lies past the shard's end."""
+        """The dtype of a batch's places, with room for its padding past the shard's end."""
         return _index_dtype(self.size + patch.capacity(self.size))
 
     @functools.cached_property
-    def device_tables(self) -> list[list[Tables]]:
+    def device_tables(self) -> list[list[WindowTables]]:
         return words.upload(self.tables, self.shard.device)
 
-    def batches(self, points: Mapping[int, Sequence[Points]]) -> Iterator[Batch]:
-        """Its shards' changes, a launch at a time. A usual step is one launch for all of them."""
+    def batches(self, points: Mapping[int, Sequence[Points]]) -> Iterator[PatchBatch]:
+        """Yields its shards' changes, a launch at a time. A usual step is one launch for all."""
         size = patch.capacity(self.size)
         waiting = {slot: self._joined(points[slot]) for slot in self.slots if slot in points}
         is_small = len(self.slots) * size <= _FEW_POINTS
@@ -80,7 +83,8 @@ class Bundle:
         joined = np.concatenate(places, dtype=self.place_dtype, casting="unsafe")
         return Points(joined, np.concatenate(masks))
 
-    def _batch(self, slots: list[int], waiting: Mapping[int, Points]) -> Batch:
+    def _batch(self, slots: list[int], waiting: Mapping[int, Points]) -> PatchBatch:
+        """Returns the first batch of the `waiting` changes of `slots`, padded to its capacity."""
         size = patch.capacity(self.size)
         beyond = np.arange(self.size, self.size + size, dtype=self.place_dtype)
         places = np.tile(beyond, (len(slots), 1))
@@ -90,7 +94,7 @@ class Bundle:
                 count = min(waiting[slot].masks.size, size)
                 places[row, :count] = waiting[slot].places[:count]
                 masks[row, :count] = waiting[slot].masks[:count]
-        return Batch(slots, frozenset(waiting), Points(places, masks))
+        return PatchBatch(slots, frozenset(waiting), Points(places, masks))
 
 
 class DeviceBuffers:
@@ -127,26 +131,26 @@ class DeviceBuffers:
 
     def stage(self, points: Mapping[int, Sequence[Points]], *, upload: bool) -> list[Lane]:
         room = STAGED_BYTES if upload else 0
-        lane: Lane = []
+        steps: Lane = []
         for bundle in self.bundles:
             for batch in bundle.batches(points):
                 room -= sum(x.nbytes for x in batch.points)
                 if room >= 0:
                     staged = jax.block_until_ready(words.upload(batch.points, bundle.shard.device))
                     batch = batch._replace(points=staged)
-                lane.append(functools.partial(self._patch, bundle, batch))
-        return [lane]
+                steps.append(functools.partial(self._patch, bundle, batch))
+        return [steps]
 
     def read(self, slot: int, piece: Piece) -> np.ndarray:
         shard = self._shards[slot]
         array = self._readable(slot)
-        found = np.empty(piece.extents, shard.tensor.word)
+        values = np.empty(piece.extents, shard.tensor.word)
         for window, corner, _, index in _frame(piece, shard):
             dtype = _index_dtype(max(window.view))
             with words.local(x64=dtype == np.int64):
                 part = patch.read(array, words.memory_order(shard), window, np.array(corner, dtype))
-            found[index] = words.fetch(part).reshape(found[index].shape)
-        return found
+            values[index] = words.fetch(part).reshape(values[index].shape)
+        return values
 
     def on_host(self, slot: int) -> np.ndarray:
         fetched = words.download(self._copies.get(slot, self._arrays[slot]))
@@ -163,9 +167,9 @@ class DeviceBuffers:
         totals = np.zeros((self._segment_count, 2), np.uint32)
         if not self._segment_count:
             return lambda: totals
-        found = [self._digest(bundle) for bundle in self.bundles if bundle.windows]
+        bundle_sums = [self._digest(bundle) for bundle in self.bundles if bundle.windows]
         with words.local():
-            joined = patch.join_sums(found) if len(found) > 1 else found[0]
+            joined = patch.join_sums(bundle_sums) if len(bundle_sums) > 1 else bundle_sums[0]
 
         def wait() -> np.ndarray:
             np.add.at(totals, self._segments, words.fetch(joined))
@@ -174,6 +178,7 @@ class DeviceBuffers:
         return wait
 
     def _digest(self, bundle: Bundle) -> jax.Array:
+        """Launches the digest of a bundle, and returns the sum of each of its windows."""
         order = words.memory_order(bundle.shard)
         program = patch.digest_program(self._kernels, order, bundle.windows)
         arrays = [self._readable(slot) for slot in bundle.slots]
@@ -181,7 +186,7 @@ class DeviceBuffers:
         with words.local(x64=tables[0][0].corners.dtype == np.int64):
             return self._kernels.launch(program, arrays, tables)
 
-    def _patch(self, bundle: Bundle, batch: Batch) -> None:
+    def _patch(self, bundle: Bundle, batch: PatchBatch) -> None:
         points = batch.points
         if isinstance(points.masks, np.ndarray):
             points = words.upload(points, bundle.shard.device)
@@ -189,10 +194,13 @@ class DeviceBuffers:
             arrays = [self._writable(slot) for slot in batch.slots]
             patched = patch.patch_program(bundle.shard)(arrays, *points)
         for slot, array in zip(batch.slots, patched, strict=True):
-            if slot in batch.changed or self._is_ours(slot):  # Otherwise it is a needless copy.
+            if slot in batch.changed or self._is_donatable(
+                slot
+            ):  # Otherwise it is a needless copy.
                 self._keep(slot, array)
 
     def _update(self, fn: Callable[..., Any], slot: int, piece: Piece, values: np.ndarray) -> None:
+        """Applies `fn`, a write or an XOR, to each window of a piece, and waits for it."""
         shard = self._shards[slot]
         for window, corner, _, index in _frame(piece, shard):
             program = patch.update_program(fn, shard, window)
@@ -213,11 +221,12 @@ class DeviceBuffers:
         return words.on_device(self._arrays[slot], self._shards[slot].device)
 
     def _writable(self, slot: int) -> jax.Array:
-        """An array that may be donated."""
+        """Returns a slot's array if it may be donated, and otherwise a copy of it."""
         array = self._readable(slot)
-        return array if self._is_ours(slot) else words.copy(array, self._shards[slot].layout)
+        return array if self._is_donatable(slot) else words.copy(array, self._shards[slot].layout)
 
-    def _is_ours(self, slot: int) -> bool:
+    def _is_donatable(self, slot: int) -> bool:
+        """Returns whether a slot's array may be donated without copying it first."""
         return slot in self._copies if slot in self._converted else self._donated[slot]
 
     def _keep(self, slot: int, array: jax.Array) -> None:
@@ -229,6 +238,7 @@ class DeviceBuffers:
 
 
 def _bundle(shards: Mapping[int, Shard], segments: Sequence[tuple[int, Segment]]) -> list[Bundle]:
+    """Groups shards that are alike into bundles, with the tables that their digests take."""
     # For each slot and window: each part's segment, corner and source.
     parts: dict[int, dict[Window, list[tuple[int, Any, Any]]]] = {slot: {} for slot in shards}
     for index, (slot, (key, piece)) in enumerate(segments):
@@ -248,13 +258,13 @@ def _bundle(shards: Mapping[int, Shard], segments: Sequence[tuple[int, Segment]]
         dtype = _index_dtype(max((max(window.view) for window in ours), default=0))
         for rows in ours.values():
             indices, corners, sources = zip(*rows, strict=True)
-            tables = Tables(np.array(corners, dtype), np.array(sources).astype(np.uint32))
+            tables = WindowTables(np.array(corners, dtype), np.array(sources).astype(np.uint32))
             bundle.tables[-1].append(tables)
             bundle.segments += indices
     return bundles
 
 
-def _frame(piece: Piece, shard: Shard) -> list[Framed]:
+def _frame(piece: Piece, shard: Shard) -> list[WindowedPiece]:
     return list(windows.frame(piece, _size(shard), shard.tensor.word.itemsize))
 
 

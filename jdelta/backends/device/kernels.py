@@ -13,7 +13,7 @@ def _call(program: Callable[..., Any], *args: Any) -> Any:
 
 
 class Kernels(NamedTuple):
-    """Functions with the signatures of their namesakes in `jdelta.pallas.reference`."""
+    """A backend's kernels, with the signatures of their namesakes in `jdelta.pallas.reference`."""
 
     scan: Callable[..., tuple[jax.Array, jax.Array]]
     digest: Callable[..., jax.Array]

@@ -23,6 +23,7 @@ _interpreter = threading.Lock()  # It keeps its state in globals.
 
 
 def _interpret(program: Callable[..., Any], *args: Any) -> Any:
+    """Runs a program in the GPU interpreter, with race detection, and waits for its result."""
     gpu: Any = plgpu  # Older jax, which never gets here, has neither name.
     with _interpreter, gpu.force_gpu_interpret_mode(gpu.InterpretGPUParams(detect_races=True)):
         return jax.block_until_ready(program(*args))
@@ -53,7 +54,7 @@ def _by_keyword(
 
 
 def _samples(dtype: str) -> list[tuple[str, dict[str, Any], dict[str, Any]]]:
-    """For each kernel its name, its array arguments and its static ones."""
+    """Returns a test case for each kernel: its name, its array arguments and its static ones."""
     rng = np.random.default_rng(0)
     old, noise = rng.integers(0, 2**32, (2, 2 * BLOCK)).astype(dtype)
     new = np.where(rng.random(old.size) < 0.1, noise, old)

@@ -22,21 +22,24 @@ from jdelta.pallas.window import Window
 Order = tuple[int, ...] | None  # A shard's axes as they lie in memory. None is row-major.
 
 
-class Tables(NamedTuple):
-    """Some windows of one shard that are alike; see `reference.digest`."""
+class WindowTables(NamedTuple):
+    """The corners and sources of one shard's windows of one shape; see `reference.digest`."""
 
     corners: Any
     sources: Any
 
 
 def capacity(size: int) -> int:
-    """How many changes of a shard of `size` words are in a batch. A usual step fits in one."""
+    """Returns how many changes a batch holds, for a shard of `size` words.
+
+    A usual step fits in one batch.
+    """
     return max(size // 64, min(size, 8192))
 
 
 @functools.lru_cache(256)
 def patch_program(shard: Shard) -> Any:
-    """A jitted function that XORs a row of masks into each of some donated shards.
+    """Returns a jitted function that XORs a row of masks into each of some donated shards.
 
     A place past a shard's end is ignored.
     """
@@ -61,10 +64,12 @@ def patch_program(shard: Shard) -> Any:
 
 @functools.lru_cache(256)
 def digest_program(kernels: Kernels, order: Order, windows: tuple[Window, ...]) -> Any:
-    """A jitted function of shards and their `Tables`, which gives the sum of every window."""
+    """Returns a jitted function that sums every window of some shards, given their tables."""
 
     @jax.named_scope("digest")
-    def digest_shards(arrays: Sequence[jax.Array], tables: Sequence[Sequence[Tables]]) -> jax.Array:
+    def digest_shards(
+        arrays: Sequence[jax.Array], tables: Sequence[Sequence[WindowTables]]
+    ) -> jax.Array:
         sums = [
             kernels.digest(_to_words(array, order), window, corners, sources)
             for array, ours in zip(arrays, tables, strict=True)
@@ -77,7 +82,7 @@ def digest_program(kernels: Kernels, order: Order, windows: tuple[Window, ...]) 
 
 @functools.lru_cache(1024)
 def update_program(update: Callable[..., jax.Array], shard: Shard, window: Window) -> Any:
-    """A jitted `reference.write` or an XOR kernel, on a donated shard of any dtype."""
+    """Returns `update`, a write or an XOR of a window, jitted for a donated shard of any dtype."""
     order = words.memory_order(shard)
 
     def update_window(array: jax.Array, corner: jax.Array, values: jax.Array) -> jax.Array:
@@ -88,6 +93,7 @@ def update_program(update: Callable[..., jax.Array], shard: Shard, window: Windo
 
 @functools.partial(jax.jit, static_argnames=("order", "window"))
 def read(array: jax.Array, order: Order, window: Window, corner: jax.Array) -> jax.Array:
+    """Returns the words of the window of a shard that is at `corner`."""
     return reference.read(_to_words(array, order), window, corner)
 
 
@@ -95,6 +101,7 @@ join_sums = jax.jit(jnp.concatenate)
 
 
 def _in_place(fn: Callable[..., Any], shard: Shard) -> Any:
+    """Jits `fn` so that its first argument is donated, and its results keep the shard's layout."""
     if words.memory_order(shard) is None:
         return jax.jit(fn, donate_argnums=0)
     sharding = jax.sharding.make_single_device_sharding(shard.device)
@@ -102,7 +109,7 @@ def _in_place(fn: Callable[..., Any], shard: Shard) -> Any:
 
 
 def _to_words(array: jax.Array, order: Order) -> jax.Array:
-    """The words as they lie in memory, so this moves nothing."""
+    """Returns an array's words with their axes in memory order, so that nothing moves."""
     held = words.to_words(array)
     return held if order is None else held.transpose(order)
 

@@ -22,7 +22,7 @@ from jdelta.pallas.hashing import BLOCK, ROW
 _SPAN = 16  # The bitmap's words are counted in spans of this many, which memory reads at once.
 
 
-class Listed(NamedTuple):
+class ChangeBatch(NamedTuple):
     """A batch of a slab's changes, in order. The entries past the last change hold junk."""
 
     positions: Any
@@ -30,29 +30,37 @@ class Listed(NamedTuple):
     new: Any
 
 
-class Scanned(NamedTuple):
+class SlabScan(NamedTuple):
+    """The results of one slab's program."""
+
     words: jax.Array  # The new slab.
     sums: jax.Array  # uint32[blocks, 2]
     bitmap: jax.Array
     changes: jax.Array  # How many there are.
-    listed: Listed  # The first batch of them.
+    listed: ChangeBatch  # The first batch of them.
 
 
 def capacity(size: int) -> int:
-    """How many changes of a slab of `size` words are in a batch. A usual step fits in one."""
+    """Returns how many changes a batch holds, for a slab of `size` words.
+
+    A usual step fits in one batch.
+    """
     return max(size // 72, 1024)
 
 
 def batch_bytes(size: int, word: np.dtype) -> int:
-    """Of the `Listed` of a slab of `size` words."""
+    """Returns the bytes in one batch of changes, for a slab of `size` words."""
     return capacity(size) * (4 + 2 * word.itemsize)
 
 
 @functools.lru_cache(256)
 def program(kernels: Kernels, compute: Callable[..., Any] | None, packing: Packing) -> Any:
-    """A jitted function of the old slab, its table, the inputs and `compute`'s starts."""
+    """Returns the jitted scan of a slab, which gives a `SlabScan`.
 
-    def scan_slab(old: jax.Array, table: jax.Array, inputs: Sequence[Any], starts: Any) -> Scanned:
+    Its arguments are the old slab, its table, the inputs and `compute`'s starts.
+    """
+
+    def scan_slab(old: jax.Array, table: jax.Array, inputs: Sequence[Any], starts: Any) -> SlabScan:
         with jax.named_scope("convert"):
             shards = compute(inputs, starts) if compute else inputs
         with jax.named_scope("pack"):
@@ -63,7 +71,7 @@ def program(kernels: Kernels, compute: Callable[..., Any] | None, packing: Packi
         with jax.named_scope("scan"):
             bitmap, sums = kernels.scan(old, new, table, run=packing.run)
         count, listed = compact(old, new, bitmap, np.int32(0))
-        return Scanned(words=new, sums=sums, bitmap=bitmap, changes=count, listed=listed)
+        return SlabScan(words=new, sums=sums, bitmap=bitmap, changes=count, listed=listed)
 
     return jax.jit(scan_slab)
 
@@ -72,7 +80,7 @@ def program(kernels: Kernels, compute: Callable[..., Any] | None, packing: Packi
 @jax.named_scope("compact")
 def compact(
     old: jax.Array, new: jax.Array, bitmap: jax.Array, skip: jax.Array
-) -> tuple[jax.Array, Listed]:
+) -> tuple[jax.Array, ChangeBatch]:
     """Lists a batch of changes from the bitmap. `jnp.nonzero` needs more scratch than the slab.
 
     Returns:
@@ -92,11 +100,14 @@ def compact(
     ranks = lax.iota(jnp.int32, size) - _take(firsts, spans)
     candidates = [_take(bitmap, spans * _SPAN + index) for index in range(_SPAN)]
     positions = spans * (_SPAN * ROW) + _nth_one(candidates, ranks)
-    return ends[-1], Listed(positions, _take(old, positions), _take(new, positions))
+    return ends[-1], ChangeBatch(positions, _take(old, positions), _take(new, positions))
 
 
 def _nth_one(bitmaps: list[jax.Array], ranks: jax.Array) -> jax.Array:
-    """Where the one with `ranks` ones before it is, in a run of uint32s. It halves the run."""
+    """Returns the position of the set bit that has `ranks` set bits before it.
+
+    It is a binary search of `bitmaps`, a run of uint32s.
+    """
     places = jnp.zeros_like(ranks)
     width = ROW * len(bitmaps)
     while width > 1:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jdelta.backends.base import Group, View
+from jdelta.backends.base import ChunkView, Group
 from jdelta.backends.host import sums
 from jdelta.format import affine, grid
 from jdelta.format.affine import Piece
@@ -27,7 +27,7 @@ SHARDS_PER_PROGRAM = 32  # Compiling takes longer the more there are.
 class Packing(NamedTuple):
     """All that a slab's program depends on, beside the shapes of its inputs."""
 
-    views: tuple[View, ...]  # What is packed, in order. Each is padded to whole blocks.
+    views: tuple[ChunkView, ...]  # What is packed, in order. Each is padded to whole blocks.
     run: int  # See `mix_runs`.
 
 
@@ -44,6 +44,7 @@ class Slab:
 
     @property
     def size(self) -> int:
+        """The number of words in the slab, with its padding."""
         return len(self.table) * BLOCK
 
     def split(self, words: np.ndarray) -> dict[Chunk, np.ndarray]:
@@ -52,21 +53,21 @@ class Slab:
 
 
 def plan(group: Group) -> list[Slab]:
-    """Slabs for a group. A tensor is split only if it is too large for one."""
+    """Divides a group's chunks among slabs. A tensor is split only if it is too large for one."""
     kinds: dict[tuple[np.dtype, int], dict[int, list[Chunk]]] = {}
     for chunk, view in group.views.items():
-        kind = kinds.setdefault((chunk.tensor.word, _run(chunk)), {})
+        kind = kinds.setdefault((chunk.tensor.word, _run_length(chunk)), {})
         kind.setdefault(view.shard, []).append(chunk)
     limit = SLAB_BYTES // 3 if group.is_temporary else SLAB_BYTES
     return [
         _slab(group, chunks, run)
         for (word, run), shards in kinds.items()
-        for chunks in _deal(list(shards.values()), limit // word.itemsize)
+        for chunks in _fill_slabs(list(shards.values()), limit // word.itemsize)
     ]
 
 
 def descriptors(chunks: Sequence[Chunk]) -> np.ndarray:
-    """The table of a slab of these chunks: a row for each block, as `mix_runs` takes it."""
+    """Returns the table of a slab of these chunks: a row for each block, as `mix_runs` takes it."""
     pieces = [_in_tensor(chunk) for chunk in chunks]
     rank = max(2, *(len(piece.axes) for piece in pieces))
     tables = []
@@ -82,6 +83,7 @@ def descriptors(chunks: Sequence[Chunk]) -> np.ndarray:
 
 
 def padded(size: int) -> int:
+    """Rounds a number of words up to whole blocks."""
     return size + -size % BLOCK
 
 
@@ -89,8 +91,8 @@ def _in_tensor(chunk: Chunk) -> Piece:
     return affine.from_box(chunk.tensor.word_shape, chunk.box)
 
 
-def _run(chunk: Chunk) -> int:
-    """A row, if each row of the chunk's words is a row of its tensor's too; and otherwise 1."""
+def _run_length(chunk: Chunk) -> int:
+    """Returns `ROW` if each row of the chunk's words is a row of its tensor's too, and else 1."""
     piece = _in_tensor(chunk)
     if not piece.axes or piece.axes[-1].src != 1:
         return 1
@@ -99,14 +101,17 @@ def _run(chunk: Chunk) -> int:
     return 1 if common % ROW else ROW
 
 
-def _deal(shards: list[list[Chunk]], limit: int) -> Iterator[list[Chunk]]:
-    """Each slab's chunks, given each shard's. Like shards stay together, to share programs."""
+def _fill_slabs(shards: list[list[Chunk]], limit: int) -> Iterator[list[Chunk]]:
+    """Yields each slab's chunks, given each shard's.
+
+    Like shards stay together, to share programs.
+    """
     shards.sort(key=lambda chunks: chunks[0].tensor.shape)
     parts = [part for chunks in shards for part in _split(chunks, limit)]
     filling: list[Chunk] = []
     count = size = 0
     for part in parts:
-        words = _words(part)
+        words = _padded_words(part)
         if filling and (size + words > limit or count == SHARDS_PER_PROGRAM):
             yield filling
             filling = []
@@ -118,14 +123,14 @@ def _deal(shards: list[list[Chunk]], limit: int) -> Iterator[list[Chunk]]:
 
 
 def _split(chunks: list[Chunk], limit: int) -> Iterator[list[Chunk]]:
-    """A shard's chunks in parts of even size, column by column so that they join up."""
+    """Splits a shard's chunks into parts of even size, column by column so that they join up."""
     chunks = sorted(chunks, key=lambda chunk: [span.start for span in reversed(chunk.box)])
-    parts = math.ceil(_words(chunks) / limit)
+    parts = math.ceil(_padded_words(chunks) / limit)
     step = math.ceil(len(chunks) / parts)
     return (chunks[start : start + step] for start in range(0, len(chunks), step))
 
 
-def _words(chunks: Sequence[Chunk]) -> int:
+def _padded_words(chunks: Sequence[Chunk]) -> int:
     return sum(padded(chunk.size) for chunk in chunks)
 
 
@@ -146,14 +151,14 @@ def _slab(group: Group, chunks: list[Chunk], run: int) -> Slab:
     )
 
 
-def _joined(views: Sequence[View]) -> tuple[View, ...]:
-    """Boxes that follow each other along their first axis, with no padding between, are one."""
+def _joined(views: Sequence[ChunkView]) -> tuple[ChunkView, ...]:
+    """Merges boxes that follow each other along their first axis, with no padding between."""
     joined = [views[0]]
     for shard, box in views[1:]:
         last = joined[-1].box
         follows = shard == joined[-1].shard and box[1:] == last[1:] and box[0].start == last[0].stop
         if follows and grid.volume(last) % BLOCK == 0:
-            joined[-1] = View(shard, (range(last[0].start, box[0].stop), *box[1:]))
+            joined[-1] = ChunkView(shard, (range(last[0].start, box[0].stop), *box[1:]))
         else:
-            joined.append(View(shard, box))
+            joined.append(ChunkView(shard, box))
     return tuple(joined)

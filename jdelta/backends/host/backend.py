@@ -23,7 +23,7 @@ from jdelta.format.tensor import Tensor
 # Donation waits for the array's readers and invalidates it. If anything else still holds the
 # memory, such as a NumPy view, XLA copies. Either way nobody else can see the result's buffer.
 _donate = jax.jit(lambda arrays: arrays, donate_argnums=0)
-_AT_ONCE = 32
+_DONATED_AT_ONCE = 32
 
 
 class HostBuffers(FlatBuffers):
@@ -75,14 +75,17 @@ class HostBuffers(FlatBuffers):
                 in_place = [
                     s for s in ours if is_plain and not isinstance(self._arrays[s], np.ndarray)
                 ]
-                self._take_over(in_place, tensor)
+                self._donate_and_map(in_place, tensor)
                 for slot in set(ours).difference(in_place):
-                    self._claim(slot)
+                    self._make_writable(slot)
 
-    def _take_over(self, slots: Sequence[int], tensor: Tensor) -> None:
-        """For JAX's arrays of one shape and dtype. It compiles for two counts of them at most."""
+    def _donate_and_map(self, slots: Sequence[int], tensor: Tensor) -> None:
+        """Donates JAX arrays of one shape and dtype, and maps the results' memory for writing.
+
+        It compiles for two counts of arrays at most.
+        """
         memory = ctypes.c_char * tensor.nbytes
-        for ours in _runs(slots):
+        for ours in _donation_groups(slots):
             arrays = [
                 self._arrays[slot] if self._donated[slot] else self._copy(slot) for slot in ours
             ]
@@ -96,7 +99,8 @@ class HostBuffers(FlatBuffers):
     def _copy(self, slot: int) -> jax.Array:
         return jax.device_put(self._arrays[slot], may_alias=False)
 
-    def _claim(self, slot: int) -> None:
+    def _make_writable(self, slot: int) -> None:
+        """Makes a slot writable without donation: as NumPy's own memory, or else as a copy."""
         array = self._arrays[slot]
         if isinstance(array, np.ndarray):
             if not (self._donated[slot] and array.flags.writeable and array.flags.c_contiguous):
@@ -107,12 +111,14 @@ class HostBuffers(FlatBuffers):
             self._detached.add(slot)
 
 
-class _Packed(NamedTuple):
+class _PackJob(NamedTuple):
+    """A pack to scan, and where its chunks' new words are."""
+
     pack: Pack
     sources: list[tuple[int, tuple[slice, ...]]]  # For each chunk, its shard and its place there.
 
 
-_Job = _Packed | Chunk
+_Job = _PackJob | Chunk
 
 
 class HostScanner:
@@ -129,7 +135,7 @@ class HostScanner:
                 self._words |= pack.views
                 self._packed.update(pack.chunks)
                 views = [group.views[chunk] for chunk in pack.chunks]
-                jobs.append(_Packed(pack, [(shard, grid.slices(box)) for shard, box in views]))
+                jobs.append(_PackJob(pack, [(shard, grid.slices(box)) for shard, box in views]))
             jobs += [chunk for chunk in group.views if chunk not in self._packed]
             self._jobs[group] = jobs
 
@@ -139,7 +145,7 @@ class HostScanner:
         def run(item: tuple[Group, _Job]) -> dict[Chunk, Scan]:
             group, job = item
             shards = fetched[group]
-            if isinstance(job, _Packed):
+            if isinstance(job, _PackJob):
                 arrays = [shards[shard][box] for shard, box in job.sources]
                 return dict(zip(job.pack.chunks, job.pack.advance(arrays), strict=True))
             shard, box = group.views[job]
@@ -151,8 +157,8 @@ class HostScanner:
             for group in inputs
             for job in (self._jobs[group] if compare else group.views)
         ]
-        for found in threads.compute_all(run, jobs, sum(group.words for group in inputs)):
-            self._scans.update(found)
+        for scans in threads.compute_all(run, jobs, sum(group.words for group in inputs)):
+            self._scans.update(scans)
 
     def finish(self) -> Callable[[], dict[Chunk, Scan]]:
         scans = self._scans
@@ -177,15 +183,17 @@ class HostScanner:
             self._words[chunk] = flat
 
     def _fill(self, chunk: Chunk, new: Region) -> Scan:
+        """Stores a chunk's words without comparing them, and returns a `Scan` of their sum."""
         self._keep(chunk, new.flat_copy())
         total = sums.of_chunk(self._words[chunk], chunk)
         return Scan(total, total, None)
 
     def _advance(self, chunk: Chunk, new: Region) -> Scan:
-        found = scan.compare(chunk, Region.of_flat(self._words[chunk], chunk), new)
-        if found.change:
-            self._xor(chunk, found.change)
-        return found
+        """Compares a chunk's stored words with `new`, updates them, and returns the `Scan`."""
+        result = scan.compare(chunk, Region.of_flat(self._words[chunk], chunk), new)
+        if result.change:
+            self._xor(chunk, result.change)
+        return result
 
     def _xor(self, chunk: Chunk, change: Xor) -> None:
         if isinstance(change, Sparse):
@@ -195,6 +203,8 @@ class HostScanner:
 
 
 class HostBackend:
+    """The `Backend` that runs Numba loops on the host's threads."""
+
     on_device = False
 
     def scanner(self, groups: Sequence[Group]) -> HostScanner:
@@ -216,15 +226,15 @@ class HostBackend:
         return HostBuffers(shards, segments)
 
 
-def _runs(slots: Sequence[int]) -> list[Sequence[int]]:
-    """As many runs of `_AT_ONCE` as there are, and the rest one by one."""
-    whole = len(slots) - len(slots) % _AT_ONCE
-    runs = [slots[start : start + _AT_ONCE] for start in range(0, whole, _AT_ONCE)]
+def _donation_groups(slots: Sequence[int]) -> list[Sequence[int]]:
+    """Splits slots into as many full groups for donation as there are, and the rest one by one."""
+    whole = len(slots) - len(slots) % _DONATED_AT_ONCE
+    runs = [slots[start : start + _DONATED_AT_ONCE] for start in range(0, whole, _DONATED_AT_ONCE)]
     return runs + [[slot] for slot in slots[whole:]]
 
 
 def _fetch(group: Group, shards: Sequence[Array]) -> dict[int, np.ndarray]:
-    """The words of each shard that has a chunk of the group."""
+    """Returns the words of each shard that has a chunk of the group."""
     used = {view.shard for view in group.views.values()}
     return dict(zip(used, words.all_on_host(shards[index] for index in used), strict=True))
 

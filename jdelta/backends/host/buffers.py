@@ -15,10 +15,10 @@ from jdelta.format.affine import Piece
 from jdelta.format.digest import Segment
 
 _TASK_WORDS = 1 << 25  # A larger segment is summed on several cores.
-_FEW = 1 << 10  # Changes.
+_FEW_CHANGES = 1 << 10
 
 
-class _Task(Struct, gc=False):
+class _SumTask(Struct, gc=False):
     """All or part of a segment, as one call of `loops.digest` sums it."""
 
     slot: int
@@ -40,13 +40,18 @@ class FlatBuffers:
         return dict(self._arrays)
 
     def stage(self, points: Mapping[int, Sequence[Points]], *, upload: bool) -> list[Lane]:
-        """The slots with few changes share a lane, as threads would only slow them down."""
-        few = [slot for slot, found in points.items() if sum(x.masks.size for x in found) < _FEW]
+        """Returns a step for each slot, each in a list of its own.
+
+        The slots with few changes share one step, as threads would only slow them down.
+        """
+        few = [
+            slot for slot, ours in points.items() if sum(x.masks.size for x in ours) < _FEW_CHANGES
+        ]
         runs = [[slot] for slot in points.keys() - few] + [few]
         return [[functools.partial(self._patch, slots, points)] for slots in runs if slots]
 
     def prepare(self, slots: Sequence[int]) -> None:
-        """Does ahead, for many slots at once, whatever the first write to each would have to."""
+        """Makes many slots writable at once, ahead of the first write to each."""
 
     def read(self, slot: int, piece: Piece) -> np.ndarray:
         return piece.view(self._readable(slot)).copy()
@@ -62,24 +67,24 @@ class FlatBuffers:
 
     def sums(self) -> Callable[[], np.ndarray]:
         tasks, owners, words = self._tasks
-        found = threads.compute_all(self._sum, tasks, words)
+        task_sums = threads.compute_all(self._sum, tasks, words)
         totals = digest.by_row(
-            np.array(found, np.uint32).reshape(-1, 2), owners, len(self._segments)
+            np.array(task_sums, np.uint32).reshape(-1, 2), owners, len(self._segments)
         )
         return lambda: totals
 
     @functools.cached_property
-    def _tasks(self) -> tuple[list[_Task], np.ndarray, int]:
-        """With the segment that each is of, and the words in them all."""
+    def _tasks(self) -> tuple[list[_SumTask], np.ndarray, int]:
+        """The tasks that sum the segments, the segment of each, and the words in them all."""
         parts = [
-            (index, _Task(slot, sums.runs(part), key))
+            (index, _SumTask(slot, sums.runs(part), key))
             for index, (slot, (key, piece)) in enumerate(self._segments)
             for part in affine.split(piece, _TASK_WORDS)
         ]
         words = sum(segment.piece.size for _, segment in self._segments)
         return [task for _, task in parts], np.array([index for index, _ in parts], int), words
 
-    def _sum(self, task: _Task) -> np.ndarray:
+    def _sum(self, task: _SumTask) -> np.ndarray:
         return loops.digest(sums.readonly(self._readable(task.slot)), task.runs, task.key)
 
     def _patch(self, slots: Sequence[int], points: Mapping[int, Sequence[Points]]) -> None:

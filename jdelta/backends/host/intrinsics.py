@@ -24,7 +24,7 @@ _SUM = types.UniTuple(types.uint32, 2)
 
 @intrinsic
 def differences(_: Any, old: Any, new: Any, start: Any) -> Any:
-    """A bit for each of `GROUP` words that differs."""
+    """Returns a bitmap of which of the `GROUP` words from `start` differ between two arrays."""
 
     def lower(context: Any, ops: Any, signature: Any, args: Any) -> Any:
         arrays = _arrays(context, ops, signature, args)
@@ -36,12 +36,12 @@ def differences(_: Any, old: Any, new: Any, start: Any) -> Any:
 
 @intrinsic
 def mix(_: Any, word: Any, base: Any, index: Any, stride: Any, key0: Any, key1: Any) -> Any:
-    """The hash of a word at position `base + index * stride`."""
+    """Returns the hash of a word at position `base + index * stride`."""
 
     def lower(context: Any, ops: Any, signature: Any, args: Any) -> Any:
         word, base, index, stride, *key = args
-        lanes = _hash(ops, word, *_salts(ops, ops.add(base, ops.mul(index, stride)), *key))
-        return context.make_tuple(ops, _SUM, lanes)
+        terms = _hash(ops, word, *_salts(ops, ops.add(base, ops.mul(index, stride)), *key))
+        return context.make_tuple(ops, _SUM, terms)
 
     return _SUM(*[types.uint32] * 6), lower
 
@@ -50,7 +50,10 @@ def mix(_: Any, word: Any, base: Any, index: Any, stride: Any, key0: Any, key1: 
 def mix_vectors(
     _: Any, words: Any, other: Any, base: Any, stride: Any, key0: Any, key1: Any
 ) -> Any:
-    """The sum of `mix` over the whole vectors in `words`. It fetches ahead there and in `other`."""
+    """Returns the sum of `mix` over the whole vectors in `words`.
+
+    It prefetches from `words` and from `other`.
+    """
 
     def lower(context: Any, ops: Any, signature: Any, args: Any) -> Any:
         arrays, zero = _arrays(context, ops, signature, args), _VECTOR(0)
@@ -69,8 +72,8 @@ def mix_vectors(
             for array in arrays:
                 _prefetch(ops, ops.gep(array.data, [ops.add(at, size.type(_AHEAD))]))
             loaded = ops.zext(_load(ops, arrays[0], at, LANES), _VECTOR)
-            for total, lane in zip(sums, _hash(ops, loaded, *here), strict=True):
-                ops.store(ops.add(ops.load(total), lane), total)
+            for total, term in zip(sums, _hash(ops, loaded, *here), strict=True):
+                ops.store(ops.add(ops.load(total), term), total)
             for salt, value, step in zip(salts, here, steps, strict=True):
                 ops.store(ops.add(value, step), salt)
         name = f"llvm.vector.reduce.add.v{LANES}i32"
@@ -80,12 +83,12 @@ def mix_vectors(
 
 
 def _salts(ops: Any, position: Any, key0: Any, key1: Any) -> tuple[Any, Any]:
-    """What a position and the key bring to each of the hash's two rounds."""
+    """Returns what a position and the key bring to each of the hash's two rounds."""
     return ops.add(ops.mul(position, position.type(STEP)), key0), ops.add(position, key1)
 
 
 def _hash(ops: Any, word: Any, salt0: Any, salt1: Any) -> tuple[Any, Any]:
-    """`jdelta.pallas.hashing.mix`, on 32-bit scalars or vectors."""
+    """Emits `jdelta.pallas.hashing.mix`, on 32-bit scalars or vectors."""
     const = word.type
     a = ops.mul(ops.xor(word, salt0), const(FIRST))
     a = ops.xor(a, ops.lshr(a, const(16)))
@@ -95,7 +98,7 @@ def _hash(ops: Any, word: Any, salt0: Any, salt1: Any) -> tuple[Any, Any]:
 
 
 def _arrays(context: Any, ops: Any, signature: Any, args: Any) -> list[Any]:
-    """The first two arguments."""
+    """Returns an intrinsic's first two arguments as Numba's array structures."""
     return [context.make_array(signature.args[i])(context, ops, args[i]) for i in range(2)]
 
 
@@ -105,7 +108,7 @@ def _load(ops: Any, array: Any, start: Any, count: int) -> Any:
 
 
 def _prefetch(ops: Any, address: Any) -> None:
-    """For reading, into the second-level cache. An address past the array's end does no harm."""
+    """Emits a prefetch into the second-level cache. An address past an array's end does no harm."""
     address = ops.bitcast(address, cgutils.voidptr_t)
     _call(ops, "llvm.prefetch.p0", ir.VoidType(), address, _I32(0), _I32(2), _I32(1))
 

@@ -25,6 +25,7 @@ def _add_run(
     stride: int,
     key: tuple[int, int],
 ) -> None:
+    """Adds to `sums` the hashes of `words`, which are at `position` and every `stride` after."""
     first, second = mix_vectors(words, other, position, stride, key[0], key[1])
     for i in range(words.size - words.size % LANES, words.size):
         x, y = mix(words[i], position, i, stride, key[0], key[1])
@@ -44,7 +45,7 @@ def _count(table: np.ndarray) -> int:
 
 @jit
 def _start(table: np.ndarray, run: int, column: int) -> int:
-    """Where a run starts in one array.
+    """Returns where a run starts in one array.
 
     `table` has a column of extents and then one of strides for each array. Its first row has the
     offsets, its last describes one run, and those between are the axes along which runs repeat.
@@ -57,7 +58,7 @@ def _start(table: np.ndarray, run: int, column: int) -> int:
 
 @jit
 def digest(words: np.ndarray, table: np.ndarray, key: tuple[int, int]) -> np.ndarray:
-    """The sum of equally long runs. The arrays of `table` are the tensor and `words`."""
+    """Returns the sum of equally long runs. The arrays of `table` are the tensor and `words`."""
     sums = np.zeros(2, np.uint32)
     repeats = table[-2, 0]  # Finding a start divides, which takes longer than a short run's sum.
     for run in range(0, _count(table), repeats):
@@ -73,7 +74,7 @@ def digest(words: np.ndarray, table: np.ndarray, key: tuple[int, int]) -> np.nda
 def shift(
     old: np.ndarray, new: np.ndarray, positions: np.ndarray, key: tuple[int, int]
 ) -> np.ndarray:
-    """How far the sum moves when the words at `positions` go from `old` to `new`."""
+    """Returns how far the sum moves when the words at `positions` go from `old` to `new`."""
     first, second = u32(0), u32(0)
     for i in range(positions.size):
         before = mix(old[i], positions[i], 0, 0, key[0], key[1])
@@ -86,19 +87,19 @@ def shift(
 def scan(
     old: np.ndarray, new: np.ndarray, table: np.ndarray, key: tuple[int, int], limit: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """The sums of the new runs and, by way of the changes, of the old; and their indices and masks.
+    """Returns the new runs' sum, the old runs' sum, and the changes' indices and masks.
 
-    The arrays of `table` are the tensor, `old` and `new`. It stops listing changes soon after it
-    has more than `limit`.
+    The old sum is worked out from the changes. The arrays of `table` are the tensor, `old` and
+    `new`. It stops listing changes soon after it has more than `limit`.
     """
     sums, moved, count, length = np.zeros(2, np.uint32), np.zeros(2, np.uint32), 0, table[-1, 0]
     indices, masks = np.empty(limit + _STRIP, np.uint32), np.empty(limit + _STRIP, old.dtype)
-    lanes = np.empty(_STRIP + 1, np.uint16)
+    changed = np.empty(_STRIP + 1, np.uint16)
     for run in range(_count(table)):
         position = _start(table, run, _TENSOR)
         olds, news = _start(table, run, _FIRST), _start(table, run, _SECOND)
         for offset in range(0, length, _STRIP):
-            size, found = min(_STRIP, length - offset), np.uint64(0)
+            size, listed = min(_STRIP, length - offset), np.uint64(0)
             a, b = old[olds + offset :][:size], new[news + offset :][:size]
             _add_run(sums, b, a, position + offset, 1, key)
             if count > limit:
@@ -107,16 +108,16 @@ def scan(
             for group in range(groups):
                 bits = differences(a, b, group * GROUP)
                 for _ in range(2):  # Without a branch, which at 1% changed cannot be predicted.
-                    lanes[found] = group * GROUP + trailing_zeros(bits)
-                    found, bits = found + np.uint64(bits != 0), bits & bits - np.uint64(1)
+                    changed[listed] = group * GROUP + trailing_zeros(bits)
+                    listed, bits = listed + np.uint64(bits != 0), bits & bits - np.uint64(1)
                 while bits:
-                    lanes[found] = group * GROUP + trailing_zeros(bits)
-                    found, bits = found + np.uint64(1), bits & bits - np.uint64(1)
+                    changed[listed] = group * GROUP + trailing_zeros(bits)
+                    listed, bits = listed + np.uint64(1), bits & bits - np.uint64(1)
             for j in range(groups * GROUP, size):
-                lanes[found] = j
-                found += np.uint64(a[j] != b[j])
+                changed[listed] = j
+                listed += np.uint64(a[j] != b[j])
             first, second = u32(0), u32(0)
-            for i in lanes[:found]:
+            for i in changed[:listed]:
                 indices[count], masks[count] = run * length + offset + i, a[i] ^ b[i]
                 before = mix(a[i], position + offset, i, 1, key[0], key[1])
                 after = mix(b[i], position + offset, i, 1, key[0], key[1])
@@ -132,9 +133,10 @@ def scan(
 def scan_runs(
     old: np.ndarray, new: np.ndarray, runs: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """`scan` for each row of `runs`: a start in both arrays, a length, a position and a key.
+    """Does `scan` for each row of `runs`: a start in both arrays, a length, a position and a key.
 
-    It gives both sums of each run, where each one's changes stop, and all the changes.
+    Returns:
+        Each run's new sum, its old sum and where its changes stop; and all the indices and masks.
     """
     totals, bases = np.empty((len(runs), 2), np.uint32), np.empty((len(runs), 2), np.uint32)
     stops, count = np.empty(len(runs), np.int64), 0
@@ -143,8 +145,8 @@ def scan_runs(
         start, length, position, key0, key1 = runs[i]
         table = np.array(((1, position, start, start), (length, 1, 1, 1)))
         total, base, ours, our_masks = scan(old, new, table, (key0, key1), length)
-        for lane in range(2):
-            totals[i, lane], bases[i, lane] = total[lane], base[lane]
+        for k in range(2):
+            totals[i, k], bases[i, k] = total[k], base[k]
         for j in range(ours.size):
             indices[count + j], masks[count + j] = ours[j], our_masks[j]
         count += ours.size
@@ -154,6 +156,7 @@ def scan_runs(
 
 @jit
 def patch(words: np.ndarray, positions: np.ndarray, masks: np.ndarray) -> None:
+    """XORs `masks` into `words` at `positions`."""
     for i in range(positions.size):
         words[np.uint64(positions[i])] ^= masks[i]
 
@@ -162,7 +165,10 @@ def patch(words: np.ndarray, positions: np.ndarray, masks: np.ndarray) -> None:
 def route(
     positions: np.ndarray, src: int, dst: int, axes: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Which source `positions` a piece holds, and where. `axes` is by falling source stride."""
+    """Returns the indices of the source `positions` that a piece holds, and their destinations.
+
+    `axes` is by falling source stride.
+    """
     held, moved, count = np.empty(positions.size, np.uint32), np.empty(positions.size, np.int64), 0
     for i in range(positions.size):
         rest, at, inside = u32(positions[i] - src), dst, True

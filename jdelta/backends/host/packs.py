@@ -29,7 +29,7 @@ class Pack:
         self._runs = np.array([(start, n, piece.src, *key) for start, n, (key, piece) in rows])
 
     def advance(self, arrays: Sequence[np.ndarray]) -> Iterator[Scan]:
-        """Compares each chunk with its new words, and takes those."""
+        """Replaces each chunk's words with its new ones, and yields the `Scan` of each."""
         new = np.concatenate(arrays, axis=None)
         totals, bases, stops, positions, masks = loops.scan_runs(
             sums.readonly(self._words), sums.readonly(new), self._runs
@@ -47,7 +47,7 @@ class Pack:
 
 
 def of(chunks: Iterable[Chunk]) -> Iterator[Pack]:
-    """For those of `chunks` that are small, and are one run of their tensor's positions."""
+    """Yields packs of the `chunks` that are small, and are one run of their tensor's positions."""
     waiting: dict[np.dtype, list[Chunk]] = {}
     sizes: dict[np.dtype, int] = {}
     for chunk in filter(_fits, chunks):

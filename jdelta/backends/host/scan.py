@@ -22,6 +22,7 @@ class Region(Struct, gc=False):
 
     @classmethod
     def of_flat(cls, words: np.ndarray, chunk: Chunk) -> "Region":
+        """Returns the region of an array that holds only the chunk's flat words."""
         shape, box = _alone(chunk.box)
         return cls(words.reshape(shape), box)
 
@@ -30,6 +31,7 @@ class Region(Struct, gc=False):
 
 
 def compare(chunk: Chunk, old: Region, new: Region) -> Scan:
+    """Returns the `Scan` of a chunk that went from `old` to `new`. It writes to neither."""
     table = _runs(
         (chunk.tensor.word_shape, chunk.box), (old.words.shape, old.box), (new.words.shape, new.box)
     )
@@ -51,7 +53,7 @@ def compare(chunk: Chunk, old: Region, new: Region) -> Scan:
 def account(
     chunk: Chunk, total: np.ndarray, positions: np.ndarray, old: np.ndarray, new: np.ndarray
 ) -> Scan:
-    """The scan of a chunk whose words at `positions` went from `old` to `new`, as a device found.
+    """Returns the `Scan` of a chunk, given the changes that a device listed.
 
     Args:
         chunk: The chunk.
@@ -74,13 +76,13 @@ def account(
 
 @functools.lru_cache(1 << 15)
 def _alone(box: Box) -> tuple[Shape, Box]:
-    """An array that holds just this box, and all of that."""
+    """Returns the shape of an array that holds just this box, and the box that is all of it."""
     return grid.extents(box), grid.whole(grid.extents(box))
 
 
 @functools.lru_cache(1 << 15)
 def _runs(*regions: tuple[Shape, Box]) -> np.ndarray:
-    """The table that `loops.scan` takes, for a chunk in its tensor and then in two arrays."""
+    """Returns the table for `loops.scan`, of a chunk in its tensor and then in two arrays."""
     shape, box = regions[0]
     extents = grid.extents(box)
     # From the last axis that the chunk does not span on, its words are contiguous everywhere.

@@ -12,15 +12,15 @@ from jdelta.format.grid import Chunk
 
 
 def _offsets(first: int, axes: list[tuple[int, int]]) -> np.ndarray:
-    """`first + index . strides` for every index, row-major. An axis is (extent, stride)."""
-    found = np.array([first], np.int64)
+    """Returns `first + index . strides` for every index, row-major. An axis is (extent, stride)."""
+    offsets = np.array([first], np.int64)
     for extent, stride in axes:
-        found = (found[:, None] + np.arange(extent) * stride).reshape(-1)
-    return found
+        offsets = (offsets[:, None] + np.arange(extent) * stride).reshape(-1)
+    return offsets
 
 
 def route(piece: Piece, positions: np.ndarray) -> tuple[np.ndarray | slice, np.ndarray]:
-    """Of ascending source `positions` in a chunk: the ones that a piece holds, and their places."""
+    """Returns which of a chunk's ascending `positions` a piece holds, and their destinations."""
     start, stop = 0, positions.size
     end = piece.src_end
     if stop and (piece.src > positions.item(0) or end <= positions.item(-1)):
@@ -39,7 +39,7 @@ def route(piece: Piece, positions: np.ndarray) -> tuple[np.ndarray | slice, np.n
 
 
 def of_segment(words: np.ndarray, segment: Segment) -> np.ndarray:
-    """The sum of a segment whose destination is the flat array `words`."""
+    """Returns the sum of a segment whose destination is the flat array `words`."""
     return loops.digest(readonly(words), runs(segment.piece), segment.key)
 
 
@@ -51,21 +51,26 @@ def runs(piece: Piece) -> np.ndarray:
 
 
 def of_piece(words: np.ndarray, name: str, piece: Piece) -> np.ndarray:
+    """Returns the sum of a piece of the tensor `name`, whose destination is the flat `words`."""
     return digest.total(of_segment(words, segment) for segment in digest.segments(name, piece))
 
 
 def of_chunk(words: np.ndarray, chunk: Chunk) -> np.ndarray:
+    """Returns the sum of a chunk's flat words."""
     return digest.total(of_segment(words, segment) for segment in chunk_segments(chunk))
 
 
 @functools.lru_cache(1 << 20)  # Each step visits every chunk, so a cache of fewer would never hit.
 def chunk_segments(chunk: Chunk) -> list[Segment]:
-    """From the tensor to the chunk. There is one, unless the chunk spans a multiple of 2**32."""
+    """Returns the segments from a chunk's tensor to the chunk.
+
+    There is one, unless the chunk spans a multiple of 2**32.
+    """
     return digest.segments(chunk.tensor.name, affine.from_box(chunk.tensor.word_shape, chunk.box))
 
 
 def readonly(words: np.ndarray) -> np.ndarray:
-    """A flat view. Numba compiles once for arrays that are writable and again for the others."""
+    """Returns a flat, read-only view. Numba would compile again for a writable array."""
     view = words.reshape(-1)
     view.setflags(write=False)
     return view
