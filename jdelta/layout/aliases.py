@@ -1,4 +1,4 @@
-"""Arrays that share memory, such as a tied head, must be patched and donated only once each."""
+"""Copying arrays that share memory, such as a tied head, so that each is patched only once."""
 
 from collections.abc import Mapping, Sequence
 
@@ -11,7 +11,7 @@ from jdelta.layout import shards
 
 
 def separate(arrays: Mapping[str, Array]) -> dict[str, Array]:
-    """The same arrays, with a copy for each one that overlaps another."""
+    """Returns the same arrays, with a copy for each one that overlaps another."""
     spans = sorted((*span, name) for name, array in arrays.items() for span in _spans(array))
     shared, reach = set(), 0
     for start, stop, name in spans:
@@ -45,7 +45,10 @@ def _jax_copies(arrays: Sequence[Array]) -> list[Array]:
 
 
 def _spans(array: Array) -> list[tuple[int, int]]:
-    """Address ranges. A process's devices share one address space, or at worst cause a copy."""
+    """Returns the address range of each of an array's shards that could be patched in place.
+
+    A process's devices share one address space, or at worst cause a copy.
+    """
     if isinstance(array, np.ndarray):
         return [byte_bounds(array)] if array.size else []
     if not array.size or not words.is_plain(str(array.dtype)):  # These are never patched in place.

@@ -1,4 +1,4 @@
-"""The sending side's chunks, and which device scans which."""
+"""The sending side's chunks, and their assignment to the devices that scan them."""
 
 import collections
 import functools
@@ -15,8 +15,8 @@ from jdelta.layout.processes import Processes
 from jdelta.layout.shards import Placed
 
 
-class Home(NamedTuple):
-    """Where this host reads a chunk: a box of the shard on a device."""
+class ChunkLocation(NamedTuple):
+    """The place where this host reads a chunk: a box of the shard on a device."""
 
     device: Device
     box: Box
@@ -30,33 +30,37 @@ class _Cell(NamedTuple):
     in_shard: Box
 
 
-class _Deal(NamedTuple):
+class _Assignment(NamedTuple):
+    """A tensor's grid, with the host that sends each chunk, and the chunks that this host sends."""
+
     grid: Grid
-    ours: list[tuple[Box, Home]]
+    ours: list[tuple[Box, ChunkLocation]]
 
 
 class Chunking:
-    """The chunks of some tensors, dealt out to the devices that hold them.
+    """The chunks of some tensors, each assigned to a device that holds it.
 
-    Every host works out the same deal. A replicated chunk goes to the holder that has had the least
-    of those, so it is sent once and the work is spread. Tensors that are sharded alike and not
-    replicated share one deal, so for them a host visits only its own chunks.
+    Every host works out the same assignment. A replicated chunk goes to the holder that has had the
+    least of those, so it is sent once and the work is spread. Tensors that are sharded alike and
+    not replicated share one assignment, so for them a host visits only its own chunks.
     """
 
     def __init__(self, leaves: Sequence[Placed], hosts: Processes) -> None:
-        self.homes: dict[Chunk, Home] = {}  # Of this host's chunks only.
+        self.homes: dict[Chunk, ChunkLocation] = {}  # Of this host's chunks only.
         self._hosts = hosts
         self._load: collections.Counter[Device] = collections.Counter()
         self._ours: dict[Tensor, list[Chunk]] = {}
         cut = functools.cache(_cut)
-        deal_once = functools.lru_cache(None, typed=True)(lambda kind: self._deal(kind, *cut(kind)))
+        assign_once = functools.lru_cache(None, typed=True)(
+            lambda kind: self._assign(kind, *cut(kind))
+        )
         grids = {}
         for leaf in leaves:
             kind = leaf._replace(tensor=leaf.tensor._replace(name=""))
             is_replicated = len(next(iter(leaf.boxes.values()))) > 1
-            deal = self._deal(kind, *cut(kind)) if is_replicated else deal_once(kind)
-            homes = {Chunk(leaf.tensor, box): home for box, home in deal.ours}
-            grids[leaf.tensor] = deal.grid
+            assignment = self._assign(kind, *cut(kind)) if is_replicated else assign_once(kind)
+            homes = {Chunk(leaf.tensor, box): home for box, home in assignment.ours}
+            grids[leaf.tensor] = assignment.grid
             self._ours[leaf.tensor] = list(homes)
             self.homes |= homes
         try:
@@ -67,15 +71,16 @@ class Chunking:
     def groups(
         self, leaves: Sequence[Placed], inline: Inline | None = None, is_temporary: bool = False
     ) -> list[Group]:
-        """This host's chunks of some of the tensors, by device. A view's shard indexes `leaves`."""
+        """Groups this host's chunks of `leaves` by device. A view's shard indexes `leaves`."""
         views: dict[Device, dict[Chunk, ChunkView]] = {}
         for index, leaf in enumerate(leaves):
             for chunk in self._ours[leaf.tensor]:
                 device, box = self.homes[chunk]
                 views.setdefault(device, {})[chunk] = ChunkView(index, box)
-        return [Group(device, found, inline, is_temporary) for device, found in views.items()]
+        return [Group(device, ours, inline, is_temporary) for device, ours in views.items()]
 
-    def _deal(self, leaf: Placed, cuts: Cuts, cells: Sequence[_Cell]) -> _Deal:
+    def _assign(self, leaf: Placed, cuts: Cuts, cells: Sequence[_Cell]) -> _Assignment:
+        """Assigns each of a leaf's chunks to the least loaded of the devices that hold it."""
         hosts = self._hosts
         is_agreed = leaf.is_global or hosts.count == 1  # Hosts cannot agree on local devices.
         speakers = []
@@ -86,11 +91,12 @@ class Chunking:
                 self._load[device] += grid.volume(box) * leaf.tensor.word.itemsize
             speakers.append(hosts.speaker(leaf, device))
             if speakers[-1] == hosts.index:
-                ours.append((box, Home(device, in_shard)))
-        return _Deal(Grid(cuts, tuple(speakers)), ours)
+                ours.append((box, ChunkLocation(device, in_shard)))
+        return _Assignment(Grid(cuts, tuple(speakers)), ours)
 
 
 def _cut(leaf: Placed) -> tuple[Cuts, list[_Cell]]:
+    """Cuts a leaf into chunks that cross no shard, and returns the cuts and the chunks."""
     shards = leaf.boxes
     cuts = grid.cut(leaf.tensor, shards)
     cells = []

@@ -22,7 +22,7 @@ BOXED = ".value"
 
 
 def match(ours: Iterable[Tensor], theirs: Iterable[Tensor]) -> dict[str, Tensor]:
-    """For each of our tensors that they have in another form, by our name: that form."""
+    """Returns the form of each of our tensors that they have in another form, by our name."""
     own = {tensor.name: tensor for tensor in ours}
     others = {tensor.name: tensor for tensor in theirs}
     forms = {}
@@ -37,7 +37,7 @@ def match(ours: Iterable[Tensor], theirs: Iterable[Tensor]) -> dict[str, Tensor]
 
 
 def is_interchangeable(a: Tensor, b: Tensor) -> bool:
-    """Whether they can hold the same value, whatever their names."""
+    """Returns whether two tensors can hold the same value, whatever their names."""
     dtypes = {a.dtype, b.dtype}
     if len(dtypes) == 1:
         return a.shape == b.shape
@@ -51,13 +51,13 @@ def is_interchangeable(a: Tensor, b: Tensor) -> bool:
 
 
 def as_data(tensor: Tensor) -> Tensor:
-    """A PRNG key as its data, and any other tensor as it is."""
+    """Returns a PRNG key's tensor as that of its data, and any other tensor as it is."""
     is_key = tensor.dtype in KEY_DTYPES
     return Tensor(tensor.name, "uint32", tensor.word_shape) if is_key else tensor
 
 
 def conform(tree: Tree, forms: Mapping[str, Tensor]) -> Tree:
-    """A tree of arrays, with its leaves in the `forms` that `match` found, if they still fit."""
+    """Returns a tree with its leaves recast to the `forms` from `match`, if they still fit."""
     leaves = {}
     for name, leaf in tree.leaves.items():
         if name in forms and is_interchangeable(trees.describe(name, leaf), forms[name]):
@@ -70,7 +70,7 @@ def conform(tree: Tree, forms: Mapping[str, Tensor]) -> Tree:
 def recast(
     array: Array, form: Tensor, sharding: Sharding | None = None, *, rounding: bool = False
 ) -> Array:
-    """`array` in another form: on the host unless it is a key, or else with `sharding`.
+    """Returns `array` in another form: on the host unless it is a key, or else with `sharding`.
 
     A number that would change is an error, except for a float with `rounding`.
     """

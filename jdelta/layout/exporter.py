@@ -43,23 +43,26 @@ class Batch(NamedTuple):
     programs: Sequence[Any] = ()  # The compiled programs that `run` launches.
 
     def groups(self, chunking: Chunking) -> list[Group]:
+        """Returns this host's chunks of the batch's tensors, by device."""
         is_temporary = bool(self.programs) and self.inline is None
         return chunking.groups(self.outputs, self.inline, is_temporary)
 
 
-class _Way(enum.Enum):
-    AS_IT_IS = enum.auto()  # A param is scanned where it lies. NumPy casts its own arrays.
+class _Strategy(enum.Enum):
+    """The way in which a batch's tensors get from the params to the scan."""
+
+    DIRECT = enum.auto()  # A param is scanned where it lies. NumPy casts its own arrays.
     INLINE = enum.auto()  # The scan's program moves and casts, straight into its slab.
     COMPILED = enum.auto()  # A program stores the tensors, and the scan then reads them.
 
 
-class _Kind(NamedTuple):
-    """What the tensors of a batch have in common."""
+class _BatchKind(NamedTuple):
+    """The properties that the tensors of a batch have in common."""
 
-    way: _Way
+    strategy: _Strategy
     devices: frozenset[tuple[Device, ...] | None]  # Of the inputs, in the order that `jit` wants.
     on_device: bool  # Whether a device backend scans them.
-    is_quantized: bool  # If so, `way` is how the quantiser gets them.
+    is_quantized: bool  # If so, `strategy` is how the quantiser gets them.
     is_narrowed: bool  # Whether the inputs are subarrays.
 
 
@@ -95,8 +98,8 @@ class Exporter:
             name: x.of(params.leaves[x.param]) for name, x in subarrays.items() if x.is_here
         }
         by_kind = [
-            [self._batch(kind, group, leaves) for group in self._deal(kind, alike)]
-            for kind, alike in self._sort(tensors.values()).items()
+            [self._batch(kind, group, leaves) for group in self._split_into_batches(kind, alike)]
+            for kind, alike in self._group_by_kind(tensors.values()).items()
         ]
         # Kinds take turns, so that those on different devices are scanned side by side.
         self.batches = [
@@ -105,30 +108,31 @@ class Exporter:
         self.tensors = [leaf for batch in self.batches for leaf in batch.outputs]
 
     def takes(self, params: Tree) -> bool:
-        """Whether these have the names, forms and places of the params that it was made for."""
+        """Returns whether `params` has the names, forms and shardings that this was made for."""
         leaves = params.leaves
         return list(leaves) == list(self._params) and all(
             map(Placed.describes, self.signature, leaves.values())
         )
 
     def forms_for(self, stream: Iterable[Tensor]) -> dict[str, Tensor]:
-        """The forms that some params must take, by name, to continue a stream of these tensors."""
+        """Returns the forms that some params must take, by name, to continue `stream`."""
         forms = equivalents.match((leaf.tensor for leaf in self.tensors), stream)
         if self.outline is None:
             return forms
         origins = {name: self._origins[name] for name in forms.keys() & self._origins.keys()}
         return {source: forms[name]._replace(name=source) for name, source in origins.items()}
 
-    def _sort(self, tensors: Iterable[Tensor]) -> dict[_Kind, list[Tensor]]:
-        """Tensors that are made in the same way come together, so that batches are alike."""
-        kinds: dict[_Kind, dict[object, list[Tensor]]] = {}
+    def _group_by_kind(self, tensors: Iterable[Tensor]) -> dict[_BatchKind, list[Tensor]]:
+        """Groups tensors by kind, with those that share a compilation next to each other."""
+        kinds: dict[_BatchKind, dict[object, list[Tensor]]] = {}
         for tensor in tensors:
             call = self._cut([tensor])
             alike = kinds.setdefault(self._kind(tensor, call), {})
-            alike.setdefault(self._identity(call), []).append(tensor)
+            alike.setdefault(self._compilation_key(call), []).append(tensor)
         return {kind: [t for run in alike.values() for t in run] for kind, alike in kinds.items()}
 
-    def _kind(self, tensor: Tensor, call: Call) -> _Kind:
+    def _kind(self, tensor: Tensor, call: Call) -> _BatchKind:
+        """Chooses how a tensor is made, given the call that computes it."""
         inputs = [self._inputs[name] for name in call.inputs]
         orders = frozenset(_device_order(leaf.sharding) for leaf in inputs)
         devices = {device for order in orders for device in order or [None]}
@@ -143,21 +147,25 @@ class Exporter:
         can_inline = on_device and is_plain and computation.is_simple
         on_one_device = len(devices) == 1 and None not in devices
         if computation.only_casts and devices == {None}:
-            way = _Way.AS_IT_IS
+            strategy = _Strategy.DIRECT
         elif can_inline and on_one_device and (computation.steps or is_quantized):
-            way = _Way.INLINE
+            strategy = _Strategy.INLINE
         elif not computation.steps or (is_quantized and is_plain and computation.only_casts):
-            way = _Way.AS_IT_IS  # The quantiser casts as it reads.
+            strategy = _Strategy.DIRECT  # The quantiser casts as it reads.
         elif can_inline and computation.only_casts:
-            way = _Way.INLINE
+            strategy = _Strategy.INLINE
         else:
-            way = _Way.COMPILED
-        return _Kind(way, orders, on_device, is_quantized, is_narrowed)
+            strategy = _Strategy.COMPILED
+        return _BatchKind(strategy, orders, on_device, is_quantized, is_narrowed)
 
-    def _deal(self, kind: _Kind, tensors: list[Tensor]) -> Iterator[list[Tensor]]:
-        """Consecutive tensors that are small and few enough for one program."""
-        is_stored = kind.way == _Way.COMPILED or not kind.on_device or None in kind.devices
-        is_stored |= kind.is_quantized and kind.way != _Way.INLINE
+    def _split_into_batches(
+        self, kind: _BatchKind, tensors: list[Tensor]
+    ) -> Iterator[list[Tensor]]:
+        """Yields runs of consecutive tensors that are small and few enough for one program."""
+        is_stored = (
+            kind.strategy == _Strategy.COMPILED or not kind.on_device or None in kind.devices
+        )
+        is_stored |= kind.is_quantized and kind.strategy != _Strategy.INLINE
         narrowed = self._graph.narrowed.get(tensors[0].name)
         spread = len(narrowed.source.placed.boxes) if narrowed else self._spread
         limit = (BATCH_BYTES if is_stored else slabs.SLAB_BYTES) * spread
@@ -176,13 +184,13 @@ class Exporter:
 
     @functools.cached_property
     def _spread(self) -> float:
-        """Over how many devices a byte of the params is spread, on average."""
+        """The mean number of devices over which a byte of the params is spread."""
         total = sum(leaf.tensor.nbytes for leaf in self.signature)
         held = sum(leaf.tensor.nbytes / len(leaf.boxes) for leaf in self.signature)
         return total / held if held else 1.0
 
-    def _batch(self, kind: _Kind, group: list[Tensor], leaves: Mapping[str, Any]) -> Batch:
-        """The batch that makes a group. `leaves` has the params, and this host's subarrays."""
+    def _batch(self, kind: _BatchKind, group: list[Tensor], leaves: Mapping[str, Any]) -> Batch:
+        """Returns the batch that makes a group. `leaves` has the params and our subarrays."""
         make = self._quantized if kind.is_quantized else self._converted
         if not kind.is_narrowed:
             return make(kind, group, leaves)
@@ -206,31 +214,31 @@ class Exporter:
         ]
         return batch._replace(outputs=outputs, inputs=tuple(x.param for x in inputs), run=run)
 
-    def _converted(self, kind: _Kind, group: list[Tensor], leaves: Mapping[str, Any]) -> Batch:
-        """The batch that converts and casts a group."""
+    def _converted(self, kind: _BatchKind, group: list[Tensor], leaves: Mapping[str, Any]) -> Batch:
+        """Returns the batch that converts and casts a group."""
         tensors = list(map(self._cast, group))
         sources = [self._origins[t.name] for t in group if t.name in self._origins]
-        if kind.way == _Way.AS_IT_IS:
+        if kind.strategy == _Strategy.DIRECT:
             inputs = tuple(sources)
             outputs = [
                 Placed(t, self._params[n].sharding) for t, n in zip(tensors, inputs, strict=True)
             ]
             return Batch(outputs, inputs, functools.partial(_cast_on_host, tensors))
         call = self._cut(group)
-        if kind.way == _Way.INLINE:
+        if kind.strategy == _Strategy.INLINE:
             shardings = [self._params[name].sharding for name in sources]
             if not call.computation.only_casts:
                 (device,) = {device for order in kind.devices for device in order or ()}
                 shardings = [jax.sharding.make_single_device_sharding(device)] * len(group)
             outputs = list(map(Placed, tensors, shardings))
             return Batch(outputs, call.inputs, lambda *x: x, Inline(call.computation, call.starts))
-        identity = self._identity(call)
+        identity = self._compilation_key(call)
         if identity not in self._programs:
             on_cpu = all(order[0].platform == "cpu" for order in kind.devices if order)
             fragile = [t.dtype if on_cpu and self._is_fragile(t) else None for t in group]
             inputs = tuple(leaves[name] for name in call.inputs)
             wanted = [self._graph.narrowed[t.name].sharding for t in group if kind.is_narrowed]
-            self._programs[identity] = _Compiled(call, inputs, fragile, wanted or None)
+            self._programs[identity] = _CompiledConvert(call, inputs, fragile, wanted or None)
         program = self._programs[identity]
         outputs = list(map(Placed, tensors, program.executable.output_shardings))
 
@@ -241,16 +249,16 @@ class Exporter:
 
         return Batch(outputs, call.inputs, run, programs=[program.executable])
 
-    def _quantized(self, kind: _Kind, group: list[Tensor], leaves: Mapping[str, Any]) -> Batch:
-        """The batch that converts, casts and quantises a group."""
+    def _quantized(self, kind: _BatchKind, group: list[Tensor], leaves: Mapping[str, Any]) -> Batch:
+        """Returns the batch that converts, casts and quantises a group."""
         weights = self._converted(kind, group, leaves)
         batch = weights._replace(outputs=self._stored(weights.outputs))
         if weights.outputs[0].sharding is None:
             return batch._replace(run=lambda *x: quantizer.quantize_on_host(weights.run(*x)))
         call = self._cut(group)
-        key = "quantize", self._identity(call)
+        key = "quantize", self._compilation_key(call)
         inputs = [leaves[name] for name in weights.inputs]
-        if kind.way == _Way.INLINE:
+        if kind.strategy == _Strategy.INLINE:
             if key not in self._programs:
                 self._programs[key] = InlineQuantizer(call.computation, call.starts, inputs)
             inline = self._programs[key]
@@ -260,7 +268,11 @@ class Exporter:
                 programs=[inline.executable],
             )
         if key not in self._programs:
-            arrays = inputs if kind.way == _Way.AS_IT_IS else [x.abstract for x in weights.outputs]
+            arrays = (
+                inputs
+                if kind.strategy == _Strategy.DIRECT
+                else [x.abstract for x in weights.outputs]
+            )
             self._programs[key] = ShardQuantizer(weights.outputs, arrays)
         sharded = self._programs[key]
         return batch._replace(
@@ -269,7 +281,7 @@ class Exporter:
         )
 
     def _stored(self, weights: Sequence[Placed]) -> list[Placed]:
-        """The codes of some weights, and then their scales."""
+        """Returns the stored tensors of some weights: all their codes, and then their scales."""
         assert self.recipe is not None
         codes, scales = zip(*(self.recipe.stored(leaf.tensor) for leaf in weights), strict=True)
         return list(map(Placed, codes + scales, quantizer.shardings(weights)))
@@ -278,21 +290,23 @@ class Exporter:
         return self.recipe.cast(tensor) if self.recipe else tensor.cast(self._dtype)
 
     def _cut(self, tensors: Sequence[Tensor]) -> Call:
+        """Returns the call that converts and casts some tensors."""
         dtype = self.recipe.dtype if self.recipe else self._dtype
         casts = {t.name: dtype if self._cast(t) != t else None for t in tensors}
         return self._graph.cut(casts)
 
-    def _identity(self, call: Call) -> object:
-        """Equal for calls that one compilation serves."""
+    def _compilation_key(self, call: Call) -> object:
+        """Returns a key that is equal for calls that one compilation serves."""
         inputs = (self._inputs[name] for name in call.inputs)
         return call.computation, *(x._replace(tensor=x.tensor._replace(name="")) for x in inputs)
 
     def _is_fragile(self, tensor: Tensor) -> bool:
+        """Returns whether a tensor is a narrow float that is not cast, so must keep its NaNs."""
         narrow = "float" in tensor.dtype and tensor.word.itemsize < 4
         return narrow and words.is_plain(tensor.dtype) and self._cast(tensor) == tensor
 
 
-class _Compiled:
+class _CompiledConvert:
     """A computation as a program of its own.
 
     On a CPU, one loop that picks narrow floats and stores them may rewrite their NaNs. So each
@@ -337,8 +351,9 @@ def _check_fits_tracing(name: str, array: Array) -> None:
             )
 
 
-def _most_tensors(kind: _Kind, nbytes: int) -> float:
-    if kind.way == _Way.AS_IT_IS and not kind.is_quantized:
+def _most_tensors(kind: _BatchKind, nbytes: int) -> float:
+    """Returns how many tensors a batch may have, given that it has `nbytes` so far."""
+    if kind.strategy == _Strategy.DIRECT and not kind.is_quantized:
         return math.inf
     if kind.on_device or nbytes < _FEW_BYTES:
         return slabs.SHARDS_PER_PROGRAM
@@ -346,12 +361,13 @@ def _most_tensors(kind: _Kind, nbytes: int) -> float:
 
 
 def _cast_on_host(tensors: Sequence[Tensor], *arrays: Any) -> list[Array]:
+    """Casts each NumPy array to its tensor's dtype, and passes JAX's arrays through."""
     pairs = zip(tensors, arrays, strict=True)
     return [x.astype(t.dtype, copy=False) if isinstance(x, np.ndarray) else x for t, x in pairs]
 
 
 def _device_order(sharding: jax.sharding.Sharding | None) -> tuple[Device, ...] | None:
-    """`jit` wants the same devices, in the same order, for all its arguments."""
+    """Returns a sharding's devices, in the order that all of `jit`'s arguments must share."""
     if isinstance(sharding, jax.NamedSharding):
         return tuple(sharding.mesh.devices.flat)
     return tuple(sharding.device_set) if sharding else None

@@ -28,7 +28,7 @@ _CAST = "convert_element_type"
 
 
 class _Operation(Protocol):
-    """It is hashable, and equal operations compute the same."""
+    """A step of a computation. It is hashable, and equal operations compute the same."""
 
     @property
     def is_simple(self) -> bool:
@@ -39,6 +39,8 @@ class _Operation(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class _Primitive:
+    """An equation of the jaxpr, evaluated as it was traced."""
+
     key: object
     eqn: core.JaxprEqn = dataclasses.field(compare=False)
 
@@ -55,6 +57,8 @@ class _Primitive:
 
 @dataclasses.dataclass(frozen=True)
 class _Slice:
+    """A slice whose starts are taken at run time, and then a squeeze."""
+
     sizes: Shape
     axes: tuple[int, ...]  # Those that it cuts, each of which takes a start.
     squeezed: tuple[int, ...]
@@ -73,6 +77,8 @@ class _Slice:
 
 @dataclasses.dataclass(frozen=True)
 class _Transpose:
+    """A transpose that moves words, so that NaNs keep their bits."""
+
     order: tuple[int, ...]
     is_simple = True
 
@@ -83,6 +89,8 @@ class _Transpose:
 
 @dataclasses.dataclass(frozen=True)
 class _Cast:
+    """A conversion to `dtype`."""
+
     dtype: np.dtype
 
     @property
@@ -95,6 +103,8 @@ class _Cast:
 
 @dataclasses.dataclass(frozen=True)
 class _Constant:
+    """A literal, or an array that `convert` closes over."""
+
     key: object
     value: Any = dataclasses.field(compare=False)
     is_simple: bool
@@ -105,6 +115,8 @@ class _Constant:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _Node:
+    """An operation applied to its operands, or an input of the graph."""
+
     operation: _Operation | str  # Or the name of an input.
     operands: Sequence["_Value"] = ()
     starts: Sequence[int] = ()
@@ -112,6 +124,8 @@ class _Node:
 
 
 class _Value(NamedTuple):
+    """One result of a node, with what is known of its sharding."""
+
     node: _Node
     output: int
     sharded: frozenset[int]  # The axes that may be spread over devices.
@@ -158,6 +172,8 @@ class Computation:
 
 
 class Call(NamedTuple):
+    """A computation, with the names of its inputs and the starts of its slices."""
+
     computation: Computation
     inputs: tuple[str, ...]
     starts: np.ndarray
@@ -181,12 +197,12 @@ class Graph:
                     self._narrow(name, value.selection, params[value.selection.param])
 
     def input_of(self, output: str) -> str | None:
-        """The param that an output is, if `convert` only renames it."""
+        """Returns the param that an output is, if `convert` only renames it, and else None."""
         operation = self._outputs[output].node.operation
         return operation if isinstance(operation, str) else None
 
     def cut(self, outputs: Mapping[str, np.dtype | None]) -> Call:
-        """What computes some outputs, each cast to its dtype if it has one."""
+        """Returns the call that computes some outputs, each cast to its dtype if it has one."""
         values = []
         for name, dtype in outputs.items():
             value = self._outputs[name]
@@ -198,15 +214,15 @@ class Graph:
         steps = {node: node.operation for node in nodes if not isinstance(node.operation, str)}
         numbers = {node: number for number, node in enumerate([*inputs, *steps])}
 
-        def refer(found: Sequence[_Value]) -> tuple[_Reference, ...]:
-            return tuple(_Reference(numbers[value.node], value.output) for value in found)
+        def refer(referred: Sequence[_Value]) -> tuple[_Reference, ...]:
+            return tuple(_Reference(numbers[value.node], value.output) for value in referred)
 
         body = tuple((operation, refer(node.operands)) for node, operation in steps.items())
         starts = np.array([start for node in steps for start in node.starts], np.int32)
         return Call(Computation(body, refer(values)), tuple(inputs.values()), starts)
 
     def _narrow(self, output: str, selection: Selection, param: Placed) -> None:
-        """Has an output computed from only the shards that hold it, if they are not all."""
+        """Rewrites an output to read only the shards that hold it, unless that is all of them."""
         source = subarrays.holding(selection, param)
         if source is None:
             return
@@ -231,6 +247,7 @@ class Graph:
         self._outputs[output] = _Value(node, 0, frozenset())
 
     def _apply(self, eqn: core.JaxprEqn, operands: list[_Value]) -> list[_Value]:
+        """Adds an equation to the graph, and notes which of its results are selections."""
         values = self._add(eqn, operands)
         selection = operands[0].selection if operands else None
         selections = _selections(eqn, selection) if selection else []
@@ -239,6 +256,7 @@ class Graph:
         return [x._replace(selection=s) for x, s in zip(values, selections, strict=True)]
 
     def _add(self, eqn: core.JaxprEqn, operands: list[_Value]) -> list[_Value]:
+        """Adds an equation's nodes to the graph, and returns its results."""
         if sliced := _as_slices(eqn, operands):
             return sliced
         dtypes = tuple(map(program.dtype_of, eqn.invars))
@@ -265,7 +283,7 @@ def _input(param: Placed) -> _Value:
 
 
 def _selections(eqn: core.JaxprEqn, x: Selection) -> list[Selection]:
-    """The results of an equation on a selection, if they are selections too; or none."""
+    """Returns the results of an equation on a selection if they are selections too, or else []."""
     name = eqn.primitive.name
     if name == "squeeze":
         return [x.squeezed(eqn.params["dimensions"])]
@@ -280,7 +298,7 @@ def _selections(eqn: core.JaxprEqn, x: Selection) -> list[Selection]:
 
 
 def _sliced_boxes(eqn: core.JaxprEqn) -> list[tuple[Sequence[int], Sequence[int]]]:
-    """Each result's corner and sizes, if an equation slices plain words; or none."""
+    """Returns each result's corner and sizes if an equation slices plain words, or else []."""
     name = eqn.primitive.name
     if name not in ("slice", "split", "unstack") or not words.is_plain(
         program.dtype_of(eqn.invars[0])
@@ -303,12 +321,12 @@ def _sliced_boxes(eqn: core.JaxprEqn) -> list[tuple[Sequence[int], Sequence[int]
 
 
 def _unstacked(eqn: core.JaxprEqn) -> tuple[int, ...]:
-    """The axes that a slicing equation's results lack."""
+    """Returns the axes that a slicing equation's results lack."""
     return (eqn.params["axis"],) if eqn.primitive.name == "unstack" else ()
 
 
 def _cuts_rows(sizes: Sequence[int], shape: Shape) -> bool:
-    """Whether a slice takes a run of the last axis, whose start must then be a constant.
+    """Returns whether a slice takes a run of the last axis, whose start must then be constant.
 
     XLA could not otherwise tell whether the run is aligned for wide loads.
     """
@@ -316,7 +334,7 @@ def _cuts_rows(sizes: Sequence[int], shape: Shape) -> bool:
 
 
 def _as_slices(eqn: core.JaxprEqn, operands: list[_Value]) -> list[_Value]:
-    """The results of a slicing equation, with starts that are taken at run time; or none."""
+    """Returns a slicing equation's results with run-time starts, or [] if it cannot have them."""
     squeezed = _unstacked(eqn)
     results = []
     for corner, sizes in _sliced_boxes(eqn):
@@ -332,6 +350,7 @@ def _as_slices(eqn: core.JaxprEqn, operands: list[_Value]) -> list[_Value]:
 
 
 def _squeezed(axes: frozenset[int], gone: Sequence[int]) -> frozenset[int]:
+    """Renumbers `axes` for an array that has lost the axes in `gone`."""
     return frozenset(
         axis - sum(other < axis for other in gone) for axis in axes if axis not in gone
     )
@@ -345,13 +364,17 @@ def _constant(value: Any, aval: Any) -> _Value:
 
 
 def _ancestors(nodes: Sequence[_Node]) -> list[_Node]:
-    """The nodes and all that they need, each after its operands. Structure alone orders them."""
+    """Returns the nodes and all that they need, each after its operands.
+
+    Structure alone orders them.
+    """
     ordered: dict[_Node, None] = {}
     stack = list(reversed(nodes))
     while stack:
         node = stack[-1]
         needed = [node.after, *(value.node for value in node.operands)]
-        if waiting := [other for other in needed if other and other not in ordered]:
+        waiting = [other for other in needed if other and other not in ordered]
+        if waiting:
             stack += reversed(waiting)
         else:
             ordered[stack.pop()] = None

@@ -24,21 +24,24 @@ class Hosts:
         return row[None]
 
     def sum(self, sums: np.ndarray) -> np.ndarray:
+        """Returns the uint32 total of every host's `sums`."""
         return self.gather(sums).sum(0, dtype=np.uint32)
 
     def any(self, flag: bool) -> bool:
+        """Returns whether `flag` is set on any host."""
         return bool(self.gather(np.array([flag])).any())
 
     def first(self, text: str) -> str:
-        """The first host's `text`."""
+        """Returns the first host's `text`."""
         return self._texts(text)[0]
 
     def differ(self, text: str) -> bool:
+        """Returns whether the hosts have different texts."""
         return len(set(self._texts(text))) > 1
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """If the block raises on any host, it raises on all. It must hold no collective."""
+        """Makes a block raise on every host if it raises on any. It must hold no collective."""
         try:
             yield
         except Exception as error:
@@ -52,6 +55,7 @@ class Hosts:
                 raise getattr(errors, name, errors.JdeltaError)(f"host {host} failed: {message}")
 
     def _texts(self, text: str) -> list[str]:
+        """Returns every host's `text`, cut to `_MESSAGE_BYTES`."""
         data = text.encode(errors="replace")[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES)
         rows = self.gather(np.frombuffer(data, np.uint8))
         return [row.tobytes().decode(errors="ignore").strip() for row in rows]

@@ -24,7 +24,7 @@ _COPIES = frozenset(
 )
 
 
-class Value(NamedTuple):
+class TracedValue(NamedTuple):
     """An array in the program: pieces of sources, or the reason why it is not."""
 
     shape: Shape
@@ -33,23 +33,25 @@ class Value(NamedTuple):
 
 
 class NotAffineError(Exception):
+    """The reason why a value is not made of pieces of its sources."""
+
     pass
 
 
 def follow(
     jaxpr: core.ClosedJaxpr, inputs: Sequence[Tensor]
-) -> tuple[list[Value], list[np.ndarray]]:
+) -> tuple[list[TracedValue], list[np.ndarray]]:
     """Returns each output, and the flat words of the constants that their pieces refer to."""
     constants: list[np.ndarray] = []
 
-    def constant(value: Any, aval: Any) -> Value:
+    def constant(value: Any, aval: Any) -> TracedValue:
         array = value if hasattr(value, "sharding") else np.asarray(value, aval.dtype)
         if not getattr(array, "is_fully_addressable", True):
-            return Value(aval.shape, "a constant that is sharded across hosts")
+            return TracedValue(aval.shape, "a constant that is sharded across hosts")
         constants.append(words.on_host(array).reshape(-1))
         return _whole(len(constants) - 1, aval.shape)._replace(known=array)
 
-    def apply(eqn: core.JaxprEqn, operands: list[Value]) -> list[Value]:
+    def apply(eqn: core.JaxprEqn, operands: list[TracedValue]) -> list[TracedValue]:
         avals: list[Any] = [var.aval for var in eqn.outvars]
         shapes = [getattr(aval, "shape", ()) for aval in avals]
         small = sum(map(math.prod, shapes)) <= _MAX_CONSTANT and not eqn.effects
@@ -58,30 +60,32 @@ def follow(
             return list(map(constant, program.bind(eqn, known), avals))
         try:
             results = _move(eqn, operands, shapes)
-            return [Value(s, _bounded(r, s)) for s, r in zip(shapes, results, strict=True)]
+            return [TracedValue(s, _bounded(r, s)) for s, r in zip(shapes, results, strict=True)]
         except NotAffineError as reason:
-            return [Value(shape, str(reason)) for shape in shapes]
+            return [TracedValue(shape, str(reason)) for shape in shapes]
 
     args = [_whole(tensor.name, tensor.shape) for tensor in inputs]
     return program.interpret(jaxpr, args, constant, apply), constants
 
 
-def _whole(source: Source, shape: Shape) -> Value:
-    return Value(shape, [] if 0 in shape else [(source, affine.identity(math.prod(shape)))])
+def _whole(source: Source, shape: Shape) -> TracedValue:
+    """Returns the value that is all of a source, in order."""
+    return TracedValue(shape, [] if 0 in shape else [(source, affine.identity(math.prod(shape)))])
 
 
 def _bounded(pieces: Iterable[tuple[Source, Piece]], shape: Shape) -> Pieces:
+    """Lists the pieces of an array of `shape`, and raises `NotAffineError` if they are too many."""
     limit = max(_MAX_PIECES, math.prod(shape) // _MAX_PIECES)
-    found = [] if 0 in shape else list(itertools.islice(pieces, limit + 1))
-    if len(found) > limit:
+    listed = [] if 0 in shape else list(itertools.islice(pieces, limit + 1))
+    if len(listed) > limit:
         raise NotAffineError(f"a layout that takes more than {limit} pieces")
-    return found
+    return listed
 
 
 def _move(
-    eqn: core.JaxprEqn, operands: list[Value], shapes: list[Shape]
+    eqn: core.JaxprEqn, operands: list[TracedValue], shapes: list[Shape]
 ) -> Sequence[Iterable[tuple[Source, Piece]]]:
-    """The pieces of each of an equation's results."""
+    """Returns the pieces of each of an equation's results, or raises `NotAffineError`."""
     name, params = eqn.primitive.name, eqn.params
     for operand in operands:
         if isinstance(operand.pieces, str):
@@ -116,7 +120,9 @@ def _move(
             sizes = params.get("sizes", [1] * len(shapes))
             starts = itertools.accumulate(sizes, initial=0)
             return [
-                _slice(x, _with((0,) * len(x.shape), axis, start), _with(x.shape, axis, size))
+                _slice(
+                    x, _with_axis((0,) * len(x.shape), axis, start), _with_axis(x.shape, axis, size)
+                )
                 for start, size in zip(starts, sizes, strict=False)
             ]
         case "concatenate":
@@ -134,51 +140,57 @@ def _move(
             return [_pad(x, operands[1], params["padding_config"])]
 
 
-def _pieces(x: Value) -> Pieces:
+def _pieces(x: TracedValue) -> Pieces:
     assert not isinstance(x.pieces, str)
     return x.pieces
 
 
-def _each(x: Value, fn: Callable[[Piece], Iterable[Piece]]) -> Iterator[tuple[Source, Piece]]:
+def _map_pieces(
+    x: TracedValue, fn: Callable[[Piece], Iterable[Piece]]
+) -> Iterator[tuple[Source, Piece]]:
+    """Yields the pieces that `fn` makes of each of a value's, with their sources."""
     return ((source, part) for source, piece in _pieces(x) for part in fn(piece))
 
 
-def _with(shape: Shape, axis: int, value: int) -> Shape:
+def _with_axis(shape: Shape, axis: int, value: int) -> Shape:
     return (*shape[:axis], int(value), *shape[axis + 1 :])
 
 
-def _place(x: Value, offset: int, steps: Sequence[int]) -> Iterator[tuple[Source, Piece]]:
-    return _each(x, lambda piece: affine.move(piece, x.shape, offset, steps))
+def _place(x: TracedValue, offset: int, steps: Sequence[int]) -> Iterator[tuple[Source, Piece]]:
+    """Yields a value's pieces with element `i` sent to `offset + i . steps`."""
+    return _map_pieces(x, lambda piece: affine.move(piece, x.shape, offset, steps))
 
 
-def _transpose(x: Value, order: Sequence[int]) -> Iterator[tuple[Source, Piece]]:
+def _transpose(x: TracedValue, order: Sequence[int]) -> Iterator[tuple[Source, Piece]]:
     return _place(x, 0, affine.transposed_strides(x.shape, order))
 
 
 def _slice(
-    x: Value, starts: Sequence[int], shape: Shape, every: Sequence[int] | None = None
+    x: TracedValue, starts: Sequence[int], shape: Shape, every: Sequence[int] | None = None
 ) -> Iterator[tuple[Source, Piece]]:
     every = [int(step) for step in every or [1] * len(shape)]
     limits = zip(map(int, starts), shape, every, strict=True)
     box = tuple(range(start, start + (n - 1) * step + 1) for start, n, step in limits)
-    pieces = _each(x, lambda piece: affine.crop(piece, x.shape, box))
+    pieces = _map_pieces(x, lambda piece: affine.crop(piece, x.shape, box))
     if all(step == 1 for step in every) or 0 in shape:
         return pieces
     # Give each axis's step an axis of its own, and keep the first index along those.
     padded = tuple(n * step for n, step in zip(shape, every, strict=True))
-    cropped = Value(grid.extents(box), _bounded(pieces, x.shape))
+    cropped = TracedValue(grid.extents(box), _bounded(pieces, x.shape))
     pairs = tuple(itertools.chain(*zip(shape, every, strict=True)))
-    spread = Value(pairs, _bounded(_place(cropped, 0, affine.strides(padded)), padded))
+    spread = TracedValue(pairs, _bounded(_place(cropped, 0, affine.strides(padded)), padded))
     return _slice(spread, [0] * len(pairs), tuple(itertools.chain(*((n, 1) for n in shape))))
 
 
-def _concatenate(xs: Sequence[Value], axis: int, steps: Shape) -> Iterator[tuple[Source, Piece]]:
+def _concatenate(
+    xs: Sequence[TracedValue], axis: int, steps: Shape
+) -> Iterator[tuple[Source, Piece]]:
     starts = itertools.accumulate((x.shape[axis] for x in xs), initial=0)
     for x, start in zip(xs, starts, strict=False):
         yield from _place(x, start * steps[axis], steps)
 
 
-def _broadcast(x: Value, shape: Shape, kept: Sequence[int]) -> Iterator[tuple[Source, Piece]]:
+def _broadcast(x: TracedValue, shape: Shape, kept: Sequence[int]) -> Iterator[tuple[Source, Piece]]:
     steps = affine.strides(shape)
     sizes: Mapping[int, int] = dict(zip(kept, x.shape, strict=True))
     repeats = [Axis(n, 0, steps[axis]) for axis, n in enumerate(shape) if sizes.get(axis) != n]
@@ -186,13 +198,15 @@ def _broadcast(x: Value, shape: Shape, kept: Sequence[int]) -> Iterator[tuple[So
         yield source, piece._replace(axes=(*piece.axes, *repeats)).tidy()
 
 
-def _pad(x: Value, fill: Value, config: Sequence[Sequence[int]]) -> Pieces:
+def _pad(x: TracedValue, fill: TracedValue, config: Sequence[Sequence[int]]) -> Pieces:
     if any(min(low, high) < 0 or interior for low, high, interior in config):
         raise NotAffineError("negative or interior padding")
     for axis, (low, high, _) in enumerate(config):
-        edges = [_with(x.shape, axis, size) for size in (low, high)]
-        before, after = (Value(edge, _bounded(_broadcast(fill, edge, ()), edge)) for edge in edges)
-        shape = _with(x.shape, axis, low + x.shape[axis] + high)
+        edges = [_with_axis(x.shape, axis, size) for size in (low, high)]
+        before, after = (
+            TracedValue(edge, _bounded(_broadcast(fill, edge, ()), edge)) for edge in edges
+        )
+        shape = _with_axis(x.shape, axis, low + x.shape[axis] + high)
         joined = _concatenate([before, x, after], axis, affine.strides(shape))
-        x = Value(shape, _bounded(joined, shape))
+        x = TracedValue(shape, _bounded(joined, shape))
     return _pieces(x)

@@ -1,4 +1,4 @@
-"""Where each word of a stream's tensors is held, and so where each change lands. It needs no JAX.
+"""The map from each word of a stream's tensors to where it is held. It needs no JAX.
 
 A receiver's memory is a list of *slots*, each the flat words of a shard or of a chunk.
 """
@@ -19,7 +19,7 @@ from jdelta.format.tensor import Tensor
 Source = str | int  # A tensor of the stream by name, or a constant by number.
 
 
-class Held(NamedTuple):
+class HeldPiece(NamedTuple):
     """A piece, from the flat words of a source to those of one of this host's slots."""
 
     source: Source
@@ -28,8 +28,8 @@ class Held(NamedTuple):
     is_first: bool  # Whether it is part of the one copy of its tensor that a digest is taken of.
 
 
-class Everywhere(NamedTuple):
-    """What all hosts together hold of a tensor."""
+class GlobalPieces(NamedTuple):
+    """The pieces of a tensor that all hosts together hold."""
 
     pieces: Sequence[Piece]  # With an axis that repeats each for its every holder.
     first: Sequence[Piece]
@@ -51,14 +51,14 @@ class Placement:
     def __init__(
         self,
         tensors: Iterable[Tensor],
-        held: Sequence[Held],
-        everywhere: Mapping[str, Everywhere],
+        held: Sequence[HeldPiece],
+        everywhere: Mapping[str, GlobalPieces],
         tied: Collection[Source] = (),
     ) -> None:
         self.tensors = {tensor.name: tensor for tensor in tensors}
         self.held = held
         self._everywhere = everywhere
-        self._by_source: dict[Source, list[Held]] = {}
+        self._by_source: dict[Source, list[HeldPiece]] = {}
         for item in held:
             if item.source not in tied:
                 self._by_source.setdefault(item.source, []).append(item)
@@ -68,22 +68,27 @@ class Placement:
 
     @classmethod
     def of_chunks(cls, tensors: Sequence[Tensor], chunks: Sequence[Chunk]) -> Self:
-        """A slot for each of some disjoint chunks, given that all hosts hold each tensor once."""
+        """Returns a placement with a slot for each of some disjoint chunks.
+
+        All hosts together must hold each tensor once.
+        """
         held = [
-            Held(c.tensor.name, slot, affine.from_box(c.tensor.word_shape, c.box), is_first=True)
+            HeldPiece(
+                c.tensor.name, slot, affine.from_box(c.tensor.word_shape, c.box), is_first=True
+            )
             for slot, c in enumerate(chunks)
             if c.size
         ]
         wholes = {t.name: [affine.identity(t.words)] if t.size else [] for t in tensors}
-        placement = cls(tensors, held, {name: Everywhere(x, x) for name, x in wholes.items()})
+        placement = cls(tensors, held, {name: GlobalPieces(x, x) for name, x in wholes.items()})
         for item in held:  # Searching for these would be quadratic in a tensor's chunks.
             chunk = chunks[item.slot]
             placement._landings[chunk] = [Landing(item.slot, affine.identity(chunk.size))]
         return placement
 
     @functools.cached_property
-    def segments(self) -> list[tuple[Held, Segment]]:
-        """All that is held, in the form that is summed. A constant is keyed by the empty name."""
+    def segments(self) -> list[tuple[HeldPiece, Segment]]:
+        """The segments to sum, of every held piece. A constant is keyed by the empty name."""
         return [
             (item, segment)
             for item in self.held
@@ -92,7 +97,7 @@ class Placement:
 
     @functools.cached_property
     def is_whole(self) -> np.ndarray:
-        """For each tensor, whether its first pieces hold every word exactly once."""
+        """A flag for each tensor: whether its first pieces hold every word exactly once."""
         flags = [
             not tensor.size or affine.copies(self._everywhere[name].first, tensor.words) == 1
             for name, tensor in self.tensors.items()
@@ -104,9 +109,9 @@ class Placement:
         return TreeDigest(list(self.tensors.values()))
 
     def touched(self, catalog: Catalog) -> dict[int, Sequence[int]]:
-        """By row, the places among a tensor's chunks of those that have a landing here."""
+        """Returns, by catalog row, the indices of the tensor's chunks that have a landing here."""
         alike: dict[object, list[int]] = {}
-        found: dict[int, Sequence[int]] = {}
+        by_row: dict[int, Sequence[int]] = {}
         for name, held in self._by_source.items():
             if isinstance(name, str):
                 row = catalog.rows[name]
@@ -119,11 +124,11 @@ class Placement:
                         for place, box in enumerate(catalog.boxes(row))
                         if any(affine.crop_source(piece, shape, box) for piece in pieces.values())
                     ]
-                found[row] = alike[kind]
-        return found
+                by_row[row] = alike[kind]
+        return by_row
 
     def landings(self, chunk: Chunk) -> list[Landing]:
-        """Everywhere on this host that a chunk's words are, whatever grid it is from."""
+        """Returns every place on this host where a chunk's words are, whatever its grid."""
         if chunk not in self._landings:
             self._landings[chunk] = [
                 Landing(item.slot, part)
@@ -133,29 +138,30 @@ class Placement:
         return self._landings[chunk]
 
     def cover(self, chunk: Chunk) -> list[Landing]:
-        """Landings that between them hold every word of a chunk; or none, if it is not all here."""
+        """Returns landings that together hold every word of a chunk, or [] if some are not here."""
         if chunk not in self._covers:
             distinct: dict[object, Landing] = {}
             for slot, piece in self.landings(chunk):
                 once = piece._replace(axes=tuple(axis for axis in piece.axes if axis.src))
                 distinct.setdefault(_footprint(once), Landing(slot, once))
-            found = [item for item in distinct.values() if item.piece.size == chunk.size][:1]
-            found = found or list(distinct.values())
-            is_covered = affine.copies([item.piece for item in found], chunk.size)
-            self._covers[chunk] = found if is_covered else []
+            covering = [item for item in distinct.values() if item.piece.size == chunk.size][:1]
+            covering = covering or list(distinct.values())
+            is_covered = affine.copies([item.piece for item in covering], chunk.size)
+            self._covers[chunk] = covering if is_covered else []
         return self._covers[chunk]
 
     def tensor_copies(self, tensor: Tensor) -> int | None:
-        """How often all hosts together hold each word of a tensor, or None if that varies."""
+        """Returns how often all hosts together hold each word of a tensor, or None if it varies."""
         if tensor.name not in self._copies:
             pieces = self._everywhere[tensor.name].pieces
             self._copies[tensor.name] = affine.copies(pieces, tensor.words) if tensor.size else 0
         return self._copies[tensor.name]
 
     def copies(self, chunk: Chunk) -> int | None:
-        """The same for a chunk."""
+        """Returns how often all hosts together hold each word of a chunk, or None if it varies."""
         tensor = chunk.tensor
-        if (count := self.tensor_copies(tensor)) is not None:
+        count = self.tensor_copies(tensor)
+        if count is not None:
             return count
         pieces = self._everywhere[tensor.name].pieces
         if chunk not in self._copies:
@@ -183,7 +189,7 @@ def _first_copy(pieces: tuple[Piece, ...], words: int) -> tuple[int, ...]:
 
 @functools.lru_cache(1 << 14)
 def _footprint(piece: Piece) -> object:
-    """Equal for pieces that read the same words in the same pattern."""
+    """Returns a key that is equal for pieces that read the same words in the same pattern."""
     return piece.src, *sorted((axis.src, axis.extent) for axis in piece.axes)
 
 

@@ -35,10 +35,17 @@ class Residual(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Plan:
-    """Says for each leaf whether it is patched in place (affine) or recomputed (residual).
+    """The plan of a subscriber: which leaves are patched in place, and which are recomputed.
 
-    Print it to see why, each kind's share of the bytes, and the memory that residuals take
-    besides their own.
+    Print it to see why each leaf is affine or residual, each kind's share of the bytes, and the
+    memory that residuals take besides their own.
+
+    Attributes:
+        sources: The stream's tensors, by name.
+        affine: The leaves that are patched in place.
+        residual: The leaves that are recomputed.
+        constants: The flat words of the constants that affine leaves hold pieces of.
+        program: The traced `convert`, if there is one.
     """
 
     sources: Mapping[str, Tensor]
@@ -70,7 +77,7 @@ class Plan:
         return "\n".join([*lines, total])
 
     def _kept(self, leaves: Iterable[Placed]) -> int:
-        """The bytes of one copy of the sources that some residual leaves are computed from."""
+        """Returns the bytes in one copy of the sources of some residual leaves."""
         assert self.program is not None
         inputs = self.program.subset({leaf.tensor.name for leaf in leaves}).inputs
         return sum(self.sources[name].nbytes for name in inputs)
@@ -79,7 +86,7 @@ class Plan:
 def make(
     stream: Sequence[Tensor], convert: Convert | None, like: Mapping[str, Placed] | None
 ) -> Plan:
-    """Plans the leaves that `convert` makes. Without it, the stream's tensors that `like` has."""
+    """Plans the leaves that `convert` makes, or without it the stream's tensors that `like` has."""
     sources = {tensor.name: tensor for tensor in stream}
 
     def placed(tensor: Tensor) -> Placed:
@@ -116,13 +123,16 @@ def make(
 
 
 def copy_of(leaf: Placed) -> Affine:
-    """The leaf that is the stream's tensor of the same name."""
+    """Returns the leaf that is the stream's tensor of the same name."""
     tensor = leaf.tensor
     return Affine(leaf, [(tensor.name, identity(tensor.words))] if tensor.size else [])
 
 
 def _trace(convert: Convert, stream: Sequence[Tensor]) -> tuple[Program, jax.sharding.Mesh | None]:
-    """Traces without a mesh if it can, which leaves the placing of residual sources open."""
+    """Returns the traced `convert`, and the mesh that it needs, if any.
+
+    It tries with no mesh first, which leaves the placing of residual sources open.
+    """
     mesh = jax.sharding.get_mesh()
     with jax.set_mesh(None):
         inputs = {t.name: jax.ShapeDtypeStruct(t.shape, _traced_dtype(t)) for t in stream}
@@ -140,6 +150,7 @@ def _traced_dtype(tensor: Tensor) -> Any:
 
 
 def _origin(pieces: Pieces) -> str:
+    """Describes the sources of some pieces, for the printed plan."""
     names = list(dict.fromkeys(source for source, _ in pieces if isinstance(source, str)))
     more = f" and {len(names) - 3} more" if len(names) > 3 else ""
     return f"from {', '.join(names[:3])}{more}" if names else "constant"

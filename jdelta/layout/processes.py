@@ -35,18 +35,18 @@ class Processes(Hosts):
             self._share = jax.jit(lambda x: x, out_shardings=NamedSharding(mesh, PartitionSpec()))
 
     def holds(self, device: Device) -> bool:
-        """Whether a device is this host's. It is no collective."""
+        """Returns whether a device is this host's. It is no collective."""
         return device is None or device.process_index == self._ours
 
     def answers_for(self, leaf: Placed, device: Device) -> bool:
-        """Whether this host speaks for a shard. It is no collective.
+        """Returns whether this host speaks for a shard. It is no collective.
 
         Each host has its own copy of a local array, and the first speaks for them all.
         """
         return self.holds(device) if leaf.is_global else self.index == 0
 
     def speaker(self, leaf: Placed, device: Device) -> int:
-        """The index of the host that `answers_for` a shard. It is no collective."""
+        """Returns the index of the host that `answers_for` a shard. It is no collective."""
         return self._indexes[device.process_index] if leaf.is_global else 0
 
     def gather(self, row: np.ndarray) -> np.ndarray:

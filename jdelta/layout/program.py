@@ -24,7 +24,7 @@ MOVES = frozenset(
 
 
 class Subset(NamedTuple):
-    """What computes some of the outputs, and the inputs that it needs."""
+    """A jaxpr that computes some of a program's outputs, and the inputs that it needs."""
 
     inputs: tuple[str, ...]
     jaxpr: core.ClosedJaxpr
@@ -54,13 +54,13 @@ class Program:
 
     @property
     def explicit_mesh(self) -> jax.sharding.Mesh | None:
-        """That of the arrays that `convert` closes over, if their sharding is in their type."""
+        """The mesh of the arrays that `convert` closes over, if it has explicit axes."""
         shardings = (getattr(x, "sharding", None) for x in self.jaxpr.consts)
         meshes: Iterator[Any] = (s.mesh for s in shardings if isinstance(s, jax.NamedSharding))
         return next((mesh for mesh in meshes if mesh.explicit_axes), None)
 
     def subset(self, outputs: Collection[str]) -> Subset:
-        """The subset returns its outputs in the program's order."""
+        """Returns the part of the program that computes `outputs`, in the program's order."""
         jaxpr, used = partial_eval.dce_jaxpr(self.jaxpr.jaxpr, [n in outputs for n in self.tensors])
         inputs = tuple(name for name, needed in zip(self.inputs, used, strict=True) if needed)
         return Subset(inputs, core.ClosedJaxpr(jaxpr, self.jaxpr.consts))
@@ -98,14 +98,14 @@ def dtype_of(atom: Any) -> str:
 
 
 def bind(eqn: core.JaxprEqn, operands: Sequence[Any], in_context: bool = True) -> Sequence[Any]:
-    """Evaluates an equation. `in_context` is under the mesh that it was traced with."""
+    """Evaluates an equation; with `in_context`, under the mesh that it was traced with."""
     with eqn.ctx.manager if in_context else contextlib.nullcontext():
         results = eqn.primitive.bind(*operands, **eqn.primitive.get_bind_params(eqn.params))
     return results if eqn.primitive.multiple_results else [results]
 
 
 def bind_exactly(eqn: core.JaxprEqn, operands: Sequence[Any], in_context: bool) -> Sequence[Any]:
-    """Like `bind`, but floats move as words, since XLA may rewrite the NaNs that it moves."""
+    """Does `bind`, but moves floats as words, since XLA may rewrite the NaNs that it moves."""
     dtype = dtype_of(eqn.invars[0]) if eqn.primitive.name in MOVES else ""
     if "float" not in dtype or not words.is_plain(dtype):
         return bind(eqn, operands, in_context)
@@ -115,6 +115,7 @@ def bind_exactly(eqn: core.JaxprEqn, operands: Sequence[Any], in_context: bool) 
 
 
 def primitives(jaxpr: core.Jaxpr) -> Iterator[str]:
+    """Yields the name of each equation's primitive, in nested jaxprs too."""
     yield from (eqn.primitive.name for eqn in jaxpr.eqns)
     for inner in core.subjaxprs(jaxpr):
         yield from primitives(inner)

@@ -75,6 +75,7 @@ class ShardQuantizer:
         self.executables = [self._compile(places, arrays) for places in self._places]
 
     def __call__(self, arrays: Sequence[Array]) -> list[Array]:
+        """Returns the codes of all the arrays, and then their scales."""
         results: list[Any] = [None] * (2 * len(arrays))
         for places, executable in zip(self._places, self.executables, strict=True):
             pairs = executable(*(self._input(place, arrays[place]) for place in places))
@@ -83,7 +84,7 @@ class ShardQuantizer:
         return results
 
     def _input(self, place: int, array: Any) -> Any:
-        """The array with the sharding that its program takes. No shard moves."""
+        """Returns the array with the sharding that its program takes. No shard moves."""
         if not self._is_renamed[place]:
             return array
         leaf = self._weights[place]
@@ -105,7 +106,7 @@ class ShardQuantizer:
 
 
 def shardings(weights: Sequence[Placed]) -> list[Sharding | None]:
-    """Where the codes of these weights are, and then where their scales are."""
+    """Returns the shardings of these weights' codes, and then those of their scales."""
     leaves = [leaf._replace(sharding=_on_mesh(leaf)) for leaf in weights]
     return [leaf.sharding for leaf in leaves] + list(map(_scale_sharding, leaves))
 
@@ -117,7 +118,7 @@ def quantize_on_host(arrays: Sequence[Any]) -> list[Array]:
 
 
 def _quantize(leaf: Placed, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The codes and the scales of one array, inside `jit`."""
+    """Returns the codes and the scales of one array, inside `jit`."""
     sharding: Any = leaf.sharding
     each_shard = functools.partial(_quantize_shard, leaf)
     if not leaf.sharded_axes:
@@ -129,7 +130,7 @@ def _quantize(leaf: Placed, x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _quantize_shard(leaf: Placed, x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The codes of one shard, and its part of the scales.
+    """Returns the codes of one shard, and its part of the scales.
 
     Where the edges of shards cut through blocks, the shard is taken in smaller tiles that each lie
     within one block. Devices then exchange one maximum for each block.
@@ -155,7 +156,7 @@ def _quantize_shard(leaf: Placed, x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def _axes_that_cut_blocks(leaf: Placed) -> dict[int, tuple[str, ...]]:
-    """The mesh's axes for each of a matrix's, -2 and -1, along which blocks span shards."""
+    """Returns the mesh axes of each matrix axis, -2 or -1, along which blocks span shards."""
     sharding: Any = leaf.sharding
     rank = len(leaf.tensor.shape)
     shard = leaf.shard(next(iter(leaf.boxes))).shape
@@ -179,7 +180,7 @@ def _scale_sharding(leaf: Placed) -> Any:
 
 
 def _on_mesh(leaf: Placed) -> Sharding | None:
-    """A leaf's sharding, or one with the same shards over a mesh, which `shard_map` needs.
+    """Returns a leaf's sharding, or an equal one over a mesh, which `shard_map` needs.
 
     XLA may shard what `convert` gives in a way that the params' mesh has no axes for.
     """

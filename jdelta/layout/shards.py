@@ -1,4 +1,4 @@
-"""Where the shards of an array are, and taking arrays apart and together without moving them."""
+"""The places of an array's shards, and splitting and joining arrays without moving them."""
 
 import contextlib
 import functools
@@ -40,15 +40,17 @@ class Placed(NamedTuple):
 
     @property
     def abstract(self) -> jax.ShapeDtypeStruct:
+        """The `ShapeDtypeStruct` of the tensor, with its sharding."""
         return jax.ShapeDtypeStruct(self.tensor.shape, self.tensor.dtype, sharding=self.sharding)
 
     @property
     def sharded_axes(self) -> frozenset[int]:
+        """The axes along which a shard is smaller than the tensor."""
         shape = self.shard(next(iter(self.boxes))).shape
         return frozenset(axis for axis, size in enumerate(shape) if size < self.tensor.shape[axis])
 
     def describes(self, array: Array) -> bool:
-        """Whether `placed` would give this for an array, found in a fraction of the time."""
+        """Returns whether `placed` would give this for an array, in a fraction of the time."""
         return (
             array.shape == self.tensor.shape
             and dtype_name(array.dtype) == self.tensor.dtype
@@ -57,7 +59,7 @@ class Placed(NamedTuple):
         )
 
     def shard(self, box: Box) -> Tensor:
-        """The dtype and shape of one shard, with no name."""
+        """Returns the dtype and shape of one shard, with no name."""
         return Tensor("", self.tensor.dtype, grid.extents(box)[: len(self.tensor.shape)])
 
 
@@ -69,7 +71,10 @@ class PartOfGlobal(Placed):
 
 
 def placed(name: str, leaf: Any) -> Placed:
-    """For an array or a `ShapeDtypeStruct`, which without a sharding means the default device."""
+    """Returns the `Placed` of an array or a `ShapeDtypeStruct`.
+
+    A `ShapeDtypeStruct` with no sharding is on the default device.
+    """
     sharding = getattr(leaf, "sharding", None)
     if sharding is None and isinstance(leaf, jax.ShapeDtypeStruct):
         sharding = default_sharding()
@@ -84,11 +89,12 @@ def placed(name: str, leaf: Any) -> Placed:
 
 
 def is_gone(array: Any) -> bool:
+    """Returns whether an array is None, or was donated or deleted."""
     return array is None or (isinstance(array, jax.Array) and array.is_deleted())
 
 
 def _layout(leaf: Any) -> Layout:
-    """The layout that a leaf has or asks for, unless that is row-major."""
+    """Returns the layout that a leaf has or asks for, unless that is row-major."""
     layout = getattr(getattr(leaf, "format", None), "layout", None)
     order = tuple(getattr(layout, "major_to_minor", ()))
     return None if order == tuple(range(len(order))) else layout
@@ -99,7 +105,7 @@ def default_sharding() -> Sharding:
 
 
 def over_own_mesh(leaf: Placed) -> jax.NamedSharding:
-    """A sharding with a leaf's shards, whose mesh has each of its axes and then the replicas."""
+    """Returns a sharding with a leaf's shards, over a mesh of its axes and then the replicas."""
     boxes = sorted(leaf.boxes, key=lambda box: [span.start for span in box])
     counts = [size // len(span) for size, span in zip(leaf.tensor.shape, boxes[0], strict=True)]
     devices = np.array([leaf.boxes[box] for box in boxes]).reshape(*counts, -1)
@@ -108,7 +114,7 @@ def over_own_mesh(leaf: Placed) -> jax.NamedSharding:
     return jax.NamedSharding(mesh, jax.sharding.PartitionSpec(*names))
 
 
-def _is_one_piece(sharding: Sharding) -> bool:
+def _is_single_device(sharding: Sharding) -> bool:
     return sharding.num_devices == 1 and not isinstance(sharding, jax.NamedSharding)
 
 
@@ -117,11 +123,11 @@ def is_local(device: Device) -> bool:
 
 
 def split(array: Array) -> dict[Device, Array]:
-    """This host's shards. They share their memory with `array`."""
+    """Returns this host's shards, by device. They share their memory with `array`."""
     if not isinstance(array, jax.Array):
         return {None: array}
     sharding = array.sharding
-    if _is_one_piece(sharding):
+    if _is_single_device(sharding):
         (device,) = sharding.device_set
         is_settled = array.committed or device == jax.local_devices()[0]
         return {device: array if is_settled else words.upload(array, device)}
@@ -130,7 +136,8 @@ def split(array: Array) -> dict[Device, Array]:
 
 
 def join(leaf: Placed, shards: Mapping[Device, Array]) -> Array:
-    if leaf.sharding is None or _is_one_piece(leaf.sharding):
+    """Returns the array that has these shards, without copying them: the inverse of `split`."""
+    if leaf.sharding is None or _is_single_device(leaf.sharding):
         (only,) = shards.values()
         return only
     _, dtype, shape = leaf.tensor
@@ -142,7 +149,10 @@ def join(leaf: Placed, shards: Mapping[Device, Array]) -> Array:
 
 
 def _precision(nbytes: int) -> contextlib.AbstractContextManager[None]:
-    """What keeps elements of this size whole. Entering it takes longer than a `join` does."""
+    """Returns a context that keeps elements of `nbytes` whole.
+
+    It is empty unless they need x64, since enabling that takes longer than a `join` does.
+    """
     return words.local(x64=True) if nbytes > 4 else contextlib.nullcontext()
 
 
@@ -161,9 +171,9 @@ def reshard(array: Array, target: Placed) -> Array:
 def _boxes(shape: Shape, word_shape: Shape, sharding: Sharding | None) -> dict[Box, list[Device]]:
     if sharding is None:
         return {grid.whole(word_shape): [None]}
-    found: dict[Box, list[Device]] = {}
+    holders: dict[Box, list[Device]] = {}
     indices: Mapping[Device, Any] = sharding.devices_indices_map(shape)
     for device in sorted(indices, key=lambda device: device.id):
         box = tuple(range(size)[part] for size, part in zip(shape, indices[device], strict=True))
-        found.setdefault(box + grid.whole(word_shape[len(shape) :]), []).append(device)
-    return found
+        holders.setdefault(box + grid.whole(word_shape[len(shape) :]), []).append(device)
+    return holders

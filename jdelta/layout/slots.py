@@ -13,18 +13,22 @@ from jdelta.format.affine import Axis, Piece
 from jdelta.format.grid import Box
 from jdelta.format.tensor import Tensor
 from jdelta.layout import placement
-from jdelta.layout.placement import Everywhere, Held, Placement, Source
+from jdelta.layout.placement import GlobalPieces, HeldPiece, Placement, Source
 from jdelta.layout.plan import Affine
 from jdelta.layout.processes import Processes
 from jdelta.layout.shards import Placed
 
 
 class Slot(NamedTuple):
+    """One shard on this host, and the index of its leaf."""
+
     leaf: int
     shard: Shard
 
 
 class Slots(NamedTuple):
+    """Some leaves, this host's shards of them, and where the stream's words are in those."""
+
     leaves: list[Placed]
     slots: list[Slot]
     placement: Placement
@@ -66,18 +70,23 @@ def cut(
 
 
 def _place(tensors: list[Tensor], parts: dict[Source, list[_Part]]) -> Placement:
+    """Returns the placement of `tensors`, given the parts of each source on all hosts."""
     firsts: dict[Source, tuple[int, ...]] = {}
     everywhere = {}
     for tensor in tensors:
-        found = parts.get(tensor.name, [])
-        pieces = tuple(part.piece for part in found)
+        source_parts = parts.get(tensor.name, [])
+        pieces = tuple(part.piece for part in source_parts)
         first = placement.first_copy(pieces, tensor.words)
-        firsts[tensor.name] = tuple(index for index in first if found[index].first_is_ours)
-        everywhere[tensor.name] = _everywhere(pieces, tuple(part.holders for part in found), first)
+        firsts[tensor.name] = tuple(index for index in first if source_parts[index].first_is_ours)
+        everywhere[tensor.name] = _everywhere(
+            pieces, tuple(part.holders for part in source_parts), first
+        )
     held = [
-        Held(source, slot, part.piece, slot == part.slots[0] and index in firsts.get(source, ()))
-        for source, found in parts.items()
-        for index, part in enumerate(found)
+        HeldPiece(
+            source, slot, part.piece, slot == part.slots[0] and index in firsts.get(source, ())
+        )
+        for source, source_parts in parts.items()
+        for index, part in enumerate(source_parts)
         for slot in part.slots
     ]
     return Placement(tensors, held, everywhere)
@@ -86,17 +95,17 @@ def _place(tensors: list[Tensor], parts: dict[Source, list[_Part]]) -> Placement
 @functools.lru_cache(1 << 12)
 def _everywhere(
     pieces: tuple[Piece, ...], holders: tuple[int, ...], first: tuple[int, ...]
-) -> Everywhere:
-    """Says what all hosts hold of a tensor, given how many hold each piece and which come first."""
+) -> GlobalPieces:
+    """Returns what all hosts hold of a tensor, given each piece's holders and the first copy."""
     repeated = [
         piece._replace(axes=(Axis(count, 0, 0), *piece.axes))
         for piece, count in zip(pieces, holders, strict=True)
     ]
-    return Everywhere(repeated, [pieces[index] for index in first])
+    return GlobalPieces(repeated, [pieces[index] for index in first])
 
 
 def _in_shard(piece: Piece, leaf: Placed, box: Box) -> Iterator[Piece]:
-    """The parts of a leaf's piece that are in one shard, to its words as they lie in memory."""
+    """Yields the parts of a leaf's piece that are in one shard, mapped to its memory order."""
     order = words.memory_order(Shard(leaf.tensor, None, leaf.layout))
     shape = grid.extents(box)
     for part in affine.crop(piece, leaf.tensor.word_shape, box):

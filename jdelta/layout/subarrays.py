@@ -20,7 +20,7 @@ from jdelta.layout.shards import PartOfGlobal, Placed
 
 
 class Selection(NamedTuple):
-    """What any chain of slices, squeezes, transposes and casts makes of one param."""
+    """The result of any chain of slices, squeezes, transposes and casts of one param."""
 
     param: str
     box: Box  # Of the param.
@@ -57,20 +57,24 @@ class Subarray(NamedTuple):
         return any(map(shards.is_local, self.devices))
 
     def of(self, array: Any) -> Any:
-        """Takes it from the param, or from its `ShapeDtypeStruct`. No shard moves."""
+        """Returns this subarray of the param, or of its `ShapeDtypeStruct`. No shard moves."""
         if isinstance(array, jax.ShapeDtypeStruct):
             return self.placed.abstract
         held = self.devices
         return shards.join(self.placed, {d: x for d, x in shards.split(array).items() if d in held})
 
     def sharding_of(self, selection: Selection) -> NamedSharding:
-        """The sharding that leaves each of a selection's elements where it is."""
+        """Returns the sharding that leaves each of a selection's elements where it is."""
         sharding: Any = self.placed.sharding
         return sharding.update(spec=PartitionSpec(*(sharding.spec[a] for a in selection.axes)))
 
 
 def holding(selection: Selection, param: Placed) -> Subarray | None:
-    """The shards that hold a selection; or None if that is all of them, or it cuts two."""
+    """Returns the shards that hold a selection, as a subarray.
+
+    It returns None if that is all of them, or if the selection spans several shards of an axis and
+    not all of each.
+    """
     shard = grid.extents(next(iter(param.boxes)))
     box = []
     for span, size in zip(selection.box, shard, strict=True):

@@ -26,33 +26,39 @@ class Tree(NamedTuple):
     unflatten: Callable[[Any], PyTree]
 
     def rebuild(self, leaves: Mapping[str, Any]) -> PyTree:
+        """Returns a pytree of this structure that has `leaves`, which are by name."""
         return self.unflatten([leaves[name] for name in self.leaves])
 
     def skeleton(self) -> "Tree":
-        """The structure alone, which keeps no array alive."""
+        """Returns the structure alone, which keeps no array alive."""
         return self._replace(leaves=dict.fromkeys(self.leaves))
 
 
 class _Leaf(Struct, gc=False):
+    """A pytree's leaf and its key path."""
+
     path: KeyPath
     value: Any
 
 
 def flatten(tree: PyTree) -> Tree:
-    """Functions and a module's settings count as structure, so `rebuild` gives them back."""
-    found: list[_Leaf] = []
+    """Flattens a pytree into named leaves.
+
+    Functions and a module's settings count as structure, so `rebuild` gives them back.
+    """
+    all_leaves: list[_Leaf] = []
     for path, node in jax.tree.leaves_with_path(tree, is_leaf=_is_flax_box):
         if not _is_flax_box(node):
-            found.append(_Leaf(path, node))
+            all_leaves.append(_Leaf(path, node))
             continue
         inside = jax.tree.leaves_with_path(node)
         # A box around one array is not a level of the model, so it adds nothing to the name.
-        found += [_Leaf((*path, *rest) if len(inside) > 1 else path, x) for rest, x in inside]
-    static = {place: leaf.value for place, leaf in enumerate(found) if _is_static(leaf)}
-    if len(static) == len(found):  # This is no model, so let `as_array` say what it is.
+        all_leaves += [_Leaf((*path, *rest) if len(inside) > 1 else path, x) for rest, x in inside]
+    static = {place: leaf.value for place, leaf in enumerate(all_leaves) if _is_static(leaf)}
+    if len(static) == len(all_leaves):  # This is no model, so let `as_array` say what it is.
         static = {}
     leaves: dict[str, Any] = {}
-    for place, leaf in enumerate(found):
+    for place, leaf in enumerate(all_leaves):
         if place not in static:
             name = jax.tree_util.keystr(leaf.path, simple=True, separator=".")
             if name in leaves:
@@ -62,13 +68,13 @@ def flatten(tree: PyTree) -> Tree:
 
 
 class Flattener:
-    """`flatten`, for a loop. Naming leaves takes most of the time, so it keeps the last names."""
+    """A `flatten` for loops, which reuses the last tree's names, since naming takes most time."""
 
     def __init__(self) -> None:
         self._last: tuple[Any, Tree] | None = None
 
     def __call__(self, tree: PyTree) -> Tree:
-        """The tree, with each of its leaves as an array."""
+        """Returns the flattened tree, with each of its leaves as an array."""
         values, structure = jax.tree.flatten(tree)
         is_plain = all(issubclass(kind, jax.Array | np.ndarray) for kind in set(map(type, values)))
         if not (is_plain and self._last and _is_same(structure, self._last[0])):
@@ -82,7 +88,7 @@ class Flattener:
 
 
 def outline(tree: PyTree, flat: Tree) -> Outline:
-    """A tree's nodes as Orbax would save them, with the names that its leaves have in `flat`."""
+    """Returns a tree's nodes as Orbax would save them, with its leaves' names from `flat`."""
     names = iter(flat.leaves)
     empties: dict[type, Empty] = {dict: "Dict", list: "List", tuple: "Tuple"}
 
@@ -103,7 +109,10 @@ def outline(tree: PyTree, flat: Tree) -> Outline:
 
 
 def number_fields(tree: PyTree) -> set[str]:
-    """The names of the Python numbers in modules and dataclasses, whose code may branch on them."""
+    """Returns the names of the Python numbers in modules and dataclasses.
+
+    Their code may branch on those.
+    """
     return {
         jax.tree_util.keystr(path, simple=True, separator=".")
         for path, leaf in jax.tree.leaves_with_path(tree, is_leaf=_is_flax_box)
@@ -116,6 +125,7 @@ def arrays(tree: Tree) -> dict[str, Array]:
 
 
 def as_array(name: str, leaf: Any) -> Array:
+    """Returns a leaf as a JAX or NumPy array, and raises if it is traced, deleted or no array."""
     if isinstance(leaf, jax.core.Tracer):
         raise UsageError(f"tensor {name!r} is being traced; call jdelta outside jit")
     if isinstance(leaf, jax.Array):
@@ -129,17 +139,17 @@ def as_array(name: str, leaf: Any) -> Array:
 
 
 def hint(missing: str, names: Iterable[str]) -> str:
-    """Ends an error about a missing tensor, if there is one of its name under some prefix."""
+    """Returns a hint for an error, if one of `names` is `missing` under some prefix, or nothing."""
     return next((f" (there is {name!r})" for name in names if name.endswith(f".{missing}")), "")
 
 
 def is_number(leaf: Any) -> bool:
-    """Whether it is one of Python's own, and not NumPy's."""
+    """Returns whether a leaf is one of Python's own numbers, and not NumPy's."""
     return isinstance(leaf, int | float | complex) and not isinstance(leaf, np.generic)
 
 
 def describe(name: str, leaf: Any) -> Tensor:
-    """The tensor of anything with a dtype and a shape."""
+    """Returns the `Tensor` of anything with a dtype and a shape, if a stream can hold it."""
     tensor = Tensor(name, dtype_name(leaf.dtype), tuple(leaf.shape))
     try:
         item_bytes(tensor.dtype)
@@ -158,9 +168,10 @@ def _is_same(structure: Any, other: Any) -> bool:
 
 
 def _is_static(leaf: _Leaf) -> bool:
-    """Equinox keeps activations, options and markers among a module's leaves.
+    """Returns whether a leaf is part of a model's structure, and not a weight.
 
-    A callable with no name may be a layer that is not a pytree, whose weights must not be lost.
+    Equinox keeps activations, options and markers among a module's leaves. A callable with no name
+    may be a layer that is not a pytree, whose weights must not be lost.
     """
     value = leaf.value
     if isinstance(value, jax.Array):
@@ -176,7 +187,7 @@ def _is_static(leaf: _Leaf) -> bool:
 
 
 def _is_field(path: KeyPath) -> bool:
-    """Whether it leads into a module or a dataclass, and not only through dicts and lists."""
+    """Returns whether a path enters a module or a dataclass, and not only dicts and lists."""
     return any(isinstance(key, jax.tree_util.GetAttrKey) for key in path)
 
 
@@ -200,7 +211,7 @@ def _is_flax_box(node: Any) -> bool:
 
 @functools.lru_cache(256)
 def _is_box_type(cls: type) -> bool:
-    """Whether this is an NNX variable or a Linen partitioning box, without importing Flax."""
+    """Returns whether a type is an NNX variable or a Linen partitioning box, without Flax."""
     return any(
         kind.__name__ in ("Variable", "AxisMetadata") and kind.__module__.startswith("flax.")
         for kind in cls.__mro__

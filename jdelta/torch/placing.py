@@ -10,7 +10,7 @@ import numpy as np
 from jdelta.format.affine import Axis, Piece
 from jdelta.format.tensor import WORDS, Tensor
 from jdelta.layout.hosts import Hosts
-from jdelta.layout.placement import Everywhere, Held, Placement, first_copy
+from jdelta.layout.placement import GlobalPieces, HeldPiece, Placement, first_copy
 from jdelta.torch.copies import Copy
 
 # Most tensors are cut like many others, so each list of pieces goes with the names that have it.
@@ -36,7 +36,7 @@ def place(
         if isinstance(copy.source, str):
             slots.setdefault(copy.source, []).append(slot)
         else:
-            held.append(Held(len(constants), slot, copy.piece, is_first=False))
+            held.append(HeldPiece(len(constants), slot, copy.piece, is_first=False))
             constants.append(np.frombuffer(copy.source, WORDS[copy.words.element_size()]))
     ours = {name: tuple(_read(copies[slot].piece) for slot in slots[name]) for name in slots}
     by_host = _exchange(ours, hosts)
@@ -45,10 +45,10 @@ def place(
         rows = [theirs.get(tensor.name, ()) for theirs in by_host]
         pieces = tuple(piece for row in rows for piece in row)
         first = first_copy(pieces, tensor.words)
-        everywhere[tensor.name] = Everywhere(pieces, tuple(pieces[index] for index in first))
+        everywhere[tensor.name] = GlobalPieces(pieces, tuple(pieces[index] for index in first))
         before_ours = sum(map(len, rows[: hosts.index]))
         for index, slot in enumerate(slots.get(tensor.name, ()), before_ours):
-            held.append(Held(tensor.name, slot, copies[slot].piece, is_first=index in first))
+            held.append(HeldPiece(tensor.name, slot, copies[slot].piece, is_first=index in first))
     unused = [t.name for t in tensors if t.size and not everywhere[t.name].pieces]
     return Placed(Placement(tensors, held, everywhere, tied), constants, unused)
 
