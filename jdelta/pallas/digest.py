@@ -12,13 +12,22 @@ from jax.experimental import pallas as pl
 from jdelta.format import affine
 from jdelta.pallas import reference
 from jdelta.pallas.hashing import mix
-from jdelta.pallas.tiles import TILES_PER_BLOCK, Ref, Tile, dealt, launch, uint32, unravel, unsigned
+from jdelta.pallas.tiles import (
+    TILES_PER_BLOCK,
+    Ref,
+    Tile,
+    launch,
+    tile_range,
+    uint32,
+    unravel,
+    unsigned,
+)
 from jdelta.pallas.window import Window
 
 
 @functools.partial(jax.jit, static_argnames="window")  # Layers that are alike are lowered once.
 def digest(words: jax.Array, window: Window, corners: jax.Array, sources: jax.Array) -> jax.Array:
-    """`reference.digest`, which also takes the windows that tiles do not fit.
+    """Computes `reference.digest`, and falls back to it for windows that tiles do not fit.
 
     Tiles lie along the window's last axis and one other, and the remaining axes are walked an
     index at a time. Where an extent is not a whole number of tiles, the last tile is moved back
@@ -62,8 +71,10 @@ def digest(words: jax.Array, window: Window, corners: jax.Array, sources: jax.Ar
             loaded = unsigned(tile.load(tile.at(matrix_ref, top, left)))
             return mix(loaded, position, (key0, key1), counts=is_fresh)
 
-        for lane, total in enumerate(tile.add_lanes(step, *dealt(part, math.prod(counts)))):
-            sums_ref[block, lane] = total
+        for component, total in enumerate(
+            tile.sum_terms(step, *tile_range(part, math.prod(counts)))
+        ):
+            sums_ref[block, component] = total
 
     blocks = len(corners) * blocks_per_window
     sums = launch(kernel, blocks, uint32(blocks, 2))(words.reshape(-1, width), corners, sources)

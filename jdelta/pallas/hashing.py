@@ -17,7 +17,7 @@ _ONE = np.uint32(1)
 def mix(
     words: jax.Array, positions: jax.Array, key: Sequence[jax.Array], counts: ArrayLike = _ONE
 ) -> list[jax.Array]:
-    """Each word's term in the two lanes of the sum. Everything is uint32.
+    """Returns each word's term in the two components of the sum. Everything is uint32.
 
     Where `counts` is 0 rather than 1, both terms are 0. It goes into a constant factor, so a mask
     that is the same for a run of words costs no instruction for each.
@@ -32,7 +32,7 @@ def mix(
 def mix_runs(
     words: jax.Array, starts: jax.Array, within: jax.Array, descriptor: Sequence[jax.Array]
 ) -> list[jax.Array]:
-    """`mix` for a block of a slab. Padding adds nothing.
+    """Does `mix` for a block of a slab. Padding adds nothing.
 
     The block is taken as runs of words that are neighbours in their tensor too, so a position is
     divided out once for each run. A run's length is a power of two that divides its position.
@@ -46,7 +46,7 @@ def mix_runs(
             each of the chunk's axes. The outermost needs no extent.
 
     Returns:
-        Each word's term in the two lanes.
+        Each word's term in the two components of the sum.
     """
     offset, size, key0, key1, positions, *axes, outermost_stride = descriptor
     index = offset + starts

@@ -17,9 +17,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jdelta.pallas import pipeline
-from jdelta.pallas.packed_reference import RESULTS, Saved, meetings
+from jdelta.pallas.packed_reference import RESULTS, AttentionResiduals, tile_schedule
 from jdelta.pallas.paged_reference import MASKED
-from jdelta.pallas.pipeline import ROWS, TILE, Visit, Worker
+from jdelta.pallas.pipeline import ROWS, TILE, ComputeWarpgroup, StreamedTile
 from jdelta.pallas.tiles import Ref
 
 _MATRIX = plgpu.Layout.WGMMA
@@ -29,60 +29,63 @@ _FORWARD = 128, 3
 _BACKWARD = 64, 4
 
 
-def takes(dtype: np.dtype, width: int) -> bool:
-    return dtype.itemsize == 2 and width in (64, 128)
+def takes(dtype: np.dtype, head_dim: int) -> bool:
+    """Returns whether the kernels support this dtype and head size."""
+    return dtype.itemsize == 2 and head_dim in (64, 128)
 
 
 @jax.custom_vjp
 def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, ends: jax.Array) -> jax.Array:
-    """As `packed_reference.attend`."""
+    """Computes `packed_reference.attend`, with tiles of its own size."""
     return _forward(queries, keys, values, ends)[0]
 
 
 def _forward(
     queries: jax.Array, keys: jax.Array, values: jax.Array, ends: jax.Array
-) -> tuple[jax.Array, Saved]:
+) -> tuple[jax.Array, AttentionResiduals]:
+    """Returns the attention's output, and the residuals for the backward pass."""
     flat = _by_head(queries)
     size, stages = _FORWARD
-    mixed, log_totals = pipeline.launch(
-        _mix,
+    output, logsumexps = pipeline.launch(
+        _forward_kernel,
         held=[flat],
         streamed=[keys, values],
         others=[_spans(ends)],
         results=[_like(flat), jax.ShapeDtypeStruct(flat.shape[:2], jnp.float32)],
-        meetings=meetings(ends, TILE, size),
+        schedule=tile_schedule(ends, TILE, size),
         stages=stages,
         last_first=True,
     )
-    mixed = checkpoint_name(mixed.reshape(queries.shape), RESULTS)
-    log_totals = checkpoint_name(log_totals, RESULTS)
-    return mixed, Saved(queries, keys, values, ends, mixed, log_totals)
+    output = checkpoint_name(output.reshape(queries.shape), RESULTS)
+    logsumexps = checkpoint_name(logsumexps, RESULTS)
+    return output, AttentionResiduals(queries, keys, values, ends, output, logsumexps)
 
 
-def _backward(saved: Saved, d_mixed: jax.Array) -> tuple[Any, ...]:
-    queries, keys, values, ends, mixed, log_totals = saved
+def _backward(residuals: AttentionResiduals, d_output: jax.Array) -> tuple[Any, ...]:
+    """Returns the cotangents of the queries, keys and values, and None for `ends`."""
+    queries, keys, values, ends, output, logsumexps = residuals
     flat = _by_head(queries)
-    d_mixed = _by_head(d_mixed)
-    means = (d_mixed.astype(jnp.float32) * _by_head(mixed).astype(jnp.float32)).sum(-1)
+    d_output = _by_head(d_output)
+    deltas = (d_output.astype(jnp.float32) * _by_head(output).astype(jnp.float32)).sum(-1)
     size, stages = _BACKWARD
     (d_queries,) = pipeline.launch(
-        _back_to_queries,
-        held=[flat, d_mixed],
+        _dq_kernel,
+        held=[flat, d_output],
         streamed=[keys, values],
-        others=[_spans(ends), log_totals, means],
+        others=[_spans(ends), logsumexps, deltas],
         results=[_like(flat)],
-        meetings=meetings(ends, TILE, size),
+        schedule=tile_schedule(ends, TILE, size),
         stages=stages,
         last_first=True,
     )
     # Each head of queries has blocks of its own, so that a long prompt's work is spread out.
     by_query_head = pipeline.launch(
-        _back_to_keys,
+        _dkv_kernel,
         held=[keys, values],
-        streamed=[flat, d_mixed, log_totals, means],
+        streamed=[flat, d_output, logsumexps, deltas],
         others=[_spans(ends)],
         results=[_like(flat), _like(flat)],
-        meetings=meetings(ends, size, TILE, by_key=True),
+        schedule=tile_schedule(ends, size, TILE, by_key=True),
         stages=stages,
         last_first=False,
     )
@@ -93,67 +96,73 @@ def _backward(saved: Saved, d_mixed: jax.Array) -> tuple[Any, ...]:
 attend.defvjp(_forward, _backward)
 
 
-def _mix(worker: Worker, spans: Ref, mixed_out: Ref, log_totals_out: Ref) -> None:
+def _forward_kernel(
+    worker: ComputeWarpgroup, spans: Ref, output_ref: Ref, logsumexps_ref: Ref
+) -> None:
+    """Writes the output and the base-2 logsumexp of a tile of queries, by online softmax."""
     (queries,) = worker.held
-    width = queries.shape[1]
-    scale = _LOG2_E * width**-0.5
+    head_dim = queries.shape[1]
+    scale = _LOG2_E * head_dim**-0.5
 
-    def add_keys(visit: Visit, so_far: Any) -> Any:
-        keys, values = visit.arrays
-        mixed, top, total = so_far
+    def add_keys(streamed: StreamedTile, carry: Any) -> Any:
+        keys, values = streamed.arrays
+        output, row_max, total = carry
         (scores,) = _scores((queries, keys))
-        scores = _masked(scores, spans, worker, visit, key_axis=1)
-        higher = jnp.maximum(top, scores.max(axis=1) * scale)
-        weights = jnp.exp2(scores * scale - _spread(higher, scores.shape, 0))
-        decay = jnp.exp2(top - higher)
+        scores = _masked(scores, spans, worker, streamed, key_axis=1)
+        new_max = jnp.maximum(row_max, scores.max(axis=1) * scale)
+        weights = jnp.exp2(scores * scale - _broadcast(new_max, scores.shape, 0))
+        decay = jnp.exp2(row_max - new_max)
         total = total * decay + weights.sum(axis=1)
-        (mixed,) = _add([mixed * _spread(decay, mixed.shape, 0)], (weights, values))
-        return mixed, higher, total
+        (output,) = _accumulate([output * _broadcast(decay, output.shape, 0)], (weights, values))
+        return output, new_max, total
 
-    nothing = _full((ROWS, width), 0), _full((ROWS,), MASKED), _full((ROWS,), 0)
-    mixed, top, total = worker.fold(add_keys, nothing)
-    log_totals_out[worker.head, worker.tokens] = top + jnp.log(total) * _LOG2_E
-    worker.store([mixed_out], [mixed * _spread(1 / total, mixed.shape, 0)])
+    init = _full((ROWS, head_dim), 0), _full((ROWS,), MASKED), _full((ROWS,), 0)
+    output, row_max, total = worker.fold(add_keys, init)
+    logsumexps_ref[worker.head, worker.tokens] = row_max + jnp.log(total) * _LOG2_E
+    worker.store([output_ref], [output * _broadcast(1 / total, output.shape, 0)])
 
 
-def _back_to_queries(worker: Worker, spans: Ref, log_totals: Ref, means: Ref, out: Ref) -> None:
-    queries, d_mixed = worker.held
+def _dq_kernel(
+    worker: ComputeWarpgroup, spans: Ref, logsumexps: Ref, deltas: Ref, out: Ref
+) -> None:
+    """Writes the cotangent of a tile of queries."""
+    queries, d_output = worker.held
     scale = queries.shape[1] ** -0.5
-    log_total, mean = (_load(x.at[worker.head, worker.tokens], 0) for x in (log_totals, means))
+    logsumexp, delta = (_load(x.at[worker.head, worker.tokens], 0) for x in (logsumexps, deltas))
 
-    def add_keys(visit: Visit, so_far: Any) -> Any:
-        keys, values = visit.arrays
-        scores, d_weights = _scores((queries, keys), (d_mixed, values))
+    def add_keys(streamed: StreamedTile, carry: Any) -> Any:
+        keys, values = streamed.arrays
+        scores, d_weights = _scores((queries, keys), (d_output, values))
         shape = scores.shape
-        scores = _masked(scores, spans, worker, visit, key_axis=1)
-        weights = jnp.exp2(scores * (scale * _LOG2_E) - _spread(log_total, shape, 0))
-        return _add(so_far, (weights * (d_weights - _spread(mean, shape, 0)), keys))
+        scores = _masked(scores, spans, worker, streamed, key_axis=1)
+        weights = jnp.exp2(scores * (scale * _LOG2_E) - _broadcast(logsumexp, shape, 0))
+        return _accumulate(carry, (weights * (d_weights - _broadcast(delta, shape, 0)), keys))
 
     (d_queries,) = worker.fold(add_keys, [_full(queries.shape, 0)])
     worker.store([out], [d_queries * scale])
 
 
-def _back_to_keys(worker: Worker, spans: Ref, keys_out: Ref, values_out: Ref) -> None:
-    """Its matrices have a row for each key."""
+def _dkv_kernel(worker: ComputeWarpgroup, spans: Ref, keys_out: Ref, values_out: Ref) -> None:
+    """Writes the cotangents of a tile of keys and values. Its matrices have a row for each key."""
     keys, values = worker.held
     scale = keys.shape[1] ** -0.5
 
-    def add_queries(visit: Visit, so_far: Any) -> Any:
-        queries, d_mixed, log_totals, means = visit.arrays
-        scores, d_weights = _scores((keys, queries), (values, d_mixed))
+    def add_queries(streamed: StreamedTile, carry: Any) -> Any:
+        queries, d_output, logsumexps, deltas = streamed.arrays
+        scores, d_weights = _scores((keys, queries), (values, d_output))
         shape = scores.shape
-        scores = _masked(scores, spans, worker, visit, key_axis=0)
-        weights = jnp.exp2(scores * (scale * _LOG2_E) - _spread(_load(log_totals, 1), shape, 1))
-        d_scores = weights * (d_weights - _spread(_load(means, 1), shape, 1))
+        scores = _masked(scores, spans, worker, streamed, key_axis=0)
+        weights = jnp.exp2(scores * (scale * _LOG2_E) - _broadcast(_load(logsumexps, 1), shape, 1))
+        d_scores = weights * (d_weights - _broadcast(_load(deltas, 1), shape, 1))
         plgpu.commit_smem()  # Orders the reads of the two vectors before their next copy.
-        return _add(so_far, (d_scores, queries), (weights, d_mixed))
+        return _accumulate(carry, (d_scores, queries), (weights, d_output))
 
     d_keys, d_values = worker.fold(add_queries, [_full(keys.shape, 0), _full(keys.shape, 0)])
     worker.store([keys_out, values_out], [d_keys * scale, d_values])
 
 
 def _scores(*pairs: tuple[Ref, Ref]) -> list[jax.Array]:
-    """`left @ right.T` for each pair. All are started before any is waited for."""
+    """Returns `left @ right.T` for each pair. All are started before any is waited for."""
 
     def multiply(*sums: Ref) -> list[jax.Array]:
         for total, (left, right) in zip(sums, pairs, strict=True):
@@ -163,8 +172,8 @@ def _scores(*pairs: tuple[Ref, Ref]) -> list[jax.Array]:
     return pl.run_scoped(multiply, *(plgpu.ACC((ROWS, x.shape[0]), jnp.float32) for _, x in pairs))
 
 
-def _add(totals: Sequence[jax.Array], *pairs: tuple[jax.Array, Ref]) -> list[jax.Array]:
-    """`total + left @ right` for each total and pair."""
+def _accumulate(totals: Sequence[jax.Array], *pairs: tuple[jax.Array, Ref]) -> list[jax.Array]:
+    """Returns `total + left @ right` for each total and pair."""
     narrowed = [(left.astype(right.dtype), right) for left, right in pairs]
 
     def multiply(sums: Sequence[Ref]) -> None:
@@ -175,33 +184,38 @@ def _add(totals: Sequence[jax.Array], *pairs: tuple[jax.Array, Ref]) -> list[jax
 
 
 def _masked(
-    scores: jax.Array, spans: Ref, worker: Worker, visit: Visit, key_axis: int
+    scores: jax.Array, spans: Ref, worker: ComputeWarpgroup, streamed: StreamedTile, key_axis: int
 ) -> jax.Array:
+    """Sets to -inf the scores of keys that their query does not see, if the tile has any."""
+
     def hide() -> jax.Array:
-        firsts = worker.first, visit.first()
+        firsts = worker.first, streamed.first()
 
         def along(axis: int, row: int) -> jax.Array:
             vector = spans.at[row, pl.ds(firsts[axis], scores.shape[axis])]
-            return _spread(_load(vector, axis), scores.shape, axis)
+            return _broadcast(_load(vector, axis), scores.shape, axis)
 
         query = along(1 - key_axis, 0)
         is_seen = (along(key_axis, 0) <= query) & (query < along(key_axis, 1))
         return jnp.where(is_seen, scores, -jnp.inf)
 
-    return lax.cond(visit.needs_mask, hide, lambda: scores)
+    return lax.cond(streamed.needs_mask, hide, lambda: scores)
 
 
 def _spans(ends: jax.Array) -> jax.Array:
-    """Each token's place and end. An iota would be kept in registers all through a loop."""
+    """Returns int32[2, tokens]: each token's position and end.
+
+    An iota would be kept in registers all through a loop.
+    """
     return jnp.stack([jnp.arange(len(ends), dtype=jnp.int32), ends])
 
 
 def _load(vector: Ref, axis: int) -> jax.Array:
-    """Into the registers that hold that axis of a matrix."""
+    """Loads a vector into the registers that hold `axis` of a `wgmma` matrix."""
     return plgpu.load(vector, layout=_MATRIX.reduce(1 - axis), optimized=False)  # type: ignore[call-arg]
 
 
-def _spread(vector: jax.Array, shape: tuple[int, ...], axis: int) -> jax.Array:
+def _broadcast(vector: jax.Array, shape: tuple[int, ...], axis: int) -> jax.Array:
     return lax.broadcast_in_dim(vector, shape, [axis])
 
 
@@ -211,6 +225,7 @@ def _full(shape: tuple[int, ...], value: float) -> jax.Array:
 
 
 def _by_head(x: jax.Array) -> jax.Array:
+    """Merges the leading axes of key heads and groups into one of query heads."""
     return x.reshape(-1, *x.shape[2:])
 
 

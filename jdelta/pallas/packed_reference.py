@@ -22,16 +22,18 @@ T = TypeVar("T")
 RESULTS = "attention"  # What a checkpoint policy saves, to spare a second forward pass.
 
 
-class Meetings(NamedTuple):
-    """For each tile of one side, the tiles of the other side that it must visit."""
+class TileSchedule(NamedTuple):
+    """The tiles of the other side that each tile of queries, or of keys, must visit."""
 
     order: jax.Array  # int32[tiles, other tiles]: first those that need no mask.
     unmasked: jax.Array  # int32[tiles]: how many those are.
     total: jax.Array  # int32[tiles]
 
 
-def meetings(ends: jax.Array, query_tile: int, key_tile: int, *, by_key: bool = False) -> Meetings:
-    """For each tile of queries, or with `by_key` for each tile of keys."""
+def tile_schedule(
+    ends: jax.Array, query_tile: int, key_tile: int, *, by_key: bool = False
+) -> TileSchedule:
+    """Returns the key tiles that each query tile sees, or with `by_key` the other way round."""
     queries = jnp.arange(0, len(ends), query_tile)[:, None]  # Each tile's first.
     keys = jnp.arange(0, len(ends), key_tile)[None]
     tiled_ends = ends.reshape(1, -1, key_tile)
@@ -40,7 +42,7 @@ def meetings(ends: jax.Array, query_tile: int, key_tile: int, *, by_key: bool = 
     ranks = jnp.where(sees_all, 0, jnp.where(sees_some, 1, 2))
     if by_key:
         ranks = ranks.T
-    return Meetings(
+    return TileSchedule(
         order=jnp.argsort(ranks, axis=1, dtype=jnp.int32),
         unmasked=(ranks < 1).sum(1, dtype=jnp.int32),
         total=(ranks < 2).sum(1, dtype=jnp.int32),
@@ -51,27 +53,27 @@ def meetings(ends: jax.Array, query_tile: int, key_tile: int, *, by_key: bool = 
 def attend(
     queries: jax.Array, keys: jax.Array, values: jax.Array, ends: jax.Array, tile: int
 ) -> jax.Array:
-    """Returns the shape and dtype of `queries`.
+    """Returns causal attention within packed sequences, in the shape and dtype of `queries`.
 
     Args:
-        queries: [heads, group, tokens, width]
-        keys: [heads, tokens, width]
-        values: The same.
-        ends: int32[tokens], each past its own place.
-        tile: Tokens, which divide the length.
+        queries: [heads, group, tokens, head_dim]
+        keys: [heads, tokens, head_dim]
+        values: [heads, tokens, head_dim]
+        ends: int32[tokens]: the first query that no longer sees each key, which is after that key.
+        tile: The tokens in a tile. It must divide the length.
     """
     return _forward(queries, keys, values, ends, tile)[0]
 
 
-class Saved(NamedTuple):
-    """What the backward pass needs of the forward one."""
+class AttentionResiduals(NamedTuple):
+    """The values that the forward pass saves for the backward one."""
 
     queries: jax.Array
     keys: jax.Array
     values: jax.Array
     ends: jax.Array
-    mixed: jax.Array
-    log_totals: jax.Array  # float32: the log of each query's softmax's denominator.
+    output: jax.Array
+    logsumexps: jax.Array  # float32: the log of each query's softmax's denominator.
 
 
 class _Tiles:
@@ -82,19 +84,21 @@ class _Tiles:
         self._keys = keys
         self._ends = ends
         self._size = size
-        self._meetings = meetings(ends, size, size)
+        self._schedule = tile_schedule(ends, size, size)
         self.scale = queries.shape[-1] ** -0.5
         self.count = len(ends) // size
 
     def get(self, x: jax.Array, tile: jax.Array) -> jax.Array:
-        """Tokens are the second axis from the end."""
+        """Returns one tile of `x`, whose second axis from the end is the tokens."""
         return lax.dynamic_slice_in_dim(x, tile * self._size, self._size, x.ndim - 2)
 
     def put(self, x: jax.Array, tile: jax.Array, new: jax.Array) -> jax.Array:
+        """Returns `x` with one tile replaced by `new`."""
         start = tile * self._size
         return lax.dynamic_update_slice_in_dim(x, new.astype(x.dtype), start, x.ndim - 2)
 
     def scores(self, query_tile: jax.Array, key_tile: jax.Array) -> jax.Array:
+        """Returns the scaled and masked scores of a pair of tiles: [heads, group, query, key]."""
         within = jnp.arange(self._size)
         query = query_tile * self._size + within[:, None]
         key = key_tile * self._size + within[None]
@@ -103,53 +107,55 @@ class _Tiles:
         return jnp.where(is_seen[None, None], einsum("hgqd,hkd->hgqk", *pair) * self.scale, MASKED)
 
     def fold(self, query_tile: jax.Array, add: Callable[[jax.Array, T], T], start: T) -> T:
-        """Goes through the tiles of keys that some of these queries see."""
-        order, _, count = self._meetings
+        """Folds `add` over the tiles of keys that some query of this tile sees."""
+        order, _, count = self._schedule
         return lax.fori_loop(0, count[query_tile], lambda i, x: add(order[query_tile, i], x), start)
 
 
 def _forward(
     queries: jax.Array, keys: jax.Array, values: jax.Array, ends: jax.Array, tile: int
-) -> tuple[jax.Array, Saved]:
+) -> tuple[jax.Array, AttentionResiduals]:
+    """Returns the attention's output, by online softmax, and the residuals."""
     tiles = _Tiles(queries, keys, ends, tile)
 
     def finish_queries(own: jax.Array, results: tuple[Any, Any]) -> tuple[Any, Any]:
-        def add_keys(other: jax.Array, so_far: tuple[Any, ...]) -> tuple[Any, ...]:
-            mixed, top, total = so_far
+        def add_keys(other: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            output, row_max, total = carry
             scores = tiles.scores(own, other)
-            higher = jnp.maximum(top, scores.max(-1, keepdims=True))
-            weights = jnp.exp(scores - higher)
-            decay = jnp.exp(top - higher)
+            new_max = jnp.maximum(row_max, scores.max(-1, keepdims=True))
+            weights = jnp.exp(scores - new_max)
+            decay = jnp.exp(row_max - new_max)
             new = einsum("hgqk,hkd->hgqd", weights.astype(values.dtype), tiles.get(values, other))
-            return mixed * decay + new, higher, total * decay + weights.sum(-1, keepdims=True)
+            return output * decay + new, new_max, total * decay + weights.sum(-1, keepdims=True)
 
         zeros = jnp.zeros((*queries.shape[:2], tile, queries.shape[3]), jnp.float32)
-        nothing = zeros, zeros[..., :1] + MASKED, zeros[..., :1]
-        mixed, top, total = tiles.fold(own, add_keys, nothing)
+        init = zeros, zeros[..., :1] + MASKED, zeros[..., :1]
+        output, row_max, total = tiles.fold(own, add_keys, init)
         return (
-            tiles.put(results[0], own, mixed / total),
-            tiles.put(results[1], own, top + jnp.log(total)),
+            tiles.put(results[0], own, output / total),
+            tiles.put(results[1], own, row_max + jnp.log(total)),
         )
 
     blank = jnp.zeros_like(queries), jnp.zeros((*queries.shape[:3], 1), jnp.float32)
-    mixed, log_totals = lax.fori_loop(0, tiles.count, finish_queries, blank)
-    mixed, log_totals = (checkpoint_name(x, RESULTS) for x in (mixed, log_totals))
-    return mixed, Saved(queries, keys, values, ends, mixed, log_totals)
+    output, logsumexps = lax.fori_loop(0, tiles.count, finish_queries, blank)
+    output, logsumexps = (checkpoint_name(x, RESULTS) for x in (output, logsumexps))
+    return output, AttentionResiduals(queries, keys, values, ends, output, logsumexps)
 
 
-def _backward(tile: int, saved: Saved, d_mixed: jax.Array) -> tuple[Any, ...]:
-    queries, keys, values, ends, mixed, log_totals = saved
+def _backward(tile: int, residuals: AttentionResiduals, d_output: jax.Array) -> tuple[Any, ...]:
+    """Returns the cotangents of the queries, keys and values, and None for `ends`."""
+    queries, keys, values, ends, output, logsumexps = residuals
     tiles = _Tiles(queries, keys, ends, tile)
-    means = (d_mixed.astype(jnp.float32) * mixed.astype(jnp.float32)).sum(-1, keepdims=True)
+    deltas = (d_output.astype(jnp.float32) * output.astype(jnp.float32)).sum(-1, keepdims=True)
 
     def finish_queries(own: jax.Array, results: tuple[Any, ...]) -> tuple[Any, ...]:
-        d_own = tiles.get(d_mixed, own)
+        d_own = tiles.get(d_output, own)
 
-        def add_keys(other: jax.Array, so_far: tuple[Any, ...]) -> tuple[Any, ...]:
-            d_queries, d_keys, d_values = so_far
-            weights = jnp.exp(tiles.scores(own, other) - tiles.get(log_totals, own))
+        def add_keys(other: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            d_queries, d_keys, d_values = carry
+            weights = jnp.exp(tiles.scores(own, other) - tiles.get(logsumexps, own))
             d_weights = einsum("hgqd,hkd->hgqk", d_own, tiles.get(values, other))
-            d_scores = weights * (d_weights - tiles.get(means, own)) * tiles.scale
+            d_scores = weights * (d_weights - tiles.get(deltas, own)) * tiles.scale
             d_scores = d_scores.astype(queries.dtype)
             for_keys = einsum("hgqk,hgqd->hkd", d_scores, tiles.get(queries, own))
             for_values = einsum("hgqk,hgqd->hkd", weights.astype(d_own.dtype), d_own)
@@ -164,8 +170,10 @@ def _backward(tile: int, saved: Saved, d_mixed: jax.Array) -> tuple[Any, ...]:
         return tiles.put(results[0], own, d_queries), d_keys, d_values
 
     zeros = jnp.zeros(keys.shape, jnp.float32)
-    found = lax.fori_loop(0, tiles.count, finish_queries, (jnp.zeros_like(queries), zeros, zeros))
-    return *(x.astype(queries.dtype) for x in found), None
+    cotangents = lax.fori_loop(
+        0, tiles.count, finish_queries, (jnp.zeros_like(queries), zeros, zeros)
+    )
+    return *(x.astype(queries.dtype) for x in cotangents), None
 
 
 attend.defvjp(_forward, _backward)

@@ -27,21 +27,22 @@ _MOST_RUNS = 64
 Softmax = tuple[jax.Array, jax.Array, jax.Array]  # The weighted values, top score, total weight.
 
 
-def takes(dtype: np.dtype, page_size: int, width: int) -> bool:
-    return dtype.itemsize == 2 and page_size == PAGE_SIZE and width in (64, 128)
+def takes(dtype: np.dtype, page_size: int, head_dim: int) -> bool:
+    """Returns whether the kernel supports this dtype, page size and head size."""
+    return dtype.itemsize == 2 and page_size == PAGE_SIZE and head_dim in (64, 128)
 
 
 def attend(
     queries: jax.Array,
     keys: jax.Array,
     values: jax.Array,
-    sight: PagedMask,
+    paged_mask: PagedMask,
     *,
     span: int,
     runs: int | None = None,
 ) -> jax.Array:
-    """As `paged_reference.attend`. Each row's pages are shared among `runs` blocks."""
-    rows, heads, group, count, width = queries.shape
+    """Computes `paged_reference.attend`. Each row's pages are shared among `runs` blocks."""
+    rows, heads, group, count, head_dim = queries.shape
     real = group * count
     tiles = pl.cdiv(real, _TILE)
     kept = min(_TILE, 8 * pl.cdiv(real, 8))  # Of a tile's queries. The rest are padding.
@@ -50,19 +51,19 @@ def attend(
         runs = min(max(_BLOCKS // (rows * heads * tiles), least), _MOST_RUNS)
 
     padding = (0, tiles * _TILE - real)
-    flat = queries.astype(keys.dtype).reshape(rows, heads, real, width)
+    flat = queries.astype(keys.dtype).reshape(rows, heads, real, head_dim)
     parts = (rows, heads, runs, tiles)
-    mixed, log_totals = plgpu.kernel(
+    output, logsumexps = plgpu.kernel(
         functools.partial(_kernel, span=span),
         out_type=(
-            jax.ShapeDtypeStruct((*parts, kept, width), jnp.float32),
+            jax.ShapeDtypeStruct((*parts, kept, head_dim), jnp.float32),
             jax.ShapeDtypeStruct((*parts, _TILE), jnp.float32),
         ),
         scratch_types=(
-            swizzled((_TILE, width), keys.dtype),
-            swizzled((_STAGES, PAGE_SIZE, width), keys.dtype),
-            swizzled((_STAGES, PAGE_SIZE, width), keys.dtype),
-            swizzled((_TILE, width), jnp.float32),
+            swizzled((_TILE, head_dim), keys.dtype),
+            swizzled((_STAGES, PAGE_SIZE, head_dim), keys.dtype),
+            swizzled((_STAGES, PAGE_SIZE, head_dim), keys.dtype),
+            swizzled((_TILE, head_dim), jnp.float32),
             plgpu.Barrier(),
             plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES),
         ),
@@ -73,12 +74,12 @@ def attend(
         jnp.pad(flat, [(0, 0), (0, 0), padding, (0, 0)]),
         keys,
         values,
-        sight.table,
-        sight.lengths,
-        jnp.pad(jnp.tile(sight.masks, (1, group)), [(0, 0), padding]),
+        paged_mask.table,
+        paged_mask.lengths,
+        jnp.pad(jnp.tile(paged_mask.masks, (1, group)), [(0, 0), padding]),
     )
-    shares = jax.nn.softmax(log_totals[..., :kept], axis=2)
-    merged = (mixed * shares[..., None]).sum(2).reshape(rows, heads, tiles * kept, width)
+    shares = jax.nn.softmax(logsumexps[..., :kept], axis=2)
+    merged = (output * shares[..., None]).sum(2).reshape(rows, heads, tiles * kept, head_dim)
     return merged[:, :, :real].reshape(queries.shape)
 
 
@@ -89,18 +90,19 @@ def _kernel(
     table: Ref,
     lengths: Ref,
     masks: Ref,
-    mixed_out: Ref,
-    log_totals_out: Ref,
-    queries_here: Ref,
-    keys_here: Ref,
-    values_here: Ref,
-    mixed_here: Ref,
+    output_ref: Ref,
+    logsumexps_ref: Ref,
+    queries_smem: Ref,
+    keys_smem: Ref,
+    values_smem: Ref,
+    output_smem: Ref,
     queries_ready: Ref,
     page_ready: Ref,
     *,
     span: int,
 ) -> None:
-    _, _, runs, tiles, kept, width = mixed_out.shape
+    """Writes the output and the logsumexp of one tile of queries, over one run of a row's pages."""
+    _, _, runs, tiles, kept, head_dim = output_ref.shape
     matrix = plgpu.Layout.WGMMA
     vector = matrix.reduce(1)
     row = lax.axis_index("row")
@@ -117,56 +119,57 @@ def _kernel(
         def _() -> None:
             page = table[row, first + index]
             stage = lax.rem(index, np.int32(_STAGES))
-            for source, target in ((keys, keys_here), (values, values_here)):
+            for source, target in ((keys, keys_smem), (values, values_smem)):
                 plgpu.copy_gmem_to_smem(
                     source.at[page, head], target.at[stage], page_ready.at[stage]
                 )
 
     mine = pl.ds(tile * _TILE, _TILE)
-    plgpu.copy_gmem_to_smem(queries.at[row, head, mine], queries_here, queries_ready)
+    plgpu.copy_gmem_to_smem(queries.at[row, head, mine], queries_smem, queries_ready)
     for index in range(_STAGES):
         fetch(jnp.int32(index))
     bits = plgpu.load(masks.at[row, mine], layout=vector, optimized=False)  # type: ignore[call-arg]
     plgpu.barrier_wait(queries_ready)
 
-    def add_page(index: jax.Array, so_far: Softmax) -> Softmax:
-        mixed, top, total = so_far
+    def add_page(index: jax.Array, carry: Softmax) -> Softmax:
+        output, row_max, total = carry
         stage = lax.rem(index, np.int32(_STAGES))
         plgpu.barrier_wait(page_ready.at[stage])
 
         def score(sums: Ref) -> jax.Array:
-            plgpu.wgmma(sums, queries_here, keys_here.at[stage].transpose((1, 0)))
+            plgpu.wgmma(sums, queries_smem, keys_smem.at[stage].transpose((1, 0)))
             return sums[...]
 
-        scores = pl.run_scoped(score, plgpu.ACC((_TILE, PAGE_SIZE), jnp.float32)) * width**-0.5
+        scores = pl.run_scoped(score, plgpu.ACC((_TILE, PAGE_SIZE), jnp.float32)) * head_dim**-0.5
         new = plgpu.broadcasted_iota(jnp.int32, (_TILE, PAGE_SIZE), 1, layout=matrix)
         new += (first + index) * PAGE_SIZE - length
         bit = lax.shift_right_logical(_across(bits, PAGE_SIZE), new & 31) & 1
         scores = jnp.where((new < 0) | ((new < span) & (bit == 1)), scores, -jnp.inf)
-        higher = jnp.maximum(top, scores.max(axis=1))
-        weights = jnp.exp(scores - _across(higher, PAGE_SIZE))
-        decay = jnp.exp(top - higher)
+        new_max = jnp.maximum(row_max, scores.max(axis=1))
+        weights = jnp.exp(scores - _across(new_max, PAGE_SIZE))
+        decay = jnp.exp(row_max - new_max)
 
-        def mix(sums: Ref) -> None:
-            plgpu.wgmma(sums, weights.astype(values.dtype), values_here.at[stage])
+        def add_values(sums: Ref) -> None:
+            plgpu.wgmma(sums, weights.astype(values.dtype), values_smem.at[stage])
 
-        mixed = pl.run_state(mix)(plgpu.ACC.init(mixed * _across(decay, width)))
+        output = pl.run_state(add_values)(plgpu.ACC.init(output * _across(decay, head_dim)))
         fetch(index + _STAGES)
-        return mixed, higher, total * decay + weights.sum(axis=1)
+        return output, new_max, total * decay + weights.sum(axis=1)
 
-    nothing = (
-        plgpu.layout_cast(jnp.zeros((_TILE, width), jnp.float32), matrix),
+    init = (
+        plgpu.layout_cast(jnp.zeros((_TILE, head_dim), jnp.float32), matrix),
         plgpu.layout_cast(jnp.full(_TILE, MASKED, jnp.float32), vector),
         plgpu.layout_cast(jnp.zeros(_TILE, jnp.float32), vector),
     )
-    mixed, top, total = lax.fori_loop(0, count, add_page, nothing)
+    output, row_max, total = lax.fori_loop(0, count, add_page, init)
     total = jnp.maximum(total, 1e-30)  # It is 0 if the run saw no key.
-    log_totals_out[row, head, run, tile] = top + jnp.log(total)
-    mixed_here[...] = mixed / _across(total, width)
+    logsumexps_ref[row, head, run, tile] = row_max + jnp.log(total)
+    output_smem[...] = output / _across(total, head_dim)
     plgpu.commit_smem()
-    plgpu.copy_smem_to_gmem(mixed_here.at[pl.ds(0, kept)], mixed_out.at[row, head, run, tile])
+    plgpu.copy_smem_to_gmem(output_smem.at[pl.ds(0, kept)], output_ref.at[row, head, run, tile])
     plgpu.wait_smem_to_gmem(0)
 
 
 def _across(vector: jax.Array, columns: int) -> jax.Array:
+    """Broadcasts a value for each query across `columns`."""
     return lax.broadcast_in_dim(vector, (_TILE, columns), [0])

@@ -13,7 +13,7 @@ MASKED = -1e30  # Below any score, and finite, so that a difference of two is ne
 
 
 class PagedMask(NamedTuple):
-    """Which keys each query sees: all of its row's first `lengths`, and some of the next `span`."""
+    """The keys that each query sees: its row's first `lengths`, and some of the next `span`."""
 
     table: jax.Array  # int32[rows, most pages]: each row's pages, in order.
     lengths: jax.Array  # int32[rows]
@@ -21,77 +21,79 @@ class PagedMask(NamedTuple):
 
 
 class _Softmax(NamedTuple):
-    """Of the keys so far. Each array is [rows, heads, queries, ...]."""
+    """The state of an online softmax over the keys so far: [rows, heads, queries, ...]."""
 
-    top: jax.Array  # The highest score.
-    total: jax.Array  # The sum of exp(score - top).
-    mixed: jax.Array  # The sum of the values, with those weights.
+    row_max: jax.Array  # The highest score.
+    total: jax.Array  # The sum of exp(score - row_max).
+    output: jax.Array  # The sum of the values, with those weights.
 
 
 def attend(
     queries: jax.Array,
     keys: jax.Array,
     values: jax.Array,
-    sight: PagedMask,
+    paged_mask: PagedMask,
     *,
     span: int,
     block: int,
 ) -> jax.Array:
-    """Lists the pages in use, row after row, and goes through that list `block` at a time.
+    """Returns the attention of each row's queries over its pages of keys and values.
 
-    So the work follows the live tokens, however unequal the rows are and however large the pool.
+    It lists the pages in use, row after row, and goes through that list `block` at a time. So the
+    work follows the live tokens, however unequal the rows are and however large the pool.
 
     Args:
-        queries: [rows, heads, group, queries, width]
-        keys: [pages, heads, page size, width]. Even slots that nothing sees must be finite.
+        queries: [rows, heads, group, queries, head_dim]
+        keys: [pages, heads, page size, head_dim]. Even slots that nothing sees must be finite.
             uint16 stands for the bits of bfloat16.
-        values: The same.
-        sight: Every query must see some key.
-        span: At most `MOST_NEW`.
+        values: As `keys`.
+        paged_mask: The keys that each query sees. Every query must see some key.
+        span: How many keys after a row's length the mask describes, at most `MOST_NEW`.
         block: Pages to gather at once.
 
     Returns:
         float32, in the shape of `queries`.
     """
-    rows, heads, group, count, width = queries.shape
+    rows, heads, group, count, head_dim = queries.shape
     page_size = keys.shape[2]
-    scaled = (queries * width**-0.5).reshape(rows, heads, group * count, width)
-    masks = jnp.tile(sight.masks, (1, group))
-    pages_used = (sight.lengths + span + page_size - 1) // page_size
+    scaled = (queries * head_dim**-0.5).reshape(rows, heads, group * count, head_dim)
+    masks = jnp.tile(paged_mask.masks, (1, group))
+    pages_used = (paged_mask.lengths + span + page_size - 1) // page_size
     ends = jnp.cumsum(pages_used)
 
-    def add_block(index: jax.Array, so_far: _Softmax) -> _Softmax:
+    def add_block(index: jax.Array, carry: _Softmax) -> _Softmax:
         # Items past the end of the list fall to the last row, beyond the keys that it sees.
         items = index * block + jnp.arange(block, dtype=jnp.int32)
         row = (items[:, None] >= ends[None, :-1]).sum(1, dtype=jnp.int32)
         column = items - (ends - pages_used)[row]
-        page = sight.table.at[row, column].get(mode="clip")
-        first = column * page_size - sight.lengths[row]
+        page = paged_mask.table.at[row, column].get(mode="clip")
+        first = column * page_size - paged_mask.lengths[row]
         new = first[:, None, None] + jnp.arange(page_size, dtype=jnp.int32)[None, None]
         is_seen = (new < 0) | ((new < span) & (masks[row][:, :, None] >> (new & 31) & 1 == 1))
 
         scores = einsum("phqd,phkd->phqk", scaled[row], _floats(keys[page]))
         scores = jnp.where(is_seen[:, None], scores, -jnp.inf)
-        top = so_far.top.at[row].max(scores.max(-1))
-        weights = jnp.exp(scores - top[row][..., None])
-        mixed = einsum("phqk,phkd->phqd", weights, _floats(values[page]))
-        decay = jnp.exp(so_far.top - top)
+        row_max = carry.row_max.at[row].max(scores.max(-1))
+        weights = jnp.exp(scores - row_max[row][..., None])
+        output = einsum("phqk,phkd->phqd", weights, _floats(values[page]))
+        decay = jnp.exp(carry.row_max - row_max)
         return _Softmax(
-            top=top,
-            total=(so_far.total * decay).at[row].add(weights.sum(-1)),
-            mixed=(so_far.mixed * decay[..., None]).at[row].add(mixed),
+            row_max=row_max,
+            total=(carry.total * decay).at[row].add(weights.sum(-1)),
+            output=(carry.output * decay[..., None]).at[row].add(output),
         )
 
-    nothing = _Softmax(
-        top=jnp.full(scaled.shape[:-1], MASKED, jnp.float32),
+    init = _Softmax(
+        row_max=jnp.full(scaled.shape[:-1], MASKED, jnp.float32),
         total=jnp.zeros(scaled.shape[:-1], jnp.float32),
-        mixed=jnp.zeros(scaled.shape, jnp.float32),
+        output=jnp.zeros(scaled.shape, jnp.float32),
     )
-    found = lax.fori_loop(0, (ends[-1] + block - 1) // block, add_block, nothing)
-    return (found.mixed / found.total[..., None]).reshape(queries.shape)
+    final = lax.fori_loop(0, (ends[-1] + block - 1) // block, add_block, init)
+    return (final.output / final.total[..., None]).reshape(queries.shape)
 
 
 def _floats(stored: jax.Array) -> jax.Array:
+    """Returns stored keys or values as floats, reading uint16 as the bits of bfloat16."""
     if stored.dtype != jnp.uint16:
         return stored
     return lax.bitcast_convert_type(stored.astype(jnp.uint32) << 16, jnp.float32)

@@ -1,7 +1,7 @@
-"""The shape that the three kernels of packed attention share.
+"""The warp-specialised pipeline that the three kernels of packed attention share.
 
 A block of threads holds one head's tile of tokens, half for each of two warpgroups. A third
-warpgroup streams the tiles that they must meet past them. So a tile that is fetched serves twice,
+warpgroup streams the tiles that they must visit past them. So a tile that is fetched serves twice,
 and one warpgroup's softmax overlaps the other's products.
 """
 
@@ -15,7 +15,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jdelta.pallas.packed_reference import Meetings
+from jdelta.pallas.packed_reference import TileSchedule
 from jdelta.pallas.tiles import Ref, swizzled
 
 T = TypeVar("T")
@@ -28,8 +28,8 @@ _WORKER_REGISTERS = 240
 _FETCHER_REGISTERS = 24
 
 
-class Visit(NamedTuple):
-    """One streamed tile."""
+class StreamedTile(NamedTuple):
+    """One tile of the streamed arrays, as a computing warpgroup sees it."""
 
     arrays: Sequence[Ref]  # In shared memory.
     needs_mask: jax.Array
@@ -37,14 +37,14 @@ class Visit(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Worker:
-    """What one of the two computing warpgroups has."""
+class ComputeWarpgroup:
+    """One of the two computing warpgroups: its tokens, and its access to the streamed tiles."""
 
     head: jax.Array
     first: jax.Array  # Of its tokens.
     held: Sequence[Ref]  # Its rows of the held arrays, in shared memory.
     _tile: jax.Array
-    _meetings: Meetings
+    _schedule: TileSchedule
     _streamed: Sequence[Ref]
     _is_ready: Ref
     _is_used: Ref
@@ -53,23 +53,23 @@ class Worker:
     def tokens(self) -> Any:
         return pl.ds(self.first, ROWS)
 
-    def fold(self, add: Callable[[Visit, T], T], start: T) -> T:
-        """Goes through the streamed tiles."""
-        order, unmasked, total = self._meetings
+    def fold(self, add: Callable[[StreamedTile, T], T], start: T) -> T:
+        """Folds `add` over the streamed tiles, waiting for each and then releasing its stage."""
+        order, unmasked, total = self._schedule
         stages, size = self._streamed[0].shape[:2]
         boundary = unmasked[self._tile]
 
-        def step(index: jax.Array, so_far: T) -> T:
+        def step(index: jax.Array, carry: T) -> T:
             stage = lax.rem(index, np.int32(stages))
             plgpu.barrier_wait(self._is_ready.at[stage])
-            visit = Visit(
+            streamed = StreamedTile(
                 arrays=[x.at[stage] for x in self._streamed],
                 needs_mask=index >= boundary,
                 first=lambda: order[self._tile, index] * size,
             )
-            so_far = add(visit, so_far)
+            carry = add(streamed, carry)
             plgpu.barrier_arrive(self._is_used.at[stage])
-            return so_far
+            return carry
 
         return lax.fori_loop(np.int32(0), total[self._tile], step, start)
 
@@ -90,7 +90,7 @@ def launch(
     streamed: Sequence[jax.Array],
     others: Sequence[jax.Array],
     results: Sequence[jax.ShapeDtypeStruct],
-    meetings: Meetings,
+    schedule: TileSchedule,
     stages: int,
     last_first: bool,
 ) -> Sequence[jax.Array]:
@@ -98,20 +98,20 @@ def launch(
 
     Args:
         work: The kernel's own part.
-        held: Each is [heads, tokens, width]. One with fewer heads shares each among a group.
+        held: Each is [heads, tokens, head_dim]. One with fewer heads shares each among a group.
         streamed: The same, or [heads, tokens].
         others: Arrays that stay in global memory.
-        results: Their shapes.
-        meetings: Of the held tiles with the streamed ones.
+        results: The shapes and dtypes of the results.
+        schedule: The streamed tiles that each held tile visits.
         stages: Streamed tiles in flight.
         last_first: Whether to begin with the last tile. The longest work should come first.
     """
     heads = max(len(x) for x in (*held, *streamed))
-    tiles, streamed_tiles = meetings.order.shape
+    tiles, streamed_tiles = schedule.order.shape
     size = tiles * TILE // streamed_tiles
 
-    def kernel(held: Any, streamed: Any, meetings: Meetings, *refs: Ref) -> None:
-        *own_refs, held_here, streamed_here, is_held, is_ready, is_used = refs
+    def kernel(held: Any, streamed: Any, schedule: TileSchedule, *refs: Ref) -> None:
+        *own_refs, held_smem, streamed_smem, is_held, is_ready, is_used = refs
         head = lax.axis_index("head")
         tile = tiles - 1 - lax.axis_index("tile") if last_first else lax.axis_index("tile")
         warpgroup = lax.axis_index("warpgroup")
@@ -123,17 +123,17 @@ def launch(
         def _compute() -> None:
             plgpu.set_max_registers(_WORKER_REGISTERS, action="increase")
             first = tile * TILE + warpgroup * ROWS
-            mine = [x.at[warpgroup] for x in held_here]
+            mine = [x.at[warpgroup] for x in held_smem]
             for source, target in zip(held, mine, strict=True):
                 plgpu.copy_gmem_to_smem(part(source, first, ROWS), target, is_held.at[warpgroup])
             plgpu.barrier_wait(is_held.at[warpgroup])
-            worker = Worker(
+            worker = ComputeWarpgroup(
                 head=head,
                 first=first,
                 held=mine,
                 _tile=tile,
-                _meetings=meetings,
-                _streamed=streamed_here,
+                _schedule=schedule,
+                _streamed=streamed_smem,
                 _is_ready=is_ready,
                 _is_used=is_used,
             )
@@ -142,7 +142,7 @@ def launch(
         @pl.when(warpgroup == _WORKERS)
         def _fetch() -> None:
             plgpu.set_max_registers(_FETCHER_REGISTERS, action="decrease")
-            count = meetings.total[tile]
+            count = schedule.total[tile]
 
             @pl.loop(np.int32(0), count + stages)  # No barrier's last round may go unawaited.
             def _(index: jax.Array) -> None:
@@ -151,13 +151,13 @@ def launch(
 
                 @pl.when(index < count)
                 def _() -> None:
-                    first = meetings.order[tile, index] * size
-                    for source, target in zip(streamed, streamed_here, strict=True):
+                    first = schedule.order[tile, index] * size
+                    for source, target in zip(streamed, streamed_smem, strict=True):
                         plgpu.copy_gmem_to_smem(
                             part(source, first, size), target.at[stage], is_ready.at[stage]
                         )
 
-    def room(copies: int, tokens: int, like: jax.Array) -> Any:
+    def scratch(copies: int, tokens: int, like: jax.Array) -> Any:
         shape = (copies, tokens, *like.shape[2:])
         return swizzled(shape, like.dtype) if like.ndim == 3 else plgpu.SMEM(shape, like.dtype)
 
@@ -165,8 +165,8 @@ def launch(
         kernel,
         out_type=tuple(results),
         scratch_types=(
-            [room(_WORKERS, ROWS, x) for x in held],
-            [room(stages, size, x) for x in streamed],
+            [scratch(_WORKERS, ROWS, x) for x in held],
+            [scratch(stages, size, x) for x in streamed],
             plgpu.Barrier(num_arrivals=len(held), num_barriers=_WORKERS),
             plgpu.Barrier(num_arrivals=len(streamed), num_barriers=stages),
             plgpu.Barrier(num_arrivals=_WORKERS, num_barriers=stages),
@@ -176,4 +176,4 @@ def launch(
         num_threads=_WORKERS + 1,
         thread_name="warpgroup",
         compiler_params=plgpu.CompilerParams(approx_math=True),
-    )(held, streamed, meetings, *others)
+    )(held, streamed, schedule, *others)

@@ -1,4 +1,4 @@
-"""What each kernel computes, in plain XLA. The `xla` backend runs these."""
+"""The sync kernels' references, in plain XLA. The `xla` backend runs these."""
 
 import functools
 import math
@@ -31,14 +31,14 @@ def scan(old: jax.Array, new: jax.Array, table: jax.Array, run: int) -> tuple[ja
     runs = new.reshape(len(table), BLOCK // run, run).astype(jnp.uint32)  # [block, run, word]
     starts = lax.broadcasted_iota(jnp.uint32, (1, BLOCK // run, 1), 1) * jnp.uint32(run)
     within = lax.broadcasted_iota(jnp.uint32, (1, 1, run), 2)
-    lanes = mix_runs(runs, starts, within, [field[:, None, None] for field in table.T])
-    sums = [lane.sum(axis=(1, 2), dtype=jnp.uint32) for lane in lanes]
+    components = mix_runs(runs, starts, within, [field[:, None, None] for field in table.T])
+    sums = [terms.sum(axis=(1, 2), dtype=jnp.uint32) for terms in components]
     return bits.sum(axis=1, dtype=jnp.uint32), jnp.stack(sums, axis=1)
 
 
 @functools.partial(jax.jit, static_argnames="window")
 def digest(words: jax.Array, window: Window, corners: jax.Array, sources: jax.Array) -> jax.Array:
-    """The sums of some windows of a shard.
+    """Returns the sums of some windows of a shard.
 
     Args:
         words: The shard.
@@ -55,8 +55,8 @@ def digest(words: jax.Array, window: Window, corners: jax.Array, sources: jax.Ar
         corner, (key0, key1, positions, *strides) = rows
         for axis, stride in enumerate(strides):
             positions += lax.broadcasted_iota(jnp.uint32, window.shape, axis) * stride
-        lanes = mix(read(words, window, corner).astype(jnp.uint32), positions, (key0, key1))
-        return jnp.stack([lane.sum(dtype=jnp.uint32) for lane in lanes])
+        components = mix(read(words, window, corner).astype(jnp.uint32), positions, (key0, key1))
+        return jnp.stack([terms.sum(dtype=jnp.uint32) for terms in components])
 
     if len(corners) == 1:
         return sum_window((corners[0], sources[0]))[None]
@@ -65,16 +65,18 @@ def digest(words: jax.Array, window: Window, corners: jax.Array, sources: jax.Ar
 
 
 def xor(words: jax.Array, window: Window, corner: jax.Array, masks: jax.Array) -> jax.Array:
-    """The shard `words` with `masks`, of the window's shape, XORed in at `corner`."""
+    """Returns the shard `words` with `masks`, of the window's shape, XORed in at `corner`."""
     return write(words, window, corner, read(words, window, corner) ^ masks)
 
 
 def read(words: jax.Array, window: Window, corner: jax.Array) -> jax.Array:
+    """Returns the window of the shard `words` that is at `corner`."""
     view = words.reshape(window.view)
     return lax.dynamic_slice(view, list(corner), window.shape, allow_negative_indices=False)
 
 
 def write(words: jax.Array, window: Window, corner: jax.Array, values: jax.Array) -> jax.Array:
+    """Returns the shard `words` with the window at `corner` replaced by `values`."""
     view = words.reshape(window.view)
     updated = lax.dynamic_update_slice(view, values, list(corner), allow_negative_indices=False)
     return updated.reshape(words.shape)

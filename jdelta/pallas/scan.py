@@ -12,7 +12,7 @@ from jdelta.pallas.tiles import Ref, Tile, launch, uint32, unsigned
 
 
 def scan(old: jax.Array, new: jax.Array, table: jax.Array, run: int) -> tuple[jax.Array, jax.Array]:
-    """`reference.scan`, which also takes the slabs whose runs are shorter than a row."""
+    """Computes `reference.scan`, and falls back to it if the runs are shorter than a row."""
     if run < ROW:
         return reference.scan(old, new, table, run)
     blocks, fields = table.shape
@@ -33,8 +33,8 @@ def scan(old: jax.Array, new: jax.Array, table: jax.Array, run: int) -> tuple[ja
             starts = (row + unsigned(index * tile.rows)) * np.uint32(ROW)
             return mix_runs(after, starts, column, descriptor)
 
-        for lane, total in enumerate(tile.add_lanes(step, np.int32(0), np.int32(steps))):
-            sums_ref[block, lane] = total
+        for component, total in enumerate(tile.sum_terms(step, np.int32(0), np.int32(steps))):
+            sums_ref[block, component] = total
 
     results = uint32(old.size // ROW), uint32(blocks, 2)
     return launch(kernel, blocks, results)(old.reshape(-1, ROW), new.reshape(-1, ROW), table)

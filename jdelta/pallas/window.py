@@ -23,7 +23,7 @@ class Window(NamedTuple):
     aligned: bool
 
     def row_axis(self, word_bytes: int) -> int | None:
-        """The axis along which the rows of a tile lie, or None if tiles do not fit the window.
+        """Returns the axis along which a tile's rows lie, or None if tiles do not fit.
 
         The shard is then read as a matrix whose width is that axis's stride.
         """
@@ -41,7 +41,7 @@ class Window(NamedTuple):
         return min(fitting, key=lambda axis: overlap(self.shape[axis]), default=None)
 
     def is_whole_tiles(self, word_bytes: int) -> bool:
-        """Whether the window is a matrix that tiles cover with no overlap."""
+        """Returns whether the window is a matrix that tiles cover with no overlap."""
         if len(self.shape) != 2 or self.row_axis(word_bytes) is None:
             return False
         rows, columns = self.shape
@@ -49,5 +49,5 @@ class Window(NamedTuple):
 
 
 def overlap(rows: int) -> float:
-    """The share of `rows` that is read twice, when the last tile is moved back to fit."""
+    """Returns the share of `rows` that is read twice, when the last tile is moved back to fit."""
     return -rows % TILE_ROWS / rows

@@ -8,12 +8,12 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from jdelta.pallas import reference
-from jdelta.pallas.tiles import TILES_PER_BLOCK, Ref, Tile, dealt, launch, unravel
+from jdelta.pallas.tiles import TILES_PER_BLOCK, Ref, Tile, launch, tile_range, unravel
 from jdelta.pallas.window import Window
 
 
 def xor(words: jax.Array, window: Window, corner: jax.Array, masks: jax.Array) -> jax.Array:
-    """`reference.xor`, which also takes the windows that are not a matrix of whole tiles."""
+    """Computes `reference.xor`, and falls back to it unless the window is whole tiles."""
     if not window.is_whole_tiles(words.dtype.itemsize) or corner.dtype != jnp.int32:
         return reference.xor(words, window, corner, masks)
     tile = Tile.of_cache_lines(words.dtype)
@@ -23,7 +23,7 @@ def xor(words: jax.Array, window: Window, corner: jax.Array, masks: jax.Array) -
         top = corner_ref[0]
         left = corner_ref[1]
 
-        @pl.loop(*dealt(lax.axis_index("block"), math.prod(counts)))
+        @pl.loop(*tile_range(lax.axis_index("block"), math.prod(counts)))
         def _(index: jax.Array) -> None:
             down, across = unravel(index, counts)
             row = down * tile.rows

@@ -75,7 +75,7 @@ def test_the_kernels_match_dense_attention_both_ways(rng, groups, shape):
 def test_only_tiles_that_see_each_other_meet():
     ends, mask = packed((16, 24, 24), (3, 13))
     tiles = mask.reshape(10, 8, 10, 8)
-    order, unmasked, count = packed_reference.meetings(ends, 8, 8)
+    order, unmasked, count = packed_reference.tile_schedule(ends, 8, 8)
     for tile in range(10):
         assert set(order[tile, : count[tile]].tolist()) == set(tiles[tile].any((0, 2)).nonzero()[0])
         assert order[tile, : unmasked[tile]].tolist() == list(tiles[tile].all((0, 2)).nonzero()[0])

@@ -68,9 +68,11 @@ def test_it_matches_dense_attention(rng, attend, lengths, heads, count, span, wi
     queries = (2 * rng.normal(size=(rows, heads, 3, count, width))).astype(jnp.bfloat16)
     keys, values = rng.normal(size=(2, table.size, heads, 64, width)).astype(jnp.bfloat16)
     visible = np.stack([random_tree(rng, span)[-count:] for _ in lengths])
-    sight = PagedMask(table, np.int32(lengths), pack_masks(jnp.asarray(visible)))
+    paged_mask = PagedMask(table, np.int32(lengths), pack_masks(jnp.asarray(visible)))
     expected = oracle(queries, keys, values, table, lengths, visible)
-    np.testing.assert_allclose(attend(queries, keys, values, sight, span=span), expected, atol=0.03)
+    np.testing.assert_allclose(
+        attend(queries, keys, values, paged_mask, span=span), expected, atol=0.03
+    )
 
 
 @needs_interpreter
