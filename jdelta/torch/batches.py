@@ -12,7 +12,7 @@ from jdelta.torch import live
 BATCH_POINTS = 1 << 24
 
 
-class Batch(NamedTuple):
+class PointBatch(NamedTuple):
     """XOR masks for some slots of one word size. Each slot has a run of the places and masks."""
 
     words: list[torch.Tensor]  # Of each slot.
@@ -25,27 +25,30 @@ class Batch(NamedTuple):
     def nbytes(self) -> int:
         return self.runs.nbytes + self.places.nbytes + self.masks.nbytes
 
-    def to(self, device: torch.device) -> "Batch":
+    def to(self, device: torch.device) -> "PointBatch":
         return self._replace(
             runs=self.runs.to(device), places=self.places.to(device), masks=self.masks.to(device)
         )
 
-    def pinned(self) -> "Batch":
+    def pinned(self) -> "PointBatch":
         """Returns a copy in page-locked host memory, from which a GPU reads at its link's speed."""
         return self._replace(places=self.places.pin_memory(), masks=self.masks.pin_memory())
 
 
 def pack(
     points: Mapping[int, Sequence[Points]], words: Mapping[int, torch.Tensor]
-) -> Iterator[Batch]:
-    """Batches in host memory. One ends with the first chunk that takes it to `BATCH_POINTS`."""
+) -> Iterator[PointBatch]:
+    """Yields the changes as batches in host memory, each of one word size.
+
+    A batch ends with the first chunk that takes it to `BATCH_POINTS`.
+    """
     for dtype in {words[slot].dtype for slot in points}:
         waiting: dict[int, list[Points]] = {}
         count = 0
         for slot in (slot for slot in points if words[slot].dtype == dtype):
-            for found in points[slot]:
-                waiting.setdefault(slot, []).append(found)
-                count += found.places.size
+            for part in points[slot]:
+                waiting.setdefault(slot, []).append(part)
+                count += part.places.size
                 if count >= BATCH_POINTS:
                     yield _batch(waiting, words)
                     waiting = {}
@@ -54,16 +57,16 @@ def pack(
             yield _batch(waiting, words)
 
 
-def _batch(points: Mapping[int, Sequence[Points]], words: Mapping[int, torch.Tensor]) -> Batch:
+def _batch(points: Mapping[int, Sequence[Points]], words: Mapping[int, torch.Tensor]) -> PointBatch:
     slots = [words[slot] for slot in points]
-    counts = [sum(found.places.size for found in run) for run in points.values()]
+    counts = [sum(part.places.size for part in run) for run in points.values()]
     stops = np.cumsum(counts)
     runs = np.stack([[flat.data_ptr() for flat in slots], stops - counts, stops], axis=1)
     index = np.int32 if max(flat.numel() for flat in slots) <= 2**31 else np.int64
-    every = [found for run in points.values() for found in run]
-    places = np.concatenate([found.places for found in every], dtype=index, casting="unsafe")
-    masks = np.concatenate([found.masks for found in every])
-    return Batch(
+    every = [part for run in points.values() for part in run]
+    places = np.concatenate([part.places for part in every], dtype=index, casting="unsafe")
+    masks = np.concatenate([part.masks for part in every])
+    return PointBatch(
         words=slots,
         counts=counts,
         runs=torch.from_numpy(runs),

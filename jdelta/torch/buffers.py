@@ -14,7 +14,7 @@ from jdelta.backends.host.buffers import FlatBuffers
 from jdelta.format.affine import Piece
 from jdelta.format.digest import Segment
 from jdelta.torch import batches, eager, live
-from jdelta.torch.batches import Batch
+from jdelta.torch.batches import PointBatch
 
 AHEAD_BYTES = 1 << 30  # Of changes that `prefetch` uploads or pins. The rest wait as they are.
 
@@ -22,16 +22,17 @@ AHEAD_BYTES = 1 << 30  # Of changes that `prefetch` uploads or pins. The rest wa
 class Programs(Protocol):
     """The two operations that a device runs. The modules `eager` and `kernels` each have them."""
 
-    def patch(self, batch: Batch) -> None: ...
+    def patch(self, batch: PointBatch) -> None:
+        """XORs a batch, which is on the device, into its slots' words."""
 
     def plan_sums(
         self, segments: Sequence[tuple[torch.Tensor, Segment]]
     ) -> Callable[[], torch.Tensor]:
-        """A function that sums each segment of its flat words, and gives int32[segments, 2]."""
+        """Returns a function that sums each segment of its flat words, as int32[segments, 2]."""
 
 
 def programs_for(device: torch.device) -> Programs | None:
-    """None stands for the host's own loops."""
+    """Returns the Triton or the eager programs for a device, or None for the host's own loops."""
     if device.type == "cpu":
         return None
     if device.type == "cuda" and importlib.util.find_spec("triton"):
@@ -47,7 +48,7 @@ def over(
     *,
     stages_on_device: bool = True,
 ) -> Buffers:
-    """Buffers that hold the flat words of some slots, which are all on one device.
+    """Returns buffers that hold the flat words of some slots, which are all on one device.
 
     Without `stages_on_device`, changes that are staged ahead wait in host memory.
     """
@@ -55,13 +56,13 @@ def over(
     programs = programs_for(device)
     opened: Buffers = FlatBuffers(segments)
     if programs:
-        opened = DeviceBuffers(device, programs, segments, stages_on_device)
+        opened = TorchBuffers(device, programs, segments, stages_on_device)
     for slot, flat in words.items():
         opened.hold(slot, flat if programs else live.to_numpy(flat), donated=True)
     return opened
 
 
-class DeviceBuffers:
+class TorchBuffers:
     """`Buffers` whose arrays are flat tensors of words on one device, always patched in place.
 
     jdelta calls these from many threads, and each thread has a current CUDA stream of its own. So
@@ -92,7 +93,7 @@ class DeviceBuffers:
 
     def stage(self, points: Mapping[int, Sequence[Points]], *, upload: bool) -> list[Lane]:
         room = AHEAD_BYTES if upload else 0
-        lane: Lane = []
+        steps: Lane = []
         for batch in batches.pack(points, self._words):
             room -= batch.nbytes
             if room >= 0 and self._stages_on_device:
@@ -101,8 +102,8 @@ class DeviceBuffers:
             elif room >= 0 and self._stream is not None:
                 with self._on_stream():
                     batch = batch.pinned()
-            lane.append(functools.partial(self._patch, batch))
-        return [lane]
+            steps.append(functools.partial(self._patch, batch))
+        return [steps]
 
     def read(self, slot: int, piece: Piece) -> np.ndarray:
         with self._on_stream():
@@ -137,7 +138,7 @@ class DeviceBuffers:
     def _sum(self) -> Callable[[], torch.Tensor]:
         return self._programs.plan_sums([(self._words[slot], s) for slot, s in self._segments])
 
-    def _patch(self, batch: Batch) -> None:
+    def _patch(self, batch: PointBatch) -> None:
         with self._writing():
             self._programs.patch(batch.to(self._device))
 
@@ -147,6 +148,7 @@ class DeviceBuffers:
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:
+        """Runs a write on the private stream, and waits for the device before and after it."""
         self._wait_for_device()
         with self._on_stream():
             yield

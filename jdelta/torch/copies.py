@@ -22,7 +22,7 @@ class Copy(NamedTuple):
 
     @classmethod
     def of(cls, source: str | bytes, part: torch.Tensor, target: str, into: torch.Tensor) -> Self:
-        """For `into.copy_(part)`, where `part` is a view of a row-major source."""
+        """Returns the copy for `into.copy_(part)`, where `part` views a row-major source."""
         axes = zip(into.shape, part.expand(into.shape).stride(), into.stride(), strict=True)
         words = live.flat_words(into)
         per_element = into.element_size() // words.element_size()
@@ -33,16 +33,19 @@ class Copy(NamedTuple):
         return self.piece.size * self.words.element_size()
 
 
-class Place(NamedTuple):
+class TargetView(NamedTuple):
     """All or part of one of the model's tensors."""
 
     target: str  # The tensor's name in the model.
     view: torch.Tensor
 
 
-def by_name(tensors: Sequence[Tensor], places: Mapping[str, Place]) -> list[Copy]:
-    """Copies each of the stream's tensors whole to the place of that name, if there is one."""
-    found = []
+def by_name(tensors: Sequence[Tensor], places: Mapping[str, TargetView]) -> list[Copy]:
+    """Returns a copy of each of the stream's tensors to the place of that name, if there is one.
+
+    It raises if the two differ in dtype or shape.
+    """
+    copies = []
     blank = functools.cache(lambda shape: torch.empty(shape, device="meta"))
     for tensor in tensors:
         name = tensor.name
@@ -59,8 +62,8 @@ def by_name(tensors: Sequence[Tensor], places: Mapping[str, Place]) -> list[Copy
                 f"tensor {name!r} is {tensor} in the stream but {held} in the model{advice}"
             )
         if tensor.size:
-            found.append(Copy.of(name, blank(tensor.shape), target, into))
-    return found
+            copies.append(Copy.of(name, blank(tensor.shape), target, into))
+    return copies
 
 
 @functools.lru_cache(1 << 12)

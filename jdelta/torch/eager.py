@@ -10,24 +10,26 @@ import torch
 from jdelta.format import affine, digest
 from jdelta.format.affine import Piece
 from jdelta.format.digest import Segment
-from jdelta.torch.batches import Batch
+from jdelta.torch.batches import PointBatch
 
 TILE_WORDS = 1 << 23  # Summed at once, in a few int32 temporaries of this size.
 
 
 def view(words: torch.Tensor, piece: Piece) -> torch.Tensor:
-    """A piece's destination in flat `words`, in the shape of its extents."""
+    """Returns a view of a piece's destination in flat `words`, in the shape of its extents."""
     steps = [axis.dst for axis in piece.axes]
     return words.as_strided(piece.extents, steps, words.storage_offset() + piece.dst)
 
 
-def patch(batch: Batch) -> None:
+def patch(batch: PointBatch) -> None:
+    """XORs a batch into its slots' words, one slot at a time."""
     runs = batch.places.split(batch.counts), batch.masks.split(batch.counts)
     for words, places, masks in zip(batch.words, *runs, strict=True):
         words[places] ^= masks
 
 
 def plan_sums(segments: Sequence[tuple[torch.Tensor, Segment]]) -> Callable[[], torch.Tensor]:
+    """Returns a function that sums every segment, a tile at a time, as int32[segments, 2]."""
     tiles = [
         (row, words, Segment(key, part))
         for row, (words, (key, piece)) in enumerate(segments)
@@ -44,7 +46,10 @@ def plan_sums(segments: Sequence[tuple[torch.Tensor, Segment]]) -> Callable[[], 
 
 
 def _sum(words: torch.Tensor, segment: Segment) -> torch.Tensor:
-    """The hash of `docs/format.md`. int32 wraps as uint32 does, but its shifts need a mask."""
+    """Returns a segment's sum, by the hash of `docs/format.md`.
+
+    int32 wraps as uint32 does, but its shifts need a mask.
+    """
     (key0, key1), piece = segment
     word = view(words, piece).int() & _signed((1 << 8 * words.element_size()) - 1)
     position = torch.full((), _signed(piece.src), dtype=torch.int32, device=words.device)
@@ -59,5 +64,5 @@ def _sum(words: torch.Tensor, segment: Segment) -> torch.Tensor:
 
 
 def _signed(value: int) -> int:
-    """The int32 that has the low 32 bits of `value`."""
+    """Returns the int32 that has the low 32 bits of `value`."""
     return (value + 2**31) % 2**32 - 2**31

@@ -15,7 +15,7 @@ import triton.language as tl
 from jdelta.format import affine, digest
 from jdelta.format.affine import Axis, Piece
 from jdelta.format.digest import Segment
-from jdelta.torch.batches import Batch
+from jdelta.torch.batches import PointBatch
 
 TILE_WORDS = 1 << 19  # Summed by one program.
 PATCH_PROGRAMS = 64  # For each slot.
@@ -30,7 +30,7 @@ _FIRST = tl.constexpr(digest.FIRST)
 _SECOND = tl.constexpr(digest.SECOND)
 
 
-class _Tile(NamedTuple):
+class _TileHeader(NamedTuple):
     """The start of a row of the table that `sum_tiles` reads. The tile's row axes follow it.
 
     A tile is rows of contiguous words. A kernel's layout shuffles the rows of a matrix, so a row's
@@ -48,7 +48,7 @@ class _Tile(NamedTuple):
 
 
 class _Variant(NamedTuple):
-    """What `sum_tiles` is compiled for."""
+    """The compile-time arguments of `sum_tiles`."""
 
     word: tl.dtype
     is_aligned: bool
@@ -56,10 +56,11 @@ class _Variant(NamedTuple):
     width: int
 
 
-_TILE_FIELDS = tl.constexpr(len(_Tile._fields))
+_TILE_FIELDS = tl.constexpr(len(_TileHeader._fields))
 
 
-def patch(batch: Batch) -> None:
+def patch(batch: PointBatch) -> None:
+    """XORs a batch into its slots' words, with one launch."""
     word = WORDS[batch.masks.element_size()]
     xor_points[len(batch.words), PATCH_PROGRAMS](batch.runs, batch.places, batch.masks, word)
 
@@ -84,7 +85,7 @@ def tables(segments: Sequence[tuple[torch.Tensor, Segment]]) -> dict[_Variant, t
     for index, (words, (key, piece)) in enumerate(segments):
         size = words.element_size()
         for position, offset, (*outer, columns) in _tiles(piece):
-            tile = _Tile(
+            tile = _TileHeader(
                 address=words.data_ptr() + offset * size,
                 rows=math.prod(axis.extent for axis in outer),
                 columns=columns.extent,
@@ -108,7 +109,7 @@ def tables(segments: Sequence[tuple[torch.Tensor, Segment]]) -> dict[_Variant, t
 
 @triton.jit
 def xor_points(runs: tl.tensor, places: tl.tensor, masks: tl.tensor, word: tl.constexpr) -> None:
-    """The grid is the slots of a `Batch`, by the programs that share each one's run."""
+    """XORs masks into words. The grid is a batch's slots, by the programs that share each."""
     run = runs + 3 * tl.program_id(0)
     words = tl.load(run).to(tl.pointer_type(word))
     start = tl.load(run + 1) + tl.program_id(1) * _POINTS
@@ -130,7 +131,7 @@ def sum_tiles(
     row_axes: tl.constexpr,
     width: tl.constexpr,
 ) -> None:
-    """Each program adds the sum of one `_Tile` to its segment's row of `totals`."""
+    """Adds the sum of one tile, for each program, to its segment's row of `totals`."""
     tile = tiles + (_TILE_FIELDS + 3 * row_axes) * tl.program_id(0)
     words = tl.load(tile).to(tl.pointer_type(word))
     rows = tl.load(tile + 1).to(tl.int32)
@@ -145,8 +146,8 @@ def sum_tiles(
     if is_aligned:  # Then a thread loads 16 bytes at once.
         words = tl.multiple_of(words, _VECTOR_BYTES)
         columns = tl.multiple_of(columns, vector)
-    lane0 = tl.zeros((height, width), tl.uint32)
-    lane1 = tl.zeros((height, width), tl.uint32)
+    sums0 = tl.zeros((height, width), tl.uint32)
+    sums1 = tl.zeros((height, width), tl.uint32)
     for top in range(0, rows, height):
         row = top + tl.arange(0, height)[:, None]
         rest = row.to(tl.uint32)
@@ -173,10 +174,10 @@ def sum_tiles(
             a ^= a >> 16
             b = (a ^ (position + key1)) * _SECOND
             b = tl.where(inside, b ^ (b >> 15), 0)
-            lane0 += b
-            lane1 += a * b
-    tl.atomic_add(total, tl.sum(lane0).to(tl.int32, bitcast=True))
-    tl.atomic_add(total + 1, tl.sum(lane1).to(tl.int32, bitcast=True))
+            sums0 += b
+            sums1 += a * b
+    tl.atomic_add(total, tl.sum(sums0).to(tl.int32, bitcast=True))
+    tl.atomic_add(total + 1, tl.sum(sums1).to(tl.int32, bitcast=True))
 
 
 def _tiles(piece: Piece) -> Iterator[Piece]:

@@ -17,6 +17,7 @@ _NUMPY_WORDS = {1: np.uint8, 2: np.int16, 4: np.int32}
 
 
 def check_model(model: object) -> None:
+    """Raises unless `model` is a module, or a mapping whose values are tensors."""
     if not isinstance(model, torch.nn.Module | Mapping):
         raise UsageError(
             f"model must be a torch.nn.Module or a dict of tensors, not a {type(model).__name__}"
@@ -27,24 +28,25 @@ def check_model(model: object) -> None:
 
 
 def tensors(model: Model) -> dict[str, torch.Tensor]:
-    """The parameters and persistent buffers, a tied one under each of its names.
+    """Returns the parameters and persistent buffers, a tied one under each of its names.
 
     A module's `state_dict` would not do, since its hooks may return copies.
     """
     if isinstance(model, Mapping):
         return dict(model)
-    found: dict[str, torch.Tensor] = {}
-    _collect(model, "", found)
-    return found
+    named: dict[str, torch.Tensor] = {}
+    _collect(model, "", named)
+    return named
 
 
 def locations(named: Mapping[str, torch.Tensor]) -> dict[str, object]:
-    """For each tensor, a value that is equal for those that see the same memory in the same way."""
+    """Returns a key for each tensor, equal for those that view the same memory in the same way."""
     with torch._C.DisableTorchFunctionSubclass():  # vLLM's parameters would run Python for each.
         return {name: _location(value) for name, value in named.items()}
 
 
 def describe(name: str, value: torch.Tensor) -> Tensor:
+    """Returns the stream's description of a PyTorch tensor: its name, dtype and shape."""
     return Tensor(name, str(value.dtype).removeprefix("torch."), tuple(value.shape))
 
 
@@ -71,7 +73,7 @@ def check_patchable(name: str, value: torch.Tensor) -> None:
 
 
 def flat_words(view: torch.Tensor) -> torch.Tensor:
-    """The memory from a view's first element to its last, as integers. It is not a copy."""
+    """Returns a flat view, as integers, of the memory from a view's first element to its last."""
     word_bytes = min(view.element_size(), 4)
     per_element = view.element_size() // word_bytes
     start = view.storage_offset() * per_element
@@ -82,26 +84,30 @@ def flat_words(view: torch.Tensor) -> torch.Tensor:
 
 
 def to_numpy(words: torch.Tensor) -> np.ndarray:
-    """Words in host memory, as the unsigned integers of the format. It is not a copy."""
+    """Returns a view of words in host memory, as the unsigned integers of the format."""
     return words.numpy().view(f"u{words.element_size()}")
 
 
 def from_numpy(words: np.ndarray) -> torch.Tensor:
+    """Returns NumPy's words as a tensor. It copies unless they are contiguous and writable."""
     usable = np.require(words, requirements=["C_CONTIGUOUS", "WRITEABLE"])
     return torch.from_numpy(usable.view(_NUMPY_WORDS[words.itemsize]))
 
 
-def _collect(module: torch.nn.Module, prefix: str, found: dict[str, torch.Tensor]) -> None:
-    """Every sync does this, and `named_parameters` takes several times as long."""
+def _collect(module: torch.nn.Module, prefix: str, named: dict[str, torch.Tensor]) -> None:
+    """Adds a module's parameters and persistent buffers to `named`, recursively.
+
+    Every sync does this, and `named_parameters` takes several times as long.
+    """
     for name, value in module._parameters.items():
         if value is not None:
-            found[prefix + name] = value
+            named[prefix + name] = value
     for name, value in module._buffers.items():
         if value is not None and name not in module._non_persistent_buffers_set:
-            found[prefix + name] = value
+            named[prefix + name] = value
     for name, child in module._modules.items():
         if child is not None:
-            _collect(child, f"{prefix}{name}.", found)
+            _collect(child, f"{prefix}{name}.", named)
 
 
 def _location(value: Any) -> object:
@@ -122,12 +128,13 @@ def _is_plain(value: Any) -> bool:
 
 
 def _end(view: torch.Tensor) -> int:
-    """One past the view's last element in its storage."""
+    """Returns the index in its storage that is one past a view's last element."""
     reach = sum((size - 1) * stride for size, stride in zip(view.shape, view.stride(), strict=True))
     return view.storage_offset() + reach + 1 if view.numel() else 0
 
 
 def _repeats_memory(view: torch.Tensor) -> bool:
+    """Returns whether a view's strides may put two of its elements at one address."""
     reach = 0
     for stride, size in sorted(zip(view.stride(), view.shape, strict=True)):
         if size > 1 and stride <= reach:

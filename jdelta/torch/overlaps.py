@@ -11,15 +11,18 @@ from jdelta.format.affine import Axis, Piece
 from jdelta.torch.copies import Copy
 
 
-class Resolved(NamedTuple):
+class ResolvedCopies(NamedTuple):
     """Copies that do not overlap, apart from those of tied tensors."""
 
     copies: list[Copy]
     ties: dict[str, str]  # Each tensor that is only checked, and the one that patches its memory.
 
 
-def resolve(copies: Sequence[Copy]) -> Resolved:
-    """Finds the ties among copies, which are in the loader's order, and refuses other overlaps."""
+def resolve(copies: Sequence[Copy]) -> ResolvedCopies:
+    """Finds the ties among copies, drops redundant ones, and raises for any other overlap.
+
+    The copies must be in the loader's order.
+    """
     dropped = set()
     partners: dict[int, Copy] = {}
     for earlier, later in _overlapping(copies):
@@ -40,7 +43,7 @@ def resolve(copies: Sequence[Copy]) -> Resolved:
     for index, copy in enumerate(copies):
         if copy.source in tied and index not in partners and index not in dropped:
             raise _refusal(tied[copy.source], copy)
-    return Resolved(
+    return ResolvedCopies(
         copies=[copy for index, copy in enumerate(copies) if index not in dropped],
         ties={str(name): str(first.source) for name, first in tied.items()},
     )
@@ -55,7 +58,7 @@ def _refusal(first: Copy, second: Copy) -> UsageError:
 
 
 def _overlapping(copies: Sequence[Copy]) -> Iterator[tuple[int, int]]:
-    """The indices of every two copies that share a byte, the lower first."""
+    """Yields the indices of every two copies that share a byte, the lower first."""
     starts = [(str(copy.words.device), copy.words.data_ptr()) for copy in copies]
     ends = [(device, at + c.words.nbytes) for (device, at), c in zip(starts, copies, strict=True)]
     reaching: list[int] = []  # The copies that end beyond where the sweep is.
@@ -68,14 +71,17 @@ def _overlapping(copies: Sequence[Copy]) -> Iterator[tuple[int, int]]:
 
 
 def _bytes(copy: Copy) -> Piece:
-    """A piece whose destinations are the addresses that a copy writes to."""
+    """Returns a piece whose destinations are the addresses that a copy writes to."""
     axes = tuple(Axis(axis.extent, axis.dst, axis.dst) for axis in copy.piece.axes)
     piece = Piece(0, 0, axes).widen(copy.words.element_size())
     return piece._replace(dst=copy.words.data_ptr())
 
 
 def _share_a_byte(lower: Piece, higher: Piece) -> bool:
-    """Ranges that cross may still be apart, as columns that interleave are."""
+    """Returns whether two pieces write to a common address.
+
+    Ranges that cross may still be apart, as columns that interleave are.
+    """
     distance = higher.dst - lower.dst
     return not distance or _overlap(lower._replace(dst=0), higher._replace(dst=distance))
 

@@ -17,8 +17,8 @@ from jdelta.torch.copies import Copy
 _Cuts = list[tuple[tuple[Piece, ...], list[str]]]
 
 
-class Placed(NamedTuple):
-    """Where the stream's tensors are in a model. Each copy is a slot, numbered in order."""
+class CopyPlacement(NamedTuple):
+    """The places of the stream's tensors in a model. Each copy is a slot, numbered in order."""
 
     placement: Placement
     constants: list[np.ndarray]
@@ -27,8 +27,8 @@ class Placed(NamedTuple):
 
 def place(
     tensors: Sequence[Tensor], copies: Sequence[Copy], tied: Collection[str], hosts: Hosts
-) -> Placed:
-    """A collective."""
+) -> CopyPlacement:
+    """Returns the placement of this host's copies, beside all other hosts'. It is a collective."""
     held = []
     constants: list[np.ndarray] = []
     slots: dict[str, list[int]] = {}
@@ -38,7 +38,7 @@ def place(
         else:
             held.append(HeldPiece(len(constants), slot, copy.piece, is_first=False))
             constants.append(np.frombuffer(copy.source, WORDS[copy.words.element_size()]))
-    ours = {name: tuple(_read(copies[slot].piece) for slot in slots[name]) for name in slots}
+    ours = {name: tuple(_source_only(copies[slot].piece) for slot in slots[name]) for name in slots}
     by_host = _exchange(ours, hosts)
     everywhere = {}
     for tensor in tensors:
@@ -50,12 +50,12 @@ def place(
         for index, slot in enumerate(slots.get(tensor.name, ()), before_ours):
             held.append(HeldPiece(tensor.name, slot, copies[slot].piece, is_first=index in first))
     unused = [t.name for t in tensors if t.size and not everywhere[t.name].pieces]
-    return Placed(Placement(tensors, held, everywhere, tied), constants, unused)
+    return CopyPlacement(Placement(tensors, held, everywhere, tied), constants, unused)
 
 
 @functools.lru_cache(1 << 12)
-def _read(piece: Piece) -> Piece:
-    """The same piece, with a row-major destination. Other hosts need only know what it reads."""
+def _source_only(piece: Piece) -> Piece:
+    """Returns the piece with a row-major destination. Other hosts need only know what it reads."""
     axes = []
     step = 1
     for extent, src, _ in reversed(piece.axes):
@@ -67,7 +67,7 @@ def _read(piece: Piece) -> Piece:
 def _exchange(
     ours: dict[str, tuple[Piece, ...]], hosts: Hosts
 ) -> list[dict[str, tuple[Piece, ...]]]:
-    """Every host's pieces of each tensor."""
+    """Returns every host's pieces of each tensor. It is a collective."""
     alike: dict[tuple[Piece, ...], list[str]] = {}
     for name, pieces in ours.items():
         alike.setdefault(pieces, []).append(name)

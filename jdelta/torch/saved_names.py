@@ -1,4 +1,4 @@
-"""Where a Transformers model keeps each tensor of its checkpoint.
+"""The places where a Transformers model keeps the tensors of its checkpoint.
 
 Transformers renames and fuses tensors as it loads them, such as a layer's experts, and undoes that
 as it saves. Undoing it on tensors with no data shows which part of a parameter each saved one is.
@@ -14,18 +14,18 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from jdelta.format.tensor import Tensor
 from jdelta.notices import logger
 from jdelta.torch import live
-from jdelta.torch.copies import Place
+from jdelta.torch.copies import TargetView
 
 
-def choose(model: live.Model, tensors: Sequence[Tensor]) -> dict[str, Place]:
-    """Names the model's memory as the model does, or as it saves it if that fits more tensors."""
+def choose(model: live.Model, tensors: Sequence[Tensor]) -> dict[str, TargetView]:
+    """Returns the model's memory by its own names, or by its saved ones if more tensors fit."""
     named = live.tensors(model)
-    own = {name: Place(name, value) for name, value in named.items()}
+    own = {name: TargetView(name, value) for name, value in named.items()}
     modeling = sys.modules.get("transformers.modeling_utils")
     if modeling is None or not isinstance(model, modeling.PreTrainedModel):
         return own
 
-    def fitting(places: Mapping[str, Place]) -> int:
+    def fitting(places: Mapping[str, TargetView]) -> int:
         return sum(t.name in places and places[t.name].view.shape == t.shape for t in tensors)
 
     if fitting(own) == len(tensors):
@@ -38,7 +38,7 @@ def choose(model: live.Model, tensors: Sequence[Tensor]) -> dict[str, Place]:
     return max(own, saved, key=fitting)
 
 
-def _as_saved(model: Any, named: Mapping[str, torch.Tensor]) -> dict[str, Place]:
+def _as_saved(model: Any, named: Mapping[str, torch.Tensor]) -> dict[str, TargetView]:
     """Finds the place of each saved tensor that is a view of a live one, and is not computed."""
     from transformers.core_model_loading import revert_weight_conversion
 
@@ -55,7 +55,7 @@ def _as_saved(model: Any, named: Mapping[str, torch.Tensor]) -> dict[str, Place]
         if target is not None and part.dtype == named[target].dtype:
             whole = named[target].detach()
             start = whole.storage_offset() + part.storage_offset()
-            places[name] = Place(target, whole.as_strided(part.shape, part.stride(), start))
+            places[name] = TargetView(target, whole.as_strided(part.shape, part.stride(), start))
     return places
 
 

@@ -52,15 +52,15 @@ class Subscriber(BaseSubscriber):
         super().__init__(url, self._find_hosts(), store_timeout)
 
     def _find_hosts(self) -> Hosts:
-        """Those that hold the model between them."""
+        """Returns the hosts that hold the model between them."""
         return ALONE
 
     def _open(self, tensors: tuple[Tensor, ...]) -> "ModelWeights":
-        """The model's weights, with a place for each of the stream's tensors."""
+        """Returns the model's weights, with a place for each of the stream's tensors."""
         from jdelta.torch import copies, saved_names, weights
 
-        found = copies.by_name(tensors, saved_names.choose(self._model, tensors))
-        return weights.ModelWeights(tensors, self._model, found, self._hosts, strict=self._strict)
+        by_name = copies.by_name(tensors, saved_names.choose(self._model, tensors))
+        return weights.ModelWeights(tensors, self._model, by_name, self._hosts, strict=self._strict)
 
     def _plan(self, tensors: tuple[Tensor, ...]) -> "ModelWeights":
         weights = self._open(tensors)
@@ -76,6 +76,7 @@ class Subscriber(BaseSubscriber):
         return self._hosts.any(has_moved)
 
     def _move(self, head: Head, target: Commit) -> str:
+        """Moves to `target`, and explains a digest's mismatch if it is of a tied tensor."""
         try:
             return super()._move(head, target)
         except DigestError as error:

@@ -67,29 +67,35 @@ class ModelWeights:
         return self._replica(ours, placing.place(self.tensors, ours, self.ties, self._hosts))
 
     def has_moved(self) -> bool:
-        """Whether any tensor was replaced, cast or moved since this was planned."""
+        """Returns whether any tensor was replaced, cast or moved since this was planned."""
         self._named = live.tensors(self._model)
         return live.locations(self._named) != self._locations
 
     def has_lost_leaves(self) -> bool:
-        """Whether a storage has given up its memory for other, as `share_memory_` has it do."""
+        """Returns whether a storage has moved to other memory, as `share_memory_` makes it."""
         return self._current_addresses() != self._addresses
 
     def reopen(self) -> None:
-        """The model's weights may be its owner's only copy, so even this load is logged."""
+        """Starts an undo log for a load, unless the model is blank.
+
+        Its weights may be their owner's only copy.
+        """
         if not self._is_blank:
             self.replica.begin()
 
     def join(self) -> None:
-        """The model is whole already."""
+        """Does nothing, since the model has no shards to join."""
 
     def assemble(self, manifest: Manifest) -> live.Model:
-        """Tells autograd of the writes, so that it refuses a graph that saved the old weights."""
+        """Returns the model, having told autograd of the writes.
+
+        Autograd then refuses a graph that saved the old weights.
+        """
         torch.autograd.graph.increment_version([self._named[name] for name in self._targets])
         self._is_blank = False
         return self._model
 
-    def _replica(self, copies: Sequence[Copy], placed: placing.Placed) -> Replica:
+    def _replica(self, copies: Sequence[Copy], placed: placing.CopyPlacement) -> Replica:
         def open_buffers(slots: Sequence[int], segments: Sequence[tuple[int, Segment]]) -> Buffers:
             words = {slot: copies[slot].words for slot in slots}
             return buffers.over(words, segments, stages_on_device=self.stages_on_device)
@@ -109,7 +115,7 @@ class ModelWeights:
         return [copy.words.data_ptr() for copy in self._copies]
 
     def _unfilled(self) -> list[str]:
-        """The model's tensors that the copies do not fill, under any of their names."""
+        """Returns the model's tensors that the copies do not fill, under any of their names."""
         written: collections.Counter[object] = collections.Counter()
         for copy in self._copies:
             if copy.source not in self.ties:

@@ -123,7 +123,7 @@ class Rank:
         return self._engine.subscriber._stream.store.bytes_read
 
     def uploads_in_prefetch(self, version):
-        with mock.patch.object(batches.Batch, "to", autospec=True) as upload:
+        with mock.patch.object(batches.PointBatch, "to", autospec=True) as upload:
             assert self._engine.subscriber.prefetch(version).result(60) == version
         return upload.call_count
 
