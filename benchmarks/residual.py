@@ -76,7 +76,7 @@ def measure(folder):
         nbytes["tables"] += sum(x.nbytes for x in tables) * times_in_the_real_model(copy.target)
     found = cold_start.reachable(model)
     seen = {live.storage_id(copy.words) for copy in plan.in_place}
-    for path in (path for path in plan.verdict.dependent if path in found):
+    for path in (path for path in plan.rehearsed.dependent if path in found):
         if live.storage_id(found[path]) not in seen:
             seen.add(live.storage_id(found[path]))
             storage = found[path].untyped_storage()  # Several tensors may be views of it.

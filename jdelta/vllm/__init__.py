@@ -36,7 +36,7 @@ def register() -> None:
 
 
 def _control_of(core: Any) -> Any:
-    """Returns an engine core's `Control`, or None if it does not use the plug-in.
+    """Returns an engine core's `UpdateController`, or None if it does not use the plug-in.
 
     It is made on first use, since the core's constructor may be what loads the plug-ins.
     """
@@ -45,7 +45,7 @@ def _control_of(core: Any) -> Any:
     if config is None or config.backend != BACKEND or not is_built:
         return None
     if not hasattr(core, "jdelta_control"):
-        from jdelta.vllm.control import Control
+        from jdelta.vllm.control import UpdateController
 
-        core.jdelta_control = Control(core)
+        core.jdelta_control = UpdateController(core)
     return core.jdelta_control

@@ -29,16 +29,18 @@ from jdelta.vllm.protocol import Status
 
 Answer = list[dict[str, Any]]  # `collective_rpc` returns a list, and its route passes dicts on.
 
-_HELD = "the weights are not whole, so generation stays paused until a weight update succeeds"
+_STAYS_PAUSED = (
+    "the weights are not whole, so generation stays paused until a weight update succeeds"
+)
 
 
-class Control:
+class UpdateController:
     """Stands between one `EngineCore` and its callers. All of it runs on the core's own thread."""
 
     def __init__(self, core: EngineCore) -> None:
         self._core = core
         self._executor = core.model_executor
-        self._ranks = Status()  # Kept, since a call to the workers interrupts their steps.
+        self._rank_status = Status()  # Kept, since a call to the workers interrupts their steps.
         self._paused_seconds = 0.0
         self._is_session_open = False  # Between vLLM's start and finish of an update.
         self._is_pausing = False  # While `_update` waits for the steps in flight.
@@ -78,18 +80,21 @@ class Control:
     # vLLM's own methods for updates.
 
     def _init(self, init_info: dict[str, Any]) -> list[Any]:
-        return self._change("init_weight_transfer_engine", init_info)
+        """Has every rank open the stream of `init_info`."""
+        return self._call_and_refresh("init_weight_transfer_engine", init_info)
 
     def _shutdown(self) -> list[Any]:
-        return self._change("shutdown_weight_transfer_engine")
+        return self._call_and_refresh("shutdown_weight_transfer_engine")
 
     def _start(self) -> list[Any]:
+        """Begins vLLM's update session on every rank."""
         self._check_awake()
         results = self._executor.collective_rpc("start_weight_update")
         self._is_session_open = True
         return results
 
     def _update_weights(self, update_info: dict[str, Any] | list[dict[str, Any]]) -> list[Any]:
+        """Resets the caches unless they are to be kept, and has every rank sync."""
         self._check_awake()
         infos = update_info if isinstance(update_info, list) else [update_info]  # One for a rank.
         # First, so that if this fails the weights stay. No step can come before the update.
@@ -101,14 +106,15 @@ class Control:
                 raise
         self._is_discarded = False
         try:
-            results = self._change("update_weights", update_info)
+            results = self._call_and_refresh("update_weights", update_info)
         except BaseException:
             self._is_session_open = False  # The workers have ended it.
             raise
-        self._core.set_weight_version(str(self._ranks.version))  # Responses carry it.
+        self._core.set_weight_version(str(self._rank_status.version))  # Responses carry it.
         return results
 
     def _finish(self) -> list[Any]:
+        """Ends vLLM's update session, and the pause if that is jdelta's."""
         self._check_awake()  # It may start a prefetch.
         self._is_session_open = False
         results = self._executor.collective_rpc("finish_weight_update")
@@ -116,28 +122,31 @@ class Control:
         return results
 
     def _reload_weights(self, *args: Any, **kwargs: Any) -> list[Any]:
+        """Has vLLM load the weights itself, and suspends serving if that fails."""
         self._forget_weights(are_discarded=True)  # They are, if this fails partway.
         try:
             results = self._executor.collective_rpc("reload_weights", args=args, kwargs=kwargs)
         except BaseException:
-            self._hold()
+            self._suspend_serving()
             raise
         self._forget_weights(are_discarded=False)
         self._end_own_pause()
         return results
 
     def _reset_weights(self) -> list[Any]:
+        """Has vLLM discard the weights, and suspends serving until they are loaded again."""
         self._forget_weights(are_discarded=True)
-        self._hold()
+        self._suspend_serving()
         return self._executor.collective_rpc("reset_weights")
 
     # jdelta's methods.
 
     def _status(self) -> Answer:
-        if self._ranks.is_staging:
+        """Returns the engine's `Status`. It asks the workers only while they are staging."""
+        if self._rank_status.is_staging:
             self._refresh()
         status = dataclasses.replace(
-            self._ranks,
+            self._rank_status,
             paused_seconds=self._paused_seconds,
             is_paused=self._core.is_scheduler_paused(),
             is_asleep=self._is_asleep(),
@@ -145,6 +154,7 @@ class Control:
         return [dataclasses.asdict(status)]
 
     def _stage(self, version: int) -> Answer:
+        """Has every rank start to download a version, and returns the status."""
         self._check_awake()
         self._call_engines("stage", version)
         self._refresh()
@@ -157,7 +167,7 @@ class Control:
         """
         info = parse_update_info(update_info)
         core = self._core
-        if self._ranks.holds(info.version, info.digest):
+        if self._rank_status.holds(info.version, info.digest):
             self._paused_seconds = 0.0
             return self._status()
         self._check_awake()
@@ -191,6 +201,7 @@ class Control:
         return answer
 
     def _update_while_paused(self, update_info: dict[str, Any], started: float) -> Answer:
+        """Starts, runs and finishes an update, ends jdelta's pause, and returns the status."""
         try:
             if not self._is_session_open:  # A script that died may have left one.
                 self._start()
@@ -198,7 +209,7 @@ class Control:
                 self._update_weights(update_info)
             finally:
                 # Even after a failure that was undone, vLLM is not ready until an update finishes.
-                if not self._ranks.is_damaged:
+                if not self._rank_status.is_damaged:
                     if not self._is_session_open:
                         self._start()
                     self._finish()
@@ -219,26 +230,30 @@ class Control:
             raise
 
     def _pause_for_user(self, *args: Any, **kwargs: Any) -> Future[None] | None:
+        """Pauses the scheduler at the user's request, so that jdelta will not resume it."""
         self._owns_pause = False
         return self._pause_scheduler(*args, **kwargs)
 
     def _resume_for_user(self) -> None:
         """Resumes, or else leaves that to the update that has to come first."""
-        self._owns_pause = self._is_pausing or self._ranks.is_damaged
+        self._owns_pause = self._is_pausing or self._rank_status.is_damaged
         if not self._owns_pause:
             self._resume_scheduler()
-        elif self._ranks.is_damaged:
-            self._hold()
+        elif self._rank_status.is_damaged:
+            self._suspend_serving()
             if not self._is_discarded:
-                raise UsageError(_HELD)
-            logger.warning(_HELD)  # `wake_up` resumes, and to wake and then update is no mistake.
+                raise UsageError(_STAYS_PAUSED)
+            logger.warning(
+                _STAYS_PAUSED
+            )  # `wake_up` resumes, and to wake and then update is no mistake.
 
     def _end_own_pause(self) -> None:
-        if self._owns_pause and not (self._ranks.is_damaged or self._executor.is_sleeping):
+        """Resumes if the pause is jdelta's, unless the weights are damaged or asleep."""
+        if self._owns_pause and not (self._rank_status.is_damaged or self._executor.is_sleeping):
             self._owns_pause = False
             self._resume_scheduler()
 
-    def _hold(self) -> None:
+    def _suspend_serving(self) -> None:
         """Keeps damaged weights from serving. New requests get a 503, so they can go elsewhere."""
         if not self._core.is_scheduler_paused():
             self._owns_pause = True
@@ -247,9 +262,9 @@ class Control:
 
     def _step(self) -> tuple[dict[int, EngineCoreOutputs], bool]:
         """Steps a core in its caller's process, where `LLM` would spin on a paused scheduler."""
-        if not self._ranks.is_damaged:
+        if not self._rank_status.is_damaged:
             return self._step_scheduler()
-        logger.warning(_HELD)
+        logger.warning(_STAYS_PAUSED)
         failed = self._core.scheduler.finish_requests(None, RequestStatus.FINISHED_ERROR)
         outputs = [
             EngineCoreOutput(x.request_id, [], finish_reason=FinishReason.ERROR) for x in failed
@@ -257,6 +272,7 @@ class Control:
         return {0: EngineCoreOutputs(outputs=outputs)}, False
 
     def _sleep(self, level: int = 1) -> None:
+        """Stops any prefetch and puts the workers to sleep. Level 2 discards the weights."""
         if self._is_asleep():
             return self._sleep_workers(level)  # It only warns.
         self._call_engines("unstage")  # A prefetch with the compact codec reads the weights.
@@ -286,14 +302,14 @@ class Control:
 
     # The workers.
 
-    def _change(self, method: str, *args: Any) -> list[Any]:
+    def _call_and_refresh(self, method: str, *args: Any) -> list[Any]:
         """Calls a method of the workers that may change what they hold, even if it fails."""
         try:
             return self._executor.collective_rpc(method, args=args)
         finally:
             self._refresh()
-            if self._ranks.is_damaged:
-                self._hold()
+            if self._rank_status.is_damaged:
+                self._suspend_serving()
 
     def _forget_weights(self, *, are_discarded: bool) -> None:
         self._call_engines("forget_weights", are_discarded)
@@ -301,9 +317,10 @@ class Control:
         self._refresh()
 
     def _refresh(self) -> None:
+        """Asks every rank for its status, and keeps their combination."""
         ranks: list[Status] = self._call_engines("status")
         errors = [rank.staging_error for rank in ranks if rank.staging_error]
-        self._ranks = dataclasses.replace(
+        self._rank_status = dataclasses.replace(
             ranks[0],  # The ranks move together, and compute one digest between them.
             bytes_read=sum(rank.bytes_read for rank in ranks),
             is_staging=any(rank.is_staging for rank in ranks),
@@ -312,11 +329,12 @@ class Control:
         )
 
     def _call_engines(self, method: str, *args: Any) -> list[Any]:
+        """Calls a method of every worker's transfer engine, and returns the results."""
         return self._executor.collective_rpc(_call_engine, args=(method, *args))
 
 
 def _call_engine(worker: Any, method: str, *args: Any) -> Any:
-    """Runs in each worker, on its `jdelta.vllm.engine.Engine`."""
+    """Calls a method of a worker's `jdelta.vllm.engine.Engine`. It runs in that worker."""
     return getattr(worker.weight_transfer_engine, method)(*args)
 
 

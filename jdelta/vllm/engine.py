@@ -28,13 +28,13 @@ class InitInfo:
     url: str | dict[str, Any] | list[str]
     """The stream, or a list of its relays to try in turn."""
     prefetch: bool | None = None
-    """After each update, wait for the next version and stage it while the model runs.
+    """Whether to wait for the next version after each update, and stage it while the model runs.
 
     By default it does, unless the model may sleep: the device's memory is then another's.
     """
     store_timeout: float = DEFAULT_TIMEOUT
     strict: bool = True
-    """Refuse a stream if it and the model both have tensors left over."""
+    """Whether to refuse a stream if it and the model both have tensors left over."""
     scratch: list[str] = dataclasses.field(default_factory=list)
     """Patterns for the names of tensors that the model makes as it runs, from no weights."""
 
@@ -48,9 +48,9 @@ class UpdateInfo:
     timeout: float = 60.0
     """Seconds to wait for that version to be published. The worker can do nothing meanwhile."""
     digest: str | None = None
-    """Refuse the version, before anything is written, unless it has this digest."""
+    """The digest that the version must have. Any other is refused before anything is written."""
     keep_cache: bool = False
-    """Keep the keys and values that the old weights computed, and go on using them."""
+    """Whether to keep the keys and values that the old weights computed, and go on using them."""
 
 
 class Engine(WeightTransferEngine):
@@ -85,6 +85,7 @@ class Engine(WeightTransferEngine):
         return parse_update_info(update_dict)
 
     def init_transfer_engine(self, init_info: InitInfo) -> None:
+        """Subscribes to the stream of `init_info`, in place of any other."""
         subscriber = RankSubscriber(
             init_info.url,
             self.model,
@@ -101,10 +102,11 @@ class Engine(WeightTransferEngine):
         self._init_info = init_info
 
     def start_weight_update(self) -> None:
-        """Weights are patched where they are, so there is nothing to prepare."""
+        """Does nothing, since weights are patched where they are."""
 
     def receive_weights(self, update_info: UpdateInfo) -> None:
-        subscriber = self._following()
+        """Syncs to the version that `update_info` names, and notes what a failure leaves."""
+        subscriber = self._require_subscriber()
         subscriber.expected_digest = update_info.digest
         self._staging = None
         try:
@@ -119,6 +121,7 @@ class Engine(WeightTransferEngine):
         self._is_blank = self._is_damaged = self._is_refused = False
 
     def finish_weight_update(self) -> None:
+        """Starts to prefetch the next version, if prefetching is on."""
         if self.subscriber is None or self._init_info is None or self.subscriber.version is None:
             return
         prefetch = self._init_info.prefetch
@@ -135,10 +138,10 @@ class Engine(WeightTransferEngine):
 
     def stage(self, version: int) -> None:
         """Starts to download a version in the background."""
-        self._staging = self._following().prefetch(version)
+        self._staging = self._require_subscriber().prefetch(version)
 
     def unstage(self) -> None:
-        """Leaves the weights and the device's memory alone, until the next update or staging."""
+        """Ends any prefetch and frees what it staged, until the next update or staging."""
         if self.subscriber:
             self.subscriber.unstage()
         self._staging = None
@@ -156,7 +159,7 @@ class Engine(WeightTransferEngine):
             self.subscriber.abstain(reason)
 
     def status(self) -> Status:
-        """What this rank holds. It reads neither the weights nor the store."""
+        """Returns what this rank holds. It reads neither the weights nor the store."""
         is_staging = self._staging is not None and not self._staging.done()
         error = self._staging.exception() if self._staging and not is_staging else None
         status = Status(
@@ -169,7 +172,7 @@ class Engine(WeightTransferEngine):
             is_refused=self._is_refused,
         )
         report = self._report
-        if report is None or self._following().version != report.version:
+        if report is None or self._require_subscriber().version != report.version:
             return status
         return dataclasses.replace(
             status,
@@ -179,7 +182,7 @@ class Engine(WeightTransferEngine):
             bytes_read=report.bytes_read + report.bytes_prefetched,
         )
 
-    def _following(self) -> RankSubscriber:
+    def _require_subscriber(self) -> RankSubscriber:
         if self.subscriber is None:
             raise UsageError("there is no stream yet; call init_weight_transfer_engine with a url")
         return self.subscriber
@@ -199,6 +202,7 @@ def parse_update_info(given: dict[str, Any]) -> UpdateInfo:
 
 
 def _parse(label: str, given: dict[str, Any], kind: type[Info]) -> Info:
+    """Converts a dict to the dataclass `kind`, and raises for an unknown key or a wrong type."""
     known = list(kind.__annotations__)
     for key in given if isinstance(given, dict) else ():
         if key not in known:

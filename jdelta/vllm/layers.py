@@ -12,9 +12,9 @@ from jdelta.format import affine
 from jdelta.torch import eager, live
 from jdelta.torch.copies import Copy
 from jdelta.vllm import probing, state, twin
-from jdelta.vllm.probing import Input, Layout
+from jdelta.vllm.probing import LayerInput, LayerLayout
 from jdelta.vllm.state import Tensors
-from jdelta.vllm.tracing import Contents, Part
+from jdelta.vllm.tracing import Contents, LoadedPart
 from jdelta.vllm.twin import Twin
 
 HOST = torch.device("cpu")
@@ -41,7 +41,7 @@ class Layer:
         owner: Twin,
         module: nn.Module,
         contents: Mapping[str, Contents],
-        layouts: dict[object, Layout],
+        layouts: dict[object, LayerLayout],
     ) -> None:
         self.path = path
         self.contents = contents
@@ -65,7 +65,10 @@ class Layer:
 
     @property
     def kept_keys(self) -> list[str]:
-        """The inputs that are kept. Of those that the loader computes, the sources are."""
+        """The inputs to keep in host memory.
+
+        For those that the loader computes, their sources are kept instead.
+        """
         return sorted(self.layout.kept - self.loader_computed)
 
     @property
@@ -78,7 +81,7 @@ class Layer:
         for move in self.layout.moves:
             target = state.join(self.path, move.output)
             parts = [
-                Part(source, moved)
+                LoadedPart(source, moved)
                 for source, piece in self.contents[move.input].parts
                 for moved in move.pieces(piece)
             ]
@@ -92,7 +95,7 @@ class Layer:
             yield from _copies(self.contents[key].parts, state.join(self.path, key), kept)
 
     def gaps(self, *, is_blank: bool) -> tuple[list[Copy], list[str]]:
-        """Sorts out what the stream does not fill, given whether the live weights are junk.
+        """Finds what the stream does not fill, given whether the live weights are junk.
 
         Returns:
             Constant copies for the padding, and the tensors of which the stream lacks a part.
@@ -100,7 +103,8 @@ class Layer:
         padding: list[Copy] = []
         lacking = []
         for output, key in {move.output: move.input for move in self.layout.moves}.items():
-            if (gap := self._gap(output)) is None:
+            gap = self._gap(output)
+            if gap is None:
                 continue
             copies = self._padding(output, key, gap, is_blank)
             padding += copies
@@ -163,7 +167,8 @@ class Layer:
                 return state.join(self.path, path)
         return None
 
-    def _probe(self) -> Layout:
+    def _probe(self) -> LayerLayout:
+        """Returns the layout that the layer's quantisation method gives its inputs."""
         values = {key: self._zeros(key) for key in self.inputs}
         keys = {live.storage_id(x): key for key, x in values.items()}
         scales = self._run(values)[1]
@@ -186,7 +191,11 @@ class Layer:
         return {path: outputs[path] for path in spans}
 
     def _run(self, values: Tensors) -> tuple[Tensors, set[int]]:
-        """Processes a scratch copy of the twin's layer, and says what was not requantised."""
+        """Runs the quantisation method on a scratch copy of the twin's layer.
+
+        Returns:
+            Its tensors, and the storage ids of the scales whose requantising was skipped.
+        """
         given = {key: values[key] if key in values else self._zeros(key) for key in self.inputs}
         for key, x in state.attributes(self._twin).items():
             if key not in given and x.is_meta:
@@ -194,10 +203,12 @@ class Layer:
         scratch = twin.scratch_layer(self._twin, given)
         with twin.without_requantizing() as scales:
             scratch.quant_method.process_weights_after_loading(scratch)
-        found = state.tensors(state.of_module(scratch))
+        processed = state.tensors(state.of_module(scratch))
         for holder in (scratch.quant_method, scratch):  # Their cycles would hold on to the memory.
             vars(holder).clear()
-        return {key: x.detach() for key, x in found.items() if x.numel() and not x.is_meta}, scales
+        return {
+            key: x.detach() for key, x in processed.items() if x.numel() and not x.is_meta
+        }, scales
 
     def _zeros(self, key: str) -> torch.Tensor:
         return torch.zeros_like(self.inputs[key].like, device=self._owner.device)
@@ -240,14 +251,15 @@ class Layer:
         return reached.as_strided(tensor.shape, tensor.stride()) == 0
 
 
-def _input(tensor: torch.Tensor, contents: Contents) -> Input:
+def _input(tensor: torch.Tensor, contents: Contents) -> LayerInput:
+    """Returns a loaded tensor's form, with the positions that the loader fills."""
     if contents.computed_from or contents.written == tensor.numel():
-        return Input(tensor.detach(), (affine.identity(tensor.numel()),))
+        return LayerInput(tensor.detach(), (affine.identity(tensor.numel()),))
     filled = dict.fromkeys(piece.flip().in_source() for _, piece in contents.parts)
-    return Input(tensor.detach(), tuple(filled))
+    return LayerInput(tensor.detach(), tuple(filled))
 
 
-def _copies(parts: Iterable[Part], target: str, memory: torch.Tensor) -> Iterator[Copy]:
+def _copies(parts: Iterable[LoadedPart], target: str, memory: torch.Tensor) -> Iterator[Copy]:
     """Yields the copy of each part to its place in `memory`, whose elements are of its size."""
     words = live.flat_words(memory)
     per_element = memory.itemsize // words.itemsize

@@ -17,18 +17,18 @@ from jdelta.torch import live
 from jdelta.torch.copies import Copy
 from jdelta.vllm import rehearsal, state, support, tracing, twin
 from jdelta.vllm.layers import HOST, Layer
-from jdelta.vllm.probing import Layout
+from jdelta.vllm.probing import LayerLayout
 from jdelta.vllm.state import Tensors
 from jdelta.vllm.twin import Twin
-from jdelta.vllm.watch import Watch
+from jdelta.vllm.watch import TensorWatch
 
 MOST_KEPT = 0.1  # Of the bytes of a rank's weights. Any more, and a reload would do as well.
 
 
-class Plan:
-    """Learns how a stream's tensors become a live model's, and refuses it if they cannot follow.
+class RankPlan:
+    """The plan by which a stream's tensors become a live model's.
 
-    Making one changes no weight.
+    Making one raises if the model cannot follow the stream, and changes no weight.
 
     Args:
         tensors: Those of the stream.
@@ -70,9 +70,9 @@ class Plan:
             kept = {name: x for name, x in sources.items() if name in names}
             self._check_kept(kept)
             self._reloaded = self._check_reload(kept)
-            self.verdict = rehearsal.rehearse(model, self.layers, config, device)
+            self.rehearsed = rehearsal.rehearse(model, self.layers, config, device)
         gc.collect()  # The rehearsal's twins have cycles, and some memory on the device.
-        self._watch = Watch(model, self.layers, self.verdict, scratch)
+        self._watch = TensorWatch(model, self.layers, self.rehearsed, scratch)
         self._sources = {name: torch.zeros_like(x, device=HOST) for name, x in kept.items()}
         self.in_place = [copy for layer in self.layers for copy in layer.live_copies()]
         self.kept = [copy for layer in self.layers for copy in layer.keep()]
@@ -81,7 +81,7 @@ class Plan:
             self._close_gaps(layer, is_blank)
 
     def has_moved(self) -> bool:
-        """Whether a tensor that is followed has moved, or the model has made another."""
+        """Returns whether a tensor that is followed has moved, or the model has made another."""
         return self._watch.has_changed()
 
     def prepare(self) -> dict[Layer, Tensors]:
@@ -119,12 +119,13 @@ class Plan:
     def run_hooks(self) -> None:
         """Has the live model derive its other tensors again, such as those of latent attention."""
         with twin.loading(self._config):
-            for unit in self.verdict.hooked:
+            for unit in self.rehearsed.hooked:
                 rehearsal.run_hooks(unit)
 
     def _find_layers(self, trace: tracing.Trace) -> Iterator[Layer]:
+        """Yields a probed `Layer` for each module that the loader writes to."""
         parameters = {live.storage_id(x) for x in self._model.parameters()}
-        layouts: dict[object, Layout] = {}
+        layouts: dict[object, LayerLayout] = {}
         first_paths: dict[nn.Module, str] = {}
         for path, module in state.modules(self._twin.model):
             first_paths.setdefault(module, path)
@@ -133,9 +134,8 @@ class Plan:
                 ours = self._model.get_submodule(path)
                 contents = _loaded_inputs(trace, module, ours, parameters)
                 for key in contents:
-                    if getattr(ours, key, None) is getattr(
-                        module, key
-                    ):  # A rehearsal writes to it.
+                    # A rehearsal writes to the twin's tensor.
+                    if getattr(ours, key, None) is getattr(module, key):
                         raise support.refusal(f"every model shares {state.join(path, key)!r}")
                 if contents:
                     yield Layer(path, self._twin, ours, contents, layouts)
@@ -199,8 +199,8 @@ class Plan:
                 if again.contents(getattr(module, key)) != layer.contents[key]:
                     name = state.join(layer.path, key)
                     raise support.refusal(f"its loader computes {name!r}, and only the first time")
-        found = state.tensors(state.of_tree(self._twin.model)).values()
-        return [(x, x.detach()) for x in found if x.is_meta and again.has_written(x)]
+        held = state.tensors(state.of_tree(self._twin.model)).values()
+        return [(x, x.detach()) for x in held if x.is_meta and again.has_written(x)]
 
 
 def _loaded_inputs(

@@ -37,7 +37,7 @@ _SLICE_ELEMENTS = 1 << 24  # On a GPU, counting and comparing take up to 9 bytes
 _MOST_REVERSED = 8  # Steps backwards, such as from a gate to its up projection.
 
 
-class Input(NamedTuple):
+class LayerInput(NamedTuple):
     """A tensor as the loader leaves it."""
 
     like: torch.Tensor  # It needs no memory.
@@ -70,7 +70,7 @@ class Input(NamedTuple):
 
 
 class Move(NamedTuple):
-    """Where an input's elements lie in an output's memory: at `offset + index . steps`.
+    """The map of an input's elements into an output's memory: to `offset + index . steps`.
 
     The index is into the input reshaped to `shape`. Steps count its elements, and may be negative.
     """
@@ -115,8 +115,8 @@ class Move(NamedTuple):
                 yield eager.view(source, part.flip()), eager.view(target, part)
 
 
-class Layout(NamedTuple):
-    """What a kind of layer's outputs are made of."""
+class LayerLayout(NamedTuple):
+    """The way in which a kind of layer's outputs are moved or computed from its inputs."""
 
     moves: list[Move]
     computed: list[str]  # The other outputs that depend on the inputs,
@@ -125,21 +125,21 @@ class Layout(NamedTuple):
     shortcut: Process | None = None  # Gives what is computed from what is kept, with less work.
 
 
-def unprocessed(inputs: Mapping[str, Input]) -> Layout:
+def unprocessed(inputs: Mapping[str, LayerInput]) -> LayerLayout:
     """Returns the layout of a layer whose tensors stay as the loader leaves them."""
     moves = [
         Move.of(key, key, 0, zip(like.shape, like.stride(), strict=True))
         for key, (like, _) in inputs.items()
     ]
-    return Layout(moves, computed=[], kept=frozenset())
+    return LayerLayout(moves, computed=[], kept=frozenset())
 
 
 def probe(
     process: Process,
-    inputs: Mapping[str, Input],
+    inputs: Mapping[str, LayerInput],
     powers_of_two: frozenset[str],
     device: torch.device,
-) -> Layout:
+) -> LayerLayout:
     """Finds the layout that `process` gives its inputs."""
 
     def noisy(key: str, seed: int) -> torch.Tensor:
@@ -147,7 +147,7 @@ def probe(
         return inputs[key].noise(f"{key} {seed}", kind, device)
 
     def holds(output: torch.Tensor, moves: list[Move], seed: int) -> bool:
-        """Whether an output has each input where its move says, and is zero everywhere else."""
+        """Returns whether an output has each input where its move says, and is zero elsewhere."""
         rest = _nonzero_bytes(output)
         for move in moves:
             value = noisy(move.input, seed)
@@ -169,12 +169,17 @@ def probe(
     guesses = _guess(process, inputs, device)
     few = {key for key, x in inputs.items() if x.like.numel() < _FEW_ELEMENTS}
     rounds = [test_guesses(seed) for seed in range(_ROUNDS_FOR_FEW if few else 1)]
-    varying = {path for found in rounds for path in found if found[path] != idle.get(path)}
+    varying = {
+        path
+        for fingerprints in rounds
+        for path in fingerprints
+        if fingerprints[path] != idle.get(path)
+    }
     moves = list(itertools.chain(*guesses.values()))
     computed = sorted(varying - guesses.keys())
     kept = inputs.keys() - {move.input for move in moves}
     if not computed:
-        return Layout(moves, computed, frozenset(kept), powers_of_two)
+        return LayerLayout(moves, computed, frozenset(kept), powers_of_two)
 
     def can_compute(run: Process, keys: Iterable[str]) -> bool:
         outputs = run({key: noisy(key, 0) for key in keys})
@@ -184,11 +189,11 @@ def probe(
     kept |= {key for key in inputs.keys() - kept if not can_compute(process, inputs.keys() - {key})}
     recorded = replay.record(process, {key: noisy(key, -1) for key in inputs}, kept, computed)
     shortcut = recorded.run if recorded and can_compute(recorded.run, kept) else None
-    return Layout(moves, computed, frozenset(kept), powers_of_two, shortcut)
+    return LayerLayout(moves, computed, frozenset(kept), powers_of_two, shortcut)
 
 
 def _guess(
-    process: Process, inputs: Mapping[str, Input], device: torch.device
+    process: Process, inputs: Mapping[str, LayerInput], device: torch.device
 ) -> dict[str, list[Move]]:
     """Returns, by output, the moves that would put each tag where it lands."""
     lines = {key: _lines(tuple(x.like.shape)) for key, x in inputs.items()}
@@ -244,10 +249,10 @@ def _locate(run: Callable[[int], Tensors], count: int) -> dict[str, tuple[np.nda
         add_digit(power)
         power *= _BASE
     located = {}
-    for path, found in tags.items():
-        is_tag = (found >= 0) & (found < count)
+    for path, landed in tags.items():
+        is_tag = (landed >= 0) & (landed < count)
         where = np.full(count, -1)
-        where[found[is_tag]] = places[path].cpu().numpy()[is_tag]
+        where[landed[is_tag]] = places[path].cpu().numpy()[is_tag]
         located[path] = where, sizes[path]
     return located
 
@@ -266,15 +271,17 @@ def _lines(shape: Shape) -> list[np.ndarray]:
 def _marked(
     like: torch.Tensor, positions: np.ndarray, digits: np.ndarray, device: torch.device
 ) -> torch.Tensor:
+    """Returns zeros like `like`, with `digits` in the top bytes of the elements at `positions`."""
     data = torch.zeros(like.numel(), like.itemsize, dtype=torch.uint8, device=device)
     data[torch.from_numpy(positions), -1] = torch.from_numpy(digits).to(device, torch.uint8)
     return data.view(like.dtype).view(like.shape)
 
 
 def _fit(key: str, path: str, lines: list[np.ndarray]) -> Move | None:
-    """Splits each axis into digits, along each of which the line's places are evenly spaced.
+    """Returns the move that puts the tags of each axis's line at its places, or None.
 
-    A place of -1 is unknown, as where a method has cleared the padding.
+    It splits each axis into digits, along each of which the places are evenly spaced. A place of -1
+    is unknown, as where a method has cleared the padding.
     """
     if lines[0][0] < 0:
         return None
@@ -283,7 +290,9 @@ def _fit(key: str, path: str, lines: list[np.ndarray]) -> Move | None:
         while len(line) > 1:
             step = int(line[1] - line[0]) if line[1] >= 0 else 0
             divisors = (n for n in range(len(line), 1, -1) if len(line) % n == 0)
-            extent = next((n for n in divisors if _is_even(line.reshape(-1, n), step)), None)
+            extent = next(
+                (n for n in divisors if _is_evenly_spaced(line.reshape(-1, n), step)), None
+            )
             if extent is None:
                 return None
             digits.insert(0, (extent, step))
@@ -293,7 +302,7 @@ def _fit(key: str, path: str, lines: list[np.ndarray]) -> Move | None:
     return Move.of(key, path, int(lines[0][0]), digits)
 
 
-def _is_even(runs: np.ndarray, step: int) -> bool:
-    """Whether each row's known places go up by `step` from its first."""
+def _is_evenly_spaced(runs: np.ndarray, step: int) -> bool:
+    """Returns whether each row's known places go up by `step` from its first."""
     expected = runs[:, :1] + step * np.arange(runs.shape[1])
     return bool(((runs == expected) | (runs < 0)).all())

@@ -15,7 +15,7 @@ UPDATE = "jdelta_update"  # Takes the fields of an `update_info`. Pauses, update
 
 @dataclasses.dataclass(frozen=True)
 class Status:
-    """What one rank holds, or a whole engine."""
+    """The state of one rank's weights, or of a whole engine's."""
 
     stream: str | None = None
     """The stream's name, with no credentials. None before `init_weight_transfer_engine`."""
@@ -29,10 +29,10 @@ class Status:
     bytes_read: int = 0
     """The bytes read for the last update, with its staging."""
     paused_seconds: float = 0.0
-    """How long the last `jdelta_update` kept requests waiting."""
+    """The time for which the last `jdelta_update` kept requests waiting."""
     is_staging: bool = False
     staging_error: str | None = None
-    """Why the store could not be read for the last staging."""
+    """The error from the store, if it could not be read for the last staging."""
     is_damaged: bool = False
     """Whether the weights are unfit to serve until an update succeeds."""
     is_refused: bool = False
@@ -41,7 +41,7 @@ class Status:
     is_asleep: bool = False
 
     def holds(self, version: int | None, digest: str | None) -> bool:
-        """Whether the weights are whole, and have that version and that digest."""
+        """Returns whether the weights are whole, and have that version and that digest."""
         is_known = self.digest is not None and not self.is_damaged
         return is_known and (self.version, self.digest) == (version, digest)
 

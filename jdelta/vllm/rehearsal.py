@@ -27,8 +27,8 @@ from jdelta.vllm.twin import Twin
 _HOOK = "process_weights_after_loading"
 
 
-class Verdict(NamedTuple):
-    """What a rehearsal that passed has learnt about the live model."""
+class RehearsalResult(NamedTuple):
+    """The facts about the live model that a successful rehearsal has learnt."""
 
     hooked: list[nn.Module]  # The units whose hooks derive something from their weights.
     dependent: list[str]  # The tensors in units that change with the weights.
@@ -43,8 +43,11 @@ def run_hooks(unit: nn.Module) -> None:
 
 def rehearse(
     model: nn.Module, layers: Sequence[Layer], config: VllmConfig, device: torch.device
-) -> Verdict:
-    """Raises a `UsageError` that names the tensor, if an update would not equal a cold start."""
+) -> RehearsalResult:
+    """Rehearses an update of each unit on twins, and returns what that showed.
+
+    It raises a `UsageError` that names the tensor, if an update would not equal a cold start.
+    """
     updated, cold = Twin(config, device), Twin(config, device)
     units, outer = _partition(cold.model)
     hooked = []
@@ -65,7 +68,7 @@ def rehearse(
     for path in outer:
         _check_outer_hook(path, cold)
     shapes = {path: x.shape for path, x in state.tensors(state.of_tree(cold.model)).items()}
-    return Verdict(hooked, dependent, shapes)
+    return RehearsalResult(hooked, dependent, shapes)
 
 
 class ZeroedMemory(TorchDispatchMode):
@@ -78,6 +81,8 @@ class ZeroedMemory(TorchDispatchMode):
 
 
 class _Unit(NamedTuple):
+    """A part of the model that is rehearsed by itself, such as a decoder layer."""
+
     path: str
     live: nn.Module
     layers: Mapping[str, Layer]  # By their paths within the unit.
@@ -95,7 +100,8 @@ class _Unit(NamedTuple):
             captured = start | {key: x.detach() for key, x in state.tensors(start).items()}
             written = self._update(unit)
             stale = _differing(captured, expected)
-            if rewritten := [key for key in stale if key in written]:
+            rewritten = [key for key in stale if key in written]
+            if rewritten:
                 raise self._refusal(rewritten[0], "is changed by a hook after loading")
             needs_hooks = bool(stale)
             if needs_hooks:
@@ -104,8 +110,8 @@ class _Unit(NamedTuple):
             if stale:
                 raise self._refusal(stale[0], "is derived from weights, and would go stale")
             for owner in (updated, cold):
-                found = state.tensors(state.of_tree(owner.model.get_submodule(self.path)))
-                twin.take_memory(found[key] for key in changing if key in found)
+                held = state.tensors(state.of_tree(owner.model.get_submodule(self.path)))
+                twin.take_memory(held[key] for key in changing if key in held)
         return needs_hooks, changing
 
     @contextlib.contextmanager
@@ -230,8 +236,9 @@ class _MetaWatch(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-def _differing(found: state.State, expected: Mapping[str, object]) -> list[str]:
-    ours = state.fingerprints(found)
+def _differing(actual: state.State, expected: Mapping[str, object]) -> list[str]:
+    """Returns the paths whose fingerprints differ from `expected`, or that only one side has."""
+    ours = state.fingerprints(actual)
     return [key for key in {**expected, **ours} if ours.get(key) != expected.get(key)]
 
 

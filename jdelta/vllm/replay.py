@@ -18,7 +18,7 @@ from jdelta.vllm.state import Tensors
 
 
 @dataclasses.dataclass(frozen=True)
-class _View:
+class _StorageView:
     """A tensor, as a part of a storage that each replay makes anew."""
 
     storage: int
@@ -30,29 +30,34 @@ class _View:
         return cls(live.storage_id(x), x.dtype, (x.storage_offset(), x.shape, x.stride()))
 
     def within(self, storages: Mapping[int, torch.UntypedStorage]) -> torch.Tensor:
+        """Returns the tensor that this describes, over a replay's storages."""
         storage = storages[self.storage]
         return torch.empty(0, dtype=self.dtype, device=storage.device).set_(storage, *self.layout)
 
 
-class _Step(NamedTuple):
+class _RecordedOp(NamedTuple):
+    """One recorded call of an operator."""
+
     op: Callable[..., Any]
-    arguments: Any  # The positional and the named, with a `_View` for each tensor.
+    arguments: Any  # The positional and the named, with a `_StorageView` for each tensor.
     reads: frozenset[int]
-    results: list[_View]  # What it returns, which includes what it writes in place.
+    results: list[_StorageView]  # What it returns, which includes what it writes in place.
 
 
 class Replay(NamedTuple):
     """Computes some outputs from some inputs, by the operations that were recorded."""
 
     inputs: dict[str, int]  # The storage of each.
-    steps: list[_Step]
-    outputs: dict[str, _View]
+    steps: list[_RecordedOp]
+    outputs: dict[str, _StorageView]
 
     def run(self, values: Tensors) -> Tensors:
         """Returns the outputs. It consumes `values`, each of which must fill its storage."""
         storages = {storage: values[key].untyped_storage() for key, storage in self.inputs.items()}
         for op, arguments, _, results in self.steps:
-            args, kwargs = _pytree.tree_map_only(_View, lambda x: x.within(storages), arguments)
+            args, kwargs = _pytree.tree_map_only(
+                _StorageView, lambda x: x.within(storages), arguments
+            )
             for view, result in zip(results, state.leaves(op(*args, **kwargs)), strict=True):
                 storages[view.storage] = result.untyped_storage()
         return {path: view.within(storages) for path, view in self.outputs.items()}
@@ -72,7 +77,7 @@ def record(
     inputs = {key: live.storage_id(values[key]) for key in kept}
     with _Recorder(values) as recorder:
         results = process(values)
-    outputs = {path: _View.of(results[path]) for path in wanted}
+    outputs = {path: _StorageView.of(results[path]) for path in wanted}
     needed = {view.storage for view in outputs.values()}
     made = set(inputs.values())
     steps = []
@@ -91,7 +96,7 @@ class _Recorder(TorchDispatchMode):
 
     def __init__(self, values: Tensors) -> None:
         super().__init__()
-        self.steps: list[_Step] = []
+        self.steps: list[_RecordedOp] = []
         # While one of these exists, its storage's id is given to no other.
         self._seen = [StorageWeakRef(x.untyped_storage()) for x in values.values()]
 
@@ -101,11 +106,11 @@ class _Recorder(TorchDispatchMode):
         if not (op.is_view or torch.Tag.inplace_view in op.tags):
             operands, results = state.leaves(arguments), state.leaves(result)
             self._seen += [StorageWeakRef(x.untyped_storage()) for x in operands + results]
-            step = _Step(
+            step = _RecordedOp(
                 op=op,
-                arguments=_pytree.tree_map_only(torch.Tensor, _View.of, arguments),
+                arguments=_pytree.tree_map_only(torch.Tensor, _StorageView.of, arguments),
                 reads=frozenset(map(live.storage_id, operands)),
-                results=list(map(_View.of, results)),
+                results=list(map(_StorageView.of, results)),
             )
             self.steps.append(step)
         return result

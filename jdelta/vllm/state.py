@@ -46,13 +46,13 @@ def of_module(module: nn.Module) -> State:
 
 def choices(module: nn.Module) -> dict[str, str]:
     """Returns, by path, the names of the classes and backends that a layer has chosen."""
-    found = {"class": type(module).__name__}
+    names = {"class": type(module).__name__}
     for path, kind, value in _walk(module):
         if path.startswith(_METHOD) and kind == "choice":
-            found[path] = value.__name__ if isinstance(value, type) else value.name
+            names[path] = value.__name__ if isinstance(value, type) else value.name
         elif path.startswith(_METHOD) and kind in ("module", "helper"):
-            found[path] = type(value).__name__
-    return found
+            names[path] = type(value).__name__
+    return names
 
 
 def of_tree(root: nn.Module) -> State:
@@ -100,8 +100,8 @@ def fingerprint(value: torch.Tensor | float) -> object:
     return form(value), buffers.over({0: copy.words}, segments).sums()().tobytes()
 
 
-def fingerprints(found: Mapping[str, torch.Tensor | float]) -> dict[str, object]:
-    return {path: fingerprint(value) for path, value in found.items()}
+def fingerprints(values: Mapping[str, torch.Tensor | float]) -> dict[str, object]:
+    return {path: fingerprint(value) for path, value in values.items()}
 
 
 def _walk(module: nn.Module) -> Iterator[tuple[str, str, Any]]:
@@ -112,7 +112,8 @@ def _walk(module: nn.Module) -> Iterator[tuple[str, str, Any]]:
         prefix, fields = queue.popleft()
         for key, value in fields.items():
             cls: type = type(value)
-            if (kind := _kind(cls)) is None:
+            kind = _kind(cls)
+            if kind is None:
                 continue
             path = f"{prefix}{key}"
             yield path, kind, value
@@ -140,6 +141,7 @@ def _kind(cls: type) -> str | None:
 
 
 def _fields(holder: object, *, with_children: bool) -> dict:
+    """Returns what a container, a helper object or a module holds, by key or attribute."""
     if isinstance(holder, dict):
         return holder
     if isinstance(holder, list | tuple):

@@ -14,7 +14,7 @@ from jdelta.layout.hosts import Hosts
 from jdelta.store.specs import Url
 from jdelta.sync.reader import Reader
 from jdelta.torch.subscriber import Subscriber
-from jdelta.vllm.plan import Plan
+from jdelta.vllm.plan import RankPlan
 from jdelta.vllm.ranks import Ranks
 from jdelta.vllm.weights import RankWeights
 
@@ -68,7 +68,7 @@ class RankSubscriber(Subscriber):
             is_current = plan is not None and plan.tensors == tensors and not plan.has_moved()
         if self._hosts.any(not is_current):  # Hooks may hold collectives, so all ranks rehearse.
             with self._hosts.together():
-                plan = Plan(
+                plan = RankPlan(
                     tensors,
                     self._model,
                     self._config,
@@ -92,6 +92,7 @@ class RankSubscriber(Subscriber):
         return held
 
     def _move(self, head: Head, target: Commit) -> str:
+        """Moves to `target` if it has the expected digest, and notes any damage by a failure."""
         if self.expected_digest not in (None, target.digest):  # The ranks agree on the target.
             raise DigestError(
                 f"{target} in {self._stream.store} has digest {target.digest}, and "

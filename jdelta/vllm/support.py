@@ -38,6 +38,7 @@ def check_quantization(config: VllmConfig, tensors: Iterable[Tensor]) -> None:
 
 
 def refusal(problem: str) -> UsageError:
+    """Returns the error that says why a model cannot be patched in place."""
     return UsageError(f"jdelta cannot patch this model in place: {problem}")
 
 

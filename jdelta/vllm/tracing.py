@@ -20,7 +20,7 @@ from jdelta.vllm import state, twin
 aten = torch.ops.aten
 
 
-class Part(NamedTuple):
+class LoadedPart(NamedTuple):
     """Some elements of one of the stream's tensors, or a constant, and where they are put."""
 
     source: str | bytes  # The tensor's name, or the bits of the constant.
@@ -29,14 +29,15 @@ class Part(NamedTuple):
 
 @dataclasses.dataclass
 class Contents:
-    """What the loader has put in a tensor, or in a storage."""
+    """The parts that the loader has put in a tensor or a storage, or what it computed it from."""
 
-    parts: list[Part] = dataclasses.field(default_factory=list)
+    parts: list[LoadedPart] = dataclasses.field(default_factory=list)
     computed_from: set[str] = dataclasses.field(default_factory=set)  # If not only copied.
     written: int = 0  # How many elements, one way or the other.
 
     @property
     def sources(self) -> set[str]:
+        """The names of the stream's tensors that went into it."""
         return self.computed_from | {x.source for x in self.parts if isinstance(x.source, str)}
 
 
@@ -49,17 +50,17 @@ def without_data(tensor: Tensor) -> torch.Tensor:
 
 
 def trace(model: nn.Module, sources: Mapping[str, torch.Tensor]) -> "Trace":
-    """Loads `sources`, which have no data, into a twin."""
-    found = Trace(sources)
-    found.load(model, sources)
+    """Loads `sources`, which have no data, into a twin, and returns the trace of that."""
+    traced = Trace(sources)
+    traced.load(model, sources)
     # The loader skips the second name of a tied weight, so that is offered again under the first.
     # The weight then follows it, or, if the stream has both, is checked against it.
     first_names: dict[int, str] = {}
     for name, value in live.tensors(model).items():
         first = first_names.setdefault(id(value), name)
-        if first != name and name in sources and name not in found.sources([value]):
-            found.load(model, {first: sources[name]})
-    return found
+        if first != name and name in sources and name not in traced.sources([value]):
+            traced.load(model, {first: sources[name]})
+    return traced
 
 
 class Trace(TorchDispatchMode):
@@ -76,6 +77,10 @@ class Trace(TorchDispatchMode):
         self._alive: list[torch.Tensor] = []  # A storage's id may be reused once it is freed.
 
     def load(self, model: nn.Module, checkpoint: Mapping[str, torch.Tensor]) -> None:
+        """Runs the model's `load_weights` under this trace.
+
+        A failure names the tensor it was at.
+        """
         given = []
 
         def items() -> Iterator[tuple[str, torch.Tensor]]:
@@ -98,7 +103,8 @@ class Trace(TorchDispatchMode):
     def contents(self, tensor: torch.Tensor) -> Contents | None:
         """Returns what the loader put in a tensor, with its row-major positions as destinations."""
         key = live.storage_id(tensor)
-        if not (tensor.numel() and (sources := self.sources([tensor]))):
+        sources = self.sources([tensor]) if tensor.numel() else set()
+        if not sources:
             return None
         parts = self._parts(tensor, 0, affine.strides(tuple(tensor.shape)))
         if parts is None:
@@ -107,7 +113,7 @@ class Trace(TorchDispatchMode):
         return Contents(parts, written=sum(x.piece.size for x in parts)) if parts else None
 
     def has_written(self, tensor: torch.Tensor) -> bool:
-        """Whether anything of the stream's, or any padding, is in a tensor's storage."""
+        """Returns whether anything of the stream's, or any padding, is in a tensor's storage."""
         return live.storage_id(tensor) in self._sizes
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -144,6 +150,7 @@ class Trace(TorchDispatchMode):
         return result
 
     def _copy(self, into: torch.Tensor, part: torch.Tensor) -> None:
+        """Records `into.copy_(part)`: as parts if it only moves elements, and else as computed."""
         if not into.numel():
             return
         if not self.sources([part]):
@@ -166,7 +173,7 @@ class Trace(TorchDispatchMode):
             axes = map(Axis, into.shape, itertools.repeat(0), into.stride())
             piece = Piece(0, into.storage_offset(), tuple(axes)).tidy()
             contents = self._open(into)
-            contents.parts.append(Part(bytes(element.view(torch.uint8).tolist()), piece))
+            contents.parts.append(LoadedPart(bytes(element.view(torch.uint8).tolist()), piece))
             contents.written += into.numel()
         elif into.numel():
             self._overwrite(into)
@@ -177,6 +184,7 @@ class Trace(TorchDispatchMode):
             self._open(into).computed_from |= sources
 
     def _compute(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Runs any other operation on meta tensors, and records what it writes as computed."""
         sources = self.sources(state.leaves((args, kwargs)))
         on_meta = _pytree.tree_map_only(torch.Tensor, lambda x: x.to("meta"), (args, kwargs))
         result = op(*on_meta[0], **on_meta[1] | _on_meta(kwargs))
@@ -190,6 +198,7 @@ class Trace(TorchDispatchMode):
         return args[0] if written and written[0] is args[0] else result
 
     def _picks_rows(self, indices: Sequence[torch.Tensor]) -> bool:
+        """Returns whether an index is one list of known integers that are not the stream's."""
         return len(indices) == 1 and _is_index(indices[0]) and not self.has_written(indices[0])
 
     def _open(self, tensor: torch.Tensor) -> Contents:
@@ -205,39 +214,45 @@ class Trace(TorchDispatchMode):
 
     def sources(self, tensors: Iterable[torch.Tensor]) -> set[str]:
         """Returns the names of the stream's tensors that have gone into some others."""
-        found: set[str] = set()
+        names: set[str] = set()
         for key in map(live.storage_id, tensors):
             if key in self._contents:
-                found |= self._contents[key].sources
+                names |= self._contents[key].sources
             elif key in self._names:
-                found.add(self._names[key])
-        return found
+                names.add(self._names[key])
+        return names
 
-    def _parts(self, view: torch.Tensor, offset: int, steps: Sequence[int]) -> list[Part] | None:
-        """Sends a view's element `i` to `offset + i . steps`. None if it is not made of copies."""
+    def _parts(
+        self, view: torch.Tensor, offset: int, steps: Sequence[int]
+    ) -> list[LoadedPart] | None:
+        """Returns a view's parts, with its element `i` sent to `offset + i .
+
+        steps`. It returns None if the view is not made of copies.
+        """
         key = live.storage_id(view)
         if self._sizes.get(key) != view.itemsize:
             return None
         axes = tuple(map(Axis, view.shape, view.stride(), steps))
         taken = Piece(view.storage_offset(), offset, axes).tidy()
         if key not in self._contents:
-            return [Part(self._names[key], taken)]
+            return [LoadedPart(self._names[key], taken)]
         contents = self._contents[key]
         if contents.computed_from:
             return None
         parts = []
         for source, piece in contents.parts:
-            if (composed := affine.compose(piece, taken)) is None:
+            composed = affine.compose(piece, taken)
+            if composed is None:
                 return None
-            parts += [Part(source, x) for x in composed]
+            parts += [LoadedPart(source, x) for x in composed]
         return parts
 
 
 def _is_index(tensor: torch.Tensor) -> bool:
-    """Whether a tensor is a list of integers whose values are known."""
+    """Returns whether a tensor is a list of integers whose values are known."""
     return not tensor.is_meta and tensor.ndim == 1 and tensor.dtype in (torch.int32, torch.int64)
 
 
 def _on_meta(kwargs: Mapping[str, Any]) -> dict[str, torch.device]:
-    """Overrules the device that a loader moves a tensor to."""
+    """Returns the keyword that redirects an operation to the meta device, if it names a device."""
     return {"device": torch.device("meta")} if kwargs.get("device") else {}

@@ -29,7 +29,7 @@ _ALLOCATORS = (torch.empty, torch.empty_like, torch.zeros, torch.zeros_like)
 
 
 class Twin:
-    """Builds the model of `config` on the meta device, and lends its tensors memory on `device`."""
+    """A second build of the model, on the meta device, whose tensors can be lent real memory."""
 
     def __init__(self, config: VllmConfig, device: torch.device) -> None:
         self.device = device
@@ -39,7 +39,7 @@ class Twin:
         compilation.static_forward_context = {}
         compilation.static_all_moe_layers = []
         compilation.mode = CompilationMode.NONE
-        with loading(self.config), torch.device("meta"), _Constants(device) as constants:
+        with loading(self.config), torch.device("meta"), _ConstructorValues(device) as constants:
             self.model: nn.Module = initialize_model(self.config)
         self._fills = constants.fills
         held = state.tensors(state.of_tree(self.model)).values()
@@ -66,7 +66,7 @@ class Twin:
         for path, x in state.tensors(state.of_tree(self.model)).items():
             is_table = x.dtype in (torch.int32, torch.int64) and x.numel() <= _TABLE_ELEMENTS
             if x.is_meta and is_table and not isinstance(x, nn.Parameter):
-                _become(x, self.unloaded(x, served.get(path)))
+                _swap_contents(x, self.unloaded(x, served.get(path)))
 
     def give_memory(self, tensors: Iterable[torch.Tensor]) -> None:
         """Makes meta tensors real and zero. They stay the same objects, and views stay views."""
@@ -78,13 +78,13 @@ class Twin:
                 storages[meta._cdata] = memory.untyped_storage()
             real = torch.empty(0, dtype=tensor.dtype, device=self.device)
             real.set_(storages[meta._cdata], tensor.storage_offset(), tensor.shape, tensor.stride())
-            _become(tensor, real)
+            _swap_contents(tensor, real)
 
 
 def take_memory(tensors: Iterable[torch.Tensor]) -> None:
     """Makes tensors meta, which frees their memory at once, whatever still refers to them."""
     for x in tensors:
-        _become(x, torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"))
+        _swap_contents(x, torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta"))
 
 
 def scratch_layer(layer: nn.Module, values: Mapping[str, torch.Tensor]) -> nn.Module:
@@ -143,7 +143,7 @@ def without_kernels() -> Iterator[None]:
         yield
 
 
-class _Constants(TorchFunctionMode):
+class _ConstructorValues(TorchFunctionMode):
     """Keeps the values that a constructor gives its tensors, which the meta device would forget.
 
     Those that it spells out are small, and it may read them back, so they are made for real.
@@ -176,7 +176,7 @@ def _on_meta(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if tensor.is_meta else tensor.to("meta")
 
 
-def _become(tensor: torch.Tensor, other: torch.Tensor) -> None:
+def _swap_contents(tensor: torch.Tensor, other: torch.Tensor) -> None:
     """Swaps what two tensors are. Assigning to `data` cannot cross to or from the meta device."""
     torch._C._swap_tensor_impl(tensor, other)
 

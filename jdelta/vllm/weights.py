@@ -7,7 +7,7 @@ from jdelta.format.tensor import Tensor
 from jdelta.layout.hosts import Hosts
 from jdelta.torch import live
 from jdelta.torch.weights import ModelWeights
-from jdelta.vllm.plan import Plan
+from jdelta.vllm.plan import RankPlan
 
 
 class RankWeights(ModelWeights):
@@ -20,7 +20,7 @@ class RankWeights(ModelWeights):
         self,
         tensors: tuple[Tensor, ...],
         model: nn.Module,
-        plan: Plan,
+        plan: RankPlan,
         hosts: Hosts,
         *,
         strict: bool,

@@ -154,14 +154,14 @@ class Rank:
         """The last rank alone fails that often, once it has written what its layers compute."""
         if self._index == self._count - 1:
             failures = [torch.OutOfMemoryError("no room")] * times
-            run_hooks = plan.Plan.run_hooks
+            run_hooks = plan.RankPlan.run_hooks
 
             def failing(self):
                 if failures:
                     raise failures.pop()
                 run_hooks(self)
 
-            self._faults.enter_context(mock.patch.object(plan.Plan, "run_hooks", failing))
+            self._faults.enter_context(mock.patch.object(plan.RankPlan, "run_hooks", failing))
 
     def cut_off(self):
         """The last rank alone can no longer read any weights from the store."""
