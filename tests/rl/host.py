@@ -1,4 +1,4 @@
-"""One of two hosts of a trainer: python -m tests.rl.host INDEX ADDRESS FOLDER SETTINGS"""
+"""One of the hosts of a trainer: python -m tests.rl.host INDEX ADDRESS FOLDER SETTINGS"""
 
 import json
 import sys
@@ -7,6 +7,8 @@ from concurrent.futures import Future
 import jax
 import orbax.checkpoint as ocp
 
+import jdelta
+from jdelta.rl.grpo import multihost
 from jdelta.rl.grpo.learner import Learner
 from tests.rl.runs import train
 
@@ -32,6 +34,24 @@ async def unwritable(self, path, *arguments, save=ocp.PyTreeCheckpointHandler.as
     return [*writes, failed] if "/6." in str(path) else writes
 
 
+def decompress(data, real=multihost.zstandard.decompress):
+    received.append(len(data))
+    return real(data)
+
+
+def load_batches(self, batches, real=Learner.load_batches):
+    shapes = [batch.tokens.shape for batch in batches]
+    print("batches", json.dumps([shapes, received[-1:]]), flush=True)
+    real(self, batches)
+
+
+class Digests:
+    def on_step_begin(self, *_, model, **__):
+        print("digest", jdelta.digest(model.state_dict()), flush=True)
+
+
+received = []
+
 if __name__ == "__main__":
     index, address, folder, text = sys.argv[1:]
     settings = json.loads(text)
@@ -42,6 +62,11 @@ if __name__ == "__main__":
         ocp.PyTreeCheckpointHandler.async_save = unwritable
     if models := settings.pop("models", None):
         settings["model"] = models[int(index)]
-    jax.config.update("jax_num_cpu_devices", 2)
-    jax.distributed.initialize(address, num_processes=2, process_id=int(index))
+    hosts = settings.pop("hosts", 2)
+    if settings.pop("measured", None):
+        Learner.load_batches = load_batches
+        multihost.zstandard.decompress = decompress
+        settings["callbacks"] = [Digests]
+    jax.config.update("jax_num_cpu_devices", 4 // hosts)
+    jax.distributed.initialize(address, num_processes=hosts, process_id=int(index))
     print(json.dumps(train(folder, resume=True, on_step=report, **settings)))

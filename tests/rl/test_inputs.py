@@ -203,8 +203,10 @@ def test_bad_settings(tmp_path, text, message):
 @pytest.mark.parametrize("kind", [list, iter])
 def test_every_epoch_has_every_row_and_any_position_can_be_resumed(kind):
     def indices(position):
-        rows = Dataset(kind([{"prompt": "?"}] * 5), seed=0).starting_at(position)
-        return [drawn.number for drawn in itertools.islice(rows, 15 - position)]
+        rows = Dataset(kind([{"prompt": "?", "number": i} for i in range(5)]), seed=0).starting_at(
+            position
+        )
+        return [drawn.row["number"] for drawn in itertools.islice(rows, 15 - position)]
 
     whole = indices(0)
     assert [sorted(whole[i : i + 5]) for i in (0, 5, 10)] == [list(range(5))] * 3

@@ -53,8 +53,8 @@ def test_trls_own_defaults_are_taken_with_one_warning(caplog):
 
 def test_one_error_lists_all_that_would_change_the_result():
     with pytest.raises(jdelta.UsageError) as caught:
-        GRPOConfig("out", min_p=0.1, optim="lion_8bit", loss_type="sapo", use_vllm=True, betta=1)
-    for part in ("min_p=0.1", "optim='lion_8bit'", "not 'sapo'", "did you mean 'beta'"):
+        GRPOConfig("out", delta=0.1, optim="lion_8bit", loss_type="sapo", use_vllm=True, betta=1)
+    for part in ("delta=0.1", "optim='lion_8bit'", "not 'sapo'", "did you mean 'beta'"):
         assert part in str(caught.value)
 
 

@@ -1,4 +1,4 @@
-"""Two real processes, with two devices each, as one trainer."""
+"""Two or four real processes, with four devices in all, as one trainer."""
 
 import json
 import shutil
@@ -33,10 +33,11 @@ def start(tmp_path):
             json.dumps(SETTINGS | sizes | options),
         )
         pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
-        for index in "01":
+        count = options.get("hosts", 2)
+        for index in map(str, range(count)):
             command = [sys.executable, "-m", "tests.rl.host", index, *arguments]
             started.append(subprocess.Popen(command, text=True, **pipes))
-        return started[-2:]
+        return started[-count:]
 
     yield both
     for host in started:
@@ -95,3 +96,20 @@ def test_hosts_whose_models_differ_are_refused(tmp_path, start):
     for host in start(2, 1, models=[str(MODEL), str(other)]):
         assert "differs from host 0's in 'model.safetensors'" in host.communicate()[1]
     assert not (tmp_path / "two").exists()
+
+
+def test_each_of_four_hosts_gets_only_its_rows_and_the_first_samples_in_its_process(start):
+    options = {"hosts": 4, "measured": True, "in_process": True, "max_steps": 1, "save_steps": 0}
+    options |= {"per_device_train_batch_size": 16, "max_completion_length": 30}
+    outputs = [host.communicate() for host in start(4, 1, **options)]
+
+    def lines(host, word):
+        return [x.split(" ", 1)[1] for x in outputs[host][0].splitlines() if x.startswith(word)]
+
+    history = json.loads(outputs[0][0].splitlines()[-1])
+    assert column(history, "sync/sampler_digest") == lines(0, "digest"), outputs[0][1]
+    shapes, sizes = zip(*(json.loads(*lines(host, "batches")) for host in range(4)), strict=True)
+    assert all(own == shapes[0] and {rows for rows, _ in own} == {1} for own in shapes)
+    # A token's id, version and two log-probabilities take 16 bytes, before any packing.
+    whole = 16 * 64 * history[0]["completions/mean_length"]
+    assert max(size for (size,) in sizes[1:]) < 1.2 * whole / 4

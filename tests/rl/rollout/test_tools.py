@@ -181,7 +181,9 @@ def test_environments_are_chosen_reset_kept_apart_and_rewarded(model):
     found = play(model, script, rows, seen, 2, settings, tools=[add], environment_factory=factories)
     assert list(map(results, found.episodes[:4])) == [["2.0", "5.0"]] * 4
     assert "not found" in results(found.episodes[4])[0]
-    np.testing.assert_equal(found.scores["Ledger"], [1, 1, 0, 0, np.nan, np.nan])
+    np.testing.assert_equal(
+        [x.rewards["Ledger"] for x in found.episodes], [1, 1, 0, 0, np.nan, np.nan]
+    )
     assert reward_table(found.groups).tolist() == [[21, 21], [20, 20], [20.25, 20.25]]
     assert rows[1]["prompt"] == ask("Now: ")["prompt"]
 
@@ -199,7 +201,7 @@ def test_a_timeout_in_an_environment_that_is_tied_to_its_thread_does_not_stop_th
     script, settings = {"Reach 0?": [call("hang"), "Done"]}, {"tool_timeout": 0.2}
     found = play(model, script, [{"target": 0}], settings=settings, environment_factory=Stuck)
     released.set()
-    assert np.isnan(found.scores["Stuck"]).all()
+    assert np.isnan([x.rewards["Stuck"] for x in found.episodes]).all()
     assert "after a tool's timeout, Stuck.get_reward raised" in caplog.text
 
 
