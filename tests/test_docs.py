@@ -35,8 +35,9 @@ def test_docstring_examples(module):
     assert failed == 0 < attempted
 
 
-def test_the_path_of_a_weight_is_short_and_names_real_files():
-    text = (ROOT / "docs/architecture.md").read_text()
+@pytest.mark.parametrize("heading", ["One prompt", "One changed weight"])
+def test_a_path_through_the_code_is_short_and_names_real_files(heading):
+    text = (ROOT / "docs/architecture.md").read_text().split(f"## {heading}")[1].split("\n## ")[0]
     files = re.findall(r"^\d+\. `(.*?)`", text, re.MULTILINE)
     assert 0 < len(files) <= 25
     assert [name for name in files if not (ROOT / "jdelta" / name).is_file()] == []
