@@ -16,7 +16,8 @@ from jdelta.pallas import packed_attention
 from jdelta.rl import GRPOConfig
 from jdelta.rl.grpo.checkpoint import TrainState
 from jdelta.rl.grpo.config import pick
-from jdelta.rl.grpo.learner import Objective, OptimizerConfig, Programs
+from jdelta.rl.grpo.learner import OptimizerConfig, Programs
+from jdelta.rl.grpo.loss import Objective
 from jdelta.rl.grpo.packing import BatchShapes, pack
 
 PROMPT = 512

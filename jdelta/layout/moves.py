@@ -35,8 +35,6 @@ class TracedValue(NamedTuple):
 class NotAffineError(Exception):
     """The reason why a value is not made of pieces of its sources."""
 
-    pass
-
 
 def follow(
     jaxpr: core.ClosedJaxpr, inputs: Sequence[Tensor]

@@ -17,7 +17,7 @@ from jdelta.models import sharding
 from jdelta.models.huggingface import HFCheckpoint
 from jdelta.pallas import products
 from jdelta.rl import GRPOConfig, Sampler
-from jdelta.rl.grpo.learner import Objective
+from jdelta.rl.grpo.loss import Objective
 from jdelta.rl.grpo.packing import BatchShapes, pack, weigh
 from tests.drafter.drafters import random_drafter
 from tests.engine.samplers import MODEL, Forced, as_on_an_accelerator

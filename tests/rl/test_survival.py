@@ -151,7 +151,7 @@ def test_a_hung_local_worker_is_replaced(tmp_path, monkeypatch, expected, caplog
         "Engine.add = add\n"
     )
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
-    monkeypatch.setattr("jdelta.rl.rollout.workers.health.DEADLINE_TIMEOUTS", 2)
+    monkeypatch.setattr("jdelta.rl.rollout.workers.dispatcher.DEADLINE_TIMEOUTS", 2)
 
     def hang(metrics):
         if metrics["step"] == 2:

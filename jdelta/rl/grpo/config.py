@@ -2,18 +2,15 @@
 
 import copy
 import dataclasses
-import functools
 import inspect
 import math
 import typing
-from collections.abc import Callable, Collection, Iterable, Mapping
-from numbers import Real
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal, Self, TypeVar
 
-from jdelta import notices
 from jdelta.errors import UsageError
 from jdelta.notices import logger
-from jdelta.rl.grpo import trl
+from jdelta.rl.grpo.trl import RUNS_OWN, left_unset, taking_trl_settings
 from jdelta.rl.user_code import own_copy
 
 T = TypeVar("T")
@@ -22,13 +19,6 @@ Correction = Literal["token_truncate", "token_mask", "sequence_truncate", "seque
 Loss = Literal["dapo", "grpo", "dr_grpo", "bnpo", "cispo"]
 Scheduler = Literal["constant", "constant_with_warmup", "linear", "cosine", "cosine_with_min_lr"]
 Strategy = Literal["no", "steps", "epoch"]
-
-# If none of a group is set, a resumed run keeps what it had.
-_RUNS_OWN = (
-    ("max_steps", "num_train_epochs"),
-    ("lr_scheduler_type", "lr_scheduler_kwargs"),
-    ("max_completion_length",),
-)
 _STEPS_WITHOUT_EPOCHS = 100
 
 _USUAL_EPOCHS = 3  # TRL's default.
@@ -44,53 +34,7 @@ def _positive(default: T, meaning: str) -> T:
     return _setting(default, meaning, 0, above=True)
 
 
-def _taking_trl_settings(cls: type[T]) -> type[T]:
-    """Lets a dataclass take the rest of TRL's keywords, and `output_dir` by position."""
-    init: Callable[..., None] = cls.__init__
-    choices = {field.name: _choices(field) for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
-
-    @functools.wraps(init)
-    def with_trl_settings(self: T, output_dir: str | None = None, **settings: Any) -> None:
-        if output_dir is not None:
-            settings["output_dir"] = output_dir
-        unset_before = settings.pop("_unset", ())
-        plain = {name: _plain(x) for name, x in settings.items()}
-        ours, ignored = trl.translate(plain, choices)
-        init(self, **ours, _unset=_left_unset(ours, cls, unset_before))
-        for name in settings.keys() & ignored:  # Scripts and callbacks read them back.
-            object.__setattr__(self, name, settings[name])
-        if ignored:
-            listed = notices.listing(ignored, most=len(ignored))
-            logger.warning("these settings mean nothing in jdelta, and are ignored: %s", listed)
-
-    cls.__init__ = with_trl_settings  # type: ignore[assignment, method-assign]
-    return cls
-
-
-def _plain(value: Any) -> Any:
-    """Turns one of NumPy's numbers, as a sweep gives, into Python's."""
-    return value.item() if isinstance(value, Real) and hasattr(value, "item") else value
-
-
-def _left_unset(
-    given: Mapping[str, Any], defaults: type, before: Collection[str]
-) -> tuple[str, ...]:
-    """Lists the settings in each group of `_RUNS_OWN` of which the user has set none.
-
-    `dataclasses.replace` gives every field again, along with those that were unset `before`.
-    """
-    chosen = {
-        name for name, x in given.items() if name not in before or x != getattr(defaults, name)
-    }
-    return tuple(name for group in _RUNS_OWN if chosen.isdisjoint(group) for name in group)
-
-
-def _choices(field: dataclasses.Field) -> tuple[Any, ...]:
-    """Returns the words that a setting may be, if it is one of a few."""
-    return typing.get_args(field.type) if typing.get_origin(field.type) is Literal else ()
-
-
-@_taking_trl_settings
+@taking_trl_settings
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class GRPOConfig:
     """The settings of a run, as keywords. Each is also a flag of `jdelta train`.
@@ -231,7 +175,7 @@ class GRPOConfig:
         0.3, "The samplers' share of a device that the trainer is on too."
     )
 
-    _unset: dataclasses.InitVar[tuple[str, ...]] = ()  # Of `_RUNS_OWN`.
+    _unset: dataclasses.InitVar[tuple[str, ...]] = ()  # Of `RUNS_OWN`.
 
     def __post_init__(self, _unset: tuple[str, ...]) -> None:
         object.__setattr__(self, "_unset", _unset)
@@ -281,7 +225,7 @@ def are_set(args: GRPOConfig, names: Iterable[str]) -> list[str]:
 def over_defaults(defaults: Mapping[str, Any], settings: Mapping[str, Any]) -> GRPOConfig:
     """Makes settings with other defaults, in place of which a resumed run also keeps its own."""
     args = GRPOConfig(**{**defaults, **settings})
-    return changed(args, {"_unset": _left_unset(settings, GRPOConfig, before=())})
+    return changed(args, {"_unset": left_unset(settings, GRPOConfig, before=())})
 
 
 def changed(args: GRPOConfig, changes: Mapping[str, Any]) -> GRPOConfig:
@@ -293,7 +237,7 @@ def changed(args: GRPOConfig, changes: Mapping[str, Any]) -> GRPOConfig:
 
 def runs_own(args: GRPOConfig) -> dict[str, Any]:
     """Returns the settings that a checkpoint records: those that may be kept, and `beta`."""
-    return {name: getattr(args, name) for names in (*_RUNS_OWN, ["beta"]) for name in names}
+    return {name: getattr(args, name) for names in (*RUNS_OWN, ["beta"]) for name in names}
 
 
 def kept(args: GRPOConfig, own: Mapping[str, Any]) -> dict[str, Any]:

@@ -7,19 +7,24 @@ batch's weights.
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 from jdelta.errors import UsageError
+from jdelta.models import lora
 from jdelta.models.attention import PackedAttention
 from jdelta.models.layers import Decoder, linear
+from jdelta.models.lora import Lora
 from jdelta.models.sharding import is_on_cpu
 from jdelta.models.spec import ModelConfig, Params
 from jdelta.pallas import packed_reference
+from jdelta.rl.grpo.config import GRPOConfig, pick
 from jdelta.rl.grpo.packing import PackedBatch
 
 # The most logits that one device holds at once.
@@ -281,3 +286,90 @@ class Forward:
         parts = features.reshape(count, 1, size // count, -1), targets.reshape(count, 1, -1)
         scores = jax.lax.map(jax.checkpoint(score, prevent_cse=False), parts)
         return jax.tree.map(lambda x: x.reshape(1, size), scores)
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """Pure functions from the trained weights to a micro-batch's gradient.
+
+    What is trained is a whole model with stacked layers, or with `adapter` only adapters. `frozen`
+    is the starting model as the stream has it, in the dtype of the products. That is both the
+    adapters' base and the reference, and is None if neither is needed.
+    """
+
+    forward: Forward
+    loss_fn: LossFunction
+    needs_reference: bool
+    stream_dtype: str
+    adapter: Lora | None
+    dropout: float  # Of the adapters' inputs.
+
+    @classmethod
+    def on(
+        cls,
+        mesh: Mesh,
+        config: ModelConfig,
+        args: GRPOConfig,
+        adapter: Lora | None = None,
+        own_loss: OwnLoss | None = None,
+    ) -> Self:
+        is_narrow = args.bf16
+        if is_narrow is None:
+            is_narrow = args.dtype == "bfloat16" and not is_on_cpu(mesh)
+        attention = PackedAttention.on(
+            mesh, config, np.dtype(jnp.bfloat16 if is_narrow else "float32")
+        )
+        remat = args.gradient_checkpointing
+        return cls(
+            forward=Forward(config, attention, args.temperature, remat, bool(own_loss)),
+            loss_fn=own_loss or functools.partial(grpo_loss, config=pick(args, LossConfig)),
+            needs_reference=own_loss.reads_reference if own_loss else bool(args.beta),
+            stream_dtype=args.dtype,
+            adapter=adapter,
+            dropout=adapter.dropout if adapter and not args.disable_dropout else 0,
+        )
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The dtype of the products."""
+        return self.forward.attention.dtype
+
+    def gradient(
+        self, published: Params, frozen: Params | None, batch: PackedBatch, key: jax.Array
+    ) -> tuple[Params, Sums, jax.Array]:
+        """Returns float32 gradients, the metrics' sums and `old_logprobs`. `key` is for dropout."""
+
+        def loss(published: Params) -> tuple[jax.Array, Any]:
+            params = self._adapted(frozen, published, key) if self.adapter else published
+            logprobs, entropy = self.forward(params, batch)
+            return batch_loss(self.loss_fn, logprobs, entropy, batch)
+
+        gradients, (sums, old) = jax.grad(loss, has_aux=True)(published)
+        return jax.tree.map(lambda x: x.astype(jnp.float32), gradients), sums, old
+
+    def reference(self, frozen: Params, batch: PackedBatch) -> jax.Array:
+        return self.forward(frozen, batch)[0]
+
+    def published(self, trained: Params) -> Params:
+        """Returns the values that the sampler has, in the dtypes that the forward pass takes."""
+        values = _rounded(trained, self.stream_dtype)
+        narrow = functools.partial(jax.tree.map, lambda x: x.astype(self.dtype))
+        # The tables stay wide, or a common token's gradients would be summed in bf16.
+        return narrow(values) if self.adapter else {**values, "layers": narrow(values["layers"])}
+
+    def _adapted(self, base: Params | None, adapters: Params, key: jax.Array) -> Params:
+        assert base is not None
+        assert self.adapter is not None
+        config = self.forward.config
+        extra = lora.layer_params(config, self.adapter, adapters)
+        if self.dropout:
+            extra["dropout"] = jnp.full(config.num_layers, self.dropout, jnp.float32)
+            extra["dropout_key"] = jax.random.split(key, config.num_layers)
+        return lora.attach(base, extra)
+
+
+def _rounded(params: Params, dtype: DTypeLike) -> Params:
+    """Returns the values that a stream of `dtype` has, still in float32."""
+    kind = jnp.finfo(dtype)
+    # XLA may drop a cast to bf16 and back, to keep the extra precision.
+    return jax.tree.map(lambda x: lax.reduce_precision(x, kind.nexp, kind.nmant), params)

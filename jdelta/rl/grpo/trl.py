@@ -1,11 +1,18 @@
 """Ignores, renames or refuses those of TRL's settings and hooks that jdelta does not have."""
 
+import dataclasses
 import difflib
-from collections.abc import Callable, Mapping
-from typing import Any
+import functools
+import typing
+from collections.abc import Callable, Collection, Mapping
+from numbers import Real
+from typing import Any, Literal, TypeVar
 
 from jdelta import notices
 from jdelta.errors import UsageError
+from jdelta.notices import logger
+
+T = TypeVar("T")
 
 TRACKERS = ("tensorboard", "wandb")
 
@@ -110,6 +117,13 @@ _ADVICE = {
     "steps_per_generation": "each step samples its own batch",
 }
 
+# If none of a group is set, a resumed run keeps what it had.
+RUNS_OWN = (
+    ("max_steps", "num_train_epochs"),
+    ("lr_scheduler_type", "lr_scheduler_kwargs"),
+    ("max_completion_length",),
+)
+
 
 def refuse_hooks(trainer: object) -> None:
     """Raises if a trainer has any of TRL's hooks, which it would seem to be trained with."""
@@ -120,7 +134,7 @@ def refuse_hooks(trainer: object) -> None:
         )
 
 
-def translate(
+def _translate(
     given: Mapping[str, Any], choices: Mapping[str, tuple[Any, ...]]
 ) -> tuple[dict[str, Any], list[str]]:
     """Sorts keywords out, and raises one error for all that cannot be honoured.
@@ -184,3 +198,49 @@ def _changes_nothing(name: str, value: Any, given: Mapping[str, Any]) -> bool:
         return True
     is_default = name in REFUSED and value == REFUSED[name]
     return is_default or (name in _HARMLESS and _HARMLESS[name](value))
+
+
+def taking_trl_settings(cls: type[T]) -> type[T]:
+    """Lets a dataclass take the rest of TRL's keywords, and `output_dir` by position."""
+    init: Callable[..., None] = cls.__init__
+    choices = {field.name: _choices(field) for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+
+    @functools.wraps(init)
+    def with_trl_settings(self: T, output_dir: str | None = None, **settings: Any) -> None:
+        if output_dir is not None:
+            settings["output_dir"] = output_dir
+        unset_before = settings.pop("_unset", ())
+        plain = {name: _plain(x) for name, x in settings.items()}
+        ours, ignored = _translate(plain, choices)
+        init(self, **ours, _unset=left_unset(ours, cls, unset_before))
+        for name in settings.keys() & ignored:  # Scripts and callbacks read them back.
+            object.__setattr__(self, name, settings[name])
+        if ignored:
+            listed = notices.listing(ignored, most=len(ignored))
+            logger.warning("these settings mean nothing in jdelta, and are ignored: %s", listed)
+
+    cls.__init__ = with_trl_settings  # type: ignore[assignment, method-assign]
+    return cls
+
+
+def _plain(value: Any) -> Any:
+    """Turns one of NumPy's numbers, as a sweep gives, into Python's."""
+    return value.item() if isinstance(value, Real) and hasattr(value, "item") else value
+
+
+def left_unset(
+    given: Mapping[str, Any], defaults: type, before: Collection[str]
+) -> tuple[str, ...]:
+    """Lists the settings in each group of `RUNS_OWN` of which the user has set none.
+
+    `dataclasses.replace` gives every field again, along with those that were unset `before`.
+    """
+    chosen = {
+        name for name, x in given.items() if name not in before or x != getattr(defaults, name)
+    }
+    return tuple(name for group in RUNS_OWN if chosen.isdisjoint(group) for name in group)
+
+
+def _choices(field: dataclasses.Field) -> tuple[Any, ...]:
+    """Returns the words that a setting may be, if it is one of a few."""
+    return typing.get_args(field.type) if typing.get_origin(field.type) is Literal else ()

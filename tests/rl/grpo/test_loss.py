@@ -12,7 +12,8 @@ from jdelta.models import lora, sharding, spec
 from jdelta.models.huggingface import HFCheckpoint
 from jdelta.rl import GRPOConfig, LoraConfig
 from jdelta.rl.grpo import loss
-from jdelta.rl.grpo.learner import Objective, dither
+from jdelta.rl.grpo.learner import dither
+from jdelta.rl.grpo.loss import Objective
 from jdelta.rl.grpo.packing import BatchShapes, pack, weigh
 from tests.arrays import assert_same
 from tests.engine.samplers import MODEL, PROMPTS, tiny

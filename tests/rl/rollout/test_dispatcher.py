@@ -9,8 +9,7 @@ from jdelta.rl import user_code
 from jdelta.rl.rollout.backend import Turn, TurnRequest
 from jdelta.rl.rollout.sampling_loop import Cancel, Continue, Generate, LoadWeights, Refusal, Result
 from jdelta.rl.rollout.workers import mailbox as mailbox_module
-from jdelta.rl.rollout.workers.dispatcher import WorkerBackend
-from jdelta.rl.rollout.workers.health import HealthMonitor
+from jdelta.rl.rollout.workers.dispatcher import HealthMonitor, WorkerBackend
 from jdelta.rl.rollout.workers.mailbox import ORDERS, RESULTS, Channel, Mailbox
 from tests.servers import wait_for
 
@@ -90,7 +89,7 @@ def test_a_silent_workers_episode_goes_on_from_its_tokens_and_a_late_answer_is_d
 def test_a_hung_workers_episode_goes_to_another_but_a_slow_one_keeps_its_own(
     tmp_path, monkeypatch, caplog
 ):
-    monkeypatch.setattr("jdelta.rl.rollout.workers.health.DEADLINE_TIMEOUTS", 0.1)
+    monkeypatch.setattr("jdelta.rl.rollout.workers.dispatcher.DEADLINE_TIMEOUTS", 0.1)
     overdue = []
     names = ["free", "hung", "slow"]
     with dispatching(tmp_path, names, 10, overdue.append) as (play, _, free, hung, slow):
@@ -113,7 +112,7 @@ def test_a_hung_workers_episode_goes_to_another_but_a_slow_one_keeps_its_own(
 
 
 def test_a_hang_doubles_the_deadline_only_for_a_while(tmp_path, monkeypatch, clock, caplog):
-    monkeypatch.setattr("jdelta.rl.rollout.workers.health.DEADLINE_TIMEOUTS", 0.1)
+    monkeypatch.setattr("jdelta.rl.rollout.workers.dispatcher.DEADLINE_TIMEOUTS", 0.1)
     overdue = []
     with dispatching(tmp_path, "a", 10, overdue.append) as (play, _, a):
         for count in (1, 2):

@@ -26,8 +26,7 @@ from jdelta.engine.platform import (
 from jdelta.errors import JdeltaError, UsageError
 from jdelta.notices import logger
 from jdelta.rl.rollout.workers import worker
-from jdelta.rl.rollout.workers.dispatcher import WorkerBackend
-from jdelta.rl.rollout.workers.health import HealthMonitor
+from jdelta.rl.rollout.workers.dispatcher import HealthMonitor, WorkerBackend
 from jdelta.rl.rollout.workers.mailbox import Job, Mailbox
 from jdelta.subprocesses import python_command
 
