@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jdelta
-from jdelta.models.flax_nnx import nnx  # `from flax import nnx`, which fails on jax 0.12.2.
+from jdelta.models.layers import nnx  # `from flax import nnx`, which fails on jax 0.12.2.
 
 jax.config.update("jax_num_cpu_devices", 4)  # For a machine with no accelerators.
 by_rows = NamedSharding(Mesh(jax.devices(), "fsdp"), PartitionSpec("fsdp"))

@@ -23,7 +23,7 @@ import pytest
 
 from jdelta.backends.device import slabs
 from jdelta.format import grid, index, packing
-from jdelta.models import flax_nnx  # noqa: F401  So that tests can import NNX on any jax.
+from jdelta.models import layers  # noqa: F401  So that tests can import NNX on any jax.
 from tests.gcs import gcs, gcs_address, gs_url  # noqa: F401
 from tests.servers import minio, relays, s3_url  # noqa: F401
 

@@ -6,12 +6,25 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax._src import tree_util
 
 from jdelta.models import attention
 from jdelta.models.attention import KV
-from jdelta.models.flax_nnx import nnx
 from jdelta.models.spec import ModelConfig, Params, Rotation
 from jdelta.pallas import products
+
+
+class _PytreeTypes:
+    """Stands in for `jax._src.tree_util._registry`, which Flax 0.12.12 imports and jax 0.12.2
+    removed. Flax only asks whether a type is in it."""
+
+    def __contains__(self, kind: type) -> bool:
+        return jax.tree_util.is_tree_node(kind)
+
+
+vars(tree_util).setdefault("_registry", _PytreeTypes())
+
+from flax import nnx  # noqa: E402
 
 Attend = Callable[[jax.Array, KV], jax.Array]  # From queries and the new keys and values.
 
