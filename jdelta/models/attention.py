@@ -16,17 +16,17 @@ from jdelta.backends import choice
 from jdelta.models import sharding
 from jdelta.models.spec import ModelConfig
 from jdelta.pallas import packed_reference, paged_reference
-from jdelta.pallas.paged_reference import PagedMask
+from jdelta.pallas.paged_reference import MASKED, PagedMask
 from jdelta.pallas.products import einsum
 
-_MASKED = -1e30  # Finite, so that a row with nothing to attend to gives no NaN.
-
-_LEAST_TILE_ON_CPU = 64
+_LEAST_TILE_ON_CPU = 64  # Tiles are those of packed attention, in tokens.
 _LEAST_TILE = 128  # The kernels' own.
 _MOST_TILE = 1024
 
 
 class KV(NamedTuple):
+    """Keys and values: of new tokens, or a cache's pages."""
+
     keys: jax.Array  # [batch, kv_heads, tokens, head_dim]
     values: jax.Array  # The same.
 
@@ -38,7 +38,7 @@ def attend(
     prefix: KV | None = None,
     lengths: jax.Array | None = None,  # int[batch]: how much of the prefix is filled
 ) -> jax.Array:
-    """Returns float32 in the shape of `queries`.
+    """Attends densely, and returns float32 in the shape of `queries`.
 
     The new tokens are not in the cache, so a caller that speculates need store only what it keeps.
     """
@@ -48,7 +48,7 @@ def attend(
         parts.append((prefix, filled[:, None]))
     queries = queries * queries.shape[-1] ** -0.5
     scores = [
-        jnp.where(mask[:, None, None], einsum("bhgqd,bhkd->bhgqk", queries, kv.keys), _MASKED)
+        jnp.where(mask[:, None, None], einsum("bhgqd,bhkd->bhgqk", queries, kv.keys), MASKED)
         for kv, mask in parts
     ]
     weights = jnp.split(jax.nn.softmax(jnp.concatenate(scores, -1)), [visible.shape[-1]], -1)
@@ -64,13 +64,19 @@ def causal(tokens: int) -> jax.Array:
 
 
 def packed_row_size(tokens: int, mesh: Mesh) -> int:
-    """The least that holds so many tokens in whole tiles."""
+    """Rounds a row's length up to a whole number of tiles."""
     return tokens + -tokens % _tile(tokens, mesh)
+
+
+def _tile(tokens: int, mesh: Mesh) -> int:
+    """Returns a sixteenth of a row or so. Larger tiles waste on masks, smaller on the loop."""
+    least = _LEAST_TILE_ON_CPU if sharding.is_on_cpu(mesh) else _LEAST_TILE
+    return min(max(1 << tokens.bit_length() >> 5, least), _MOST_TILE)
 
 
 @dataclasses.dataclass(frozen=True)
 class PackedAttention:
-    """For one mesh. Each device attends in its own row with its own heads, with no collective."""
+    """Attention over packed rows. Each device has its own row and heads, with no collective."""
 
     mesh: Mesh
     dtype: np.dtype  # Of the products.
@@ -78,12 +84,12 @@ class PackedAttention:
 
     @classmethod
     def on(cls, mesh: Mesh, config: ModelConfig, dtype: np.dtype) -> Self:
-        """With the kernels, if they pass a check at the model's head width."""
+        """Makes one that uses the kernels, if they pass a check at the model's `head_dim`."""
         obstacle = packed_kernel_obstacle(mesh.local_devices[0], config.head_dim, dtype)
         return cls(mesh, dtype, obstacle is None)
 
     def __call__(self, queries: jax.Array, new: KV, ends: jax.Array) -> jax.Array:
-        """`packed_reference.attend`, with rows as a further first axis of every array."""
+        """Runs `packed_reference.attend`, with rows as a further first axis of every array."""
         _, heads, _, tokens, _ = queries.shape
 
         def attend_row(*row: jax.Array) -> jax.Array:
@@ -104,66 +110,58 @@ class PackedAttention:
         )(*(x.astype(self.dtype) for x in (queries, *new)), ends)
 
 
-def check_packed_kernel(width: int, dtype: DTypeLike) -> None:
+def check_packed_kernel(head_dim: int, dtype: DTypeLike) -> None:
     """Raises unless both passes agree with XLA on a small input, on the default device."""
     from jdelta.pallas import packed_attention
 
     rng = np.random.default_rng(0)
     ends = np.repeat([1024, 400, 1024], [150, 250, 624]).astype(np.int32)  # A prompt and two more.
-    queries, slope = rng.normal(size=(2, 1, 2, len(ends), width)).astype(dtype)
-    keys, values = rng.normal(size=(2, 1, len(ends), width)).astype(dtype)
+    queries, cotangent = rng.normal(size=(2, 1, 2, len(ends), head_dim)).astype(dtype)
+    keys, values = rng.normal(size=(2, 1, len(ends), head_dim)).astype(dtype)
 
     @functools.partial(jax.jit, static_argnums=0)
-    def both_passes(attend: Any, ends: Any, slope: Any, *arrays: Any) -> list[jax.Array]:
+    def both_passes(attend: Any, ends: Any, cotangent: Any, *arrays: Any) -> list[jax.Array]:
         mixed, back = jax.vjp(lambda *inputs: attend(*inputs, ends), *arrays)
-        return [x.astype("float32") for x in (mixed, *back(slope))]
+        return [x.astype("float32") for x in (mixed, *back(cotangent))]
 
-    found, expected = (
-        jax.device_get(both_passes(attend, ends, slope, queries, keys, values))
-        for attend in (
-            packed_attention.attend,
-            functools.partial(packed_reference.attend, tile=512),
-        )
+    reference = functools.partial(packed_reference.attend, tile=512)
+    actual, expected = (
+        jax.device_get(both_passes(attend, ends, cotangent, queries, keys, values))
+        for attend in (packed_attention.attend, reference)
     )
-    for ours, theirs in zip(found, expected, strict=True):
+    for ours, theirs in zip(actual, expected, strict=True):
         if not np.linalg.norm(ours - theirs) < 0.02 * np.linalg.norm(theirs):
             raise RuntimeError("it differs from XLA")
 
 
-def _tile(tokens: int, mesh: Mesh) -> int:
-    """About a sixteenth of a row. Larger ones waste more on masks, and smaller ones on the loop."""
-    least = _LEAST_TILE_ON_CPU if sharding.is_on_cpu(mesh) else _LEAST_TILE
-    return min(max(1 << tokens.bit_length() >> 5, least), _MOST_TILE)
-
-
 @functools.cache
-def packed_kernel_obstacle(device: jax.Device, width: int, dtype: np.dtype) -> str | None:
+def packed_kernel_obstacle(device: jax.Device, head_dim: int, dtype: np.dtype) -> str | None:
     """Returns why the kernels are not used, or None if they have passed their check."""
     if obstacle := kernel_obstacle(device):
         return obstacle
     from jdelta.pallas import packed_attention
 
-    if not packed_attention.takes(dtype, width):
-        return _unfit(dtype, width)
-    check = functools.partial(check_packed_kernel, width, dtype)
+    if not packed_attention.takes(dtype, head_dim):
+        return _unfit(dtype, head_dim)
+    check = functools.partial(check_packed_kernel, head_dim, dtype)
     return _check_failure(check, "packed attention", device)
 
 
 def page_dtype(dtype: np.dtype, mesh: Mesh) -> np.dtype:
-    """On a CPU, XLA converts the whole of an array of narrow floats to touch any of it."""
+    """Returns the cache's dtype. On a CPU, XLA converts all of a narrow array to touch any."""
     if not sharding.is_on_cpu(mesh):
         return dtype
     return np.dtype(np.uint16 if dtype == jnp.bfloat16 else np.float32)
 
 
 def pack_masks(visible: jax.Array) -> jax.Array:
-    """The masks of a `PagedMask`, from bool[rows, queries, span]."""
+    """Packs bool[rows, queries, span] into the int32[rows, queries] masks of a `PagedMask`."""
     bits = visible.astype(jnp.int32) << jnp.arange(visible.shape[2], dtype=jnp.int32)[None, None]
     return bits.sum(-1, dtype=jnp.int32)
 
 
 def write_pages(pages: KV, table: jax.Array, start: jax.Array, new: KV) -> KV:
-    """Puts `new`, [rows, heads, tokens, width], in each row from the position `start` on."""
+    """Puts `new`, [rows, heads, tokens, head_dim], in each row from the position `start` on."""
     page_size = pages.keys.shape[2]
     positions = start[:, None] + jnp.arange(new.keys.shape[2], dtype=jnp.int32)[None]
     page = jnp.take_along_axis(table, positions // page_size, axis=1, mode="clip")
@@ -186,19 +184,17 @@ class PagedAttention:
 
     @classmethod
     def on(cls, mesh: Mesh, config: ModelConfig, dtype: np.dtype) -> Self:
-        """With the kernel, if that passes a check at the model's shapes."""
+        """Makes one that uses the kernel, if that passes a check at the model's shapes."""
         return cls(mesh, paged_kernel_obstacle(mesh.devices.flat[0], config, dtype) is None)
 
     @functools.partial(jax.jit, static_argnums=(0, 4))  # So that all layers share one trace.
-    def __call__(self, queries: jax.Array, pages: KV, sight: PagedMask, span: int) -> jax.Array:
-        """See `paged_reference.attend`."""
+    def __call__(self, queries: jax.Array, pages: KV, mask: PagedMask, span: int) -> jax.Array:
+        """Runs `paged_reference.attend` or its kernel, with each device on its own heads."""
         rows, heads = queries.shape[:2]
         # An accelerator waits for the host at each turn of the loop, and a CPU has a small cache.
-        block = (
-            min(4 * rows, 16 if rows < 32 else 32)
-            if sharding.is_on_cpu(self.mesh)
-            else min(64 * rows, 512)
-        )
+        block = min(64 * rows, 512)
+        if sharding.is_on_cpu(self.mesh):
+            block = min(4 * rows, 16 if rows < 32 else 32)
         attend = functools.partial(paged_reference.attend, span=span, block=block)
         if self.has_kernel:
             from jdelta.pallas import paged_attention
@@ -212,28 +208,28 @@ class PagedAttention:
             in_specs=(by_head, by_head, by_head, PartitionSpec()),
             out_specs=by_head,
             check_vma=False,
-        )(queries, pages.keys, pages.values, sight)
+        )(queries, pages.keys, pages.values, mask)
 
 
 def check_paged_kernel(
-    group: int, width: int, dtype: DTypeLike, spans: Sequence[int] = (1, 32)
+    group: int, head_dim: int, dtype: DTypeLike, spans: Sequence[int] = (1, 32)
 ) -> None:
     """Raises unless the kernel agrees with XLA on small inputs, on the default device."""
     from jdelta.pallas import paged_attention
 
     rng = np.random.default_rng(0)
-    keys, values = rng.normal(size=(2, 12, 1, paged_attention.PAGE_SIZE, width)).astype(dtype)
+    keys, values = rng.normal(size=(2, 12, 1, paged_attention.PAGE_SIZE, head_dim)).astype(dtype)
     for span in spans:
-        queries = rng.normal(size=(2, 1, group, span, width)).astype(dtype)
-        sight = PagedMask(
+        queries = rng.normal(size=(2, 1, group, span, head_dim)).astype(dtype)
+        mask = PagedMask(
             table=jnp.asarray([rng.permutation(12), rng.permutation(12)], jnp.int32),
             lengths=jnp.asarray([3, 700], jnp.int32),
             masks=pack_masks(jnp.asarray(rng.random((2, span, span)) < 0.5)),
         )
         kernel = functools.partial(paged_attention.attend, span=span, runs=2)
         reference = functools.partial(paged_reference.attend, span=span, block=4)
-        found, expected = (jax.jit(f)(queries, keys, values, sight) for f in (kernel, reference))
-        if not np.allclose(found, expected, atol=0.03):
+        actual, expected = (jax.jit(f)(queries, keys, values, mask) for f in (kernel, reference))
+        if not np.allclose(actual, expected, atol=0.03):
             raise RuntimeError("it differs from XLA")
 
 
@@ -264,7 +260,7 @@ def has_attention_kernels(device: jax.Device) -> bool:
 
 
 def _unfit(dtype: np.dtype, head_dim: int) -> str:
-    """The obstacle for a model that the kernels do not take."""
+    """Returns the obstacle for a model that the kernels do not take."""
     return f"the Pallas kernels do not take {dtype} heads of width {head_dim}"
 
 

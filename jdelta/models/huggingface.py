@@ -29,17 +29,17 @@ from jdelta.store import model_files
 
 EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _TIED = "tie_word_embeddings"
+_EOS = "eos_token_id"
 _GENERATION = "generation_config.json"
 _CONFIGS = ("config.json", _GENERATION)
 _NO_SETTING = re.compile(r"_.*|.*_token_id|transformers_version|use_cache|output_.*")
-
-_KEY = "eos_token_id"
+# A chat that shows how a template ends a turn.
 _QUESTION = {"role": "user", "content": "probe question"}
 _ANSWER = {"role": "assistant", "content": "probe answer"}
 
 
 class ModelFolder:
-    """Of a model or a drafter. Weights are downloaded only when they are asked for."""
+    """A model's or drafter's folder, here or on the Hub. Weights are downloaded on demand."""
 
     def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
         self.name = os.fspath(model)
@@ -63,6 +63,7 @@ class ModelFolder:
         return (self.name, self._commit) if self._commit else (str(self.folder.absolute()), None)
 
     def tensors(self) -> Tensors:
+        """Returns the stored tensors, which are read when they are looked up."""
         return self._tensors
 
     @functools.cached_property
@@ -78,7 +79,7 @@ class ModelFolder:
 
     def _download(self, revision: str | None, patterns: list[str]) -> pathlib.Path:
         try:
-            found = huggingface_hub.snapshot_download(
+            snapshot = huggingface_hub.snapshot_download(
                 self.name, revision=self._commit or self._served(revision), allow_patterns=patterns
             )
         except Exception as error:  # The Hub's client has no common base for its errors.
@@ -86,10 +87,10 @@ class ModelFolder:
             raise UsageError(
                 f"{self.name} is not a folder, and downloading it failed: {advice}"
             ) from error
-        return pathlib.Path(str(found))
+        return pathlib.Path(str(snapshot))
 
     def _served(self, revision: str | None) -> str | None:
-        """The commit whose config is served. A mirror's index may name one that it lacks."""
+        """Finds the commit whose config is served. A mirror's index may name one that it lacks."""
         try:
             config = huggingface_hub.hf_hub_download(self.name, "config.json", revision=revision)
         except huggingface_hub.errors.EntryNotFoundError:
@@ -98,7 +99,7 @@ class ModelFolder:
 
 
 def import_transformers() -> Any:
-    """It takes seconds, so it is put off until it is needed."""
+    """Imports Transformers, which takes seconds and so is put off until it is needed."""
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # That PyTorch is absent.
     import transformers
 
@@ -157,23 +158,23 @@ class HFCheckpoint(ModelFolder):
         return load_tokenizer(self.folder)
 
     def use_tokenizer(self, tokenizer: Any) -> None:
-        """In place of its own, for prompts, for the end of a turn, and among its `files`."""
+        """Replaces the model's tokenizer: for prompts, for the end of a turn, and in `files`."""
         self.tokenizer = tokenizer
         self._has_other_tokenizer = True
 
     def with_private_tokenizer(self) -> Self:
-        """For another thread. Each call of a tokenizer sets its truncation for all callers."""
+        """Returns a copy for another thread, as a tokenizer's calls all share its truncation."""
         twin = copy.copy(self)
         if self.has_tokenizer:
             twin.tokenizer = copy.deepcopy(self.tokenizer)
         return twin
 
     def decode(self, ids: Sequence[int]) -> str:
-        """The text of some tokens, without the special ones. With no tokenizer it is empty."""
+        """Returns the text of some tokens, without special ones. With no tokenizer it is empty."""
         return self.tokenizer.decode(ids, skip_special_tokens=True) if self.has_tokenizer else ""
 
     def chat_template(self, has_tools: bool = False) -> str:
-        """The chat template's text, or among named ones the one for a chat with or without tools.
+        """Returns the chat template's text. Among named templates, `has_tools` chooses.
 
         It is empty if there is none.
         """
@@ -193,13 +194,14 @@ class HFCheckpoint(ModelFolder):
     def eos_ids(self) -> frozenset[int]:
         """The ids that end a turn, by the generation config, the tokenizer and its templates."""
         generation = self._generation_config()
-        if unused := [key for key in generation if not _NO_SETTING.fullmatch(key)]:
+        unused = [key for key in generation if not _NO_SETTING.fullmatch(key)]
+        if unused:
             logger.info("sampling ignores %s in generation_config.json", notices.listing(unused))
-        found = _declared_eos(self.hf_config, generation)
+        ids = _declared_eos(self.hf_config, generation)
         if self.has_tokenizer:
             templates = {self.chat_template(has_tools) for has_tools in (False, True)} - {""}
-            found += _tokenizer_eos(self.tokenizer, templates)
-        return frozenset(found)
+            ids += _tokenizer_eos(self.tokenizer, templates)
+        return frozenset(ids)
 
     @contextlib.contextmanager
     def files(self) -> Iterator[pathlib.Path]:
@@ -222,31 +224,32 @@ class HFCheckpoint(ModelFolder):
 
     def _generation_config(self) -> dict[str, Any]:
         """Reads the generation config. With no such file, it is `config.json`'s token ids."""
-        if (path := self.folder / _GENERATION).exists():
-            return read_json(path)
+        if (self.folder / _GENERATION).exists():
+            return read_json(self.folder / _GENERATION)
         return {key: x for key, x in self.hf_config.items() if key.endswith("_token_id")}
 
     def _generation_config_with_stops(self) -> dict[str, Any] | None:
-        """A generation config that has all of `eos_ids`, or None if the model's own does."""
+        """Returns a generation config with all of `eos_ids`, or None if the model's has them."""
         generation = self._generation_config()
         own = _declared_eos({}, generation)
-        if not (missing := sorted(self.eos_ids.difference(own))):
+        missing = sorted(self.eos_ids.difference(own))
+        if not missing:
             return None
         # With that mark, Transformers would make the generation config anew from `config.json`.
         generation.pop("_from_model_config", None)
-        return generation | {"eos_token_id": own + missing}
+        return generation | {_EOS: own + missing}
 
     def params(self, dtype: DTypeLike, mesh: Mesh, *, stacked: bool) -> Params:
         return sharding.load_params(self.config, self.weights, dtype, mesh, stacked=stacked)
 
     def layer(self, index: int) -> Params:
-        """One layer's params, on the host."""
+        """Returns one layer's params, on the host."""
         fields, prefix = spec.layer_weights(self.config), spec.layer_prefix(index)
         return {name: field.fuse(self.weights, prefix) for name, field in fields.items()}
 
     @functools.cached_property
     def weights(self) -> Mapping[str, np.ndarray]:
-        """By their Hugging Face names, and checked against the config."""
+        """The tensors by their Hugging Face names, checked against the config."""
         tensors = self.tensors()
         headers = tensors.headers
         if self.config.tied and not self._has_own_head:
@@ -262,26 +265,26 @@ class HFCheckpoint(ModelFolder):
 
 
 def _declared_eos(config: Mapping[str, Any], generation_config: Mapping[str, Any]) -> list[int]:
-    """The generation config's EOS ids, or if it has none, those of `config.json`.
+    """Returns the generation config's EOS ids, or if it has none, those of `config.json`.
 
     A fine-tuned model's `config.json` often keeps an id that is no longer an EOS.
     """
-    given = generation_config.get(_KEY)
-    ids = config.get(_KEY) if given is None else given
-    found = [] if ids is None else np.ravel(ids).tolist()
-    if not all(type(token) is int for token in found):
-        raise UsageError(f"the model's {_KEY} must be token ids, not {ids!r:.80}")
-    return found
+    given = generation_config.get(_EOS)
+    ids = config.get(_EOS) if given is None else given
+    listed = [] if ids is None else np.ravel(ids).tolist()
+    if not all(type(token) is int for token in listed):
+        raise UsageError(f"the model's {_EOS} must be token ids, not {ids!r:.80}")
+    return listed
 
 
 def _tokenizer_eos(tokenizer: Any, templates: Iterable[str]) -> list[int]:
-    """The tokenizer's EOS, and the token with which each chat template ends a turn."""
-    found = [tokenizer.eos_token_id, *(_end_of_turn(tokenizer, text) for text in templates)]
-    return [token for token in found if token is not None]
+    """Returns the tokenizer's EOS, and the token with which each chat template ends a turn."""
+    ids = [tokenizer.eos_token_id, *(_end_of_turn(tokenizer, text) for text in templates)]
+    return [token for token in ids if token is not None]
 
 
 def _end_of_turn(tokenizer: Any, template: str) -> int | None:
-    """The added token that closes an assistant's last message, if there is one."""
+    """Finds the added token that closes an assistant's last message, if there is one."""
 
     def render(*chat: Mapping[str, str], opens_turn: bool = False) -> str:
         return tokenizer.apply_chat_template(

@@ -1,5 +1,6 @@
 """The decoder and its layers. Products run in the weights' dtype, and the rest in float32."""
 
+import functools
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -32,7 +33,7 @@ Attend = Callable[[jax.Array, KV], jax.Array]  # From queries and the new keys a
 class Layer(nnx.Module):
     """One decoder layer, or all of them stacked along a leading axis.
 
-    Its parameters are those of `layout.layer_fields`, of which a bias or a norm may be absent. It
+    Its parameters are those of `spec.layer_weights`, of which a bias or a norm may be absent. It
     may also have `lora.layer_params`, and for their inputs a `dropout` rate and a `dropout_key`.
     """
 
@@ -44,7 +45,7 @@ class Layer(nnx.Module):
     def __call__(
         self, x: jax.Array, rotation: Rotation, attend: Attend, source: jax.Array | None = None
     ) -> tuple[jax.Array, KV]:
-        """`x` is float32[batch, tokens, width]. Also returns the tokens' keys and values.
+        """Returns the output for float32[batch, tokens, hidden_size], and the new keys and values.
 
         Attention reads `source`, if there is one, in place of the normalised `x`.
         """
@@ -82,7 +83,7 @@ class Layer(nnx.Module):
 
 
 class Decoder(nnx.Module):
-    """A Llama, Qwen2 or Qwen3 model around the given arrays, which it does not copy.
+    """A decoder-only transformer around the given arrays, which it does not copy.
 
     Stacked layers run as a `scan`, which suits training. A list of layers is unrolled, which
     decodes faster.
@@ -100,17 +101,16 @@ class Decoder(nnx.Module):
         )
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        """Logits, float32[batch, tokens, vocab], for sequences that start at position 0."""
+        """Returns logits, float32[batch, tokens, vocab], for sequences that start at position 0."""
         visible = attention.causal(tokens.shape[1])
         positions = jnp.arange(tokens.shape[1])[None]
-        return self.logits(
-            self.features(tokens, positions, lambda q, new: attention.attend(q, new, visible))
-        )
+        attend = functools.partial(attention.attend, visible=visible)
+        return self.logits(self.features(tokens, positions, attend))
 
     def features(
         self, tokens: jax.Array, positions: jax.Array, attend: Attend, kept: Any = None
     ) -> jax.Array:
-        """Hidden states after the final norm, with no cache.
+        """Returns the hidden states after the final norm, float32[batch, tokens, hidden_size].
 
         Going back, stacked layers compute again all but what `kept`, a checkpoint policy, saves.
         """
@@ -127,7 +127,7 @@ class Decoder(nnx.Module):
     def decode(
         self, tokens: jax.Array, positions: jax.Array, attends: Sequence[Attend]
     ) -> tuple[list[jax.Array], list[KV]]:
-        """Like `features`, for unrolled layers that each attend in their own way.
+        """Runs unrolled layers, each of which attends in its own way, as with a cache.
 
         Returns:
             The hidden states: each layer's input, and last of all the features. And each layer's
@@ -157,7 +157,7 @@ class Decoder(nnx.Module):
 
 
 def linear(x: jax.Array, weight: jax.Array) -> jax.Array:
-    """`x @ weight.T`, in float32."""
+    """Returns `x @ weight.T`, in float32."""
     rows = x.reshape(-1, x.shape[-1]).astype(weight.dtype)
     count, on_cpu = len(rows), jax.default_backend() == "cpu"
     product = _narrow_product if weight.dtype.itemsize < 4 else _product
@@ -177,11 +177,11 @@ def _product(x: jax.Array, y: jax.Array) -> jax.Array:
     return products.einsum("ai,bi->ab", x, y)
 
 
-def _narrow_backward(inputs: tuple[jax.Array, ...], slope: jax.Array) -> tuple[jax.Array, ...]:
-    """JAX would multiply by the float32 slope, and so run both of these products in float32."""
+def _narrow_backward(inputs: Sequence[jax.Array], cotangent: jax.Array) -> tuple[jax.Array, ...]:
+    """Differentiates a product in its inputs' dtype. JAX would use the cotangent's, float32."""
     x, y = inputs
-    slope = slope.astype(x.dtype)
-    return jnp.einsum("ab,bi->ai", slope, y), jnp.einsum("ab,ai->bi", slope, x)
+    cotangent = cotangent.astype(x.dtype)
+    return jnp.einsum("ab,bi->ai", cotangent, y), jnp.einsum("ab,ai->bi", cotangent, x)
 
 
 _narrow_product = jax.custom_vjp(_product)

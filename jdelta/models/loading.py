@@ -37,7 +37,7 @@ class SavedModel(msgspec.Struct, frozen=True):
     files: dict[str, bytes]  # The config and the tokenizer.
     adapter_config: dict[str, Any] | None
     base: dict[str, str] = {}  # Hashes of the starting model's weights, by file.
-    settings: dict[str, Any] = {}  # See `config.runs_own`.
+    settings: dict[str, Any] = {}  # Those that a resumed run keeps.
 
 
 class RunCheckpoint:
@@ -76,8 +76,8 @@ class RunCheckpoint:
 
         with self._reading(), contextlib.closing(ocp.PyTreeCheckpointHandler()) as handler:
             like = {part: handler.metadata(epath.Path(self.path.resolve() / "state"))[part]}
-        how = jax.tree.map(lambda _: ocp.RestoreArgs(np.ndarray), like)
-        tree = self._tree("state", like, how, partial_restore=True)[part]
+        args = jax.tree.map(lambda _: ocp.RestoreArgs(np.ndarray), like)
+        tree = self._tree("state", like, args, partial_restore=True)[part]
         if self._digests:
             self._check(part, digest(tree))
         return tree
@@ -87,11 +87,11 @@ class RunCheckpoint:
 
         handler = ocp.PyTreeCheckpointHandler()
         with self._reading(), contextlib.closing(handler):
-            how = ocp.args.PyTreeRestore(*arguments, **options)
-            return handler.restore(epath.Path(self.path.resolve() / item), args=how)
+            args = ocp.args.PyTreeRestore(*arguments, **options)
+            return handler.restore(epath.Path(self.path.resolve() / item), args=args)
 
-    def _check(self, part: str, found: str) -> None:
-        if self._digests and self._digests[part] != found:
+    def _check(self, part: str, actual: str) -> None:
+        if self._digests and self._digests[part] != actual:
             raise DigestError(
                 f"the checkpoint {self.path} is damaged: {part!r} does not have the digest that it "
                 "was saved with"
@@ -114,6 +114,8 @@ def json_digest(value: Any) -> str:
 
 
 class AdaptedCheckpoint(NamedTuple):
+    """A base model and a LoRA adapter, whose tensors have PEFT's names."""
+
     base: HFCheckpoint
     adapter: Lora
     tensors: Mapping[str, Any]
@@ -122,8 +124,7 @@ class AdaptedCheckpoint(NamedTuple):
 def open_adapter(folder: pathlib.Path) -> AdaptedCheckpoint:
     settings = hf.read_json(folder / hf.ADAPTER_CONFIG)
     base, adapter = _base_and_adapter(settings, folder, str(folder / hf.ADAPTER_CONFIG))
-    tensors = dict(Tensors(folder / hf.ADAPTER_WEIGHTS))
-    return AdaptedCheckpoint(base, adapter, tensors)
+    return AdaptedCheckpoint(base, adapter, dict(Tensors(folder / hf.ADAPTER_WEIGHTS)))
 
 
 def open_run_checkpoint(path: pathlib.Path) -> HFCheckpoint | AdaptedCheckpoint:
@@ -133,15 +134,14 @@ def open_run_checkpoint(path: pathlib.Path) -> HFCheckpoint | AdaptedCheckpoint:
     if not (model and model.adapter_config):
         return whole
     base, adapter = _base_and_adapter(model.adapter_config, whole.folder, f"the checkpoint {path}")
-    return AdaptedCheckpoint(
-        base, adapter, lora.to_peft(base.config, adapter, saved.on_host("params"))
-    )
+    tensors = lora.to_peft(base.config, adapter, saved.on_host("params"))
+    return AdaptedCheckpoint(base, adapter, tensors)
 
 
 def _base_and_adapter(
     settings: Mapping[str, Any], files: pathlib.Path, where: str
 ) -> tuple[HFCheckpoint, Lora]:
-    """The base gets any tokenizer that is among the adapter's `files`."""
+    """Opens the base that an adapter names, with any tokenizer that is among its `files`."""
     name = settings.get("base_model_name_or_path")
     if not (name and isinstance(name, str)):
         raise UsageError(f"{where} has no base_model_name_or_path")
@@ -171,9 +171,10 @@ class _SavedStep(HFCheckpoint):
 
 
 def _files_of_run(checkpoint: pathlib.Path) -> dict[str, bytes]:
-    """For a checkpoint of format version 1, which has none of its own."""
+    """Finds the config and tokenizer files for a checkpoint of format 1, which has none."""
     run = checkpoint.resolve().parent.parent
-    if files := model_files.read(run / "model"):
+    files = model_files.read(run / "model")
+    if files:
         return files
     if not (run / "stream").is_dir():
         raise UsageError(

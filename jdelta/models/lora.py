@@ -29,9 +29,34 @@ _LABELS = frozenset(
 )
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LoraConfig:
+    """The fields of PEFT's `LoraConfig` that jdelta supports, for programs that have no PyTorch.
+
+    Attributes:
+        r: The adapters' rank.
+        lora_alpha: Their term is scaled by this over `r`, or with `use_rslora` over its root.
+        lora_dropout: Of their inputs, in the trainer.
+        target_modules: "all-linear", names such as "q_proj", or a regular expression for whole
+            names. By default, "q_proj" and "v_proj".
+        exclude_modules: Names or a regular expression.
+        init_lora_weights: How A starts: True is uniform.
+    """
+
+    r: int = 8
+    lora_alpha: float = 8
+    lora_dropout: float = 0.0
+    target_modules: Collection[str] | str | None = None
+    exclude_modules: Collection[str] | str | None = None
+    use_rslora: bool = False
+    init_lora_weights: Literal[True, "gaussian"] = True
+    bias: Literal["none"] = "none"
+    task_type: Literal["CAUSAL_LM"] | None = None
+
+
 @dataclasses.dataclass(frozen=True)
 class Lora:
-    """What decides the adapters' shapes and their effect. `peft.py` makes one from settings."""
+    """Checked LoRA settings, which decide the adapters' shapes and effect. See `parse_peft`."""
 
     modules: tuple[str, ...]  # The same in every layer.
     rank: int
@@ -55,7 +80,7 @@ class _Place(NamedTuple):
 
 
 def modules(config: ModelConfig) -> dict[str, tuple[int, ...]]:
-    """Each of a layer's products by its Hugging Face name, with its weight's shape."""
+    """Returns the weight's shape for each of a layer's products, by its Hugging Face name."""
     return {
         _module(source): field.source_shape(source)
         for field in _products(config).values()
@@ -64,7 +89,7 @@ def modules(config: ModelConfig) -> dict[str, tuple[int, ...]]:
 
 
 def shapes(config: ModelConfig, lora: Lora) -> dict[str, dict[str, tuple[int, ...]]]:
-    """Of `Adapters`."""
+    """Returns the shapes of the arrays in `Adapters`."""
     return {
         module: {
             "a": (config.num_layers, lora.rank, inputs),
@@ -76,7 +101,7 @@ def shapes(config: ModelConfig, lora: Lora) -> dict[str, dict[str, tuple[int, ..
 
 
 def initial(config: ModelConfig, lora: Lora, seed: int) -> Adapters:
-    """With PEFT's distributions, in NumPy. B is zero, so the model starts as it was."""
+    """Draws new adapters as PEFT does, in NumPy. B is zero, so the model starts as it was."""
     rng = np.random.default_rng(seed % 2**64)
 
     def random(shape: tuple[int, ...]) -> np.ndarray:
@@ -100,7 +125,7 @@ def to_peft(config: ModelConfig, lora: Lora, adapters: Adapters) -> dict[str, An
 
 
 def from_peft(config: ModelConfig, lora: Lora, tensors: Mapping[str, Any]) -> Adapters:
-    """The inverse of `to_peft`."""
+    """Stacks PEFT's tensors into adapters. It inverts `to_peft`."""
     lists: dict[str, dict[str, list[Any]]] = {module: {"a": [], "b": []} for module in lora.modules}
     for place in _places(config, lora):
         lists[place.module][place.side].append(tensors[place.name])
@@ -108,32 +133,33 @@ def from_peft(config: ModelConfig, lora: Lora, tensors: Mapping[str, Any]) -> Ad
 
 
 def layer_params(config: ModelConfig, lora: Lora, adapters: Adapters) -> dict[str, jax.Array]:
-    """What stacked layers need beside their own params: `NAME_a` and `NAME_b` for each product.
+    """Returns what stacked layers need beside their params: each product's `NAME_a`, `NAME_b`.
 
     A fused product gets one pair. Its A is its modules' one above the other, and its B has the
     scale in it, and zeros where a module's rows meet another's part of A.
     """
-    found = {}
+    params = {}
     for name, field in _products(config).items():
-        ours = [module for module in map(_module, field.sources) if module in lora.modules]
-        if not ours:
+        adapted = [module for module in map(_module, field.sources) if module in lora.modules]
+        if not adapted:
             continue
-        a = found[f"{name}_a"] = jnp.concatenate([adapters[module]["a"] for module in ours], 1)
+        a = params[f"{name}_a"] = jnp.concatenate([adapters[module]["a"] for module in adapted], 1)
         blocks = {}
         for source in field.sources:
             rows = field.source_shape(source)[0]
             blocks[source] = jnp.zeros((config.num_layers, rows, a.shape[1]), a.dtype)
-            if (module := _module(source)) in ours:
-                first = ours.index(module) * lora.rank
+            module = _module(source)
+            if module in adapted:
+                first = adapted.index(module) * lora.rank
                 scaled = (lora.scale * adapters[module]["b"].astype(jnp.float32)).astype(a.dtype)
                 blocks[source] = blocks[source].at[..., first : first + lora.rank].set(scaled)
         narrow = field._replace(columns=a.shape[1:2])
-        found[f"{name}_b"] = jax.vmap(narrow.fuse, (0, None))(blocks, "")
-    return found
+        params[f"{name}_b"] = jax.vmap(narrow.fuse, (0, None))(blocks, "")
+    return params
 
 
 def attach(base: Params, extra: Mapping[str, jax.Array]) -> Params:
-    """Params with `layer_params` in their layers, stacked or not. The base is not copied."""
+    """Adds `layer_params` to the layers, stacked or not. The base is not copied."""
     layers = base["layers"]
     if isinstance(layers, Mapping):
         return {**base, "layers": {**layers, **extra}}
@@ -143,7 +169,7 @@ def attach(base: Params, extra: Mapping[str, jax.Array]) -> Params:
 
 
 def merged(lora: Lora, name: str, weight: np.ndarray, tensors: Mapping[str, Any]) -> np.ndarray:
-    """A Hugging Face tensor with its adapter added in, if PEFT's `tensors` have one for it."""
+    """Adds its adapter into a Hugging Face tensor, if PEFT's `tensors` have one for it."""
     a, b = (_peft_name(_module(name), side) for side in "ab")
     if a not in tensors:
         return weight
@@ -171,31 +197,6 @@ def _module(source: str) -> str:
     return source.removesuffix(".weight")
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class LoraConfig:
-    """The fields of PEFT's `LoraConfig` that jdelta supports, for programs that have no PyTorch.
-
-    Attributes:
-        r: The adapters' rank.
-        lora_alpha: Their term is scaled by this over `r`, or with `use_rslora` over its root.
-        lora_dropout: Of their inputs, in the trainer.
-        target_modules: "all-linear", names such as "q_proj", or a regular expression for whole
-            names. By default, "q_proj" and "v_proj".
-        exclude_modules: Names or a regular expression.
-        init_lora_weights: How A starts: True is uniform.
-    """
-
-    r: int = 8
-    lora_alpha: float = 8
-    lora_dropout: float = 0.0
-    target_modules: Collection[str] | str | None = None
-    exclude_modules: Collection[str] | str | None = None
-    use_rslora: bool = False
-    init_lora_weights: Literal[True, "gaussian"] = True
-    bias: Literal["none"] = "none"
-    task_type: Literal["CAUSAL_LM"] | None = None
-
-
 def peft_settings(peft_config: object) -> dict[str, Any]:
     if not dataclasses.is_dataclass(peft_config) or isinstance(peft_config, type):
         raise UsageError(f"peft_config must be a LoraConfig, not {peft_config!r:.80}")
@@ -203,27 +204,28 @@ def peft_settings(peft_config: object) -> dict[str, Any]:
 
 
 def parse_peft(settings: Mapping[str, Any], config: ModelConfig, where: str) -> Lora:
-    """From a `LoraConfig`'s fields or an `adapter_config.json`, which `where` names."""
+    """Checks and reads a `LoraConfig`'s fields or an `adapter_config.json`, which `where` names."""
     if refused := [f"{k}={x!r:.60}" for k, x in settings.items() if not _is_supported(k, x)]:
         raise UsageError(f"{where} has {', '.join(refused)}; jdelta supports only plain LoRA")
-    ours = LoraConfig(**{k: x for k, x in settings.items() if k in LoraConfig.__annotations__})
-    if not (isinstance(ours.r, int) and ours.r > 0):
-        raise UsageError(f"{where} has r={ours.r!r}, which is not a positive whole number")
+    peft = LoraConfig(**{k: x for k, x in settings.items() if k in LoraConfig.__annotations__})
+    if not (isinstance(peft.r, int) and peft.r > 0):
+        raise UsageError(f"{where} has r={peft.r!r}, which is not a positive whole number")
     for name, limit in (("lora_alpha", math.inf), ("lora_dropout", 1)):
-        if not (isinstance(value := getattr(ours, name), int | float) and 0 <= value < limit):
+        value = getattr(peft, name)
+        if not (isinstance(value, int | float) and 0 <= value < limit):
             raise UsageError(f"{where} has {name}={value!r}, which is not a number in [0, {limit})")
     return Lora(
-        modules=_targets(ours, config, where),
-        rank=ours.r,
-        alpha=ours.lora_alpha,
-        is_rank_stabilised=bool(ours.use_rslora),
-        is_gaussian=ours.init_lora_weights == "gaussian",
-        dropout=ours.lora_dropout,
+        modules=_targets(peft, config, where),
+        rank=peft.r,
+        alpha=peft.lora_alpha,
+        is_rank_stabilised=bool(peft.use_rslora),
+        is_gaussian=peft.init_lora_weights == "gaussian",
+        dropout=peft.lora_dropout,
     )
 
 
 def adapter_config(adapter: Lora, base: str, revision: str | None) -> dict[str, Any]:
-    """The inverse of `parse`."""
+    """Returns the contents of an `adapter_config.json`. It inverts `parse_peft`."""
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -268,17 +270,17 @@ def _targets(settings: LoraConfig, config: ModelConfig, where: str) -> tuple[str
     chosen = _matching(wanted, every, where) - _matching(settings.exclude_modules, every, where)
     if refused := sorted(chosen.intersection(tables)):
         raise UsageError(f"{where} targets {notices.listing(refused)}, which jdelta does not adapt")
-    found = {
+    per_layer = {
         tuple(x for x, name in zip(products, names, strict=True) if name in chosen)
         for names in by_layer
     }
-    if len(found) > 1 or not chosen:
+    if len(per_layer) > 1 or not chosen:
         raise UsageError(f"{where} must target some modules, and the same ones in every layer")
-    return found.pop()
+    return per_layer.pop()
 
 
 def _matching(pattern: Collection[str] | str | None, names: list[str], where: str) -> set[str]:
-    """As in PEFT: a string is a regular expression, and a list has the last parts of names."""
+    """Selects names as PEFT does: by a regular expression, or by a list of their last parts."""
     if not isinstance(pattern, str):
         endings = tuple(f".{part}" for part in pattern or ())
         return {name for name in names if f".{name}".endswith(endings)}

@@ -10,13 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jdelta.errors import UsageError
-from jdelta.models.spec import (
-    ModelConfig,
-    Params,
-    WeightSpec,
-    build_params,
-    from_hf,
-)
+from jdelta.models.spec import ModelConfig, Params, WeightSpec, build_params, from_hf
 
 
 def load_params(
@@ -32,7 +26,7 @@ def load_params(
 
 
 def put_copy(x: Any, where: NamedSharding) -> jax.Array:
-    """A copy of an array that every host has."""
+    """Copies an array, which every host has, to its devices."""
     if where.is_fully_addressable:
         return jax.device_put(x, where, may_alias=False)
     # `device_put` would first gather all the hosts' copies, to compare them.
@@ -40,11 +34,12 @@ def put_copy(x: Any, where: NamedSharding) -> jax.Array:
 
 
 def abstract_params(config: ModelConfig, dtype: DTypeLike, mesh: Mesh, *, stacked: bool) -> Params:
+    """Returns the shapes and shardings of what `load_params` would make."""
+
     def make(field: WeightSpec, prefixes: list[str] | str) -> jax.ShapeDtypeStruct:
         shape = field.shape if isinstance(prefixes, str) else (len(prefixes), *field.shape)
-        return jax.ShapeDtypeStruct(
-            shape, dtype, sharding=named_sharding(config, mesh, field.axes, len(shape))
-        )
+        where = named_sharding(config, mesh, field.axes, len(shape))
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=where)
 
     return build_params(config, stacked, make)
 
@@ -65,7 +60,7 @@ def named_sharding(
 
 
 def make_mesh(fsdp: int = 1, tp: int = 1, *, last: bool = False) -> Mesh:
-    """A mesh over this host's first devices, or its last."""
+    """Makes an (fsdp, tp) mesh over this host's first devices, or its last."""
     devices, count = jax.local_devices(), math.prod((fsdp, tp))
     if min(fsdp, tp) < 1 or count > len(devices):
         raise UsageError(f"a mesh of {fsdp} x {tp} does not fit this host's {len(devices)} devices")
@@ -74,7 +69,7 @@ def make_mesh(fsdp: int = 1, tp: int = 1, *, last: bool = False) -> Mesh:
 
 
 def make_global_mesh(fsdp: int, tp: int) -> Mesh:
-    """A mesh over equally many of each host's first devices. Neighbours along `tp` come first."""
+    """Makes a mesh over equally many of each host's first devices, with neighbours along `tp`."""
     hosts = jax.process_count()
     if hosts == 1:
         return make_mesh(fsdp, tp)

@@ -20,6 +20,8 @@ from jdelta.format import quantized
 from jdelta.layout import trees
 from jdelta.notices import logger
 
+# The arrays of `outer_weights`, and under "layers" those of `layer_weights`: stacked, or in a list.
+Params = Mapping[str, Any]
 Rotation = tuple[jax.Array, jax.Array]  # Cosines and sines.
 
 ARCHITECTURES = ("llama", "qwen2", "qwen3")
@@ -27,21 +29,14 @@ _QUANTIZATION = ("quantization_config", "compression_config", "quantization")
 _WINDOWS = ("sliding_window", "attention_chunk_size")
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 _SIZES = (
-    "vocab_size",
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-    "head_dim",
-)
-
-Params = Mapping[str, Any]  # See `layout.py`.
+    "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads "
+    "num_key_value_heads head_dim"
+).split()
 
 
 @dataclasses.dataclass(frozen=True)
 class Rope:
-    """Slow frequencies are divided by `factor`, and fast ones are kept.
+    """Rotary position embeddings. Scaling divides slow frequencies by `factor`, and keeps the rest.
 
     A frequency is slow if it turns fewer than `slow` times in the `original` context, and fast if
     it turns more than `fast` times. The kinds differ in how they blend what lies between.
@@ -87,7 +82,7 @@ class Rope:
 
     @property
     def reach(self) -> int:
-        """The positions that scaling is for. Those who add it seldom raise the config's length."""
+        """The context that scaling is meant for, which a config's own length seldom says."""
         return int(self.original * self.factor) if self.kind in ("linear", "yarn") else 0
 
     def frequencies(self, head_dim: int) -> np.ndarray:
@@ -109,20 +104,20 @@ class Rope:
         return (plain * (kept + (1 - kept) / self.factor)).astype(np.float32)
 
     def at(self, positions: jax.Array, head_dim: int) -> Rotation:
-        """For int[batch, tokens] positions: float32[batch, tokens, 1, 1, head_dim / 2]."""
+        """Returns float32[batch, tokens, 1, 1, head_dim / 2] for int[batch, tokens] positions."""
         frequencies = self.frequencies(head_dim).reshape(1, 1, 1, 1, -1)
         angles = positions.astype(jnp.float32)[:, :, None, None, None] * frequencies
         return self.gain * jnp.cos(angles), self.gain * jnp.sin(angles)
 
 
 def check_size(hf: Mapping[str, Any], key: str) -> None:
-    """It may be absent."""
+    """Raises unless a key of `config.json` is absent, or is a positive whole number."""
     if hf.get(key) is not None and not (type(hf[key]) is int and hf[key] > 0):
         raise UsageError(f"config.json has {key}={hf[key]!r}, which is not a positive whole number")
 
 
 def _check_supported(hf: Mapping[str, Any]) -> None:
-    """Raises for a key that changes Transformers' logits, and that `Config` does not read."""
+    """Raises for a key that changes Transformers' logits, and that jdelta does not implement."""
     # Where no layer has a type, Transformers' cache keeps only a window of this many tokens.
     is_untyped = hf["model_type"] == "llama" and not hf.get("layer_types")
     context = hf.get("max_position_embeddings") or 0
@@ -141,6 +136,8 @@ def _check_supported(hf: Mapping[str, Any]) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig:
+    """A decoder's shape and settings. It is hashable, and a static argument of every program."""
+
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -159,7 +156,7 @@ class ModelConfig:
 
     @property
     def group(self) -> int:
-        """Query heads for each key and value head."""
+        """The number of query heads for each key and value head."""
         return self.num_heads // self.num_kv_heads
 
     @classmethod
@@ -228,56 +225,42 @@ class WeightSpec(NamedTuple):
             start += rows
 
 
-def layer_weights(c: ModelConfig) -> dict[str, WeightSpec]:
-    head = c.head_dim
-    qkv = {"self_attn.q_proj": c.group * head, "self_attn.k_proj": head, "self_attn.v_proj": head}
+def layer_weights(config: ModelConfig) -> dict[str, WeightSpec]:
+    """Returns one layer's parameters, with tensor names that follow the layer's prefix."""
+    hidden, head, mlp = config.hidden_size, config.head_dim, config.intermediate_size
+    heads = {"q": config.group, "k": 1, "v": 1}
+    qkv = {f"self_attn.{name}_proj": count * head for name, count in heads.items()}
+    gate_up, attended = {"mlp.gate_proj": 1, "mlp.up_proj": 1}, config.num_heads * head
     products = {
-        "qkv": (WeightSpec(qkv, c.num_kv_heads, (c.hidden_size,), ("heads", "width")), c.qkv_bias),
-        "out": (
-            WeightSpec(
-                {"self_attn.o_proj": c.hidden_size}, 1, (c.num_heads * head,), ("width", "heads")
-            ),
-            c.out_bias,
-        ),
-        "gate_up": (
-            WeightSpec(
-                {"mlp.gate_proj": 1, "mlp.up_proj": 1},
-                c.intermediate_size,
-                (c.hidden_size,),
-                ("mlp", "width"),
-            ),
-            c.mlp_bias,
-        ),
-        "down": (
-            WeightSpec(
-                {"mlp.down_proj": c.hidden_size}, 1, (c.intermediate_size,), ("width", "mlp")
-            ),
-            c.mlp_bias,
-        ),
+        "qkv": (qkv, config.num_kv_heads, hidden, ("heads", "width"), config.qkv_bias),
+        "out": ({"self_attn.o_proj": hidden}, 1, attended, ("width", "heads"), config.out_bias),
+        "gate_up": (gate_up, mlp, hidden, ("mlp", "width"), config.mlp_bias),
+        "down": ({"mlp.down_proj": hidden}, 1, mlp, ("width", "mlp"), config.mlp_bias),
     }
     fields = {
-        "attention_norm": vector_weight("input_layernorm", c.hidden_size),
-        "mlp_norm": vector_weight("post_attention_layernorm", c.hidden_size),
+        "attention_norm": vector_weight("input_layernorm", hidden),
+        "mlp_norm": vector_weight("post_attention_layernorm", hidden),
     }
-    if c.qk_norm:
+    if config.qk_norm:
         fields |= {name: vector_weight(f"self_attn.{name}", head) for name in ("q_norm", "k_norm")}
-    for name, ((sources, blocks, columns, axes), has_bias) in products.items():
-        fields[name] = WeightSpec(
-            {f"{k}.weight": n for k, n in sources.items()}, blocks, columns, axes
-        )
+    for name, (modules, blocks, inputs, axes, has_bias) in products.items():
+        weights = {f"{module}.weight": rows for module, rows in modules.items()}
+        fields[name] = WeightSpec(weights, blocks, (inputs,), axes)
         if has_bias:
-            biases = {f"{k}.bias": n for k, n in sources.items()}
+            biases = {f"{module}.bias": rows for module, rows in modules.items()}
             fields[f"{name}_bias"] = WeightSpec(biases, blocks, (), axes[:1])
     return fields
 
 
-def outer_weights(c: ModelConfig) -> dict[str, WeightSpec]:
-    names = {"embed": "model.embed_tokens.weight"} | ({} if c.tied else {"head": "lm_head.weight"})
+def outer_weights(config: ModelConfig) -> dict[str, WeightSpec]:
+    """Returns the parameters outside the layers: embeddings, any head, and the final norm."""
+    modules = {"embed": "model.embed_tokens"} | ({} if config.tied else {"head": "lm_head"})
+    columns, axes = (config.hidden_size,), ("vocab", "width")
     tables = {
-        k: WeightSpec({n: c.vocab_size}, 1, (c.hidden_size,), ("vocab", "width"))
-        for k, n in names.items()
+        name: WeightSpec({f"{module}.weight": config.vocab_size}, 1, columns, axes)
+        for name, module in modules.items()
     }
-    return tables | {"norm": vector_weight("model.norm", c.hidden_size)}
+    return tables | {"norm": vector_weight("model.norm", config.hidden_size)}
 
 
 def count_weights(fields: Mapping[str, WeightSpec]) -> int:
@@ -285,14 +268,13 @@ def count_weights(fields: Mapping[str, WeightSpec]) -> int:
 
 
 def weights_read(config: ModelConfig) -> int:
-    """By one pass: those of the layers and of the head."""
-    return (
-        config.num_layers * count_weights(layer_weights(config))
-        + config.vocab_size * config.hidden_size
-    )
+    """Counts the weights that one forward pass reads: those of the layers and of the head."""
+    head = config.vocab_size * config.hidden_size
+    return config.num_layers * count_weights(layer_weights(config)) + head
 
 
 def hf_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    """Returns the shape of each tensor in a checkpoint, by its Hugging Face name."""
     groups = [("", outer_weights(config))]
     groups += [(layer_prefix(i), layer_weights(config)) for i in range(config.num_layers)]
     return {
@@ -304,18 +286,19 @@ def hf_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
 
 
 def check_tensors(
-    found: Mapping[str, Any], wanted: Mapping[str, Sequence[int]], where: str, needed: str = ""
+    given: Mapping[str, Any], wanted: Mapping[str, Sequence[int]], where: str, needed: str = ""
 ) -> None:
     """Raises unless the `wanted` shapes are there as plain floats, and warns of any others.
 
     Args:
-        found: Anything with a dtype and a shape, by name.
+        given: Anything with a dtype and a shape, by name.
         where: Names them in messages.
         needed: A regular expression for the other names that are an error, since the logits would
             be wrong without those tensors.
     """
-    tensors = {name: trees.describe(name, x) for name, x in found.items()}
-    if sign := quantized.sign_in_tensors(tensors.values()):
+    tensors = {name: trees.describe(name, x) for name, x in given.items()}
+    sign = quantized.sign_in_tensors(tensors.values())
+    if sign:
         raise UsageError(f"{where} is quantised, which is not supported: {sign}")
     for name, shape in wanted.items():
         actual = list(tensors[name].shape) if name in tensors else "missing"
@@ -327,7 +310,8 @@ def check_tensors(
         if "float" not in tensors[name].dtype:
             raise UsageError(f"tensor {name!r} is {tensors[name].dtype} in {where}, not floats")
     unused = sorted(tensors.keys() - wanted.keys())
-    if lost := [name for name in unused if re.fullmatch(needed, name)]:
+    lost = [name for name in unused if re.fullmatch(needed, name)]
+    if lost:
         raise UsageError(
             f"{where} has {notices.listing(lost)}, for which the config has no place; the samples "
             "would not be those of these weights"
@@ -356,7 +340,7 @@ def from_hf(
     stacked: bool,
     finish: Callable[[Any, WeightSpec], Any] = lambda x, _: x,
 ) -> Params:
-    """Params from Hugging Face tensors. Each goes through `finish` before the next is made."""
+    """Fuses Hugging Face tensors into params. Each goes through `finish` before the next."""
 
     def make(field: WeightSpec, prefixes: list[str] | str) -> Any:
         if isinstance(prefixes, str):
@@ -364,26 +348,24 @@ def from_hf(
         layers = [field.fuse(tensors, prefix) for prefix in prefixes]
         return _array_module(layers[0]).stack(layers)
 
-    return build_params(
-        config, stacked, lambda field, prefixes: finish(make(field, prefixes), field)
-    )
+    return build_params(config, stacked, lambda field, prefix: finish(make(field, prefix), field))
 
 
 def to_hf(config: ModelConfig, params: Params) -> dict[str, Any]:
-    """The inverse of `from_hf`."""
-    found = [field.split(params[name], "") for name, field in outer_weights(config).items()]
+    """Splits params into tensors with their Hugging Face names. It inverts `from_hf`."""
+    pieces = [field.split(params[name], "") for name, field in outer_weights(config).items()]
     layers = params["layers"]
     for i in range(config.num_layers):
         for name, field in layer_weights(config).items():
             fused = layers[name][i] if isinstance(layers, Mapping) else layers[i][name]
-            found.append(field.split(fused, layer_prefix(i)))
-    return {name: tensor for pairs in found for name, tensor in pairs}
+            pieces.append(field.split(fused, layer_prefix(i)))
+    return {name: tensor for pairs in pieces for name, tensor in pairs}
 
 
 def build_params(
     config: ModelConfig, stacked: bool, make: Callable[[WeightSpec, list[str] | str], Any]
 ) -> Params:
-    """A tree of params. `make` gets a field and its layer's prefix, or all of them if stacked."""
+    """Builds a tree of params. `make` gets a spec and its layer's prefix, or if stacked, all."""
     fields, prefixes = layer_weights(config), [layer_prefix(i) for i in range(config.num_layers)]
 
     def layer(which: list[str] | str) -> dict[str, Any]:
