@@ -35,10 +35,10 @@ _SPREAD = 0.02  # Of an untrained drafter's matrices.
 
 @dataclasses.dataclass(frozen=True)
 class EagleConfig:
-    """The first EAGLE reads the policy's last hidden state, and predicts the next one.
+    """A drafter's architecture. The flags are variants of EAGLE-3, under vLLM's names for them.
 
-    EAGLE-3 reads the states at several depths, and has a head of its own. The flags are its
-    variants, under the names that vLLM gives them.
+    The first EAGLE reads the policy's last hidden state, and predicts the next one. EAGLE-3 reads
+    the states at several depths, and has a head of its own.
     """
 
     layer_config: ModelConfig  # Of the one layer.
@@ -51,12 +51,12 @@ class EagleConfig:
 
     @classmethod
     def eagle1(cls, policy: ModelConfig) -> Self:
-        """Without Qwen3's head norms, which no serving engine's EAGLE layer has."""
+        """Configures the first EAGLE, without head norms, which no serving engine's layer has."""
         return cls(dataclasses.replace(policy, num_layers=1, qk_norm=False))
 
     @classmethod
     def eagle3(cls, policy: ModelConfig, draft_vocab: int) -> Self:
-        """Its layer is a plain Llama's, whatever the policy's are."""
+        """Configures EAGLE-3, whose layer is a plain Llama's whatever the policy's are."""
         plain = dict.fromkeys(["tied", "qk_norm", "qkv_bias", "out_bias", "mlp_bias"], False)
         config = dataclasses.replace(policy, num_layers=1, **plain)  # type: ignore[arg-type]
         return cls(config, draft_vocab, fc_norm=True, norm_output=True)
@@ -82,7 +82,7 @@ class EagleConfig:
         return cls(config, hf.get("draft_vocab_size") or config.vocab_size, layers, **flags)
 
     def to_hf(self, base: Mapping[str, Any], engine: ServingEngine | None = None) -> dict[str, Any]:
-        """A `config.json`. What is not particular to a drafter comes from `base`, the policy's."""
+        """Returns a `config.json`. What is not particular to a drafter comes from `base`."""
         config = self.layer_config
         hf = {key: value for key, value in _flattened(base).items() if key not in _NOT_INHERITED}
         hf |= {
@@ -118,19 +118,19 @@ class EagleConfig:
         return self.draft_vocab is not None
 
     def taps(self, policy: ModelConfig) -> tuple[int, ...]:
-        """Which of the states that `Decoder.decode` returns the drafter reads."""
+        """Returns the indices of the states that the drafter reads, among `Decoder.decode`'s."""
         if not self.is_eagle3:
             return (policy.num_layers,)
         usual = (2, policy.num_layers // 2, policy.num_layers - 3)
         return self.layers or tuple(sorted(min(max(i, 0), policy.num_layers - 1) for i in usual))
 
     def training_taps(self, policy: ModelConfig) -> tuple[int, ...]:
-        """Those, and last the policy's features, from which its distribution follows."""
+        """Returns `taps`, ending with the policy's features, which give its distribution."""
         return (*self.taps(policy), policy.num_layers) if self.is_eagle3 else self.taps(policy)
 
     @property
     def layer_prefix(self) -> str:
-        """vLLM takes either name for EAGLE-3, and SGLang drops the other in silence."""
+        """The start of the layer's tensor names. For EAGLE-3, SGLang takes only this one."""
         return "midlayer." if self.is_eagle3 else "layers.0."
 
     def layer_fields(self) -> dict[str, WeightSpec]:
@@ -141,35 +141,36 @@ class EagleConfig:
         return fields
 
     def outer_fields(self) -> dict[str, WeightSpec]:
-        """The first EAGLE may have an `fc.bias` too."""
-        width = self.layer_config.hidden_size
+        """Returns the parameters outside the layer. The first EAGLE may have an `fc.bias` too."""
+        hidden = self.layer_config.hidden_size
         if self.draft_vocab is None:
-            return {"fc": WeightSpec({"fc.weight": width}, 1, (2 * width,), ("width", None))}
+            return {"fc": WeightSpec({"fc.weight": hidden}, 1, (2 * hidden,), ("width", None))}
         count = len(self.layers) if self.layers else 3
         fields = {
-            "fc": WeightSpec({"fc.weight": width}, 1, (count * width,), ("width", None)),
-            "embedding_norm": spec.vector_weight(f"{self.layer_prefix}input_layernorm", width),
-            "feature_norm": spec.vector_weight(f"{self.layer_prefix}hidden_norm", width),
-            "norm": spec.vector_weight("norm", width),
-            "head": WeightSpec({"lm_head.weight": self.draft_vocab}, 1, (width,), (None, "width")),
+            "fc": WeightSpec({"fc.weight": hidden}, 1, (count * hidden,), ("width", None)),
+            "embedding_norm": spec.vector_weight(f"{self.layer_prefix}input_layernorm", hidden),
+            "feature_norm": spec.vector_weight(f"{self.layer_prefix}hidden_norm", hidden),
+            "norm": spec.vector_weight("norm", hidden),
+            "head": WeightSpec({"lm_head.weight": self.draft_vocab}, 1, (hidden,), (None, "width")),
         }
         if self.norm_before_fc:
-            fields["input_norm"] = spec.vector_weight("input_norm", count * width)
+            fields["input_norm"] = spec.vector_weight("input_norm", count * hidden)
         if self.fc_norm:
-            scales = {f"fc_norm.{i}.weight": width for i in range(count)}
+            scales = {f"fc_norm.{i}.weight": hidden for i in range(count)}
             fields["fc_norm"] = WeightSpec(scales, 1, (), (None,))
         return fields
 
 
 def _flattened(hf: Mapping[str, Any]) -> dict[str, Any]:
-    """The `speculators` library keeps the layer's settings in a section of their own."""
+    """Lifts the layer's settings out of the section where `speculators` keeps them."""
     outer = {key: value for key, value in hf.items() if not key.startswith("speculators_")}
     outer.pop(_LAYER_SECTION, None)
     return outer | _section(hf, _LAYER_SECTION)
 
 
 def _section(hf: Mapping[str, Any], key: str) -> dict[str, Any]:
-    if not isinstance(section := hf.get(key) or {}, dict):
+    section = hf.get(key) or {}
+    if not isinstance(section, dict):
         raise UsageError(f"config.json has {key}={section!r}, which is not an object")
     return section
 
@@ -189,48 +190,47 @@ def _layer_numbers(given: Any) -> tuple[int, ...]:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Eagle:
-    """Only the drafter's own arrays. The embeddings are always the live policy's."""
+    """An EAGLE drafter: its own arrays. The embeddings are always the live policy's."""
 
-    params: Params  # The design's outer fields, and its layer's under "layer".
+    params: Params  # `config.outer_fields()`, and its layer's under "layer".
     vocab: Any  # int32: the ids that it can draft.
     config: EagleConfig = dataclasses.field(metadata={"static": True})
 
     def fuse(self, states: jax.Array) -> jax.Array:
-        """Features, float32[..., width], from the policy's tapped states side by side."""
+        """Makes features, float32[..., hidden_size], of the policy's tapped states side by side."""
         states = states.astype(jnp.float32)
         if not self.config.is_eagle3:
             return states
         if self.config.norm_before_fc:
             states = self._norm("input_norm", states)
         if self.config.fc_norm:
-            width = self.config.layer_config.hidden_size
-            apart = states.reshape(*states.shape[:-1], -1, width)
-            scales = self.params["fc_norm"].reshape(-1, width)
-            states = rms_norm(apart, scales, self.config.layer_config.norm_eps).reshape(
-                states.shape
-            )
+            hidden = self.config.layer_config.hidden_size
+            apart = states.reshape(*states.shape[:-1], -1, hidden)
+            scales = self.params["fc_norm"].reshape(-1, hidden)
+            apart = rms_norm(apart, scales, self.config.layer_config.norm_eps)
+            states = apart.reshape(states.shape)
         return linear(states, self.params["fc"])
 
     def __call__(
         self, embeddings: jax.Array, features: jax.Array, positions: jax.Array, attend: Attend
     ) -> tuple[jax.Array, KV]:
-        """Outputs for [batch, tokens, width] inputs, and the entries' keys and values."""
-        design, config = self.config, self.config.layer_config
-        layer = Layer(config, self.params["layer"])
-        rotation = config.rope.at(positions, config.head_dim)
-        if not design.is_eagle3:
+        """Returns outputs for [batch, tokens, hidden_size] inputs, and new keys and values."""
+        config, layer_config = self.config, self.config.layer_config
+        layer = Layer(layer_config, self.params["layer"])
+        rotation = layer_config.rope.at(positions, layer_config.head_dim)
+        if not config.is_eagle3:
             x = linear(jnp.concatenate([embeddings, features], -1), self.params["fc"])
             if "fc_bias" in self.params:
                 x += self.params["fc_bias"].astype(jnp.float32)[None, None]
             return layer(x, rotation, attend)
         normalised = self._norm("feature_norm", features)
         source = jnp.concatenate([self._norm("embedding_norm", embeddings), normalised], -1)
-        residual = normalised if design.norm_before_residual else features
+        residual = normalised if config.norm_before_residual else features
         output, new = layer(residual, rotation, attend, source)
-        return self._norm("norm", output) if design.norm_output else output, new
+        return self._norm("norm", output) if config.norm_output else output, new
 
     def head(self, policy: Decoder) -> jax.Array:
-        """A row for each id of `vocab`. The first EAGLE borrows the live policy's."""
+        """Returns the head, with a row for each id of `vocab`. The first EAGLE borrows it."""
         return self.params["head"] if self.config.is_eagle3 else policy.head_weight[self.vocab]
 
     def logits(self, outputs: jax.Array, head: jax.Array) -> jax.Array:
@@ -238,7 +238,7 @@ class Eagle:
         return linear(self._norm("norm", outputs) if is_raw else outputs, head)
 
     def placed(self, mesh: Mesh, dtype: DTypeLike) -> "Eagle":
-        """A copy on `mesh`, whose layer is cut as the policy's are."""
+        """Returns a copy on `mesh`, whose layer is sharded as the policy's are."""
 
         def place(x: Any, axes: tuple[str | None, ...] = ()) -> jax.Array:
             sharding = named_sharding(self.config.layer_config, mesh, axes, x.ndim)
@@ -256,17 +256,17 @@ class Eagle:
 
 
 def default_vocab(policy: ModelConfig) -> int:
-    """How many tokens to draft from. With all of them, the head would cost more than the layer."""
+    """Returns how many tokens to draft from. With all, the head would cost more than the layer."""
     return min(max(policy.vocab_size // 12, 256), policy.vocab_size)
 
 
-def initial(design: EagleConfig, vocab: np.ndarray, policy: Params, seed: int = 0) -> Eagle:
-    """An untrained drafter. It starts from what it can of `policy`, and so learns much sooner.
+def initial(config: EagleConfig, vocab: np.ndarray, policy: Params, seed: int = 0) -> Eagle:
+    """Makes an untrained drafter. It starts from what it can of `policy`, to learn sooner.
 
     Of the policy's params it reads the last layer, and for EAGLE-3 the final norm and the head.
     """
     rng = np.random.default_rng(seed)
-    width = design.layer_config.hidden_size
+    hidden = config.layer_config.hidden_size
 
     def make(name: str, field: spec.WeightSpec, like: Any = None) -> np.ndarray:
         if like is not None and like.shape == field.shape and not name.endswith("bias"):
@@ -277,19 +277,19 @@ def initial(design: EagleConfig, vocab: np.ndarray, policy: Params, seed: int = 
         return _SPREAD * rng.standard_normal(field.shape, np.float32)
 
     last = policy["layers"][-1]
-    layer = {name: make(name, f, last.get(name)) for name, f in design.layer_fields().items()}
-    params = {name: make(name, field) for name, field in design.outer_fields().items()}
-    if design.is_eagle3:
+    layer = {name: make(name, f, last.get(name)) for name, f in config.layer_fields().items()}
+    params = {name: make(name, field) for name, field in config.outer_fields().items()}
+    if config.is_eagle3:
         params["norm"] = np.array(policy["norm"], np.float32)
         params["head"] = _head_rows(policy, vocab)
     else:  # Embeddings are some twenty times smaller than features, and both should count at once.
-        params["fc"][:, :width] *= 10
-        params["fc"][:, width:] = 0.3 * np.eye(width)
-    return Eagle(params | {"layer": layer}, np.asarray(vocab, np.int32), design)
+        params["fc"][:, :hidden] *= 10
+        params["fc"][:, hidden:] = 0.3 * np.eye(hidden)
+    return Eagle(params | {"layer": layer}, np.asarray(vocab, np.int32), config)
 
 
 def with_vocab(eagle: Eagle, vocab: np.ndarray, policy: Params) -> Eagle:
-    """It drafts as many other ids. EAGLE-3 takes the policy's head for those that are new to it."""
+    """Returns a drafter for as many other ids. EAGLE-3 takes new ones' rows from the policy."""
     params = dict(eagle.params)
     if eagle.config.is_eagle3:
         head = _head_rows(policy, vocab)

@@ -1,6 +1,6 @@
 """Drafter folders, in the layout that SGLang and vLLM load.
 
-`design.py` has the `config.json` and the tensors' names. EAGLE-3 keeps its draft vocabulary in the
+`EagleConfig` has the `config.json` and the tensors' names. EAGLE-3 keeps its draft vocabulary in
 tensors `d2t` and `t2d`. The first EAGLE keeps it in `jdelta.json`, or else drafts from all tokens.
 """
 
@@ -27,9 +27,9 @@ from jdelta.models.huggingface import ModelFolder
 from jdelta.models.spec import ModelConfig
 from jdelta.notices import logger
 
-_OURS = "jdelta.json"
-_FIRST_FORMAT = 1  # For the first EAGLE.
-_THIRD_FORMAT = 2  # For EAGLE-3.
+_METADATA = "jdelta.json"
+_EAGLE1_FORMAT = 1
+_EAGLE3_FORMAT = 2
 _POLICY_TABLES = ("embed_tokens.weight", "lm_head.weight")
 
 
@@ -40,61 +40,60 @@ def save(
     engine: ServingEngine | None = None,
 ) -> None:
     """Writes a new folder, whole or not at all. For an `engine` the weights are bf16."""
-    folder, design = check_free(folder), drafter.config
+    folder, config = check_free(folder), drafter.config
     dtype = jnp.bfloat16 if engine else np.float32
     tensors = {name: np.array(x, dtype, order="C") for name, x in _weights(drafter, engine)}
     vocab = np.asarray(drafter.vocab, np.int64)
-    ours: dict[str, Any] = {"format": _FIRST_FORMAT, "vocab": vocab.tolist()}
-    if design.is_eagle3:
-        ours = {"format": _THIRD_FORMAT}
+    metadata: dict[str, Any] = {"format": _EAGLE1_FORMAT, "vocab": vocab.tolist()}
+    if config.is_eagle3:
+        metadata = {"format": _EAGLE3_FORMAT}
         tensors["d2t"] = vocab - np.arange(len(vocab))
-        tensors["t2d"] = np.isin(np.arange(design.layer_config.vocab_size), vocab)
-        if engine and np.array_equal(vocab, np.arange(design.layer_config.vocab_size)):
+        tensors["t2d"] = np.isin(np.arange(config.layer_config.vocab_size), vocab)
+        if engine and np.array_equal(vocab, np.arange(config.layer_config.vocab_size)):
             del tensors["d2t"], tensors["t2d"]  # vLLM then has no place for them.
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-        (new := pathlib.Path(scratch, "drafter")).mkdir()
+        new = pathlib.Path(scratch, "drafter")
+        new.mkdir()
         safetensors.numpy.save_file(tensors, new / "model.safetensors", {"format": "pt"})
-        (new / "config.json").write_text(json.dumps(design.to_hf(hf_config, engine), indent=2))
-        (new / _OURS).write_text(json.dumps(ours))
-        shutil.copymode(new / _OURS, new / "model.safetensors")
+        (new / "config.json").write_text(json.dumps(config.to_hf(hf_config, engine), indent=2))
+        (new / _METADATA).write_text(json.dumps(metadata))
+        shutil.copymode(new / _METADATA, new / "model.safetensors")
         new.replace(folder)
 
 
 def load(
     name: str | os.PathLike[str], policy: ModelConfig | None = None
 ) -> tuple[Eagle, dict[str, Any]]:
-    """A drafter and its `config.json`, checked against the policy that it will draft for."""
+    """Returns a drafter and its `config.json`, checked against the policy that it is for."""
     source = ModelFolder(name)
-    ours = _read_ours(source.folder / _OURS)
+    metadata = _read_metadata(source.folder / _METADATA)
     try:
-        design = EagleConfig.from_hf(source.hf_config)
+        config = EagleConfig.from_hf(source.hf_config)
     except UsageError as error:
         raise UsageError(f"in the drafter {name}, {error}") from None
-    _check_fit(design, policy, source.name)
+    _check_fit(config, policy, source.name)
     stored = source.tensors()
-    names = _plain_names(stored, design)
-    fields = design.outer_fields()
-    if "fc.bias" in names and not design.is_eagle3:
-        fields["fc_bias"] = spec.WeightSpec(
-            {"fc.bias": design.layer_config.hidden_size}, 1, (), (None,)
-        )
-    prefixes = {"": fields, design.layer_prefix: design.layer_fields()}
+    names = _plain_names(stored, config)
+    fields, hidden_size = config.outer_fields(), config.layer_config.hidden_size
+    if "fc.bias" in names and not config.is_eagle3:
+        fields["fc_bias"] = spec.WeightSpec({"fc.bias": hidden_size}, 1, (), (None,))
+    prefixes = {"": fields, config.layer_prefix: config.layer_fields()}
     shapes = {
         prefix + tensor: field.source_shape(tensor)
         for prefix, group in prefixes.items()
         for field in group.values()
         for tensor in field.sources
     }
-    if copies := [names.pop(x) for x in _POLICY_TABLES if x in names and x not in shapes]:
-        logger.info(
-            "the live model's own take the place of %s in %s", notices.listing(copies), name
-        )
-    if design.is_eagle3:
+    copies = [names.pop(x) for x in _POLICY_TABLES if x in names and x not in shapes]
+    if copies:
+        listed = notices.listing(copies)
+        logger.info("the live model's own take the place of %s in %s", listed, name)
+    if config.is_eagle3:
         names.pop("t2d", None)  # It follows from `d2t`.
-        vocab = _mapped_vocab(stored[names.pop("d2t")] if "d2t" in names else None, design, name)
+        vocab = _mapped_vocab(stored[names.pop("d2t")] if "d2t" in names else None, config, name)
     else:
-        vocab = _listed_vocab(ours, design, source.folder / _OURS)
+        vocab = _listed_vocab(metadata, config.layer_config.vocab_size, source.folder / _METADATA)
     headers = stored.headers
     spec.check_tensors({ours: headers[theirs] for ours, theirs in names.items()}, shapes, str(name))
     tensors = {tensor: stored[names[tensor]] for tensor in shapes}
@@ -102,7 +101,7 @@ def load(
         {key: field.fuse(tensors, prefix) for key, field in group.items()}
         for prefix, group in prefixes.items()
     )
-    return Eagle(params | {"layer": layer}, vocab, design), source.hf_config
+    return Eagle(params | {"layer": layer}, vocab, config), source.hf_config
 
 
 def check_free(folder: str | os.PathLike[str]) -> pathlib.Path:
@@ -113,82 +112,72 @@ def check_free(folder: str | os.PathLike[str]) -> pathlib.Path:
 
 
 def _weights(drafter: Eagle, engine: ServingEngine | None) -> Iterator[tuple[str, np.ndarray]]:
-    design, params = drafter.config, drafter.params
-    for name, field in design.outer_fields().items():
+    config, params = drafter.config, drafter.params
+    for name, field in config.outer_fields().items():
         yield from field.split(np.asarray(params[name]), "")
-    for name, field in design.layer_fields().items():
-        yield from field.split(np.asarray(params["layer"][name]), design.layer_prefix)
-    if design.is_eagle3:
+    for name, field in config.layer_fields().items():
+        yield from field.split(np.asarray(params["layer"][name]), config.layer_prefix)
+    if config.is_eagle3:
         return
-    bias = np.asarray(params.get("fc_bias", np.zeros(design.layer_config.hidden_size, np.float32)))
+    bias = np.asarray(params.get("fc_bias", np.zeros(config.layer_config.hidden_size, np.float32)))
     if bias.any() and engine == "vllm":
         raise UsageError("this drafter has an fc.bias, which vLLM's EAGLE layer lacks; use SGLang")
     if bias.any() or engine == "sglang":  # SGLang leaves a missing bias random.
         yield "fc.bias", bias
 
 
-def _check_fit(design: EagleConfig, policy: ModelConfig | None, name: str) -> None:
-    config = design.layer_config
-    if config.num_layers != 1:
-        raise UsageError(f"{name} has {config.num_layers} layers, so it is not an EAGLE drafter")
-    if policy and (config.hidden_size, config.vocab_size) != (
-        policy.hidden_size,
-        policy.vocab_size,
-    ):
+def _check_fit(config: EagleConfig, policy: ModelConfig | None, name: str) -> None:
+    layer = config.layer_config
+    if layer.num_layers != 1:
+        raise UsageError(f"{name} has {layer.num_layers} layers, so it is not an EAGLE drafter")
+    hidden_size, vocab_size = layer.hidden_size, layer.vocab_size
+    if policy and (hidden_size, vocab_size) != (policy.hidden_size, policy.vocab_size):
         raise UsageError(
-            f"the drafter {name} is for a model of width {config.hidden_size} with {config.vocab_size} "
-            f"tokens, and this one has width {policy.hidden_size} and {policy.vocab_size}"
+            f"the drafter {name} is for a model of width {hidden_size} with {vocab_size} tokens, "
+            f"and this one has width {policy.hidden_size} and {policy.vocab_size}"
         )
-    if policy and not all(0 <= layer < policy.num_layers for layer in design.layers or ()):
+    if policy and not all(0 <= tap < policy.num_layers for tap in config.layers or ()):
         raise UsageError(
-            f"the drafter {name} reads the inputs of layers {list(design.layers or ())}, and this "
+            f"the drafter {name} reads the inputs of layers {list(config.layers or ())}, and this "
             f"model has layers 0 to {policy.num_layers - 1}"
         )
 
 
-def _plain_names(stored: Tensors, design: EagleConfig) -> dict[str, str]:
-    """Stored names by ours. TLT puts "model." first, and the layer goes by either of two names."""
+def _plain_names(stored: Tensors, config: EagleConfig) -> dict[str, str]:
+    """Maps jdelta's names to the stored ones, which may add "model." or rename the layer."""
     names: dict[str, str] = {}
     for theirs in stored:
-        ours = re.sub(
-            r"^(midlayer|layers\.0)\.", design.layer_prefix, theirs.removeprefix("model.")
-        )
+        bare = theirs.removeprefix("model.")
+        ours = re.sub(r"^(midlayer|layers\.0)\.", config.layer_prefix, bare)
         if names.setdefault(ours, theirs) != theirs:
             raise UsageError(f"the drafter has both {names[ours]!r} and {theirs!r}; remove one")
     return names
 
 
-def _read_ours(path: pathlib.Path) -> dict[str, Any] | None:
+def _read_metadata(path: pathlib.Path) -> dict[str, Any] | None:
     if not path.exists():
         return None
-    ours = read_json(path)
-    if ours.get("format") not in (_FIRST_FORMAT, _THIRD_FORMAT):
+    metadata = read_json(path)
+    if metadata.get("format") not in (_EAGLE1_FORMAT, _EAGLE3_FORMAT):
         raise FormatError(
-            f"{path} has format {ours.get('format')}, not {_FIRST_FORMAT} or {_THIRD_FORMAT}: "
-            "upgrade jdelta"
+            f"{path} has format {metadata.get('format')}, not {_EAGLE1_FORMAT} or "
+            f"{_EAGLE3_FORMAT}: upgrade jdelta"
         )
-    return ours
+    return metadata
 
 
-def _listed_vocab(
-    ours: dict[str, Any] | None, design: EagleConfig, path: pathlib.Path
-) -> np.ndarray:
-    size = design.layer_config.vocab_size
-    if ours is None:
+def _listed_vocab(metadata: dict[str, Any] | None, size: int, path: pathlib.Path) -> np.ndarray:
+    if metadata is None:
         return np.arange(size, dtype=np.int32)
-    ids = ours.get("vocab")
-    if (
-        not isinstance(ids, list)
-        or not ids
-        or not all(type(i) is int and 0 <= i < size for i in ids)
-    ):
+    ids = metadata.get("vocab")
+    if not (ids and isinstance(ids, list) and all(type(i) is int and 0 <= i < size for i in ids)):
         raise FormatError(f"the vocab in {path} is not a list of token ids below {size}")
     return np.array(ids, np.int32)
 
 
-def _mapped_vocab(offsets: np.ndarray | None, design: EagleConfig, name: object) -> np.ndarray:
-    """`d2t` holds how far each draft id is from the policy's id for the same token."""
-    size, ids = design.layer_config.vocab_size, np.arange(design.draft_vocab or 0)
+def _mapped_vocab(offsets: np.ndarray | None, config: EagleConfig, name: object) -> np.ndarray:
+    """Returns EAGLE-3's token ids, from `d2t`: each draft id's offset to the policy's id."""
+    size, ids = config.layer_config.vocab_size, np.arange(config.draft_vocab or 0)
     if offsets is None and len(ids) != size:
         raise UsageError(f"{name} drafts {len(ids)} of {size} tokens, and has no d2t to say which")
     if offsets is None:

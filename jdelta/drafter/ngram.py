@@ -16,7 +16,7 @@ NO_TOKEN = -1  # Before a sequence's start, and for no guess.
 
 
 def empty(slots: int = 1 << 19) -> np.ndarray:
-    """uint32[slots, 2]: a context's hash, and its token."""
+    """Returns an empty table, uint32[slots, 2]: a context's hash, and its token."""
     return np.zeros((slots, 2), np.uint32)
 
 
@@ -32,26 +32,26 @@ def learn(table: jax.Array, tokens: jax.Array, counts: jax.Array) -> jax.Array:
 
 
 def propose(table: jax.Array, context: jax.Array, count: int) -> jax.Array:
-    """int32[rows, count]: tokens to follow int[rows, CONTEXT]."""
+    """Guesses int32[rows, count] tokens to follow int[rows, CONTEXT]."""
     guesses = []
     for _ in range(count):
         hashes = _hashes(context)
-        found = table[hashes % len(table)]
+        entries = table[hashes % len(table)]
         guess = jnp.full(len(context), NO_TOKEN, jnp.int32)
         for order in range(len(_ORDERS)):
-            is_known = found[:, order, 0] == hashes[:, order]
-            guess = jnp.where(is_known, found[:, order, 1].astype(jnp.int32), guess)
+            is_known = entries[:, order, 0] == hashes[:, order]
+            guess = jnp.where(is_known, entries[:, order, 1].astype(jnp.int32), guess)
         guesses.append(guess)
         context = jnp.concatenate([context[:, 1:], guess[:, None]], 1)
     return jnp.stack(guesses, 1)
 
 
 def _hashes(contexts: jax.Array) -> jax.Array:
-    """uint32[..., orders], of the last tokens of int[..., CONTEXT]."""
+    """Hashes the last tokens of int[..., CONTEXT] at each order, into uint32[..., orders]."""
     running = jnp.ones(contexts.shape[:-1], jnp.uint32)
-    found = []
+    hashes = []
     for order in range(1, CONTEXT + 1):
         running = scramble(scramble(running) + contexts[..., -order].astype(jnp.uint32))
         if order in _ORDERS:
-            found.append(running)
-    return jnp.stack(found, -1)
+            hashes.append(running)
+    return jnp.stack(hashes, -1)

@@ -36,7 +36,7 @@ _PASSES = 4  # Over the buffer in one turn. More would only memorise it.
 _RAMP = 20
 _SHARE_SECONDS = 10.0
 
-_BACKLOG = 6  # Calls that wait for a starved tutor. Older ones are dropped.
+_BACKLOG = 6  # Calls that wait for a starved trainer. Older ones are dropped.
 _LAST_SHARE_SECONDS = 5.0
 _TRAINING, _RESTING = b"training\n", b"resting\n"
 
@@ -63,21 +63,23 @@ def publish_drafter(url: str, eagle: Eagle, timeout: float = DEFAULT_TIMEOUT) ->
 
 
 class DrafterSubscriber:
-    def __init__(self, url: str, design: EagleConfig, timeout: float = DEFAULT_TIMEOUT) -> None:
+    """Reads the drafters that `publish_drafter` puts in a stream."""
+
+    def __init__(self, url: str, config: EagleConfig, timeout: float = DEFAULT_TIMEOUT) -> None:
         self._subscriber = Subscriber(url, donate=False, store_timeout=timeout)
-        self._design = design
+        self._config = config
 
     def newest(self) -> tuple[int, Eagle]:
-        """The version and the drafter. An empty stream is a `WaitError`."""
+        """Returns the newest version and its drafter. An empty stream is a `WaitError`."""
         version = self._subscriber.sync(timeout=0).version
         tensors = dict(self._subscriber.params)
         vocab, names = tensors.pop("vocab"), [n for n in tensors if n.startswith("layer.")]
         layer = {name.removeprefix("layer."): tensors.pop(name) for name in names}
-        return version, Eagle(tensors | {"layer": layer}, vocab, self._design)
+        return version, Eagle(tensors | {"layer": layer}, vocab, self._config)
 
 
 class OnlineConfig(NamedTuple):
-    """What a tutor is to train."""
+    """The drafter that an online trainer trains, and the stream that shares it."""
 
     url: str  # Of the drafter's stream.
     store_timeout: float
@@ -87,22 +89,22 @@ class OnlineConfig(NamedTuple):
 
     @property
     def buffer_tokens(self) -> int:
-        width = len(self.drafter.training_taps(self.policy)) * self.policy.hidden_size
-        return min(_BUFFER_BYTES // (width * self.dtype.itemsize), _BUFFER_TOKENS)
+        features = len(self.drafter.training_taps(self.policy)) * self.policy.hidden_size
+        return min(_BUFFER_BYTES // (features * self.dtype.itemsize), _BUFFER_TOKENS)
 
 
 def policy_tables(params: Params) -> Params:
-    """All that training reads of a policy: its embeddings and its head."""
+    """Returns all that training reads of a policy: its embeddings and its head."""
     return {**params, "layers": []}
 
 
 class OnlineTrainer:
-    """After each step one worker has the turn to train. It starts from the newest drafter."""
+    """Trains the newest drafter on a worker's rollouts. After each step one worker has a turn."""
 
     def __init__(self, subject: OnlineConfig) -> None:
         self.subject = subject
-        self._follower = DrafterSubscriber(subject.url, subject.drafter, subject.store_timeout)
-        self.version, self.eagle = self._follower.newest()
+        self._subscriber = DrafterSubscriber(subject.url, subject.drafter, subject.store_timeout)
+        self.version, self.eagle = self._subscriber.newest()
         self._buffer = ReplayBuffer(subject.buffer_tokens)
         self._tables: Params = {}  # The policy's, for the length of a turn.
         self._trainer: DrafterTrainer | None = None
@@ -112,12 +114,12 @@ class OnlineTrainer:
         self._uploads = ThreadPoolExecutor(1, "jdelta-drafter")
 
     def observe(self, rollouts: Iterable[RecordedSequence]) -> None:
-        for one in rollouts:
-            self._buffer.add(one)
+        for rollout in rollouts:
+            self._buffer.add(rollout)
 
     def catch_up(self) -> None:
         """Takes what another worker has published, if anything."""
-        version, eagle = self._follower.newest()
+        version, eagle = self._subscriber.newest()
         if version > self.version:
             self.version, self.eagle = version, eagle
 
@@ -175,12 +177,12 @@ class OnlineTrainer:
 
 
 class BackgroundTrainer:
-    """Has the methods of a `Tutor`, and passes the training on to one in another process."""
+    """Runs an `OnlineTrainer` in an idle-priority process, and has the same methods."""
 
     def __init__(self, subject: OnlineConfig) -> None:
         self.subject = subject
-        self._follower = DrafterSubscriber(subject.url, subject.drafter, subject.store_timeout)
-        self.version, self.eagle = self._follower.newest()
+        self._subscriber = DrafterSubscriber(subject.url, subject.drafter, subject.store_timeout)
+        self.version, self.eagle = self._subscriber.newest()
         self._is_training = self._has_trained = self._is_closed = False
         self._calls: queue.Queue[tuple[Any, ...]] = queue.Queue(_BACKLOG)
         self._process: Any = subprocess.Popen(
@@ -197,7 +199,7 @@ class BackgroundTrainer:
         self._call("observe", rollouts)
 
     def catch_up(self) -> None:
-        self.version, self.eagle = self._follower.newest()
+        self.version, self.eagle = self._subscriber.newest()
 
     def begin_turn(self, tables: Params) -> None:
         self._call("begin_turn", jax.tree.map(np.array, tables))  # The next sync patches these.
@@ -236,11 +238,11 @@ class BackgroundTrainer:
                     self._is_training = line == _TRAINING
                     self._has_trained |= self._is_training
                 else:
-                    logger.warning(
-                        "the drafter's trainer: %s", line.decode(errors="replace").rstrip()
-                    )
+                    text = line.decode(errors="replace").rstrip()
+                    logger.warning("the drafter's trainer: %s", text)
         self._is_training = False
-        if (status := self._process.wait()) and not self._is_closed:
+        status = self._process.wait()
+        if status and not self._is_closed:
             logger.warning("this worker no longer trains the drafter: that ended with %d", status)
 
 
@@ -248,7 +250,7 @@ def main() -> None:
     """Serves the calls on its standard input, until the worker closes that or dies."""
     logging.basicConfig(format="%(message)s")
     compilation.cache_on_disk()
-    tutor = OnlineTrainer(pickle.load(sys.stdin.buffer))
+    trainer = OnlineTrainer(pickle.load(sys.stdin.buffer))
     calls: queue.Queue[tuple[Any, ...] | None] = queue.Queue(_BACKLOG)
 
     def receive() -> None:
@@ -258,13 +260,13 @@ def main() -> None:
         calls.put(None)
 
     threading.Thread(target=receive, daemon=True).start()
-    with contextlib.closing(tutor):
+    with contextlib.closing(trainer):
         while call := calls.get():
             name, *arguments = call
-            getattr(tutor, name)(*arguments)
+            getattr(trainer, name)(*arguments)
             if name == "begin_turn":
                 _report(_TRAINING)
-                while calls.empty() and tutor.update():
+                while calls.empty() and trainer.update():
                     pass
                 _report(_RESTING)
 

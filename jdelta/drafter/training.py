@@ -33,17 +33,19 @@ _WEIGHT_DECAY = 0.1
 
 
 class RecordedSequence(NamedTuple):
+    """A rollout, with the policy's hidden states for it."""
+
     tokens: np.ndarray  # int32[length]
-    states: np.ndarray  # [length - 1, width]: a design's training taps, up to the last token.
+    states: np.ndarray  # [length - 1, taps x hidden_size]: `training_taps`, up to the last token.
     prompt_length: int
 
 
 class DrafterBatch(NamedTuple):
-    """Entry t of a rollout has its states at t and token t + 1, and should give token t + 2."""
+    """Packed rollouts. Entry t has the states at t and token t + 1, and should give token t + 2."""
 
     tokens: np.ndarray  # int32[rows, length]
-    states: np.ndarray  # [rows, length, width]
-    targets: np.ndarray  # [rows, length, the policy's width]: its features at t + 1.
+    states: np.ndarray  # [rows, length, taps x hidden_size]
+    targets: np.ndarray  # [rows, length, hidden_size]: the policy's features at t + 1.
     positions: np.ndarray  # int32[rows, length]
     segments: np.ndarray  # int32[rows, length]: where each token's rollout begins in its row.
     weights: np.ndarray  # float32[rows, length]: 1 where the token to draft was sampled.
@@ -58,7 +60,7 @@ class ReplayBuffer:
         self._rollouts: collections.deque[RecordedSequence] = collections.deque()
 
     def add(self, rollout: RecordedSequence) -> None:
-        """Of one that is longer than the whole buffer, it keeps the end."""
+        """Stores a rollout, or the end of one that is longer than the whole buffer."""
         skipped = max(len(rollout.tokens) - self.capacity, 0)
         tokens, prompt_length = rollout.tokens[skipped:], max(rollout.prompt_length - skipped, 0)
         if len(tokens) > max(prompt_length, 2):
@@ -71,21 +73,20 @@ class ReplayBuffer:
         return np.bincount(np.concatenate([r.tokens for r in self._rollouts]), minlength=vocab)
 
     def commonest(self, count: int, vocab: int, known: np.ndarray | None = None) -> np.ndarray:
-        """The ids seen most; then the `known`; then low ids, which tokenizers give common words."""
+        """Chooses `count` ids: those seen most, then the `known`, then low and so common ones."""
         seen = 2 * self.token_counts(vocab)
         if known is not None:
             seen[known] += 1
         return np.sort(np.argsort(-seen, kind="stable")[:count]).astype(np.int32)
 
-    def batch(self, rng: np.random.Generator, rows: int, length: int, width: int) -> DrafterBatch:
-        """Fills each row with random rollouts. One that is too long gives a random window.
-
-        `width` is the policy's.
-        """
+    def batch(
+        self, rng: np.random.Generator, rows: int, length: int, hidden_size: int
+    ) -> DrafterBatch:
+        """Fills each row with random rollouts. One that is too long gives a random window."""
         like = self._rollouts[0].states
         tokens, positions, segments = np.zeros((3, rows, length), np.int32)
         states = np.empty((rows, length, like.shape[1]), like.dtype)
-        targets = np.empty((rows, length, width), like.dtype)
+        targets = np.empty((rows, length, hidden_size), like.dtype)
         weights = np.zeros((rows, length), np.float32)
         for row in range(rows):
             at = 0
@@ -100,7 +101,7 @@ class ReplayBuffer:
                 place = row, slice(at, at + len(t))
                 tokens[place] = rollout.tokens[t + 1]
                 states[place] = rollout.states[t]
-                targets[place] = rollout.states[t + 1, -width:]
+                targets[place] = rollout.states[t + 1, -hidden_size:]
                 positions[place] = t
                 segments[place] = at
                 weights[place] = t + 2 >= rollout.prompt_length
@@ -116,7 +117,7 @@ class DrafterMetrics(NamedTuple):
 def predictions(
     eagle: Eagle, policy: Decoder, batch: DrafterBatch, steps: int
 ) -> Iterator[jax.Array]:
-    """The drafter's outputs when it is one token deep into a draft, then two, and so on.
+    """Yields the drafter's outputs when it is one token deep into a draft, then two, and so on.
 
     Deeper in, it reads its own outputs in place of the policy's features, as it will when drafting.
     """
@@ -136,7 +137,7 @@ def predictions(
 
 
 def _attend_unrolled(queries: jax.Array, passes: list[KV], segments: jax.Array) -> jax.Array:
-    """A token that is d deep sees the first pass up to d places back, and then one of each other.
+    """Attends as in a draft: d deep, to the first pass up to d places back, and one of each other.
 
     Those lie on diagonals, so memory does not grow with the depth as it would with masks.
     """
@@ -146,9 +147,8 @@ def _attend_unrolled(queries: jax.Array, passes: list[KV], segments: jax.Array) 
         jax.tree.map(functools.partial(jnp.roll, shift=depth - index, axis=2), entries)
         for index, entries in enumerate(drafted, 1)
     ]
-    is_seen = jnp.tri(length, k=-depth, dtype=bool)[None] & (
-        segments[:, :, None] == segments[:, None]
-    )
+    is_early = jnp.tri(length, k=-depth, dtype=bool)[None]
+    is_seen = is_early & (segments[:, :, None] == segments[:, None])
     queries = queries * queries.shape[-1] ** -0.5
     scores = einsum("bhgqd,bhkd->bhgqk", queries, stored.keys)
     scores = jnp.where(is_seen[:, None, None], scores, -1e30)
@@ -163,7 +163,7 @@ def _attend_unrolled(queries: jax.Array, passes: list[KV], segments: jax.Array) 
 def loss(
     eagle: Eagle, policy: Decoder, batch: DrafterBatch, steps: int
 ) -> tuple[jax.Array, DrafterMetrics]:
-    """Mostly -log of the overlap of the two distributions, which bounds a draft's acceptance."""
+    """Returns the loss: mostly -log of the two distributions' overlap, which bounds acceptance."""
     targets = jnp.asarray(batch.targets, jnp.float32)
     head = eagle.head(policy).astype(jnp.float32)
     wanted = jax.nn.softmax(linear(targets, policy.head_weight[eagle.vocab].astype(jnp.float32)))
@@ -232,7 +232,7 @@ class DrafterTrainer:
 
     @property
     def tokens(self) -> int:
-        """In each update."""
+        """The number of tokens in each update."""
         return self._rows * self._length
 
     def restart_from(self, eagle: Eagle) -> None:
@@ -244,7 +244,7 @@ class DrafterTrainer:
     def update(
         self, buffer: ReplayBuffer, config: ModelConfig, policy: Params, pace: float
     ) -> DrafterMetrics:
-        """`pace` is the share of the highest rate, which is what an untrained drafter needs."""
+        """Takes one step, at `pace` times the peak rate, which an untrained drafter needs."""
         batch = buffer.batch(self._rng, self._rows, self._length, config.hidden_size)
         rate = pace * _PEAK_RATE * min(_TUNED_WIDTH / config.hidden_size, 1)
         self.eagle, self._state, metrics = _update(

@@ -1,4 +1,4 @@
-"""Trees of draft tokens: growing one with EAGLE, and the path through it that the policy accepts."""
+"""Trees of draft tokens: growing one with EAGLE, and finding the path that the policy accepts."""
 
 import dataclasses
 from typing import NamedTuple
@@ -22,7 +22,7 @@ _SHARPNESS = 0.8
 
 
 class TreeShape(NamedTuple):
-    """Of a draft: `width` nodes grow at each of `depth` levels, and the best `nodes` are kept."""
+    """A draft's shape: `width` nodes grow at each of `depth` levels, and the best `nodes` stay."""
 
     depth: int
     width: int
@@ -30,20 +30,20 @@ class TreeShape(NamedTuple):
 
 
 class Tree(NamedTuple):
-    """Node 0 is the root: the last token that was sampled. It is its own parent."""
+    """A draft for each row. Node 0, its own parent, is the last token that was sampled."""
 
     tokens: jax.Array  # int[batch, nodes]
     parents: jax.Array  # int[batch, nodes]
 
     def ancestors(self, depth: int) -> jax.Array:
-        """bool[batch, nodes, nodes]: each node's path from the root, itself included."""
+        """Returns bool[batch, nodes, nodes]: each node's path from the root, itself included."""
         nodes = jnp.arange(self.tokens.shape[1])
         at = jnp.broadcast_to(nodes, self.parents.shape)
-        found = at[:, :, None] == nodes[None, None]
+        on_path = at[:, :, None] == nodes[None, None]
         for _ in range(depth):
             at = take(self.parents, at)
-            found |= at[:, :, None] == nodes[None, None]
-        return found
+            on_path |= at[:, :, None] == nodes[None, None]
+        return on_path
 
 
 def chain(tokens: jax.Array) -> Tree:
@@ -54,7 +54,7 @@ def chain(tokens: jax.Array) -> Tree:
 def accept(
     tree: Tree, ancestors: jax.Array, sampled: jax.Array, depth: int
 ) -> tuple[jax.Array, jax.Array]:
-    """The longest path on which each token is what the target `sampled` at its parent.
+    """Finds the longest path on which each token is what the policy `sampled` at its parent.
 
     Returns its nodes, int[batch, depth + 1], and how many of those count, which is at least one.
     """
@@ -66,7 +66,7 @@ def accept(
 
 
 def take(x: jax.Array, index: jax.Array) -> jax.Array:
-    """`x[b, index[b, i]]` for each row `b`."""
+    """Returns `x[b, index[b, i]]` for each row `b`."""
     return jax.vmap(lambda row, chosen: row[chosen])(x, index)
 
 
@@ -88,7 +88,7 @@ class EagleProposer:
         every step, and drafting can then start at any step.
 
         Args:
-            states: [rows, count, taps x width], the policy's at those positions.
+            states: [rows, count, taps x hidden_size], the policy's at those positions.
             tokens: int[rows, count], which followed them.
         """
         features = self.eagle.fuse(states)
@@ -101,13 +101,13 @@ class EagleProposer:
     def grow(
         self,
         root: jax.Array,  # int[rows, 1]
-        feature: jax.Array,  # float32[rows, 1, width]: of the position before the root
+        feature: jax.Array,  # float32[rows, 1, hidden_size]: of the position before the root
         head: jax.Array,
         keys: jax.Array,
-        how: SamplingMetadata,
+        settings: SamplingMetadata,
         shape: TreeShape,
     ) -> Tree:
-        """Ranks candidates with the very noise that the policy will sample with."""
+        """Drafts a tree, ranking candidates with the very noise that the policy samples with."""
         rows, width, vocab = len(root), shape.width, self.eagle.vocab
         # Of all candidates so far, level by level:
         tokens = [root]
@@ -121,8 +121,8 @@ class EagleProposer:
 
         for level in range(shape.depth):
             noise = sampling.gumbel(keys, self.lengths[:, None] + level + 1, vocab)
-            logits = self.eagle.logits(feature, head) / how.temperature
-            noisy = _BOLDNESS * logits + how.noise * noise
+            logits = self.eagle.logits(feature, head) / settings.temperature
+            noisy = _BOLDNESS * logits + settings.noise * noise
             top, index = jax.lax.top_k(jax.nn.log_softmax(_SHARPNESS * noisy), width)
             first = sum(x.shape[1] for x in tokens)
             tokens.append(vocab[index].reshape(rows, -1))
@@ -145,25 +145,23 @@ class EagleProposer:
         )
 
     def _pass(self, tokens: jax.Array, features: jax.Array, visible: jax.Array) -> jax.Array:
-        """Outputs for one level. `visible` says which drafted entries each of its tokens sees."""
+        """Returns one level's outputs. `visible` says which drafted entries each token sees."""
         rows, width, span = visible.shape
         table, lengths = self._window()
 
         def attend(queries: jax.Array, new: KV) -> jax.Array:
             if not span:  # The root's entry is the last one stored.
-                sight = PagedMask(
-                    table, jnp.maximum(lengths - 1, 0), jnp.ones((rows, 1), jnp.int32)
-                )
-                return self.attention(queries, self.pages, sight, 1)
+                mask = PagedMask(table, jnp.maximum(lengths - 1, 0), jnp.ones((rows, 1), jnp.int32))
+                return self.attention(queries, self.pages, mask, 1)
             self.pages = write_pages(self.pages, table, lengths + span - width, new)
-            sight = PagedMask(table, lengths, pack_masks(visible))
-            return self.attention(queries, self.pages, sight, span)
+            mask = PagedMask(table, lengths, pack_masks(visible))
+            return self.attention(queries, self.pages, mask, span)
 
         positions = self.lengths[:, None] - 1 + span // width
         return self.eagle(self.policy.embeddings(tokens), features, positions, attend)[0]
 
     def _window(self) -> tuple[jax.Array, jax.Array]:
-        """The table and the lengths, without the pages that are too far back."""
+        """Returns the table and the lengths, without the pages that are too far back."""
         page_size = self.pages.keys.shape[2]
         skipped = jnp.maximum(self.lengths - WINDOW + page_size - 1, 0) // page_size
         columns = skipped[:, None] + jnp.arange((WINDOW + MOST_NEW) // page_size + 1)[None]
