@@ -21,7 +21,7 @@ def filled(rng, lengths, capacity=1000, width=32):
 
 
 def test_a_feature_is_paired_with_the_next_token(rng):
-    batch = filled(rng, [9, 6, 8]).batch(rng, rows=2, length=20, width=32)
+    batch = filled(rng, [9, 6, 8]).batch(rng, rows=2, length=20, hidden_size=32)
     np.testing.assert_array_equal(batch.tokens, batch.states[..., 0] + 1)
     np.testing.assert_array_equal(batch.tokens, batch.targets[..., 0])
     np.testing.assert_array_equal(batch.positions, batch.states[..., 0] % 10)
@@ -39,7 +39,7 @@ def test_unrolled_training_sees_what_drafting_will(rng, tmp_path, variant):
     """So nothing crosses from one packed rollout to the next, at any depth."""
     policy, drafter = decoder(), random_drafter(variant)
     width = 32 * len(drafter.config.training_taps(policy.config))
-    batch = filled(rng, [9], width=width).batch(rng, rows=1, length=14, width=32)
+    batch = filled(rng, [9], width=width).batch(rng, rows=1, length=14, hidden_size=32)
 
     @jax.jit
     def logits():
