@@ -11,7 +11,7 @@ from jax import lax
 import jdelta
 from jdelta.engine.request import Request, SamplingParams
 from jdelta.models import sampling, sharding, spec
-from jdelta.models.spec import ModelConfig
+from jdelta.models.registry import read_config
 from jdelta.rl.grpo.learner import Learner
 from jdelta.rl.grpo.packing import pack
 from jdelta.rl.rollout.episodes import Episode
@@ -116,7 +116,7 @@ class Job:
     """A model's trainer and sampler, each on a mesh of (fsdp, tp)."""
 
     def __init__(self, model, trainer=None, sampler=None):
-        self.config = ModelConfig.from_hf(model)
+        self.config = read_config(model)
         trainer, sampler = trainer or sharding.make_mesh(), sampler or sharding.make_mesh()
         self.master = sharding.abstract_params(self.config, "float32", trainer, stacked=True)
         self.like = sharding.abstract_params(self.config, "bfloat16", sampler, stacked=False)

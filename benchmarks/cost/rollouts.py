@@ -18,7 +18,7 @@ from jdelta.engine.kv_cache import PAGE_SIZE, bucket
 from jdelta.engine.request import Recording
 from jdelta.engine.scheduler import Scheduler
 from jdelta.engine.speculation import CHAIN, LARGE_TREE, MOST_CHECKED, PLAIN, TREE
-from jdelta.models.spec import ModelConfig
+from jdelta.models.registry import read_config
 
 ROWS = 256
 PROMPT = 512
@@ -30,7 +30,7 @@ TOKENS_PER_PASS = {PLAIN: 1, CHAIN: 2.33, TREE: 3.03, LARGE_TREE: 3.99}
 
 def counts(hf_config):
     """Of the whole model, in a pool of 40 GB."""
-    config = ModelConfig.from_hf(hf_config)
+    config = read_config(hf_config)
     plain = decoding.Model(config)
     found = {"rollout": simulate(plain, lambda rows, pages: (PLAIN, 0))}
     for rows, lengths in {1: (2048, 32_000), ROWS: (2048,)}.items():
@@ -60,7 +60,7 @@ def counts(hf_config):
 
 def gain(hf_config):
     """The rollout's modelled seconds with no drafter, and with the best strategy at each step."""
-    config = ModelConfig.from_hf(hf_config)
+    config = read_config(hf_config)
     short = dataclasses.replace(config, num_layers=2)
     found = {}
     for name, design in {"plain": None, "speculating": EagleConfig.eagle1}.items():

@@ -10,8 +10,8 @@ from benchmarks.cost import absent, decoding, hlo
 from benchmarks.cost.absent import array
 from jdelta.engine.kv_cache import PAGE_SIZE
 from jdelta.models import attention, lora
+from jdelta.models.registry import read_config
 from jdelta.models.sharding import abstract_params, replicated_on
-from jdelta.models.spec import ModelConfig
 from jdelta.pallas import packed_attention
 from jdelta.rl import GRPOConfig
 from jdelta.rl.grpo.checkpoint import TrainState
@@ -25,7 +25,7 @@ PROMPT = 512
 
 def counts(model):
     """A whole model on 8 GPUs at 32k, and adapters at 8k on one that has their sampler too."""
-    config = ModelConfig.from_hf(model)
+    config = read_config(model)
     adapter = lora.Lora(tuple(lora.modules(config)), rank=16, alpha=32)
     long = GRPOConfig(mesh=(8, 1), per_device_train_batch_size=1, max_completion_length=32768)
     short = GRPOConfig(max_completion_length=8192, beta=0.04)
@@ -50,7 +50,7 @@ def sampler(config, args, adapter):
 
 def step(model, args, adapter=None):
     """GB on each device at the peak of a step whose micro-batches all have the largest size."""
-    config = ModelConfig.from_hf(model)
+    config = read_config(model)
     devices = absent.gpus(90, args.mesh[0] * args.mesh[1])
     mesh = jax.sharding.Mesh(np.reshape(devices, args.mesh), ("fsdp", "tp"))
     everywhere = replicated_on(mesh)

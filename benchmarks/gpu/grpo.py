@@ -10,7 +10,7 @@ import safetensors.numpy
 
 from benchmarks import job as jobs
 from jdelta.models import spec
-from jdelta.models.spec import ModelConfig
+from jdelta.models.registry import read_config
 from jdelta.rl import GRPOConfig, GRPOTrainer
 
 MODEL = jobs.narrowed(jobs.QWEN_7B, 4) | {
@@ -29,7 +29,7 @@ def _random_tensors(model):
     rng = np.random.default_rng(0)
     return {
         name: rng.uniform(-0.035, 0.035, shape).astype(ml_dtypes.bfloat16)
-        for name, shape in spec.hf_shapes(ModelConfig.from_hf(model)).items()
+        for name, shape in spec.hf_shapes(read_config(model)).items()
     }
 
 

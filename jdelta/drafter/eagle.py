@@ -16,11 +16,11 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jdelta.errors import UsageError
-from jdelta.models import spec
+from jdelta.models import registry, spec
 from jdelta.models.attention import KV
 from jdelta.models.layers import Attend, Decoder, Layer, linear, rms_norm
 from jdelta.models.sharding import named_sharding
-from jdelta.models.spec import ModelConfig, Params, WeightSpec, check_size
+from jdelta.models.spec import ModelConfig, Params, WeightSpec
 
 ServingEngine = Literal["sglang", "vllm"]
 
@@ -66,10 +66,10 @@ class EagleConfig:
         names = str([hf.get("architectures"), hf.get("speculators_model_type")])
         # For a folder of the `speculators` library, vLLM takes this flag to be set.
         hf = {"norm_before_residual": "speculators_model_type" in hf, **_flattened(hf)}
-        config = ModelConfig.from_hf(hf)
+        config = registry.read_config(hf)
         if not hf.get("draft_vocab_size") and "eagle3" not in names.lower():
             return cls(dataclasses.replace(config, qkv_bias=hf.get("qkv_bias", config.qkv_bias)))
-        check_size(hf, "draft_vocab_size")
+        registry.check_size(hf, "draft_vocab_size")
         nested = _section(hf, "eagle_config")
         if not nested.get("use_aux_hidden_state", True):
             raise UsageError("config.json has use_aux_hidden_state=false, which is not supported")

@@ -22,8 +22,8 @@ from jdelta.errors import UsageError
 from jdelta.interop import hf
 from jdelta.interop.hf import read_json
 from jdelta.interop.tensor_files import Tensors
-from jdelta.models import sharding, spec
-from jdelta.models.spec import ModelConfig, Params
+from jdelta.models import registry, sharding, spec
+from jdelta.models.spec import Params
 from jdelta.notices import logger
 from jdelta.store import model_files
 
@@ -143,13 +143,13 @@ class HFCheckpoint(ModelFolder):
         self, model: str | os.PathLike[str], revision: str | None = None, *, lazy: bool = False
     ) -> None:
         super().__init__(model, revision)
-        self.config = ModelConfig.from_hf(self.hf_config)
+        self.config = registry.read_config(self.hf_config)
         self._has_other_tokenizer = False
         is_at_hand = all((self.folder / name).exists() for name in hf.weight_files(self.folder))
         if self.config.tied and (is_at_hand or not lazy) and self._has_own_head:
             logger.warning("%s is said to be tied, but has its own %s, which is used", model, HEAD)
             self.hf_config[_TIED] = False
-            self.config = ModelConfig.from_hf(self.hf_config)
+            self.config = registry.read_config(self.hf_config)
 
     @functools.cached_property
     def tokenizer(self) -> Any:

@@ -20,14 +20,14 @@ from jdelta.engine.engine import Engine
 from jdelta.engine.policy import Policy
 from jdelta.engine.speculation import Speculator
 from jdelta.models.huggingface import HFCheckpoint
-from jdelta.models.spec import ModelConfig
+from jdelta.models.registry import read_config
 from jdelta.rl.rollout.workers.worker import _choose_recorded, _recording
 from tests.drafter.drafters import random_drafter
 from tests.engine.samplers import MODEL, requests
 
 
 def test_of_a_7b_rollout_only_a_buffers_worth_is_recorded():
-    config = ModelConfig.from_hf(job.QWEN_7B)
+    config = read_config(job.QWEN_7B)
     subject = OnlineConfig("", 1, EagleConfig.eagle3(config, 32000), config, np.dtype("bfloat16"))
     wanted = job.requests([32_000] * 256, 512, config.vocab_size)
     recording = _recording(subject, 32_000)

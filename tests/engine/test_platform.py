@@ -23,7 +23,7 @@ from jdelta.engine.platform import describe_devices
 from jdelta.models import spec
 from jdelta.models.attention import packed_kernel_obstacle, paged_kernel_obstacle
 from jdelta.models.huggingface import HFCheckpoint
-from jdelta.models.spec import ModelConfig
+from jdelta.models.registry import read_config
 from tests.engine.samplers import MODEL, with_tokenizer
 from tests.rl.runs import column
 
@@ -114,7 +114,7 @@ def one_tile_wide(folder, rng):
     settings = json.loads((folder / "config.json").read_text())
     settings |= {"hidden_size": 64, "num_hidden_layers": 1, "layer_types": ["full_attention"]}
     (folder / "config.json").write_text(json.dumps(settings))
-    shapes = spec.hf_shapes(ModelConfig.from_hf(settings))
+    shapes = spec.hf_shapes(read_config(settings))
     tensors = {name: np.float32(rng.normal(0, 0.2, shape)) for name, shape in shapes.items()}
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")
 

@@ -9,7 +9,7 @@ from flax import nnx
 
 import jdelta
 from jdelta.interop import hf
-from jdelta.models import sharding, spec
+from jdelta.models import registry, sharding, spec
 from jdelta.models.huggingface import HFCheckpoint
 from jdelta.models.layers import Decoder
 from tests.arrays import assert_same, changed
@@ -83,4 +83,4 @@ def test_the_older_spelling_of_rope_settings():
     old = dict(checkpoint.hf_config)
     old["rope_scaling"] = dict(old.pop("rope_parameters"))
     old["rope_theta"] = old["rope_scaling"].pop("rope_theta")
-    assert checkpoint.config.from_hf(old) == checkpoint.config
+    assert registry.read_config(old) == checkpoint.config

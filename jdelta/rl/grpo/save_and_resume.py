@@ -16,7 +16,7 @@ from jdelta.models import lora
 from jdelta.models.huggingface import HFCheckpoint
 from jdelta.models.loading import SavedModel
 from jdelta.models.lora import Lora
-from jdelta.models.spec import ModelConfig
+from jdelta.models.registry import read_config
 from jdelta.notices import logger
 from jdelta.rl.grpo.checkpoint import (
     Checkpoint,
@@ -286,7 +286,7 @@ def _differences(files: Mapping[str, bytes], checkpoint: HFCheckpoint) -> list[s
     """Names the parts of a model's config and tokenizer that are not as in a checkpoint's files."""
     if "config.json" not in files:
         return []
-    theirs = dataclasses.asdict(ModelConfig.from_hf(json.loads(files["config.json"])))
+    theirs = dataclasses.asdict(read_config(json.loads(files["config.json"])))
     ours = dataclasses.asdict(checkpoint.config)
     differing = [
         name for name in ours if name != "max_position_embeddings" and ours[name] != theirs[name]
