@@ -16,6 +16,7 @@ from jdelta.errors import (
 )
 
 if TYPE_CHECKING:
+    from jdelta import models as models
     from jdelta import torch as torch
     from jdelta.fleet.fleet import Fleet
     from jdelta.fleet.report import ServerReport
@@ -66,8 +67,9 @@ _export = lazy.exports(
 
 
 def __getattr__(name: str) -> Any:
-    # `torch` is not in `__all__`, where `from jdelta import *` would put it in PyTorch's place.
-    return importlib.import_module("jdelta.torch") if name == "torch" else _export(name)
+    # These are not in `__all__`, where `from jdelta import *` would put one in PyTorch's place.
+    is_package = name in ("models", "torch")
+    return importlib.import_module(f"jdelta.{name}") if is_package else _export(name)
 
 
 def __dir__() -> list[str]:

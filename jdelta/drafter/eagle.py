@@ -16,9 +16,9 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jdelta.errors import UsageError
-from jdelta.models import registry, spec
+from jdelta.models import llama, registry, spec
 from jdelta.models.attention import KV
-from jdelta.models.layers import Attend, Decoder, Layer, linear, rms_norm
+from jdelta.models.layers import Attend, Decoder, Layer, linear, rms_norm, scaled
 from jdelta.models.sharding import named_sharding
 from jdelta.models.spec import ModelConfig, Params, WeightSpec
 
@@ -27,7 +27,8 @@ ServingEngine = Literal["sglang", "vllm"]
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 _LAYER_SECTION = "transformer_layer_config"
 _FLAGS = ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output")
-_NOT_INHERITED = ("layer_types", "auto_map", "eagle_config", "qkv_bias")
+_LAYER_TYPES = ("llama", "qwen2", "qwen3")  # Serving engines have drafters of these layers only.
+_NOT_INHERITED = ("layer_types", "auto_map", "eagle_config", "qkv_bias", "logit_scale")
 
 WINDOW = 2048  # How far back it attends. It is trained on no longer stretches.
 _SPREAD = 0.02  # Of an untrained drafter's matrices.
@@ -39,6 +40,9 @@ class EagleConfig:
 
     The first EAGLE reads the policy's last hidden state, and predicts the next one. EAGLE-3 reads
     the states at several depths, and has a head of its own.
+
+    The layer is Llama's for every family, so serving engines can load it. As in those, it reads the
+    policy's embeddings and features unscaled, and applies the `logit_scale` to its own logits.
     """
 
     layer_config: ModelConfig  # Of the one layer.
@@ -52,13 +56,14 @@ class EagleConfig:
     @classmethod
     def eagle1(cls, policy: ModelConfig) -> Self:
         """Configures the first EAGLE, without head norms, which no serving engine's layer has."""
-        return cls(dataclasses.replace(policy, num_layers=1, qk_norm=False))
+        return cls(dataclasses.replace(spec.as_llama(policy), num_layers=1, qk_norm=False))
 
     @classmethod
     def eagle3(cls, policy: ModelConfig, draft_vocab: int) -> Self:
         """Configures EAGLE-3, whose layer is a plain Llama's whatever the policy's are."""
-        plain = dict.fromkeys(["tied", "qk_norm", "qkv_bias", "out_bias", "mlp_bias"], False)
-        config = dataclasses.replace(policy, num_layers=1, **plain)  # type: ignore[arg-type]
+        flags = ["tied", "qk_norm", "qkv_bias", "out_bias", "mlp_bias"]
+        plain: dict[str, Any] = dict.fromkeys(flags, False)
+        config = dataclasses.replace(spec.as_llama(policy), num_layers=1, **plain)
         return cls(config, draft_vocab, fc_norm=True, norm_output=True)
 
     @classmethod
@@ -67,6 +72,12 @@ class EagleConfig:
         # For a folder of the `speculators` library, vLLM takes this flag to be set.
         hf = {"norm_before_residual": "speculators_model_type" in hf, **_flattened(hf)}
         config = registry.read_config(hf)
+        if config != spec.as_llama(config):
+            raise UsageError(f"the layer must be one of {_LAYER_TYPES}, not {hf['model_type']!r}")
+        scale = hf.get("logit_scale", config.logit_scale)
+        if not (isinstance(scale, int | float) and scale > 0):
+            raise UsageError(f"config.json has logit_scale={scale!r}, which is not above zero")
+        config = dataclasses.replace(config, logit_scale=scale)
         if not hf.get("draft_vocab_size") and "eagle3" not in names.lower():
             return cls(dataclasses.replace(config, qkv_bias=hf.get("qkv_bias", config.qkv_bias)))
         registry.check_size(hf, "draft_vocab_size")
@@ -85,6 +96,11 @@ class EagleConfig:
         """Returns a `config.json`. What is not particular to a drafter comes from `base`."""
         config = self.layer_config
         hf = {key: value for key, value in _flattened(base).items() if key not in _NOT_INHERITED}
+        if hf.get("model_type") not in _LAYER_TYPES:  # Its keys would mislead a Llama layer.
+            hf = {key: x for key, x in hf.items() if key.endswith(("_token_id", "dtype"))}
+            hf |= llama.llama_keys(config)
+        if config.logit_scale != 1:
+            hf["logit_scale"] = config.logit_scale
         hf |= {
             "num_hidden_layers": 1,
             "head_dim": config.head_dim,
@@ -157,7 +173,7 @@ class EagleConfig:
             fields["input_norm"] = spec.vector_weight("input_norm", count * hidden)
         if self.fc_norm:
             scales = {f"fc_norm.{i}.weight": hidden for i in range(count)}
-            fields["fc_norm"] = WeightSpec(scales, 1, (), (None,))
+            fields["fc_norm"] = WeightSpec(scales)
         return fields
 
 
@@ -200,7 +216,7 @@ class Eagle:
         """Makes features, float32[..., hidden_size], of the policy's tapped states side by side."""
         states = states.astype(jnp.float32)
         if not self.config.is_eagle3:
-            return states
+            return scaled(states, 1 / self.config.layer_config.logit_scale)
         if self.config.norm_before_fc:
             states = self._norm("input_norm", states)
         if self.config.fc_norm:
@@ -226,7 +242,9 @@ class Eagle:
         normalised = self._norm("feature_norm", features)
         source = jnp.concatenate([self._norm("embedding_norm", embeddings), normalised], -1)
         residual = normalised if config.norm_before_residual else features
-        output, new = layer(residual, rotation, attend, source)
+        attended, new = layer.attention(source, rotation, attend)
+        output = residual + attended
+        output += layer.mlp(layer.norm("mlp_norm", output))
         return self._norm("norm", output) if config.norm_output else output, new
 
     def head(self, policy: Decoder) -> jax.Array:
@@ -235,7 +253,8 @@ class Eagle:
 
     def logits(self, outputs: jax.Array, head: jax.Array) -> jax.Array:
         is_raw = self.config.is_eagle3 and not self.config.norm_output
-        return linear(self._norm("norm", outputs) if is_raw else outputs, head)
+        features = self._norm("norm", outputs) if is_raw else outputs
+        return linear(scaled(features, self.config.layer_config.logit_scale), head)
 
     def placed(self, mesh: Mesh, dtype: DTypeLike) -> "Eagle":
         """Returns a copy on `mesh`, whose layer is sharded as the policy's are."""

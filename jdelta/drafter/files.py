@@ -77,7 +77,7 @@ def load(
     names = _plain_names(stored, config)
     fields, hidden_size = config.outer_fields(), config.layer_config.hidden_size
     if "fc.bias" in names and not config.is_eagle3:
-        fields["fc_bias"] = spec.WeightSpec({"fc.bias": hidden_size}, 1, (), (None,))
+        fields["fc_bias"] = spec.WeightSpec({"fc.bias": hidden_size})
     prefixes = {"": fields, config.layer_prefix: config.layer_fields()}
     shapes = {
         prefix + tensor: field.source_shape(tensor)

@@ -23,7 +23,7 @@ from jdelta.drafter.eagle import Eagle, EagleConfig, default_vocab, initial, wit
 from jdelta.drafter.training import DrafterTrainer, RecordedSequence, ReplayBuffer
 from jdelta.errors import JdeltaError, UsageError, WaitError
 from jdelta.models.huggingface import HFCheckpoint
-from jdelta.models.spec import ModelConfig, Params
+from jdelta.models.spec import ModelConfig, Params, as_llama
 from jdelta.notices import logger
 from jdelta.store.kv import DEFAULT_TIMEOUT
 from jdelta.subprocesses import python_command
@@ -191,7 +191,9 @@ class BackgroundTrainer:
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
         )
-        threading.Thread(target=self._send, args=[subject], daemon=True).start()
+        # That process runs none of the policy's layers, and may be unable to import their class.
+        portable = subject._replace(policy=as_llama(subject.policy))
+        threading.Thread(target=self._send, args=[portable], daemon=True).start()
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
 

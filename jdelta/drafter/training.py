@@ -175,7 +175,7 @@ def loss(
         entropy = -(wanted * logprobs).sum(-1)
         terms = -_ACCEPTANCE_WEIGHT * jnp.log(overlap + 1e-6) + (1 - _ACCEPTANCE_WEIGHT) * entropy
         if not eagle.config.is_eagle3:
-            terms += _FEATURE_WEIGHT * optax.huber_loss(output, targets).mean(-1)
+            terms += _FEATURE_WEIGHT * optax.huber_loss(output, eagle.fuse(targets)).mean(-1)
         # A draft that would have begun in the rollout before does not count.
         weights = jnp.where(index - depth >= batch.segments, batch.weights, 0)
         weights /= jnp.maximum(weights.sum(), 1)

@@ -27,7 +27,7 @@ from jdelta.models.spec import Params
 from jdelta.notices import logger
 from jdelta.store import model_files
 
-EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDINGS, HEAD = "model.embed_tokens.weight", "lm_head.weight"  # See `spec.hf_name`.
 _TIED = "tie_word_embeddings"
 _EOS = "eos_token_id"
 _GENERATION = "generation_config.json"
@@ -147,7 +147,8 @@ class HFCheckpoint(ModelFolder):
         self._has_other_tokenizer = False
         is_at_hand = all((self.folder / name).exists() for name in hf.weight_files(self.folder))
         if self.config.tied and (is_at_hand or not lazy) and self._has_own_head:
-            logger.warning("%s is said to be tied, but has its own %s, which is used", model, HEAD)
+            head = spec.hf_name(self.config, HEAD)
+            logger.warning("%s is said to be tied, but has its own %s, which is used", model, head)
             self.hf_config[_TIED] = False
             self.config = registry.read_config(self.hf_config)
 
@@ -244,7 +245,7 @@ class HFCheckpoint(ModelFolder):
 
     def layer(self, index: int) -> Params:
         """Returns one layer's params, on the host."""
-        fields, prefix = spec.layer_weights(self.config), spec.layer_prefix(index)
+        fields, prefix = spec.layer_weights(self.config), spec.layer_prefix(self.config, index)
         return {name: field.fuse(self.weights, prefix) for name, field in fields.items()}
 
     @functools.cached_property
@@ -253,15 +254,16 @@ class HFCheckpoint(ModelFolder):
         tensors = self.tensors()
         headers = tensors.headers
         if self.config.tied and not self._has_own_head:
-            headers.pop(HEAD, None)  # It is only a copy.
+            headers.pop(spec.hf_name(self.config, HEAD), None)  # It is only a copy.
         spec.check_tensors(headers, spec.hf_shapes(self.config), self.name)
         return tensors
 
     @functools.cached_property
     def _has_own_head(self) -> bool:
         tensors = self.tensors()
-        has_both = HEAD in tensors and EMBEDDINGS in tensors
-        return has_both and not is_copy(tensors[HEAD], tensors[EMBEDDINGS])
+        head, embeddings = (spec.hf_name(self.config, name) for name in (HEAD, EMBEDDINGS))
+        has_both = head in tensors and embeddings in tensors
+        return has_both and not is_copy(tensors[head], tensors[embeddings])
 
 
 def _declared_eos(config: Mapping[str, Any], generation_config: Mapping[str, Any]) -> list[int]:

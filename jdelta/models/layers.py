@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax._src import tree_util
 
-from jdelta.models import attention
+from jdelta.models import attention, spec
 from jdelta.models.attention import KV
-from jdelta.models.spec import ModelConfig, Params, Rotation
+from jdelta.models.spec import ModelConfig, Params, Rotation, WeightSpec
 from jdelta.pallas import products
 
 
@@ -31,37 +31,82 @@ Attend = Callable[[jax.Array, KV], jax.Array]  # From queries and the new keys a
 
 
 class Layer(nnx.Module):
-    """One decoder layer, or all of them stacked along a leading axis.
+    """Llama's decoder layer. A family subclasses it, and overrides what differs.
 
-    Its parameters are those of `spec.layer_weights`, of which a bias or a norm may be absent. It
-    may also have `lora.layer_params`, and for their inputs a `dropout` rate and a `dropout_key`.
+    Activations are float32. The layer's `config` and each of its `weights` are attributes.
     """
 
     def __init__(self, config: ModelConfig, params: Params) -> None:
+        # The params may be all layers', stacked. They may also have `lora.layer_params`, and for
+        # those a `dropout` rate and a `dropout_key`.
         self.config = config
         for name, value in params.items():
             setattr(self, name, nnx.Param(value))
 
-    def __call__(
-        self, x: jax.Array, rotation: Rotation, attend: Attend, source: jax.Array | None = None
-    ) -> tuple[jax.Array, KV]:
-        """Returns the output for float32[batch, tokens, hidden_size], and the new keys and values.
+    @classmethod
+    def weights(cls, config: ModelConfig) -> dict[str, WeightSpec]:
+        """Returns the layer's parameters by name.
 
-        Attention reads `source`, if there is one, in place of the normalised `x`.
+        They are the matrices "qkv", "out", "gate_up" and "down", any `NAME_bias` of those, and
+        "attention_norm", "mlp_norm" and perhaps "q_norm" and "k_norm". The trainer's weight decay
+        leaves out names that end in "norm" or "bias".
+        """
+        return spec.llama_weights(config)
+
+    def __call__(self, x: jax.Array, rotation: Rotation, attend: Attend) -> tuple[jax.Array, KV]:
+        """Runs the layer on `x`, [batch, tokens, hidden_size]. The rest is for `attention`.
+
+        Returns:
+            The output in the shape of `x`, and the keys and values that `attention` returned.
+        """
+        attended, new = self.attention(self.norm("attention_norm", x), rotation, attend)
+        x += attended
+        return x + self.mlp(self.norm("mlp_norm", x)), new
+
+    def attention(self, x: jax.Array, rotation: Rotation, attend: Attend) -> tuple[jax.Array, KV]:
+        """Runs self-attention, from the projections of `x` to the output's.
+
+        Args:
+            x: The normalised input, [batch, tokens, hidden_size].
+            rotation: RoPE's cosines and sines for the tokens' positions.
+            attend: Mixes the values, given queries of [batch, kv_heads, group, tokens, head_dim]
+                and the new keys and values. It masks, keeps any cache, and divides the scores by
+                the root of `head_dim`. Call it once.
+
+        Returns:
+            The output, [batch, tokens, hidden_size], and the new keys and values.
         """
         config, (batch, tokens, _) = self.config, x.shape
-        qkv = self._linear("qkv", self._norm("attention_norm", x) if source is None else source)
+        qkv = self.linear("qkv", x)
         qkv = qkv.reshape(batch, tokens, config.num_kv_heads, config.group + 2, config.head_dim)
         q, k, v = jnp.split(qkv, [config.group, config.group + 1], axis=3)
-        q = rotate(self._norm("q_norm", q), rotation)
-        k = rotate(self._norm("k_norm", k), rotation)
+        q = rotate(self.norm("q_norm", q), rotation)
+        k = rotate(self.norm("k_norm", k), rotation)
         new = KV(*(y[:, :, :, 0].swapaxes(1, 2) for y in (k, v)))
         mixed = attend(q.transpose(0, 2, 3, 1, 4), new).transpose(0, 3, 1, 2, 4)
-        x += self._linear("out", mixed.reshape(batch, tokens, -1))
-        pairs = self._linear("gate_up", self._norm("mlp_norm", x)).reshape(batch, tokens, -1, 2)
-        return x + self._linear("down", jax.nn.silu(pairs[..., 0]) * pairs[..., 1]), new
+        return self.linear("out", mixed.reshape(batch, tokens, -1)), new
 
-    def _linear(self, name: str, x: jax.Array) -> jax.Array:
+    def mlp(self, x: jax.Array) -> jax.Array:
+        """Returns the gated MLP's output for a normalised `x`, [batch, tokens, hidden_size]."""
+        pairs = self.linear("gate_up", x).reshape(*x.shape[:2], -1, 2)
+        return self.linear("down", self.activation(pairs[..., 0]) * pairs[..., 1])
+
+    def activation(self, gate: jax.Array) -> jax.Array:
+        """Applies the MLP's activation, SiLU."""
+        return jax.nn.silu(gate)
+
+    @staticmethod
+    def normalize(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
+        """Applies RMSNorm along the last axis. The model's final norm uses this too."""
+        return rms_norm(x, scale, eps)
+
+    def norm(self, name: str, x: jax.Array) -> jax.Array:
+        """Normalises `x` with the weight `name`. If the layer has no such weight, returns `x`."""
+        scale = getattr(self, name, None)
+        return x if scale is None else self.normalize(x, scale[...], self.config.norm_eps)
+
+    def linear(self, name: str, x: jax.Array) -> jax.Array:
+        """Multiplies `x` by the matrix `name`, and adds any bias and LoRA term that it has."""
         y = linear(x, getattr(self, name)[...])
         if hasattr(self, f"{name}_a"):
             narrowed = linear(self._dropped(name, x), getattr(self, f"{name}_a")[...])
@@ -77,10 +122,6 @@ class Layer(nnx.Module):
         own_key = jax.random.fold_in(key[...], zlib.crc32(name.encode()))
         return jnp.where(jax.random.bernoulli(own_key, kept, x.shape), x / kept, 0)
 
-    def _norm(self, name: str, x: jax.Array) -> jax.Array:
-        scale = getattr(self, name, None)
-        return x if scale is None else rms_norm(x, scale[...], self.config.norm_eps)
-
 
 class Decoder(nnx.Module):
     """A decoder-only transformer around the given arrays, which it does not copy.
@@ -95,10 +136,9 @@ class Decoder(nnx.Module):
         self.norm = nnx.Param(params["norm"])
         self.head = None if config.tied else nnx.Param(params["head"])
         layers = params["layers"]
+        layer = functools.partial(config.layer_class or Layer, config)
         stacked = isinstance(layers, Mapping)
-        self.layers: Any = (
-            Layer(config, layers) if stacked else nnx.List(Layer(config, p) for p in layers)
-        )
+        self.layers: Any = layer(layers) if stacked else nnx.List(map(layer, layers))
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """Returns logits, float32[batch, tokens, vocab], for sequences that start at position 0."""
@@ -112,6 +152,7 @@ class Decoder(nnx.Module):
     ) -> jax.Array:
         """Returns the hidden states after the final norm, float32[batch, tokens, hidden_size].
 
+        They include the `logit_scale`, so their product with `head_weight` is the logits.
         Going back, stacked layers compute again all but what `kept`, a checkpoint policy, saves.
         """
         if not isinstance(self.layers, Layer):
@@ -122,7 +163,7 @@ class Decoder(nnx.Module):
             return layer(x, rotation, attend)[0], None
 
         body = jax.checkpoint(step, prevent_cse=False, policy=kept)
-        return self._final_norm(jax.lax.scan(body, self.embeddings(tokens), self.layers)[0])
+        return self._final_norm(jax.lax.scan(body, self._inputs(tokens), self.layers)[0])
 
     def decode(
         self, tokens: jax.Array, positions: jax.Array, attends: Sequence[Attend]
@@ -134,7 +175,7 @@ class Decoder(nnx.Module):
             new keys and values.
         """
         rotation = self.config.rope.at(positions, self.config.head_dim)
-        x = self.embeddings(tokens)
+        x = self._inputs(tokens)
         states, entries = [], []
         for layer, attend in zip(self.layers, attends, strict=True):
             states.append(x)
@@ -143,6 +184,7 @@ class Decoder(nnx.Module):
         return [*states, self._final_norm(x)], entries
 
     def embeddings(self, tokens: jax.Array) -> jax.Array:
+        """Looks tokens up in the table. The `embedding_scale` is not applied."""
         return self.embed[...][tokens].astype(jnp.float32)
 
     @property
@@ -152,8 +194,17 @@ class Decoder(nnx.Module):
     def logits(self, features: jax.Array) -> jax.Array:
         return linear(features, self.head_weight)
 
+    def _inputs(self, tokens: jax.Array) -> jax.Array:
+        return scaled(self.embeddings(tokens), self.config.embedding_scale)
+
     def _final_norm(self, x: jax.Array) -> jax.Array:
-        return rms_norm(x, self.norm[...], self.config.norm_eps)
+        x = (self.config.layer_class or Layer).normalize(x, self.norm[...], self.config.norm_eps)
+        return scaled(x, self.config.logit_scale)
+
+
+def scaled(x: jax.Array, factor: float) -> jax.Array:
+    """Multiplies by a constant. A factor of one adds nothing to the program."""
+    return x if factor == 1 else x * factor
 
 
 def linear(x: jax.Array, weight: jax.Array) -> jax.Array:

@@ -181,7 +181,7 @@ def _places(config: ModelConfig, lora: Lora) -> Iterator[_Place]:
     for layer in range(config.num_layers):
         for module in lora.modules:
             for side in "ab":
-                name = _peft_name(spec.layer_prefix(layer) + module, side)
+                name = _peft_name(spec.layer_prefix(config, layer) + module, side)
                 yield _Place(name, layer, module, side)
 
 
@@ -190,7 +190,8 @@ def _peft_name(module: str, side: str) -> str:
 
 
 def _products(config: ModelConfig) -> dict[str, WeightSpec]:
-    return {name: field for name, field in spec.layer_weights(config).items() if field.columns}
+    fields = spec.layer_weights(config)
+    return {name: field for name, field in fields.items() if len(field.columns) == 1}
 
 
 def _module(source: str) -> str:
@@ -255,8 +256,9 @@ def _is_supported(name: str, value: Any) -> bool:
 
 def _targets(settings: LoraConfig, config: ModelConfig, where: str) -> tuple[str, ...]:
     products = list(modules(config))
-    by_layer = [[spec.layer_prefix(i) + x for x in products] for i in range(config.num_layers)]
-    tables = ["model.embed_tokens", "lm_head"]
+    prefixes = [spec.layer_prefix(config, i) for i in range(config.num_layers)]
+    by_layer = [[prefix + x for x in products] for prefix in prefixes]
+    tables = [spec.hf_name(config, name) for name in ("model.embed_tokens", "lm_head")]
     every = [name for names in (*by_layer, tables) for name in names]
     wanted = settings.target_modules or ["q_proj", "v_proj"]
     if wanted == "all-linear":
@@ -276,7 +278,12 @@ def _targets(settings: LoraConfig, config: ModelConfig, where: str) -> tuple[str
     }
     if len(per_layer) > 1 or not chosen:
         raise UsageError(f"{where} must target some modules, and the same ones in every layer")
-    return per_layer.pop()
+    targets = per_layer.pop()
+    # A saved adapter lists only the last part of each name.
+    namesakes = _matching([x.rpartition(".")[2] for x in targets], products, where) - set(targets)
+    if namesakes:
+        raise UsageError(f"{where} must also target {sorted(namesakes)}, whose names end alike")
+    return targets
 
 
 def _matching(pattern: Collection[str] | str | None, names: list[str], where: str) -> set[str]:

@@ -1,14 +1,25 @@
 """The model families that jdelta loads, by their `model_type`."""
 
-from collections.abc import Mapping
-from typing import Any
+import dataclasses
+import functools
+import importlib
+import importlib.metadata
+import pkgutil
+import sys
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
 
+from jdelta import notices
 from jdelta.errors import UsageError
-from jdelta.models.spec import ModelConfig, Rope
+from jdelta.models import spec
+from jdelta.models.layers import Layer
+from jdelta.models.spec import ModelConfig
+from jdelta.notices import logger
 
-ARCHITECTURES = ("llama", "qwen2", "qwen3")
+WINDOWS = ("sliding_window", "attention_chunk_size")
+
+_PACKAGE = _ENTRY_POINT_GROUP = "jdelta.models"
 _QUANTIZATION = ("quantization_config", "compression_config", "quantization")
-_WINDOWS = ("sliding_window", "attention_chunk_size")
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 _SIZES = (
     "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads "
@@ -16,41 +27,109 @@ _SIZES = (
 ).split()
 
 
+class _Family(NamedTuple):
+    """The arguments of one call of `register`, and the module that made it."""
+
+    read_config: Callable[[Mapping[str, Any]], ModelConfig]
+    layer: type[Layer] | None
+    names: Mapping[str, str]
+    accepts: Mapping[str, Collection[Any] | None]
+    module: str
+
+    @property
+    def is_built_in(self) -> bool:
+        return self.module.startswith(f"{_PACKAGE}.")
+
+
+_families: dict[str, _Family] = {}
+
+
+def register(
+    model_type: str,
+    read_config: Callable[[Mapping[str, Any]], ModelConfig],
+    *,
+    layer: type[Layer] | None = None,
+    names: Mapping[str, str] | None = None,
+    accepts: Mapping[str, Collection[Any] | None] | None = None,
+) -> None:
+    """Adds a model family, which `load`, the sampler and the trainer then take like any other.
+
+    A second call for a `model_type` replaces the first, but a built-in family cannot be replaced.
+
+    Args:
+        model_type: As in the family's `config.json`.
+        read_config: Makes a `ModelConfig` of the contents of `config.json`. `llama_config` does
+            that for the usual keys.
+        layer: A subclass of `Layer`, if the family's layer is not Llama's.
+        names: The checkpoint's names for modules, by Llama's: `{"self_attn.o_proj": "attn.out"}`.
+            It also takes "model.embed_tokens", "model.layers", "model.norm" and "lm_head".
+        accepts: Keys of `config.json`, each with the values that the family implements, or None
+            for all. Any other value is refused. This takes the place of jdelta's own check of the
+            key, by which `hidden_act` must be "silu", for example.
+    """
+    if not (isinstance(model_type, str) and model_type):
+        raise UsageError(f"model_type must be a name such as 'granite', not {model_type!r:.80}")
+    if not callable(read_config):
+        raise UsageError(f"read_config must be a function of a dict, not {read_config!r:.80}")
+    if not (layer is None or (isinstance(layer, type) and issubclass(layer, Layer))):
+        raise UsageError(f"layer must be a subclass of jdelta.models.Layer, not {layer!r:.80}")
+    names, accepts = names or {}, accepts or {}
+    if not _is_mapping_to(str, names):
+        raise UsageError(f"names must map module names to module names, not {names!r:.80}")
+    if not _is_mapping_to(list | tuple | set | frozenset | range | None, accepts):
+        raise UsageError(f"accepts must map keys to lists of values or None, not {accepts!r:.80}")
+    caller = sys._getframe(1).f_globals.get("__name__", "")
+    family = _Family(read_config, layer, dict(names), dict(accepts), caller)
+    if not family.is_built_in:
+        _import_built_in()
+    earlier = _families.get(model_type)
+    if earlier and earlier.module != caller:
+        if earlier.is_built_in:
+            raise UsageError(
+                f"the family {model_type!r} is built in, and cannot be replaced; give your variant "
+                "another model_type, here and in its config.json"
+            )
+        logger.warning("%s replaces the family %r of %s", caller, model_type, earlier.module)
+    _families[model_type] = family
+
+
+def is_installed(model_type: str) -> bool:
+    """Whether another process would find this family: it is built in, or has an entry point."""
+    family = _find(model_type)
+    if family is None or family.is_built_in:
+        return family is not None
+    entry_point = _entry_points().get(model_type)
+    # A script may have registered its own definition in place of the package's.
+    package = family.module.partition(".")[0]
+    return entry_point is not None and entry_point.module.partition(".")[0] == package
+
+
 def read_config(hf: Mapping[str, Any]) -> ModelConfig:
-    """Reads a `config.json`, and refuses what jdelta does not implement."""
-    kind = hf.get("model_type")
-    if kind not in ARCHITECTURES:
-        name = (hf.get("architectures") or [kind])[0]
+    """Reads a `config.json` as its family does, and refuses what that does not implement."""
+    model_type = hf.get("model_type")
+    family = _find(str(model_type))
+    if family is None:
+        name = (hf.get("architectures") or [model_type])[0]
         raise UsageError(
-            f"the architecture {name} (model_type {kind!r}) is not supported; jdelta loads "
-            "Llama, Qwen2 and Qwen3"
+            f"the architecture {name} (model_type {model_type!r}) is not supported; jdelta loads "
+            f"{', '.join(sorted({*_families, *_entry_points()}))}, and jdelta.models.register "
+            "adds others"
         )
-    _check_supported(hf)
+    _check_supported(hf, family.accepts)
     for key in _SIZES:
         check_size(hf, key)
     try:
-        heads, bias = hf["num_attention_heads"], kind != "qwen2" and hf.get("attention_bias")
-        default_width = 128 if kind == "qwen3" else hf["hidden_size"] // heads
-        rope = Rope.from_hf(hf)
-        return ModelConfig(
-            vocab_size=hf["vocab_size"],
-            hidden_size=hf["hidden_size"],
-            intermediate_size=hf["intermediate_size"],
-            num_layers=hf["num_hidden_layers"],
-            num_heads=heads,
-            num_kv_heads=hf.get("num_key_value_heads") or heads,
-            head_dim=hf.get("head_dim") or default_width,
-            max_position_embeddings=max(hf["max_position_embeddings"], rope.reach),
-            norm_eps=hf.get("rms_norm_eps", 1e-6),
-            rope=rope,
-            tied=bool(hf.get("tie_word_embeddings")),
-            qkv_bias=kind == "qwen2" or bool(bias),
-            out_bias=bool(bias),
-            mlp_bias=kind == "llama" and bool(hf.get("mlp_bias")),
-            qk_norm=kind == "qwen3",
-        )
+        config = family.read_config(hf)
     except KeyError as error:
         raise UsageError(f"config.json lacks {error}") from None
+    if not isinstance(config, ModelConfig):
+        raise UsageError(
+            f"read_config of the family {model_type!r} must return a ModelConfig, not "
+            f"{config!r:.80}"
+        )
+    config = dataclasses.replace(config, layer_class=family.layer)
+    _check_family(config, family.names, f"the family {model_type!r}")
+    return dataclasses.replace(config, names=tuple(sorted(family.names.items())))
 
 
 def check_size(hf: Mapping[str, Any], key: str) -> None:
@@ -59,10 +138,10 @@ def check_size(hf: Mapping[str, Any], key: str) -> None:
         raise UsageError(f"config.json has {key}={hf[key]!r}, which is not a positive whole number")
 
 
-def _check_supported(hf: Mapping[str, Any]) -> None:
-    """Raises for a key that changes Transformers' logits, and that jdelta does not implement."""
+def _check_supported(hf: Mapping[str, Any], accepts: Mapping[str, Collection[Any] | None]) -> None:
+    """Raises for a key that changes Transformers' logits, and that the family does not accept."""
     # Where no layer has a type, Transformers' cache keeps only a window of this many tokens.
-    is_untyped = hf["model_type"] == "llama" and not hf.get("layer_types")
+    is_untyped = not hf.get("layer_types")
     context = hf.get("max_position_embeddings") or 0
     unsupported = {
         "hidden_act": hf.get("hidden_act", "silu") != "silu",
@@ -70,8 +149,65 @@ def _check_supported(hf: Mapping[str, Any]) -> None:
         "layer_types": set(hf.get("layer_types") or ()) - {"full_attention"},
         "partial_rotary_factor": hf.get("partial_rotary_factor") not in (None, 1),
         "transformers_weights": hf.get("transformers_weights") not in (None, *_WEIGHTS),
-        **{key: is_untyped and (hf.get(key) or context) < context for key in _WINDOWS},
+        **{key: is_untyped and (hf.get(key) or context) < context for key in WINDOWS},
         **{key: hf.get(key) for key in ("use_sliding_window", "per_layer_config", *_QUANTIZATION)},
     }
+    for key, values in accepts.items():
+        unsupported[key] = key in hf and values is not None and hf[key] not in list(values)
     for key in filter(unsupported.get, unsupported):
         raise UsageError(f"config.json has {key}={hf[key]!r}, which is not supported")
+
+
+def _check_family(config: ModelConfig, names: Mapping[str, str], where: str) -> None:
+    """Raises for mistakes in a definition that would fail obscurely, or not at all."""
+    try:
+        hash(config)
+    except TypeError as error:
+        raise UsageError(f"{where} has a config that is not hashable ({error})") from None
+    if not config.logit_scale > 0:
+        raise UsageError(f"{where} has logit_scale={config.logit_scale}, which is not above zero")
+    weights = spec.layer_weights(config)
+    taken = [name for name in weights if name == "config" or hasattr(Layer, name)]
+    if taken:
+        raise UsageError(f"{where} has a weight {taken[0]!r}, which is a name that Layer uses")
+    known = {source.rpartition(".")[0] for field in weights.values() for source in field.sources}
+    unknown = sorted(names.keys() - known - set(spec.LLAMA_MODULES))
+    if unknown:
+        raise UsageError(
+            f"{where} renames {notices.listing(unknown)}, which is no module; the modules are "
+            f"{sorted(known.union(spec.LLAMA_MODULES))}"
+        )
+
+
+def _find(model_type: str) -> _Family | None:
+    """Looks a family up, and if it is unknown, loads the entry point that has its name."""
+    _import_built_in()
+    if model_type not in _families and model_type in _entry_points():
+        entry_point = _entry_points()[model_type]
+        where = f"the entry point {model_type} = {entry_point.value!r}"
+        try:
+            loaded = entry_point.load()
+            if callable(loaded):
+                loaded()
+        except Exception as error:  # It is another package's code.
+            raise UsageError(f"{where} failed: {error!r}") from error
+        if model_type not in _families:
+            raise UsageError(f"{where} did not call jdelta.models.register({model_type!r}, ...)")
+    return _families.get(model_type)
+
+
+@functools.cache
+def _import_built_in() -> None:
+    """Imports this package's files, so that a family needs no mention outside its own."""
+    for module in pkgutil.iter_modules(sys.modules[_PACKAGE].__path__):
+        importlib.import_module(f"{_PACKAGE}.{module.name}")
+
+
+def _entry_points() -> dict[str, importlib.metadata.EntryPoint]:
+    return {x.name: x for x in importlib.metadata.entry_points(group=_ENTRY_POINT_GROUP)}
+
+
+def _is_mapping_to(kind: Any, given: Any) -> bool:
+    return isinstance(given, Mapping) and all(
+        isinstance(key, str) and isinstance(value, kind) for key, value in given.items()
+    )

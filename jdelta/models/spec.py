@@ -24,6 +24,9 @@ from jdelta.notices import logger
 Params = Mapping[str, Any]
 Rotation = tuple[jax.Array, jax.Array]  # Cosines and sines.
 
+# Beside a layer's own modules, a family may rename these.
+LLAMA_MODULES = ("model.embed_tokens", "model.layers", "model.norm", "lm_head")
+
 
 @dataclasses.dataclass(frozen=True)
 class Rope:
@@ -71,6 +74,18 @@ class Rope:
             return cls(theta, kind, rope["factor"], original, *turns, gain, truncate)
         raise UsageError(f"the rope scaling {dict(given)} is not supported")
 
+    def to_hf(self) -> dict[str, Any]:
+        """Returns the `rope_parameters` of a `config.json`."""
+        scaling = {"factor": self.factor, "original_max_position_embeddings": self.original}
+        yarn = {"beta_slow": self.slow, "beta_fast": self.fast, "attention_factor": self.gain}
+        settings: dict[str, Any] = {
+            "default": {},
+            "linear": scaling,
+            "llama3": scaling | {"low_freq_factor": self.slow, "high_freq_factor": self.fast},
+            "yarn": scaling | yarn | {"truncate": self.truncate},
+        }
+        return {"rope_type": self.kind, "rope_theta": self.theta, **settings[self.kind]}
+
     @property
     def reach(self) -> int:
         """The context that scaling is meant for, which a config's own length seldom says."""
@@ -103,7 +118,17 @@ class Rope:
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig:
-    """A decoder's shape and settings. It is hashable, and a static argument of every program."""
+    """A decoder's shape and settings. It is hashable, and a static argument of every program.
+
+    Attributes:
+        tied: Whether the head is the embedding table.
+        qk_norm: Whether each head's queries and keys are normalised.
+        embedding_scale: A factor on the embeddings.
+        logit_scale: A factor on the logits.
+        options: The settings of a family's own layer, as pairs. `option` reads them.
+        layer_class: The `layer` that the family was registered with.
+        names: The `names` that the family was registered with, as pairs.
+    """
 
     vocab_size: int
     hidden_size: int
@@ -120,20 +145,38 @@ class ModelConfig:
     out_bias: bool
     mlp_bias: bool
     qk_norm: bool
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    options: tuple[tuple[str, Any], ...] = ()
+    layer_class: Any = None
+    names: tuple[tuple[str, str], ...] = ()
 
     @property
     def group(self) -> int:
         """The number of query heads for each key and value head."""
         return self.num_heads // self.num_kv_heads
 
+    def option(self, name: str) -> Any:
+        """Returns one of the `options` that the family gave to `llama_config`."""
+        if name not in dict(self.options):
+            raise UsageError(f"the config has no option {name!r}, only {list(dict(self.options))}")
+        return dict(self.options)[name]
+
 
 class WeightSpec(NamedTuple):
-    """A parameter. Its first axis is `blocks` runs, each with some rows of every source in turn."""
+    """A parameter, and the checkpoint's tensors that it is made of.
 
-    sources: dict[str, int]  # Hugging Face name, and rows in each run.
-    blocks: int
-    columns: tuple[int, ...]
-    axes: tuple[str | None, ...]  # Logical names.
+    Attributes:
+        sources: Each tensor's name within its layer, and the rows that it has in one block.
+        blocks: The first axis is this many blocks, each with some rows of every source in turn.
+        columns: The rest of the shape: `(inputs,)` for a matrix, and nothing for a vector.
+        axes: What each axis is sharded as: "width", "heads", "mlp", "vocab", or None for not.
+    """
+
+    sources: dict[str, int]
+    blocks: int = 1
+    columns: tuple[int, ...] = ()
+    axes: tuple[str | None, ...] = (None,)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -156,8 +199,25 @@ class WeightSpec(NamedTuple):
             start += rows
 
 
+def as_llama(config: ModelConfig) -> ModelConfig:
+    """Returns the same shape and logit scale with Llama's layer, which needs no family's code."""
+    return dataclasses.replace(config, embedding_scale=1.0, options=(), layer_class=None, names=())
+
+
+def hf_name(config: ModelConfig, llama_name: str) -> str:
+    """Returns the family's name for a module of Llama's, or for a module's weight or bias."""
+    names, (module, _, kind) = dict(config.names), llama_name.rpartition(".")
+    return f"{names[module]}.{kind}" if module in names else names.get(llama_name, llama_name)
+
+
 def layer_weights(config: ModelConfig) -> dict[str, WeightSpec]:
     """Returns one layer's parameters, with tensor names that follow the layer's prefix."""
+    describe = config.layer_class.weights if config.layer_class else llama_weights
+    return _renamed(config, describe(config))
+
+
+def llama_weights(config: ModelConfig) -> dict[str, WeightSpec]:
+    """Returns the parameters of Llama's layer, with the biases and head norms of `config`."""
     hidden, head, mlp = config.hidden_size, config.head_dim, config.intermediate_size
     heads = {"q": config.group, "k": 1, "v": 1}
     qkv = {f"self_attn.{name}_proj": count * head for name, count in heads.items()}
@@ -191,7 +251,7 @@ def outer_weights(config: ModelConfig) -> dict[str, WeightSpec]:
         name: WeightSpec({f"{module}.weight": config.vocab_size}, 1, columns, axes)
         for name, module in modules.items()
     }
-    return tables | {"norm": vector_weight("model.norm", config.hidden_size)}
+    return _renamed(config, tables | {"norm": vector_weight("model.norm", config.hidden_size)})
 
 
 def count_weights(fields: Mapping[str, WeightSpec]) -> int:
@@ -207,7 +267,7 @@ def weights_read(config: ModelConfig) -> int:
 def hf_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
     """Returns the shape of each tensor in a checkpoint, by its Hugging Face name."""
     groups = [("", outer_weights(config))]
-    groups += [(layer_prefix(i), layer_weights(config)) for i in range(config.num_layers)]
+    groups += [(layer_prefix(config, i), layer_weights(config)) for i in range(config.num_layers)]
     return {
         prefix + name: field.source_shape(name)
         for prefix, fields in groups
@@ -289,7 +349,7 @@ def to_hf(config: ModelConfig, params: Params) -> dict[str, Any]:
     for i in range(config.num_layers):
         for name, field in layer_weights(config).items():
             fused = layers[name][i] if isinstance(layers, Mapping) else layers[i][name]
-            pieces.append(field.split(fused, layer_prefix(i)))
+            pieces.append(field.split(fused, layer_prefix(config, i)))
     return {name: tensor for pairs in pieces for name, tensor in pairs}
 
 
@@ -297,7 +357,8 @@ def build_params(
     config: ModelConfig, stacked: bool, make: Callable[[WeightSpec, list[str] | str], Any]
 ) -> Params:
     """Builds a tree of params. `make` gets a spec and its layer's prefix, or if stacked, all."""
-    fields, prefixes = layer_weights(config), [layer_prefix(i) for i in range(config.num_layers)]
+    fields = layer_weights(config)
+    prefixes = [layer_prefix(config, i) for i in range(config.num_layers)]
 
     def layer(which: list[str] | str) -> dict[str, Any]:
         return {name: make(field, which) for name, field in fields.items()}
@@ -307,11 +368,18 @@ def build_params(
 
 
 def vector_weight(module: str, length: int) -> WeightSpec:
-    return WeightSpec({f"{module}.weight": length}, 1, (), (None,))
+    return WeightSpec({f"{module}.weight": length})
 
 
-def layer_prefix(layer: int) -> str:
-    return f"model.layers.{layer}."
+def layer_prefix(config: ModelConfig, layer: int) -> str:
+    return f"{hf_name(config, 'model.layers')}.{layer}."
+
+
+def _renamed(config: ModelConfig, fields: Mapping[str, WeightSpec]) -> dict[str, WeightSpec]:
+    return {
+        name: field._replace(sources={hf_name(config, k): n for k, n in field.sources.items()})
+        for name, field in fields.items()
+    }
 
 
 def _array_module(x: Any) -> Any:
