@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 ROOT = pathlib.Path(__file__).parent.parent
 PAGE = ROOT / "docs" / "api.md"
-PACKAGES = ("jdelta", "jdelta.torch", "jdelta.orbax", "jdelta.rl")
+PACKAGES = ("jdelta", "jdelta.torch", "jdelta.orbax", "jdelta.models", "jdelta.rl")
 WIDTH = 100
 
 _PREFACE = """<!-- fmt:off -->

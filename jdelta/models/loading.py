@@ -1,27 +1,44 @@
-"""Opens what a model's name may mean: a whole model, a LoRA adapter, or a run's checkpoint."""
+"""`load`, and what a model's name may mean: a whole model, a LoRA adapter or a run's checkpoint."""
 
 import contextlib
+import functools
 import json
+import math
+import os
 import pathlib
 import tempfile
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import msgspec
 import numpy as np
 import xxhash
 from etils import epath
+from jax.sharding import Mesh
+from jax.typing import ArrayLike, DTypeLike
 
+from jdelta.backends import words
 from jdelta.errors import DigestError, FormatError, JdeltaError, UsageError
 from jdelta.interop import hf
 from jdelta.interop.tensor_files import Tensors
-from jdelta.models import lora, spec
-from jdelta.models.huggingface import HFCheckpoint, has_tokenizer, load_tokenizer
+from jdelta.models import lora, sharding, spec
+from jdelta.models.attention import PackedAttention, packed_row_size
+from jdelta.models.huggingface import (
+    EMBEDDINGS,
+    HEAD,
+    HFCheckpoint,
+    has_tokenizer,
+    is_copy,
+    load_tokenizer,
+)
+from jdelta.models.layers import Decoder, linear
 from jdelta.models.lora import Lora
 from jdelta.store import model_files
 from jdelta.store.kv import Store
 from jdelta.store.stream import Stream
+from jdelta.sync import arguments
 from jdelta.weights.delta import digest
 
 # Version 1 has no `model`, and its `rollouts` are padded micro-batches. Version 2's have no
@@ -29,6 +46,175 @@ from jdelta.weights.delta import digest
 # Up to version 4, an episode has one advantage, rather than one for each token.
 FORMAT = 5
 SEAL = "digest"  # The key in `progress` for the digest of all its other fields.
+
+_MOST_LOGITS = 1 << 26  # How many `Model.logprobs` holds at once.
+
+
+class Model(Decoder):
+    """A language model, as a Flax NNX module. `load` makes one.
+
+    Its methods take token ids, int[batch, length]. A token sees only those before it, so rows that
+    are padded on the right, with any valid id, need no mask. Do not pad on the left.
+    """
+
+    def __init__(self, checkpoint: HFCheckpoint, params: spec.Params, mesh: Mesh) -> None:
+        super().__init__(checkpoint.config, params)
+        self._attention = PackedAttention.on(mesh, self.config, params["embed"].dtype)
+        self._checkpoint = lambda: checkpoint  # As a function, it is shared by deep copies.
+
+    def __call__(self, tokens: ArrayLike) -> jax.Array:
+        """Returns the logits for the token after each one, float32[batch, length, vocab_size]."""
+        return _logits(self, self._checked(tokens))
+
+    def logprobs(self, tokens: ArrayLike, temperature: float = 1.0) -> jax.Array:
+        """Computes each token's log-probability, without ever holding all the logits.
+
+        Args:
+            tokens: int[batch, length].
+            temperature: Divides the logits, as in sampling.
+
+        Returns:
+            float32[batch, length - 1], whose column `t` is for `tokens[:, t + 1]`.
+        """
+        if not isinstance(temperature, jax.core.Tracer) and not 0 < temperature < math.inf:
+            raise UsageError(f"temperature must be above zero, not {temperature!r}")
+        return _logprobs(self, self._checked(tokens), temperature)
+
+    def to_hf(self) -> dict[str, jax.Array]:
+        """Returns a copy of the weights with their Hugging Face names, as `set_params` takes them.
+
+        `Publisher(url, convert=Model.to_hf)` publishes the model itself, and makes no such copy.
+        """
+        layers = {name: getattr(self.layers, name)[...] for name in spec.layer_weights(self.config)}
+        params = {name: getattr(self, name)[...] for name in spec.outer_weights(self.config)}
+        return spec.to_hf(self.config, params | {"layers": layers})
+
+    @property
+    def tokenizer(self) -> Any:
+        """The model's Transformers tokenizer."""
+        return self._checkpoint().tokenizer
+
+    def files(self) -> contextlib.AbstractContextManager[pathlib.Path]:
+        """Returns a context with a folder of config and tokenizer files, for a `Publisher`."""
+        return self._checkpoint().files()
+
+    def _checked(self, tokens: Any) -> Any:
+        """Raises for ids that JAX would take in silence. Traced ones have no values to check."""
+        try:
+            tokens = tokens if isinstance(tokens, jax.Array) else np.asarray(tokens)
+        except ValueError:
+            raise UsageError("the rows of tokens differ in length; pad them on the right") from None
+        if tokens.ndim != 2 or not tokens.size or tokens.dtype.kind not in "iu":
+            raise UsageError(
+                f"tokens must be int[batch, length], not {tokens.dtype}{list(tokens.shape)}"
+            )
+        vocab, context = self.config.vocab_size, self.config.max_position_embeddings
+        if tokens.shape[1] > context:
+            raise UsageError(f"rows of {tokens.shape[1]} tokens exceed the context of {context}")
+        if not isinstance(tokens, jax.core.Tracer):
+            with jax.ensure_compile_time_eval():
+                least, most = int(tokens.min()), int(tokens.max())
+            if least < 0 or most >= vocab:
+                raise UsageError(f"token ids must be 0 to {vocab - 1}, and are {least} to {most}")
+        return tokens
+
+    def _features(self, tokens: jax.Array) -> jax.Array:
+        """Packs the batch into one row for each device, whose attention takes linear memory."""
+        (batch, length), mesh = tokens.shape, self._attention.mesh
+        rows = mesh.shape["fsdp"]
+        used = -(-batch // rows) * length
+        size = packed_row_size(used, mesh)
+        packed = jnp.pad(tokens, ((0, -batch % rows), (0, 0))).reshape(rows, used)
+        packed = jnp.pad(packed, ((0, 0), (0, size - used)))
+        sequence, positions = jnp.divmod(
+            jnp.tile(jnp.arange(size, dtype="int32"), (rows, 1)), length
+        )
+        attend = functools.partial(self._attention, ends=jnp.minimum((sequence + 1) * length, size))
+        features = self.features(packed, positions, attend)
+        return features[:, :used].reshape(-1, length, self.config.hidden_size)[:batch]
+
+
+@jax.jit
+def _logits(model: Model, tokens: jax.Array) -> jax.Array:
+    return model.logits(model._features(tokens))
+
+
+@jax.jit
+def _logprobs(model: Model, tokens: jax.Array, temperature: float) -> jax.Array:
+    head = model.head_weight
+    wide_head = head.astype(jnp.float32)  # So that its gradient is summed in float32.
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def score(chunk: tuple[jax.Array, jax.Array]) -> jax.Array:
+        logits = linear(chunk[0], wide_head.astype(head.dtype)) / temperature
+        is_target = jax.nn.one_hot(chunk[1], len(head), dtype=bool)
+        return logits.sum(-1, where=is_target) - jax.nn.logsumexp(logits, -1)
+
+    batch, length = tokens.shape
+    count = min(-(-tokens.size * len(head) // _MOST_LOGITS), length)
+
+    def chunked(x: jax.Array) -> jax.Array:  # To [count, batch, tokens in a chunk, ...].
+        x = jnp.pad(x, [(0, 0), (0, -length % count)] + [(0, 0)] * (x.ndim - 2))
+        return x.reshape(batch, count, -1, *x.shape[2:]).swapaxes(0, 1)
+
+    chunks = chunked(model._features(tokens)), chunked(jnp.roll(tokens, -1, axis=1))
+    return jax.lax.map(score, chunks).swapaxes(0, 1).reshape(batch, -1)[:, : length - 1]
+
+
+def load(
+    name: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    dtype: DTypeLike = "float32",
+    mesh: tuple[int, int] = (1, 1),
+) -> Model:
+    """Loads a model to call and to differentiate.
+
+    Args:
+        name: A name on the Hugging Face Hub, or the folder of a model, a LoRA adapter or one of a
+            run's checkpoints. An adapter is added into its base's weights, which needs float32.
+        revision: The model's branch, tag or commit on the Hub.
+        dtype: The type of the weights and their products. In "bfloat16", which suits a frozen
+            model, most of an optimiser's updates would be rounded away.
+        mesh: How many ways to shard the weights: (FSDP, tensor-parallel). Batches are split over
+            the first.
+
+    Returns:
+        A Flax NNX module, all of whose weights are `nnx.Param`s.
+    """
+    dtype = np.dtype(words.float_dtype("float32" if dtype is None else dtype))
+    if not (isinstance(mesh, tuple | list) and len(mesh) == 2):
+        raise UsageError(f"mesh must be two sizes, (FSDP, tensor-parallel), not {mesh!r:.80}")
+    devices = sharding.make_global_mesh(*(arguments.whole("each of mesh", n) for n in mesh))
+    opened = open_model(name, revision)
+    if isinstance(opened, HFCheckpoint):
+        checkpoint, tensors = opened, opened.weights
+    elif dtype.itemsize < 4:
+        raise UsageError(f"{name} is a LoRA adapter, which {dtype} would round away; use float32")
+    else:
+        checkpoint, tensors = opened.base, opened.merged()
+    params = sharding.load_params(checkpoint.config, tensors, dtype, devices, stacked=True)
+    spec.check_finite(params, functools.partial(spec.to_hf, checkpoint.config), str(name))
+    return Model(checkpoint, params, devices)
+
+
+def open_model(
+    name: str | os.PathLike[str], revision: str | None = None, *, lazy: bool = False
+) -> "HFCheckpoint | AdaptedCheckpoint":
+    """Opens a model, an adapter or a run's checkpoint. The arguments are `HFCheckpoint`'s."""
+    path = pathlib.Path(name).expanduser()
+    if revision is None and not hf.is_model(path):
+        if (path / hf.ADAPTER_WEIGHTS).exists():
+            return open_adapter(path)
+        if (path / "progress").is_dir():
+            return open_run_checkpoint(path)
+        is_among_steps = path.parent.name == "checkpoints" and any(path.parent.glob("*/progress"))
+        if is_among_steps or (path / "jdelta-run.json").exists():
+            raise UsageError(
+                f"{name} is neither a model nor a checkpoint; give a run's model/ folder, or one "
+                "that is in its checkpoints/"
+            )
+    return HFCheckpoint(name, revision, lazy=lazy)
 
 
 class SavedModel(msgspec.Struct, frozen=True):
@@ -82,12 +268,12 @@ class RunCheckpoint:
             self._check(part, digest(tree))
         return tree
 
-    def _tree(self, item: str, *arguments: Any, **options: Any) -> Any:
+    def _tree(self, item: str, *positional: Any, **options: Any) -> Any:
         import orbax.checkpoint as ocp
 
         handler = ocp.PyTreeCheckpointHandler()
         with self._reading(), contextlib.closing(handler):
-            args = ocp.args.PyTreeRestore(*arguments, **options)
+            args = ocp.args.PyTreeRestore(*positional, **options)
             return handler.restore(epath.Path(self.path.resolve() / item), args=args)
 
     def _check(self, part: str, actual: str) -> None:
@@ -119,6 +305,21 @@ class AdaptedCheckpoint(NamedTuple):
     base: HFCheckpoint
     adapter: Lora
     tensors: Mapping[str, Any]
+
+    def merged(self) -> dict[str, np.ndarray]:
+        """Returns the base's tensors in float32, with the adapter added in."""
+        config, weights, tensors = self.base.config, self.base.weights, dict(self.tensors)
+        for table in (EMBEDDINGS, HEAD):  # PEFT may save the base's own beside the adapters.
+            saved = f"base_model.model.{spec.hf_name(config, table)}"
+            own = spec.hf_name(config, EMBEDDINGS if config.tied else table)
+            if saved in tensors and is_copy(tensors[saved], weights[own]):
+                del tensors[saved]
+        shapes = lora.peft_shapes(config, self.adapter)
+        spec.check_tensors(tensors, shapes, "the adapter", needed=r"base_model\..*")
+        return {
+            name: lora.merged(self.adapter, name, weights[name].astype(np.float32), tensors)
+            for name in spec.hf_shapes(config)
+        }
 
 
 def open_adapter(folder: pathlib.Path) -> AdaptedCheckpoint:
