@@ -45,6 +45,14 @@ CONFIGS = {
 }
 
 
+def random_model(config):
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for parameter in model.parameters():
+        drawn = torch.randn_like(parameter) * 0.25 + (parameter.ndim == 1) * 0.5
+        parameter.data = drawn.bfloat16()
+    return model
+
+
 @torch.no_grad()
 def store(name, model, tokens, positions, ids):
     logits = model.float()(torch.tensor([tokens])).logits[0].numpy()[positions][:, ids]
@@ -52,18 +60,35 @@ def store(name, model, tokens, positions, ids):
     np.savez_compressed(REFERENCE / f"{name}.npz", logits=logits, **arrays)
 
 
+def store_granite():
+    """A family that is not built in, with the gradients of a right-padded batch."""
+    torch.manual_seed(1)
+    multipliers = {"embedding_multiplier": 3.0, "logits_scaling": 2.5}
+    multipliers |= {"attention_multiplier": 0.2, "residual_multiplier": 0.6}
+    config = transformers.GraniteConfig(**SHAPE, **multipliers, tie_word_embeddings=True)
+    model = random_model(config)
+    model.save_pretrained(REFERENCE / "granite")
+    tokens = torch.randint(96, (3, 50))
+    mask = torch.arange(50) < torch.tensor([[50], [7], [31]])
+    logits = model.float()(tokens, attention_mask=mask).logits
+    logprobs = logits[:, :-1].log_softmax(-1).gather(-1, tokens[:, 1:, None])[..., 0]
+    (logprobs * mask[:, 1:]).sum().backward()
+    arrays = {"tokens": tokens.int(), "mask": mask, "logits": logits[0], "logprobs": logprobs}
+    arrays |= {name: parameter.grad for name, parameter in model.named_parameters()}
+    arrays = {name: x.detach().numpy() for name, x in arrays.items()}
+    np.savez_compressed(REFERENCE / "granite.npz", **arrays)
+
+
 if __name__ == "__main__":
     torch.manual_seed(0)
     for name, config in CONFIGS.items():
-        model = transformers.AutoModelForCausalLM.from_config(config)
-        for parameter in model.parameters():
-            drawn = torch.randn_like(parameter) * 0.25 + (parameter.ndim == 1) * 0.5
-            parameter.data = drawn.bfloat16()
+        model = random_model(config)
         model.save_pretrained(
             REFERENCE / name, max_shard_size="30KB" if name == "llama3" else "1GB"
         )
         tokens = torch.randint(96, (1500,)).tolist()
         store(name, model, tokens, np.r_[:4, 500:504, 1492:1500], np.arange(96))
+    store_granite()
 
     chat = [{"role": "user", "content": "What is 17 + 25? Explain it to a child."}]
     tokenizer = transformers.AutoTokenizer.from_pretrained(SMOL, revision=SMOL_COMMIT)
