@@ -24,7 +24,7 @@ _CHECKOUT = re.compile(r"version-\d+-[0-9a-f]{8}")
 
 
 class Checkouts:
-    """A folder that holds a folder for each version in use. One fleet holds it at a time."""
+    """Writes and prunes a folder for each version of an adapter. One fleet has it at a time."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self._folder = pathlib.Path(folder).expanduser().resolve()
@@ -78,5 +78,5 @@ class Checkouts:
                     )
 
     def close(self) -> None:
-        """Lets another fleet have the folder. The checkouts stay, since servers may read them."""
+        """Unlocks the folder for another fleet. The checkouts stay, since servers may read them."""
         self._lock.release()

@@ -1,4 +1,4 @@
-"""Requests to one vLLM server, with failures that say what to do."""
+"""The HTTP client for one vLLM server. Its errors say what to do."""
 
 import base64
 import contextlib
@@ -31,15 +31,15 @@ _ROUTE_FLAGS = {"/v1/load_lora_adapter": "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and
 
 
 class ServerError(JdeltaError):
-    """A server refused a request, or failed at it."""
+    """Raised when a server refuses a request, or fails at it."""
 
 
 class DownError(ServerError):
-    """A server cannot be reached, or did not answer in time."""
+    """Raised when a server cannot be reached, or does not answer in time."""
 
 
 class NoRouteError(ServerError):
-    """A server does not have a route."""
+    """Raised when a server does not have a route."""
 
 
 class Client:
@@ -97,7 +97,7 @@ class Client:
         return self._call(protocol.UPDATE, update_info, is_slow=True)
 
     def adapter_path(self, name: str) -> str | None:
-        """The folder from which the server loaded an adapter, or None if it has no such adapter."""
+        """Returns the folder from which the server loaded an adapter, or None if it lacks it."""
         with _reading("/v1/models"):
             models = json.loads(self._request("/v1/models"))["data"]
             return next((x["root"] for x in models if x["id"] == name and x["parent"]), None)
@@ -108,7 +108,7 @@ class Client:
         self._request("/v1/load_lora_adapter", body, is_slow=True)
 
     def is_sleeping(self) -> bool:
-        """Whether it is asleep or paused, which vLLM's own route does not tell apart."""
+        """Returns whether it is asleep or paused, which vLLM's own route does not tell apart."""
         with contextlib.suppress(NoRouteError), _reading("/is_sleeping"):
             return bool(json.loads(self._request("/is_sleeping"))["is_sleeping"])
         return False  # Without the routes for development, nothing can put it to sleep.
@@ -156,7 +156,7 @@ class Client:
         return ServerError(text if is_vllms else f"it answered {route} with {status}: {text}")
 
     def _as_text(self, text: str) -> str:
-        """One short line, with none of the credentials that a server may have quoted."""
+        """Returns a server's text as one short line, with any credentials in it masked."""
         for secret in filter(None, self._secrets):
             text = text.replace(secret, "***")
         return printable(" ".join(text.split())[:_MAX_MESSAGE])

@@ -1,4 +1,4 @@
-"""A fleet's reports, for a person: a table in a terminal, and lines for a log."""
+"""Shows a fleet's reports to a person: as a table in a terminal, or as lines in a log."""
 
 import contextlib
 import logging

@@ -1,4 +1,4 @@
-"""Moving a set of vLLM servers along a stream."""
+"""`Fleet`, which moves a set of vLLM servers along a stream."""
 
 import contextlib
 import os
@@ -159,7 +159,7 @@ class Fleet:
             raise UsageError("the fleet is closed")
 
     def _on_each_server(self, work: Callable[[Server], object]) -> list[threading.Thread]:
-        """Starts a thread for each. Exiting waits for none, as no server depends on one."""
+        """Runs `work` on a daemon thread for each server, as no server depends on its thread."""
         threads = [
             threading.Thread(target=work, args=[server], name="jdelta-fleet", daemon=True)
             for server in self._servers
@@ -278,7 +278,7 @@ class Fleet:
 
 
 def _for_servers(url: Url) -> Any:
-    """The stream's URL as JSON, with any path made absolute."""
+    """Returns the stream's URL as JSON for the servers, with any path made absolute."""
     if isinstance(url, list | tuple):
         return [_for_servers(each) for each in url]
     if isinstance(url, Mapping):

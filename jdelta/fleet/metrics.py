@@ -1,4 +1,4 @@
-"""A fleet's reports, as metrics for Prometheus."""
+"""Serves a fleet's reports as metrics for Prometheus."""
 
 import contextlib
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ from jdelta.fleet.fleet import Fleet
 
 
 class FleetCollector(Collector):
-    """Reads a fleet's reports at each scrape. It asks the servers nothing."""
+    """Turns a fleet's reports into metrics at each scrape. It asks the servers nothing."""
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet

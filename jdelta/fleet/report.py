@@ -1,4 +1,4 @@
-"""What a fleet reports of each server."""
+"""`ServerReport`, the record of one server's state in a fleet."""
 
 import dataclasses
 from typing import Literal

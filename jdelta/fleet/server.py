@@ -1,4 +1,4 @@
-"""Bringing one server to one version."""
+"""`Server`, which brings one vLLM server to one version."""
 
 import contextlib
 import dataclasses
@@ -32,7 +32,7 @@ class Target(NamedTuple):
 
 
 class Settings(NamedTuple):
-    """What is the same for every server of a fleet."""
+    """The settings that all the servers of a fleet share."""
 
     url: str | dict[str, Any] | list[str]
     strict: bool
@@ -43,7 +43,7 @@ class Settings(NamedTuple):
 
 
 class Turns:
-    """Lets a few servers update at a time."""
+    """A semaphore that lets a few servers update at a time."""
 
     def __init__(self, count: int) -> None:
         self._free = threading.Semaphore(count)
@@ -66,7 +66,7 @@ class Turns:
 
 
 class Server:
-    """One of a fleet's servers. `report` may be read from any thread."""
+    """Updates one of a fleet's servers, and records its state. Any thread may read `report`."""
 
     def __init__(self, url: str, settings: Settings, turns: Turns) -> None:
         self._client = Client(url, settings.timeout)
@@ -139,7 +139,7 @@ class Server:
         self._set(state=_resting_state(status), error=None)
 
     def _stage(self, version: int, is_stopped: Callable[[], bool]) -> None:
-        """Returns once the server has downloaded what it can of a version while it serves."""
+        """Has the server download what it can of a version while it serves, and waits for that."""
         self._set(state="staging")
         deadline = time.monotonic() + self._settings.timeout
         delay = _FIRST_POLL_SECONDS
