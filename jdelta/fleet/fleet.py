@@ -1,10 +1,13 @@
 """`Fleet`, which moves a set of vLLM servers along a stream."""
 
+import asyncio
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from jdelta import notices
 from jdelta.errors import DigestError, FormatError, StoreError, UsageError, WaitError
@@ -22,11 +25,13 @@ from jdelta.sync.steps import Steps
 if TYPE_CHECKING:
     from jdelta.fleet.adapters import Checkouts
 
+T = TypeVar("T")
 Url = str | os.PathLike[str] | Mapping[str, Any] | Sequence[str | os.PathLike[str]]
 
 CHECK_SECONDS = 1.0  # Between looks at a server that is current, and after a first failure.
 _MOST_DOWN_SECONDS = 4.0  # Between attempts to reach a server, which cost it nothing.
 _MOST_FAILED_SECONDS = 60.0  # Between other attempts, which may pause it or download a model.
+_CLOSING_SECONDS = 6.0  # A connection that is being opened cannot be cut, and fails within 5 s.
 
 
 class Fleet:
@@ -130,6 +135,8 @@ class Fleet:
         with self._news:
             self._is_closed = True
             self._news.notify_all()
+        for server in self._servers:
+            server.close()
         if self._checkouts:
             self._checkouts.close()
 
@@ -275,6 +282,89 @@ class Fleet:
             held = [server.adapter_path for server in self._servers if server.adapter_path]
             are_all_known = all(server.is_adapter_known for server in self._servers)
             self._checkouts.prune(held, are_all_known=are_all_known)
+
+
+class PinnedFleet(Fleet):
+    """Keeps vLLM servers on the version that a trainer names, whatever else its stream holds.
+
+    They all update at once, since the trainer's next requests are waiting for them.
+    """
+
+    def __init__(
+        self,
+        url: Url,
+        servers: Sequence[str],
+        adapter_dir: os.PathLike[str] | None,
+        store_timeout: float,
+    ) -> None:
+        super().__init__(url, servers, at_once=max(len(servers), 1), adapter_dir=adapter_dir)
+        self._stream = Stream(Store(_for_servers(url), store_timeout))
+        self.adapter_name = None if adapter_dir is None else "policy"
+        self._pinned: int | None = None
+        self._threads: set[threading.Thread] = set()  # Those of `in_thread` that are running.
+        for server in self._servers:
+            server.consequence = "; it gets no episodes until it is back"
+
+    @property
+    def servers(self) -> list[Server]:
+        return self._servers
+
+    def pin(self, version: int) -> None:
+        """Has `follow` move the servers to a version, and keep them there. It does not block."""
+        with self._news:
+            self._pinned = version
+            self._news.notify_all()
+
+    def follow(self, on_update: Callable[[ServerReport], object] = lambda report: None) -> None:
+        """Keeps every server on the pinned version until `close`, and leaves no thread behind."""
+        threads: list[threading.Thread] = []
+        try:
+            with self._running() as has_ended:
+                threads = self._on_each_server(
+                    lambda server: self._keep_current(server, has_ended, on_update)
+                )
+                while self._await_pin():
+                    target = self._target_of(*self._find(self._pinned, None, None))
+                    with self._news:
+                        self._target = target
+                        self._news.notify_all()
+                    self._prune()
+        finally:
+            self.close()
+            for thread in threads:
+                thread.join()
+
+    async def in_thread(self, call: Callable[[], T]) -> T:
+        """Makes a call that blocks until `close` at the latest, for an event loop.
+
+        An executor would not do, since Python waits for its threads at exit.
+        """
+        result: Future[T] = Future()
+        result.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                result.set_result(call())
+            except Exception as error:
+                result.set_exception(error)
+
+        thread = threading.Thread(target=run, name="jdelta-fleet", daemon=True)
+        self._threads = {thread, *filter(threading.Thread.is_alive, self._threads)}
+        thread.start()
+        return await asyncio.wrap_future(result)
+
+    def shut_down(self) -> None:
+        """Closes the fleet, and waits for the calls of `in_thread` to end."""
+        self.close()
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        for thread in self._threads:
+            thread.join(max(deadline - time.monotonic(), 0))
+
+    def _await_pin(self) -> bool:
+        """Waits for a version that is not yet the target. Returns False if the fleet is closed."""
+        with self._news:
+            self._news.wait_for(lambda: self._is_closed or self._pinned != self.version)
+        return not self._is_closed
 
 
 def _for_servers(url: Url) -> Any:
