@@ -6,16 +6,34 @@
 import contextlib
 import dataclasses
 import http.server
+import itertools
 import json
 import pathlib
+import random
+import select
 import threading
 
 import safetensors.numpy
 
+import jdelta.rl
 from jdelta.store.kv import Store
 from jdelta.store.stream import Stream
 from jdelta.vllm import protocol
 from jdelta.vllm.protocol import Status
+
+VOCAB = 64  # Of the made-up tokens.
+# The five likeliest tokens at top_k=1, in each `--logprobs-mode`.
+_TOP = {
+    "raw_logprobs": [-0.5, -2.0, -3.0, -4.0, -5.0],
+    "processed_logprobs": [0.0, *[-9999.0] * 4],
+    "raw_logits": [7.5, 6.0, 5.0, 4.0, 3.0],
+    "processed_logits": [7.5, *[-9999.0] * 4],
+}
+
+
+def made_up(weights, position):
+    """The token that a fake with no model says. `weights` is its digest, or its adapter's path."""
+    return random.Random(f"{weights} {position}").randrange(3, VOCAB)
 
 
 class RefusalError(Exception):
@@ -23,9 +41,24 @@ class RefusalError(Exception):
 
 
 class FakeVllm:
-    """`before` maps a method or a route to a function that runs first, and may wait or raise."""
+    """Follows a stream and generates.
 
-    def __init__(self):
+    Given a model's folder, it samples with a real `Sampler` that syncs with the stream, and reports
+    that one's digest. Otherwise its tokens are `made_up`, after any in `script`.
+
+    Attributes:
+        before: Maps a method or a route to a function that runs first, and may wait or raise.
+        requests: The body of each completion, but for those that only find the `logprobs_mode`.
+        hold_at: While it is set, each completion waits after this many tokens.
+        aborted: How many of those the client then closed.
+    """
+
+    def __init__(self, model=None, dtype="float32"):
+        self.model, self._dtype = model, dtype
+        self.logprobs_mode = "raw_logprobs"
+        self.requests, self.script = [], []
+        self.hold_at = None
+        self.aborted = 0
         self.before = {}
         self.calls = []
         self.logins = set()
@@ -38,13 +71,16 @@ class FakeVllm:
         """Starts with nothing, as after a restart."""
         self.status, self.init_info, self.update_info = Status(), None, None
         self.adapter_path = self.adapter = None
-        self._server = http.server.ThreadingHTTPServer(("127.0.0.1", self._port), _Handler)
+        self.weight_version, self._sampler = "default", None
+        self._server = _Server(("127.0.0.1", self._port), _Handler)
         self._server.fake, self._port = self, self._server.server_port
         threading.Thread(target=self._server.serve_forever, args=[0.01]).start()
 
     def stop(self):
+        """Refuses new connections, and cuts off the completions that are held."""
         self._server.shutdown()
         self._server.server_close()
+        self._server.is_stopped = True
 
     def set(self, **fields):
         self.status = dataclasses.replace(self.status, **fields)
@@ -67,15 +103,20 @@ class FakeVllm:
                 self.init_info = body["init_info"]
                 self.status = Status(stream=protocol.stream_name(self.init_info["url"]))
                 self.set(scratch=self.init_info["scratch"])
+                self._sampler = self._new_sampler(self.model, stream=self.init_info["url"])
             case protocol.UPDATE:
                 self._update(body["kwargs"])
             case "/v1/load_lora_adapter":
                 weights = pathlib.Path(body["lora_path"], "adapter_model.safetensors")
                 self.adapter = safetensors.numpy.load_file(weights)
+                self._sampler = self._new_sampler(body["lora_path"])
                 self.adapter_path = body["lora_path"]
+            case "/v1/completions":
+                return self._complete(body)
             case "/v1/models":
+                base = {"id": "base", "root": str(self.model or "fake"), "parent": None}
                 card = {"id": "policy", "root": self.adapter_path, "parent": "base"}
-                return {"data": [card] if self.adapter_path else []}
+                return {"data": [base, card] if self.adapter_path else [base]}
             case "/is_sleeping":
                 raise RefusalError(404, "Not Found")
         return {"results": [dataclasses.asdict(self.status)]}
@@ -84,8 +125,67 @@ class FakeVllm:
         stream = Stream(Store(self.init_info["url"]))
         commit = stream.version(stream.existing().id, info["version"])
         self.update_info = info
-        self.set(version=commit.version, step=commit.step, digest=commit.digest)
+        digest = self._sampler.sync(commit.version).digest if self._sampler else commit.digest
+        self.weight_version = str(commit.version)
+        self.set(version=commit.version, step=commit.step, digest=digest)
         self.set(bytes_read=1000, paused_seconds=0.25)
+
+    def _new_sampler(self, model, **options):
+        return self.model and jdelta.rl.Sampler.from_pretrained(model, dtype=self._dtype, **options)
+
+    def _complete(self, body):
+        """Returns an iterator of chunks, which gives None while it is held."""
+        if body["model"] and not self.adapter_path:
+            raise RefusalError(404, f"The model `{body['model']}` does not exist.")
+        if body["logprobs"]:
+            top = dict(enumerate(_TOP[self.logprobs_mode]))
+            logprobs = {"token_logprobs": [top[0]], "top_logprobs": [top]}
+            return iter([{"token_ids": [0], "logprobs": logprobs, "finish_reason": "length"}])
+        self.requests.append(body)
+        return self._chunks(body, self._sample(body) if self._sampler else self._make_up(body))
+
+    def _chunks(self, body, tokens):
+        spans = []
+        for index in range(body["max_tokens"]):
+            while index == self.hold_at:
+                yield None
+            token, logprob, version = next(tokens)
+            if not spans or spans[-1]["version"] != version:
+                spans.append({"version": version, "start": index})
+            spans[-1]["end"] = index + 1
+            chunk = {"token_ids": [token]}
+            if body["logprobs"] is not None:
+                chunk["logprobs"] = {"token_logprobs": [logprob]}
+            is_eos = token in body["stop_token_ids"]
+            if is_eos or index + 1 == body["max_tokens"]:
+                reason = "stop" if is_eos else "length"
+                yield chunk | {"finish_reason": reason, "weight_versions": spans}
+                return
+            yield chunk
+
+    def _make_up(self, body):
+        for token in self.script:
+            yield token, -token / 8, self.weight_version
+        for position in itertools.count(len(body["prompt"])):
+            token = made_up(self.adapter_path or self.status.digest, position)
+            yield token, -token / 8, self.weight_version
+
+    def _sample(self, body):
+        unusual = {"min_p": 0.0, "repetition_penalty": 1.0}
+        (completion,) = self._sampler.generate(
+            [body["prompt"]],
+            max_new_tokens=body["max_tokens"],
+            eos_token_ids=body["stop_token_ids"],
+            **{name: body[name] for name in ("temperature", "top_k", "top_p", "seed")},
+            **{name: body[name] for name, usual in unusual.items() if body[name] != usual},
+        )
+        version = "default" if completion.version is None else str(completion.version)
+        return zip(completion.token_ids, completion.logprobs, itertools.repeat(version))
+
+
+class _Server(http.server.ThreadingHTTPServer):
+    request_queue_size = 1024
+    is_stopped = False
 
 
 class _Handler(http.server.BaseHTTPRequestHandler):
@@ -99,17 +199,39 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         with contextlib.suppress(ConnectionError):
             self.send_response(status)
             self.end_headers()
-            self.wfile.write(json.dumps(answer).encode())
+            if isinstance(answer, dict):
+                self.wfile.write(json.dumps(answer).encode())
+            else:
+                self._send_events(answer)
 
     do_GET = do_POST
+
+    def _send_events(self, chunks):
+        for chunk in chunks:
+            if self.server.is_stopped:
+                return
+            if chunk:
+                self.wfile.write(f"data: {json.dumps({'choices': [chunk]})}\n\n".encode())
+            elif _is_closed(self.connection):
+                self.server.fake.aborted += 1
+                return
+        self.wfile.write(b"data: [DONE]\n\n")
 
     def log_message(self, *_):
         pass
 
 
+def _is_closed(connection):
+    """Waits a moment for the client to close a connection on which it has no more to send."""
+    poll = select.poll()
+    poll.register(connection, select.POLLIN)
+    return bool(poll.poll(20))
+
+
 @contextlib.contextmanager
-def running(count):
-    servers = [FakeVllm() for _ in range(count)]
+def running(count, model=None, dtype="float32"):
+    """Yields fakes. With `model`, their tokens and digests are of the stream's real weights."""
+    servers = [FakeVllm(model, dtype) for _ in range(count)]
     try:
         yield servers
     finally:
