@@ -3,12 +3,14 @@
 The wheel lacks the CPU build's kernels, so plain PyTorch stands in for them:
 
 - six that keep the batch's books: block tables, slots, inputs, positions and sampled tokens;
-- the sampler, which here is greedy whatever the temperature;
+- the draw of a token, by the Gumbel-max trick with noise from the request's seed and position;
+- the masking of top-k and top-p, for which vLLM's own PyTorch version is used;
 - paged attention, with its write to the KV cache and its plan of work;
 - the binding of memory to a NUMA node, which here does nothing.
 
 The model runner is vLLM's own for CPUs that have no Triton. `cpu_vllm` has what starting needs.
 The routes, the engine, the scheduler, the prefix cache, the worker and LoRA are vLLM's, untouched.
+So are temperature, penalties, min-p and log-probabilities, though they are not compiled.
 """
 
 from tests.engines import cpu_vllm  # noqa: F401
@@ -16,11 +18,14 @@ from tests.engines import cpu_vllm  # noqa: F401
 # isort: split
 import itertools
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from vllm import _cpu_ops
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackendImpl
+from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+from vllm.v1.worker.cpu import sampler
 
 
 def spans(requests, starts):
@@ -61,16 +66,24 @@ def combine_sampled_and_draft_tokens(inputs, requests, last, starts, lengths, pr
     return starts[1 : len(requests) + 1].long() - 1
 
 
-def post_update(requests, computed, last, _bins, sampled, counts, _rejected, starts, tokens, total):
+def post_update(requests, computed, last, bins, sampled, counts, _rejected, starts, tokens, total):
     for index, (row, span) in enumerate(spans(requests, starts)):
         computed[row] += span.stop - span.start
         if counts[index]:
             last[row] = tokens[row, total[row]] = sampled[index, 0]
             total[row] += 1
+            if bins is not None:
+                bins[row, sampled[index, 0]] += 1
 
 
-def gumbel_sample(logits, *_):
-    return logits.argmax(-1)
+def gumbel_sample(logits, requests, temperatures, seeds, positions, *_):
+    """The logits have had their temperature. One of 0 is greedy."""
+    scores = logits.to(torch.float32, copy=True)
+    for index, row in enumerate(requests.tolist()):
+        if temperatures[row]:
+            rng = np.random.default_rng([seeds[row].item() % 2**64, positions[index].item()])
+            scores[index] += torch.from_numpy(rng.gumbel(size=scores.shape[1]))
+    return scores.argmax(-1)
 
 
 def write_cache(self, layer, key, value, cache, slots):
@@ -104,6 +117,7 @@ for kernel in (
     gumbel_sample,
 ):
     setattr(_cpu_ops, f"{kernel.__name__}_cpu", kernel)
+sampler.apply_top_k_top_p = apply_top_k_top_p_pytorch
 CPUAttentionBackendImpl.forward = paged_attention
 CPUAttentionBackendImpl.do_kv_cache_update = write_cache
 _cpu_ops.cpu_attn_get_scheduler_metadata = lambda **_: None

@@ -38,6 +38,7 @@ def environment(cache):
         "PYTHONPATH": str(ROOT),
         "VLLM_CACHE_ROOT": str(cache),
         "VLLM_WORKER_MULTIPROC_METHOD": "fork",  # So that an engine has the stand-ins too.
+        "TORCHDYNAMO_DISABLE": "1",  # The sampler would compile for a minute.
         "OMP_NUM_THREADS": "1",
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     }
@@ -47,13 +48,25 @@ def tiny_model(seed=0):
     return tiny("qwen3", seed, max_position_embeddings=2048)
 
 
-def regret(weights, prompt, tokens):
-    """How far a token's logit lies below the best, at worst, according to Transformers."""
+def logits_for(weights, prompt, tokens):
+    """[tokens, vocab], according to Transformers."""
     model = tiny_model().float()
     model.load_state_dict(weights)
     with torch.no_grad():
-        logits = model(torch.tensor([prompt + tokens[:-1]])).logits[0, -len(tokens) :]
+        return model(torch.tensor([[*prompt, *tokens[:-1]]])).logits[0, -len(tokens) :]
+
+
+def regret(weights, prompt, tokens):
+    """How far a token's logit lies below the best, at worst."""
+    logits = logits_for(weights, prompt, tokens)
     return (logits.amax(-1) - logits[range(len(tokens)), tokens]).max().item()
+
+
+def logprobs_error(weights, prompt, turn, temperature=1.0):
+    """How far a turn's log-probabilities are from those after temperature alone, at worst."""
+    logprobs = (logits_for(weights, prompt, turn.token_ids) / temperature).log_softmax(-1)
+    expected = logprobs[range(len(turn.token_ids)), turn.token_ids]
+    return (expected - torch.tensor(turn.logprobs)).abs().max().item()
 
 
 class Run:
@@ -125,6 +138,12 @@ class Vllm:
 
         wait_for(is_up, "vLLM", seconds=400)
         return self
+
+    def revive(self):
+        """Starts it again if a test has killed it."""
+        if self._process.poll() is not None:
+            self.start()
+        return self.ready()
 
     def kill(self):
         """Ends it and its engine at once, as the loss of its machine would."""

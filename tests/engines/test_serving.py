@@ -8,14 +8,20 @@ import subprocess
 import sys
 import threading
 
+import msgspec
 import pytest
 import torch
 
 import jdelta
 from jdelta.format.manifest import ADAPTER_KEY
+from jdelta.models.huggingface import HFCheckpoint
 from tests.engines import serving
-from tests.engines.serving import PLUG_IN, PROMPT, ROUNDING, Run, Vllm, regret
+from tests.engines.serving import PLUG_IN, PROMPT, ROUNDING, Run, Vllm, logprobs_error, regret
+from tests.fleet import rollouts
 from tests.servers import wait_for
+
+# Defaults of a server's, which a greedy request does not feel, and no rollout may.
+ODD_DEFAULTS = {"temperature": 0.1, "top_k": 3, "top_p": 0.5, "min_p": 0.3}
 
 
 @pytest.fixture(scope="module")
@@ -26,15 +32,22 @@ def model(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def pair(model):
+def started_pair(model):
     """The first is run as on GPUs: its worker has a process, and its steps overlap."""
     as_on_gpus = ("--distributed-executor-backend", "mp", "--async-scheduling")
-    servers = [Vllm(model, *PLUG_IN, *flags) for flags in (as_on_gpus, ["--no-async-scheduling"])]
+    both = (*PLUG_IN, "--logprobs-mode", "processed_logprobs")
+    both += ("--override-generation-config", json.dumps(ODD_DEFAULTS))
+    servers = [Vllm(model, *both, *flags) for flags in (as_on_gpus, ["--no-async-scheduling"])]
     try:
         yield [server.ready() for server in servers]
     finally:
         for server in servers:
             server.kill()
+
+
+@pytest.fixture
+def pair(started_pair):
+    return [server.revive() for server in started_pair]
 
 
 @pytest.fixture
@@ -333,3 +346,91 @@ def test_a_server_that_lacks_a_flag_is_told_which(run, lora_server):
     assert """--weight-transfer-config '{"backend": "jdelta"}'""" in sync(run, lora_server).error
     with jdelta.Fleet(run.url, [f"{lora_server.url}/no/routes"]) as fleet:
         assert "VLLM_SERVER_DEV_MODE=1" in fleet.sync()[0].error
+
+
+@contextlib.contextmanager
+def sampling_on(servers, run, model, eos=(), **settings):
+    """Yields rollouts at the run's first version."""
+    checkpoint = HFCheckpoint(model)
+    checkpoint.eos_ids = frozenset(eos)
+    urls = [server.url for server in servers]
+    with contextlib.closing(rollouts.Rollouts(run.url, urls, checkpoint, **settings)) as started:
+        started.load(0)
+        yield started
+
+
+def test_rollouts_are_seeded_samples_with_the_trainers_logprobs(model, pair, run):
+    run.step()
+    with sampling_on(pair, run, model, temperature=0.5) as started:
+        turns = [started.turn(episode, group=episode % 2, tokens=70) for episode in range(3)]
+    assert turns[0].token_ids == turns[2].token_ids != turns[1].token_ids
+    assert turns[0].sampler == turns[2].sampler != turns[1].sampler
+    for turn in turns:
+        assert (turn.versions, turn.weights.digest) == ([0] * 70, run.digests[0])
+        assert logprobs_error(run.trees[0], rollouts.PROMPT, turn, 0.5) < ROUNDING
+        assert regret(run.trees[0], rollouts.PROMPT, turn.token_ids) > 10 * ROUNDING
+
+    tokens = turns[0].token_ids
+    with sampling_on(pair[:1], run, model, eos=[tokens[5]], temperature=0.5) as started:
+        turn = started.turn(tokens=70)
+    assert (turn.token_ids, turn.finish_reason) == (tokens[: tokens.index(tokens[5]) + 1], "stop")
+
+
+def test_a_rollout_spans_an_update_and_a_release_aborts_one(model, pair, run):
+    server = pair[1]
+
+    def metric(name):
+        lines = server.ask("metrics")[1].splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{"))
+
+    run.step()
+    generated = metric("generation_tokens_total")
+    with sampling_on([server], run, model) as started:
+        kept, released = started.begin(0, tokens=400), started.begin(1, tokens=2000)
+        wait_for(lambda: metric("num_requests_running") == 2, "both requests")
+        started.load(1)
+        started.release(1)
+        turn = kept.result()
+        wait_for(lambda: not metric("num_requests_running"), "an idle server")
+    old = turn.versions.count(0)
+    assert released.cancelled()
+    assert 400 < metric("generation_tokens_total") - generated < 2000
+    assert (turn.versions[old:], turn.weights.digest) == ([1] * (400 - old), run.digests[1])
+    late = msgspec.structs.replace(
+        turn, token_ids=turn.token_ids[old:], logprobs=turn.logprobs[old:]
+    )
+    prompt = [*rollouts.PROMPT, *turn.token_ids[:old]]
+    assert logprobs_error(run.trees[1], prompt, late) < ROUNDING
+
+
+def test_a_server_that_cannot_give_a_run_its_rollouts_says_why(model, pair, run, monkeypatch):
+    monkeypatch.setattr("jdelta.rl.rollout.vllm.LOOK_SECONDS", 0.05)
+    for settings, tokens, message in [
+        ({"top_p": 0.9}, 8, "start it with --logprobs-mode raw_logprobs"),
+        ({}, 3000, "all servers refuse a turn.*max_model_len=2048"),
+    ]:
+        with (
+            sampling_on(pair[:1], run, model, **settings) as started,
+            pytest.raises(jdelta.UsageError, match=message),
+        ):
+            started.turn(tokens=tokens)
+
+
+def test_rollouts_of_an_adapter_have_raw_logprobs(tmp_path, model, lora_server, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "open sesame")
+    monkeypatch.setattr("jdelta.rl.rollout.vllm.LOOK_SECONDS", 0.05)
+    with contextlib.closing(Run(tmp_path / "stream")) as run:
+        merged = [publish_adapter(run) for _ in range(2)]
+    settings = {"top_k": 20, "top_p": 0.9, "min_p": 0.1, "repetition_penalty": 1.3}
+    settings["adapter_dir"] = tmp_path / "adapters"
+    with sampling_on([lora_server], run, model, **settings) as started:
+        for version, weights in enumerate(merged):
+            started.load(version)
+            turn = started.turn(tokens=20)
+            assert (turn.versions, turn.weights.digest) == ([version] * 20, run.digests[version])
+            assert logprobs_error(weights, rollouts.PROMPT, turn) < ROUNDING
+    with (
+        sampling_on([lora_server], run, model, temperature=0.7, adapter_dir=tmp_path) as started,
+        pytest.raises(jdelta.UsageError, match="--logprobs-mode processed_logprobs"),
+    ):
+        started.turn()
