@@ -176,6 +176,10 @@ class Vllm:
     def status(self):
         return self.rpc("jdelta_status")
 
+    def metric(self, name):
+        lines = self.ask("metrics")[1].splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{"))
+
     def generate(self, count=8, model="tiny"):
         """Returns the tokens after `PROMPT`, and how many of its own came from the cache."""
         answer = json.loads(self.post("v1/completions", **request(count, model)))

@@ -15,6 +15,7 @@ import torch
 import jdelta
 from jdelta.format.manifest import ADAPTER_KEY
 from jdelta.models.huggingface import HFCheckpoint
+from jdelta.rl import GRPOConfig, GRPOTrainer
 from tests.engines import serving
 from tests.engines.serving import PLUG_IN, PROMPT, ROUNDING, Run, Vllm, logprobs_error, regret
 from tests.fleet import rollouts
@@ -377,12 +378,7 @@ def test_rollouts_are_seeded_samples_with_the_trainers_logprobs(model, pair, run
 
 
 def test_a_rollout_spans_an_update_and_a_release_aborts_one(model, pair, run):
-    server = pair[1]
-
-    def metric(name):
-        lines = server.ask("metrics")[1].splitlines()
-        return sum(float(line.split()[-1]) for line in lines if line.startswith(f"vllm:{name}{{"))
-
+    server, metric = pair[1], pair[1].metric
     run.step()
     generated = metric("generation_tokens_total")
     with sampling_on([server], run, model) as started:
@@ -434,3 +430,54 @@ def test_rollouts_of_an_adapter_have_raw_logprobs(tmp_path, model, lora_server, 
         pytest.raises(jdelta.UsageError, match="--logprobs-mode processed_logprobs"),
     ):
         started.turn()
+
+
+# These come last, so that no later test has to wait for the killed server to start again.
+@pytest.mark.parametrize(("temperature", "steps", "kill_after"), [(1.0, 2, None), (0.6, 5, 2)])
+def test_a_run_trains_against_two_servers_and_outlives_one(
+    tmp_path, model, pair, caplog, temperature, steps, kill_after
+):
+    steady, unlucky = pair
+    batches, killings = [], []
+
+    def kill_in_a_turn():
+        wait_for(lambda: unlucky.metric("num_requests_running"), "a turn")
+        unlucky.kill()
+
+    def low_ids(completion_ids):
+        batches.append(completion_ids)
+        if len(batches) == kill_after:
+            wait_for(lambda: not unlucky.metric("num_requests_running"), "an idle server")
+            killings.append(pool.submit(kill_in_a_turn))
+        return [sum(token < 50 for token in ids) / len(ids) for ids in completion_ids]
+
+    args = GRPOConfig(
+        output_dir=str(tmp_path),
+        vllm_servers=[server.url for server in pair],
+        temperature=temperature,
+        max_steps=steps,
+        learning_rate=3e-3,
+        per_device_train_batch_size=8,
+        num_generations=4,
+        max_completion_length=24,
+    )
+    rows = [{"prompt": [5 + index, 6, 7]} for index in range(10)]
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        history = GRPOTrainer(model, low_ids, args, rows).train()
+        assert [killing.result() for killing in killings] == [None] * bool(kill_after)
+
+    history = [step for step in history if "reward" in step]
+    digests = [step["sync/trainer_digest"] for step in history]
+    assert [step["sync/sampler_digest"] for step in history] == digests
+    assert len(set(digests)) == steps
+    assert all(len(set(map(tuple, batch))) == 8 for batch in batches)
+    differences = [step["sampling/sampling_logp_difference/mean"] for step in history]
+    assert all(0 < difference < ROUNDING / 2 for difference in differences)
+
+    def sampled_on(server):
+        key = f"workers/{server.url.removeprefix('http://')}/busy"
+        return [key in step for step in history]
+
+    assert sampled_on(steady) == [True] * steps
+    assert (sampled_on(unlucky)[:2], sampled_on(unlucky)[-1]) == ([True] * 2, not kill_after)
+    assert caplog.text.count(f"{unlucky.url}: ") == bool(kill_after)

@@ -371,7 +371,7 @@ class VllmBackend:
                 "vLLM gives no way to check that they have the same weights"
             )
         replica.joined, replica.join_errors = lapses, []
-        self._on_join(f"vLLM at {replica.url}, serving {model}")
+        self._on_join(f"{replica.url}, where vLLM serves {model}")
 
     async def _supervise(self) -> None:
         """Passes over servers that lag, says when none is ready, and raises if they cannot work."""

@@ -100,7 +100,7 @@ def test_a_turn_has_the_version_that_was_loaded_and_no_newer(start, servers):
             assert (turn.weights.version, turn.weights.digest) == (version, DIGESTS[version])
             assert turn.seconds.busy > 0
     assert [server.status.version for server in servers] == [2, 2]
-    assert sorted(run.joined) == sorted(f"vLLM at {x.url}, serving fake" for x in servers)
+    assert sorted(run.joined) == sorted(f"{x.url}, where vLLM serves fake" for x in servers)
 
 
 def test_a_turn_in_flight_moves_to_a_new_version(start, servers):
