@@ -6,7 +6,7 @@ import statistics
 
 @dataclasses.dataclass
 class Always:
-    """Stands in for the tuner, and keeps the launches that neither compiled nor prefilled."""
+    """A speculation policy of one strategy. It keeps the launches that only decoded."""
 
     strategy: object
     launches: list = dataclasses.field(default_factory=list)

@@ -1,4 +1,4 @@
-"""Decoding speed on SmolLM2: beside Transformers, with each kind of speculation, and by batch size.
+"""Decoding speed on SmolLM2: beside Transformers, with each kind of speculator, and by batch size.
 
 Every figure is warm, and the contenders take turns, so that noise falls on all alike. Needs the
 `compare` extra, and a drafter:
@@ -39,8 +39,8 @@ def unseen_prompts():
 
 def forced(sampler, name, prompts, **options):
     """Completions under one strategy. The n-gram drafter forgets what earlier calls showed it."""
-    sampler._speculation.tuner = Always(STRATEGIES[name])
-    sampler._speculation.forget_ngrams()
+    sampler._speculator.strategy_policy = Always(STRATEGIES[name])
+    sampler._speculator.forget_ngrams()
     return sampler.generate(prompts, **{"seed": 0, "temperature": TEMPERATURE} | options)
 
 
@@ -124,7 +124,9 @@ def by_batch_size(drafter):
     sampler, found = Sampler.from_pretrained(MODEL, drafter=drafter), {}
     for batch, name in itertools.product((1, 2, 4, 8, 16, 32), ("plain", "chain")):
         forced(sampler, name, unseen_prompts()[:batch], max_new_tokens=64, eos_token_ids=[])
-        found.setdefault(batch, {})[name] = sampler._speculation.tuner.tokens_per_second(batch)
+        found.setdefault(batch, {})[name] = sampler._speculator.strategy_policy.tokens_per_second(
+            batch
+        )
     return found
 
 

@@ -45,11 +45,11 @@ class Model:
         mesh = jax.sharding.Mesh(np.reshape(self._devices, (1, tp)), ("fsdp", "tp"))
         self._everywhere = sharding.replicated_on(mesh)
         drafter = self._abstract_drafter(design) if design else None
-        self.geometry = CacheSpec(
+        self.cache_spec = CacheSpec(
             config, design and design.layer_config, mesh, np.dtype("bfloat16")
         )
-        self.pages = pages or int(POOL_BYTES) // self.geometry.page_bytes
-        self._setup = ProgramSpec(self.geometry, PagedAttention(mesh, has_kernel=True), None)
+        self.pages = pages or int(POOL_BYTES) // self.cache_spec.page_bytes
+        self._spec = ProgramSpec(self.cache_spec, PagedAttention(mesh, has_kernel=True), None)
         policy = sharding.abstract_params(config, "bfloat16", mesh, stacked=False)
         if adapter:
             first = jax.tree.map(lambda x: x.astype("bfloat16"), lora.initial(config, adapter, 0))
@@ -68,7 +68,7 @@ class Model:
     def held_bytes(self):
         """Its weights and its pool."""
         weights = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self._weights))
-        return weights + self.pages * self.geometry.page_bytes
+        return weights + self.pages * self.cache_spec.page_bytes
 
     @property
     def token_bytes(self):
@@ -78,30 +78,32 @@ class Model:
     def step(self, rows, strategy, top_p=1, layers=None, recording=None):
         """With `layers`, the counts are scaled to a policy that has so many."""
         requests = job.requests([1] * rows, 1, self.config.vocab_size)
-        seats = {request: Slot(slot) for slot, request in enumerate(requests)}
-        batch = decode_inputs(seats, rows, runner.table_width(self.geometry), PAGE_SIZE)
-        how = sampling.stack([sampling.settings(1, None, top_p, self.config.vocab_size)] * rows)
-        slots, batch = self._placed((runner.empty_slots(rows), batch._replace(how=how)))
-        pool = self.geometry.abstract(self.pages)
-        setup = self._setup._replace(recording=recording)
-        arguments = setup, strategy, self._weights, pool, slots, self._ngrams, batch
+        running = {request: Slot(index) for index, request in enumerate(requests)}
+        batch = decode_inputs(running, rows, runner.table_width(self.cache_spec), PAGE_SIZE)
+        metadata = sampling.stack(
+            [sampling.settings(1, None, top_p, self.config.vocab_size)] * rows
+        )
+        slots, batch = self._placed((runner.empty_slots(rows), batch._replace(sampling=metadata)))
+        pool = self.cache_spec.abstract(self.pages)
+        spec = self._spec._replace(recording=recording)
+        arguments = spec, strategy, self._weights, pool, slots, self._ngrams, batch
         return self._count(self._compile(decode, *arguments), STEPS, layers)
 
     def prefill(self, segments):
-        inputs = self._placed(prefill_inputs([], segments, runner.table_width(self.geometry)))
-        pool = self.geometry.abstract(self.pages)
-        arguments = self._setup, self._weights, pool, self._ngrams, inputs
+        inputs = self._placed(prefill_inputs([], segments, runner.table_width(self.cache_spec)))
+        pool = self.cache_spec.abstract(self.pages)
+        arguments = self._spec, self._weights, pool, self._ngrams, inputs
         return self._count(self._compile(prefill, *arguments), 1, None)
 
     def machine_code(self, rows, new):
         """Of the attention kernel alone."""
         config = self.config
         queries = array(rows, config.num_kv_heads, config.group, new, config.head_dim, dtype="f4")
-        pages = self.geometry.abstract(self.pages).layers[0]
-        shapes = (rows, runner.table_width(self.geometry)), (rows,), (rows, new)
-        sight = PagedMask(*(array(*shape, dtype="int32") for shape in shapes))
+        pages = self.cache_spec.abstract(self.pages).layers[0]
+        shapes = (rows, runner.table_width(self.cache_spec)), (rows,), (rows, new)
+        mask = PagedMask(*(array(*shape, dtype="int32") for shape in shapes))
         program = jax.jit(functools.partial(paged_attention.attend, span=new))
-        return absent.machine_code(self._devices[0], program, queries, *pages, sight)
+        return absent.machine_code(self._devices[0], program, queries, *pages, mask)
 
     def _compile(self, program, *arguments):
         as_on_a_gpu = mock.patch.object(jax, "default_backend", return_value="gpu")
@@ -109,7 +111,7 @@ class Model:
             return program.lower(*arguments).compile()
 
     def _count(self, compiled, step_count, layers):
-        keys = self.geometry.abstract(self.pages).layers[0].keys
+        keys = self.cache_spec.abstract(self.pages).layers[0].keys
         pool_array = np.prod(keys.sharding.shard_shape(keys.shape)) * keys.dtype.itemsize
         count = moved = copies = 0
         for kernel in hlo.kernels(compiled, TOP_P_ROUNDS):

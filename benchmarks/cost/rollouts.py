@@ -83,7 +83,7 @@ def simulate(policy, choose):
     strategy = PLAIN
     seconds = tail_seconds = prefilled = entries = most_pages = sampled = 0
     while scheduler.waiting or scheduler.running:
-        entering = scheduler.schedule(ahead=2 * STEPS * (strategy.shape.depth + 1))
+        entering = scheduler.schedule(lookahead=2 * STEPS * (strategy.shape.depth + 1))
         entries += len(entering)
         prefilled += sum(entry.request.cached - entry.start for entry in entering)
         most_pages = max(most_pages, policy.pages - scheduler.pages.free)
@@ -101,7 +101,7 @@ def simulate(policy, choose):
     found = {
         "tokens": sampled,
         "tokens_wanted": sum(lengths),
-        "most_gb": most_pages * policy.geometry.page_bytes / 1e9,
+        "most_gb": most_pages * policy.cache_spec.page_bytes / 1e9,
         "preemptions": entries - ROWS,
         "prefilled": prefilled,
     }

@@ -36,8 +36,8 @@ def figures(toy):
     with random_policy(jobs.TOY if toy else jobs.QWEN_7B) as policy:
         vocab = np.arange(eagle.default_vocab(policy.config))
         drafter = eagle.initial(EagleConfig.eagle1(policy.config), vocab, policy.params)
-        speculation = Speculator(policy, drafter)
+        speculator = Speculator(policy, drafter)
         for name, strategy in strategies.items():
-            speculation.tuner = forced = Always(strategy)
-            Sampler(policy, speculation).generate([[1]], max_new_tokens=128, eos_token_ids=[])
+            speculator.strategy_policy = forced = Always(strategy)
+            Sampler(policy, speculator).generate([[1]], max_new_tokens=128, eos_token_ids=[])
             yield f"{name}, batch 1, ms", 1e3 * forced.seconds_per_step(1)

@@ -16,9 +16,9 @@ def figures(toy):
     model = jobs.TOY if toy else jobs.QWEN_7B | {"num_hidden_layers": 2}
     lengths = jobs.long_tail(2, 40, 80) if toy else jobs.long_tail(256, 2048, 32_256)
     with random_policy(model) as policy:
-        speculation = Speculator(policy)
-        speculation.tuner = timer = Always(PLAIN)
-        engine = Engine(policy, speculation, max_batch=256)
+        speculator = Speculator(policy)
+        speculator.strategy_policy = timer = Always(PLAIN)
+        engine = Engine(policy, speculator, max_batch=256)
         started = time.perf_counter()
         engine.add(jobs.requests(lengths, 512, policy.config.vocab_size))
         while engine.is_busy:

@@ -15,13 +15,13 @@ from jdelta.engine.engine import Engine, usual_batch
 from jdelta.engine.kv_cache import host_bytes
 from jdelta.engine.policy import Policy
 from jdelta.engine.prompts import Prompt, PromptEncoder
-from jdelta.engine.request import Recording, Request, SamplingParams, make_requests
+from jdelta.engine.request import Recording, Request, SamplingParams
 from jdelta.engine.speculation import Speculator
 from jdelta.errors import UsageError
 from jdelta.models import sampling
 
-_SAMPLING_SHARE = 0.42  # Of the time, unless the buffer fills first.
-_BUFFER_SHARE = 0.25  # Of the host's memory.
+_SAMPLING_SHARE = 0.42  # The share of the time that is spent sampling, unless the buffer fills.
+_BUFFER_SHARE = 0.25  # The share of the host's memory for the replay buffer.
 _VOCAB_STEP = 1024
 _RAMP = 30  # Updates until the rate is reached. There are never fewer.
 
@@ -31,7 +31,7 @@ class WarmUpProgress:
     seconds: float
     tokens: int
     updates: int = 0
-    agreement: float = 0.0  # Of the drafter's first choice with the policy's, on recent batches.
+    agreement: float = 0.0  # How often the drafter's first choice was the policy's, lately.
 
     def __str__(self) -> str:
         return (
@@ -52,16 +52,16 @@ def warm_up(
     seed: int = 0,
     report: Callable[[WarmUpProgress], None] = lambda _: None,
 ) -> Eagle:
-    """Samples first, and trains for the rest of the time. `prompts` are repeated if they run out.
+    """Returns a new drafter, trained for what is left of `seconds` after sampling from `prompts`.
 
-    The drafter is EAGLE-3 if `third`, and proposes only the `vocab` commonest tokens.
+    It is EAGLE-3 if `third`, and proposes only the `vocab` commonest tokens. Prompts may repeat.
     """
     if max_new_tokens < 2:
         raise UsageError(f"max_new_tokens must be at least 2, not {max_new_tokens}")
     started = time.monotonic()
     config = policy.config
-    design = EagleConfig.eagle3(config, config.vocab_size) if third else EagleConfig.eagle1(config)
-    taps = design.training_taps(config)
+    shape = EagleConfig.eagle3(config, config.vocab_size) if third else EagleConfig.eagle1(config)
+    taps = shape.training_taps(config)
     token_bytes = policy.dtype.itemsize * len(taps) * config.hidden_size
     buffer = ReplayBuffer(int(_BUFFER_SHARE * host_bytes()) // token_bytes)
 
@@ -72,8 +72,8 @@ def warm_up(
         report(WarmUpProgress(elapsed(), buffer.size))
         return buffer.size > 0.9 * buffer.capacity or elapsed() > _SAMPLING_SHARE * seconds
 
-    wanted = _requests(policy, prompts, max_new_tokens, temperature, seed)
-    _sample(policy, wanted, taps, buffer, is_enough)
+    requests = _requests(policy, prompts, max_new_tokens, temperature, seed)
+    _sample(policy, requests, taps, buffer, is_enough)
     if not buffer.size:
         raise UsageError("the prompts gave no completions to learn from")
 
@@ -82,9 +82,9 @@ def warm_up(
     usual = min(-(-seen // _VOCAB_STEP) * _VOCAB_STEP, eagle.default_vocab(config))
     ids = buffer.commonest(vocab or usual, config.vocab_size)
     if third:
-        design = dataclasses.replace(design, draft_vocab=len(ids))
+        shape = dataclasses.replace(shape, draft_vocab=len(ids))
     with jax.default_device(policy.mesh.devices.flat[0]):
-        trainer = DrafterTrainer(eagle.initial(design, ids, policy.params, seed), seed)
+        trainer = DrafterTrainer(eagle.initial(shape, ids, policy.params, seed), seed)
     begun = elapsed()
     agreement = 0.0
     updates = 0
@@ -102,25 +102,19 @@ def _requests(
     policy: Policy, prompts: Iterable[Prompt], max_new_tokens: int, temperature: float, seed: int
 ) -> Iterator[Request]:
     config, encoder = policy.config, PromptEncoder(policy.checkpoint)
-    rules = SamplingParams(
-        sampling.settings(temperature, None, 1, config.vocab_size), policy.checkpoint.eos_ids
-    )
+    metadata = sampling.settings(temperature, None, 1, config.vocab_size)
+    params = SamplingParams(metadata, policy.checkpoint.eos_ids)
     for index, prompt in enumerate(itertools.cycle(prompts)):
-        (request,) = make_requests(
-            [(index, encoder.encode(prompt, f"prompt {index}"))],
-            rules,
-            n=1,
-            seed=seed,
-            max_new_tokens=max_new_tokens,
-            context=config.max_position_embeddings,
-        )
+        ids = tuple(encoder.encode(prompt, f"prompt {index}"))
+        limit = min(len(ids) + max_new_tokens, config.max_position_embeddings)
+        request = Request(ids, sampling.sequence_key(seed, index, 0), limit, params)
         request.recorded = request.remaining
         yield request
 
 
 def _sample(
     policy: Policy,
-    wanted: Iterator[Request],
+    requests: Iterator[Request],
     taps: tuple[int, ...],
     buffer: ReplayBuffer,
     is_enough: Callable[[], bool],
@@ -131,7 +125,7 @@ def _sample(
     engine.recording = Recording(taps, rows=batch)
     unfinished: list[Request] = []
     while True:
-        new = list(itertools.islice(wanted, 2 * batch - len(unfinished)))
+        new = list(itertools.islice(requests, 2 * batch - len(unfinished)))
         engine.add(new)
         unfinished += new
         finished = engine.step()

@@ -21,17 +21,8 @@ from jdelta.layout import trees
 from jdelta.layout.program import Convert
 from jdelta.layout.trees import PyTree
 from jdelta.models import lora, sharding, spec
-from jdelta.models.huggingface import (
-    EMBEDDINGS,
-    HEAD,
-    HFCheckpoint,
-    is_copy,
-)
-from jdelta.models.loading import (
-    AdaptedCheckpoint,
-    open_adapter,
-    open_run_checkpoint,
-)
+from jdelta.models.huggingface import EMBEDDINGS, HEAD, HFCheckpoint, is_copy
+from jdelta.models.loading import AdaptedCheckpoint, open_adapter, open_run_checkpoint
 from jdelta.models.lora import Lora
 from jdelta.models.spec import ModelConfig, Params
 from jdelta.store.kv import DEFAULT_TIMEOUT
@@ -40,11 +31,11 @@ from jdelta.sync.report import SyncReport
 from jdelta.sync.subscriber import Subscriber
 
 # A trainer that has more of these than the config does computes other logits.
-_OF_LAYERS = r"model\.layers\..*\.(weight|bias)"
+_LAYER_TENSORS = r"model\.layers\..*\.(weight|bias)"
 
 
 class Policy:
-    """Takes the arguments of `Sampler.from_pretrained` that have the same names."""
+    """Holds the weights that an engine samples with. Its arguments are as for a `Sampler`."""
 
     def __init__(
         self,
@@ -64,7 +55,7 @@ class Policy:
         self._stream = stream, store_timeout
         self._stream_names: set[str] = set()
         self._subscriber: Subscriber | None = None
-        self._heads: Subscriber | None = None  # Of a tied model's stream, if that has a head too.
+        self._heads: Subscriber | None = None  # Follows the head in a tied model's stream, if any.
         self._source: Params | Subscriber | None = None
         if stream is None:
             self._source = self._own()
@@ -76,12 +67,14 @@ class Policy:
 
     @property
     def params(self) -> Params:
+        """The live weights. The checkpoint's own are loaded if there have been no others."""
         if self._source is None:
             self._source = self._own()
         return self._source.params if isinstance(self._source, Subscriber) else self._source
 
     @property
     def version(self) -> int | None:
+        """The stream's version that is live, or None if the weights came from elsewhere."""
         return self._source.version if isinstance(self._source, Subscriber) else None
 
     @property
@@ -91,6 +84,7 @@ class Policy:
         return self._subscriber
 
     def sync(self, version: int | None = None, timeout: float | None = None) -> SyncReport:
+        """Moves to the stream's newest version, or to `version`, and returns the report."""
         report = self.subscriber.sync(version, timeout)
         self._source = self.subscriber
         self._is_checked = False
@@ -101,10 +95,11 @@ class Policy:
         return report
 
     def set_params(self, params: PyTree) -> None:
+        """Takes a copy of a tree of weights with Hugging Face names."""
         tensors = trees.arrays(trees.flatten(params))
         if self.config.tied and is_copy(tensors.get(HEAD), tensors.get(EMBEDDINGS)):
             del tensors[HEAD]
-        needed = f"{_OF_LAYERS}|{HEAD}"
+        needed = f"{_LAYER_TENSORS}|{HEAD}"
         spec.check_tensors(tensors, spec.hf_shapes(self.config), "params", needed)
         self._source = sharding.load_params(
             self.config, tensors, self.dtype, self.mesh, stacked=False
@@ -201,12 +196,9 @@ class AdaptedPolicy(Policy):
         return jax.device_put(adapters, sharding.replicated_on(self.mesh), may_alias=False)
 
     def _stream_layout(self) -> tuple[Params, Convert]:
-        like = {
-            name: jax.ShapeDtypeStruct(
-                shape, self.dtype, sharding=sharding.replicated_on(self.mesh)
-            )
-            for name, shape in self._shapes.items()
-        }
+        everywhere = sharding.replicated_on(self.mesh)
+        abstract = functools.partial(jax.ShapeDtypeStruct, dtype=self.dtype, sharding=everywhere)
+        like = {name: abstract(shape) for name, shape in self._shapes.items()}
         return like, functools.partial(_cast, self._shapes, self.dtype, "the stream")
 
 
@@ -222,7 +214,7 @@ def _from_stream(
             "the stream has only LoRA adapters; give as the model one of its run's checkpoints or "
             "saved adapters, which say how they are scaled"
         )
-    spec.check_tensors(tensors, spec.hf_shapes(config), "the stream", _OF_LAYERS)
+    spec.check_tensors(tensors, spec.hf_shapes(config), "the stream", _LAYER_TENSORS)
     return spec.from_hf(config, tensors, stacked=False, finish=lambda x, _: x.astype(dtype))
 
 

@@ -20,39 +20,33 @@ if TYPE_CHECKING:  # A dataset's messages are checked before JAX, which takes se
     from jdelta.models.huggingface import HFCheckpoint
 
 Message = dict[str, Any]
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | np.ndarray
+Variables = Mapping[str, Any]  # A chat template's keyword arguments.
+_Render = Callable[[list[Message]], str]
 
 _LIST_OF_DICTS = re.compile(r"\s*\[\s*\{.*\}\s*\]\s*", re.DOTALL)
 _SPEAKER = re.compile(r"""(['"])(role|from)\1\s*:""")
+_DATE = re.compile(r"""\bstrftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _TOOL_ROLES = ("tool", "ipython")  # Their content may be any JSON, which templates write out.
 _TEXT_PARTS = ("text", "input_text", "output_text")
-
-Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | np.ndarray
-
-_DATE = re.compile(r"""\bstrftime_now\(\s*(['"])(.*?)\1\s*\)""")
 _LABELS = ("role", "content", "name", "tool_call_id")  # A message's other keys may hold its text.
 
 # A made-up chat with one tool, which shows how a template writes a call and what follows it.
 _PROBE_CALL = {"name": "probe_name", "arguments": {"probe_key": "probe_value"}}
+_PROBE_CALLS = [{"type": "function", "function": _PROBE_CALL}]
 PROBE_CHAT: list[Message] = [
     {"role": "user", "content": "probe question"},
-    {
-        "role": "assistant",
-        "content": "",
-        "tool_calls": [{"type": "function", "function": _PROBE_CALL}],
-    },
+    {"role": "assistant", "content": "", "tool_calls": _PROBE_CALLS},
     {"role": "tool", "name": "probe_name", "content": "probe_result"},
 ]
-_PROBE_PARAMETERS = {
-    "type": "object",
-    "properties": {"probe_key": {"type": "string", "description": "Text."}},
-    "required": ["probe_key"],
-}
+_PROBE_PROPERTIES = {"probe_key": {"type": "string", "description": "Text."}}
+_PROBE_PARAMETERS = {"type": "object", "properties": _PROBE_PROPERTIES, "required": ["probe_key"]}
 _PROBE_TOOL = {"name": "probe_name", "description": "A tool.", "parameters": _PROBE_PARAMETERS}
 PROBE_TOOLS = [{"type": "function", "function": _PROBE_TOOL}]
 
 
 def is_chat(prompt: Any) -> bool:
-    """Whether it is a sequence of messages, or one message."""
+    """Returns whether a prompt is a sequence of messages, or one message."""
     prompt = _unwrapped(prompt)
     if isinstance(prompt, list | tuple):
         return len(prompt) > 0 and isinstance(prompt[0], Mapping)
@@ -60,14 +54,14 @@ def is_chat(prompt: Any) -> bool:
 
 
 def plain_messages(chat: Any, what: str, tools: Any = None) -> list[Message]:
-    """Messages whose content is a string or a tool's JSON, and whose calls have dicts of arguments.
+    """Returns messages whose content is a string or a tool's JSON, and whose arguments are dicts.
 
     Args:
         chat: Messages, or one message.
         what: Names the prompt in errors.
         tools: Any schemas that go to the template with it.
     """
-    found = []
+    messages = []
     for number, message in enumerate([chat] if isinstance(chat, Mapping) else chat, 1):
         where = f"message {number} of {what}"
         keys = list(message) if isinstance(message, Mapping) else []
@@ -75,26 +69,20 @@ def plain_messages(chat: Any, what: str, tools: Any = None) -> list[Message]:
         if "role" not in keys or not ("content" in keys or is_call):
             raise UsageError(f"{where} needs a 'role' and a 'content', and has the keys {keys}")
         # A table's column of messages gives each of them every key, empty where it had none.
-        given = {
-            key: value for key, value in message.items() if _unwrapped(value) not in (None, [])
-        }
+        given = {key: x for key, x in message.items() if _unwrapped(x) not in (None, [])}
         content = given.get("content", "" if is_call or message["role"] == "assistant" else None)
         try:
             content = content_text(content, where)
         except UsageError:
             if message["role"] not in _TOOL_ROLES or content is None:
                 raise
-        found.append(given | {"role": message["role"], "content": content})
+        messages.append(given | {"role": message["role"], "content": content})
     parameters = _parameters(tools)
-    return with_arguments(found, lambda function: _own_arguments(function, parameters, what))
+    return with_arguments(messages, lambda function: _own_arguments(function, parameters, what))
 
 
 def with_arguments(chat: Any, change: Callable[[Mapping[str, Any]], Any]) -> list[Message]:
-    """A copy of some messages, with other arguments in their tool calls.
-
-    Args:
-        change: Gives the new ones, from a call's dict of `name` and `arguments`.
-    """
+    """Returns a copy of messages, in which each call has the arguments that `change` gives it."""
 
     def changed(call: Any) -> Any:
         if isinstance(call, Mapping) and isinstance(call.get("function"), Mapping):
@@ -102,16 +90,16 @@ def with_arguments(chat: Any, change: Callable[[Mapping[str, Any]], Any]) -> lis
         has_arguments = isinstance(call, Mapping) and "arguments" in call
         return {**call, "arguments": change(call)} if has_arguments else call
 
-    return [
-        {**message, "tool_calls": list(map(changed, calls))}
-        if isinstance(calls := _unwrapped(message.get("tool_calls")), list | tuple)
-        else message
-        for message in chat
-    ]
+    def copied(message: Message) -> Message:
+        calls = _unwrapped(message.get("tool_calls"))
+        is_list = isinstance(calls, list | tuple)
+        return {**message, "tool_calls": list(map(changed, calls))} if is_list else message
+
+    return list(map(copied, chat))
 
 
 def _parameters(tools: Any) -> dict[str, Collection[str]]:
-    """The names of each tool's parameters, for those that are given as schemas."""
+    """Returns the names of each tool's parameters, for the tools that are given as schemas."""
     functions = [x.get("function", x) for x in tools or () if isinstance(x, Mapping)]
     return {
         function["name"]: function["parameters"].get("properties", ())
@@ -123,15 +111,14 @@ def _parameters(tools: Any) -> dict[str, Collection[str]]:
 def _own_arguments(
     function: Mapping[str, Any], parameters: Mapping[str, Collection[str]], what: str
 ) -> Any:
-    """A call's arguments as a dict, less the nulls that a table has added for other tools' keys."""
+    """Returns a call's arguments as a dict, less the nulls that a table added for other tools."""
     name, arguments = function.get("name"), function["arguments"]
     if isinstance(arguments, str):  # As in OpenAI's API.
         try:
             arguments = json.loads(arguments or "{}")
         except ValueError as error:
-            raise UsageError(
-                f"in {what}, the arguments of a call to {name!r} are not JSON: {error}"
-            ) from None
+            problem = f"in {what}, the arguments of a call to {name!r} are not JSON: {error}"
+            raise UsageError(problem) from None
     if not isinstance(arguments, Mapping):
         return {} if arguments is None else arguments
     own = parameters.get(str(name), arguments)
@@ -139,12 +126,12 @@ def _own_arguments(
 
 
 def is_written_out(text: str) -> bool:
-    """Whether a string is messages as JSON or Python writes them, rather than a prompt's text."""
+    """Returns whether a string is messages as JSON or Python writes them, not a prompt's text."""
     return bool(_LIST_OF_DICTS.fullmatch(text) and _SPEAKER.search(text))
 
 
 def parse_messages(text: str, what: str) -> Any:
-    """Messages that are written out as JSON."""
+    """Returns the messages that are written out as JSON in `text`, which errors call `what`."""
     try:
         return json.loads(text)
     except ValueError:
@@ -155,17 +142,17 @@ def parse_messages(text: str, what: str) -> Any:
 
 
 def encodable(text: str) -> str:
-    """Half of a surrogate pair, as from a file's name or a model's JSON, cannot be encoded."""
+    """Replaces each half of a surrogate pair, as from a file's name, since UTF-8 has none."""
     return text.encode(errors="replace").decode()
 
 
 def _unwrapped(value: Any) -> Any:
-    """pandas gives a Parquet file's lists as NumPy arrays."""
+    """Turns an array into a list, since pandas gives a Parquet file's lists as NumPy arrays."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
 def content_text(content: Any, where: str) -> str:
-    """A message's content. A template may drop a list of parts, or print it as Python would."""
+    """Returns a message's content as text. A template may drop or misprint a list of parts."""
     content = _unwrapped(content)
     if isinstance(content, str):
         return content
@@ -181,15 +168,12 @@ def content_text(content: Any, where: str) -> str:
     raise UsageError(f"the content of {where} is {content!r:.40}, not text")
 
 
-_Render = Callable[[list[Message]], str]
-
-
 def prompt_list(prompts: Any) -> list[Prompt]:
-    """A list of prompts, from that or from a single one."""
+    """Returns a list of prompts, from that or from a single one."""
     if isinstance(prompts, str | Mapping):
         return [prompts]  # type: ignore[list-item]
-    found = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
-    return [found] if found and isinstance(found[0], Mapping | int | np.integer) else found
+    items = list(_unwrapped(prompts))
+    return [items] if items and isinstance(items[0], Mapping | int | np.integer) else items
 
 
 class PromptEncoder:
@@ -197,16 +181,16 @@ class PromptEncoder:
 
     Args:
         checkpoint: The model.
-        today: For a chat template that prints the date. By default, the date at each prompt.
-        variables: For the chat template.
-        most: Tokens. A longer prompt loses its first ones.
+        today: The date, for a chat template that prints it. By default, that at each prompt.
+        variables: The chat template's variables.
+        most: The most tokens in a prompt. A longer one loses its first ones.
     """
 
     def __init__(
         self,
         checkpoint: "HFCheckpoint",
         today: datetime.datetime | None = None,
-        variables: Mapping[str, Any] | None = None,
+        variables: Variables | None = None,
         most: int | None = None,
     ) -> None:
         self._checkpoint = checkpoint
@@ -218,13 +202,9 @@ class PromptEncoder:
         self._warnings = notices.Once()
 
     def encode(
-        self,
-        prompt: Any,
-        what: str,
-        variables: Mapping[str, Any] | None = None,
-        untrusted: str = "",
+        self, prompt: Any, what: str, variables: Variables | None = None, untrusted: str = ""
     ) -> list[int]:
-        """A string is continued as it is, and so is an assistant's last message.
+        """Returns a prompt's token ids. A string or an assistant's last message is left open.
 
         `what` names the prompt in errors, and `variables` add to the encoder's. `untrusted` is
         others' text in a chat. If it spells a role marker, the chat is encoded `literally`.
@@ -234,31 +214,17 @@ class PromptEncoder:
             prompt = self._tokenize(prompt, what, add_bos=True)
         elif is_chat(prompt):
             if not isinstance(variables, Mapping | None):
-                raise UsageError(
-                    f"chat_template_kwargs must be a dict, not {reprlib.repr(variables)}"
-                )
+                given = reprlib.repr(variables)
+                raise UsageError(f"chat_template_kwargs must be a dict, not {given}")
             variables = {**self._variables, **(variables or {})}
             chat = plain_messages(prompt, what, variables.get("tools"))
             text = self._render_whole(chat, what, variables)
             prompt = self._tokenize(text, what, add_bos=False)  # The template has any BOS.
             if untrusted and any(token in untrusted for token in self._added_tokens):
                 prompt = self.literally(chat, what, variables)
-        try:
-            ids = np.asarray(prompt)
-        except ValueError:  # It is ragged.
-            ids = np.array(None)
+        ids = _token_ids(prompt, config.vocab_size, f"{what} is not a string, chat messages,")
         if not ids.size:
             raise UsageError(f"{what} is empty")
-        if (
-            ids.ndim != 1
-            or ids.dtype.kind not in "iu"
-            or ids.min() < 0
-            or ids.max() >= config.vocab_size
-        ):
-            raise UsageError(
-                f"{what} is not a string, chat messages, or token ids below {config.vocab_size}: "
-                f"{reprlib.repr(_culprit(prompt, config.vocab_size))}"
-            )
         if self._most and ids.size > self._most:
             loss = f"{what} has {ids.size} tokens, and keeps only its last {self._most}"
             self._warnings.warn(f"{loss}, as will any others past max_prompt_length", "shortened")
@@ -271,18 +237,18 @@ class PromptEncoder:
         return ids.tolist()
 
     def literally(
-        self, chat: list[Message], what: str, variables: Mapping[str, Any] | None = None
+        self, chat: list[Message], what: str, variables: Variables | None = None
     ) -> list[int]:
-        """A chat's ids, of which only those that the template itself writes are control tokens."""
-        how = {"tokenize": True, "return_dict": False, "sanitize_control_tokens": True}
-        return self._apply(chat, what, {**self._variables, **(variables or {}), **how})
+        """Returns a chat's ids, in which only the template's own text gives control tokens."""
+        options = {"tokenize": True, "return_dict": False, "sanitize_control_tokens": True}
+        return self._apply(chat, what, {**self._variables, **(variables or {}), **options})
 
     @functools.cached_property
     def _added_tokens(self) -> list[str]:
         return [token for token in self._checkpoint.tokenizer.get_added_vocab() if token.strip()]
 
-    def _template(self, variables: Mapping[str, Any]) -> str:
-        """With the date written into it, as Transformers lets no function be passed to one."""
+    def _template(self, variables: Variables) -> str:
+        """Returns the chat template with the date written in, as it can be passed no function."""
         template = self._checkpoint.chat_template(has_tools=bool(variables.get("tools")))
         today = self._today
         if today is None:
@@ -295,21 +261,21 @@ class PromptEncoder:
         except UnicodeEncodeError as error:
             raise UsageError(f"{what} has a broken character, {text[error.start]!r}") from None
         tokenizer = self._checkpoint.tokenizer
-        found = tokenizer(
+        encoding = tokenizer(
             text, add_special_tokens=add_bos, return_special_tokens_mask=True, verbose=False
         )
-        ids, is_added = found["input_ids"], found["special_tokens_mask"]
+        ids, is_added = encoding["input_ids"], encoding["special_tokens_mask"]
         # A string that has been through a template has its BOS already.
         return ids[1:] if len(ids) > 1 and is_added[0] and ids[0] == ids[1] else ids
 
-    def _render_whole(self, chat: list[Message], what: str, variables: Mapping[str, Any]) -> str:
-        """Raises if the template drops a message or a call, and warns once of each lesser loss."""
+    def _render_whole(self, chat: list[Message], what: str, variables: Variables) -> str:
+        """Renders a chat. It raises if a message or call is dropped, and warns of lesser losses."""
         template = self._template(variables)
         if not template:
-            raise UsageError(
-                f"{self._checkpoint.name} has no chat template; give {what} as a string"
-            )
-        if unused := [name for name in variables if str(name) not in template]:
+            model = self._checkpoint.name
+            raise UsageError(f"{model} has no chat template; give {what} as a string")
+        unused = [name for name in variables if str(name) not in template]
+        if unused:
             self._warnings.warn(f"the chat template has no use for {notices.listing(unused)}")
         render = functools.partial(self._render, what=what, variables=variables)
         if len(chat) > 1 and chat[-1] == {"role": "assistant", "content": ""}:
@@ -329,11 +295,11 @@ class PromptEncoder:
             where = f"message {index + 1} of {what}"
             content = message["content"].strip() if isinstance(message["content"], str) else ""
             if message["content"] and mark not in shown:
-                raise UsageError(
-                    f"the chat template leaves out {where}, whose role is {message['role']!r}"
-                )
-            if (found := text.find(content, position)) >= 0:
-                position = found
+                role = message["role"]
+                raise UsageError(f"the chat template leaves out {where}, whose role is {role!r}")
+            start = text.find(content, position)
+            if start >= 0:
+                position = start
             elif content not in text:
                 self._warnings.warn(f"the chat template alters the text of {where}", "altered")
             if eos and eos in content:
@@ -355,10 +321,10 @@ class PromptEncoder:
                 raise UsageError(f"{loss}; give it one that has tools, as --chat-template chatml")
             self._warnings.warn(loss, key)
 
-    def _render(self, chat: list[Message], what: str, variables: Mapping[str, Any]) -> str:
+    def _render(self, chat: list[Message], what: str, variables: Variables) -> str:
         return self._apply(chat, what, {**variables, "tokenize": False})
 
-    def _apply(self, chat: list[Message], what: str, options: Mapping[str, Any]) -> Any:
+    def _apply(self, chat: list[Message], what: str, options: Variables) -> Any:
         template = self._template(options)
         is_open = chat[-1]["role"] == "assistant" and not chat[-1].get("tool_calls")
         if any(m.get("tool_calls") for m in chat) and self._wants_json_text(template):
@@ -378,7 +344,7 @@ class PromptEncoder:
             raise UsageError(f"the chat template refuses {what}: {error!s:.300}") from error
 
     def _wants_json_text(self, template: str) -> bool:
-        """Whether a template takes a call's arguments only as a string, as DeepSeek's does."""
+        """Returns whether a template takes a call's arguments only as a string, like DeepSeek's."""
 
         def has_json(chat: list[Message]) -> bool:
             try:
@@ -399,11 +365,19 @@ def _as_json_text(function: Mapping[str, Any]) -> str:
     return json.dumps(function["arguments"], ensure_ascii=False)
 
 
-def _culprit(prompt: Any, vocab: int) -> Any:
-    """The first item that is no token id, or else the whole prompt."""
-    items = prompt.tolist() if hasattr(prompt, "tolist") else prompt
-    items = items if isinstance(items, list | tuple) else [prompt]
-    return next((x for x in items if not (isinstance(x, int) and 0 <= x < vocab)), prompt)
+def _token_ids(value: Any, vocab: int, problem: str) -> np.ndarray:
+    """Returns int[tokens], or raises `problem` with the first item that is no token id."""
+    try:
+        ids = np.asarray(value)
+    except ValueError:  # It is ragged.
+        ids = np.array(None)
+    is_whole = ids.ndim == 1 and ids.dtype.kind in "iu"
+    if not ids.size or (is_whole and ids.min() >= 0 and ids.max() < vocab):
+        return ids
+    items = _unwrapped(value)
+    items = items if isinstance(items, list | tuple) else [value]
+    culprit = next((x for x in items if not (isinstance(x, int) and 0 <= x < vocab)), value)
+    raise UsageError(f"{problem} or token ids below {vocab}: {reprlib.repr(culprit)}")
 
 
 def _marked(message: Message, mark: str) -> Message:

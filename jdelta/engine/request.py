@@ -15,13 +15,13 @@ FinishReason = Literal["stop", "length"]
 
 
 class StopStrings(NamedTuple):
-    """A completion ends with the token that completes any of these."""
+    """Strings that end a completion, with the token that completes any of them."""
 
     strings: tuple[str, ...]
     decode: Callable[[Sequence[int]], str]
 
     def end(self, completion: Sequence[int], checked: int) -> int | None:
-        """The length at which `completion` stops, given that its first `checked` tokens do not."""
+        """Returns the length at which `completion` stops, if its first `checked` tokens do not."""
         first = max(checked - self.reach, 0)
 
         def stops_at(length: int) -> bool:
@@ -34,7 +34,7 @@ class StopStrings(NamedTuple):
 
     @property
     def reach(self) -> int:
-        """Tokens that a match may span: each has a byte. One more shields a first space."""
+        """The most tokens that a match spans, at a byte each, and one to shield a first space."""
         return max(len(string.encode(errors="replace")) for string in self.strings) + 1
 
 
@@ -56,16 +56,16 @@ class Recording(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class Request:
-    """Its completion has all of its turns, and the tokens that it was given between them."""
+    """One sequence to sample. Its completion has all its turns, and the tokens given between."""
 
     prompt: tuple[int, ...]
     key: np.ndarray
-    limit: int  # Of prompt and completion together.
-    rules: SamplingParams
+    limit: int  # The most tokens in prompt and completion together.
+    params: SamplingParams
     recorded: int = 0  # Hidden states are kept for the prompt and up to this many more tokens.
     has_turns: bool = False  # When it stops it is paused, to be given more tokens or cancelled.
 
-    serial: int = dataclasses.field(init=False, default_factory=itertools.count().__next__)
+    arrival: int = dataclasses.field(init=False, default_factory=itertools.count().__next__)
     completion: list[int] = dataclasses.field(init=False, default_factory=list)
     # These four are of the latest turn.
     logprobs: list[float] = dataclasses.field(init=False, default_factory=list)
@@ -75,7 +75,7 @@ class Request:
 
     pages: list[int] = dataclasses.field(init=False, default_factory=list)
     unfilled: int = dataclasses.field(init=False, default=0)  # Tokens given since it last entered.
-    # Of the weights that filled the prompt's pages.
+    # The version of the weights that filled the prompt's pages.
     prompt_version: int | None = dataclasses.field(init=False, default=None)
     # Runs of [tokens, width]. A group shares the prompt's list, which is None until it enters.
     prompt_states: list[np.ndarray] | None = dataclasses.field(init=False, default=None)
@@ -83,11 +83,12 @@ class Request:
 
     @property
     def cached(self) -> int:
-        """Tokens in its pages while it runs. The last is not, as it is the next step's input."""
+        """The tokens in its pages while it runs: all but the last, the next step's input."""
         return len(self.prompt) + len(self.completion) - 1
 
     @property
     def remaining(self) -> int:
+        """The tokens that its limit still allows."""
         return self.limit - self.cached - 1
 
     @property
@@ -98,38 +99,32 @@ class Request:
         return [*self.prompt, *self.completion]
 
     def states(self) -> np.ndarray:
-        """[positions, width], from position 0 to the one that gave the last recorded token."""
+        """Returns the recorded hidden states, [positions, width], from position 0 on."""
         joined = np.concatenate([*(self.prompt_states or ()), *self.later_states])
         return joined[: min(self.cached, len(self.prompt) - 1 + self.recorded)]
 
     def rollout(self) -> RecordedSequence:
-        """What was recorded, for a drafter to train on."""
+        """Returns what was recorded, for a drafter to train on."""
         states = self.states()
-        return RecordedSequence(
-            np.array(self.tokens()[: len(states) + 1], np.int32), states, len(self.prompt)
-        )
+        tokens = np.array(self.tokens()[: len(states) + 1], np.int32)
+        return RecordedSequence(tokens, states, len(self.prompt))
 
     def give(self, tokens: Sequence[int]) -> None:
         """Adds tokens that are not to be sampled, and begins a turn after them."""
         self.completion += tokens
         self.unfilled += len(tokens)
-        self.logprobs = []
-        self.versions = []
-        self.steps = 0
-        self.finish_reason = None
+        self.logprobs, self.versions = [], []
+        self.steps, self.finish_reason = 0, None
 
     def extend(
-        self,
-        tokens: list[int],
-        logprobs: list[float],
-        steps: np.ndarray,
-        version: int | None = None,
+        self, ids: list[int], logprobs: list[float], steps: np.ndarray, version: int | None = None
     ) -> None:
-        """Takes tokens up to the first that ends it. `steps` says which step gave each."""
+        """Adds sampled tokens, up to the first that ends it. `steps` says which step gave each."""
         before = len(self.completion)
-        self.completion += tokens
-        ends = [before + i + 1 for i, token in enumerate(tokens) if token in self.rules.eos]
-        if self.rules.stop and (end := self.rules.stop.end(self.completion, before)):
+        self.completion += ids
+        ends = [before + i + 1 for i, token in enumerate(ids) if token in self.params.eos]
+        end = self.params.stop and self.params.stop.end(self.completion, before)
+        if end:
             ends.append(end)
         if ends:
             del self.completion[min(ends) :]
@@ -144,18 +139,18 @@ class Request:
 
 def make_requests(
     prompts: Iterable[tuple[int, Sequence[int]]],
-    rules: SamplingParams,
+    params: SamplingParams,
     *,
     n: int,
     seed: int,
     max_new_tokens: int,
     context: int,
 ) -> list[Request]:
-    """`n` requests for each pair of a request id and a prompt."""
-    found = []
+    """Returns `n` requests for each pair of a request id and a prompt, in order."""
+    requests = []
     for request_id, ids in prompts:
         prompt = tuple(ids)
         limit = min(len(prompt) + max_new_tokens, context)
         keys = (sampling.sequence_key(seed, request_id, sample) for sample in range(n))
-        found += [Request(prompt, key, limit, rules) for key in keys]
-    return found
+        requests += [Request(prompt, key, limit, params) for key in keys]
+    return requests

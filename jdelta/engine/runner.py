@@ -1,4 +1,4 @@
-"""The engine's side on the device: it holds the cache, and queues programs without waiting."""
+"""The model runner: it holds the KV cache, makes the programs' inputs, and queues the programs."""
 
 import dataclasses
 import time
@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from jdelta.drafter import ngram
 from jdelta.drafter.ngram import CONTEXT, NO_TOKEN
 from jdelta.engine.decode import (
-    BEFORE,
     EOS_IDS,
+    LOOKBACK,
     SEGMENT,
     DecodeBatch,
     ProgramSpec,
@@ -32,8 +31,7 @@ from jdelta.models.attention import PagedAttention
 from jdelta.pallas.paged_reference import MOST_NEW
 
 _NO_SLOT = np.iinfo(np.int32).max
-
-_COPIES = 16  # Pages in one launch.
+_COPIES = 16  # Pages that one launch copies.
 _LEAST_SLOTS = 256  # So that engines of different batch sizes share their programs.
 # The two sizes of a prefill, in segments.
 _PREFILLS_ON_CPU = (2, 16)
@@ -41,19 +39,32 @@ _PREFILLS = (8, 32)
 
 
 class Segment(NamedTuple):
+    """Up to `SEGMENT` tokens of one request: a row of a prefill."""
+
     request: Request
     start: int
     size: int  # Its real tokens.
     tokens: list[int]  # See `Segments.tokens`.
 
 
-def _cut_segments(entries: Iterable[Admission]) -> Iterator[Segment]:
-    """All that is still to be prefilled, in an order in which it can be."""
-    for request, first, *_ in entries:
-        tokens = [NO_TOKEN] * BEFORE + request.tokens()
+def _cut_segments(admissions: Iterable[Admission]) -> Iterator[Segment]:
+    """Yields all that is still to be prefilled, each segment after those that it attends to."""
+    for request, first, *_ in admissions:
+        tokens = [NO_TOKEN] * LOOKBACK + request.tokens()
         for start in range(first, request.cached, SEGMENT):
             count = min(request.cached - start, SEGMENT)
-            yield Segment(request, start, count, tokens[start : start + BEFORE + count + 1])
+            yield Segment(request, start, count, tokens[start : start + LOOKBACK + count + 1])
+
+
+def table_width(cache_spec: CacheSpec) -> int:
+    """Returns the columns of a page table: a whole context's, so no length changes a program."""
+    return -(-(cache_spec.policy.max_position_embeddings + MOST_NEW) // cache_spec.page_size)
+
+
+def empty_slots(max_batch: int) -> RowState:
+    count = bucket(max_batch, _LEAST_SLOTS)
+    recent, lengths = np.zeros((count, CONTEXT), np.int32), np.zeros(count, np.int32)
+    return RowState(recent, lengths, has_ended=np.ones(count, bool))
 
 
 def prefill_inputs(segments: Sequence[Segment], size: int, table_width: int) -> Segments:
@@ -62,34 +73,34 @@ def prefill_inputs(segments: Sequence[Segment], size: int, table_width: int) -> 
         starts=_column([s.start for s in segments], size),
         counts=_column([s.size for s in segments], size),
         is_last=_column([s.start + s.size == s.request.cached for s in segments], size) == 1,
-        tokens=_table([s.tokens for s in segments], size, BEFORE + SEGMENT + 1, NO_TOKEN),
+        tokens=_table([s.tokens for s in segments], size, LOOKBACK + SEGMENT + 1, NO_TOKEN),
     )
 
 
 def decode_inputs(
-    seats: Mapping[Request, Slot], size: int, table_width: int, page_size: int
+    slots: Mapping[Request, Slot], size: int, table_width: int, page_size: int
 ) -> DecodeBatch:
-    """The rows beyond the requests are new, and have ended."""
-    requests = list(seats)
+    """Returns a batch of `size` rows. Those beyond the requests are new, and have ended."""
+    requests = list(slots)
     padded = requests + requests[:1] * (size - len(requests))
     recent = [
-        ([NO_TOKEN] * CONTEXT + request.tokens())[-CONTEXT:] if seat.is_new else []
-        for request, seat in seats.items()
+        ([NO_TOKEN] * CONTEXT + request.tokens())[-CONTEXT:] if slot.is_new else []
+        for request, slot in slots.items()
     ]
     return DecodeBatch(
-        slots=_column([seat.slot for seat in seats.values()], size, _NO_SLOT),
-        is_new=_column([seat.is_new for seat in seats.values()], size, 1) == 1,
+        slots=_column([slot.index for slot in slots.values()], size, _NO_SLOT),
+        is_new=_column([slot.is_new for slot in slots.values()], size, 1) == 1,
         start=RowState(
             recent=_table(recent, size, CONTEXT, NO_TOKEN),
             lengths=_column([request.cached for request in requests], size),
             has_ended=np.arange(size) >= len(requests),
         ),
         table=_table([request.pages for request in requests], size, table_width, SPARE_PAGE),
-        rooms=_column([len(request.pages) * page_size for request in requests], size),
+        capacities=_column([len(request.pages) * page_size for request in requests], size),
         limits=_column([request.limit for request in requests], size),
         keys=np.stack([request.key for request in padded]),
-        eos=_table([list(r.rules.eos)[:EOS_IDS] for r in requests], size, EOS_IDS, NO_TOKEN),
-        how=sampling.stack([request.rules.sampling for request in padded]),
+        eos=_table([list(r.params.eos)[:EOS_IDS] for r in requests], size, EOS_IDS, NO_TOKEN),
+        sampling=sampling.stack([request.params.sampling for request in padded]),
     )
 
 
@@ -108,11 +119,11 @@ class PromptStates(NamedTuple):
     """A prefill's recorded states, on their way to the host."""
 
     states: jax.Array
-    takers: list[tuple[list[np.ndarray], int, int]]  # A list to add to, a segment, and a count.
+    targets: list[tuple[list[np.ndarray], int, int]]  # A list to add to, a segment, and a count.
 
     def deliver(self) -> None:
         states = np.asarray(self.states)
-        for runs, segment, count in self.takers:
+        for runs, segment, count in self.targets:
             runs.append(states[segment, :count].copy())
 
 
@@ -121,109 +132,109 @@ class Launch:
     """Steps that have been queued, and their results on the way to the host."""
 
     strategy: Strategy
-    version: int | None  # Of the weights.
+    version: int | None  # The weights' version.
     program: object  # Equal for launches of one compilation.
-    seats: Mapping[Request, Slot]  # In the order of the rows.
-    emitted: jax.Array
+    slots: Mapping[Request, Slot]  # In the order of the rows.
+    output: jax.Array
     states: jax.Array | None
-    prompt_states: list[PromptStates]  # Of the prefills just before it.
+    prompt_states: list[PromptStates]  # From the prefills just before it.
     started: float | None  # None if its time would include a compilation or a prefill.
 
 
 class Runner:
+    """Holds the engine's state on the device, and queues programs on it without waiting."""
+
     def __init__(
-        self, policy: Policy, speculation: Speculator, geometry: CacheSpec, max_batch: int
+        self, policy: Policy, speculator: Speculator, cache_spec: CacheSpec, max_batch: int
     ) -> None:
         self._policy = policy
-        self._speculation = speculation
-        self._geometry = geometry
+        self._speculator = speculator
+        self._cache_spec = cache_spec
         self._max_batch = max_batch
         self._attention = PagedAttention.on(policy.mesh, policy.config, policy.dtype)
-        self._table_width = table_width(geometry)
+        self._table_width = table_width(cache_spec)
         self._has_run: set[object] = set()
-        self._pool: Any = None
-        self._slots: RowState | None = None
+        self._cache: Any = None
+        self._slot_states: RowState | None = None
 
     @property
-    def has_pool(self) -> bool:
-        return self._pool is not None
+    def has_cache(self) -> bool:
+        return self._cache is not None
 
     def allocate(self, pages: int) -> None:
-        """Makes the pool, or makes it larger."""
-        if self._pool is None:
-            everywhere = sharding.replicated_on(self._geometry.mesh)
-            self._slots = jax.device_put(empty_slots(self._max_batch), everywhere)
-        self._pool = self._geometry.allocate(pages, self._pool)
+        """Makes the cache, or makes it larger."""
+        if self._cache is None:
+            everywhere = sharding.replicated_on(self._policy.mesh)
+            self._slot_states = jax.device_put(empty_slots(self._max_batch), everywhere)
+        self._cache = self._cache_spec.allocate(pages, self._cache)
 
     def free(self) -> None:
-        self._pool = None
+        self._cache = None
 
     def launch(
         self,
-        entries: Sequence[Admission],
-        seats: Mapping[Request, Slot],
+        admissions: Sequence[Admission],
+        slots: Mapping[Request, Slot],
         rows: int,
         strategy: Strategy,
         recording: Recording | None,
     ) -> Launch:
-        """Fills the pages of the requests that enter, and then decodes all that have seats."""
-        setup = ProgramSpec(self._geometry, self._attention, recording)
-        weights = Weights(self._policy.params, self._speculation.eagle)
-        prompt_states = self._prefill(setup, weights, entries)
-        self._copy([entry.copy for entry in entries if entry.copy])
+        """Queues a prefill of the admitted requests, and then steps for all that have slots."""
+        spec = ProgramSpec(self._cache_spec, self._attention, recording)
+        weights = Weights(self._policy.params, self._speculator.eagle)
+        prompt_states = self._prefill(spec, weights, admissions)
+        self._copy([admission.copy for admission in admissions if admission.copy])
 
         started = time.perf_counter()
-        seats = dict(sorted(seats.items(), key=lambda item: not item[0].is_recording))
-        batch = decode_inputs(seats, rows, self._table_width, self._geometry.page_size)
-        found = decode(
-            setup, strategy, weights, self._pool, self._slots, self._speculation.ngrams, batch
-        )
-        self._pool, self._slots, self._speculation.ngrams, emitted, states = found
-        for seat in seats.values():
-            seat.is_new = False
-        emitted.copy_to_host_async()
-        is_wanted = any(request.is_recording for request in seats)
+        slots = dict(sorted(slots.items(), key=lambda item: not item[0].is_recording))
+        batch = decode_inputs(slots, rows, self._table_width, self._cache_spec.page_size)
+        held = self._cache, self._slot_states, self._speculator.ngrams
+        state, output, states = decode(spec, strategy, weights, *held, batch)
+        self._cache, self._slot_states, self._speculator.ngrams = state
+        for slot in slots.values():
+            slot.is_new = False
+        output.copy_to_host_async()
+        is_wanted = any(request.is_recording for request in slots)
         if is_wanted:
             states.copy_to_host_async()
 
-        how, pages = batch.how, len(self._pool.layers[0].keys)
-        program = strategy, rows, recording, how.has_top_k, how.has_top_p, pages
-        is_timed = program in self._has_run and not entries
+        pages = len(self._cache.layers[0].keys)
+        program = strategy, rows, recording, jax.tree.structure(batch.sampling), pages
+        is_timed = program in self._has_run and not admissions
         self._has_run.add(program)
         return Launch(
             strategy=strategy,
             version=self._policy.version,
             program=program,
-            seats=seats,
-            emitted=emitted,
+            slots=slots,
+            output=output,
             states=states if is_wanted else None,
             prompt_states=prompt_states,
             started=started if is_timed else None,
         )
 
     def _prefill(
-        self, setup: ProgramSpec, weights: Weights, entries: Sequence[Admission]
+        self, spec: ProgramSpec, weights: Weights, admissions: Sequence[Admission]
     ) -> list[PromptStates]:
-        small, large = _PREFILLS_ON_CPU if sharding.is_on_cpu(self._geometry.mesh) else _PREFILLS
-        places = {entry.request: entry.states for entry in entries if entry.states is not None}
-        segments = list(_cut_segments(entries))
+        small, large = _PREFILLS_ON_CPU if sharding.is_on_cpu(self._cache_spec.mesh) else _PREFILLS
+        places = {x.request: x.states for x in admissions if x.states is not None}
+        segments = list(_cut_segments(admissions))
         recorded = []
         while segments:
             size = large if len(segments) > large // 2 else small
             taken, segments = segments[:size], segments[size:]
             inputs = prefill_inputs(taken, size, self._table_width)
-            self._pool, self._speculation.ngrams, states = prefill(
-                setup, weights, self._pool, self._speculation.ngrams, inputs
-            )
+            outputs = prefill(spec, weights, self._cache, self._speculator.ngrams, inputs)
+            self._cache, self._speculator.ngrams, states = outputs
             self._policy.pulse += 1
-            takers = [
+            targets = [
                 (places[segment.request], index, segment.size)
                 for index, segment in enumerate(taken)
                 if segment.request in places
             ]
-            if takers:
+            if targets:
                 states.copy_to_host_async()
-                recorded.append(PromptStates(states, takers))
+                recorded.append(PromptStates(states, targets))
         return recorded
 
     def _copy(self, pairs: Sequence[tuple[int, int]]) -> None:
@@ -231,18 +242,4 @@ class Runner:
             some = pairs[first : first + _COPIES]
             padding = [(SPARE_PAGE, SPARE_PAGE)] * (_COPIES - len(some))
             sources, targets = np.array([*some, *padding], np.int32).T
-            self._pool = copy_pages(self._geometry, self._pool, sources, targets)
-
-
-def table_width(geometry: CacheSpec) -> int:
-    """Enough for a whole context, so that no length changes a program."""
-    return -(-(geometry.policy.max_position_embeddings + MOST_NEW) // geometry.page_size)
-
-
-def empty_slots(max_batch: int) -> RowState:
-    count = bucket(max_batch, _LEAST_SLOTS)
-    return RowState(
-        recent=np.zeros((count, ngram.CONTEXT), np.int32),
-        lengths=np.zeros(count, np.int32),
-        has_ended=np.ones(count, bool),
-    )
+            self._cache = copy_pages(self._cache_spec, self._cache, sources, targets)

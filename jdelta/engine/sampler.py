@@ -34,21 +34,21 @@ class Completion:
     """What the model sampled for one prompt."""
 
     text: str
-    """Without special tokens."""
+    """The sampled text, without special tokens."""
     token_ids: list[int]
-    """With the EOS token, or the one that completed a stop string, if either ended it."""
+    """The sampled tokens, with the EOS or the one that completed a stop string."""
     logprobs: list[float]
-    """After temperature and before top-k and top-p, as the trainer computes them."""
+    """Each token's log-probability, after temperature and before top-k and top-p."""
     finish_reason: Literal["stop", "length"]
-    """It is "stop" after an EOS token or a stop string, and "length" at a limit."""
+    """Why it ended: "stop" after an EOS token or a stop string, and "length" at a limit."""
     prompt_ids: list[int]
     """The prompt as the model got it, after any chat template."""
     version: int | None
-    """Of the stream, if the weights came from one."""
+    """The stream's version that sampled it, or None if the weights came from no stream."""
     steps: int
-    """Passes of the model that it took. Speculation makes that fewer than the tokens."""
+    """The passes of the model that it took. Speculation makes that fewer than the tokens."""
     hidden_states: np.ndarray | None = dataclasses.field(repr=False, compare=False)
-    """If asked for: [tokens, width] after the final norm, for the prompt and all but the last."""
+    """The states after the final norm, if asked for: [prompt and completion - 1, width]."""
 
 
 class Sampler:
@@ -60,13 +60,13 @@ class Sampler:
     def __init__(
         self,
         policy: Policy,
-        speculation: Speculator,
+        speculator: Speculator,
         max_batch: int = 64,
         cache_gb: float | None = None,
     ) -> None:
         self._policy = policy
-        self._speculation = speculation
-        self._engine = Engine(policy, speculation, max_batch, cache_gb)
+        self._speculator = speculator
+        self._engine = Engine(policy, speculator, max_batch, cache_gb)
         self._max_batch = max_batch
         self._encoder = prompting.PromptEncoder(policy.checkpoint)
         self._turns = _FairLock()  # Over the weights, the engine and the tokenizer.
@@ -91,7 +91,7 @@ class Sampler:
         Args:
             model: A name on the Hugging Face Hub, or the folder of a model, a LoRA adapter or one
                 of a run's checkpoints.
-            dtype: Of the weights and their products.
+            dtype: The dtype of the weights and their products.
             drafter: "ngram", or the folder of an EAGLE drafter, which gets n-grams beside it.
             stream: What `sync` follows, with Hugging Face names and shapes. The model's own
                 weights are read only if `generate` comes before the first `sync`.
@@ -106,11 +106,10 @@ class Sampler:
         speculate_at = arguments.whole("speculate_at", speculate_at, least=0)
         check_cache_gb(cache_gb)
         policy = load_policy(model, revision, dtype, mesh, stream)
-        if drafter is None or drafter == "ngram":
-            speculation = Speculator(policy, "ngram" if drafter else None, speculate_at)
-        else:
-            speculation = Speculator(policy, files.load(drafter, policy.config)[0], speculate_at)
-        return cls(policy, speculation, max_batch, cache_gb)
+        proposer: Any = drafter
+        if drafter is not None and drafter != "ngram":
+            proposer = files.load(drafter, policy.config)[0]
+        return cls(policy, Speculator(policy, proposer, speculate_at), max_batch, cache_gb)
 
     def sync(self, version: int | None = None, timeout: float | None = None) -> SyncReport:
         """Takes the stream's newest weights, or exactly `version`. See `Subscriber.sync`.
@@ -155,16 +154,16 @@ class Sampler:
             prompts: Each is a string to continue, a list of chat messages, or token ids.
             n: Completions for each prompt.
             max_new_tokens: The most tokens in a completion. A full context also ends it.
-            temperature: 0 is greedy.
+            temperature: What the logits are divided by. 0 is greedy.
             top_k: Sample from this many likeliest tokens.
             top_p: Sample from this much of the probability.
-            seed: By default, a fresh one.
-            request_ids: One for each prompt. By default, its index.
+            seed: The seed of the sampling noise. By default, a fresh one.
+            request_ids: A number for each prompt, which picks its noise. By default, its index.
             eos_token_ids: The tokens that end a completion. By default, the generation config's,
                 the tokenizer's EOS, and the one with which the chat template ends a turn.
             hidden_states: Also return the states after the final norm.
             stop: A completion ends with the token that completes any of these strings.
-            chat_template_kwargs: For the chat template, such as `{"enable_thinking": False}`.
+            chat_template_kwargs: The chat template's variables, as `{"enable_thinking": False}`.
 
         Returns:
             `n` completions for the first prompt, then `n` for the second, and so on.
@@ -173,7 +172,7 @@ class Sampler:
         n = arguments.whole("n", n, least=1)
         max_new_tokens = arguments.whole("max_new_tokens", max_new_tokens, least=1)
         seed = secrets.randbits(64) if seed is None else arguments.whole("seed", seed)
-        how = sampling.settings(temperature, top_k, top_p, config.vocab_size)
+        metadata = sampling.settings(temperature, top_k, top_p, config.vocab_size)
         prompts = prompting.prompt_list(prompts)
         ids = _numbers("request_ids", range(len(prompts)) if request_ids is None else request_ids)
         if len(ids) != len(prompts):
@@ -184,35 +183,31 @@ class Sampler:
                 for index, prompt in enumerate(prompts)
             ]
             eos = self._policy.checkpoint.eos_ids if eos_token_ids is None else eos_token_ids
-            wanted = make_requests(
+            eos = frozenset(_numbers("eos_token_ids", eos))
+            requests = make_requests(
                 zip(ids, encoded, strict=True),
-                SamplingParams(
-                    how, frozenset(_numbers("eos_token_ids", eos)), self._stop_strings(stop)
-                ),
+                SamplingParams(metadata, eos, self._stop_strings(stop)),
                 n=n,
                 seed=seed,
                 max_new_tokens=max_new_tokens,
                 context=config.max_position_embeddings,
             )
-            return self._run(wanted, hidden_states)
+            return self._run(requests, hidden_states)
 
-    def _run(self, wanted: list[Request], hidden_states: bool) -> list[Completion]:
+    def _run(self, requests: list[Request], hidden_states: bool) -> list[Completion]:
         self._policy.check()
         self._engine.recording = None
         if hidden_states:
             taps = (self._policy.config.num_layers,)
             self._engine.recording = Recording(taps, rows=self._max_batch)
-            for request in wanted:
+            for request in requests:
                 request.recorded = request.remaining
-        self._engine.run(wanted)
-        return list(map(self._completion, wanted))
+        self._engine.run(requests)
+        return list(map(self._completion, requests))
 
-    def _stop_strings(self, stop: Iterable[str] | str | None) -> StopStrings | None:
-        strings = (
-            tuple(stop)
-            if isinstance(stop, Iterable) and not isinstance(stop, str | bytes)
-            else (stop,)
-        )
+    def _stop_strings(self, stop: Any) -> StopStrings | None:
+        is_many = isinstance(stop, Iterable) and not isinstance(stop, str | bytes)
+        strings = tuple(stop) if is_many else (stop,)
         if stop is None or not strings:
             return None
         if not all(isinstance(string, str) and string for string in strings):
@@ -223,7 +218,7 @@ class Sampler:
         checkpoint = self._policy.checkpoint
         if not checkpoint.has_tokenizer:
             raise UsageError(f"{checkpoint.name} has no tokenizer files, which stop strings need")
-        return StopStrings(strings, checkpoint.tokenizer.decode)  # type: ignore[arg-type]
+        return StopStrings(strings, checkpoint.tokenizer.decode)
 
     def _completion(self, request: Request) -> Completion:
         assert request.finish_reason is not None

@@ -1,4 +1,4 @@
-"""The scheduler: requests run when there is a slot and there are pages, and wait if those run out."""
+"""The scheduler: a request runs when there is a slot and there are pages, and otherwise waits."""
 
 import bisect
 import collections
@@ -14,14 +14,14 @@ from jdelta.engine.kv_cache import PageAllocator
 from jdelta.engine.request import Request
 from jdelta.pallas.paged_reference import MOST_NEW
 
-_serial = operator.attrgetter("serial")
+_arrival = operator.attrgetter("arrival")
 
 
 @dataclasses.dataclass(eq=False)
 class Slot:
     """One stay of a request in the batch. Results that were launched for another are dropped."""
 
-    slot: int  # Where the device keeps its progress.
+    index: int  # Where the device keeps its `RowState`.
     is_new: bool = True  # The device has yet to hear of it.
 
 
@@ -31,14 +31,14 @@ class Admission(NamedTuple):
     request: Request
     start: int  # Of the tokens to prefill.
     copy: tuple[int, int] | None  # From and to: a page that is part prompt, and so not shared.
-    states: list[np.ndarray] | None  # Where the prefill's hidden states go, if they are wanted.
+    states: list[np.ndarray] | None  # Where the prefill's hidden states go, if they are needed.
 
 
 class Scheduler:
-    """A request is waiting, running or paused. Only a running one is sure to have its pages.
+    """Decides which requests run and which pages they hold, without touching a device.
 
-    One that loses them is prefilled again when it next enters, and goes on with the same tokens.
-    The oldest come first, since theirs is the step that a trainer is waiting for.
+    A waiting or paused request may lose its pages. It is then prefilled again, and goes on with the
+    same tokens. The oldest come first, since theirs is the step that a trainer is waiting for.
     """
 
     def __init__(self, max_batch: int, page_size: int) -> None:
@@ -52,22 +52,22 @@ class Scheduler:
     def __iter__(self) -> Iterator[Request]:
         return itertools.chain(self.running, self.waiting, self.paused)
 
-    def pages_for(self, request: Request, ahead: int) -> int:
-        """To sample `ahead` more tokens, with room for a draft after the last."""
-        tokens = request.cached + min(ahead, request.remaining) + MOST_NEW
+    def pages_for(self, request: Request, lookahead: int) -> int:
+        """Returns the pages that it needs for `lookahead` more tokens, and a draft after them."""
+        tokens = request.cached + min(lookahead, request.remaining) + MOST_NEW
         return -(-tokens // self._page_size)
 
-    def schedule(self, ahead: int, version: int | None = None) -> list[Admission]:
-        """Gives each running request room for `ahead` more tokens, and lets others enter.
+    def schedule(self, lookahead: int, version: int | None = None) -> list[Admission]:
+        """Gives each running request room for `lookahead` more tokens, and admits waiting ones.
 
-        They share only the pages that this `version` of the weights filled.
+        Those are returned. They share only the pages that this `version` of the weights filled.
         """
         for request in list(self.running):
-            while request in self.running and not self._extend(request, ahead):
-                self._reclaim()
+            while request in self.running and not self._extend(request, lookahead):
+                self._preempt()
         if not (self.waiting and self._free_slots):
             return []
-        entries = []
+        admissions = []
         # By prompt, the running request that entered first, and the first that has its states.
         current = [r for r in reversed(self.running) if r.prompt_version == version]
         donors = {request.prompt: request for request in current}
@@ -77,19 +77,19 @@ class Scheduler:
             donor = (recorders if request.recorded else donors).get(request.prompt)
             if not request.pages:
                 request.prompt_version = version
-            entry = self._admit(request, donor, ahead)
-            if entry is None:
+            admission = self._admit(request, donor, lookahead)
+            if admission is None:
                 holder = self._youngest_idle_holder()
-                if self.running and not (holder and holder.serial > request.serial):
+                if self.running and not (holder and holder.arrival > request.arrival):
                     break
-                self._reclaim()
+                self._preempt()
                 continue
-            entries.append(entry)
+            admissions.append(admission)
             if request.prompt_version == version:
                 donors.setdefault(request.prompt, request)
                 if request.recorded:
                     recorders.setdefault(request.prompt, request)
-        return entries
+        return admissions
 
     def pause(self, request: Request) -> None:
         self._withdraw(request)
@@ -97,14 +97,14 @@ class Scheduler:
 
     def resume(self, request: Request) -> None:
         self.paused.remove(request)
-        bisect.insort(self.waiting, request, key=_serial)
+        bisect.insort(self.waiting, request, key=_arrival)
 
     def remove(self, request: Request) -> None:
         self._withdraw(request)
         self._release(request)
 
-    def _admit(self, request: Request, donor: Request | None, ahead: int) -> Admission | None:
-        """Seats the first waiting request, if that leaves a page for each running one."""
+    def _admit(self, request: Request, donor: Request | None, lookahead: int) -> Admission | None:
+        """Admits the first waiting request, if that leaves a page for each running one."""
         shared = []
         start = request.cached - request.unfilled if request.pages else 0
         if request.pages:
@@ -112,11 +112,11 @@ class Scheduler:
         elif donor:
             shared = donor.pages[: (len(request.prompt) - 1) // self._page_size]
             start = len(shared) * self._page_size
-        wanted = self.pages_for(request, ahead) - len(request.pages) - len(shared)
-        if wanted + len(self.running) > self.pages.free:
+        needed = self.pages_for(request, lookahead) - len(request.pages) - len(shared)
+        if needed + len(self.running) > self.pages.free:
             return None
         states = _place_for_states(request, donor)
-        request.pages += self.pages.share(shared) + self.pages.take(wanted)
+        request.pages += self.pages.share(shared) + self.pages.allocate(needed)
         request.unfilled = 0
         self.running[self.waiting.popleft()] = Slot(self._free_slots.pop())
         if donor and not request.completion and start < request.cached:
@@ -124,29 +124,29 @@ class Scheduler:
             return Admission(request, request.cached, copy, states)
         return Admission(request, start, None, states)
 
-    def _extend(self, request: Request, ahead: int) -> bool:
-        wanted = self.pages_for(request, ahead) - len(request.pages)
-        if wanted > self.pages.free:
+    def _extend(self, request: Request, lookahead: int) -> bool:
+        needed = self.pages_for(request, lookahead) - len(request.pages)
+        if needed > self.pages.free:
             return False
-        request.pages += self.pages.take(wanted)
+        request.pages += self.pages.allocate(needed)
         return True
 
-    def _reclaim(self) -> None:
-        """Takes the pages of the youngest that is not running, or else of the youngest that is."""
+    def _preempt(self) -> None:
+        """Frees the pages of the youngest idle request, or else of the youngest running one."""
         victim = self._youngest_idle_holder()
         if victim is None:
-            victim = max(self.running, key=_serial)
+            victim = max(self.running, key=_arrival)
             self._withdraw(victim)
-            bisect.insort(self.waiting, victim, key=_serial)
+            bisect.insort(self.waiting, victim, key=_arrival)
         self._release(victim)
 
     def _youngest_idle_holder(self) -> Request | None:
         idle = itertools.chain(self.paused, self.waiting)
-        return max((request for request in idle if request.pages), key=_serial, default=None)
+        return max((request for request in idle if request.pages), key=_arrival, default=None)
 
     def _withdraw(self, request: Request) -> None:
         if request in self.running:
-            self._free_slots.append(self.running.pop(request).slot)
+            self._free_slots.append(self.running.pop(request).index)
         elif request in self.paused:
             self.paused.remove(request)
         else:
@@ -158,7 +158,7 @@ class Scheduler:
 
 
 def _place_for_states(request: Request, donor: Request | None) -> list[np.ndarray] | None:
-    """For the prefill of a request that is about to enter."""
+    """Returns the list that gets the hidden states of a request's next prefill, if any does."""
     if not request.recorded:
         return None
     if request.prompt_states is None:

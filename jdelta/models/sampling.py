@@ -23,9 +23,9 @@ _LAST_RANK = np.iinfo(np.int32).max
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class SamplingMetadata:
-    """The numbers are run-time values, so changing them compiles nothing.
+    """The sampling settings of one sequence, as scalars, or of a batch, as [batch, 1, 1] arrays.
 
-    Each is a scalar, or has the shape [batch, 1, 1].
+    The numbers are run-time values, so changing them compiles nothing.
     """
 
     temperature: Any  # Logits are divided by this.
@@ -37,6 +37,7 @@ class SamplingMetadata:
 
 
 def settings(temperature: float, top_k: int | None, top_p: float, vocab: int) -> SamplingMetadata:
+    """Checks one sequence's settings, which are as for `Sampler.generate`, and returns them."""
     if not (_is_number(temperature) and 0 <= temperature < float("inf")):
         raise UsageError(f"temperature must be 0 or more, not {temperature!r:.80}")
     if not (_is_number(top_p) and 0 < top_p <= 1):
@@ -60,7 +61,7 @@ def _is_number(value: Any) -> bool:
 
 
 def stack(rows: Sequence[SamplingMetadata]) -> SamplingMetadata:
-    """Settings for a batch, from those of its rows."""
+    """Returns the settings of a batch, from those of its rows."""
 
     def column(name: str) -> np.ndarray:
         return np.array([getattr(row, name) for row in rows]).reshape(-1, 1, 1)
@@ -76,15 +77,16 @@ def stack(rows: Sequence[SamplingMetadata]) -> SamplingMetadata:
 
 
 def sequence_key(seed: int, request: int, sample: int) -> np.ndarray:
-    """uint32[2]."""
+    """Returns the uint32[2] key of the noise for one sample of one request."""
     data = struct.pack("<3Q", *(number % 2**64 for number in (seed, request, sample)))
     return np.frombuffer(xxhash.xxh3_64_digest(data), "<u4")
 
 
 def gumbel(keys: jax.Array, positions: jax.Array, ids: jax.Array) -> jax.Array:
-    """float32[batch, tokens, ids], from uint32[batch, 2] keys and int[batch, tokens] positions.
+    """Returns Gumbel noise, float32[batch, tokens, ids].
 
-    A few integer operations for each id: Threefry would cost as much as the model's head does.
+    `keys` is uint32[batch, 2], and `positions` is int[batch, tokens]. It takes a few integer
+    operations for each id: Threefry would cost as much as the model's head does.
     """
     position = positions.astype(jnp.uint32)[:, :, None]
     first = scramble(scramble(keys[:, None, :1] + position) ^ keys[:, None, 1:])
@@ -96,30 +98,42 @@ def gumbel(keys: jax.Array, positions: jax.Array, ids: jax.Array) -> jax.Array:
 
 
 def sample(
-    logits: jax.Array, keys: jax.Array, positions: jax.Array, how: SamplingMetadata
+    logits: jax.Array, keys: jax.Array, positions: jax.Array, metadata: SamplingMetadata
 ) -> tuple[jax.Array, jax.Array]:
-    """Tokens for float32[batch, tokens, vocab] logits, and their log-probabilities.
+    """Samples a token for each row of logits.
 
-    Those are after temperature, and before top-k and top-p.
+    Args:
+        logits: float32[batch, tokens, vocab]
+        keys: uint32[batch, 2], from `sequence_key`.
+        positions: int[batch, tokens]: where in its sequence each sampled token goes.
+        metadata: The batch's settings.
+
+    Returns:
+        The tokens, int32[batch, tokens], and their log-probabilities, which are after temperature
+        and before top-k and top-p.
     """
-    choices = _Choices.of(logits, how.temperature)
-    ceiling = jnp.full(choices.top.shape, _LAST_RANK, jnp.int32)
-    if how.has_top_k:
-        ceiling = _top_k_ceiling(choices, how.top_k)
+    distribution = _Distribution.of(logits, metadata.temperature)
+    ceiling = jnp.full(distribution.top.shape, _LAST_RANK, jnp.int32)
+    if metadata.has_top_k:
+        ceiling = _top_k_ceiling(distribution, metadata.top_k)
 
     def race(ceiling: jax.Array) -> jax.Array:
-        """The winner among the tokens whose ranks are no higher."""
-        noise = how.noise * gumbel(keys, positions, jnp.arange(logits.shape[-1]))
-        scores = choices.logprobs() + noise
-        if how.has_top_k or how.has_top_p:
-            scores = jnp.where(choices.ranks() <= ceiling, scores, -jnp.inf)
+        """Returns the winner among the tokens whose ranks are no higher."""
+        noise = metadata.noise * gumbel(keys, positions, jnp.arange(logits.shape[-1]))
+        scores = distribution.logprobs() + noise
+        if metadata.has_top_k or metadata.has_top_p:
+            scores = jnp.where(distribution.ranks() <= ceiling, scores, -jnp.inf)
         return _argmax(scores)
 
-    tokens = _race_in_nucleus(choices, race, ceiling, how.top_p) if how.has_top_p else race(ceiling)
-    return tokens, choices.only(tokens).logprobs()[..., 0]
+    tokens = (
+        _race_in_nucleus(distribution, race, ceiling, metadata.top_p)
+        if metadata.has_top_p
+        else race(ceiling)
+    )
+    return tokens, distribution.only(tokens).logprobs()[..., 0]
 
 
-class _Choices(NamedTuple):
+class _Distribution(NamedTuple):
     """A distribution over tokens. All follows from the logits anew, so nothing else is as large."""
 
     logits: jax.Array
@@ -137,7 +151,7 @@ class _Choices(NamedTuple):
         return (self.logits - self.top) / self.temperature - self.log_total
 
     def ranks(self) -> jax.Array:
-        """0 for the likeliest token, and higher for the others: a float's bits order as it does."""
+        """Returns 0 for the likeliest token, and more for others: a float's bits order like it."""
         return jax.lax.bitcast_convert_type(jnp.abs(self.top - self.logits), jnp.int32)
 
     def mass(self, ceiling: jax.Array) -> jax.Array:
@@ -160,40 +174,45 @@ def _argmax(scores: jax.Array) -> jax.Array:
 
 
 def _race_in_nucleus(
-    choices: _Choices, race: Callable[[jax.Array], jax.Array], ceiling: jax.Array, top_p: jax.Array
+    distribution: _Distribution,
+    race: Callable[[jax.Array], jax.Array],
+    ceiling: jax.Array,
+    top_p: jax.Array,
 ) -> jax.Array:
-    """The winner among the likeliest tokens that have `top_p` of the mass, found by rejection.
+    """Returns the winner among the likeliest tokens that have `top_p` of the mass, by rejection.
 
     A winner stands if the tokens that are likelier have less than that. Otherwise it is outside,
     and so is every token that is no likelier, and the rest race again. Two or three rounds do for
     a whole batch, where finding the boundary takes a sort or 31 passes. Ties at it all stay.
     """
-    nucleus = jnp.where(top_p < 1, top_p * choices.mass(ceiling), jnp.inf)
+    nucleus = jnp.where(top_p < 1, top_p * distribution.mass(ceiling), jnp.inf)
 
     def again(state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
         _, ceiling, _ = state
         tokens = race(ceiling)
-        likelier = choices.only(tokens).ranks() - 1
-        is_outside = (choices.mass(likelier) >= nucleus) & (likelier >= 0) & (likelier < ceiling)
+        likelier = distribution.only(tokens).ranks() - 1
+        is_outside = (
+            (distribution.mass(likelier) >= nucleus) & (likelier >= 0) & (likelier < ceiling)
+        )
         return is_outside.any(), jnp.where(is_outside, likelier, ceiling), tokens
 
     start = jnp.array(True), ceiling, jnp.zeros(ceiling.shape[:-1], jnp.int32)
     return jax.lax.while_loop(lambda state: state[0], again, start)[2]
 
 
-def _top_k_ceiling(choices: _Choices, k: jax.Array) -> jax.Array:
-    """The rank of the `k`th token, by bisection, which is cheaper than a sort."""
+def _top_k_ceiling(distribution: _Distribution, k: jax.Array) -> jax.Array:
+    """Returns the rank of the `k`th token, by bisection, which is cheaper than a sort."""
 
     def refine(i: jax.Array, bound: jax.Array) -> jax.Array:
         trial = bound | jnp.int32(1 << 30) >> i
-        below = jnp.where(choices.ranks() < trial, 1.0, 0.0).sum(-1, keepdims=True)
+        below = jnp.where(distribution.ranks() < trial, 1.0, 0.0).sum(-1, keepdims=True)
         return jnp.where(below < k.astype(jnp.float32), trial, bound)
 
-    return jax.lax.fori_loop(0, 31, refine, jnp.zeros(choices.top.shape, jnp.int32))
+    return jax.lax.fori_loop(0, 31, refine, jnp.zeros(distribution.top.shape, jnp.int32))
 
 
 def scramble(x: jax.Array) -> jax.Array:
-    """A bijection of uint32 in which each bit affects all."""
+    """Hashes uint32 with a bijection in which each bit affects all."""
     x = (x ^ x >> np.uint32(16)) * np.uint32(0x7FEB352D)
     x = (x ^ x >> np.uint32(15)) * np.uint32(0x846CA68B)
     return x ^ x >> np.uint32(16)

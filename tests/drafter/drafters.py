@@ -44,7 +44,7 @@ def random_drafter(variant):
 def taught(design):
     """Trained on the tiny model's samples."""
     policy, buffer = Policy(HFCheckpoint(MODEL), "float32"), ReplayBuffer(1 << 16)
-    rules = dataclasses.replace(requests()[0].rules, eos=frozenset())
+    rules = dataclasses.replace(requests()[0].params, eos=frozenset())
     wanted = make_requests(enumerate(PROMPTS), rules, n=16, seed=9, max_new_tokens=50, context=4096)
     engine = Engine(policy, Speculator(policy))
     engine.recording = Recording(design.training_taps(policy.config), rows=64)

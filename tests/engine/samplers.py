@@ -71,7 +71,7 @@ def ids(completions):
 
 
 class Forced:
-    """Stands in for the tuner: takes turns among strategies, with `at` or fewer rows live."""
+    """A speculation policy that takes turns among strategies, with `at` or fewer rows live."""
 
     def __init__(self, *strategies, at=1 << 30):
         self._turns, self._at, self.used = itertools.cycle(strategies), at, []
@@ -93,8 +93,8 @@ def released_tokens():
 
 
 def requests(temperature=1.0, top_k=None, top_p=1.0):
-    rules = SamplingParams(sampling.settings(temperature, top_k, top_p, 96), eos=frozenset([2, 3]))
-    return make_requests(enumerate(PROMPTS), rules, n=2, seed=3, max_new_tokens=70, context=4096)
+    params = SamplingParams(sampling.settings(temperature, top_k, top_p, 96), eos=frozenset([2, 3]))
+    return make_requests(enumerate(PROMPTS), params, n=2, seed=3, max_new_tokens=70, context=4096)
 
 
 def spy(monkeypatch, module, name):

@@ -151,7 +151,7 @@ def test_weights_that_gave_nans_leave_nothing_in_the_pool():
 @slow
 def test_eight_tokens_take_one_launch_and_one_read_at_any_length(policy, lag):
     engine, (request, *_) = engine_of(policy, lag=lag), requests()
-    request.limit, request.rules = 1200, type(request.rules)(request.rules.sampling, frozenset())
+    request.limit, request.params = 1200, type(request.params)(request.params.sampling, frozenset())
     engine.add([request])
     engine.step()
     engine.step()
@@ -167,13 +167,13 @@ def test_a_launch_that_is_read_after_another_kind_was_queued_is_not_timed(policy
     """On an accelerator, compiling the next program would count as its time."""
     engine, wanted = engine_of(policy, lag=1), requests()[:2]
     for request, limit in zip(wanted, (3 + 32, 3 + 64), strict=True):
-        request.limit, request.rules = (
+        request.limit, request.params = (
             limit,
-            type(request.rules)(request.rules.sampling, frozenset()),
+            type(request.params)(request.params.sampling, frozenset()),
         )
-    engine._speculation.tuner = tuner = Always(PLAIN)
+    engine._speculator.strategy_policy = forced = Always(PLAIN)
     engine.run(wanted)
-    assert [launch.rows for launch in tuner.launches] == [2, 2, 1, 1, 1]  # Of four each.
+    assert [launch.rows for launch in forced.launches] == [2, 2, 1, 1, 1]  # Of four each.
 
 
 def test_a_generous_limit_does_not_fill_a_cpus_memory(policy, monkeypatch):

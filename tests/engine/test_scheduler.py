@@ -31,12 +31,12 @@ def test_all_finish_and_no_page_is_lost_or_written_by_two(
             scheduler.resume(request)
         elif pauses and not request.finish_reason:
             scheduler.pause(request)
-        scheduler.schedule(ahead=8)
+        scheduler.schedule(lookahead=8)
         assert scheduler.running or not scheduler.waiting
         holders = collections.Counter(page for request in scheduler for page in request.pages)
         assert len(holders) + scheduler.pages.free == pages
         assert 0 not in holders
-        slots = {seat.slot for seat in scheduler.running.values()}
+        slots = {slot.index for slot in scheduler.running.values()}
         assert len(slots) == len(scheduler.running) <= max_batch
         for request in list(scheduler.running):
             assert len(request.pages) >= scheduler.pages_for(request, 8)
@@ -54,12 +54,12 @@ def test_the_oldest_go_first_and_the_youngest_lose_their_pages():
     oldest, older, younger, youngest = wanted
     scheduler.pages.grow(8)
     scheduler.waiting.extend(wanted)
-    scheduler.schedule(ahead=8)
+    scheduler.schedule(lookahead=8)
     for request in (older, youngest, younger):
         scheduler.pause(request)
     for request in (older, younger):
         request.give([0] * 190 if request is older else [0] * 100)
         scheduler.resume(request)
-    scheduler.schedule(ahead=8)
+    scheduler.schedule(lookahead=8)
     assert (list(scheduler.running), list(scheduler.waiting)) == ([oldest, older], [younger])
     assert (len(younger.pages), youngest.pages) == (1, [])

@@ -59,7 +59,7 @@ def trained(tmp_path_factory):
 
 def speculating(drafter, *strategies, at=1 << 30, **options):
     sampler = tiny(drafter=drafter, **options)
-    sampler._speculation.tuner = Forced(*strategies, at=at)
+    sampler._speculator.strategy_policy = Forced(*strategies, at=at)
     return sampler
 
 
@@ -91,9 +91,9 @@ def test_tokens_are_the_same_with_any_drafter(plain, trained, strategy):
 def test_eagle3_learns_and_speculates_in_a_pool_that_is_too_small(monkeypatch):
     monkeypatch.undo()  # Its batch shrinks.
     policy = Policy(CHECKPOINT, "float32", mesh=(1, 2))
-    speculation = Speculator(policy, taught(EagleConfig.eagle3(policy.config, 96)))
-    speculation.tuner = Forced(TREE)
-    engine, wanted = Engine(policy, speculation, 2, cache_gb=9e-5, page_size=7), requests()
+    speculator = Speculator(policy, taught(EagleConfig.eagle3(policy.config, 96)))
+    speculator.strategy_policy = Forced(TREE)
+    engine, wanted = Engine(policy, speculator, 2, cache_gb=9e-5, page_size=7), requests()
     engine.lag = 1
     engine.run(wanted)
     assert [request.completion for request in wanted] == released_tokens()[0][1]
@@ -114,9 +114,9 @@ def test_drafts_are_those_of_the_plain_network(tmp_path, monkeypatch, variant):
 
     monkeypatch.setattr(EagleProposer, "grow", noting)
     policy, drafter = Policy(CHECKPOINT, "float32"), random_drafter(variant)
-    speculation = Speculator(policy, drafter)
-    speculation.tuner = Forced(CHAIN, PLAIN)
-    engine, wanted = Engine(policy, speculation, page_size=11), requests(temperature=0)[6:]
+    speculator = Speculator(policy, drafter)
+    speculator.strategy_policy = Forced(CHAIN, PLAIN)
+    engine, wanted = Engine(policy, speculator, page_size=11), requests(temperature=0)[6:]
     engine.recording = Recording(drafter.config.taps(policy.config), rows=2)
     for request in wanted:
         request.recorded = request.limit = 45
@@ -167,7 +167,7 @@ def test_switching_on_and_off_needs_no_second_prefill(plain, trained, monkeypatc
     sampler = speculating(trained, PLAIN, NGRAM, TREE)
     assert ids(sampler.generate(PROMPTS[2], **options)) == ids(expected)
     assert sum(segments.counts.sum() for *_, segments in calls) == len(PROMPTS[2]) - 1
-    assert sampler._speculation.tuner.used[:4] == [PLAIN, NGRAM, TREE, PLAIN]
+    assert sampler._speculator.strategy_policy.used[:4] == [PLAIN, NGRAM, TREE, PLAIN]
 
 
 @slow
@@ -182,7 +182,7 @@ def test_the_real_switch_compiles_nothing_for_a_useless_drafter(untrained, monke
 def test_the_real_switch_on_a_mesh_with_top_p(plain, trained, monkeypatch):
     monkeypatch.undo()  # The switch goes by the batch's size.
     # So that no timing decides.
-    monkeypatch.setattr("jdelta.engine.speculation._Estimate.__call__", lambda *_: 1)
+    monkeypatch.setattr("jdelta.engine.speculation._StepCost.__call__", lambda *_: 1)
     options = {"max_new_tokens": 200, "seed": 0, "top_p": 0.9, "eos_token_ids": []}
     found = tiny(drafter=trained, mesh=(1, 2)).generate(PROMPTS[0], **options)
     assert ids(found) == ids(plain.generate(PROMPTS[0], **options))

@@ -17,7 +17,7 @@ from tests.sync.streams import publish
 
 PROMPT = tuple(range(10, 80))
 RESULTS = [[7], list(range(20, 90)), [8, 9, 10], [11] * 32]
-RULES = SamplingParams(sampling.settings(1.0, None, 1.0, 96), eos=frozenset([2, 3, 40, 41]))
+PARAMS = SamplingParams(sampling.settings(1.0, None, 1.0, 96), eos=frozenset([2, 3, 40, 41]))
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +26,7 @@ def policy():
 
 
 def episode(sample):
-    return Request(PROMPT, sampling.sequence_key(0, 0, sample), 1000, RULES, has_turns=True)
+    return Request(PROMPT, sampling.sequence_key(0, 0, sample), 1000, PARAMS, has_turns=True)
 
 
 def play(engine, wanted):
@@ -78,9 +78,9 @@ def test_another_engine_goes_on_from_the_tokens_alone(policy):
 def test_every_turn_speculates_and_is_recorded_for_the_drafter(policy):
     expected, found = episode(0), episode(0)
     play(engine_of(policy), [expected])
-    speculation = Speculator(policy, random_drafter({}))
-    speculation.tuner = Forced(CHAIN)
-    engine = Engine(policy, speculation, 8)
+    speculator = Speculator(policy, random_drafter({}))
+    speculator.strategy_policy = Forced(CHAIN)
+    engine = Engine(policy, speculator, 8)
     engine.recording = Recording(taps=(2,), rows=1)
     found.recorded = 1000
     play(engine, [found])
@@ -95,7 +95,7 @@ def test_tokens_record_their_version_and_only_its_prompt_pages_are_shared(tmp_pa
     policy = Policy(HFCheckpoint(MODEL), "float32", stream=tmp_path)
     policy.sync(0)
     engine, (early, late) = engine_of(policy), requests()[4:6]
-    early.rules = SamplingParams(RULES.sampling, frozenset())
+    early.params = SamplingParams(PARAMS.sampling, frozenset())
     engine.add([early])
     engine.step()
     policy.sync(1)

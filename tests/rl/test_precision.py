@@ -76,9 +76,9 @@ def test_the_trainer_in_both_passes(dtype, expected):
 
 def test_the_sampler_and_its_drafter(monkeypatch, dtype, expected):
     policy = Policy(CHECKPOINT, dtype)
-    speculation = Speculator(policy, random_drafter({}))
-    speculation.tuner = Forced(CHAIN)
-    sampler = Sampler(policy, speculation, cache_gb=0.001)
+    speculator = Speculator(policy, random_drafter({}))
+    speculator.strategy_policy = Forced(CHAIN)
+    sampler = Sampler(policy, speculator, cache_gb=0.001)
     with stopped_at(monkeypatch, runner, "prefill") as prefilling:
         sampler.generate([[5, 6, 7]], max_new_tokens=8)
     monkeypatch.setattr(runner, "prefill", lambda _, __, pool, ngrams, ___: (pool, ngrams, None))
