@@ -14,6 +14,7 @@ from jdelta.drafter import eagle, ngram
 from jdelta.engine import runner
 from jdelta.engine.decode import STEPS, ProgramSpec, Weights, decode, prefill
 from jdelta.engine.kv_cache import PAGE_SIZE, CacheSpec
+from jdelta.engine.platform import ACCELERATOR
 from jdelta.engine.runner import decode_inputs, prefill_inputs
 from jdelta.engine.scheduler import Slot
 from jdelta.models import lora, sampling, sharding
@@ -49,7 +50,8 @@ class Model:
             config, design and design.layer_config, mesh, np.dtype("bfloat16")
         )
         self.pages = pages or int(POOL_BYTES) // self.cache_spec.page_bytes
-        self._spec = ProgramSpec(self.cache_spec, PagedAttention(mesh, has_kernel=True), None)
+        attention = PagedAttention(mesh, has_kernel=True)
+        self._spec = ProgramSpec(self.cache_spec, attention, ACCELERATOR, recording=None)
         policy = sharding.abstract_params(config, "bfloat16", mesh, stacked=False)
         if adapter:
             first = jax.tree.map(lambda x: x.astype("bfloat16"), lora.initial(config, adapter, 0))

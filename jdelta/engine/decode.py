@@ -14,6 +14,7 @@ from jdelta.drafter.eagle import Eagle
 from jdelta.drafter.ngram import NO_TOKEN
 from jdelta.drafter.tree import EagleProposer, Tree, TreeShape, take
 from jdelta.engine.kv_cache import SPARE_PAGE, CacheSpec, KVCache
+from jdelta.engine.platform import Platform
 from jdelta.engine.request import Recording
 from jdelta.engine.speculation import DRAFTERS, Drafter, Strategy
 from jdelta.models import attention, sampling, sharding
@@ -34,6 +35,7 @@ class ProgramSpec(NamedTuple):
 
     cache: CacheSpec
     attention: PagedAttention
+    platform: Platform
     recording: Recording | None
 
     def replicated(self, tree: Any) -> Any:
@@ -286,7 +288,7 @@ class _Steps:
 
         def continues(carry: tuple[jax.Array, DecodeState, Any]) -> jax.Array:
             index, state, _ = carry
-            if not sharding.is_on_cpu(cache_spec.mesh):
+            if not self._spec.platform.ends_launch_early:
                 return index < STEPS
             fits_smaller_batch = self._is_live(state.rows).sum() <= rows // 2
             return (index == 0) | ((index < STEPS) & ~fits_smaller_batch)

@@ -12,13 +12,14 @@ from jax.sharding import Mesh
 from jdelta.drafter.ngram import NO_TOKEN
 from jdelta.engine.decode import STEPS, DecodeOutput
 from jdelta.engine.kv_cache import PAGE_SIZE, CacheSpec, bucket
+from jdelta.engine.platform import platform_of
 from jdelta.engine.policy import Policy
 from jdelta.engine.request import Recording, Request
 from jdelta.engine.runner import Launch, Runner, table_width
 from jdelta.engine.scheduler import Scheduler, Slot
 from jdelta.engine.speculation import DRAFTERS, PLAIN, Measurement, Speculator
 from jdelta.errors import UsageError
-from jdelta.models import sharding, spec
+from jdelta.models import spec
 
 _LEAST_PAGES = 64
 _MODEST_BYTES = 2 * 10**9
@@ -26,20 +27,17 @@ _MODEST_BYTES = 2 * 10**9
 
 def usual_batch(mesh: Mesh) -> int:
     """Returns the number of rows beyond which a step's time grows as fast as its tokens."""
-    return 64 if sharding.is_on_cpu(mesh) else 256
+    return platform_of(mesh).usual_batch
 
 
 class Engine:
     """Samples requests in one running batch. They may come, pause and go between any two steps.
 
-    On an accelerator the cache takes what memory it can when a request comes, and is freed when the
-    last one has gone. On a CPU it is kept, and is only as large as the requests' limits need.
     Pages outlast a change of weights, but a prompt's are shared only within one version.
 
     Attributes:
         recording: Which hidden states the requests that ask for them get.
-        lag: Launches that are left running when `step` returns. With one, the device works while
-            the host reads and plans. A CPU gains nothing by it.
+        lag: Launches that are left running when `step` returns.
     """
 
     def __init__(
@@ -56,12 +54,12 @@ class Engine:
         self._speculator = speculator
         self._max_batch = max_batch
         self._cache_gb = cache_gb
-        self._is_on_cpu = sharding.is_on_cpu(policy.mesh)
+        self._platform = platform_of(policy.mesh)
         self._runner = Runner(policy, speculator, self._cache_spec, max_batch)
         self._strategy = PLAIN  # Of the last launch.
         self._last_read = 0.0
         self.recording: Recording | None = None
-        self.lag = 0 if self._is_on_cpu else 1
+        self.lag = self._platform.lag
         self._scheduler = Scheduler(max_batch, page_size)
         self._launches: collections.deque[Launch] = collections.deque()
         self._max_pages = 0  # It is fixed for as long as there is a cache.
@@ -189,7 +187,7 @@ class Engine:
         before, self._last_read = self._last_read, time.perf_counter()
         seconds = None
         if launch.started is not None and counts.any():
-            taken = counts.any(0).sum() if self._is_on_cpu else STEPS
+            taken = counts.any(0).sum() if self._platform.ends_launch_early else STEPS
             seconds = (self._last_read - max(launch.started, before)) / taken
         is_right = (output.guesses == output.tokens[:, 0, :1])[counts[:, 0] > 0]
         guesses = dict(zip(DRAFTERS, is_right.T, strict=True))
@@ -203,7 +201,7 @@ class Engine:
         # The cache's memory is free only once the last launch is over.
         jax.block_until_ready([launch.output for launch in self._launches])
         self._launches.clear()
-        if not self._is_on_cpu:  # A trainer in the same process may want the memory.
+        if not self._platform.shares_host_memory:  # A trainer in this process may want the memory.
             self.clear()
 
     def _check_fit(self, requests: Sequence[Request]) -> None:
@@ -225,7 +223,7 @@ class Engine:
 
     def _useful_pages(self) -> int:
         """Returns the pages worth having, with the spare and one that is left free for each row."""
-        if not self._is_on_cpu:
+        if not self._platform.shares_host_memory:
             return self._max_batch * (table_width(self._cache_spec) + 1) + 1
         needs = sorted(self._scheduler.pages_for(r, r.limit) + 1 for r in self._scheduler)
         holders = self._max_batch + sum(request.has_turns for request in self._scheduler)

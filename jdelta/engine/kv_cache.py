@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from jdelta.engine.platform import platform_of
 from jdelta.errors import UsageError
 from jdelta.models import sharding
 from jdelta.models.attention import KV, page_dtype
@@ -114,7 +115,7 @@ class CacheSpec:
 
         Another number means other programs. So it is rounded, and stays as `before` if it can.
         """
-        if sharding.is_on_cpu(self.mesh):
+        if platform_of(self.mesh).shares_host_memory:
             return int(_HOST_SHARE * host_bytes()) // self.mesh.size // self.page_bytes
         shares = _DEVICE_SHARE, _MOST_DEVICE_SHARE
         free = [min(_free_bytes(d, share) for d in self.mesh.devices.flat) for share in shares]

@@ -14,9 +14,42 @@ from jax.sharding import Mesh
 
 from jdelta import nvidia
 from jdelta.backends import choice
+from jdelta.models import sharding
 from jdelta.notices import logger
 
 _GPU_NAME = re.compile(r"\d+|(GPU|MIG)-.+")
+
+
+class Platform(NamedTuple):
+    """All that the engine does differently on a CPU and on an accelerator, of whatever make."""
+
+    usual_batch: int  # The rows beyond which a step's time grows as fast as its tokens.
+    lag: int  # Launches left running while the host reads and plans. A CPU gains nothing by one.
+    prefill_sizes: tuple[int, int]  # The segments in a small and in a large prefill.
+    # Whether a launch ends once its live rows would fit half the batch. An accelerator waits for
+    # the host at each turn of a loop whose length is not fixed.
+    ends_launch_early: bool
+    # Whether the KV cache is in the host's memory. There it is only as large as the requests need,
+    # and is kept. Elsewhere it takes what is free, and is given back when the last request ends.
+    shares_host_memory: bool
+
+
+CPU = Platform(64, lag=0, prefill_sizes=(2, 16), ends_launch_early=True, shares_host_memory=True)
+ACCELERATOR = Platform(
+    256, lag=1, prefill_sizes=(8, 32), ends_launch_early=False, shares_host_memory=False
+)
+
+
+class Gpu(NamedTuple):
+    """An NVIDIA GPU, as its driver lists it."""
+
+    name: str  # Its name in `CUDA_VISIBLE_DEVICES`.
+    memory: int  # Bytes, or 0 if that is not known.
+
+
+def platform_of(mesh: Mesh) -> Platform:
+    """Returns the record for a mesh's devices."""
+    return CPU if sharding.is_on_cpu(mesh) else ACCELERATOR
 
 
 def describe_devices(mesh: Mesh, attention_obstacle: str | None) -> str:
@@ -63,11 +96,6 @@ def _is_installed(package: str) -> bool:
     return any(True for _ in importlib.metadata.distributions(name=package))
 
 
-class Gpu(NamedTuple):
-    name: str  # As `CUDA_VISIBLE_DEVICES` has it.
-    memory: int  # Bytes, or 0 if that is not known.
-
-
 def visible_gpus() -> list[Gpu]:
     """Returns the GPUs that JAX is meant to use, in its order, without starting CUDA."""
     if _is_cpu_chosen():
@@ -88,12 +116,13 @@ def confine_gpus(count: int, *, last: bool) -> None:
 
 
 def _is_cpu_chosen() -> bool:
-    """Whether the user has told JAX to use the CPU, by either of its settings."""
+    """Returns whether the user has told JAX to use the CPU, by either of its settings."""
     settings = jax.config.values
     return (settings["jax_platforms"] or settings["jax_platform_name"]).startswith("cpu")
 
 
 def allowed_gpus(every: Iterable[str]) -> list[str]:
-    """CUDA stops at the first entry that names no GPU, so "-1" hides them all."""
+    """Returns the GPUs in `CUDA_VISIBLE_DEVICES`, or `every` one if that is not set."""
+    # CUDA stops at the first entry that names no GPU, so "-1" hides them all.
     names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(every)).replace(",", " ").split()
     return list(itertools.takewhile(_GPU_NAME.fullmatch, names))

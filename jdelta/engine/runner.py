@@ -22,6 +22,7 @@ from jdelta.engine.decode import (
     prefill,
 )
 from jdelta.engine.kv_cache import SPARE_PAGE, CacheSpec, bucket, copy_pages
+from jdelta.engine.platform import platform_of
 from jdelta.engine.policy import Policy
 from jdelta.engine.request import Recording, Request
 from jdelta.engine.scheduler import Admission, Slot
@@ -33,9 +34,6 @@ from jdelta.pallas.paged_reference import MOST_NEW
 _NO_SLOT = np.iinfo(np.int32).max
 _COPIES = 16  # Pages that one launch copies.
 _LEAST_SLOTS = 256  # So that engines of different batch sizes share their programs.
-# The two sizes of a prefill, in segments.
-_PREFILLS_ON_CPU = (2, 16)
-_PREFILLS = (8, 32)
 
 
 class Segment(NamedTuple):
@@ -149,9 +147,9 @@ class Runner:
     ) -> None:
         self._policy = policy
         self._speculator = speculator
-        self._cache_spec = cache_spec
         self._max_batch = max_batch
-        self._attention = PagedAttention.on(policy.mesh, policy.config, policy.dtype)
+        attention = PagedAttention.on(policy.mesh, policy.config, policy.dtype)
+        self._spec = ProgramSpec(cache_spec, attention, platform_of(policy.mesh), recording=None)
         self._table_width = table_width(cache_spec)
         self._has_run: set[object] = set()
         self._cache: Any = None
@@ -166,7 +164,7 @@ class Runner:
         if self._cache is None:
             everywhere = sharding.replicated_on(self._policy.mesh)
             self._slot_states = jax.device_put(empty_slots(self._max_batch), everywhere)
-        self._cache = self._cache_spec.allocate(pages, self._cache)
+        self._cache = self._spec.cache.allocate(pages, self._cache)
 
     def free(self) -> None:
         self._cache = None
@@ -180,14 +178,14 @@ class Runner:
         recording: Recording | None,
     ) -> Launch:
         """Queues a prefill of the admitted requests, and then steps for all that have slots."""
-        spec = ProgramSpec(self._cache_spec, self._attention, recording)
+        spec = self._spec._replace(recording=recording)
         weights = Weights(self._policy.params, self._speculator.eagle)
         prompt_states = self._prefill(spec, weights, admissions)
         self._copy([admission.copy for admission in admissions if admission.copy])
 
         started = time.perf_counter()
         slots = dict(sorted(slots.items(), key=lambda item: not item[0].is_recording))
-        batch = decode_inputs(slots, rows, self._table_width, self._cache_spec.page_size)
+        batch = decode_inputs(slots, rows, self._table_width, self._spec.cache.page_size)
         held = self._cache, self._slot_states, self._speculator.ngrams
         state, output, states = decode(spec, strategy, weights, *held, batch)
         self._cache, self._slot_states, self._speculator.ngrams = state
@@ -216,7 +214,7 @@ class Runner:
     def _prefill(
         self, spec: ProgramSpec, weights: Weights, admissions: Sequence[Admission]
     ) -> list[PromptStates]:
-        small, large = _PREFILLS_ON_CPU if sharding.is_on_cpu(self._cache_spec.mesh) else _PREFILLS
+        small, large = spec.platform.prefill_sizes
         places = {x.request: x.states for x in admissions if x.states is not None}
         segments = list(_cut_segments(admissions))
         recorded = []
@@ -242,4 +240,4 @@ class Runner:
             some = pairs[first : first + _COPIES]
             padding = [(SPARE_PAGE, SPARE_PAGE)] * (_COPIES - len(some))
             sources, targets = np.array([*some, *padding], np.int32).T
-            self._cache = copy_pages(self._cache_spec, self._cache, sources, targets)
+            self._cache = copy_pages(self._spec.cache, self._cache, sources, targets)

@@ -5,7 +5,6 @@ import itertools
 import json
 import pathlib
 import shutil
-import sys
 
 import jax
 import numpy as np
@@ -105,7 +104,5 @@ def spy(monkeypatch, module, name):
 
 
 def as_on_an_accelerator(monkeypatch):
-    """Has every module take the paths that it would on an accelerator."""
-    for name, module in list(sys.modules.items()):
-        if name.startswith("jdelta.") and "is_on_cpu" in vars(module):
-            monkeypatch.setattr(module, "is_on_cpu", lambda mesh: False)
+    """Gives new engines the accelerator's `Platform`, and the model's layers their paths too."""
+    monkeypatch.setattr(sharding, "is_on_cpu", lambda mesh: False)
