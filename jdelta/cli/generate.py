@@ -33,6 +33,12 @@ def generate(
         list[str] | None, typer.Option(help="Text that ends a completion. It may be repeated.")
     ] = None,
     cache_gb: CacheGb = None,
+    min_p: Annotated[
+        float | None, typer.Option(help="Leave out tokens below this share of the top probability.")
+    ] = None,
+    repetition_penalty: Annotated[
+        float, typer.Option(help="Above 1, tokens that have appeared become less likely.")
+    ] = 1.0,
 ) -> None:
     """Sample completions from a model or a stream."""
     from jdelta.rl import Sampler
@@ -49,6 +55,8 @@ def generate(
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,
+        min_p=min_p,
+        repetition_penalty=repetition_penalty,
         seed=seed,
         stop=stop,
     )

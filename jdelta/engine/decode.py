@@ -214,9 +214,10 @@ class DecodeState(NamedTuple):
     cache: KVCache
     rows: RowState  # By row within a launch, and by slot between launches.
     ngrams: Any
+    seen: Any  # bool[rows or slots, vocab]: each one's tokens. None if no row has a penalty.
 
 
-@functools.partial(jax.jit, static_argnames=("spec", "strategy"), donate_argnames="cache")
+@functools.partial(jax.jit, static_argnames=("spec", "strategy"), donate_argnames=("cache", "seen"))
 def decode(
     spec: ProgramSpec,
     strategy: Strategy,
@@ -225,6 +226,7 @@ def decode(
     slots: RowState,
     ngrams: jax.Array | None,
     batch: DecodeBatch,
+    seen: jax.Array | None = None,
 ) -> tuple[DecodeState, jax.Array, jax.Array | None]:
     """Takes `STEPS` steps. Rows whose hidden states are recorded come first in the batch.
 
@@ -237,12 +239,15 @@ def decode(
         is_new = batch.is_new.reshape(-1, *[1] * (new.ndim - 1))
         return jnp.where(is_new, new, held.at[batch.slots].get(mode="clip"))
 
-    state = DecodeState(cache, jax.tree.map(starting, batch.start, slots), ngrams)
+    seen_by_row = None if seen is None else seen.at[batch.slots].get(mode="clip")
+    state = DecodeState(cache, jax.tree.map(starting, batch.start, slots), ngrams, seen_by_row)
     steps = _Steps(spec, strategy, weights, batch)
     guesses = steps.guesses(state)
     state, (tokens, logprobs, states) = steps.repeat(state)
-    slots = jax.tree.map(lambda x, y: x.at[batch.slots].set(y, mode="drop"), slots, state.rows)
-    state = DecodeState(spec.cache.constrain(state.cache), *spec.replicated((slots, state.ngrams)))
+    by_slot, by_row = (slots, seen), (state.rows, state.seen)
+    slots, seen = jax.tree.map(lambda x, y: x.at[batch.slots].set(y, mode="drop"), by_slot, by_row)
+    cache = spec.cache.constrain(state.cache)
+    state = DecodeState(cache, *spec.replicated((slots, state.ngrams, seen)))
     return state, *spec.replicated((DecodeOutput(tokens, logprobs, guesses).pack(), states))
 
 
@@ -314,7 +319,10 @@ class _Steps:
         with jax.named_scope("sample"):
             positions = forward.lengths[:, None] + ancestors.sum(-1)
             logits = forward.policy.logits(states[-1])
-            sampled, logprobs = sampling.sample(logits, batch.keys, positions, batch.sampling)
+            seen = state.seen
+            if seen is not None:
+                seen = sampling.seen_in_tree(seen, tree.tokens, pack_masks(ancestors))
+            sampled, logprobs = sampling.sample(logits, batch.keys, positions, batch.sampling, seen)
         path, accepted = trees.accept(tree, ancestors, sampled, shape.depth)
         if shape.width > 1:  # A chain's accepted nodes are already first, and in order.
             kept = jax.tree.map(lambda x: take(x.swapaxes(1, 2), path).swapaxes(1, 2), entries)
@@ -331,9 +339,10 @@ class _Steps:
         if recording:
             recorded = concat_taps(states, recording.taps)[: recording.rows]
             recorded = recorded.astype(self._spec.cache.dtype)
-        is_kept = jnp.arange(shape.depth + 1)[None] < counts[:, None]
-        outputs = jnp.where(is_kept, tokens, NO_TOKEN), take(logprobs, path), recorded
-        return DecodeState(forward.cache, rows, ngrams), outputs
+        tokens = jnp.where(jnp.arange(shape.depth + 1)[None] < counts[:, None], tokens, NO_TOKEN)
+        seen = None if state.seen is None else sampling.mark_seen(state.seen, tokens)
+        outputs = tokens, take(logprobs, path), recorded
+        return DecodeState(forward.cache, rows, ngrams, seen), outputs
 
     def _draft(
         self, forward: ForwardPass, state: DecodeState, drafter: Drafter | None, shape: TreeShape

@@ -1,11 +1,13 @@
 """The model runner: it holds the KV cache, makes the programs' inputs, and queues the programs."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jdelta.drafter.ngram import CONTEXT, NO_TOKEN
@@ -33,6 +35,7 @@ from jdelta.pallas.paged_reference import MOST_NEW
 
 _NO_SLOT = np.iinfo(np.int32).max
 _COPIES = 16  # Pages that one launch copies.
+_SEEN_ROWS = 16  # Slots whose seen tokens one launch sets.
 _LEAST_SLOTS = 256  # So that engines of different batch sizes share their programs.
 
 
@@ -113,6 +116,13 @@ def _table(rows: Sequence[Sequence[int]], size: int, width: int, fill: int) -> n
     return table
 
 
+@functools.partial(jax.jit, static_argnames="spec", donate_argnames="seen")
+def _set_seen(spec: ProgramSpec, seen: jax.Array, slots: jax.Array, packed: jax.Array) -> jax.Array:
+    """Replaces some rows of bool[slots, vocab] with the bits of uint8[rows, vocab / 8]."""
+    rows = jnp.unpackbits(packed, axis=1, count=seen.shape[1]).astype(bool)
+    return spec.replicated(seen.at[slots].set(rows, mode="drop"))
+
+
 class PromptStates(NamedTuple):
     """A prefill's recorded states, on their way to the host."""
 
@@ -153,7 +163,8 @@ class Runner:
         self._table_width = table_width(cache_spec)
         self._has_run: set[object] = set()
         self._cache: Any = None
-        self._slot_states: RowState | None = None
+        self._slot_states: Any = None
+        self._seen: Any = None  # See `DecodeState`. The first repetition penalty makes it.
 
     @property
     def has_cache(self) -> bool:
@@ -167,7 +178,7 @@ class Runner:
         self._cache = self._spec.cache.allocate(pages, self._cache)
 
     def free(self) -> None:
-        self._cache = None
+        self._cache = self._seen = None
 
     def launch(
         self,
@@ -187,8 +198,11 @@ class Runner:
         slots = dict(sorted(slots.items(), key=lambda item: not item[0].is_recording))
         batch = decode_inputs(slots, rows, self._table_width, self._spec.cache.page_size)
         held = self._cache, self._slot_states, self._speculator.ngrams
-        state, output, states = decode(spec, strategy, weights, *held, batch)
-        self._cache, self._slot_states, self._speculator.ngrams = state
+        seen = None if batch.sampling.repetition_penalty is None else self._seen_tokens(slots)
+        state, output, states = decode(spec, strategy, weights, *held, batch, seen)
+        self._cache, self._slot_states, self._speculator.ngrams, seen = state
+        if seen is not None:
+            self._seen = seen
         for slot in slots.values():
             slot.is_new = False
         output.copy_to_host_async()
@@ -234,6 +248,22 @@ class Runner:
                 states.copy_to_host_async()
                 recorded.append(PromptStates(states, targets))
         return recorded
+
+    def _seen_tokens(self, slots: Mapping[Request, Slot]) -> jax.Array:
+        """Returns each slot's seen tokens. The host sends a request's only when it enters."""
+        vocab = self._policy.config.vocab_size
+        if self._seen is None:
+            everywhere = sharding.replicated_on(self._policy.mesh)
+            self._seen = jnp.zeros((len(self._slot_states.lengths), vocab), bool, device=everywhere)
+        new = [r for r in slots if slots[r].is_new and r.params.sampling.repetition_penalty]
+        for first in range(0, len(new), _SEEN_ROWS):
+            some = new[first : first + _SEEN_ROWS]
+            rows = np.zeros((_SEEN_ROWS, vocab), bool)
+            for row, request in zip(rows, some, strict=False):
+                row[request.tokens()] = True
+            indices = _column([slots[request].index for request in some], _SEEN_ROWS, _NO_SLOT)
+            self._seen = _set_seen(self._spec, self._seen, indices, np.packbits(rows, axis=1))
+        return self._seen
 
     def _copy(self, pairs: Sequence[tuple[int, int]]) -> None:
         for first in range(0, len(pairs), _COPIES):

@@ -38,7 +38,7 @@ class Completion:
     token_ids: list[int]
     """The sampled tokens, with the EOS or the one that completed a stop string."""
     logprobs: list[float]
-    """Each token's log-probability, after temperature and before top-k and top-p."""
+    """Each token's log-probability, after temperature and before any penalty or truncation."""
     finish_reason: Literal["stop", "length"]
     """Why it ended: "stop" after an EOS token or a stop string, and "length" at a limit."""
     prompt_ids: list[int]
@@ -137,6 +137,8 @@ class Sampler:
         temperature: float = 1.0,
         top_k: int | None = None,
         top_p: float = 1.0,
+        min_p: float | None = None,
+        repetition_penalty: float = 1.0,
         seed: int | None = None,
         request_ids: Sequence[int] | None = None,
         eos_token_ids: Iterable[int] | None = None,
@@ -157,6 +159,9 @@ class Sampler:
             temperature: What the logits are divided by. 0 is greedy.
             top_k: Sample from this many likeliest tokens.
             top_p: Sample from this much of the probability.
+            min_p: Leave out tokens that are less than this many times as likely as the likeliest.
+            repetition_penalty: What divides the positive logits of tokens that are already in the
+                prompt or the completion, and multiplies their negative ones.
             seed: The seed of the sampling noise. By default, a fresh one.
             request_ids: A number for each prompt, which picks its noise. By default, its index.
             eos_token_ids: The tokens that end a completion. By default, the generation config's,
@@ -172,7 +177,9 @@ class Sampler:
         n = arguments.whole("n", n, least=1)
         max_new_tokens = arguments.whole("max_new_tokens", max_new_tokens, least=1)
         seed = secrets.randbits(64) if seed is None else arguments.whole("seed", seed)
-        metadata = sampling.settings(temperature, top_k, top_p, config.vocab_size)
+        metadata = sampling.settings(
+            temperature, top_k, top_p, config.vocab_size, min_p, repetition_penalty
+        )
         prompts = prompting.prompt_list(prompts)
         ids = _numbers("request_ids", range(len(prompts)) if request_ids is None else request_ids)
         if len(ids) != len(prompts):

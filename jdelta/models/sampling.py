@@ -18,6 +18,7 @@ from jdelta.errors import UsageError
 from jdelta.sync import arguments
 
 _LAST_RANK = np.iinfo(np.int32).max
+_PENALTIES = 1e-20, 1e20  # Beyond these a penalised logit could overflow float32.
 
 
 @jax.tree_util.register_dataclass
@@ -25,7 +26,8 @@ _LAST_RANK = np.iinfo(np.int32).max
 class SamplingMetadata:
     """The sampling settings of one sequence, as scalars, or of a batch, as [batch, 1, 1] arrays.
 
-    The numbers are run-time values, so changing them compiles nothing.
+    The numbers are run-time values, so changing them compiles nothing. A filter that no sequence
+    uses is left out of the program.
     """
 
     temperature: Any  # Logits are divided by this.
@@ -34,9 +36,18 @@ class SamplingMetadata:
     top_p: Any
     has_top_k: bool = dataclasses.field(metadata={"static": True})
     has_top_p: bool = dataclasses.field(metadata={"static": True})
+    min_p: Any = None  # None if unused.
+    repetition_penalty: Any = None  # None if unused.
 
 
-def settings(temperature: float, top_k: int | None, top_p: float, vocab: int) -> SamplingMetadata:
+def settings(
+    temperature: float,
+    top_k: int | None,
+    top_p: float,
+    vocab: int,
+    min_p: float | None = None,
+    repetition_penalty: float = 1.0,
+) -> SamplingMetadata:
     """Checks one sequence's settings, which are as for `Sampler.generate`, and returns them."""
     if not (_is_number(temperature) and 0 <= temperature < float("inf")):
         raise UsageError(f"temperature must be 0 or more, not {temperature!r:.80}")
@@ -44,6 +55,14 @@ def settings(temperature: float, top_k: int | None, top_p: float, vocab: int) ->
         raise UsageError(f"top_p must be above 0 and at most 1, not {top_p!r:.80}")
     if top_k is not None and arguments.whole("top_k", top_k) < 0:
         raise UsageError(f"top_k must be positive, or 0 or None for no limit, not {top_k}")
+    if min_p is not None and not (_is_number(min_p) and 0 <= min_p <= 1):
+        raise UsageError(f"min_p must be from 0 to 1, or None, not {min_p!r:.80}")
+    least, most = _PENALTIES
+    if not (_is_number(repetition_penalty) and least <= float(repetition_penalty) <= most):
+        raise UsageError(
+            f"repetition_penalty must be from {least:g} to {most:g}, where 1 is no penalty, not "
+            f"{repetition_penalty!r:.80}"
+        )
     is_greedy = temperature == 0
     k = min(top_k or vocab, vocab)
     return SamplingMetadata(
@@ -53,6 +72,8 @@ def settings(temperature: float, top_k: int | None, top_p: float, vocab: int) ->
         top_p=np.float32(top_p),
         has_top_k=not is_greedy and k < vocab,
         has_top_p=not is_greedy and top_p < 1,
+        min_p=np.float32(min_p) if min_p and not is_greedy else None,
+        repetition_penalty=None if repetition_penalty == 1 else np.float32(repetition_penalty),
     )
 
 
@@ -66,6 +87,12 @@ def stack(rows: Sequence[SamplingMetadata]) -> SamplingMetadata:
     def column(name: str) -> np.ndarray:
         return np.array([getattr(row, name) for row in rows]).reshape(-1, 1, 1)
 
+    def optional_column(name: str, off: float) -> np.ndarray | None:
+        values = [getattr(row, name) for row in rows]
+        if all(value is None for value in values):
+            return None
+        return np.array([off if x is None else x for x in values], np.float32).reshape(-1, 1, 1)
+
     return SamplingMetadata(
         temperature=column("temperature"),
         noise=column("noise"),
@@ -73,6 +100,8 @@ def stack(rows: Sequence[SamplingMetadata]) -> SamplingMetadata:
         top_p=column("top_p"),
         has_top_k=any(row.has_top_k for row in rows),
         has_top_p=any(row.has_top_p for row in rows),
+        min_p=optional_column("min_p", off=0),
+        repetition_penalty=optional_column("repetition_penalty", off=1),
     )
 
 
@@ -98,39 +127,76 @@ def gumbel(keys: jax.Array, positions: jax.Array, ids: jax.Array) -> jax.Array:
 
 
 def sample(
-    logits: jax.Array, keys: jax.Array, positions: jax.Array, metadata: SamplingMetadata
+    logits: jax.Array,
+    keys: jax.Array,
+    positions: jax.Array,
+    metadata: SamplingMetadata,
+    seen: jax.Array | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """Samples a token for each row of logits.
+
+    The order is vLLM's: the repetition penalty, temperature, min-p, top-k, and then top-p.
 
     Args:
         logits: float32[batch, tokens, vocab]
         keys: uint32[batch, 2], from `sequence_key`.
         positions: int[batch, tokens]: where in its sequence each sampled token goes.
         metadata: The batch's settings.
+        seen: bool[batch, tokens, vocab]: the tokens that the repetition penalty covers, if any.
 
     Returns:
         The tokens, int32[batch, tokens], and their log-probabilities, which are after temperature
-        and before top-k and top-p.
+        and before any penalty or truncation.
     """
-    distribution = _Distribution.of(logits, metadata.temperature)
+    distribution = unpenalised = _Distribution.of(logits, metadata.temperature)
+    if seen is not None:
+        penalty = jnp.where(seen, metadata.repetition_penalty, 1)
+        penalised = jnp.where(logits < 0, logits * penalty, logits / penalty)
+        distribution = _Distribution.of(penalised, metadata.temperature)
     ceiling = jnp.full(distribution.top.shape, _LAST_RANK, jnp.int32)
     if metadata.has_top_k:
         ceiling = _top_k_ceiling(distribution, metadata.top_k)
+    if metadata.min_p is not None:  # It bounds how far a logit may be below the highest.
+        gap = jnp.abs(metadata.temperature * jnp.log(metadata.min_p))
+        ceiling = jnp.minimum(ceiling, jax.lax.bitcast_convert_type(gap, jnp.int32))
 
     def race(ceiling: jax.Array) -> jax.Array:
         """Returns the winner among the tokens whose ranks are no higher."""
         noise = metadata.noise * gumbel(keys, positions, jnp.arange(logits.shape[-1]))
         scores = distribution.logprobs() + noise
-        if metadata.has_top_k or metadata.has_top_p:
+        if metadata.has_top_k or metadata.has_top_p or metadata.min_p is not None:
             scores = jnp.where(distribution.ranks() <= ceiling, scores, -jnp.inf)
         return _argmax(scores)
 
-    tokens = (
-        _race_in_nucleus(distribution, race, ceiling, metadata.top_p)
-        if metadata.has_top_p
-        else race(ceiling)
-    )
-    return tokens, distribution.only(tokens).logprobs()[..., 0]
+    if metadata.has_top_p:
+        tokens = _race_in_nucleus(distribution, race, ceiling, metadata.top_p)
+    else:
+        tokens = race(ceiling)
+    return tokens, unpenalised.only(tokens).logprobs()[..., 0]
+
+
+def mark_seen(seen: jax.Array, tokens: jax.Array) -> jax.Array:
+    """Returns `seen`, bool[batch, vocab], with those of int[batch, new] that are not negative."""
+    rows = jnp.arange(len(seen))[:, None]
+    return seen.at[rows, jnp.where(tokens < 0, seen.shape[1], tokens)].set(True, mode="drop")
+
+
+def seen_in_tree(seen: jax.Array, tokens: jax.Array, ancestors: jax.Array) -> jax.Array:
+    """Returns the tokens that each node of a draft has seen: bool[batch, nodes, vocab].
+
+    Args:
+        seen: bool[batch, vocab]: those of the sequence, up to and with the tree's root.
+        tokens: int[batch, nodes]: each node's token.
+        ancestors: int32[batch, nodes]: bit j says that node j is the node itself or above it.
+    """
+    rows, nodes = tokens.shape
+    if nodes == 1:
+        return seen[:, None]
+    # A bit for each node that has the token, so that a logit takes one test and not `nodes`.
+    bits = 1 << jnp.arange(nodes, dtype=jnp.int32)[None]
+    places = jnp.arange(rows)[:, None], jnp.maximum(tokens, 0)
+    holders = jnp.zeros(seen.shape, jnp.int32).at[places].add(jnp.where(tokens < 0, 0, bits))
+    return seen[:, None] | (holders[:, None] & ancestors[:, :, None] != 0)
 
 
 class _Distribution(NamedTuple):

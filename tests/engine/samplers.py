@@ -56,12 +56,15 @@ def decoder(model=MODEL):
     )
 
 
-def oracle_logprobs(tokens, temperature=1.0):
-    """For the token after each of `tokens`: [tokens, vocab]."""
+def oracle_logits(tokens):
+    """Returns the logits of the token after each of `tokens`: float64[tokens, vocab]."""
     padded = np.pad(tokens, (0, -len(tokens) % 256))[None]
-    logits = (
-        np.float64(jax.jit(Decoder.__call__)(decoder(), padded))[0, : len(tokens)] / temperature
-    )
+    return np.float64(jax.jit(Decoder.__call__)(decoder(), padded))[0, : len(tokens)]
+
+
+def oracle_logprobs(tokens, temperature=1.0):
+    """Returns the log-probabilities of the token after each of `tokens`: [tokens, vocab]."""
+    logits = oracle_logits(tokens) / temperature
     return logits - np.log(np.exp(logits).sum(-1, keepdims=True))
 
 

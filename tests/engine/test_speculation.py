@@ -51,9 +51,9 @@ def untrained(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def trained(tmp_path_factory):
+def trained(tmp_path_factory, eagle1):
     folder = tmp_path_factory.mktemp("trained")
-    files.save(taught(EagleConfig.eagle1(CHECKPOINT.config)), CHECKPOINT.hf_config, folder)
+    files.save(eagle1, CHECKPOINT.hf_config, folder)
     return folder
 
 
