@@ -1,9 +1,13 @@
-"""The engine: continuous batching over a paged KV cache, with results read a launch late."""
+"""The engine: continuous batching over a paged KV cache, and a loop that lets threads share one."""
 
+import atexit
 import collections
 import math
+import threading
 import time
-from collections.abc import Sequence
+import traceback
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
 
 import jax
 import numpy as np
@@ -14,15 +18,18 @@ from jdelta.engine.decode import STEPS, DecodeOutput
 from jdelta.engine.kv_cache import PAGE_SIZE, CacheSpec, bucket
 from jdelta.engine.platform import platform_of
 from jdelta.engine.policy import Policy
-from jdelta.engine.request import Recording, Request
+from jdelta.engine.request import CALLBACK_THREAD, EXITING, Job, Recording, Request, T
 from jdelta.engine.runner import Launch, Runner, table_width
 from jdelta.engine.scheduler import Scheduler, Slot
 from jdelta.engine.speculation import DRAFTERS, PLAIN, Measurement, Speculator
 from jdelta.errors import UsageError
 from jdelta.models import spec
+from jdelta.threads import Latch
 
 _LEAST_PAGES = 64
 _MODEST_BYTES = 2 * 10**9
+_LOOP_THREAD = "jdelta-engine"
+_CALLBACK_GRACE = 5.0  # Seconds that running done-callbacks get when Python exits.
 
 
 def usual_batch(mesh: Mesh) -> int:
@@ -62,7 +69,9 @@ class Engine:
         self.lag = self._platform.lag
         self._scheduler = Scheduler(max_batch, page_size)
         self._launches: collections.deque[Launch] = collections.deque()
-        self._max_pages = 0  # It is fixed for as long as there is a cache.
+        self._max_pages: int | None = None  # It is fixed for as long as there is a cache.
+        if cache_gb is not None:
+            self._max_pages = int(cache_gb * 1e9) // self._cache_spec.page_bytes
 
     def clear(self) -> None:
         """Drops every request, and frees the cache."""
@@ -81,7 +90,7 @@ class Engine:
 
     def run(self, requests: Sequence[Request]) -> None:
         """Adds requests, and steps until all have finished."""
-        self._check_fit(requests)
+        self.check_fit(requests)
         try:
             self.add(requests)
             while self.is_busy:
@@ -94,13 +103,32 @@ class Engine:
         """Queues requests. It raises, and adds none, if any could outgrow the cache by itself."""
         if not requests:
             return
-        self._check_fit(requests)
+        self.check_fit(requests)
         self._scheduler.waiting.extend(requests)
-        pages = min(self._useful_pages(), self._max_pages)
+        pages = min(self._useful_pages(), self._max_pages or 0)
         if pages > len(self._scheduler.pages):
             with jax.set_mesh(None):
                 self._runner.allocate(pages)
             self._scheduler.pages.grow(pages)
+
+    def check_fit(self, requests: Sequence[Request], measure: bool = True) -> None:
+        """Raises if a request could outgrow the cache by itself.
+
+        Without `measure` it goes by the last known size, if any, and any thread may call it.
+        """
+        if measure and self._cache_gb is None and not self._runner.has_cache:
+            jax.block_until_ready(self._policy.params)  # They may not have been loaded yet.
+            self._max_pages = self._cache_spec.affordable_pages(self._max_pages or 0)
+        for request in requests:
+            needed = self._scheduler.pages_for(request, request.limit) + 1  # With the spare.
+            if self._max_pages is not None and needed > self._max_pages:
+                page_gb = self._cache_spec.page_bytes / 1e9
+                raise UsageError(
+                    f"a prompt of {len(request.prompt):,} tokens with up to {request.remaining:,} "
+                    f"new ones needs {math.ceil(needed * page_gb * 1e6) / 1e6:g} GB of cache on "
+                    f"each device, and there is {self._max_pages * page_gb:.3g} GB; ask for fewer "
+                    "tokens, or raise cache_gb (on a trainer's GPU, vllm_gpu_memory_utilization)"
+                )
 
     def pause(self, request: Request) -> None:
         """Takes a request out of the batch. It keeps its pages, unless others come to need them."""
@@ -118,8 +146,11 @@ class Engine:
             self._scheduler.remove(request)
             self._release_if_empty()
 
-    def step(self) -> list[Request]:
-        """Launches `STEPS` steps, reads what is due, and returns those whose turns have ended."""
+    def step(self, before_prefill: Callable[[], None] = lambda: None) -> list[Request]:
+        """Launches `STEPS` steps, reads what is due, and returns those whose turns have ended.
+
+        `before_prefill` may raise, to abandon a long prefill. The engine then needs a `clear`.
+        """
         lookahead = (self.lag + 1) * STEPS * (self._strategy.shape.depth + 1)
         admissions = self._scheduler.schedule(lookahead, self._policy.version)
         slots = self._unfinished()
@@ -129,7 +160,7 @@ class Engine:
             with jax.set_mesh(None):
                 self._strategy = self._speculator.strategy_policy.choose(len(slots), rows, tokens)
                 launch = self._runner.launch(
-                    admissions, slots, rows, self._strategy, self.recording
+                    admissions, slots, rows, self._strategy, self.recording, before_prefill
                 )
             self._queue(launch)
         finished = []
@@ -204,23 +235,6 @@ class Engine:
         if not self._platform.shares_host_memory:  # A trainer in this process may want the memory.
             self.clear()
 
-    def _check_fit(self, requests: Sequence[Request]) -> None:
-        if self._cache_gb is not None:
-            self._max_pages = int(self._cache_gb * 1e9) // self._cache_spec.page_bytes
-        elif not self._runner.has_cache:
-            jax.block_until_ready(self._policy.params)  # They may not have been loaded yet.
-            self._max_pages = self._cache_spec.affordable_pages(self._max_pages)
-        for request in requests:
-            needed = self._scheduler.pages_for(request, request.limit) + 1  # With the spare.
-            if needed > self._max_pages:
-                page_gb = self._cache_spec.page_bytes / 1e9
-                raise UsageError(
-                    f"a prompt of {len(request.prompt):,} tokens with up to {request.remaining:,} "
-                    f"new ones needs {math.ceil(needed * page_gb * 1e6) / 1e6:g} GB of cache on "
-                    f"each device, and there is {self._max_pages * page_gb:.3g} GB; ask for fewer "
-                    "tokens, or raise cache_gb (on a trainer's GPU, vllm_gpu_memory_utilization)"
-                )
-
     def _useful_pages(self) -> int:
         """Returns the pages worth having, with the spare and one that is left free for each row."""
         if not self._platform.shares_host_memory:
@@ -234,3 +248,132 @@ class Engine:
         weights = spec.weights_read(self._policy.config) * self._policy.dtype.itemsize
         modest = max(weights, _MODEST_BYTES) // self._cache_spec.page_bytes
         return min(pages, max(modest, bucket(needs[-1])))
+
+
+class EngineLoop:
+    """Runs jobs from any threads in one engine's batch, on a thread that ends with the last job.
+
+    Jobs enter in order. So an exclusive one waits for those before it, and holds up those after.
+    """
+
+    def __init__(self, engine: Engine, policy: Policy, recording: Recording) -> None:
+        self._engine, self._policy, self._recording = engine, policy, recording
+        self._queue: collections.deque[Job] = collections.deque()
+        self._active: dict[Job, None] = {}  # The jobs in the engine, as an ordered set.
+        self._has_thread = False
+        self._lock = threading.Lock()  # Over the queue and `_has_thread`.
+        self._stepping = threading.Lock()  # An interrupted `submit` may start one thread too many.
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether any requests are in the engine."""
+        return bool(self._active)
+
+    def submit(self, job: Job) -> None:
+        """Queues a job, or raises if one of its requests could never fit the cache."""
+        with self._lock:
+            if job.requests:
+                is_idle = not self._active and all(other.is_cancelled for other in self._queue)
+                self._engine.check_fit(job.requests, measure=is_idle)
+            if not self._has_thread:
+                threading.Thread(target=self._serve, name=_LOOP_THREAD, daemon=True).start()
+                self._has_thread = True
+            self._queue.append(job)
+
+    def run(self, job: Job) -> None:
+        """Queues a job and waits for it. An interrupt cancels it."""
+        try:
+            self.submit(job)
+            job.wait()
+        finally:
+            job.is_cancelled = True
+
+    def run_alone(self, fn: Callable[[], T]) -> T:
+        """Returns `fn()`, which runs on this thread, after earlier jobs and before later ones."""
+        release = Latch()
+        job = Job([], release)
+        try:
+            self.submit(job)
+            job.wait()
+            return fn()
+        finally:
+            job.is_cancelled = True
+            release.open()
+
+    def _serve(self) -> None:
+        with self._stepping:
+            while True:
+                with self._lock:
+                    self._has_thread = bool(self._queue or self._active)
+                    if not self._has_thread:
+                        return
+                try:
+                    self._admit()
+                    self._step()
+                except BaseException as error:  # The cache may have been donated, or hold NaNs.
+                    self._engine.clear()
+                    traceback.clear_frames(error.__traceback__)  # Its frames hold the cache too.
+                    for job in list(self._active):
+                        self._finish(job, error)
+
+    def _admit(self) -> None:
+        """Takes jobs from the queue, until one has to wait for the engine to empty."""
+        new: list[Job] = []
+        while self._queue:
+            job, first = self._queue[0], next(iter(self._active), None)
+            if job.is_cancelled or EXITING.is_open:
+                job.finish(CancelledError())
+            elif first and (job.release or job.precision != first.precision):
+                break
+            elif job.release:
+                job.finish()
+                job.release.wait()
+            else:
+                self._active[job] = None
+                new.append(job)
+            with self._lock:
+                self._queue.popleft()
+        if not new:
+            return
+        self._policy.check()
+        for job in new:
+            try:  # The cache's size may not have been known when it was submitted.
+                self._engine.check_fit(job.requests, measure=job is new[0])
+            except UsageError as error:
+                self._finish(job, error)
+        self._engine.add(
+            [request for job in new if job in self._active for request in job.requests]
+        )
+
+    def _step(self) -> None:
+        for job in [job for job in self._active if job.is_cancelled or EXITING.is_open]:
+            for request in job.requests:
+                if not request.finish_reason:
+                    self._engine.cancel(request)
+            self._finish(job, CancelledError())
+        if not self._active:
+            return
+        is_recording = any(job.is_recording for job in self._active)
+        self._engine.recording = self._recording if is_recording else None
+        with jax.default_matmul_precision(next(iter(self._active)).precision):
+            self._engine.step(before_prefill=self._raise_if_abandoned)
+        for job in [job for job in self._active if job.has_ended()]:
+            self._finish(job)
+
+    def _raise_if_abandoned(self) -> None:
+        if EXITING.is_open or all(job.is_cancelled for job in self._active):
+            raise CancelledError
+
+    def _finish(self, job: Job, error: BaseException | None = None) -> None:
+        del self._active[job]
+        job.finish(error)
+
+
+@atexit.register
+def _stop_loops() -> None:
+    """Cancels all jobs, and waits for their threads: one that is in XLA would abort the exit."""
+    EXITING.open()
+    deadline = time.monotonic() + _CALLBACK_GRACE
+    for thread in threading.enumerate():
+        if thread.is_alive() and thread.name in (_LOOP_THREAD, CALLBACK_THREAD):
+            thread.join(None if thread.name == _LOOP_THREAD else deadline - time.monotonic())

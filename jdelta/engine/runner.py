@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -187,11 +187,12 @@ class Runner:
         rows: int,
         strategy: Strategy,
         recording: Recording | None,
+        before_prefill: Callable[[], None],
     ) -> Launch:
         """Queues a prefill of the admitted requests, and then steps for all that have slots."""
         spec = self._spec._replace(recording=recording)
         weights = Weights(self._policy.params, self._speculator.eagle)
-        prompt_states = self._prefill(spec, weights, admissions)
+        prompt_states = self._prefill(spec, weights, admissions, before_prefill)
         self._copy([admission.copy for admission in admissions if admission.copy])
 
         started = time.perf_counter()
@@ -226,13 +227,18 @@ class Runner:
         )
 
     def _prefill(
-        self, spec: ProgramSpec, weights: Weights, admissions: Sequence[Admission]
+        self,
+        spec: ProgramSpec,
+        weights: Weights,
+        admissions: Sequence[Admission],
+        before_prefill: Callable[[], None],
     ) -> list[PromptStates]:
         small, large = spec.platform.prefill_sizes
         places = {x.request: x.states for x in admissions if x.states is not None}
         segments = list(_cut_segments(admissions))
         recorded = []
         while segments:
+            before_prefill()
             size = large if len(segments) > large // 2 else small
             taken, segments = segments[:size], segments[size:]
             inputs = prefill_inputs(taken, size, self._table_width)

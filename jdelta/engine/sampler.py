@@ -7,6 +7,7 @@ import reprlib
 import secrets
 import threading
 from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -14,11 +15,19 @@ from jax.typing import DTypeLike
 
 from jdelta.drafter import files
 from jdelta.engine import prompts as prompting
-from jdelta.engine.engine import Engine
+from jdelta.engine.engine import Engine, EngineLoop
 from jdelta.engine.kv_cache import check_cache_gb
 from jdelta.engine.policy import Policy, load_policy
 from jdelta.engine.prompts import Prompt
-from jdelta.engine.request import Recording, Request, SamplingParams, StopStrings, make_requests
+from jdelta.engine.request import (
+    Job,
+    JobFuture,
+    Recording,
+    Request,
+    SamplingParams,
+    StopStrings,
+    make_requests,
+)
 from jdelta.engine.speculation import Speculator
 from jdelta.errors import UsageError, WaitError
 from jdelta.layout.trees import PyTree
@@ -54,7 +63,8 @@ class Completion:
 class Sampler:
     """Samples from a Llama, Qwen2 or Qwen3 model. Make one with `from_pretrained`.
 
-    Any thread may call it. Calls take turns, so all of one call's completions have one version.
+    Any thread may call it, and the requests of all calls share one running batch. New weights wait
+    for earlier calls to finish, so all of one call's results have one version.
     """
 
     def __init__(
@@ -67,9 +77,10 @@ class Sampler:
         self._policy = policy
         self._speculator = speculator
         self._engine = Engine(policy, speculator, max_batch, cache_gb)
-        self._max_batch = max_batch
+        final_states = Recording(taps=(policy.config.num_layers,), rows=max_batch)
+        self._loop = EngineLoop(self._engine, policy, final_states)
         self._encoder = prompting.PromptEncoder(policy.checkpoint)
-        self._turns = _FairLock()  # Over the weights, the engine and the tokenizer.
+        self._encoding = threading.Lock()  # Each call of a tokenizer changes its settings.
         self._syncing = threading.Lock()
 
     @classmethod
@@ -114,19 +125,23 @@ class Sampler:
     def sync(self, version: int | None = None, timeout: float | None = None) -> SyncReport:
         """Takes the stream's newest weights, or exactly `version`. See `Subscriber.sync`.
 
-        Other threads can sample while it waits for the version to be published.
+        Sampling goes on while it waits for the version to be published, which is all that `timeout`
+        limits. Then the requests in flight finish on the old weights, and newer ones wait for it.
         """
+        version = arguments.optional_int("version", version, least=0)
         with self._syncing:
-            with contextlib.suppress(WaitError), self._turns:
-                return self._policy.sync(version, timeout=0)
+            if not self._loop.is_busy:  # Otherwise the batch might be drained for nothing.
+                with contextlib.suppress(WaitError):
+                    return self._loop.run_alone(lambda: self._policy.sync(version, timeout=0))
             await_version(self._policy.subscriber, version, timeout)
-            with self._turns:
-                return self._policy.sync(version, timeout)
+            return self._loop.run_alone(lambda: self._policy.sync(version, timeout))
 
     def set_params(self, params: PyTree) -> None:
-        """Takes a copy of a tree of weights with Hugging Face names, or for an adapter PEFT's."""
-        with self._turns:
-            self._policy.set_params(params)
+        """Takes a copy of a tree of weights with Hugging Face names, or for an adapter PEFT's.
+
+        The requests in flight first finish on the old weights, and newer ones wait for it.
+        """
+        self._loop.run_alone(lambda: self._policy.set_params(params))
 
     def generate(
         self,
@@ -173,44 +188,97 @@ class Sampler:
         Returns:
             `n` completions for the first prompt, then `n` for the second, and so on.
         """
-        config = self._policy.config
-        n = arguments.whole("n", n, least=1)
-        max_new_tokens = arguments.whole("max_new_tokens", max_new_tokens, least=1)
-        seed = secrets.randbits(64) if seed is None else arguments.whole("seed", seed)
-        metadata = sampling.settings(
-            temperature, top_k, top_p, config.vocab_size, min_p, repetition_penalty
-        )
         prompts = prompting.prompt_list(prompts)
         ids = _numbers("request_ids", range(len(prompts)) if request_ids is None else request_ids)
         if len(ids) != len(prompts):
             raise UsageError(f"there are {len(ids)} request ids for {len(prompts)} prompts")
-        with self._turns:
-            encoded = [
-                self._encoder.encode(prompt, f"prompt {index}", chat_template_kwargs)
-                for index, prompt in enumerate(prompts)
-            ]
-            eos = self._policy.checkpoint.eos_ids if eos_token_ids is None else eos_token_ids
-            eos = frozenset(_numbers("eos_token_ids", eos))
-            requests = make_requests(
-                zip(ids, encoded, strict=True),
-                SamplingParams(metadata, eos, self._stop_strings(stop)),
-                n=n,
-                seed=seed,
-                max_new_tokens=max_new_tokens,
-                context=config.max_position_embeddings,
-            )
-            return self._run(requests, hidden_states)
+        params = self._params(
+            temperature, top_k, top_p, min_p, repetition_penalty, eos_token_ids, stop
+        )
+        encoded = zip(ids, self._encode(prompts, chat_template_kwargs), strict=True)
+        job = self._job(encoded, params, n, max_new_tokens, seed, hidden_states)
+        self._loop.run(job)
+        return list(map(self._completion, job.requests))
 
-    def _run(self, requests: list[Request], hidden_states: bool) -> list[Completion]:
-        self._policy.check()
-        self._engine.recording = None
-        if hidden_states:
-            taps = (self._policy.config.num_layers,)
-            self._engine.recording = Recording(taps, rows=self._max_batch)
-            for request in requests:
-                request.recorded = request.remaining
-        self._engine.run(requests)
-        return list(map(self._completion, requests))
+    def submit(
+        self,
+        prompt: Prompt,
+        *,
+        max_new_tokens: int = 256,
+        temperature: float = 1.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        min_p: float | None = None,
+        repetition_penalty: float = 1.0,
+        seed: int | None = None,
+        request_id: int = 0,
+        eos_token_ids: Iterable[int] | None = None,
+        hidden_states: bool = False,
+        stop: Iterable[str] | str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Future[Completion]:
+        """Adds one prompt to the running batch, and returns at once.
+
+        It takes the settings of `generate`. With the same `seed` and `request_id`, it samples the
+        first completion that `generate` gives that prompt.
+
+        Returns:
+            A `concurrent.futures.Future` of the completion, or of an error in the engine. Its
+            `cancel()` ends the request and frees its pages, even while it is being sampled.
+        """
+        params = self._params(
+            temperature, top_k, top_p, min_p, repetition_penalty, eos_token_ids, stop
+        )
+        (ids,) = self._encode([prompt], chat_template_kwargs)
+        encoded = [(arguments.whole("request_id", request_id), ids)]
+        job = self._job(encoded, params, 1, max_new_tokens, seed, hidden_states)
+        future = JobFuture(job, lambda: self._completion(job.requests[0]))
+        self._loop.submit(job)
+        return future
+
+    def _encode(self, prompts: Sequence[Prompt], variables: Any) -> list[list[int]]:
+        with self._encoding:
+            encode = self._encoder.encode
+            return [encode(x, f"prompt {index}", variables) for index, x in enumerate(prompts)]
+
+    def _params(
+        self,
+        temperature: float,
+        top_k: int | None,
+        top_p: float,
+        min_p: float | None,
+        penalty: float,
+        eos: Iterable[int] | None,
+        stop: Any,
+    ) -> SamplingParams:
+        vocab = self._policy.config.vocab_size
+        metadata = sampling.settings(temperature, top_k, top_p, vocab, min_p, penalty)
+        with self._encoding:
+            eos = self._policy.checkpoint.eos_ids if eos is None else eos
+            strings = self._stop_strings(stop)
+        return SamplingParams(metadata, frozenset(_numbers("eos_token_ids", eos)), strings)
+
+    def _job(
+        self,
+        prompts: Iterable[tuple[int, list[int]]],
+        params: SamplingParams,
+        n: int,
+        max_new_tokens: int,
+        seed: int | None,
+        hidden_states: bool,
+    ) -> Job:
+        """Returns a job that samples `n` completions for each pair of a request id and a prompt."""
+        requests = make_requests(
+            prompts,
+            params,
+            n=arguments.whole("n", n, least=1),
+            seed=secrets.randbits(64) if seed is None else arguments.whole("seed", seed),
+            max_new_tokens=arguments.whole("max_new_tokens", max_new_tokens, least=1),
+            context=self._policy.config.max_position_embeddings,
+        )
+        for request in requests:
+            request.recorded = request.remaining if hidden_states else 0
+        return Job(requests)
 
     def _stop_strings(self, stop: Any) -> StopStrings | None:
         is_many = isinstance(stop, Iterable) and not isinstance(stop, str | bytes)
@@ -235,25 +303,10 @@ class Sampler:
             logprobs=request.logprobs,
             finish_reason=request.finish_reason,
             prompt_ids=list(request.prompt),
-            version=self._policy.version,
+            version=request.versions[-1],
             steps=request.steps,
             hidden_states=request.states() if request.recorded else None,
         )
-
-
-class _FairLock:
-    """A lock that a thread cannot take again ahead of one that is waiting for it."""
-
-    def __init__(self) -> None:
-        self._turnstile = threading.Lock()
-        self._lock = threading.Lock()
-
-    def __enter__(self) -> None:
-        with self._turnstile:
-            self._lock.acquire()
-
-    def __exit__(self, *_: object) -> None:
-        self._lock.release()
 
 
 def _numbers(name: str, values: Any) -> list[int]:
