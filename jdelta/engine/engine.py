@@ -18,8 +18,16 @@ from jdelta.engine.decode import STEPS, DecodeOutput
 from jdelta.engine.kv_cache import PAGE_SIZE, CacheSpec, bucket
 from jdelta.engine.platform import platform_of
 from jdelta.engine.policy import Policy
-from jdelta.engine.request import CALLBACK_THREAD, EXITING, Job, Recording, Request, T
-from jdelta.engine.runner import Launch, Runner, table_width
+from jdelta.engine.request import (
+    CALLBACK_THREAD,
+    EXITING,
+    Job,
+    Recording,
+    Request,
+    T,
+    check_logprobs,
+)
+from jdelta.engine.runner import Launch, PrefillOutput, Runner, table_width
 from jdelta.engine.scheduler import Scheduler, Slot
 from jdelta.engine.speculation import DRAFTERS, PLAIN, Measurement, Speculator
 from jdelta.errors import UsageError
@@ -122,9 +130,12 @@ class Engine:
         for request in requests:
             needed = self._scheduler.pages_for(request, request.limit) + 1  # With the spare.
             if self._max_pages is not None and needed > self._max_pages:
-                page_gb = self._cache_spec.page_bytes / 1e9
+                page_gb, new = (
+                    self._cache_spec.page_bytes / 1e9,
+                    request.limit - len(request.prompt),
+                )
                 raise UsageError(
-                    f"a prompt of {len(request.prompt):,} tokens with up to {request.remaining:,} "
+                    f"a prompt of {len(request.prompt):,} tokens with up to {new:,} "
                     f"new ones needs {math.ceil(needed * page_gb * 1e6) / 1e6:g} GB of cache on "
                     f"each device, and there is {self._max_pages * page_gb:.3g} GB; ask for fewer "
                     "tokens, or raise cache_gb (on a trainer's GPU, vllm_gpu_memory_utilization)"
@@ -154,24 +165,27 @@ class Engine:
         lookahead = (self.lag + 1) * STEPS * (self._strategy.shape.depth + 1)
         admissions = self._scheduler.schedule(lookahead, self._policy.version)
         slots = self._unfinished()
-        if slots:
-            rows = min(bucket(len(slots)), self._max_batch)
-            tokens = sum(request.cached for request in slots)
-            with jax.set_mesh(None):
-                self._strategy = self._speculator.strategy_policy.choose(len(slots), rows, tokens)
-                launch = self._runner.launch(
-                    admissions, slots, rows, self._strategy, self.recording, before_prefill
-                )
-            self._queue(launch)
-        finished = []
+        with jax.set_mesh(None):
+            prefilled = self._runner.prefill(admissions, self.recording, before_prefill)
+            if slots:
+                self._launch(slots, prefilled if admissions else None)
+        finished = [x.request for x in admissions if x.request.scores is not None]
+        for output in prefilled if finished else ():  # A scored request needs no steps.
+            output.deliver()
+        for request in finished:
+            request.finish_reason = "length"
+            self._scheduler.remove(request)
         while len(self._launches) > (self.lag if slots else 0):
             finished += self._read(self._launches.popleft())
         self._release_if_empty()
         return finished
 
-    def _queue(self, launch: Launch) -> None:
-        """Notes a launch. Earlier ones lose their timing if it may include this one's compiling."""
-        for earlier in self._launches:
+    def _launch(self, slots: dict[Request, Slot], prefilled: list[PrefillOutput] | None) -> None:
+        rows = min(bucket(len(slots)), self._max_batch)
+        tokens = sum(request.cached for request in slots)
+        self._strategy = self._speculator.strategy_policy.choose(len(slots), rows, tokens)
+        launch = self._runner.launch(slots, rows, self._strategy, self.recording, prefilled)
+        for earlier in self._launches:  # Their times may include this one's compiling.
             if launch.started is None or launch.program != earlier.program:
                 earlier.started = None
         self._launches.append(launch)
@@ -186,13 +200,12 @@ class Engine:
 
     def _read(self, launch: Launch) -> list[Request]:
         """Waits for a launch, hands out its tokens, and returns the requests that they ended."""
-        for prompt_states in launch.prompt_states:
-            prompt_states.deliver()
+        for prefilled in launch.prefilled:
+            prefilled.deliver()
         output = DecodeOutput.unpack(np.asarray(launch.output))
         self._measure(launch, output)
         self._policy.pulse += 1
-        if not np.isfinite(output.logprobs[output.tokens != NO_TOKEN]).all():
-            raise UsageError("the model's logits are NaN or infinite; have its weights diverged?")
+        check_logprobs(output.logprobs[output.tokens != NO_TOKEN])
         states = None if launch.states is None else np.asarray(launch.states)
         finished = []
         for row, (request, slot) in enumerate(launch.slots.items()):

@@ -170,7 +170,7 @@ def content_text(content: Any, where: str) -> str:
 
 def prompt_list(prompts: Any) -> list[Prompt]:
     """Returns a list of prompts, from that or from a single one."""
-    if isinstance(prompts, str | Mapping):
+    if isinstance(prompts, str | Mapping | int | None):
         return [prompts]  # type: ignore[list-item]
     items = list(_unwrapped(prompts))
     return [items] if items and isinstance(items[0], Mapping | int | np.integer) else items
@@ -235,6 +235,13 @@ class PromptEncoder:
                 f"{config.max_position_embeddings}"
             )
         return ids.tolist()
+
+    def encode_completion(self, completion: Any, what: str) -> list[int]:
+        """Returns the token ids of a completion, which may be empty. Text gets no BOS or EOS."""
+        if isinstance(completion, str):
+            return self._tokenize(completion, what, add_bos=False) if completion else []
+        vocab = self._checkpoint.config.vocab_size
+        return _token_ids(completion, vocab, f"{what} is not a string").ravel().tolist()
 
     def literally(
         self, chat: list[Message], what: str, variables: Variables | None = None

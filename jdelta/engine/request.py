@@ -12,6 +12,7 @@ import jax
 import numpy as np
 
 from jdelta.drafter.training import RecordedSequence
+from jdelta.errors import UsageError
 from jdelta.models import sampling
 from jdelta.models.sampling import SamplingMetadata
 from jdelta.threads import Latch
@@ -73,6 +74,8 @@ class Request:
     params: SamplingParams
     recorded: int = 0  # Hidden states are kept for the prompt and up to this many more tokens.
     has_turns: bool = False  # When it stops it is paused, to be given more tokens or cancelled.
+    # If it is a list, the given completion is only scored: this gets runs of log-probabilities.
+    scores: list[np.ndarray] | None = None
 
     arrival: int = dataclasses.field(init=False, default_factory=itertools.count().__next__)
     completion: list[int] = dataclasses.field(init=False, default_factory=list)
@@ -163,6 +166,12 @@ def make_requests(
         keys = (sampling.sequence_key(seed, request_id, sample) for sample in range(n))
         requests += [Request(prompt, key, limit, params) for key in keys]
     return requests
+
+
+def check_logprobs(*logprobs: np.ndarray) -> None:
+    """Raises unless all are finite."""
+    if not all(np.isfinite(x).all() for x in logprobs):
+        raise UsageError("the model's logits are NaN or infinite; have its weights diverged?")
 
 
 class Job:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -31,11 +32,14 @@ from jdelta.engine.scheduler import Admission, Slot
 from jdelta.engine.speculation import Speculator, Strategy
 from jdelta.models import sampling, sharding
 from jdelta.models.attention import PagedAttention
+from jdelta.models.layers import Decoder
+from jdelta.models.spec import Params
 from jdelta.pallas.paged_reference import MOST_NEW
 
 _NO_SLOT = np.iinfo(np.int32).max
 _COPIES = 16  # Pages that one launch copies.
 _SEEN_ROWS = 16  # Slots whose seen tokens one launch sets.
+_SCORED = 8  # Segments whose logits exist at once: as many as in a step of 256 rows.
 _LEAST_SLOTS = 256  # So that engines of different batch sizes share their programs.
 
 
@@ -123,16 +127,39 @@ def _set_seen(spec: ProgramSpec, seen: jax.Array, slots: jax.Array, packed: jax.
     return spec.replicated(seen.at[slots].set(rows, mode="drop"))
 
 
-class PromptStates(NamedTuple):
-    """A prefill's recorded states, on their way to the host."""
+@functools.partial(jax.jit, static_argnames="spec")
+def score(
+    spec: ProgramSpec, params: Params, states: jax.Array, tokens: jax.Array, temperatures: jax.Array
+) -> jax.Array:
+    """Returns the log-probabilities of a prefill's next tokens: float32[segments, SEGMENT].
 
-    states: jax.Array
-    targets: list[tuple[list[np.ndarray], int, int]]  # A list to add to, a segment, and a count.
+    Args:
+        states: [segments, SEGMENT, width], after the final norm.
+        tokens: int32[segments, SEGMENT]: the token that follows each.
+        temperatures: float32[segments]
+    """
+
+    def score_part(part: tuple[jax.Array, ...]) -> jax.Array:
+        logits = Decoder(spec.cache.policy, params).logits(part[0])
+        return sampling.token_logprobs(logits, *part[1:])
+
+    inputs = states, jnp.maximum(tokens, 0), temperatures[:, None, None]
+    parts = tuple(x.reshape(-1, min(len(x), _SCORED), *x.shape[1:]) for x in inputs)
+    return spec.replicated(jax.lax.map(score_part, parts).reshape(tokens.shape))
+
+
+class PrefillOutput(NamedTuple):
+    """A prefill's hidden states or scores, [segments, SEGMENT, ...], on their way to the host."""
+
+    values: jax.Array
+    targets: list[tuple[list[np.ndarray], int, slice]]  # A list to add to, a segment, and its part.
 
     def deliver(self) -> None:
-        states = np.asarray(self.states)
-        for runs, segment, count in self.targets:
-            runs.append(states[segment, :count].copy())
+        """Waits for the values, and adds them to their lists, unless that has been done."""
+        values = np.asarray(self.values)
+        for runs, segment, part in self.targets:
+            runs.append(values[segment, part].copy())
+        self.targets.clear()
 
 
 @dataclasses.dataclass
@@ -145,7 +172,7 @@ class Launch:
     slots: Mapping[Request, Slot]  # In the order of the rows.
     output: jax.Array
     states: jax.Array | None
-    prompt_states: list[PromptStates]  # From the prefills just before it.
+    prefilled: list[PrefillOutput]  # From the prefills just before it.
     started: float | None  # None if its time would include a compilation or a prefill.
 
 
@@ -180,21 +207,39 @@ class Runner:
     def free(self) -> None:
         self._cache = self._seen = None
 
-    def launch(
+    def prefill(
         self,
         admissions: Sequence[Admission],
+        recording: Recording | None,
+        before_each: Callable[[], None],
+    ) -> list[PrefillOutput]:
+        """Queues what fills the admitted requests' pages, and returns the outputs they ask for."""
+        small, large = self._spec.platform.prefill_sizes
+        final_states = Recording((self._policy.config.num_layers,), self._max_batch)
+        state_lists = {x.request: x.states for x in admissions if x.states is not None}
+        outputs = []
+        for is_scored, run in itertools.groupby(admissions, lambda x: x.request.scores is not None):
+            spec = self._spec._replace(recording=final_states if is_scored else recording)
+            segments = _cut_segments(run)
+            while taken := list(itertools.islice(segments, large)):
+                size = large if len(taken) > large // 2 else small
+                for first in range(0, len(taken), size):
+                    before_each()
+                    outputs += self._prefill(spec, taken[first : first + size], size, state_lists)
+        self._copy([admission.copy for admission in admissions if admission.copy])
+        return outputs
+
+    def launch(
+        self,
         slots: Mapping[Request, Slot],
         rows: int,
         strategy: Strategy,
         recording: Recording | None,
-        before_prefill: Callable[[], None],
+        prefilled: list[PrefillOutput] | None,
     ) -> Launch:
-        """Queues a prefill of the admitted requests, and then steps for all that have slots."""
+        """Queues steps for all that have slots. `prefilled` is None if none has just entered."""
         spec = self._spec._replace(recording=recording)
         weights = Weights(self._policy.params, self._speculator.eagle)
-        prompt_states = self._prefill(spec, weights, admissions, before_prefill)
-        self._copy([admission.copy for admission in admissions if admission.copy])
-
         started = time.perf_counter()
         slots = dict(sorted(slots.items(), key=lambda item: not item[0].is_recording))
         batch = decode_inputs(slots, rows, self._table_width, self._spec.cache.page_size)
@@ -213,7 +258,7 @@ class Runner:
 
         pages = len(self._cache.layers[0].keys)
         program = strategy, rows, recording, jax.tree.structure(batch.sampling), pages
-        is_timed = program in self._has_run and not admissions
+        is_timed = program in self._has_run and prefilled is None
         self._has_run.add(program)
         return Launch(
             strategy=strategy,
@@ -222,38 +267,41 @@ class Runner:
             slots=slots,
             output=output,
             states=states if is_wanted else None,
-            prompt_states=prompt_states,
+            prefilled=prefilled or [],
             started=started if is_timed else None,
         )
 
     def _prefill(
         self,
         spec: ProgramSpec,
-        weights: Weights,
-        admissions: Sequence[Admission],
-        before_prefill: Callable[[], None],
-    ) -> list[PromptStates]:
-        small, large = spec.platform.prefill_sizes
-        places = {x.request: x.states for x in admissions if x.states is not None}
-        segments = list(_cut_segments(admissions))
-        recorded = []
-        while segments:
-            before_prefill()
-            size = large if len(segments) > large // 2 else small
-            taken, segments = segments[:size], segments[size:]
-            inputs = prefill_inputs(taken, size, self._table_width)
-            outputs = prefill(spec, weights, self._cache, self._speculator.ngrams, inputs)
-            self._cache, self._speculator.ngrams, states = outputs
-            self._policy.pulse += 1
-            targets = [
-                (places[segment.request], index, segment.size)
-                for index, segment in enumerate(taken)
-                if segment.request in places
+        segments: list[Segment],
+        size: int,
+        state_lists: Mapping[Request, list[np.ndarray]],
+    ) -> list[PrefillOutput]:
+        """Queues one prefill, of segments that are all scored or all not. Returns any output."""
+        weights = Weights(self._policy.params, self._speculator.eagle)
+        inputs = prefill_inputs(segments, size, self._table_width)
+        outputs = prefill(spec, weights, self._cache, self._speculator.ngrams, inputs)
+        self._cache, self._speculator.ngrams, values = outputs
+        self._policy.pulse += 1
+        targets = []
+        for index, (request, start, count, _) in enumerate(segments):
+            first_scored = max(len(request.prompt) - 1 - start, 0)
+            if request in state_lists:
+                targets.append((state_lists[request], index, slice(count)))
+            elif request.scores is not None and first_scored < count:
+                targets.append((request.scores, index, slice(first_scored, count)))
+        if not targets:
+            return []
+        if segments[0].request.scores is not None:
+            temperatures = np.ones(size, np.float32)
+            temperatures[: len(segments)] = [
+                x.request.params.sampling.temperature for x in segments
             ]
-            if targets:
-                states.copy_to_host_async()
-                recorded.append(PromptStates(states, targets))
-        return recorded
+            following = inputs.tokens[:, LOOKBACK + 1 :]
+            values = score(spec, weights.policy, values, following, temperatures)
+        values.copy_to_host_async()
+        return [PrefillOutput(values, targets)]
 
     def _seen_tokens(self, slots: Mapping[Request, Slot]) -> jax.Array:
         """Returns each slot's seen tokens. The host sends a request's only when it enters."""

@@ -26,6 +26,7 @@ from jdelta.engine.request import (
     Request,
     SamplingParams,
     StopStrings,
+    check_logprobs,
     make_requests,
 )
 from jdelta.engine.speculation import Speculator
@@ -235,6 +236,46 @@ class Sampler:
         future = JobFuture(job, lambda: self._completion(job.requests[0]))
         self._loop.submit(job)
         return future
+
+    def score(
+        self,
+        prompts: Sequence[Prompt] | Prompt,
+        completions: Sequence[str | Sequence[int]] | str | Sequence[int],
+        *,
+        temperature: float = 1.0,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[list[float]]:
+        """Computes the log-probabilities of given completions, as `generate` gives its own.
+
+        Args:
+            prompts: Each is a string to continue, a list of chat messages, or token ids.
+            completions: One for each prompt: token ids, or text, which is tokenised by itself.
+            temperature: What the logits are divided by. As in `generate`, 0 leaves them alone.
+            chat_template_kwargs: The chat template's variables.
+
+        Returns:
+            For each pair, the log-probability of each completion token, given those before it.
+        """
+        config = self._policy.config
+        prompts, texts = prompting.prompt_list(prompts), prompting.prompt_list(completions)
+        if len(prompts) != len(texts):
+            raise UsageError(f"there are {len(texts)} completions for {len(prompts)} prompts")
+        params = self._params(temperature, None, 1, None, 1, (), None)
+        requests = []
+        for index, ids in enumerate(self._encode(prompts, chat_template_kwargs)):
+            with self._encoding:
+                given = self._encoder.encode_completion(texts[index], f"completion {index}")
+            total, context = len(ids) + len(given), config.max_position_embeddings
+            if total > context:
+                problem = f"prompt {index} and its completion have {total} tokens"
+                raise UsageError(f"{problem}, which is more than the context of {context}")
+            requests.append(Request(tuple(ids), np.zeros(2, np.uint32), total, params, scores=[]))
+            requests[-1].give(given)
+        # Pairs that enter the batch together share the pages of their prompt.
+        self._loop.run(Job(sorted((r for r in requests if r.completion), key=lambda r: r.prompt)))
+        scores = [np.concatenate(request.scores or [np.zeros(0)]) for request in requests]
+        check_logprobs(*scores)
+        return [logprobs.tolist() for logprobs in scores]
 
     def _encode(self, prompts: Sequence[Prompt], variables: Any) -> list[list[int]]:
         with self._encoding:

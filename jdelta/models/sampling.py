@@ -175,6 +175,11 @@ def sample(
     return tokens, unpenalised.only(tokens).logprobs()[..., 0]
 
 
+def token_logprobs(logits: jax.Array, tokens: jax.Array, temperature: jax.Array) -> jax.Array:
+    """Returns the log-probabilities that `sample` would give int[batch, tokens]."""
+    return _Distribution.of(logits, temperature).only(tokens).logprobs()[..., 0]
+
+
 def mark_seen(seen: jax.Array, tokens: jax.Array) -> jax.Array:
     """Returns `seen`, bool[batch, vocab], with those of int[batch, new] that are not negative."""
     rows = jnp.arange(len(seen))[:, None]
