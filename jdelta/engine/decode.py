@@ -248,7 +248,8 @@ def decode(
     slots, seen = jax.tree.map(lambda x, y: x.at[batch.slots].set(y, mode="drop"), by_slot, by_row)
     cache = spec.cache.constrain(state.cache)
     state = DecodeState(cache, *spec.replicated((slots, state.ngrams, seen)))
-    return state, *spec.replicated((DecodeOutput(tokens, logprobs, guesses).pack(), states))
+    output = DecodeOutput(tokens, logprobs, guesses).pack()
+    return state, spec.replicated(output), spec.replicated(states)
 
 
 class _Steps:

@@ -71,7 +71,7 @@ class Engine:
         self._cache_gb = cache_gb
         self._platform = platform_of(policy.mesh)
         self._runner = Runner(policy, speculator, self._cache_spec, max_batch)
-        self._strategy = PLAIN  # Of the last launch.
+        self._strategy = PLAIN  # The last launch's.
         self._last_read = 0.0
         self.recording: Recording | None = None
         self.lag = self._platform.lag
@@ -284,6 +284,8 @@ class EngineLoop:
 
     def submit(self, job: Job) -> None:
         """Queues a job, or raises if one of its requests could never fit the cache."""
+        if EXITING.is_open:
+            raise UsageError("Python is exiting, and the sampler has stopped; call it earlier")
         with self._lock:
             if job.requests:
                 is_idle = not self._active and all(other.is_cancelled for other in self._queue)

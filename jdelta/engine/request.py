@@ -190,7 +190,7 @@ class Job:
         self.release = release
         self.is_cancelled = False
         self.is_recording = any(request.recorded for request in requests)
-        self.precision = jax.config.jax_default_matmul_precision  # Each thread has its own.
+        self.precision = jax.default_matmul_precision.value  # Each thread has its own.
         self.error: BaseException | None = None
         self.on_finish: Callable[[], None] | None = None
         self._unfinished = list(requests)
@@ -252,4 +252,7 @@ class JobFuture(Future[T]):
         elif self._done_callbacks and not EXITING.is_open:  # type: ignore[attr-defined]
             # On the loop's thread a slow one would idle the device, and one that calls the sampler
             # would wait for itself.
-            threading.Thread(target=invoke, name=CALLBACK_THREAD, daemon=True).start()
+            try:
+                threading.Thread(target=invoke, name=CALLBACK_THREAD, daemon=True).start()
+            except RuntimeError:  # No thread can be had, which must not end the loop.
+                invoke()
