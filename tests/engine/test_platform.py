@@ -1,8 +1,9 @@
-"""What a run says of its devices and kernels, and a whole run on the Pallas kernels."""
+"""What a run says of its devices, the programs for a TPU, and a run on the Pallas kernels."""
 
 import collections
 import contextlib
 import dataclasses
+import functools
 import json
 import os
 import pathlib
@@ -19,12 +20,18 @@ import safetensors.numpy
 
 import jdelta
 from jdelta.backends import choice
-from jdelta.engine.platform import describe_devices
-from jdelta.models import spec
+from jdelta.engine import runner
+from jdelta.engine.platform import ACCELERATOR, describe_devices, platform_of
+from jdelta.engine.policy import Policy
+from jdelta.engine.speculation import PLAIN, TREE, Speculator
+from jdelta.models import sharding, spec
 from jdelta.models.attention import packed_kernel_obstacle, paged_kernel_obstacle
 from jdelta.models.huggingface import HFCheckpoint
 from jdelta.models.registry import read_config
-from tests.engine.samplers import MODEL, with_tokenizer
+from jdelta.models.spec import ModelConfig
+from jdelta.rl import Sampler
+from tests.drafter.drafters import random_drafter
+from tests.engine.samplers import MODEL, Forced, as_on_an_accelerator, with_tokenizer
 from tests.rl.runs import column
 
 needs_pallas = pytest.mark.skipif(not choice.HAS_PALLAS, reason="the kernels need jax 0.11.2")
@@ -76,6 +83,55 @@ def test_an_old_jax_is_given_as_the_reason(monkeypatch):
     monkeypatch.setattr(choice, "HAS_PALLAS", False)
     (reason,) = set(described())
     assert reason.startswith("xla (the Pallas kernels need jax 0.11.2 and so Python 3.12")
+
+
+def test_a_tpu_is_described_without_asking_what_only_a_gpu_knows():
+    tpu = type("Tpu", (), {"platform": "tpu", "device_kind": "TPU v6"})()
+    tpu.client = types.SimpleNamespace(platform_version="libtpu", local_devices=lambda: [tpu])
+    mesh = types.SimpleNamespace(local_devices=[tpu], devices=np.array([tpu]))
+    obstacle = paged_kernel_obstacle(tpu, HFCheckpoint(MODEL).config, np.dtype("bfloat16"))
+    assert platform_of(mesh) == ACCELERATOR
+    assert re.fullmatch(
+        r"1 x TPU v6; sync: xla .*; attention: xla .*", describe_devices(mesh, obstacle)
+    )
+
+
+class Lowered(Exception):
+    pass
+
+
+@pytest.mark.parametrize("strategy", [PLAIN, TREE], ids=["plain", "tree"])
+def test_the_samplers_programs_lower_for_a_tpu(monkeypatch, strategy):
+    """Each is lowered with the arguments of a real call, and stands in for itself with zeros."""
+    as_on_an_accelerator(monkeypatch)
+    policy = Policy(HFCheckpoint(MODEL), mesh=(1, 2))
+    speculator = Speculator(policy, random_drafter({}) if strategy.drafter else None)
+    speculator.strategy_policy = Forced(strategy)
+    sampler, texts = Sampler(policy, speculator, cache_gb=0.001), {}
+    monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
+
+    def lower(name, program, *args):
+        traced = program.trace(*args)
+        texts[name] = traced.lower(lowering_platforms=("tpu",)).as_text()
+        if name == "decode":
+            raise Lowered
+        return jax.tree.map(
+            lambda x: jax.device_put(np.zeros(x.shape, x.dtype), everywhere), traced.out_info
+        )
+
+    everywhere, names = (
+        sharding.replicated_on(policy.mesh),
+        ["prefill", "score", "copy_pages", "_set_seen", "decode"],
+    )
+    for name in names:
+        monkeypatch.setattr(runner, name, functools.partial(lower, name, getattr(runner, name)))
+    sampler.score([5, 6, 7], [8, 9])
+    with pytest.raises(Lowered):
+        sampler.generate([5, 6, 7], n=2, top_k=5, top_p=0.9, min_p=0.1, repetition_penalty=2)
+    assert set(texts) == set(names)
+    assert "ui16" not in texts["decode"]  # A CPU's pages are uint16.
+    calls = {call for text in texts.values() for call in re.findall(r"custom_call @([\w.]+)", text)}
+    assert calls <= {"Sharding", "mhlo.topk"}
 
 
 @pytest.fixture
