@@ -14,7 +14,16 @@ from jdelta.engine.request import Request, SamplingParams
 from jdelta.engine.speculation import LARGE_TREE, NGRAM, PLAIN, Speculator
 from jdelta.models import sampling
 from jdelta.models.huggingface import HFCheckpoint
-from tests.engine.samplers import MODEL, PROMPTS, Forced, oracle_logits, spy, tiny, with_tokenizer
+from tests.engine.samplers import (
+    MODEL,
+    PROMPTS,
+    Forced,
+    oracle_logits,
+    oracle_logprobs,
+    spy,
+    tiny,
+    with_tokenizer,
+)
 
 pytestmark = pytest.mark.usefixtures("one_batch_size")
 EVERYTHING = {"temperature": 1.5, "min_p": 0.1, "top_k": 9, "top_p": 0.8, "repetition_penalty": 2}
@@ -94,6 +103,11 @@ def test_a_mixed_batch_is_lossless_through_drafts_turns_and_preemption(eagle1, m
         expected = oracle(tokens, request.key, **options[request])
         sampled = sorted(set(range(len(request.prompt), len(tokens))) - given[request])
         assert [tokens[i] for i in sampled] == [expected[i - 1] for i in sampled]
+        last_turn = sampled[len(sampled) - len(request.logprobs) :]
+        logprobs = oracle_logprobs(tokens)[
+            [i - 1 for i in last_turn], [tokens[i] for i in last_turn]
+        ]
+        np.testing.assert_allclose(request.logprobs, logprobs, atol=1e-3)
     once = sum(len(r.prompt) + len(given[r]) for r in requests)
     assert sum(segments.counts.sum() for *_, segments in prefills) > once  # Some were preempted.
     assert sum(map(bool, given.values())) > 3

@@ -14,7 +14,7 @@ from jdelta.engine import runner
 from jdelta.engine.engine import Engine
 from jdelta.engine.policy import Policy
 from jdelta.engine.request import Recording
-from jdelta.engine.speculation import CHAIN, LARGE_TREE, NGRAM, PLAIN, TREE, Speculator
+from jdelta.engine.speculation import CHAIN, NGRAM, PLAIN, TREE, Speculator
 from jdelta.interop import hf
 from jdelta.models.huggingface import HFCheckpoint
 from tests.drafter.drafters import Oracle, new_drafter, random_drafter, stored, taught
@@ -68,9 +68,7 @@ def tokens_per_step(completions):
 
 
 @pytest.mark.parametrize(
-    "strategy",
-    [NGRAM, pytest.param(CHAIN, marks=slow), TREE, pytest.param(LARGE_TREE, marks=slow)],
-    ids=["ngram", "chain", "tree", "large"],
+    "strategy", [NGRAM, pytest.param(CHAIN, marks=slow), TREE], ids=["ngram", "chain", "tree"]
 )
 def test_tokens_are_the_same_with_any_drafter(plain, trained, strategy):
     sampler = speculating(trained, strategy)
