@@ -1,4 +1,4 @@
-"""Decoding speed on SmolLM2: beside Transformers, with each kind of speculator, and by batch size.
+"""Decoding speed on SmolLM2: beside Transformers, with each kind of speculation, and by batch size.
 
 Every figure is warm, and the contenders take turns, so that noise falls on all alike. Needs the
 `compare` extra, and a drafter:

@@ -77,7 +77,7 @@ class Engine:
         self.lag = self._platform.lag
         self._scheduler = Scheduler(max_batch, page_size)
         self._launches: collections.deque[Launch] = collections.deque()
-        self._max_pages: int | None = None  # It is fixed for as long as there is a cache.
+        self._max_pages: int | None = None  # The limit, which is fixed while there is a cache.
         if cache_gb is not None:
             self._max_pages = int(cache_gb * 1e9) // self._cache_spec.page_bytes
 

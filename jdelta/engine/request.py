@@ -21,7 +21,7 @@ FinishReason = Literal["stop", "length"]
 T = TypeVar("T")
 
 CALLBACK_THREAD = "jdelta-callbacks"
-EXITING = Latch()  # It opens when Python begins to exit.
+EXITING = Latch()  # Opens when Python begins to exit.
 
 
 class StopStrings(NamedTuple):

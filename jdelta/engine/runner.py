@@ -169,10 +169,10 @@ class Launch:
     strategy: Strategy
     version: int | None  # The weights' version.
     program: object  # Equal for launches of one compilation.
-    slots: Mapping[Request, Slot]  # In the order of the rows.
+    slots: Mapping[Request, Slot]  # The rows' requests, in order.
     output: jax.Array
     states: jax.Array | None
-    prefilled: list[PrefillOutput]  # From the prefills just before it.
+    prefilled: list[PrefillOutput]  # The outputs of the prefills just before it.
     started: float | None  # None if its time would include a compilation or a prefill.
 
 

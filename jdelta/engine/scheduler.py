@@ -29,8 +29,8 @@ class Admission(NamedTuple):
     """A request that has just entered, and what its pages still lack."""
 
     request: Request
-    start: int  # Of the tokens to prefill.
-    copy: tuple[int, int] | None  # From and to: a page that is part prompt, and so not shared.
+    start: int  # The position of the first token to prefill.
+    copy: tuple[int, int] | None  # The source and target of a page that is only part prompt.
     states: list[np.ndarray] | None  # Where the prefill's hidden states go, if they are needed.
 
 
