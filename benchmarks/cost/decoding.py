@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks import job
 from benchmarks.cost import absent, hlo
 from benchmarks.cost.absent import array
-from jdelta.drafter import eagle, ngram
+from jdelta.drafter import eagle, proposers
 from jdelta.engine import runner
 from jdelta.engine.decode import STEPS, ProgramSpec, Weights, decode, prefill
 from jdelta.engine.kv_cache import PAGE_SIZE, CacheSpec
@@ -58,7 +58,7 @@ class Model:
             extra = lora.layer_params(config, adapter, first)
             policy = self._placed(jax.eval_shape(lora.attach, policy, extra))
         self._weights = Weights(policy, drafter)
-        self._ngrams = self._placed(ngram.empty()) if design else None
+        self._ngrams = self._placed(proposers.empty_ngrams()) if design else None
 
     @property
     def weight_bytes(self):

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from jdelta.drafter.eagle import WINDOW, Eagle
+from jdelta.drafter.eagle import WINDOW, Eagle, EagleConfig, default_vocab, initial
 from jdelta.models.attention import KV
 from jdelta.models.layers import Decoder, linear
 from jdelta.models.spec import ModelConfig, Params
@@ -30,6 +30,9 @@ _FC_RATES = (2.0, 0.25)  # In the first EAGLE, for embeddings and for the far la
 
 _OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam(b1=0.9, b2=0.95))
 _WEIGHT_DECAY = 0.1
+
+_RAMP = 30  # A new drafter's updates until the rate is reached. There are never fewer.
+_VOCAB_STEP = 1024
 
 
 class RecordedSequence(NamedTuple):
@@ -251,3 +254,38 @@ class DrafterTrainer:
             self.eagle, self._state, config, policy, batch, rate, self._steps
         )
         return jax.device_get(metrics)
+
+
+def train_new(
+    shape: EagleConfig,
+    buffer: ReplayBuffer,
+    config: ModelConfig,
+    policy: Params,
+    *,
+    vocab: int | None,
+    seed: int,
+    seconds_left: Callable[[], float],
+    report: Callable[[int, float], None],
+) -> Eagle:
+    """Trains a drafter from scratch, for as long as there is time.
+
+    Args:
+        vocab: It proposes only this many of the buffer's commonest tokens.
+        report: Gets the updates so far, and how often its first choice was the policy's, lately.
+    """
+    # Tokens that were hardly seen cannot be learnt, and would only slow training and drafting.
+    seen = int(np.count_nonzero(buffer.token_counts(config.vocab_size) > 1))
+    usual = min(-(-seen // _VOCAB_STEP) * _VOCAB_STEP, default_vocab(config))
+    ids = buffer.commonest(vocab or usual, config.vocab_size)
+    if shape.is_eagle3:
+        shape = dataclasses.replace(shape, draft_vocab=len(ids))
+    trainer = DrafterTrainer(initial(shape, ids, policy, seed), seed)
+    seconds, agreement, updates = seconds_left(), 0.0, 0
+    while updates < _RAMP or seconds_left() > 2 * (seconds - seconds_left()) / updates:
+        updates += 1
+        share_left = max(seconds_left(), 0) / max(seconds, 1e-9)
+        pace = min(updates / _RAMP, 1) * min(1.5 * share_left + 0.01, 1)
+        metrics = trainer.update(buffer, config, policy, pace)
+        agreement += (float(metrics.agreement) - agreement) / min(updates, 20)
+        report(updates, agreement)
+    return trainer.eagle

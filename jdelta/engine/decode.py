@@ -8,11 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jdelta.drafter import ngram
-from jdelta.drafter import tree as trees
+from jdelta.drafter import proposers
 from jdelta.drafter.eagle import Eagle
-from jdelta.drafter.ngram import NO_TOKEN
-from jdelta.drafter.tree import EagleProposer, Tree, TreeShape, take
+from jdelta.drafter.proposers import NGRAM_CONTEXT, NO_TOKEN, EagleProposer, Tree, TreeShape, take
 from jdelta.engine.kv_cache import SPARE_PAGE, CacheSpec, KVCache
 from jdelta.engine.platform import Platform
 from jdelta.engine.request import Recording
@@ -25,7 +23,7 @@ from jdelta.models.spec import Params
 from jdelta.pallas.paged_reference import MOST_NEW, PagedMask
 
 SEGMENT = MOST_NEW  # Tokens of one sequence in a row of a prefill.
-LOOKBACK = ngram.CONTEXT - 1  # Tokens that go with a segment from before its start.
+LOOKBACK = NGRAM_CONTEXT - 1  # Tokens that go with a segment from before its start.
 STEPS = 8  # Decoding steps in one launch.
 EOS_IDS = 4  # EOS tokens that the device looks for. The host finds any others, a little later.
 
@@ -162,7 +160,7 @@ def prefill(
         states, tokens[:, 1:], ends=jnp.where(segments.is_last, segments.counts, 0)
     )
     if ngrams is not None:
-        ngrams = ngram.learn(ngrams, segments.tokens, segments.counts)
+        ngrams = proposers.learn_ngrams(ngrams, segments.tokens, segments.counts)
     recorded = None
     if spec.recording:
         recorded = concat_taps(states, spec.recording.taps).astype(spec.cache.dtype)
@@ -172,7 +170,7 @@ def prefill(
 class RowState(NamedTuple):
     """How far each sequence has got. The device keeps it by slot, between launches."""
 
-    recent: Any  # int32[rows, ngram.CONTEXT]: the last tokens. The very last is the next root.
+    recent: Any  # int32[rows, NGRAM_CONTEXT]: the last tokens. The very last is the next root.
     lengths: Any  # int32[rows]: tokens in the pages, and so the root's position.
     has_ended: Any  # bool[rows]
 
@@ -324,7 +322,7 @@ class _Steps:
             if seen is not None:
                 seen = sampling.seen_in_tree(seen, tree.tokens, pack_masks(ancestors))
             sampled, logprobs = sampling.sample(logits, batch.keys, positions, batch.sampling, seen)
-        path, accepted = trees.accept(tree, ancestors, sampled, shape.depth)
+        path, accepted = proposers.accept(tree, ancestors, sampled, shape.depth)
         if shape.width > 1:  # A chain's accepted nodes are already first, and in order.
             kept = jax.tree.map(lambda x: take(x.swapaxes(1, 2), path).swapaxes(1, 2), entries)
             forward.rewrite(kept)
@@ -335,7 +333,9 @@ class _Steps:
         forward.update_drafter(states, tokens, ends=counts)
         ngrams = state.ngrams
         if ngrams is not None:
-            ngrams = ngram.learn(ngrams, jnp.concatenate([state.rows.recent, tokens], 1), counts)
+            ngrams = proposers.learn_ngrams(
+                ngrams, jnp.concatenate([state.rows.recent, tokens], 1), counts
+            )
         recorded, recording = None, self._spec.recording
         if recording:
             recorded = concat_taps(states, recording.taps)[: recording.rows]
@@ -355,9 +355,9 @@ class _Steps:
             feature = forward.last_feature()
             return forward.proposer.grow(root, feature, self._head, keys, metadata, shape)
         if drafter == "ngram":
-            drafts = ngram.propose(state.ngrams, recent, shape.depth)
-            return trees.chain(jnp.concatenate([root, drafts], 1))
-        return trees.chain(root)
+            drafts = proposers.propose_ngrams(state.ngrams, recent, shape.depth)
+            return proposers.chain(jnp.concatenate([root, drafts], 1))
+        return proposers.chain(root)
 
     def _keep(
         self, rows: RowState, tokens: jax.Array, accepted: jax.Array
@@ -370,7 +370,7 @@ class _Steps:
         counts = jnp.where(is_live, jnp.minimum(accepted, until_end), 0).astype(jnp.int32)
         history = jnp.concatenate([rows.recent, tokens], 1)
         return counts, RowState(
-            recent=take(history, counts[:, None] + jnp.arange(ngram.CONTEXT)[None]),
+            recent=take(history, counts[:, None] + jnp.arange(NGRAM_CONTEXT)[None]),
             lengths=rows.lengths + counts,
             has_ended=rows.has_ended | (is_live & (counts == until_end)),
         )

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jdelta.drafter.ngram import NO_TOKEN
+from jdelta.drafter.proposers import NO_TOKEN
 from jdelta.engine.decode import STEPS, DecodeOutput
 from jdelta.engine.kv_cache import PAGE_SIZE, CacheSpec, bucket
 from jdelta.engine.platform import platform_of

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jdelta.drafter.ngram import CONTEXT, NO_TOKEN
+from jdelta.drafter.proposers import NGRAM_CONTEXT, NO_TOKEN
 from jdelta.engine.decode import (
     EOS_IDS,
     LOOKBACK,
@@ -68,7 +68,7 @@ def table_width(cache_spec: CacheSpec) -> int:
 
 def empty_slots(max_batch: int) -> RowState:
     count = bucket(max_batch, _LEAST_SLOTS)
-    recent, lengths = np.zeros((count, CONTEXT), np.int32), np.zeros(count, np.int32)
+    recent, lengths = np.zeros((count, NGRAM_CONTEXT), np.int32), np.zeros(count, np.int32)
     return RowState(recent, lengths, has_ended=np.ones(count, bool))
 
 
@@ -89,14 +89,14 @@ def decode_inputs(
     requests = list(slots)
     padded = requests + requests[:1] * (size - len(requests))
     recent = [
-        ([NO_TOKEN] * CONTEXT + request.tokens())[-CONTEXT:] if slot.is_new else []
+        ([NO_TOKEN] * NGRAM_CONTEXT + request.tokens())[-NGRAM_CONTEXT:] if slot.is_new else []
         for request, slot in slots.items()
     ]
     return DecodeBatch(
         slots=_column([slot.index for slot in slots.values()], size, _NO_SLOT),
         is_new=_column([slot.is_new for slot in slots.values()], size, 1) == 1,
         start=RowState(
-            recent=_table(recent, size, CONTEXT, NO_TOKEN),
+            recent=_table(recent, size, NGRAM_CONTEXT, NO_TOKEN),
             lengths=_column([request.cached for request in requests], size),
             has_ended=np.arange(size) >= len(requests),
         ),

@@ -11,9 +11,9 @@ from typing import Any, Literal, NamedTuple
 import jax
 import numpy as np
 
-from jdelta.drafter import ngram
+from jdelta.drafter import proposers
 from jdelta.drafter.eagle import Eagle
-from jdelta.drafter.tree import TreeShape
+from jdelta.drafter.proposers import TreeShape
 from jdelta.engine.kv_cache import bucket
 from jdelta.engine.policy import Policy
 from jdelta.models import sharding, spec
@@ -212,7 +212,9 @@ class Speculator:
         self.eagle = eagle.placed(self._policy.mesh, self._policy.dtype)
 
     def forget_ngrams(self) -> None:
-        self.ngrams = jax.device_put(ngram.empty(), sharding.replicated_on(self._policy.mesh))
+        self.ngrams = jax.device_put(
+            proposers.empty_ngrams(), sharding.replicated_on(self._policy.mesh)
+        )
 
 
 class _StepCost:
@@ -243,8 +245,10 @@ class _StepCost:
         """
         tokens = bucket(tokens)
         if tokens not in self._product_seconds:
-            weights = [layer["gate_up"] for layer in self._policy.params["layers"]]
-            ones = np.ones((tokens, self._policy.config.hidden_size), np.float32)
+            layers = self._policy.params["layers"]
+            largest = max(spec.layer_weights(self._policy.config), key=lambda x: layers[0][x].size)
+            weights = [layer[largest] for layer in layers]
+            ones = np.ones((tokens, weights[0].shape[1]), np.float32)
             x = jax.device_put(ones, sharding.replicated_on(self._policy.mesh))
             times = []
             for _ in range(5):

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jdelta.drafter import eagle, ngram, training
+from jdelta.drafter import eagle, proposers, training
 from jdelta.drafter.training import RecordedSequence, ReplayBuffer
 from tests.drafter.drafters import THIRD_VARIANTS, Oracle, random_drafter, stored
 from tests.engine.samplers import decoder
@@ -62,9 +62,11 @@ def test_a_new_vocabulary_keeps_what_the_head_has_learnt():
 
 
 def test_ngrams_prefer_the_longest_context():
-    table = ngram.empty(4096)
+    table = proposers.empty_ngrams(4096)
     for tokens, count in [([1, 2, 3, 4, 5, 6], 6), ([9, 2, 3, 7, 8, 0], 4)]:
-        table = jax.jit(ngram.learn)(table, np.array([[-1] * 6 + tokens]), np.array([count]))
+        table = jax.jit(proposers.learn_ngrams)(
+            table, np.array([[-1] * 6 + tokens]), np.array([count])
+        )
     contexts = np.array([[0, 0, 0, 1, 2, 3], [0, 0, 0, 8, 2, 3], [0, 0, 0, 0, 8, 8]])
-    found = jax.jit(ngram.propose, static_argnums=2)(table, contexts, 2)
+    found = jax.jit(proposers.propose_ngrams, static_argnums=2)(table, contexts, 2)
     assert found.tolist() == [[4, 5], [7, -1], [-1, -1]]

@@ -9,7 +9,7 @@ import scipy.stats
 
 from jdelta.drafter import files
 from jdelta.drafter.eagle import EagleConfig
-from jdelta.drafter.tree import EagleProposer
+from jdelta.drafter.proposers import EagleProposer
 from jdelta.engine import runner
 from jdelta.engine.engine import Engine
 from jdelta.engine.policy import Policy

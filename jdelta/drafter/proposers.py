@@ -1,17 +1,27 @@
-"""Trees of draft tokens: growing one with EAGLE, and finding the path that the policy accepts."""
+"""Proposing draft tokens, as a tree with EAGLE or a chain with n-grams, and accepting a path.
+
+The n-gram proposer guesses that what followed the last few tokens before will follow again. Its
+memory is a hash table on the device, from a context to the token that followed it last. A new
+context takes the slot of an old one, so the table never grows.
+"""
 
 import dataclasses
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jdelta.drafter.eagle import WINDOW, Eagle
 from jdelta.models import sampling
 from jdelta.models.attention import KV, PagedAttention, pack_masks, write_pages
 from jdelta.models.layers import Decoder
-from jdelta.models.sampling import SamplingMetadata
+from jdelta.models.sampling import SamplingMetadata, scramble
 from jdelta.pallas.paged_reference import MOST_NEW, PagedMask
+
+NO_TOKEN = -1  # Before a sequence's start, and for no guess.
+_ORDERS = (2, 3, 4, 6)  # Lengths of an n-gram's context. The longest that is known decides.
+NGRAM_CONTEXT = _ORDERS[-1]
 
 # A drafter hedges where it does not know the policy's distribution, so it matches the policy's
 # token more often if its logits count for a little more than the noise does.
@@ -167,3 +177,45 @@ class EagleProposer:
         columns = skipped[:, None] + jnp.arange((WINDOW + MOST_NEW) // page_size + 1)[None]
         table = jnp.take_along_axis(self.table, columns, axis=1, mode="clip")
         return table, self.lengths - skipped * page_size
+
+
+def empty_ngrams(slots: int = 1 << 19) -> np.ndarray:
+    """Returns an empty table, uint32[slots, 2]: a context's hash, and its token."""
+    return np.zeros((slots, 2), np.uint32)
+
+
+def learn_ngrams(table: jax.Array, tokens: jax.Array, counts: jax.Array) -> jax.Array:
+    """Notes the first `counts` tokens after the context in int[rows, NGRAM_CONTEXT + new]."""
+    new = tokens.shape[1] - NGRAM_CONTEXT
+    contexts = jnp.stack([tokens[:, i : i + new] for i in range(NGRAM_CONTEXT)], -1)
+    hashes = _hashes(contexts)  # [rows, new, orders]
+    is_real = jnp.arange(new)[None] < counts[:, None]
+    slots = jnp.where(is_real[..., None], hashes % len(table), len(table))
+    following = jnp.broadcast_to(tokens[:, NGRAM_CONTEXT:, None].astype(jnp.uint32), hashes.shape)
+    return table.at[slots].set(jnp.stack([hashes, following], -1), mode="drop")
+
+
+def propose_ngrams(table: jax.Array, context: jax.Array, count: int) -> jax.Array:
+    """Guesses int32[rows, count] tokens to follow int[rows, NGRAM_CONTEXT]."""
+    guesses = []
+    for _ in range(count):
+        hashes = _hashes(context)
+        entries = table[hashes % len(table)]
+        guess = jnp.full(len(context), NO_TOKEN, jnp.int32)
+        for order in range(len(_ORDERS)):
+            is_known = entries[:, order, 0] == hashes[:, order]
+            guess = jnp.where(is_known, entries[:, order, 1].astype(jnp.int32), guess)
+        guesses.append(guess)
+        context = jnp.concatenate([context[:, 1:], guess[:, None]], 1)
+    return jnp.stack(guesses, 1)
+
+
+def _hashes(contexts: jax.Array) -> jax.Array:
+    """Hashes the last tokens of int[..., NGRAM_CONTEXT] at each order, into uint32[..., orders]."""
+    running = jnp.ones(contexts.shape[:-1], jnp.uint32)
+    hashes = []
+    for order in range(1, NGRAM_CONTEXT + 1):
+        running = scramble(scramble(running) + contexts[..., -order].astype(jnp.uint32))
+        if order in _ORDERS:
+            hashes.append(running)
+    return jnp.stack(hashes, -1)
