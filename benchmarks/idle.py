@@ -31,7 +31,7 @@ from jdelta.rl.grpo.packing import BatchShapes, weigh
 TOKENS = list(range(100, 132))
 
 
-def tutoring():
+def drafter_training():
     policy, buffer = Policy(HFCheckpoint(recipe.DEFAULT_MODEL)), ReplayBuffer(1024)
     config = policy.config
     states = np.random.default_rng(0).normal(size=(63, config.hidden_size))
@@ -67,7 +67,7 @@ def serve(job, cores, pipe):
     """Times the job once for each message. None means to repeat it for ever."""
     if cores:
         os.sched_setaffinity(0, cores)
-    if job is tutoring:
+    if job is drafter_training:
         os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))
     work = job()
     work()
@@ -82,17 +82,21 @@ def main(pairs=24):
     context, cores = multiprocessing.get_context("spawn"), sorted(os.sched_getaffinity(0))
     half, processes, pipes = len(cores) // 2, {}, {}
     try:
-        for job, own in {tutoring: cores[:half], sampling: cores[half:], learning: None}.items():
+        for job, own in {
+            drafter_training: cores[:half],
+            sampling: cores[half:],
+            learning: None,
+        }.items():
             pipes[job], theirs = context.Pipe()
             processes[job] = context.Process(target=serve, args=(job, own, theirs))
             processes[job].start()
             theirs.close()
         for pipe in pipes.values():
             pipe.recv()
-        pipes[tutoring].send(None)
+        pipes[drafter_training].send(None)
 
-        def seconds(job, tutor):
-            os.kill(processes[tutoring].pid, tutor)
+        def seconds(job, drafter_signal):
+            os.kill(processes[drafter_training].pid, drafter_signal)
             pipes[job].send(True)
             return pipes[job].recv()
 

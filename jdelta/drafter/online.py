@@ -101,11 +101,11 @@ def policy_tables(params: Params) -> Params:
 class OnlineTrainer:
     """Trains the newest drafter on a worker's rollouts. After each step one worker has a turn."""
 
-    def __init__(self, subject: OnlineConfig) -> None:
-        self.subject = subject
-        self._subscriber = DrafterSubscriber(subject.url, subject.drafter, subject.store_timeout)
+    def __init__(self, config: OnlineConfig) -> None:
+        self.config = config
+        self._subscriber = DrafterSubscriber(config.url, config.drafter, config.store_timeout)
         self.version, self.eagle = self._subscriber.newest()
-        self._buffer = ReplayBuffer(subject.buffer_tokens)
+        self._buffer = ReplayBuffer(config.buffer_tokens)
         self._tables: Params = {}  # The policy's, for the length of a turn.
         self._trainer: DrafterTrainer | None = None
         self._budget = self._updates = 0
@@ -129,7 +129,7 @@ class OnlineTrainer:
         self.catch_up()
         self._tables = jax.device_put(tables)
         known = np.asarray(self.eagle.vocab)
-        vocab = self._buffer.commonest(known.size, self.subject.policy.vocab_size, known)
+        vocab = self._buffer.commonest(known.size, self.config.policy.vocab_size, known)
         eagle = with_vocab(self.eagle, vocab, self._tables)
         self._trainer = self._trainer or DrafterTrainer(eagle)
         self._trainer.restart_from(eagle)
@@ -143,7 +143,7 @@ class OnlineTrainer:
         self._budget, self._updates = self._budget - 1, self._updates + 1
         # The rate that a new drafter needs would undo what a good one knows.
         pace = min(self._updates / _RAMP, 1) * (1 - self._agreement) ** 2
-        metrics = self._trainer.update(self._buffer, self.subject.policy, self._tables, pace)
+        metrics = self._trainer.update(self._buffer, self.config.policy, self._tables, pace)
         if not np.isfinite(metrics.loss):  # Its optimiser is spoilt too.
             self._trainer = None
             return False
@@ -165,7 +165,7 @@ class OnlineTrainer:
 
     def _share(self) -> None:
         eagle, self._unshared_since = self.eagle, None
-        url, timeout = self.subject.url, self.subject.store_timeout
+        url, timeout = self.config.url, self.config.store_timeout
 
         def upload() -> None:
             try:
@@ -179,9 +179,9 @@ class OnlineTrainer:
 class BackgroundTrainer:
     """Runs an `OnlineTrainer` in an idle-priority process, and has the same methods."""
 
-    def __init__(self, subject: OnlineConfig) -> None:
-        self.subject = subject
-        self._subscriber = DrafterSubscriber(subject.url, subject.drafter, subject.store_timeout)
+    def __init__(self, config: OnlineConfig) -> None:
+        self.config = config
+        self._subscriber = DrafterSubscriber(config.url, config.drafter, config.store_timeout)
         self.version, self.eagle = self._subscriber.newest()
         self._is_training = self._has_trained = self._is_closed = False
         self._calls: queue.Queue[tuple[Any, ...]] = queue.Queue(_BACKLOG)
@@ -192,7 +192,7 @@ class BackgroundTrainer:
             stderr=subprocess.STDOUT,
         )
         # That process runs none of the policy's layers, and may be unable to import their class.
-        portable = subject._replace(policy=as_llama(subject.policy))
+        portable = config._replace(policy=as_llama(config.policy))
         threading.Thread(target=self._send, args=[portable], daemon=True).start()
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
@@ -227,9 +227,9 @@ class BackgroundTrainer:
                 self._calls.get_nowait()
         self._calls.put(call)
 
-    def _send(self, subject: OnlineConfig) -> None:
+    def _send(self, config: OnlineConfig) -> None:
         with contextlib.suppress(BrokenPipeError), self._process.stdin as pipe:
-            for message in itertools.chain([subject], iter(self._calls.get, ())):
+            for message in itertools.chain([config], iter(self._calls.get, ())):
                 pickle.dump(message, pipe)
                 pipe.flush()
 

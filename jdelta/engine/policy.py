@@ -2,7 +2,7 @@
 
 import functools
 import os
-import pathlib
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -16,22 +16,18 @@ from jdelta import compilation
 from jdelta.backends import words
 from jdelta.engine.platform import warn_if_gpu_is_unused
 from jdelta.errors import UsageError
-from jdelta.interop import hf
 from jdelta.layout import trees
 from jdelta.layout.program import Convert
 from jdelta.layout.trees import PyTree
 from jdelta.models import lora, sharding, spec
 from jdelta.models.huggingface import EMBEDDINGS, HEAD, HFCheckpoint, is_copy
-from jdelta.models.loading import AdaptedCheckpoint, open_adapter, open_run_checkpoint
+from jdelta.models.loading import open_model, without_base_tables
 from jdelta.models.lora import Lora
 from jdelta.models.spec import ModelConfig, Params
 from jdelta.store.kv import DEFAULT_TIMEOUT
 from jdelta.store.specs import Url
 from jdelta.sync.report import SyncReport
 from jdelta.sync.subscriber import Subscriber
-
-# A trainer that has more of these than the config does computes other logits.
-_LAYER_TENSORS = r"model\.layers\..*\.(weight|bias)"
 
 
 class Policy:
@@ -48,6 +44,7 @@ class Policy:
         compilation.cache_on_disk()
         warn_if_gpu_is_unused()
         self.checkpoint, self.config = checkpoint, checkpoint.config
+        self._head = spec.hf_name(self.config, HEAD)
         self.dtype = np.dtype(words.float_dtype(dtype))
         self.mesh = mesh if isinstance(mesh, Mesh) else sharding.make_mesh(*mesh, last=True)
         self.pulse = 0  # Grows with each sync and each pass, so that a hang can be told from work.
@@ -89,7 +86,7 @@ class Policy:
         self._source = self.subscriber
         self._is_checked = False
         self.pulse += 1
-        if self.config.tied and HEAD in self._stream_names:
+        if self.config.tied and self._head in self._stream_names:
             self._heads = self._heads or self._follow_head()
             self._heads.sync(report.version, timeout=0)
         return report
@@ -97,9 +94,10 @@ class Policy:
     def set_params(self, params: PyTree) -> None:
         """Takes a copy of a tree of weights with Hugging Face names."""
         tensors = trees.arrays(trees.flatten(params))
-        if self.config.tied and is_copy(tensors.get(HEAD), tensors.get(EMBEDDINGS)):
-            del tensors[HEAD]
-        needed = f"{_LAYER_TENSORS}|{HEAD}"
+        head, embeddings = self._head, spec.hf_name(self.config, EMBEDDINGS)
+        if self.config.tied and is_copy(tensors.get(head), tensors.get(embeddings)):
+            del tensors[head]
+        needed = f"{_layer_tensors(self.config)}|{re.escape(head)}"
         spec.check_tensors(tensors, spec.hf_shapes(self.config), "params", needed)
         self._source = sharding.load_params(
             self.config, tensors, self.dtype, self.mesh, stacked=False
@@ -118,8 +116,8 @@ class Policy:
         heads = self._heads.params if self._heads and self.version is not None else None
         if heads is not None and not jnp.array_equal(heads, self.params["embed"]):
             raise UsageError(
-                f"{where} has an {HEAD} of its own, and the config says that it is tied; give the "
-                "sampler a config that has tie_word_embeddings off"
+                f"{where} has an {self._head} of its own, and the config says that it is tied; "
+                "give the sampler a config that has tie_word_embeddings off"
             )
 
     def _own(self) -> Params:
@@ -131,11 +129,11 @@ class Policy:
 
     def _follow_head(self) -> Subscriber:
         """Subscribes to the stream's head alone, since only its values show that it is tied."""
-        (url, timeout), dtype = self._stream, self.dtype
+        (url, timeout), head, dtype = self._stream, self._head, self.dtype
         assert url is not None
         like = self._stream_layout()[0]["embed"]
         return Subscriber(
-            url, like=like, convert=lambda x: x[HEAD].astype(dtype), store_timeout=timeout
+            url, like=like, convert=lambda x: x[head].astype(dtype), store_timeout=timeout
         )
 
 
@@ -185,13 +183,7 @@ class AdaptedPolicy(Policy):
         return self._placed(self._tensors, "the adapter")
 
     def _placed(self, tensors: Mapping[str, Any], where: str) -> Params:
-        """Puts adapters on the devices. PEFT may save the base's own tables beside them."""
-        tensors = dict(tensors)
-        for name in (EMBEDDINGS, HEAD):
-            saved = tensors.get(f"base_model.model.{name}")
-            own = EMBEDDINGS if self.config.tied else name
-            if saved is not None and is_copy(saved, self.checkpoint.weights[own]):
-                del tensors[f"base_model.model.{name}"]
+        tensors = without_base_tables(self.checkpoint, tensors)
         adapters = _cast(self._shapes, self.dtype, where, tensors)
         return jax.device_put(adapters, sharding.replicated_on(self.mesh), may_alias=False)
 
@@ -208,14 +200,20 @@ def _from_stream(
     """Makes params of a stream's tensors, and notes their names in `names`."""
     names.clear()
     names.update(tensors)
-    tensors = {name: x for name, x in tensors.items() if not (config.tied and name == HEAD)}
+    head = spec.hf_name(config, HEAD)
+    tensors = {name: x for name, x in tensors.items() if not (config.tied and name == head)}
     if any(".lora_A." in name for name in tensors):
         raise UsageError(
             "the stream has only LoRA adapters; give as the model one of its run's checkpoints or "
             "saved adapters, which say how they are scaled"
         )
-    spec.check_tensors(tensors, spec.hf_shapes(config), "the stream", _LAYER_TENSORS)
+    spec.check_tensors(tensors, spec.hf_shapes(config), "the stream", _layer_tensors(config))
     return spec.from_hf(config, tensors, stacked=False, finish=lambda x, _: x.astype(dtype))
+
+
+def _layer_tensors(config: ModelConfig) -> str:
+    """Returns a pattern for names of which a trainer that has more computes other logits."""
+    return re.escape(spec.hf_name(config, "model.layers")) + r"\..*\.(weight|bias)"
 
 
 def _cast(
@@ -232,25 +230,8 @@ def load_policy(
     mesh: tuple[int, int],
     stream: Url | Sequence[Url] | None = None,
 ) -> Policy:
-    """Takes the arguments of `Sampler.from_pretrained` that have the same names."""
-    path = pathlib.Path(model).expanduser()
-    is_other = revision is None and not hf.is_model(path)
-    found: HFCheckpoint | AdaptedCheckpoint
-    if is_other and (path / hf.ADAPTER_WEIGHTS).exists():
-        found = open_adapter(path)
-    elif is_other and (path / "progress").is_dir():
-        found = open_run_checkpoint(path)
-    elif is_other and ((path / "jdelta-run.json").exists() or _is_beside_checkpoints(path)):
-        raise UsageError(
-            f"{model} is neither a model nor a checkpoint; give a run's model/ folder, or one that "
-            "is in its checkpoints/"
-        )
-    else:
-        found = HFCheckpoint(model, revision, lazy=stream is not None)
-    if isinstance(found, HFCheckpoint):
-        return Policy(found, dtype, mesh, stream)
-    return AdaptedPolicy(Policy(found.base, dtype, mesh), found.adapter, found.tensors, stream)
-
-
-def _is_beside_checkpoints(path: pathlib.Path) -> bool:
-    return path.parent.name == "checkpoints" and any(path.parent.glob("*/progress"))
+    """Opens a model, an adapter or a run's checkpoint. The arguments are a `Sampler`'s."""
+    opened = open_model(model, revision, lazy=stream is not None)
+    if isinstance(opened, HFCheckpoint):
+        return Policy(opened, dtype, mesh, stream)
+    return AdaptedPolicy(Policy(opened.base, dtype, mesh), opened.adapter, opened.tensors, stream)

@@ -62,7 +62,7 @@ class Completion:
 
 
 class Sampler:
-    """Samples from a Llama, Qwen2 or Qwen3 model. Make one with `from_pretrained`.
+    """Samples from a language model. Make one with `from_pretrained`.
 
     Any thread may call it, and the requests of all calls share one running batch. New weights wait
     for earlier calls to finish, so all of one call's results have one version.

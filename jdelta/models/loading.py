@@ -205,9 +205,9 @@ def open_model(
     path = pathlib.Path(name).expanduser()
     if revision is None and not hf.is_model(path):
         if (path / hf.ADAPTER_WEIGHTS).exists():
-            return open_adapter(path)
+            return _open_adapter(path)
         if (path / "progress").is_dir():
-            return open_run_checkpoint(path)
+            return _open_run_checkpoint(path)
         is_among_steps = path.parent.name == "checkpoints" and any(path.parent.glob("*/progress"))
         if is_among_steps or (path / "jdelta-run.json").exists():
             raise UsageError(
@@ -308,12 +308,8 @@ class AdaptedCheckpoint(NamedTuple):
 
     def merged(self) -> dict[str, np.ndarray]:
         """Returns the base's tensors in float32, with the adapter added in."""
-        config, weights, tensors = self.base.config, self.base.weights, dict(self.tensors)
-        for table in (EMBEDDINGS, HEAD):  # PEFT may save the base's own beside the adapters.
-            saved = f"base_model.model.{spec.hf_name(config, table)}"
-            own = spec.hf_name(config, EMBEDDINGS if config.tied else table)
-            if saved in tensors and is_copy(tensors[saved], weights[own]):
-                del tensors[saved]
+        config, weights = self.base.config, self.base.weights
+        tensors = without_base_tables(self.base, self.tensors)
         shapes = lora.peft_shapes(config, self.adapter)
         spec.check_tensors(tensors, shapes, "the adapter", needed=r"base_model\..*")
         return {
@@ -322,13 +318,24 @@ class AdaptedCheckpoint(NamedTuple):
         }
 
 
-def open_adapter(folder: pathlib.Path) -> AdaptedCheckpoint:
+def without_base_tables(base: HFCheckpoint, tensors: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns an adapter's tensors, less the copies of its base's tables that PEFT may save."""
+    config, kept = base.config, dict(tensors)
+    for table in (EMBEDDINGS, HEAD):
+        saved = f"base_model.model.{spec.hf_name(config, table)}"
+        own = spec.hf_name(config, EMBEDDINGS if config.tied else table)
+        if saved in kept and is_copy(kept[saved], base.weights[own]):
+            del kept[saved]
+    return kept
+
+
+def _open_adapter(folder: pathlib.Path) -> AdaptedCheckpoint:
     settings = hf.read_json(folder / hf.ADAPTER_CONFIG)
     base, adapter = _base_and_adapter(settings, folder, str(folder / hf.ADAPTER_CONFIG))
     return AdaptedCheckpoint(base, adapter, dict(Tensors(folder / hf.ADAPTER_WEIGHTS)))
 
 
-def open_run_checkpoint(path: pathlib.Path) -> HFCheckpoint | AdaptedCheckpoint:
+def _open_run_checkpoint(path: pathlib.Path) -> HFCheckpoint | AdaptedCheckpoint:
     saved = RunCheckpoint(path)
     model = saved.model()
     whole = _SavedStep(saved, model.files if model else _files_of_run(path))

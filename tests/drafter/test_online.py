@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from benchmarks import job
-from jdelta.drafter import online as tutoring
+from jdelta.drafter import online
 from jdelta.drafter.eagle import EagleConfig
 from jdelta.drafter.online import (
     DrafterSubscriber,
@@ -21,18 +21,18 @@ from jdelta.engine.policy import Policy
 from jdelta.engine.speculation import Speculator
 from jdelta.models.huggingface import HFCheckpoint
 from jdelta.models.registry import read_config
-from jdelta.rl.rollout.workers.worker import _choose_recorded, _recording
+from jdelta.rl.rollout.sampling_loop import choose_recorded, recording_for
 from tests.drafter.drafters import random_drafter
 from tests.engine.samplers import MODEL, requests
 
 
 def test_of_a_7b_rollout_only_a_buffers_worth_is_recorded():
     config = read_config(job.QWEN_7B)
-    subject = OnlineConfig("", 1, EagleConfig.eagle3(config, 32000), config, np.dtype("bfloat16"))
+    settings = OnlineConfig("", 1, EagleConfig.eagle3(config, 32000), config, np.dtype("bfloat16"))
     wanted = job.requests([32_000] * 256, 512, config.vocab_size)
-    recording = _recording(subject, 32_000)
-    _choose_recorded(subject, wanted, recording.rows, taken=0)
-    _choose_recorded(subject, wanted[1::8], recording.rows, taken=14)
+    recording = recording_for(settings, 32_000)
+    choose_recorded(settings, wanted, recording.rows, taken=0)
+    choose_recorded(settings, wanted[1::8], recording.rows, taken=14)
     chosen = [request for request in wanted if request.recorded]
     assert (recording.taps, recording.rows) == ((2, 14, 25, 28), 18)
     assert len({request.prompt for request in chosen}) == len(chosen) == 14
@@ -40,24 +40,24 @@ def test_of_a_7b_rollout_only_a_buffers_worth_is_recorded():
 
 
 @pytest.mark.slow
-def test_a_tutor_trains_eagle3_beside_a_policy_on_two_devices(tmp_path, monkeypatch):
-    monkeypatch.setattr(tutoring, "_SHARE_SECONDS", np.inf)  # So only a turn's end publishes.
+def test_eagle3_is_trained_beside_a_policy_on_two_devices(tmp_path, monkeypatch):
+    monkeypatch.setattr(online, "_SHARE_SECONDS", np.inf)  # So only a turn's end publishes.
     policy, first = Policy(HFCheckpoint(MODEL), mesh=(1, 2)), random_drafter({})
     publish_drafter(str(tmp_path), first)
-    subject = OnlineConfig(str(tmp_path), 60, first.config, policy.config, policy.dtype)
-    with contextlib.closing(OnlineTrainer(subject)) as tutor:
-        speculation = Speculator(policy, tutor.eagle)
+    settings = OnlineConfig(str(tmp_path), 60, first.config, policy.config, policy.dtype)
+    with contextlib.closing(OnlineTrainer(settings)) as trainer:
+        speculation = Speculator(policy, trainer.eagle)
         engine = Engine(policy, speculation, max_batch=1)
-        engine.recording = _recording(subject, 70)
+        engine.recording = recording_for(settings, 70)
         for _ in range(2):
             wanted = requests()
-            _choose_recorded(subject, wanted, engine.recording.rows, taken=0)
+            choose_recorded(settings, wanted, engine.recording.rows, taken=0)
             engine.run(wanted)
-            tutor.observe(request.rollout() for request in wanted)
-            tutor.begin_turn(policy_tables(policy.params))
-            while tutor.update():
+            trainer.observe(request.rollout() for request in wanted)
+            trainer.begin_turn(policy_tables(policy.params))
+            while trainer.update():
                 pass
-            speculation.use(tutor.eagle)
+            speculation.use(trainer.eagle)
     version, shared = DrafterSubscriber(str(tmp_path), first.config).newest()
     assert version == 2
     np.testing.assert_array_equal(shared.params["fc"], speculation.eagle.params["fc"])

@@ -190,9 +190,9 @@ def test_only_the_drafters_training_has_idle_priority(tmp_path):
     def look(_):
         (worker,) = workers()
         assert priorities(worker) == {(os.SCHED_OTHER, os.nice(0))}
-        (tutor,) = worker.children()
-        wait_for(lambda: priorities(tutor) == {(os.SCHED_IDLE, 19)}, "idle priority")
-        found.append(tutor)
+        (drafter_trainer,) = worker.children()
+        wait_for(lambda: priorities(drafter_trainer) == {(os.SCHED_IDLE, 19)}, "idle priority")
+        found.append(drafter_trainer)
 
     found = []
     train(tmp_path, on_step=look, max_steps=1, save_steps=0, drafter="eagle")

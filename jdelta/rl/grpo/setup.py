@@ -21,6 +21,7 @@ from jdelta.interop import publish
 from jdelta.models import lora
 from jdelta.models.huggingface import HFCheckpoint
 from jdelta.models.loading import SavedModel
+from jdelta.models.registry import is_installed
 from jdelta.models.sharding import make_global_mesh, make_mesh
 from jdelta.notices import logger
 from jdelta.rl.grpo.config import (
@@ -70,10 +71,6 @@ def choose_backend(args: GRPOConfig, checkpoint: HFCheckpoint) -> BackendKind:
     if obstacle and (args.in_process is False or args.workers != 1):
         raise UsageError(f"workers {obstacle}; set in_process=True")
     return "local" if obstacle else "workers"
-
-
-def is_installed(model_type: str) -> bool:
-    return True
 
 
 class Setup:

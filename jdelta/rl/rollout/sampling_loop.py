@@ -223,7 +223,9 @@ class SamplingLoop:
         max_batch = max_batch or usual_batch(policy.mesh)
         self._engine = Engine(policy, self._speculator, max_batch, cache_gb)
         if self._trainer and claim_training:
-            self._engine.recording = _recording(self._trainer.subject, config.max_completion_length)
+            self._engine.recording = recording_for(
+                self._trainer.config, config.max_completion_length
+            )
         self._requests = ActiveRequests(policy, self._engine, params, config.seed)
         self._recorded: list[Request] = []  # Until the drafter's trainer gets them.
         self._seconds = TimeSpent()
@@ -317,17 +319,10 @@ class SamplingLoop:
         )
 
     def _choose_recorded(self, requests: list[Request]) -> None:
-        """Marks as many new requests as the drafter's buffer has room for, evenly spread."""
         fresh = [request for request in requests if not request.completion]
-        if not (fresh and self._trainer and self._engine.recording):
-            return
-        each = max(len(request.prompt) + min(request.remaining, WINDOW) for request in fresh)
-        most = min(max(self._trainer.subject.buffer_tokens // each, 1), self._engine.recording.rows)
-        count = min(most - len(self._recorded), len(fresh))
-        for index in range(count):
-            request = fresh[index * len(fresh) // count]
-            request.recorded = min(request.remaining, WINDOW)
-            self._recorded.append(request)
+        if fresh and self._trainer and self._engine.recording:
+            rows, taken = self._engine.recording.rows, len(self._recorded)
+            self._recorded += choose_recorded(self._trainer.config, fresh, rows, taken)
 
     def _hand_over_recorded(self, trainer: OnlineTrainer | BackgroundTrainer) -> None:
         ended = [request for request in self._recorded if request not in self._requests]
@@ -347,7 +342,19 @@ class SamplingLoop:
         return self._mark - before
 
 
-def _recording(online: OnlineConfig, max_new_tokens: int) -> Recording:
+def choose_recorded(
+    online: OnlineConfig, requests: list[Request], rows: int, taken: int
+) -> list[Request]:
+    """Marks as many requests as the drafter's buffer has room for, evenly spread."""
+    each = max(len(request.prompt) + min(request.remaining, WINDOW) for request in requests)
+    count = min(min(max(online.buffer_tokens // each, 1), rows) - taken, len(requests))
+    chosen = [requests[index * len(requests) // count] for index in range(count)]
+    for request in chosen:
+        request.recorded = min(request.remaining, WINDOW)
+    return chosen
+
+
+def recording_for(online: OnlineConfig, max_new_tokens: int) -> Recording:
     """Says which hidden states to record, for the whole run: a change would compile anew."""
     longest = min(max_new_tokens, WINDOW, online.policy.max_position_embeddings)
     rows = max(online.buffer_tokens // longest, 1)
@@ -358,7 +365,14 @@ def sampling_params(
     config: RolloutConfig, vocab_size: int, eos_ids: Iterable[int], decode: Callable[..., str]
 ) -> SamplingParams:
     """Makes the parameters of all of a run's requests. Only stop strings need `decode`."""
-    settings = sampling.settings(config.temperature, config.top_k, config.top_p, vocab_size)
+    settings = sampling.settings(
+        config.temperature,
+        config.top_k,
+        config.top_p,
+        vocab_size,
+        config.min_p,
+        config.repetition_penalty,
+    )
     stop = StopStrings(config.stop, decode) if config.stop else None
     return SamplingParams(settings, frozenset(eos_ids), stop)
 
