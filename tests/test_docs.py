@@ -18,11 +18,15 @@ PAGES = [
 ]
 
 
+def code_on(page):
+    return "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL))
+
+
 @pytest.mark.parametrize("page", PAGES)
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch, capsys):
     text = (ROOT / page).read_text()
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
+    exec(code_on(page), {})
     printed = capsys.readouterr().out
     assert all(
         shown in printed for shown in re.findall(r"```\n\n```text\n(.*?)```", text, re.DOTALL)

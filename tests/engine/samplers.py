@@ -30,7 +30,7 @@ def tiny(model=MODEL, **options):
 TEMPLATE = "<s> {% for m in messages %}{{ m.role }} {{ m.content }} </s> {% endfor %}assistant"
 
 
-def with_tokenizer(folder, template=TEMPLATE, eos=None, more_words=0):
+def with_tokenizer(folder, template=TEMPLATE, eos=None, more_words=0, pad=None):
     """The tiny model, with a tokenizer that adds a BOS and a chat template that has its own."""
     shutil.copytree(MODEL, folder)
     words = ["?", "<s>", "</s>", "<end>", "user", "assistant", "hi"]
@@ -43,7 +43,7 @@ def with_tokenizer(folder, template=TEMPLATE, eos=None, more_words=0):
         "<s> $A", special_tokens=[("<s>", 1)]
     )
     transformers.PreTrainedTokenizerFast(
-        tokenizer_object=model, chat_template=template, eos_token=eos
+        tokenizer_object=model, chat_template=template, eos_token=eos, pad_token=pad
     ).save_pretrained(folder)
     return folder
 

@@ -28,7 +28,6 @@ from jdelta.models import sharding, spec
 from jdelta.models.attention import packed_kernel_obstacle, paged_kernel_obstacle
 from jdelta.models.huggingface import HFCheckpoint
 from jdelta.models.registry import read_config
-from jdelta.models.spec import ModelConfig
 from jdelta.rl import Sampler
 from tests.drafter.drafters import random_drafter
 from tests.engine.samplers import MODEL, Forced, as_on_an_accelerator, with_tokenizer

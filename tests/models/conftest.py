@@ -5,7 +5,7 @@ import pytest
 
 from jdelta.models import registry
 
-EXAMPLE = pathlib.Path(__file__).parents[2] / "examples" / "own_family.py"
+EXAMPLE = pathlib.Path(__file__).parents[2] / "examples" / "rl" / "own_family.py"
 
 
 @pytest.fixture

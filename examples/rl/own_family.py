@@ -1,6 +1,6 @@
 """Adds IBM's dense Granite, which is Llama with four multipliers, and samples from it.
 
-Usage: python own_family.py [MODEL]
+python examples/rl/own_family.py [MODEL]
 """
 
 import sys
