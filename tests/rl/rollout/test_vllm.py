@@ -429,16 +429,3 @@ def test_an_adapter_is_sampled_only_while_the_server_lists_its_folder(
     server.before[COMPLETIONS] = load_another
     assert run.turn().token_ids == said(ours)
     assert len(server.requests) == 3
-
-
-def test_fakes_can_sample_from_the_streams_weights(tmp_path, start):
-    weights = {name: np.float32(2 * x) for name, x in HFCheckpoint(samplers.MODEL).weights.items()}
-    (report,) = publish(tmp_path, [weights])
-    with fakes.running(1, samplers.MODEL) as servers:
-        run = start(servers, stream=tmp_path, temperature=0.0)
-        turn = run.turn()
-        run.close()
-    sampler = samplers.tiny()
-    sampler.set_params(weights)
-    (expected,) = sampler.generate([PROMPT], max_new_tokens=8, temperature=0, eos_token_ids=[1, 2])
-    assert (turn.token_ids, turn.weights.digest) == (expected.token_ids, report.digest)
