@@ -27,7 +27,7 @@ def main(name="HuggingFaceTB/SmolLM2-135M-Instruct", output_dir="runs/own-loop",
     history = []
     with jdelta.Publisher(output_dir, dtype="bfloat16", convert=Model.to_hf) as publisher:
         for step in range(steps):
-            sampler.sync(publisher.publish(model).version)  # Only the changed bits travel.
+            sampler.sync(publisher.publish(model).result().version)  # Only the changed bits travel.
             chat = [{"role": "user", "content": f"What is {step} + {step + 3}?"}]
             completions = sampler.generate([chat], n=N, max_new_tokens=32, seed=step)
             rewards = np.array([-len(x.token_ids) / 32 for x in completions])

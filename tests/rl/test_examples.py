@@ -46,8 +46,9 @@ def test_rloo(tmp_path, model):
 
 @pytest.mark.slow
 def test_distillation_measures_the_distance_to_its_teacher(tmp_path, model):
-    other = shutil.copytree(model, tmp_path / "other")
-    tensors = {name: np.float32(x) for name, x in hf.read(model).items()}
+    other = tmp_path / "other"
+    shutil.copytree(model, other)
+    tensors = {name: np.float32(x) for name, x in hf.read(other).items()}
     tensors["model.norm.weight"] *= -1
     safetensors.numpy.save_file(tensors, other / "model.safetensors")
     distil = main_of("distill.py")

@@ -73,7 +73,9 @@ def test_greedy_runs_have_the_same_tokens_and_the_same_verified_weights(train, t
         digests = column(history, "sync/sampler_digest")
         assert digests == column(history, "sync/trainer_digest")
         assert max(column(history, "sampling/sampling_logp_difference/mean")) < 1e-4
-        results.append((sampled, *digests, jdelta.digest(hf.read(tmp_path / backend / "model"))))
+        results.append(
+            (sampled, *digests, jdelta.digest(dict(hf.read(tmp_path / backend / "model"))))
+        )
     assert results[0] == results[1] == results[2]
     assert len(set(results[0][1:])) == 3
     written = [path for path in (tmp_path / "vllm").rglob("*") if path.is_file()]
@@ -143,7 +145,7 @@ def test_episodes_go_on_after_their_tools(train, tmp_path, backend):
         backend, model, processing_class=tokenizer, rows=[ask("w1.")], tools=[say], **options
     )
     assert step["tools/call_frequency"] > 1.5
-    assert step["sampling/sampling_logp_difference/max"] < 1e-3
+    assert step["sampling/sampling_logp_difference/mean"] < 1e-4
 
 
 @on_each
