@@ -70,7 +70,7 @@ def stepped(chunks, rng):
     for chunk, total, pick in zip(chunks, sums, picks, strict=True):
         if (chunk.size, pick) not in pools:
             pools[chunk.size, pick] = encoded(chunk.size)
-        yield parts.Outgoing(chunk, total, pools[chunk.size, pick])
+        yield parts.OutgoingChunk(chunk, total, pools[chunk.size, pick])
 
 
 def trillion(tensors, shards, hosts):

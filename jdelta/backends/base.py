@@ -122,7 +122,7 @@ class Points(NamedTuple):
 # A `Step` of a patch happens whole or not at all, and undoes itself if it is run again. The steps
 # of one list run in order, and different lists may run side by side.
 Step: TypeAlias = Callable[[], None]
-Lane: TypeAlias = list[Step]
+StepSequence: TypeAlias = list[Step]
 
 
 class Buffers(Protocol):
@@ -137,7 +137,7 @@ class Buffers(Protocol):
     def arrays(self, *, donated: bool) -> dict[int, Array]:
         """Returns every slot's array, with its changes. `donated` is for the writes to come."""
 
-    def stage(self, points: Mapping[int, Sequence[Points]], *, upload: bool) -> list[Lane]:
+    def stage(self, points: Mapping[int, Sequence[Points]], *, upload: bool) -> list[StepSequence]:
         """Returns the steps of a sparse patch, without touching any shard.
 
         With `upload` the changes move to the device now.

@@ -131,7 +131,7 @@ def measure(
     """
     from jdelta.interop import measure
 
-    found = measure.measure(*checkpoints, dtype=dtype, select=select, link_mbps=link_mbps)
-    print(json.dumps(dataclasses.asdict(found), indent=1) if as_json else found)
+    measurement = measure.measure(*checkpoints, dtype=dtype, select=select, link_mbps=link_mbps)
+    print(json.dumps(dataclasses.asdict(measurement), indent=1) if as_json else measurement)
     if plot:
-        found.plot(plot)
+        measurement.plot(plot)

@@ -76,7 +76,7 @@ def train(
 
 
 def _print_accuracy(output_dir: str) -> None:
-    """From the run's file, which also has the evaluations from before it was resumed."""
+    """Reads the run's file, which also has the evaluations from before it was resumed."""
     lines = pathlib.Path(output_dir, "evaluations.jsonl").expanduser().read_text().splitlines()
     accuracies = {row["step"]: row[_ACCURACY] for row in map(json.loads, lines) if _ACCURACY in row}
     figures = [

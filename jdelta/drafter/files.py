@@ -21,7 +21,7 @@ from jdelta import notices
 from jdelta.drafter.eagle import Eagle, EagleConfig, ServingEngine
 from jdelta.errors import FormatError, UsageError
 from jdelta.interop.hf import read_json
-from jdelta.interop.tensor_files import Tensors
+from jdelta.interop.tensor_files import SafetensorsFiles
 from jdelta.models import spec
 from jdelta.models.huggingface import ModelFolder
 from jdelta.models.spec import ModelConfig
@@ -143,7 +143,7 @@ def _check_fit(config: EagleConfig, policy: ModelConfig | None, name: str) -> No
         )
 
 
-def _plain_names(stored: Tensors, config: EagleConfig) -> dict[str, str]:
+def _plain_names(stored: SafetensorsFiles, config: EagleConfig) -> dict[str, str]:
     """Maps jdelta's names to the stored ones, which may add "model." or rename the layer."""
     names: dict[str, str] = {}
     for theirs in stored:

@@ -14,7 +14,7 @@ from jdelta.errors import UsageError
 from jdelta.format.head import Head
 from jdelta.format.manifest import Commit
 from jdelta.interop import checkout, hf, owned_files, sources
-from jdelta.interop.checkout import Base
+from jdelta.interop.checkout import LocalVersion
 from jdelta.interop.owned_files import OwnedFiles
 from jdelta.store.stream import Stream
 
@@ -54,7 +54,7 @@ class Checkouts:
             if last.id == commit.id:
                 return str(folder)
             if last_head.id == head.id:
-                base = Base(last, sources.read(folder / hf.ADAPTER_WEIGHTS))
+                base = LocalVersion(last, sources.read(folder / hf.ADAPTER_WEIGHTS))
         folder = self._folder / f"version-{commit.version}-{secrets.token_hex(4)}"
         with owned_files.scratch(self._folder) as scratch:
             checkout.write(stream, head, commit, scratch / "new", "hf", base)

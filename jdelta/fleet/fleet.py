@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from jdelta import notices
 from jdelta.errors import DigestError, FormatError, StoreError, UsageError, WaitError
 from jdelta.fleet.report import ServerReport
-from jdelta.fleet.server import Server, Settings, Target, Turns
+from jdelta.fleet.server import Server, Settings, Target, UpdateLimiter
 from jdelta.format.head import Head
 from jdelta.format.manifest import ADAPTER_KEY, Commit
 from jdelta.store import specs
@@ -20,7 +20,7 @@ from jdelta.store.kv import Store
 from jdelta.store.polling import Poll
 from jdelta.store.stream import Stream
 from jdelta.sync import arguments
-from jdelta.sync.steps import Steps
+from jdelta.sync.steps import StepFinder
 
 if TYPE_CHECKING:
     from jdelta.fleet.adapters import Checkouts
@@ -75,13 +75,13 @@ class Fleet:
         at_once = arguments.optional_int("at_once", at_once, least=1) or max(len(servers) // 4, 1)
         patterns = (scratch,) if isinstance(scratch, str) else tuple(scratch)
         settings = Settings(_for_servers(url), strict, patterns, keep_cache, adapter_name, timeout)
-        turns = Turns(at_once)
+        turns = UpdateLimiter(at_once)
         self._servers = [Server(server, settings, turns) for server in servers]
         names = [report.url for report in self.reports]
         if repeated := {name for name in names if names.count(name) > 1}:
             raise UsageError(f"each server is named once, and not {notices.listing(repeated)}")
         self._stream = Stream(Store(settings.url))
-        self._steps = Steps(self._stream)
+        self._steps = StepFinder(self._stream)
         self._adapter_dir = adapter_dir
         self._checkouts: Checkouts | None = None
         self._target: Target | None = None

@@ -49,7 +49,7 @@ class Settings(NamedTuple):
     timeout: float
 
 
-class Turns:
+class UpdateLimiter:
     """A semaphore that lets a few servers update at a time."""
 
     def __init__(self, count: int) -> None:
@@ -85,7 +85,7 @@ class Server:
         consequence: Ends each warning, with what a failure means for the fleet's owner.
     """
 
-    def __init__(self, url: str, settings: Settings, turns: Turns) -> None:
+    def __init__(self, url: str, settings: Settings, turns: UpdateLimiter) -> None:
         self.client = Client(url, settings.timeout)
         self._settings = settings
         self._turns = turns

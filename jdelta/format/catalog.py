@@ -33,7 +33,7 @@ class Grid(Struct, frozen=True, array_like=True):
     hosts: Counts  # The one that writes each chunk.
 
 
-class Item(Struct, frozen=True, array_like=True):
+class CatalogEntry(Struct, frozen=True, array_like=True):
     """A tensor in a catalog. `grid` is an index into the catalog's grids."""
 
     name: str
@@ -42,22 +42,22 @@ class Item(Struct, frozen=True, array_like=True):
     grid: Count
 
 
-class Share(NamedTuple):
+class ChunkSubset(NamedTuple):
     """A subset of a catalog's chunks, in the catalog's order."""
 
     chunks: list[Chunk]
     numbers: np.ndarray  # Each one's place among all the catalog's chunks.
     rows: np.ndarray  # That of its tensor among the tensors.
 
-    def take(self, span: slice) -> "Share":
-        return Share(self.chunks[span], self.numbers[span], self.rows[span])
+    def take(self, span: slice) -> "ChunkSubset":
+        return ChunkSubset(self.chunks[span], self.numbers[span], self.rows[span])
 
 
 class Catalog(Struct, frozen=True, dict=True):
     """A stream's tensors in order of name, and their grids. A tensor's index is its *row*."""
 
     grids: tuple[Grid, ...]
-    items: tuple[Item, ...]
+    items: tuple[CatalogEntry, ...]
 
     def __post_init__(self) -> None:
         if any(a.name >= b.name for a, b in itertools.pairwise(self.items)):
@@ -73,7 +73,9 @@ class Catalog(Struct, frozen=True, dict=True):
     def of(cls, grids: Mapping[Tensor, Grid]) -> "Catalog":
         """Builds the catalog of some tensors, storing each distinct grid once."""
         distinct: dict[Grid, int] = {}
-        items = [Item(*t, distinct.setdefault(grids[t], len(distinct))) for t in sorted(grids)]
+        items = [
+            CatalogEntry(*t, distinct.setdefault(grids[t], len(distinct))) for t in sorted(grids)
+        ]
         return cls(tuple(distinct), tuple(items))
 
     @functools.cached_property
@@ -115,7 +117,7 @@ class Catalog(Struct, frozen=True, dict=True):
             and all(self.grid(row).cuts == other.grid(row).cuts for row in range(len(self.items)))
         )
 
-    def share(self, picks: Mapping[int, Iterable[int]]) -> Share:
+    def share(self, picks: Mapping[int, Iterable[int]]) -> ChunkSubset:
         """Returns the chunks in `picks`, which maps rows to ascending places among their chunks."""
         chunks: list[Chunk] = []
         places: list[int] = []
@@ -127,12 +129,12 @@ class Catalog(Struct, frozen=True, dict=True):
                 chunks.append(Chunk(tensor, boxes[place]))
                 places.append(place)
                 rows.append(row)
-        return Share(chunks, self._starts[rows] + np.array(places, int), np.array(rows, int))
+        return ChunkSubset(chunks, self._starts[rows] + np.array(places, int), np.array(rows, int))
 
-    def everything(self) -> Share:
+    def everything(self) -> ChunkSubset:
         return self.share({row: range(len(self.grid(row).hosts)) for row in range(len(self.items))})
 
-    def written_by(self, host: int) -> Share:
+    def written_by(self, host: int) -> ChunkSubset:
         if host not in self._written:
             ours = [[i for i, h in enumerate(x.hosts) if h == host] for x in self.grids]
             self._written[host] = self.share({i: ours[x.grid] for i, x in enumerate(self.items)})
@@ -182,7 +184,7 @@ class Catalog(Struct, frozen=True, dict=True):
         return {}
 
     @functools.cached_property
-    def _written(self) -> dict[int, Share]:
+    def _written(self) -> dict[int, ChunkSubset]:
         return {}
 
 

@@ -14,7 +14,7 @@ from msgspec import Meta
 
 from jdelta.errors import FormatError
 from jdelta.format import codecs, digest, index, parts
-from jdelta.format.catalog import Catalog, Count, Share
+from jdelta.format.catalog import Catalog, ChunkSubset, Count
 from jdelta.format.codecs import Codec
 from jdelta.format.index import Index, Records
 from jdelta.format.parts import Payload
@@ -95,7 +95,7 @@ class Commit(Label, Manifest):
         is_same = self.catalog is previous.catalog or self.tensors == previous.tensors
         return self.parent == previous.id and is_same
 
-    def payloads(self, share: Share) -> Sequence[Payload | None]:
+    def payloads(self, share: ChunkSubset) -> Sequence[Payload | None]:
         """Returns the payloads of some chunks, checked against their limits. None is no change."""
         payloads = self.records(share.numbers).payloads
         try:
@@ -112,7 +112,7 @@ class Commit(Label, Manifest):
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Stored(Label):
+class StoredCommit(Label):
     """A commit as its manifest stores it, which names its catalog by a checksum."""
 
     catalog: Id

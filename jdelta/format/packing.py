@@ -8,8 +8,8 @@ from msgspec import Struct
 from jdelta.format import digest, index, parts
 from jdelta.format.catalog import Catalog
 from jdelta.format.index import Records
-from jdelta.format.manifest import Label, Stored
-from jdelta.format.parts import Outgoing, Payload
+from jdelta.format.manifest import Label, StoredCommit
+from jdelta.format.parts import OutgoingChunk, Payload
 
 PART_BYTES = 8 << 20  # A part is closed by the payload that takes it past this.
 
@@ -32,9 +32,9 @@ class Tally(Struct, frozen=True):
             indexes=self.indexes | other.indexes,
         )
 
-    def manifest(self, label: Label, catalog: Catalog, checksum: str) -> Stored:
+    def manifest(self, label: Label, catalog: Catalog, checksum: str) -> StoredCommit:
         """Returns the manifest, if this is the tally of all hosts. `checksum` is the catalog's."""
-        return Stored(
+        return StoredCommit(
             **label.label_fields,
             catalog=checksum,
             sums=self.sums,
@@ -67,7 +67,7 @@ class HostPacker:
         self._host = host
         self._is_inline = is_inline
 
-    def parts(self, chunks: Iterable[Outgoing]) -> Iterator[tuple[int, bytes]]:
+    def parts(self, chunks: Iterable[OutgoingChunk]) -> Iterator[tuple[int, bytes]]:
         """Yields each part's number and bytes, given all the host's chunks in any order."""
         ours = self._share.chunks
         pages = 0 if self._is_inline else -(-len(ours) // index.PART_RECORDS)

@@ -43,7 +43,7 @@ class Encoded(NamedTuple):
     data: bytes
 
 
-class Outgoing(NamedTuple):
+class OutgoingChunk(NamedTuple):
     """A chunk of a version that is being written."""
 
     chunk: Chunk

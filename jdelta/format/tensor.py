@@ -50,7 +50,7 @@ class Tensor(NamedTuple):
 
     @property
     def word_shape(self) -> Shape:
-        """Its shape in words, with an extra last axis if an element is several."""
+        """The shape in words, with an extra last axis if an element is several."""
         words = self.words_per_element
         return self.shape if words == 1 else (*self.shape, words)
 

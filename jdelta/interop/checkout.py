@@ -23,7 +23,7 @@ from jdelta.store.stream import Stream
 Kind = Literal["hf", "orbax", "trl"]
 
 
-class Base(NamedTuple):
+class LocalVersion(NamedTuple):
     """A version that is on disk already, so that only deltas need to be read."""
 
     commit: Commit
@@ -72,7 +72,7 @@ def write(
     commit: Commit,
     folder: pathlib.Path,
     kind: Kind,
-    base: Base | None = None,
+    base: LocalVersion | None = None,
 ) -> None:
     """Makes `folder`, with one version's weights and the model's files."""
     disk = shutil.disk_usage(folder.parent)  # Its total is 0 if the file system cannot tell.
@@ -102,8 +102,8 @@ def add_patches(
     last: Commit,
     folder: pathlib.Path,
     scratch: pathlib.Path,
-    base: Base | None,
-) -> Base | None:
+    base: LocalVersion | None,
+) -> LocalVersion | None:
     """Adds to `folder` TRL's file for each kept version up to `last`, and returns the new base.
 
     TRL's step is the version plus one. A whole copy of the last one is kept in `scratch`.
@@ -122,7 +122,7 @@ def add_patches(
                 shutil.rmtree(path)
         write(stream, head, commit, scratch / commit.id, "trl", base)
         old = base.source if base and commit.follows(base.commit) else None
-        base = Base(commit, sources.read(scratch / commit.id))
+        base = LocalVersion(commit, sources.read(scratch / commit.id))
         trl.write(folder, version + 1, base.source, old)
     return base
 

@@ -15,7 +15,7 @@ from jdelta.errors import DigestError, FormatError, StoreError, UsageError, Wait
 from jdelta.format.head import Head
 from jdelta.format.manifest import Commit
 from jdelta.interop import checkout, owned_files, sources, trl
-from jdelta.interop.checkout import Base, Kind
+from jdelta.interop.checkout import Kind, LocalVersion
 from jdelta.interop.owned_files import OwnedFiles
 from jdelta.store.kv import Store
 from jdelta.store.specs import Url
@@ -75,7 +75,7 @@ class _Destination:
         self._link = pathlib.Path(dest).expanduser().absolute()
         self._versions = self._beside("versions")
         self._lock = filelock.FileLock(self._beside("jdelta-lock"), timeout=0, thread_local=False)
-        self._base: tuple[str, Base] | None = None  # What is on disk, with its stream's id.
+        self._base: tuple[str, LocalVersion] | None = None  # What is on disk, with its stream's id.
         self._warnings = notices.Once()
         self._cleanup = contextlib.ExitStack()
         self._copies: pathlib.Path | None = None  # Whole versions, from which TRL's deltas come.
@@ -107,7 +107,9 @@ class _Destination:
         self._cleanup.close()
         self._lock.release()
 
-    def _switch(self, stream: Stream, head: Head, commit: Commit, base: Base | None) -> Base:
+    def _switch(
+        self, stream: Stream, head: Head, commit: Commit, base: LocalVersion | None
+    ) -> LocalVersion:
         """Writes a version to a new hidden folder, and points the link at that in one step."""
         link, files = self._link, OwnedFiles(self._beside("jdelta-files"))
         for old in list(self._versions.glob("*")):
@@ -122,14 +124,14 @@ class _Destination:
             if link.is_dir() and not link.is_symlink():
                 link.rmdir()
             (scratch / "link").replace(link)
-        return Base(commit, sources.read(new))
+        return LocalVersion(commit, sources.read(new))
 
-    def _on_disk(self, stream: Stream, head: Head) -> Base | None:
+    def _on_disk(self, stream: Stream, head: Head) -> LocalVersion | None:
         """Returns the version that an earlier follower left, to save a restart its download."""
         folder = self._link.resolve()
         if match := re.fullmatch(rf"{head.id}-(\d+)-\w+", folder.name):
             with contextlib.suppress(FormatError, UsageError):
-                return Base(stream.version(head.id, int(match[1])), sources.read(folder))
+                return LocalVersion(stream.version(head.id, int(match[1])), sources.read(folder))
         return None
 
     def _check_ours(self) -> None:

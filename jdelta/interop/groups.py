@@ -15,7 +15,7 @@ from jdelta.format.tensor import Tensor, numpy_dtype
 from jdelta.layout import equivalents
 from jdelta.store import attachments
 from jdelta.store.stream import Stream
-from jdelta.sync.reader import Reader
+from jdelta.sync.reader import StreamReader
 from jdelta.sync.routes import Router
 from jdelta.weights import replica
 from jdelta.weights.replica import Replica
@@ -124,6 +124,6 @@ def _read_group(
         held = base[1].load_group(group)
         for chunk in flat:
             flat[chunk][...] = words.on_host(held.pop(chunk.tensor)).reshape(-1)
-    reader = Reader(stream, head, commit, Replica.of_chunks(group, flat), router)
+    reader = StreamReader(stream, head, commit, Replica.of_chunks(group, flat), router)
     reader.load(base[0] if base else None)
     return {chunk.tensor: array.reshape(chunk.tensor.word_shape) for chunk, array in flat.items()}

@@ -14,7 +14,7 @@ from jdelta.errors import UsageError
 from jdelta.format.tensor import Tensor
 from jdelta.interop import groups, tensor_files
 from jdelta.interop.locations import Location
-from jdelta.interop.tensor_files import Tensors
+from jdelta.interop.tensor_files import SafetensorsFiles
 from jdelta.notices import logger
 from jdelta.store import model_files
 
@@ -50,7 +50,7 @@ def weight_files(folder: Location) -> list[str]:
     return [_SINGLE]
 
 
-def read(folder: Location) -> Tensors:
+def read(folder: Location) -> SafetensorsFiles:
     """Opens a model's weights. Any others in its folder are named in a warning."""
     if not is_model(folder):
         raise UsageError(f"{folder} {lack_of_weights(folder)}")
@@ -60,7 +60,7 @@ def read(folder: Location) -> Tensors:
             f"it. If it has been, remove {ADAPTER_CONFIG}; if not, give each a folder of its own"
         )
     names = weight_files(folder)
-    tensors = Tensors(*(folder / name for name in names))
+    tensors = SafetensorsFiles(*(folder / name for name in names))
     present = _names(folder, "model-*-of-*.safetensors")
     unread = [name for name in present if name not in map(posixpath.normpath, names)]
     if (folder / _INDEX).exists():

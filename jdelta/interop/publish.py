@@ -19,7 +19,7 @@ from jdelta.format.catalog import Catalog
 from jdelta.format.fp8_checkpoint import Recipe
 from jdelta.format.grid import Chunk
 from jdelta.format.manifest import Commit
-from jdelta.format.parts import Outgoing
+from jdelta.format.parts import OutgoingChunk
 from jdelta.format.tensor import Tensor
 from jdelta.interop import groups, locations, sources, trl
 from jdelta.interop.groups import Source
@@ -142,7 +142,7 @@ def _publish(
     return report
 
 
-def _values(source: Source, catalog: Catalog, expected: Commit | None) -> Iterator[Outgoing]:
+def _values(source: Source, catalog: Catalog, expected: Commit | None) -> Iterator[OutgoingChunk]:
     """Yields every chunk of a source, encoded whole.
 
     A snapshot reads the source a second time, and `expected` is the commit of the first.
@@ -152,13 +152,13 @@ def _values(source: Source, catalog: Catalog, expected: Commit | None) -> Iterat
         share = catalog.everything()
         stated = dict(zip(share.chunks, expected.records(share.numbers).sums, strict=True))
 
-    def encode(item: tuple[Chunk, Region]) -> Outgoing:
+    def encode(item: tuple[Chunk, Region]) -> OutgoingChunk:
         chunk, region = item
         flat = region.flat_copy()
         total = sums.of_chunk(flat, chunk)
         if (stated.get(chunk, total) != total).any():
             raise UsageError(f"{chunk} changed in the source while it was being published")
-        return Outgoing(chunk, total, parts.encode_values(chunk, flat))
+        return OutgoingChunk(chunk, total, parts.encode_values(chunk, flat))
 
     for group in groups.of(source.tensors):
         yield from threads.compute(encode, _regions(_load(source, group), catalog).items(), _words)
@@ -169,14 +169,14 @@ def _changes(
     catalog: Catalog,
     olds: Iterator[tuple[Tensor, np.ndarray]],
     codec: codecs.Name,
-) -> Iterator[Outgoing]:
+) -> Iterator[OutgoingChunk]:
     """Yields every chunk of a source, encoded as its change from `olds`."""
 
-    def encode(item: tuple[Chunk, Region, Region]) -> Outgoing:
+    def encode(item: tuple[Chunk, Region, Region]) -> OutgoingChunk:
         chunk, old, new = item
         scanned = scan.compare(chunk, old, new)
         encoded = scanned.change and parts.encode(chunk, scanned.change, new.flat_copy, codec)
-        return Outgoing(chunk, scanned.sum, encoded)
+        return OutgoingChunk(chunk, scanned.sum, encoded)
 
     for group in groups.of(source.tensors):
         before = _regions(dict(itertools.islice(olds, len(group))), catalog)

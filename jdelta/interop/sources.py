@@ -12,7 +12,7 @@ from jdelta.format.tensor import Tensor, dtype_name
 from jdelta.interop import groups, hf, orbax_files, trl
 from jdelta.interop.groups import Source
 from jdelta.interop.locations import Location
-from jdelta.interop.tensor_files import Tensors
+from jdelta.interop.tensor_files import SafetensorsFiles
 from jdelta.layout import equivalents
 from jdelta.store import pins
 
@@ -22,7 +22,7 @@ def read(path: Location) -> Source:
     if path.is_file():
         if path.name.endswith(".json"):
             raise UsageError(f"{path} holds no weights; give the folder that it is in")
-        file = Tensors(path)
+        file = SafetensorsFiles(path)
         if trl.is_sparse(path, file.metadata, file):
             raise UsageError(f"{path} is one of TRL's deltas; give the folder that has its anchors")
         return file.source

@@ -78,7 +78,7 @@ class _Request:
     buffers: list[memoryview] = dataclasses.field(default_factory=list)
 
 
-class Tensors(Mapping[str, np.ndarray]):
+class SafetensorsFiles(Mapping[str, np.ndarray]):
     """The tensors of some files, read on demand."""
 
     def __init__(self, *paths: Location) -> None:

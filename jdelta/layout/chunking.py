@@ -12,7 +12,7 @@ from jdelta.format.catalog import Catalog, Grid
 from jdelta.format.grid import Box, Chunk, Cuts
 from jdelta.format.tensor import Tensor
 from jdelta.layout.processes import Processes
-from jdelta.layout.shards import Placed
+from jdelta.layout.shards import PlacedTensor
 
 
 class ChunkLocation(NamedTuple):
@@ -45,7 +45,7 @@ class Chunking:
     not replicated share one assignment, so for them a host visits only its own chunks.
     """
 
-    def __init__(self, leaves: Sequence[Placed], hosts: Processes) -> None:
+    def __init__(self, leaves: Sequence[PlacedTensor], hosts: Processes) -> None:
         self.homes: dict[Chunk, ChunkLocation] = {}  # Of this host's chunks only.
         self._hosts = hosts
         self._load: collections.Counter[Device] = collections.Counter()
@@ -69,7 +69,10 @@ class Chunking:
             raise UsageError(f"the tree is past a limit of the format: {error}") from None
 
     def groups(
-        self, leaves: Sequence[Placed], inline: Inline | None = None, is_temporary: bool = False
+        self,
+        leaves: Sequence[PlacedTensor],
+        inline: Inline | None = None,
+        is_temporary: bool = False,
     ) -> list[Group]:
         """Groups this host's chunks of `leaves` by device. A view's shard indexes `leaves`."""
         views: dict[Device, dict[Chunk, ChunkView]] = {}
@@ -79,7 +82,7 @@ class Chunking:
                 views.setdefault(device, {})[chunk] = ChunkView(index, box)
         return [Group(device, ours, inline, is_temporary) for device, ours in views.items()]
 
-    def _assign(self, leaf: Placed, cuts: Cuts, cells: Sequence[_Cell]) -> _Assignment:
+    def _assign(self, leaf: PlacedTensor, cuts: Cuts, cells: Sequence[_Cell]) -> _Assignment:
         """Assigns each of a leaf's chunks to the least loaded of the devices that hold it."""
         hosts = self._hosts
         is_agreed = leaf.is_global or hosts.count == 1  # Hosts cannot agree on local devices.
@@ -95,7 +98,7 @@ class Chunking:
         return _Assignment(Grid(cuts, tuple(speakers)), ours)
 
 
-def _cut(leaf: Placed) -> tuple[Cuts, list[_Cell]]:
+def _cut(leaf: PlacedTensor) -> tuple[Cuts, list[_Cell]]:
     """Cuts a leaf into chunks that cross no shard, and returns the cuts and the chunks."""
     shards = leaf.boxes
     cuts = grid.cut(leaf.tensor, shards)

@@ -15,7 +15,7 @@ from jdelta.backends.base import Array
 from jdelta.errors import MismatchError
 from jdelta.format.tensor import KEY_DTYPES, Tensor, numpy_dtype
 from jdelta.layout import shards, trees
-from jdelta.layout.shards import Placed
+from jdelta.layout.shards import PlacedTensor
 from jdelta.layout.trees import Tree
 
 BOXED = ".value"
@@ -78,7 +78,7 @@ def recast(
     if tensor == form:
         return array
     if form.dtype in KEY_DTYPES:
-        return shards.reshard(array, Placed(form, sharding or shards.default_sharding()))
+        return shards.reshard(array, PlacedTensor(form, sharding or shards.default_sharding()))
     if tensor.dtype not in KEY_DTYPES:
         value = words.fetch(array)
         with np.errstate(over="ignore"):
@@ -86,4 +86,4 @@ def recast(
         is_kept = array.item() == value.item() or np.isnan(value)
         if not (is_kept or (rounding and "float" in form.dtype)):
             raise MismatchError(f"tensor {form.name!r} is {value}, which {form.dtype} cannot hold")
-    return shards.reshard(array, Placed(form, sharding))
+    return shards.reshard(array, PlacedTensor(form, sharding))

@@ -21,7 +21,7 @@ from jdelta.layout.chunking import Chunking
 from jdelta.layout.graph import Call, Graph
 from jdelta.layout.program import Convert, Program
 from jdelta.layout.quantizer import InlineQuantizer, ShardQuantizer
-from jdelta.layout.shards import PartOfGlobal, Placed
+from jdelta.layout.shards import PartOfGlobal, PlacedTensor
 from jdelta.layout.subarrays import Subarray
 from jdelta.layout.trees import Tree
 
@@ -33,10 +33,10 @@ _HOST_BATCH_TENSORS = 128
 _FEW_BYTES = 8 << 20
 
 
-class Batch(NamedTuple):
+class ExportBatch(NamedTuple):
     """Some of the stream's tensors, and how a scan gets them."""
 
-    outputs: list[Placed]
+    outputs: list[PlacedTensor]
     inputs: tuple[str, ...]  # The params that `run` takes.
     run: Callable[..., Sequence[Array]]  # Gives the outputs, or else what `inline` takes.
     inline: Inline | None = None
@@ -111,7 +111,7 @@ class Exporter:
         """Returns whether `params` has the names, forms and shardings that this was made for."""
         leaves = params.leaves
         return list(leaves) == list(self._params) and all(
-            map(Placed.describes, self.signature, leaves.values())
+            map(PlacedTensor.describes, self.signature, leaves.values())
         )
 
     def forms_for(self, stream: Iterable[Tensor]) -> dict[str, Tensor]:
@@ -189,7 +189,9 @@ class Exporter:
         held = sum(leaf.tensor.nbytes / len(leaf.boxes) for leaf in self.signature)
         return total / held if held else 1.0
 
-    def _batch(self, kind: _BatchKind, group: list[Tensor], leaves: Mapping[str, Any]) -> Batch:
+    def _batch(
+        self, kind: _BatchKind, group: list[Tensor], leaves: Mapping[str, Any]
+    ) -> ExportBatch:
         """Returns the batch that makes a group. `leaves` has the params and our subarrays."""
         make = self._quantized if kind.is_quantized else self._converted
         if not kind.is_narrowed:
@@ -200,8 +202,10 @@ class Exporter:
             with words.local():  # The caller's mesh is not the subarrays'.
                 batch = make(kind, group, leaves)
         else:  # Other hosts hold all of it.
-            outputs = [Placed(self._cast(t), self._graph.narrowed[t.name].sharding) for t in group]
-            batch = Batch(self._stored(outputs) if kind.is_quantized else outputs, (), list)
+            outputs = [
+                PlacedTensor(self._cast(t), self._graph.narrowed[t.name].sharding) for t in group
+            ]
+            batch = ExportBatch(self._stored(outputs) if kind.is_quantized else outputs, (), list)
         inputs = [by_name[name] for name in batch.inputs]
 
         def run(*params: Array) -> Sequence[Array]:
@@ -214,24 +218,29 @@ class Exporter:
         ]
         return batch._replace(outputs=outputs, inputs=tuple(x.param for x in inputs), run=run)
 
-    def _converted(self, kind: _BatchKind, group: list[Tensor], leaves: Mapping[str, Any]) -> Batch:
+    def _converted(
+        self, kind: _BatchKind, group: list[Tensor], leaves: Mapping[str, Any]
+    ) -> ExportBatch:
         """Returns the batch that converts and casts a group."""
         tensors = list(map(self._cast, group))
         sources = [self._origins[t.name] for t in group if t.name in self._origins]
         if kind.strategy == _Strategy.DIRECT:
             inputs = tuple(sources)
             outputs = [
-                Placed(t, self._params[n].sharding) for t, n in zip(tensors, inputs, strict=True)
+                PlacedTensor(t, self._params[n].sharding)
+                for t, n in zip(tensors, inputs, strict=True)
             ]
-            return Batch(outputs, inputs, functools.partial(_cast_on_host, tensors))
+            return ExportBatch(outputs, inputs, functools.partial(_cast_on_host, tensors))
         call = self._cut(group)
         if kind.strategy == _Strategy.INLINE:
             shardings = [self._params[name].sharding for name in sources]
             if not call.computation.only_casts:
                 (device,) = {device for order in kind.devices for device in order or ()}
                 shardings = [jax.sharding.make_single_device_sharding(device)] * len(group)
-            outputs = list(map(Placed, tensors, shardings))
-            return Batch(outputs, call.inputs, lambda *x: x, Inline(call.computation, call.starts))
+            outputs = list(map(PlacedTensor, tensors, shardings))
+            return ExportBatch(
+                outputs, call.inputs, lambda *x: x, Inline(call.computation, call.starts)
+            )
         identity = self._compilation_key(call)
         if identity not in self._programs:
             on_cpu = all(order[0].platform == "cpu" for order in kind.devices if order)
@@ -240,16 +249,18 @@ class Exporter:
             wanted = [self._graph.narrowed[t.name].sharding for t in group if kind.is_narrowed]
             self._programs[identity] = _CompiledConvert(call, inputs, fragile, wanted or None)
         program = self._programs[identity]
-        outputs = list(map(Placed, tensors, program.executable.output_shardings))
+        outputs = list(map(PlacedTensor, tensors, program.executable.output_shardings))
 
         def run(*arrays: Array) -> list[Array]:
             for name, array in zip(call.inputs, arrays, strict=True):
                 _check_fits_tracing(name, array)
             return program(call.starts, *arrays)
 
-        return Batch(outputs, call.inputs, run, programs=[program.executable])
+        return ExportBatch(outputs, call.inputs, run, programs=[program.executable])
 
-    def _quantized(self, kind: _BatchKind, group: list[Tensor], leaves: Mapping[str, Any]) -> Batch:
+    def _quantized(
+        self, kind: _BatchKind, group: list[Tensor], leaves: Mapping[str, Any]
+    ) -> ExportBatch:
         """Returns the batch that converts, casts and quantises a group."""
         weights = self._converted(kind, group, leaves)
         batch = weights._replace(outputs=self._stored(weights.outputs))
@@ -280,11 +291,11 @@ class Exporter:
             programs=[*weights.programs, *sharded.executables],
         )
 
-    def _stored(self, weights: Sequence[Placed]) -> list[Placed]:
+    def _stored(self, weights: Sequence[PlacedTensor]) -> list[PlacedTensor]:
         """Returns the stored tensors of some weights: all their codes, and then their scales."""
         assert self.recipe is not None
         codes, scales = zip(*(self.recipe.stored(leaf.tensor) for leaf in weights), strict=True)
-        return list(map(Placed, codes + scales, quantizer.shardings(weights)))
+        return list(map(PlacedTensor, codes + scales, quantizer.shardings(weights)))
 
     def _cast(self, tensor: Tensor) -> Tensor:
         return self.recipe.cast(tensor) if self.recipe else tensor.cast(self._dtype)

@@ -21,7 +21,7 @@ from jdelta.format import grid
 from jdelta.format.tensor import Shape, dtype_name
 from jdelta.layout import program, subarrays
 from jdelta.layout.program import Program
-from jdelta.layout.shards import Placed
+from jdelta.layout.shards import PlacedTensor
 from jdelta.layout.subarrays import Selection, Subarray
 
 _CAST = "convert_element_type"
@@ -182,7 +182,7 @@ class Call(NamedTuple):
 class Graph:
     """The outputs of a traced `convert`, or without one the params themselves."""
 
-    def __init__(self, traced: Program | None, params: Mapping[str, Placed]) -> None:
+    def __init__(self, traced: Program | None, params: Mapping[str, PlacedTensor]) -> None:
         self._spread = any(len(leaf.boxes) > 1 for leaf in params.values())
         self._last_effect: _Node | None = None
         self._subarrays: dict[str, _Value] = {}
@@ -221,7 +221,7 @@ class Graph:
         starts = np.array([start for node in steps for start in node.starts], np.int32)
         return Call(Computation(body, refer(values)), tuple(inputs.values()), starts)
 
-    def _narrow(self, output: str, selection: Selection, param: Placed) -> None:
+    def _narrow(self, output: str, selection: Selection, param: PlacedTensor) -> None:
         """Rewrites an output to read only the shards that hold it, unless that is all of them."""
         source = subarrays.holding(selection, param)
         if source is None:
@@ -274,7 +274,7 @@ class Graph:
         return [_Value(node, index, frozenset(range(rank))) for index, rank in enumerate(ranks)]
 
 
-def _input(param: Placed) -> _Value:
+def _input(param: PlacedTensor) -> _Value:
     name, dtype, shape = param.tensor
     selection = None
     if param.sharded_axes and words.is_plain(dtype) and max(shape) < 2**31:

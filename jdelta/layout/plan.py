@@ -15,21 +15,21 @@ from jdelta.format.tensor import KEY_DTYPES, Tensor, check_same
 from jdelta.layout import equivalents, moves, shards, trees
 from jdelta.layout.moves import Pieces
 from jdelta.layout.program import Convert, Program
-from jdelta.layout.shards import Placed
+from jdelta.layout.shards import PlacedTensor
 from jdelta.notices import printable
 
 
 class Affine(NamedTuple):
     """A leaf that is made of pieces of sources. The pieces count words."""
 
-    leaf: Placed
+    leaf: PlacedTensor
     pieces: Pieces
 
 
 class Residual(NamedTuple):
     """A leaf that has to be computed."""
 
-    leaf: Placed
+    leaf: PlacedTensor
     reason: str
 
 
@@ -76,7 +76,7 @@ class Plan:
             total += f", which keep {decimal(self._kept(x.leaf for x in self.residual))} of sources"
         return "\n".join([*lines, total])
 
-    def _kept(self, leaves: Iterable[Placed]) -> int:
+    def _kept(self, leaves: Iterable[PlacedTensor]) -> int:
         """Returns the bytes in one copy of the sources of some residual leaves."""
         assert self.program is not None
         inputs = self.program.subset({leaf.tensor.name for leaf in leaves}).inputs
@@ -84,18 +84,20 @@ class Plan:
 
 
 def make(
-    stream: Sequence[Tensor], convert: Convert | None, like: Mapping[str, Placed] | None
+    stream: Sequence[Tensor], convert: Convert | None, like: Mapping[str, PlacedTensor] | None
 ) -> Plan:
     """Plans the leaves that `convert` makes, or without it the stream's tensors that `like` has."""
     sources = {tensor.name: tensor for tensor in stream}
 
-    def placed(tensor: Tensor) -> Placed:
+    def placed(tensor: Tensor) -> PlacedTensor:
         if like is None:
-            return Placed(tensor, shards.default_sharding())
+            return PlacedTensor(tensor, shards.default_sharding())
         ours = [like[tensor.name].tensor] if tensor.name in like else []
         if ours and ours != [tensor] and equivalents.is_interchangeable(tensor, ours[0]):
             # It is held as the stream has it, and recast each time that it is served.
-            return Placed(tensor, shards.default_sharding() if tensor.dtype in KEY_DTYPES else None)
+            return PlacedTensor(
+                tensor, shards.default_sharding() if tensor.dtype in KEY_DTYPES else None
+            )
         check_same([tensor], ours, ("the result of convert" if convert else "the stream", "like"))
         return like[tensor.name]
 
@@ -122,7 +124,7 @@ def make(
     return Plan(sources, affine, residual, constants, program, mesh)
 
 
-def copy_of(leaf: Placed) -> Affine:
+def copy_of(leaf: PlacedTensor) -> Affine:
     """Returns the leaf that is the stream's tensor of the same name."""
     tensor = leaf.tensor
     return Affine(leaf, [(tensor.name, identity(tensor.words))] if tensor.size else [])

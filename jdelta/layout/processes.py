@@ -10,13 +10,13 @@ from jdelta.backends import words
 from jdelta.backends.base import Device
 from jdelta.errors import UsageError
 from jdelta.layout.hosts import Hosts
-from jdelta.layout.shards import Placed
+from jdelta.layout.shards import PlacedTensor
 
 
 class Processes(Hosts):
     """`Hosts` that agree through JAX's collectives."""
 
-    def __init__(self, leaves: Iterable[Placed] = ()) -> None:
+    def __init__(self, leaves: Iterable[PlacedTensor] = ()) -> None:
         shardings = {leaf.sharding for leaf in leaves if leaf.is_global}
         devices: set[Device] = {
             device for sharding in shardings if sharding for device in sharding.device_set
@@ -38,14 +38,14 @@ class Processes(Hosts):
         """Returns whether a device is this host's. It is no collective."""
         return device is None or device.process_index == self._ours
 
-    def answers_for(self, leaf: Placed, device: Device) -> bool:
+    def answers_for(self, leaf: PlacedTensor, device: Device) -> bool:
         """Returns whether this host speaks for a shard. It is no collective.
 
         Each host has its own copy of a local array, and the first speaks for them all.
         """
         return self.holds(device) if leaf.is_global else self.index == 0
 
-    def speaker(self, leaf: Placed, device: Device) -> int:
+    def speaker(self, leaf: PlacedTensor, device: Device) -> int:
         """Returns the index of the host that `answers_for` a shard. It is no collective."""
         return self._indexes[device.process_index] if leaf.is_global else 0
 

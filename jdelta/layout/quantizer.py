@@ -20,7 +20,7 @@ from jdelta.backends.base import Array
 from jdelta.format import fp8
 from jdelta.layout import shards
 from jdelta.layout.graph import Computation
-from jdelta.layout.shards import Placed
+from jdelta.layout.shards import PlacedTensor
 
 
 class InlineQuantizer:
@@ -65,7 +65,7 @@ class ShardQuantizer:
         arrays: The arrays, or their like.
     """
 
-    def __init__(self, weights: Sequence[Placed], arrays: Sequence[Any]) -> None:
+    def __init__(self, weights: Sequence[PlacedTensor], arrays: Sequence[Any]) -> None:
         self._weights = [leaf._replace(sharding=_on_mesh(leaf)) for leaf in weights]
         self._is_renamed = [a != b for a, b in zip(weights, self._weights, strict=True)]
         by_mesh: dict[Mesh | None, list[int]] = {}
@@ -105,7 +105,7 @@ class ShardQuantizer:
             return jax.jit(quantize, out_shardings=results).lower(*inputs).compile()
 
 
-def shardings(weights: Sequence[Placed]) -> list[Sharding | None]:
+def shardings(weights: Sequence[PlacedTensor]) -> list[Sharding | None]:
     """Returns the shardings of these weights' codes, and then those of their scales."""
     leaves = [leaf._replace(sharding=_on_mesh(leaf)) for leaf in weights]
     return [leaf.sharding for leaf in leaves] + list(map(_scale_sharding, leaves))
@@ -117,7 +117,7 @@ def quantize_on_host(arrays: Sequence[Any]) -> list[Array]:
     return [*codes, *scales]
 
 
-def _quantize(leaf: Placed, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _quantize(leaf: PlacedTensor, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns the codes and the scales of one array, inside `jit`."""
     sharding: Any = leaf.sharding
     each_shard = functools.partial(_quantize_shard, leaf)
@@ -129,7 +129,7 @@ def _quantize(leaf: Placed, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     )(x)
 
 
-def _quantize_shard(leaf: Placed, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _quantize_shard(leaf: PlacedTensor, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns the codes of one shard, and its part of the scales.
 
     Where the edges of shards cut through blocks, the shard is taken in smaller tiles that each lie
@@ -155,7 +155,7 @@ def _quantize_shard(leaf: Placed, x: jax.Array) -> tuple[jax.Array, jax.Array]:
     return fp8.codes(x, tile_scales, tile), scales
 
 
-def _axes_that_cut_blocks(leaf: Placed) -> dict[int, tuple[str, ...]]:
+def _axes_that_cut_blocks(leaf: PlacedTensor) -> dict[int, tuple[str, ...]]:
     """Returns the mesh axes of each matrix axis, -2 or -1, along which blocks span shards."""
     sharding: Any = leaf.sharding
     rank = len(leaf.tensor.shape)
@@ -168,7 +168,7 @@ def _axes_that_cut_blocks(leaf: Placed) -> dict[int, tuple[str, ...]]:
     return cut
 
 
-def _scale_sharding(leaf: Placed) -> Any:
+def _scale_sharding(leaf: PlacedTensor) -> Any:
     """Returns the scales' sharding: the weights', but replicated where blocks span shards."""
     sharding: Any = leaf.sharding
     cut = _axes_that_cut_blocks(leaf)
@@ -179,7 +179,7 @@ def _scale_sharding(leaf: Placed) -> Any:
     return sharding.update(spec=PartitionSpec(*spec))
 
 
-def _on_mesh(leaf: Placed) -> Sharding | None:
+def _on_mesh(leaf: PlacedTensor) -> Sharding | None:
     """Returns a leaf's sharding, or an equal one over a mesh, which `shard_map` needs.
 
     XLA may shard what `convert` gives in a way that the params' mesh has no axes for.

@@ -18,7 +18,7 @@ from jdelta.format.tensor import Shape, Tensor, dtype_name, item_bytes
 from jdelta.layout import trees
 
 
-class Placed(NamedTuple):
+class PlacedTensor(NamedTuple):
     """A tensor and where its words are."""
 
     tensor: Tensor
@@ -63,15 +63,15 @@ class Placed(NamedTuple):
         return Tensor("", self.tensor.dtype, grid.extents(box)[: len(self.tensor.shape)])
 
 
-class PartOfGlobal(Placed):
+class PartOfGlobal(PlacedTensor):
     """A part of an array that spans hosts. If one host holds it all, the others have no copy."""
 
     __slots__ = ()
     is_global = True
 
 
-def placed(name: str, leaf: Any) -> Placed:
-    """Returns the `Placed` of an array or a `ShapeDtypeStruct`.
+def placed(name: str, leaf: Any) -> PlacedTensor:
+    """Returns the `PlacedTensor` of an array or a `ShapeDtypeStruct`.
 
     A `ShapeDtypeStruct` with no sharding is on the default device.
     """
@@ -85,7 +85,7 @@ def placed(name: str, leaf: Any) -> Placed:
         if mesh.abstract_mesh != sharding.mesh:
             raise UsageError(f"tensor {name!r} is sharded over an abstract mesh; give it devices")
         sharding = default_sharding() if mesh.empty else sharding.update(mesh=mesh)
-    return Placed(trees.describe(name, leaf), sharding, _layout(leaf))
+    return PlacedTensor(trees.describe(name, leaf), sharding, _layout(leaf))
 
 
 def is_gone(array: Any) -> bool:
@@ -104,7 +104,7 @@ def default_sharding() -> Sharding:
     return jax.sharding.make_single_device_sharding(jax.local_devices()[0])
 
 
-def over_own_mesh(leaf: Placed) -> jax.NamedSharding:
+def over_own_mesh(leaf: PlacedTensor) -> jax.NamedSharding:
     """Returns a sharding with a leaf's shards, over a mesh of its axes and then the replicas."""
     boxes = sorted(leaf.boxes, key=lambda box: [span.start for span in box])
     counts = [size // len(span) for size, span in zip(leaf.tensor.shape, boxes[0], strict=True)]
@@ -135,7 +135,7 @@ def split(array: Array) -> dict[Device, Array]:
         return {shard.device: shard.data for shard in array.addressable_shards}
 
 
-def join(leaf: Placed, shards: Mapping[Device, Array]) -> Array:
+def join(leaf: PlacedTensor, shards: Mapping[Device, Array]) -> Array:
     """Returns the array that has these shards, without copying them: the inverse of `split`."""
     if leaf.sharding is None or _is_single_device(leaf.sharding):
         (only,) = shards.values()
@@ -156,7 +156,7 @@ def _precision(nbytes: int) -> contextlib.AbstractContextManager[None]:
     return words.local(x64=True) if nbytes > 4 else contextlib.nullcontext()
 
 
-def reshard(array: Array, target: Placed) -> Array:
+def reshard(array: Array, target: PlacedTensor) -> Array:
     """Moves an array that this host holds in full. It goes by way of words, so it stays exact."""
     flat = words.on_host(array)
     shards = {

@@ -16,7 +16,7 @@ from jdelta.layout import placement
 from jdelta.layout.placement import GlobalPieces, HeldPiece, Placement, Source
 from jdelta.layout.plan import Affine
 from jdelta.layout.processes import Processes
-from jdelta.layout.shards import Placed
+from jdelta.layout.shards import PlacedTensor
 
 
 class Slot(NamedTuple):
@@ -29,7 +29,7 @@ class Slot(NamedTuple):
 class Slots(NamedTuple):
     """Some leaves, this host's shards of them, and where the stream's words are in those."""
 
-    leaves: list[Placed]
+    leaves: list[PlacedTensor]
     slots: list[Slot]
     placement: Placement
 
@@ -104,7 +104,7 @@ def _everywhere(
     return GlobalPieces(repeated, [pieces[index] for index in first])
 
 
-def _in_shard(piece: Piece, leaf: Placed, box: Box) -> Iterator[Piece]:
+def _in_shard(piece: Piece, leaf: PlacedTensor, box: Box) -> Iterator[Piece]:
     """Yields the parts of a leaf's piece that are in one shard, mapped to its memory order."""
     order = words.memory_order(Shard(leaf.tensor, None, leaf.layout))
     shape = grid.extents(box)

@@ -16,7 +16,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jdelta.format import grid
 from jdelta.format.grid import Box
 from jdelta.layout import shards
-from jdelta.layout.shards import PartOfGlobal, Placed
+from jdelta.layout.shards import PartOfGlobal, PlacedTensor
 
 
 class Selection(NamedTuple):
@@ -45,7 +45,7 @@ class Subarray(NamedTuple):
 
     param: str
     box: Box  # Of the param.
-    placed: Placed  # Under a name of its own.
+    placed: PlacedTensor  # Under a name of its own.
 
     @property
     def devices(self) -> set[jax.Device]:
@@ -69,7 +69,7 @@ class Subarray(NamedTuple):
         return sharding.update(spec=PartitionSpec(*(sharding.spec[a] for a in selection.axes)))
 
 
-def holding(selection: Selection, param: Placed) -> Subarray | None:
+def holding(selection: Selection, param: PlacedTensor) -> Subarray | None:
     """Returns the shards that hold a selection, as a subarray.
 
     It returns None if that is all of them, or if the selection spans several shards of an axis and
@@ -86,12 +86,12 @@ def holding(selection: Selection, param: Placed) -> Subarray | None:
 
 
 @functools.lru_cache(1 << 12)
-def _subarray(param: Placed, box: Box) -> Subarray:
+def _subarray(param: PlacedTensor, box: Box) -> Subarray:
     sharding = shards.over_own_mesh(param)
     shard = grid.extents(next(iter(param.boxes)))
     places = tuple(slice(s.start // n, s.stop // n) for s, n in zip(box, shard, strict=True))
     mesh: Any = sharding.mesh
     smaller = sharding.update(mesh=Mesh(mesh.devices[places], mesh.axis_names))
     tensor = param.tensor._replace(name=f"{param.tensor.name}{box}", shape=grid.extents(box))
-    kind = PartOfGlobal if param.is_global else Placed
+    kind = PartOfGlobal if param.is_global else PlacedTensor
     return Subarray(param.tensor.name, box, kind(tensor, smaller, param.layout))

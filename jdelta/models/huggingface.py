@@ -21,7 +21,7 @@ from jdelta.backends import words
 from jdelta.errors import UsageError
 from jdelta.interop import hf
 from jdelta.interop.hf import read_json
-from jdelta.interop.tensor_files import Tensors
+from jdelta.interop.tensor_files import SafetensorsFiles
 from jdelta.models import registry, sharding, spec
 from jdelta.models.spec import Params
 from jdelta.notices import logger
@@ -62,12 +62,12 @@ class ModelFolder:
         """A name and a revision that find this model again, from any working folder."""
         return (self.name, self._commit) if self._commit else (str(self.folder.absolute()), None)
 
-    def tensors(self) -> Tensors:
+    def tensors(self) -> SafetensorsFiles:
         """Returns the stored tensors, which are read when they are looked up."""
         return self._tensors
 
     @functools.cached_property
-    def _tensors(self) -> Tensors:
+    def _tensors(self) -> SafetensorsFiles:
         if self._commit:
             self._download(self._commit, ["model.safetensors", *hf.weight_files(self.folder)])
         if self._commit and not hf.is_model(self.folder):

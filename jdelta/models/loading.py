@@ -22,7 +22,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jdelta.backends import words
 from jdelta.errors import DigestError, FormatError, JdeltaError, UsageError
 from jdelta.interop import hf
-from jdelta.interop.tensor_files import Tensors
+from jdelta.interop.tensor_files import SafetensorsFiles
 from jdelta.models import lora, sharding, spec
 from jdelta.models.attention import PackedAttention, packed_row_size
 from jdelta.models.huggingface import (
@@ -332,7 +332,7 @@ def without_base_tables(base: HFCheckpoint, tensors: Mapping[str, Any]) -> dict[
 def _open_adapter(folder: pathlib.Path) -> AdaptedCheckpoint:
     settings = hf.read_json(folder / hf.ADAPTER_CONFIG)
     base, adapter = _base_and_adapter(settings, folder, str(folder / hf.ADAPTER_CONFIG))
-    return AdaptedCheckpoint(base, adapter, dict(Tensors(folder / hf.ADAPTER_WEIGHTS)))
+    return AdaptedCheckpoint(base, adapter, dict(SafetensorsFiles(folder / hf.ADAPTER_WEIGHTS)))
 
 
 def _open_run_checkpoint(path: pathlib.Path) -> HFCheckpoint | AdaptedCheckpoint:

@@ -12,7 +12,7 @@ from jdelta.format import envelope, manifest
 from jdelta.format.catalog import Catalog
 from jdelta.format.head import HEAD_BYTES, Head
 from jdelta.format.listing import ListedCommit
-from jdelta.format.manifest import Commit, Kind, Stored
+from jdelta.format.manifest import Commit, Kind, StoredCommit
 from jdelta.notices import Wait
 from jdelta.store import indexes, keys
 from jdelta.store.kv import Store
@@ -176,18 +176,18 @@ class Stream:
             data = self.store.read(key)
             if data is None:
                 return None
-            stored: ListedCommit | Stored
+            stored: ListedCommit | StoredCommit
             if envelope.version_of(data) == 1:
                 stored = envelope.load(data, ListedCommit, what)
             else:
-                stored = envelope.load(data, Stored, what, newest=manifest.FORMAT_VERSION)
+                stored = envelope.load(data, StoredCommit, what, newest=manifest.FORMAT_VERSION)
             if (stored.kind, stored.version) != (kind, version):
                 raise FormatError(f"{what} is that of {stored}")
         if isinstance(stored, ListedCommit):
             return stored.resolve(len(data))
         return self.resolve(stream, stored, len(data))
 
-    def resolve(self, stream: str, stored: Stored, nbytes: int) -> Commit:
+    def resolve(self, stream: str, stored: StoredCommit, nbytes: int) -> Commit:
         """Returns the commit that a manifest of `nbytes` stands for."""
         with self._reading_catalog:
             catalog = self._catalogs.get(stored.catalog)

@@ -9,14 +9,14 @@ import numpy as np
 
 from jdelta import threads
 from jdelta.errors import DigestError, FormatError
-from jdelta.format.catalog import Share
+from jdelta.format.catalog import ChunkSubset
 from jdelta.format.codecs import Codec
 from jdelta.format.head import Head
 from jdelta.format.manifest import Commit
 from jdelta.store import keys, retention
 from jdelta.store.stream import Stream
 from jdelta.sync import download
-from jdelta.sync.reader import Reader
+from jdelta.sync.reader import StreamReader
 from jdelta.weights import replica
 from jdelta.weights.replica import Replica
 
@@ -38,7 +38,7 @@ class LogEntry:
 
 
 @dataclasses.dataclass(frozen=True)
-class Verdict:
+class AuditResult:
     """The result of verifying one version."""
 
     version: int
@@ -71,7 +71,7 @@ def log(stream: Stream, last: int | None = None) -> Iterator[LogEntry]:
     return threads.transfer(describe, _kept(stream, head)[-(last or 0) :])
 
 
-def verify(stream: Stream) -> Iterator[Verdict]:
+def verify(stream: Stream) -> Iterator[AuditResult]:
     """Reads every kept object, and checks every version's digests in host memory."""
     head = stream.existing()
     copy: Replica | None = None
@@ -87,7 +87,7 @@ def verify(stream: Stream) -> Iterator[Verdict]:
             commit = stream.version(head.id, version)
         except FormatError as error:
             copy = previous = None
-            yield Verdict(version, False, [str(error)])
+            yield AuditResult(version, False, [str(error)])
             continue
         if commit.parent and previous and not commit.follows(previous):
             damage.append(f"{commit} does not follow from the stored {previous}")
@@ -101,7 +101,7 @@ def verify(stream: Stream) -> Iterator[Verdict]:
         if copy is None and version in starts and not damage:
             damage.append(f"the snapshot of version {version} is missing")
         previous = commit
-        yield Verdict(version, copy is not None, damage)
+        yield AuditResult(version, copy is not None, damage)
 
 
 def _kept(stream: Stream, head: Head) -> list[int]:
@@ -121,7 +121,7 @@ def _replay(
         copy = Replica.of_chunks(commit.tensors, replica.blank(commit.catalog.everything().chunks))
     try:
         if copy:
-            Reader(stream, head, commit, copy).replay()
+            StreamReader(stream, head, commit, copy).replay()
         else:
             plain = _without_base(commit)
             for _ in download.updates(stream.store, head.id, [commit], share=lambda _: plain):
@@ -132,10 +132,12 @@ def _replay(
     return copy
 
 
-def _without_base(commit: Commit) -> Share:
+def _without_base(commit: Commit) -> ChunkSubset:
     """Returns the chunks whose payloads decode without their old words."""
     share = commit.catalog.everything()
     kept = np.flatnonzero(
         [p is not None and p.codec != Codec.COMPACT for p in commit.payloads(share)]
     )
-    return Share([share.chunks[place] for place in kept], share.numbers[kept], share.rows[kept])
+    return ChunkSubset(
+        [share.chunks[place] for place in kept], share.numbers[kept], share.rows[kept]
+    )

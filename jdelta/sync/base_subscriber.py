@@ -22,9 +22,9 @@ from jdelta.store.specs import Url
 from jdelta.store.stream import Stream
 from jdelta.sync import arguments
 from jdelta.sync.prefetch import Prefetch
-from jdelta.sync.reader import Prefetched, Reader
+from jdelta.sync.reader import Prefetched, StreamReader
 from jdelta.sync.report import SyncReport, changed_between, log_sync
-from jdelta.sync.steps import Steps
+from jdelta.sync.steps import StepFinder
 from jdelta.weights.replica import Replica
 
 # Finds the version that a replica holds, if that is worth starting from. A collective.
@@ -82,7 +82,7 @@ class BaseSubscriber(abc.ABC):
     def __init__(self, url: Url | Sequence[Url], hosts: Hosts, store_timeout: float) -> None:
         self._hosts = hosts
         self._stream = Stream(Store(url, store_timeout))
-        self._steps = Steps(self._stream)
+        self._steps = StepFinder(self._stream)
         self._weights: Weights | None = None  # Until the stream's tensors are known.
         self._served: _Served | None = None
         self._prefetch: Prefetch | None = None  # The latest that was asked for.
@@ -103,7 +103,7 @@ class BaseSubscriber(abc.ABC):
 
     def _recognise(self, head: Head, target: Commit, weights: Any) -> Commit | None:
         """Finds the version that new weights hold, if that is worth starting from. A collective."""
-        return Reader(self._stream, head, target, weights.replica).recognise()
+        return StreamReader(self._stream, head, target, weights.replica).recognise()
 
     def _has_moved(self, weights: Any) -> bool:
         """Returns whether the caller has moved its weights, so they need a new plan and start.
@@ -237,7 +237,7 @@ class BaseSubscriber(abc.ABC):
                 seen if seen and seen.version == version else self._stream.version(head.id, version)
             )
             if target.tensors == served.weights.tensors and not served.weights.has_lost_leaves():
-                reader = Reader(self._stream, head, target, served.weights.replica)
+                reader = StreamReader(self._stream, head, target, served.weights.replica)
                 self._prefetched = reader.prefetch(served.commit)
             return version if self._prefetched else None
 
@@ -334,7 +334,7 @@ class BaseSubscriber(abc.ABC):
                     weights.reopen()
                 else:
                     replica.begin()
-            reader = Reader(self._stream, head, target, replica)
+            reader = StreamReader(self._stream, head, target, replica)
             measured = reader.load(held, prefetched, meanwhile=weights.join)
             digest = replica.digest(measured, target)
             self._served = _Served(head, target, weights, weights.assemble(target))
@@ -373,7 +373,7 @@ class BaseSubscriber(abc.ABC):
         try:
             with self._hosts.together():
                 weights.replica.undo()
-            Reader(self._stream, head, commit, weights.replica).check()
+            StreamReader(self._stream, head, commit, weights.replica).check()
             self._served = previous._replace(tree=weights.assemble(commit))
         except Exception as error:  # It must not hide the one that ended the sync.
             logger.warning("%s, so no weights will be served until a sync succeeds", error)

@@ -12,7 +12,7 @@ from msgspec import Struct
 from jdelta import threads
 from jdelta.errors import FormatError
 from jdelta.format import changes, parts
-from jdelta.format.catalog import Catalog, Share
+from jdelta.format.catalog import Catalog, ChunkSubset
 from jdelta.format.changes import Update
 from jdelta.format.codecs import Codec
 from jdelta.format.grid import Chunk
@@ -75,7 +75,7 @@ class _History(Struct, gc=False):
 
     @property
     def nbytes(self) -> int:
-        """Its rough size once fetched and decoded. A sparse change takes about a byte to store."""
+        """The rough size once fetched and decoded. A sparse change takes about a byte to store."""
         dense = 4 * self.chunk.size
         stored = decoded = 0
         for step in self.steps:
@@ -99,7 +99,7 @@ def updates(
     stream: str,
     commits: Sequence[Commit],
     *,
-    share: Callable[[Catalog], Share],
+    share: Callable[[Catalog], ChunkSubset],
     held: Bases = lambda _: (),
     recall: Recall = lambda *_: {},
 ) -> Generator[UpdateBatch, None, None]:
@@ -195,7 +195,7 @@ def _runs(commits: Sequence[Commit]) -> list[list[Commit]]:
     return runs
 
 
-def _plans(stream: str, commits: Sequence[Commit], share: Share) -> Iterator[_Plan]:
+def _plans(stream: str, commits: Sequence[Commit], share: ChunkSubset) -> Iterator[_Plan]:
     """Yields a plan for each batch of about `_BATCH_BYTES`."""
     batch: list[_History] = []
     size = 0
@@ -209,7 +209,7 @@ def _plans(stream: str, commits: Sequence[Commit], share: Share) -> Iterator[_Pl
     yield _plan(commits[0], batch, size)
 
 
-def _histories(stream: str, commits: Sequence[Commit], share: Share) -> Iterator[_History]:
+def _histories(stream: str, commits: Sequence[Commit], share: ChunkSubset) -> Iterator[_History]:
     """Yields the history of each chunk that changed."""
 
     @functools.cache

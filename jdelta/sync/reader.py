@@ -22,7 +22,7 @@ from jdelta.sync import download, routes
 from jdelta.sync.download import DamagedCommitError, StaleBaseError
 from jdelta.sync.routes import Router
 from jdelta.weights import replica as replicas
-from jdelta.weights.replica import HostWork, Measured, Replica, Staged
+from jdelta.weights.replica import HostWork, LiveSums, Replica, StagedPatches
 
 
 class Prefetched(NamedTuple):
@@ -31,10 +31,10 @@ class Prefetched(NamedTuple):
     head: Head
     base: str
     target: Commit
-    patches: list[Staged]
+    patches: list[StagedPatches]
 
 
-class Reader:
+class StreamReader:
     """A loader of `target` into `replica`, which downloads only the chunks that the replica wants.
 
     Readers of one target may share a `router`.
@@ -59,7 +59,7 @@ class Reader:
         held: Commit | None,
         prefetched: Prefetched | None = None,
         meanwhile: HostWork | None = None,
-    ) -> Measured:
+    ) -> LiveSums:
         """Patches the replica and checks it. If that fails, it starts again from a snapshot.
 
         It is a collective of the replica's hosts.
@@ -118,7 +118,7 @@ class Reader:
             self._replica.apply(self._replica.stage(updates))
         self.check()
 
-    def check(self, meanwhile: HostWork | None = None) -> Measured:
+    def check(self, meanwhile: HostWork | None = None) -> LiveSums:
         """Reads every live word, and raises unless they are the target's. A collective."""
         measured = self._replica.measure(self._target, meanwhile)
         if wrong := self._replica.mismatches(measured, self._target):
@@ -177,7 +177,7 @@ class Reader:
         try:
             before = self._stream.version(self._head.id, commit.version - 1)
             copy = Replica.of_chunks(before.tensors, words)
-            Reader(self._stream, self._head, before, copy)._follow(None)
+            StreamReader(self._stream, self._head, before, copy)._follow(None)
         except FormatError as error:
             message = f"cannot read the base of {commit}: {error}"
             raise DamagedCommitError(message, commit.id) from None
@@ -192,5 +192,5 @@ def read_chunks(
     All hosts together must ask for each once.
     """
     words = replicas.blank(chunks)
-    Reader(stream, head, commit, Replica.of_chunks(commit.tensors, words, hosts)).load(None)
+    StreamReader(stream, head, commit, Replica.of_chunks(commit.tensors, words, hosts)).load(None)
     return words

@@ -23,7 +23,7 @@ class PublishReport:
     """The report of one committed version. The sizes and counts are for all hosts together."""
 
     version: int
-    """Its number in the stream, from 0."""
+    """The version's number in the stream, from 0."""
     step: int | None
     """The label that `publish` was given."""
     digest: str

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import numpy as np
 
 from jdelta.errors import FormatError
-from jdelta.format.catalog import Catalog, Share
+from jdelta.format.catalog import Catalog, ChunkSubset
 from jdelta.format.head import Head
 from jdelta.format.manifest import Commit
 from jdelta.store.stream import Stream
@@ -23,7 +23,7 @@ class Router:
         stream: Stream,
         head: Head,
         target: Commit,
-        share: Callable[[Catalog], Share] | None = None,
+        share: Callable[[Catalog], ChunkSubset] | None = None,
     ) -> None:
         self._stream = stream
         self._head = head

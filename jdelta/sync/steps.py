@@ -16,7 +16,7 @@ class _StepLabel(NamedTuple):
     rising: int
 
 
-class Steps:
+class StepFinder:
     """A search for steps in one store's stream, which remembers the labels that it has read."""
 
     def __init__(self, stream: Stream) -> None:

@@ -16,7 +16,7 @@ from jdelta.format import envelope, manifest
 from jdelta.format.catalog import Catalog
 from jdelta.format.manifest import Commit, Label
 from jdelta.format.packing import HostPacker, Tally
-from jdelta.format.parts import Outgoing
+from jdelta.format.parts import OutgoingChunk
 from jdelta.layout.hosts import Hosts
 from jdelta.store import heads, keys
 from jdelta.store.stream import Stream
@@ -40,7 +40,7 @@ class Upload:
     def _prefix(self) -> str:
         return keys.attempt(self.stream_id, self.label.kind, self.label.version, self.label.id)
 
-    def run(self, chunks: Iterable[Outgoing]) -> Commit:
+    def run(self, chunks: Iterable[OutgoingChunk]) -> Commit:
         """Uploads this host's chunks, and returns once the commit is there."""
         store = self.stream.store
         host = self.hosts.index
@@ -57,7 +57,7 @@ class Upload:
                     store.write(f"{keys.notes(self._prefix, 'failed')}{host}", note)
             raise
 
-    def _write_parts(self, chunks: Iterable[Outgoing]) -> Tally:
+    def _write_parts(self, chunks: Iterable[OutgoingChunk]) -> Tally:
         def write(part: tuple[int, bytes]) -> None:
             number, data = part
             self.stream.store.write(keys.part(self._prefix, self.hosts.index, number), data)

@@ -19,7 +19,7 @@ from jdelta.format import codecs, envelope, index, manifest
 from jdelta.format.catalog import Catalog
 from jdelta.format.head import Head
 from jdelta.format.manifest import Commit, Label, step_order
-from jdelta.format.parts import Outgoing
+from jdelta.format.parts import OutgoingChunk
 from jdelta.layout.hosts import Hosts
 from jdelta.notices import logger
 from jdelta.store import attachments, heads, keys, retention
@@ -146,7 +146,7 @@ class StreamWriter:
         new = [x for x in (files, outline, listed) if x and x.checksum not in stored]
         return PendingVersion(parent, upload, snapshot, listed, new)
 
-    def commit(self, pending: PendingVersion, chunks: Iterable[Outgoing]) -> Commit:
+    def commit(self, pending: PendingVersion, chunks: Iterable[OutgoingChunk]) -> Commit:
         """Writes a version, given all of this host's chunks. It may run in the background."""
         upload = pending.version
         self._position = None  # If this fails, the version may have landed or not.
@@ -170,7 +170,7 @@ class StreamWriter:
             with contextlib.suppress(JdeltaError):
                 self.stream.raise_head(head)
 
-    def snapshot(self, pending: PendingVersion, chunks: Iterable[Outgoing]) -> None:
+    def snapshot(self, pending: PendingVersion, chunks: Iterable[OutgoingChunk]) -> None:
         """Writes a committed version's snapshot. Later versions may be written meanwhile."""
         assert pending.snapshot is not None
         try:

@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 import torch
 
-from jdelta.backends.base import Array, Buffers, Lane, Points
+from jdelta.backends.base import Array, Buffers, Points, StepSequence
 from jdelta.backends.host.buffers import FlatBuffers
 from jdelta.format.affine import Piece
 from jdelta.format.digest import Segment
@@ -91,9 +91,9 @@ class TorchBuffers:
     def arrays(self, *, donated: bool) -> dict[int, Array]:
         return dict(self._words)
 
-    def stage(self, points: Mapping[int, Sequence[Points]], *, upload: bool) -> list[Lane]:
+    def stage(self, points: Mapping[int, Sequence[Points]], *, upload: bool) -> list[StepSequence]:
         room = AHEAD_BYTES if upload else 0
-        steps: Lane = []
+        steps: StepSequence = []
         for batch in batches.pack(points, self._words):
             room -= batch.nbytes
             if room >= 0 and self._stages_on_device:

@@ -12,7 +12,7 @@ from jdelta.format.manifest import Commit
 from jdelta.format.tensor import Tensor
 from jdelta.layout.hosts import Hosts
 from jdelta.store.specs import Url
-from jdelta.sync.reader import Reader
+from jdelta.sync.reader import StreamReader
 from jdelta.torch.subscriber import Subscriber
 from jdelta.vllm.plan import RankPlan
 from jdelta.vllm.ranks import Ranks
@@ -86,9 +86,11 @@ class RankSubscriber(Subscriber):
         plan = weights.plan
         if not self._hosts.any(bool(plan.kept)):
             return super()._recognise(head, target, weights)
-        held = Reader(self._stream, head, target, weights.replica_of(plan.in_place)).recognise()
+        held = StreamReader(
+            self._stream, head, target, weights.replica_of(plan.in_place)
+        ).recognise()
         if held:
-            Reader(self._stream, head, held, weights.replica_of(plan.kept)).load(None)
+            StreamReader(self._stream, head, held, weights.replica_of(plan.kept)).load(None)
         return held
 
     def _move(self, head: Head, target: Commit) -> str:

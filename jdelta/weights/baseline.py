@@ -18,10 +18,10 @@ from jdelta.errors import DigestError, JdeltaError
 from jdelta.format import changes, codecs, parts
 from jdelta.format.changes import Sparse, Xor
 from jdelta.format.grid import Chunk
-from jdelta.format.parts import Outgoing
+from jdelta.format.parts import OutgoingChunk
 from jdelta.layout import shards
 from jdelta.layout.chunking import Chunking
-from jdelta.layout.exporter import Batch, Exporter
+from jdelta.layout.exporter import ExportBatch, Exporter
 from jdelta.layout.processes import Processes
 
 Sums = Mapping[Chunk, np.ndarray]
@@ -212,7 +212,7 @@ class Baseline:
         """Copies the flat words of all its chunks to the host, as `load` takes them."""
         return {chunk: words.copy() for chunk, words, _ in self._fetch(self._homes)}
 
-    def delta(self, scanned: ScanResult, codec: codecs.Name) -> Iterator[Outgoing]:
+    def delta(self, scanned: ScanResult, codec: codecs.Name) -> Iterator[OutgoingChunk]:
         """Encodes the last `advance`. It must be consumed before the next."""
         scans = scanned.scans()
         needed = {
@@ -221,11 +221,11 @@ class Baseline:
             if scan.change and parts.needs_values(chunk, scan.change, codec)
         }
 
-        def encode(item: _Fetched) -> Outgoing:
+        def encode(item: _Fetched) -> OutgoingChunk:
             scan = scans[item.chunk]
             change = scan.change
             encoded = change and parts.encode(item.chunk, change, lambda: item.words, codec)
-            return Outgoing(item.chunk, scan.sum, encoded)
+            return OutgoingChunk(item.chunk, scan.sum, encoded)
 
         def work(item: _Fetched) -> int:
             change = scans[item.chunk].change
@@ -256,11 +256,11 @@ class Baseline:
 
     def values(
         self, scanned: ScanResult, reader: SnapshotReader | None = None
-    ) -> Iterator[Outgoing]:
+    ) -> Iterator[OutgoingChunk]:
         """Encodes all of a version. With no `reader`, it must end before the next `advance`."""
         sums = scanned.sums
 
-        def encode(item: _Fetched) -> Outgoing:
+        def encode(item: _Fetched) -> OutgoingChunk:
             chunk, words, since = item
             if later := [change for scans in since if (change := scans[chunk].change)]:
                 words = words.copy()
@@ -268,7 +268,7 @@ class Baseline:
                     changes.xor_into(words, change)
             if not np.array_equal(host_sums.of_chunk(words, chunk), sums[chunk]):
                 raise DigestError(f"the publisher's copy of {chunk} does not have its digest")
-            return Outgoing(chunk, sums[chunk], parts.encode_values(chunk, words))
+            return OutgoingChunk(chunk, sums[chunk], parts.encode_values(chunk, words))
 
         fetched = self._fetch(self._homes, reader)
         yield from _in_order(threads.compute(encode, fetched, lambda x: x.words.size), self._order)
@@ -304,7 +304,7 @@ class Baseline:
         return [_Fetched(chunk, words, since) for chunk, words in fetched.items()]
 
     def _scan(
-        self, batch: Batch, groups: list[Group], params: Mapping[str, Array], compare: bool
+        self, batch: ExportBatch, groups: list[Group], params: Mapping[str, Array], compare: bool
     ) -> None:
         """Converts one batch of params, and gives each scanner its shards of the result."""
         arrays = batch.run(*(params[name] for name in batch.inputs))
@@ -337,10 +337,10 @@ class Baseline:
         self._state = state
 
 
-def _in_order(chunks: Iterable[Outgoing], order: Sequence[Chunk]) -> Iterator[Outgoing]:
+def _in_order(chunks: Iterable[OutgoingChunk], order: Sequence[Chunk]) -> Iterator[OutgoingChunk]:
     """Puts encoded chunks back in `order`, as far as `_REORDER_BYTES` of them can wait."""
     due = collections.deque(order)
-    waiting: dict[Chunk, Outgoing] = {}
+    waiting: dict[Chunk, OutgoingChunk] = {}
     held = 0
     for item in chunks:
         if not waiting and item.chunk is due[0]:  # As a rule it is, and hashing a chunk takes long.
@@ -360,5 +360,5 @@ def _in_order(chunks: Iterable[Outgoing], order: Sequence[Chunk]) -> Iterator[Ou
             held = 0
 
 
-def _payload_bytes(item: Outgoing) -> int:
+def _payload_bytes(item: OutgoingChunk) -> int:
     return len(item.encoded.data) if item.encoded else 0

@@ -20,7 +20,7 @@ from jdelta.layout import aliases, equivalents, shards, trees
 from jdelta.layout.chunking import Chunking
 from jdelta.layout.hosts import ALONE
 from jdelta.layout.processes import Processes
-from jdelta.layout.shards import Placed
+from jdelta.layout.shards import PlacedTensor
 from jdelta.layout.trees import PyTree, Tree
 from jdelta.weights.leaves import Leaves, as_they_are
 from jdelta.weights.replica import Replica
@@ -223,7 +223,7 @@ def digest(tree: PyTree, *, backend: str | None = None) -> str:
 
 
 @functools.lru_cache(4)
-def _chunking(leaves: tuple[Placed, ...], chunk_words: int) -> tuple[Chunking, list[Group]]:
+def _chunking(leaves: tuple[PlacedTensor, ...], chunk_words: int) -> tuple[Chunking, list[Group]]:
     """Returns the chunks and scan groups of some leaves.
 
     It is cached: planning takes as long as scanning a small model, and a loop asks for the same
@@ -233,7 +233,7 @@ def _chunking(leaves: tuple[Placed, ...], chunk_words: int) -> tuple[Chunking, l
     return chunking, chunking.groups(leaves)
 
 
-def _conformed(tree: Tree, tensors: Sequence[Tensor]) -> tuple[Tree, tuple[Placed, ...]]:
+def _conformed(tree: Tree, tensors: Sequence[Tensor]) -> tuple[Tree, tuple[PlacedTensor, ...]]:
     """Returns a tree of arrays, in the forms of `tensors` where equivalent, and its leaves."""
     tree = tree._replace(leaves=trees.arrays(tree))
     leaves = _local(tree.leaves)
@@ -243,7 +243,7 @@ def _conformed(tree: Tree, tensors: Sequence[Tensor]) -> tuple[Tree, tuple[Place
     return tree, _local(tree.leaves)
 
 
-def _local(arrays: dict[str, Array]) -> tuple[Placed, ...]:
+def _local(arrays: dict[str, Array]) -> tuple[PlacedTensor, ...]:
     """Returns the leaves in order of name, and raises if any spans hosts."""
     leaves = tuple(shards.placed(name, arrays[name]) for name in sorted(arrays))
     for leaf in leaves:
@@ -258,7 +258,7 @@ def _on(device: Device, leaves: list[dict[Device, Array]]) -> list[Any]:
     return [by_device.get(device) for by_device in leaves]
 
 
-def _tensors(leaves: tuple[Placed, ...]) -> list[Tensor]:
+def _tensors(leaves: tuple[PlacedTensor, ...]) -> list[Tensor]:
     return [leaf.tensor for leaf in leaves]
 
 

@@ -12,7 +12,7 @@ from jdelta.format.digest import Segment
 from jdelta.layout import plan, shards, slots
 from jdelta.layout.hosts import Hosts
 from jdelta.layout.processes import Processes
-from jdelta.layout.shards import Placed
+from jdelta.layout.shards import PlacedTensor
 from jdelta.layout.slots import Slots
 from jdelta.weights.replica import Replica
 
@@ -86,7 +86,7 @@ class Leaves:
 
 
 @functools.lru_cache(16)
-def as_they_are(leaves: tuple[Placed, ...], *, replicas: bool) -> Slots:
+def as_they_are(leaves: tuple[PlacedTensor, ...], *, replicas: bool) -> Slots:
     """Returns the slots of leaves that are the tensors of their own names.
 
     Working them out takes as long as summing a small model, and a loop asks for the same each time.

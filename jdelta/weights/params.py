@@ -13,7 +13,7 @@ from jdelta.format.tensor import Tensor
 from jdelta.layout import aliases, equivalents, plan, shards, slots, trees
 from jdelta.layout.processes import Processes
 from jdelta.layout.program import Convert
-from jdelta.layout.shards import Placed
+from jdelta.layout.shards import PlacedTensor
 from jdelta.layout.trees import PyTree, Tree
 from jdelta.weights.leaves import Leaves
 from jdelta.weights.residual import Residuals
@@ -23,7 +23,7 @@ class Like(NamedTuple):
     """The `like` argument: a structure, each leaf's place, and the values that it gave."""
 
     tree: Tree
-    leaves: dict[str, Placed]
+    leaves: dict[str, PlacedTensor]
     values: dict[str, Array]
     numbers: dict[str, Any]  # The leaves that were Python's own numbers,
     fields: dict[str, Any]  # and those of them that stay so even when the stream gives them.

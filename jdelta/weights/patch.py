@@ -9,7 +9,7 @@ import numpy as np
 from msgspec import Struct
 
 from jdelta import threads
-from jdelta.backends.base import Buffers, Lane, Points, Step
+from jdelta.backends.base import Buffers, Points, Step, StepSequence
 from jdelta.backends.host import sums
 from jdelta.backends.host.buffers import FlatBuffers
 from jdelta.format import affine, changes, codecs
@@ -31,7 +31,7 @@ class Block(Struct, gc=False):
 class Patch(NamedTuple):
     """Changes that do not overlap, ready to be applied."""
 
-    points: list[Lane]
+    points: list[StepSequence]
     blocks: Mapping[int, Sequence[Block]]  # By slot.
     is_kept: bool = False  # Whether it is in memory anyway, so that its masks can be the undo log.
 
@@ -82,15 +82,15 @@ class UndoLog:
     """
 
     def __init__(self) -> None:
-        self._rounds: list[list[Lane]] = []
+        self._rounds: list[list[StepSequence]] = []
 
-    def begin_round(self, count: int) -> list[Lane]:
+    def begin_round(self, count: int) -> list[StepSequence]:
         """Returns an empty list of undo steps for each of `count` threads that run side by side."""
         self._rounds.append([[] for _ in range(count)])
         return self._rounds[-1]
 
     def undo(self) -> None:
-        def unwind(steps: Lane) -> None:
+        def unwind(steps: StepSequence) -> None:
             while steps:
                 steps.pop()()
 
@@ -105,20 +105,20 @@ def apply(patch: Patch, buffers: Mapping[int, Buffers], log: UndoLog | None) -> 
     """
     records = log or UndoLog()
 
-    def run_points(item: tuple[Lane, Lane]) -> None:
+    def run_points(item: tuple[StepSequence, StepSequence]) -> None:
         steps, undo = item
         for step in steps:
             step()
             undo.append(step)
 
-    def run_blocks(item: tuple[list[int], Lane]) -> None:
+    def run_blocks(item: tuple[list[int], StepSequence]) -> None:
         slots, undo = item
         if isinstance(owner := buffers[slots[0]], FlatBuffers):
             owner.prepare(slots)
         for slot in slots:
             write_blocks(slot, undo)
 
-    def write_blocks(slot: int, undo: Lane) -> None:
+    def write_blocks(slot: int, undo: StepSequence) -> None:
         for block in patch.blocks[slot]:
             piece, change = block.piece, block.change
             bits = piece.flip().view(change[0])

@@ -23,7 +23,7 @@ from jdelta.backends.host import sums
 from jdelta.backends.host.buffers import FlatBuffers
 from jdelta.format import affine, compact, digest, grid
 from jdelta.format.affine import Piece
-from jdelta.format.catalog import Catalog, Share
+from jdelta.format.catalog import Catalog, ChunkSubset
 from jdelta.format.changes import Update, Values
 from jdelta.format.digest import Segment
 from jdelta.format.grid import Chunk
@@ -42,14 +42,14 @@ HostWork = Callable[[], object]
 _BASE_BYTES = 256 << 20  # Of slots on the host, past which `bases` begins another group.
 
 
-class Staged(NamedTuple):
+class StagedPatches(NamedTuple):
     """The patches that `Replica.stage` prepared, for its own slots and for its spares."""
 
     own: Patch
-    spares: "Staged | None"
+    spares: "StagedPatches | None"
 
 
-class Measured(NamedTuple):
+class LiveSums(NamedTuple):
     """Sums of the live weights on all hosts: a row for each tensor, and one for the constants."""
 
     held: np.ndarray  # Over every copy.
@@ -63,7 +63,7 @@ class _Needs(NamedTuple):
     is_compact: bool
     rows: np.ndarray  # The catalog's row of each of the replica's tensors.
     copies: np.ndarray  # Of each tensor, or 0 if that varies within it.
-    chunks: Share  # Those whose own sums matter: they are of such a tensor, or need a spare.
+    chunks: ChunkSubset  # Those whose own sums matter: they are of such a tensor, or need a spare.
     chunk_copies: np.ndarray  # Of each, beyond what `copies` counts.
     spares: dict[Chunk, int]  # The chunks that need one, each with its place in `chunks`.
 
@@ -122,7 +122,9 @@ class Replica:
             if isinstance(source, int):
                 self._constants.setdefault(slot, []).append(Block(piece, Values(constants[source])))
                 self._constant_sum += sums.of_piece(constants[source], "", piece.in_source())
-        self._share: tuple[Catalog, _Spares | None, Share] | None = None  # The latest of each.
+        self._share: tuple[Catalog, _Spares | None, ChunkSubset] | None = (
+            None  # The latest of each.
+        )
         self._needs: _Needs | None = None
         self._expected: _Expected | None = None
         self._kept: _Expected | None = None  # So that going back needs nothing from the store.
@@ -146,7 +148,7 @@ class Replica:
             replica.buffers[0].hold(slot, flat, donated=True)
         return replica
 
-    def share(self, catalog: Catalog) -> Share:
+    def share(self, catalog: Catalog) -> ChunkSubset:
         """Returns the chunks that touch anything that this host holds."""
         spares = self._spares
         if not (self._share and self._share[0] is catalog and self._share[1] is spares):
@@ -199,14 +201,14 @@ class Replica:
         """Begins the spares that `manifest` needs, blank. A snapshot must follow."""
         self._spares = _spares(blank(self._expect(manifest).spares))
 
-    def stage(self, updates: Sequence[Update], *, ahead: bool = False) -> Staged:
+    def stage(self, updates: Sequence[Update], *, ahead: bool = False) -> StagedPatches:
         """Prepares changes of chunks that do not overlap. With `ahead`, on the devices."""
         own = patch.stage(updates, self._placement, self._owners, ahead)
-        return Staged(
+        return StagedPatches(
             own, self._spares.replica.stage(updates, ahead=ahead) if self._spares else None
         )
 
-    def apply(self, staged: Staged) -> None:
+    def apply(self, staged: StagedPatches) -> None:
         patch.apply(staged.own, self._owners, self._log)
         if self._spares and staged.spares:
             self._spares.replica.apply(staged.spares)
@@ -247,7 +249,7 @@ class Replica:
 
     def measure(
         self, manifest: Manifest | None = None, meanwhile: HostWork | None = None
-    ) -> Measured:
+    ) -> LiveSums:
         """Sums every live word, over all hosts. A collective.
 
         Args:
@@ -270,9 +272,9 @@ class Replica:
                 if self._spares and chunk in self._spares.words:
                     excess = self._spare_excess(chunk, self._spares.words[chunk])
                     held[self._rows[chunk.tensor.name]] += excess - expected
-        return Measured(*self.hosts.sum(totals))
+        return LiveSums(*self.hosts.sum(totals))
 
-    def mismatches(self, measured: Measured, manifest: Manifest) -> list[str]:
+    def mismatches(self, measured: LiveSums, manifest: Manifest) -> list[str]:
         """Names the tensors, or constants, whose measured sums are not those of `manifest`."""
         is_wrong = (measured.held != self._expect(manifest).held).any(axis=1)
         labels = itertools.chain(
@@ -280,13 +282,13 @@ class Replica:
         )
         return list(itertools.compress(labels, is_wrong)) if is_wrong.any() else []
 
-    def wrong_bases(self, measured: Measured, manifest: Manifest, bases: np.ndarray) -> list[str]:
+    def wrong_bases(self, measured: LiveSums, manifest: Manifest, bases: np.ndarray) -> list[str]:
         """Names the tensors that lack the sums that a `Delta` was made from. All must be whole."""
         needs = self._need(manifest)
         is_wrong = (measured.held[:-1] != needs.copies[:, None] * bases[needs.rows]).any(axis=1)
         return list(itertools.compress(self._placement.tensors, is_wrong))
 
-    def digest(self, measured: Measured, manifest: Manifest | None = None) -> str:
+    def digest(self, measured: LiveSums, manifest: Manifest | None = None) -> str:
         """Returns the digest of the stream's tensors, from the live words of one copy of each.
 
         A tensor that the weights do not hold whole has no live sum, and takes that of `manifest`.

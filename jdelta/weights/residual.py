@@ -17,7 +17,7 @@ from jdelta.format.tensor import Tensor
 from jdelta.layout import aliases, program, shards
 from jdelta.layout.hosts import ALONE, Hosts
 from jdelta.layout.plan import Plan
-from jdelta.layout.shards import Placed
+from jdelta.layout.shards import PlacedTensor
 from jdelta.weights.leaves import Leaves, as_they_are
 
 # Spreading these over devices would change the order of their additions, and so their rounding.
@@ -31,8 +31,8 @@ _SUMMING = frozenset(
 class _Group:
     """Leaves on the same devices that come from the same sources, and so share a computation."""
 
-    leaves: list[Placed]
-    sources: list[Placed]
+    leaves: list[PlacedTensor]
+    sources: list[PlacedTensor]
     jaxpr: core.ClosedJaxpr
     arrays: Sequence[Array | None] = (None,)
     made_from: bytes = b""  # The sources' sums when `arrays` were computed.
@@ -49,7 +49,7 @@ class Residuals:
         self._slots_of = functools.cache(functools.partial(as_they_are, replicas=True))
         self._groups = []
         if plan.program:
-            alike: dict[object, list[Placed]] = {}
+            alike: dict[object, list[PlacedTensor]] = {}
             for leaf, _ in plan.residual:
                 devices = leaf.sharding and frozenset(leaf.sharding.device_set)
                 inputs = plan.program.subset({leaf.tensor.name}).inputs
@@ -61,7 +61,7 @@ class Residuals:
         self.sources = list(dict.fromkeys(s for group in self._groups for s in group.sources))
 
     def refresh(
-        self, sources: Mapping[Placed, Array], manifest: Manifest
+        self, sources: Mapping[PlacedTensor, Array], manifest: Manifest
     ) -> dict[str, Array | None]:
         """Recomputes the leaves that are out of date or were altered: all of them, or none.
 
@@ -119,16 +119,16 @@ class Residuals:
         return leaves.replica.measure().held.tobytes()
 
 
-def _beside(source: Tensor, leaf: Placed) -> Placed:
+def _beside(source: Tensor, leaf: PlacedTensor) -> PlacedTensor:
     """Returns a place for a source on the devices of a leaf, spread out if its shape allows."""
     if not isinstance(leaf.sharding, NamedSharding):
-        return Placed(source, leaf.sharding or shards.default_sharding())
+        return PlacedTensor(source, leaf.sharding or shards.default_sharding())
     mesh = Mesh(leaf.sharding.mesh.devices, leaf.sharding.mesh.axis_names)
     if source.shape == leaf.tensor.shape:
-        return Placed(source, NamedSharding(mesh, leaf.sharding.spec))
+        return PlacedTensor(source, NamedSharding(mesh, leaf.sharding.spec))
     axis = next((k for k, size in enumerate(source.shape) if size % mesh.size == 0), None)
     spec = () if axis is None else (*[None] * axis, mesh.axis_names)
-    return Placed(source, NamedSharding(mesh, PartitionSpec(*spec)))
+    return PlacedTensor(source, NamedSharding(mesh, PartitionSpec(*spec)))
 
 
 def _narrowed(x: jax.Array, traced: Any) -> jax.Array:
@@ -143,7 +143,7 @@ def _replicated(x: jax.Array) -> jax.Array:
     return x
 
 
-def _deliver(result: Any, leaf: Placed) -> Array:
+def _deliver(result: Any, leaf: PlacedTensor) -> Array:
     """Returns a result with the sharding and layout of `leaf`, or in NumPy if it has none."""
     if leaf.sharding is None:
         return words.fetch(result).copy()

@@ -9,7 +9,7 @@ import pytest
 import jdelta
 from benchmarks import job
 from jdelta.interop import checkout, hf
-from jdelta.interop.tensor_files import Tensors
+from jdelta.interop.tensor_files import SafetensorsFiles
 from jdelta.models import lora, sharding
 from jdelta.models.huggingface import HFCheckpoint
 from jdelta.rl import LoraConfig
@@ -91,12 +91,12 @@ def test_a_run_syncs_only_adapters_and_they_are_served_merged_and_resumed(tmp_pa
     assert history[0]["kl"] < 1e-8 < 1e-3 < history[-1]["kl"]
 
     run.save_model(tmp_path / "adapter")
-    ours, pefts = (Tensors(x / hf.ADAPTER_WEIGHTS) for x in (tmp_path / "adapter", PEFTS))
+    ours, pefts = (SafetensorsFiles(x / hf.ADAPTER_WEIGHTS) for x in (tmp_path / "adapter", PEFTS))
     assert ours.headers == pefts.headers
     assert history[-1]["sync/full_bytes"] == sum(x.nbytes for x in ours.values())
     assert hf.read_json(tmp_path / "adapter" / hf.ADAPTER_CONFIG).keys() <= PEFTS_DEFAULTS.keys()
     checkout.to_folder(tmp_path / "run" / "stream", tmp_path / "checkout")
-    assert_same(dict(Tensors(tmp_path / "checkout" / hf.ADAPTER_WEIGHTS)), dict(ours))
+    assert_same(dict(SafetensorsFiles(tmp_path / "checkout" / hf.ADAPTER_WEIGHTS)), dict(ours))
 
     expected = first_logprobs(tiny(tmp_path / "adapter"))
     follower = tiny(tmp_path / "run/checkpoints/30", stream=tmp_path / "run" / "stream")
@@ -112,7 +112,9 @@ def test_a_run_syncs_only_adapters_and_they_are_served_merged_and_resumed(tmp_pa
 
     resumed = trainer(tmp_path / "other", **settings, max_steps=40)
     assert column(resumed.train(tmp_path / "run/checkpoints/30")) == column(history)[30:]
-    assert_same(dict(Tensors(tmp_path / "other" / "model" / hf.ADAPTER_WEIGHTS)), dict(ours))
+    assert_same(
+        dict(SafetensorsFiles(tmp_path / "other" / "model" / hf.ADAPTER_WEIGHTS)), dict(ours)
+    )
     with pytest.raises(
         jdelta.UsageError, match=r"has LoRA with r=2 .* this run has the whole model"
     ):

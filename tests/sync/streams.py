@@ -36,7 +36,7 @@ def parts(root, version, kind="version"):
 
 
 def read_manifest(path):
-    return envelope.load(path.read_bytes(), manifest.Stored, "", manifest.FORMAT_VERSION)
+    return envelope.load(path.read_bytes(), manifest.StoredCommit, "", manifest.FORMAT_VERSION)
 
 
 def write_manifest(path, stored, **changes):

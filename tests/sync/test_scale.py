@@ -18,7 +18,7 @@ from jdelta.store import retention
 from jdelta.store.kv import Store
 from jdelta.store.stream import Stream
 from jdelta.sync import audit, upload
-from jdelta.sync.reader import Reader
+from jdelta.sync.reader import StreamReader
 from jdelta.sync.writer import StreamWriter
 from jdelta.weights import replica
 from tests.arrays import assert_same, random, versions
@@ -46,7 +46,9 @@ def publish_from_all_hosts(url, tree):
 
     def outgoing(chunk):
         words = tree[chunk.tensor.name][grid.slices(chunk.box)].reshape(-1)
-        return parts.Outgoing(chunk, sums.of_chunk(words, chunk), parts.encode_values(chunk, words))
+        return parts.OutgoingChunk(
+            chunk, sums.of_chunk(words, chunk), parts.encode_values(chunk, words)
+        )
 
     def run(host):
         hosts = Hosts()
@@ -97,7 +99,7 @@ def test_a_reader_reads_only_its_share_of_the_index(tmp_path, tree, monkeypatch,
     payloads = commit.payloads(everything)
     before = stream.store.bytes_read
     copy = replica.Replica.of_chunks(commit.tensors, words)
-    Reader(stream, head, commit, copy)._follow(None)
+    StreamReader(stream, head, commit, copy)._follow(None)
     ours = [payloads[i] for i in np.flatnonzero(is_ours)]
     assert stream.store.bytes_read - before == sum(x.size + index.RECORD_BYTES for x in ours)
     for chunk, flat in words.items():

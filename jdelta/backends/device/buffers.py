@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from jdelta.backends import words
-from jdelta.backends.base import Array, Lane, Points, Shard
+from jdelta.backends.base import Array, Points, Shard, StepSequence
 from jdelta.backends.device import patch, slabs, windows
 from jdelta.backends.device.kernels import Kernels
 from jdelta.backends.device.patch import WindowTables
@@ -129,9 +129,9 @@ class DeviceBuffers:
         self._donated = dict.fromkeys(self._arrays, donated)
         return dict(self._arrays)
 
-    def stage(self, points: Mapping[int, Sequence[Points]], *, upload: bool) -> list[Lane]:
+    def stage(self, points: Mapping[int, Sequence[Points]], *, upload: bool) -> list[StepSequence]:
         room = STAGED_BYTES if upload else 0
-        steps: Lane = []
+        steps: StepSequence = []
         for bundle in self.bundles:
             for batch in bundle.batches(points):
                 room -= sum(x.nbytes for x in batch.points)

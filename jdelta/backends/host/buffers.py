@@ -8,7 +8,7 @@ import numpy as np
 from msgspec import Struct
 
 from jdelta import threads
-from jdelta.backends.base import Array, Lane, Points
+from jdelta.backends.base import Array, Points, StepSequence
 from jdelta.backends.host import loops, sums
 from jdelta.format import affine, digest
 from jdelta.format.affine import Piece
@@ -39,7 +39,7 @@ class FlatBuffers:
     def arrays(self, *, donated: bool) -> dict[int, Array]:
         return dict(self._arrays)
 
-    def stage(self, points: Mapping[int, Sequence[Points]], *, upload: bool) -> list[Lane]:
+    def stage(self, points: Mapping[int, Sequence[Points]], *, upload: bool) -> list[StepSequence]:
         """Returns a step for each slot, each in a list of its own.
 
         The slots with few changes share one step, as threads would only slow them down.

@@ -33,7 +33,7 @@ from jdelta.rl.grpo.run_folder import RunFolder, read_record
 from jdelta.rl.rollout.episodes import Episode
 from jdelta.store import pins, retention
 from jdelta.store.stream import Stream
-from jdelta.sync.steps import Steps
+from jdelta.sync.steps import StepFinder
 
 # With the step in progress and the writing, that leaves a checkpoint under half an hour old.
 _CLOCK_SECONDS = 15 * 60.0
@@ -133,7 +133,7 @@ class Saver:
         stream = self._trimmed
         if stream is None or (head := stream.latest()) is None or head.newest < 0:
             return
-        lookup = Steps(stream)
+        lookup = StepFinder(stream)
         versions = set()
         for step in {*saved_steps(self.folder), self._step} - {0}:
             with contextlib.suppress(FormatError):  # It was deleted before there was a pin.

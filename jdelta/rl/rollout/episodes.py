@@ -99,5 +99,5 @@ class RolloutBatch(NamedTuple):
 
     @property
     def sampled(self) -> list[Episode]:
-        """Those episodes, and any that were replaced."""
+        """The groups' episodes, and any that were replaced."""
         return [episode for group in (*self.groups, *self.replaced) for episode in group]
