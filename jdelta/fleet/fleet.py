@@ -75,8 +75,8 @@ class Fleet:
         at_once = arguments.optional_int("at_once", at_once, least=1) or max(len(servers) // 4, 1)
         patterns = (scratch,) if isinstance(scratch, str) else tuple(scratch)
         settings = Settings(_for_servers(url), strict, patterns, keep_cache, adapter_name, timeout)
-        turns = UpdateLimiter(at_once)
-        self._servers = [Server(server, settings, turns) for server in servers]
+        limiter = UpdateLimiter(at_once)
+        self._servers = [Server(server, settings, limiter) for server in servers]
         names = [report.url for report in self.reports]
         if repeated := {name for name in names if names.count(name) > 1}:
             raise UsageError(f"each server is named once, and not {notices.listing(repeated)}")

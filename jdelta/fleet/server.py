@@ -85,10 +85,10 @@ class Server:
         consequence: Ends each warning, with what a failure means for the fleet's owner.
     """
 
-    def __init__(self, url: str, settings: Settings, turns: UpdateLimiter) -> None:
+    def __init__(self, url: str, settings: Settings, limiter: UpdateLimiter) -> None:
         self.client = Client(url, settings.timeout)
         self._settings = settings
-        self._turns = turns
+        self._limiter = limiter
         self._given: list[Target] = []  # The last that was confirmed, and those sent since.
         self._refused: tuple[str, str] | None = None  # The id of a stream, and why.
         self._warnings = notices.Once()
@@ -206,7 +206,7 @@ class Server:
             "timeout": _APPEAR_SECONDS,
         }
         self._set(state="waiting")
-        with contextlib.nullcontext() if status.is_paused else self._turns.take():
+        with contextlib.nullcontext() if status.is_paused else self._limiter.take():
             if is_stopped():
                 return
             self._set(state="updating")
@@ -264,7 +264,7 @@ class Server:
                 self._set(state="asleep", error=_ASLEEP_OR_PAUSED)
                 return
             self._set(state="waiting")
-            with self._turns.take():  # The engine takes no step while it reads the files.
+            with self._limiter.take():  # The engine takes no step while it reads the files.
                 if is_stopped():
                     return
                 self._set(state="updating")
