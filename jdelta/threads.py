@@ -44,6 +44,11 @@ class Latch:
         with self._closed:
             pass
 
+    def wait_for_at_most(self, seconds: float) -> None:
+        """Waits with a limit, on a thread that gets no interrupts."""
+        if self._closed.acquire(timeout=seconds):
+            self._closed.release()
+
 
 class _Task(Generic[B]):
     """A call that runs at most once."""

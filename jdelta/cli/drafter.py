@@ -164,14 +164,15 @@ def _sample(
 ) -> "ReplayBuffer":
     """Fills a replay buffer. The batch stays full to the end, so there is no tail to wait for."""
     from jdelta.drafter.training import ReplayBuffer
-    from jdelta.engine.engine import Engine, usual_batch
+    from jdelta.engine.engine import Engine
     from jdelta.engine.kv_cache import host_bytes
+    from jdelta.engine.platform import platform_of
     from jdelta.engine.request import Recording
     from jdelta.engine.speculation import Speculator
 
     token_bytes = policy.dtype.itemsize * len(taps) * policy.config.hidden_size
     buffer = ReplayBuffer(int(_BUFFER_SHARE * host_bytes()) // token_bytes)
-    batch = usual_batch(policy.mesh)
+    batch = platform_of(policy.mesh).usual_batch
     engine = Engine(policy, Speculator(policy), batch)
     engine.recording = Recording(taps, rows=batch)
     unfinished: list[Request] = []

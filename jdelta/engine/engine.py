@@ -11,7 +11,6 @@ from concurrent.futures import CancelledError
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
 
 from jdelta.drafter.proposers import NO_TOKEN
 from jdelta.engine.decode import STEPS, DecodeOutput
@@ -38,11 +37,6 @@ _LEAST_PAGES = 64
 _MODEST_BYTES = 2 * 10**9
 _LOOP_THREAD = "jdelta-engine"
 _CALLBACK_GRACE = 5.0  # Seconds that running done-callbacks get when Python exits.
-
-
-def usual_batch(mesh: Mesh) -> int:
-    """Returns the number of rows beyond which a step's time grows as fast as its tokens."""
-    return platform_of(mesh).usual_batch
 
 
 class Engine:
@@ -204,7 +198,7 @@ class Engine:
             prefilled.deliver()
         output = DecodeOutput.unpack(np.asarray(launch.output))
         self._measure(launch, output)
-        self._policy.pulse += 1
+        self._policy.progress += 1
         check_logprobs(output.logprobs[output.tokens != NO_TOKEN])
         states = None if launch.states is None else np.asarray(launch.states)
         finished = []
@@ -279,8 +273,8 @@ class EngineLoop:
 
     @property
     def is_busy(self) -> bool:
-        """Whether any requests are in the engine."""
-        return bool(self._active)
+        """Whether any jobs are in the engine, or are waiting for it."""
+        return bool(self._active or self._queue)
 
     def submit(self, job: Job) -> None:
         """Queues a job, or raises if one of its requests could never fit the cache."""
@@ -297,6 +291,11 @@ class EngineLoop:
 
     def run(self, job: Job) -> None:
         """Queues a job and waits for it. An interrupt cancels it."""
+        if _is_exit_handler():
+            self._policy.check()
+            self._engine.recording = self._recording if job.is_recording else None
+            self._engine.run(job.requests)
+            return
         try:
             self.submit(job)
             job.wait()
@@ -305,6 +304,8 @@ class EngineLoop:
 
     def run_alone(self, fn: Callable[[], T]) -> T:
         """Returns `fn()`, which runs on this thread, after earlier jobs and before later ones."""
+        if _is_exit_handler():
+            return fn()
         release = Latch()
         job = Job([], release)
         try:
@@ -317,11 +318,7 @@ class EngineLoop:
 
     def _serve(self) -> None:
         with self._stepping:
-            while True:
-                with self._lock:
-                    self._has_thread = bool(self._queue or self._active)
-                    if not self._has_thread:
-                        return
+            while self._keeps_thread():
                 try:
                     self._admit()
                     self._step()
@@ -330,6 +327,12 @@ class EngineLoop:
                     traceback.clear_frames(error.__traceback__)  # Its frames hold the cache too.
                     for job in list(self._active):
                         self._finish(job, error)
+        del self  # An error that a future keeps has this frame, which would keep the weights.
+
+    def _keeps_thread(self) -> bool:
+        with self._lock:
+            self._has_thread = self.is_busy
+            return self._has_thread
 
     def _admit(self) -> None:
         """Takes jobs from the queue, until one has to wait for the engine to empty."""
@@ -342,7 +345,8 @@ class EngineLoop:
                 break
             elif job.release:
                 job.finish()
-                job.release.wait()
+                while not (job.release.is_open or EXITING.is_open):
+                    job.release.wait_for_at_most(0.1)
             else:
                 self._active[job] = None
                 new.append(job)
@@ -382,6 +386,11 @@ class EngineLoop:
     def _finish(self, job: Job, error: BaseException | None = None) -> None:
         del self._active[job]
         job.finish(error)
+
+
+def _is_exit_handler() -> bool:
+    """Whether the caller is an `atexit` handler that runs after the loops have been stopped."""
+    return EXITING.is_open and threading.current_thread() is threading.main_thread()
 
 
 @atexit.register

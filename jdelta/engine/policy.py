@@ -47,7 +47,7 @@ class Policy:
         self._head = spec.hf_name(self.config, HEAD)
         self.dtype = np.dtype(words.float_dtype(dtype))
         self.mesh = mesh if isinstance(mesh, Mesh) else sharding.make_mesh(*mesh, last=True)
-        self.pulse = 0  # Grows with each sync and each pass, so that a hang can be told from work.
+        self.progress = 0  # Grows with each sync and pass, so that a hang can be told from work.
         self._is_checked = False
         self._stream = stream, store_timeout
         self._stream_names: set[str] = set()
@@ -85,7 +85,7 @@ class Policy:
         report = self.subscriber.sync(version, timeout)
         self._source = self.subscriber
         self._is_checked = False
-        self.pulse += 1
+        self.progress += 1
         if self.config.tied and self._head in self._stream_names:
             self._heads = self._heads or self._follow_head()
             self._heads.sync(report.version, timeout=0)

@@ -283,7 +283,7 @@ class Runner:
         inputs = prefill_inputs(segments, size, self._table_width)
         outputs = prefill(spec, weights, self._cache, self._speculator.ngrams, inputs)
         self._cache, self._speculator.ngrams, values = outputs
-        self._policy.pulse += 1
+        self._policy.progress += 1
         targets = []
         for index, (request, start, count, _) in enumerate(segments):
             first_scored = max(len(request.prompt) - 1 - start, 0)

@@ -135,6 +135,7 @@ class Sampler:
                 with contextlib.suppress(WaitError):
                     return self._loop.run_alone(lambda: self._policy.sync(version, timeout=0))
             await_version(self._policy.subscriber, version, timeout)
+            self._policy.subscriber.prefetch(version)  # It downloads while the batch drains.
             return self._loop.run_alone(lambda: self._policy.sync(version, timeout))
 
     def set_params(self, params: PyTree) -> None:
@@ -297,7 +298,10 @@ class Sampler:
         with self._encoding:
             eos = self._policy.checkpoint.eos_ids if eos is None else eos
             strings = self._stop_strings(stop)
-        return SamplingParams(metadata, frozenset(_numbers("eos_token_ids", eos)), strings)
+        ids = frozenset(_numbers("eos_token_ids", eos))
+        if any(abs(token) >= 2**31 for token in ids):
+            raise UsageError(f"eos_token_ids must be token ids, not {reprlib.repr(sorted(ids))}")
+        return SamplingParams(metadata, ids, strings)
 
     def _job(
         self,

@@ -18,6 +18,7 @@ from jdelta.errors import UsageError
 from jdelta.sync import arguments
 
 _LAST_RANK = np.iinfo(np.int32).max
+_LEAST_TEMPERATURE = 1e-30
 _PENALTIES = 1e-20, 1e20  # Beyond these a penalised logit could overflow float32.
 
 
@@ -51,6 +52,8 @@ def settings(
     """Checks one sequence's settings, which are as for `Sampler.generate`, and returns them."""
     if not (_is_number(temperature) and 0 <= temperature < float("inf")):
         raise UsageError(f"temperature must be 0 or more, not {temperature!r:.80}")
+    if 0 < temperature < _LEAST_TEMPERATURE:
+        raise UsageError(f"a temperature of {temperature} would overflow the logits; 0 is greedy")
     if not (_is_number(top_p) and 0 < top_p <= 1):
         raise UsageError(f"top_p must be above 0 and at most 1, not {top_p!r:.80}")
     if top_k is not None and arguments.whole("top_k", top_k) < 0:

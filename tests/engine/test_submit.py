@@ -115,6 +115,8 @@ def test_asyncio_awaits_and_cancels(sampler):
         ({"max_new_tokens": 0}, "at least 1"),
         ({"request_id": "a"}, "request_id must be a whole number"),
         ({"min_p": 2}, "min_p"),
+        ({"temperature": 1e-40}, "would overflow"),
+        ({"eos_token_ids": [2**31]}, "must be token ids"),
         ({"max_new_tokens": 4090}, "raise cache_gb"),
     ],
 )
@@ -165,6 +167,15 @@ def test_a_sync_lets_earlier_requests_finish_and_holds_later_ones(follower, gate
     assert earlier.result().token_ids != later.result().token_ids
 
 
+def test_a_sync_to_an_unpublished_version_does_not_wait_for_a_queued_request(follower, gate):
+    with follower._loop._stepping:  # The loop's thread has yet to take the request.
+        future = follower.submit([5, 6], **SHORT)
+        with pytest.raises(jdelta.WaitError):
+            follower.sync(2, timeout=0)
+    gate.opened.set()
+    assert future.result().version == 0
+
+
 def test_a_callback_may_sync_and_wait_for_another_request(follower, gate):
     last = concurrent.futures.Future()
 
@@ -199,6 +210,20 @@ def test_a_dropped_sampler_finishes_its_work_and_is_then_freed():
     assert weights() is None
 
 
+def test_a_failed_future_does_not_keep_the_weights(monkeypatch):
+    def failing(*args):
+        raise MemoryError
+
+    monkeypatch.setattr(runner, "decode", failing)
+    sampler = tiny(cache_gb=CACHE_GB)
+    weights = weakref.ref(sampler._policy.params["embed"])
+    future = sampler.submit([5], **SHORT)
+    del sampler
+    assert isinstance(future.exception(60), MemoryError)
+    wait_for_threads()
+    assert weights() is None
+
+
 def test_cancelling_abandons_a_long_prefill(sampler, monkeypatch):
     gate = Gate(monkeypatch, "prefill")
     future = sampler.submit([5] * 2000, **SHORT)
@@ -210,7 +235,11 @@ def test_cancelling_abandons_a_long_prefill(sampler, monkeypatch):
 
 
 SCRIPT = """
-import os, signal, sys
+import atexit, os, signal, sys, threading, time
+
+short = {"max_new_tokens": 2, "eos_token_ids": []}
+atexit.register(lambda: print(len(sampler.generate([5], **short)[0].token_ids)))
+
 from jdelta.engine import runner
 from jdelta.rl import Sampler
 
@@ -228,6 +257,10 @@ try:
     sampler.generate([5], n=500, **endless)
 except KeyboardInterrupt:
     print(len(sampler.generate([5], max_new_tokens=3, eos_token_ids=[])[0].token_ids))
+stalled, reached = Sampler.from_pretrained(sys.argv[1]), threading.Event()
+stalled._policy.set_params = lambda _: reached.set() or time.sleep(1000)
+threading.Thread(target=stalled.set_params, args=[{}], daemon=True).start()
+reached.wait()
 for _ in range(500):  # Each would ask for another, without end.
     sampler.submit([5], **endless).add_done_callback(lambda _: sampler.submit([5], **endless))
 """
@@ -237,5 +270,5 @@ for _ in range(500):  # Each would ask for another, without end.
 def test_ctrl_c_ends_a_call_and_python_exits_with_requests_in_flight():
     command = [sys.executable, "-c", SCRIPT, MODEL]
     result = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert (result.returncode, result.stdout) == (0, "3\n"), result.stderr
+    assert (result.returncode, result.stdout) == (0, "3\n2\n"), result.stderr
     assert "Traceback" not in result.stderr

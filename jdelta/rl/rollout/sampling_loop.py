@@ -24,8 +24,8 @@ from jdelta.drafter.online import (
     OnlineTrainer,
     policy_tables,
 )
-from jdelta.engine.engine import Engine, usual_batch
-from jdelta.engine.platform import describe_devices
+from jdelta.engine.engine import Engine
+from jdelta.engine.platform import describe_devices, platform_of
 from jdelta.engine.policy import Policy
 from jdelta.engine.request import Recording, Request, SamplingParams, StopStrings
 from jdelta.engine.speculation import Speculator
@@ -220,7 +220,7 @@ class SamplingLoop:
         self._claim_training = claim_training
         first = drafter if isinstance(drafter, str | None) else drafter.eagle
         self._speculator = Speculator(policy, first)
-        max_batch = max_batch or usual_batch(policy.mesh)
+        max_batch = max_batch or platform_of(policy.mesh).usual_batch
         self._engine = Engine(policy, self._speculator, max_batch, cache_gb)
         if self._trainer and claim_training:
             self._engine.recording = recording_for(

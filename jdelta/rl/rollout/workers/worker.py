@@ -190,7 +190,7 @@ class Worker:
                     self.stop()
                     return
                 self._mailbox.write_heartbeat(self._name, count)
-                progress = self._loop.policy.pulse
+                progress = self._loop.policy.progress
                 if progress != reported:
                     self._mailbox.write_progress(self._name, progress)
                     reported = progress
