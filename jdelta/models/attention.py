@@ -31,32 +31,11 @@ class KV(NamedTuple):
     values: jax.Array  # The same.
 
 
-def attend(
-    queries: jax.Array,  # [batch, kv_heads, group, new, head_dim]
-    new: KV,
-    visible: jax.Array,  # bool[batch or 1, new, new]: which new tokens each one sees
-    prefix: KV | None = None,
-    lengths: jax.Array | None = None,  # int[batch]: how much of the prefix is filled
-) -> jax.Array:
-    """Attends densely, and returns float32 in the shape of `queries`.
-
-    The new tokens are not in the cache, so a caller that speculates need store only what it keeps.
-    """
-    parts = [(new, visible)]
-    if prefix is not None and lengths is not None:
-        filled = jnp.arange(prefix.keys.shape[2])[None] < lengths[:, None]
-        parts.append((prefix, filled[:, None]))
-    queries = queries * queries.shape[-1] ** -0.5
-    scores = [
-        jnp.where(mask[:, None, None], einsum("bhgqd,bhkd->bhgqk", queries, kv.keys), MASKED)
-        for kv, mask in parts
-    ]
-    weights = jnp.split(jax.nn.softmax(jnp.concatenate(scores, -1)), [visible.shape[-1]], -1)
-    first, *rest = (
-        einsum("bhgqk,bhkd->bhgqd", part, kv.values)
-        for part, (kv, _) in zip(weights, parts, strict=False)
-    )
-    return sum(rest, first)
+def attend_causally(queries: jax.Array, new: KV) -> jax.Array:
+    """Attends densely. `queries` and the result are [batch, kv_heads, group, tokens, head_dim]."""
+    scores = einsum("bhgqd,bhkd->bhgqk", queries * queries.shape[-1] ** -0.5, new.keys)
+    weights = jax.nn.softmax(jnp.where(causal(scores.shape[-1])[:, None, None], scores, MASKED))
+    return einsum("bhgqk,bhkd->bhgqd", weights, new.values)
 
 
 def causal(tokens: int) -> jax.Array:
@@ -79,7 +58,7 @@ class PackedAttention:
     """Attention over packed rows. Each device has its own row and heads, with no collective."""
 
     mesh: Mesh
-    dtype: np.dtype  # Of the products.
+    dtype: np.dtype  # The type of the products.
     has_kernel: bool
 
     @classmethod

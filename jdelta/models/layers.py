@@ -8,9 +8,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax._src import tree_util
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jdelta.models import attention, spec
 from jdelta.models.attention import KV
+from jdelta.models.sharding import is_on_cpu
 from jdelta.models.spec import ModelConfig, Params, Rotation, WeightSpec
 from jdelta.pallas import products
 
@@ -28,6 +30,10 @@ vars(tree_util).setdefault("_registry", _PytreeTypes())
 from flax import nnx  # noqa: E402
 
 Attend = Callable[[jax.Array, KV], jax.Array]  # From queries and the new keys and values.
+
+# The most logits that one device holds at once.
+LOGITS = 1 << 29
+LOGITS_ON_CPU = 1 << 26
 
 
 class Layer(nnx.Module):
@@ -142,10 +148,8 @@ class Decoder(nnx.Module):
 
     def __call__(self, tokens: jax.Array) -> jax.Array:
         """Returns logits, float32[batch, tokens, vocab], for sequences that start at position 0."""
-        visible = attention.causal(tokens.shape[1])
         positions = jnp.arange(tokens.shape[1])[None]
-        attend = functools.partial(attention.attend, visible=visible)
-        return self.logits(self.features(tokens, positions, attend))
+        return self.logits(self.features(tokens, positions, attention.attend_causally))
 
     def features(
         self, tokens: jax.Array, positions: jax.Array, attend: Attend, kept: Any = None
@@ -200,6 +204,59 @@ class Decoder(nnx.Module):
     def _final_norm(self, x: jax.Array) -> jax.Array:
         x = (self.config.layer_class or Layer).normalize(x, self.norm[...], self.config.norm_eps)
         return scaled(x, self.config.logit_scale)
+
+
+def score_rows(
+    mesh: Mesh,
+    head: jax.Array,
+    features: jax.Array,
+    targets: jax.Array,
+    temperature: float | jax.Array,
+    has_entropy_gradient: bool = False,
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the targets' log-probabilities and the entropies, making logits a chunk at a time.
+
+    Args:
+        head: [vocab, hidden_size], in the dtype of the products.
+        features: [rows, length, hidden_size], with one row for each device of the "fsdp" axis.
+        targets: int[rows, length], as are the results, in float32.
+    """
+
+    def score_row(head: jax.Array, features: jax.Array, targets: jax.Array) -> Any:
+        wide_head = head.astype(jnp.float32)  # So that its gradient is summed in float32.
+
+        def score(part: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            logits = linear(part[0], wide_head.astype(head.dtype)) / temperature
+            log_total = jax.nn.logsumexp(logits, -1)
+            # A sum over a mask fuses both ways, where a lookup's gradient is a whole new array.
+            is_target = jax.lax.broadcasted_iota(jnp.int32, logits.shape, 2) == part[1][..., None]
+            chosen = logits.sum(-1, where=is_target)
+            logprobs = logits - log_total[..., None]
+            entropy = -(jnp.exp(logprobs) * logprobs).sum(-1)
+            if not has_entropy_gradient:
+                entropy = jax.lax.stop_gradient(entropy)
+            return chosen - log_total, entropy
+
+        size = targets.shape[1]
+        fewest = -(-size * len(head) // (LOGITS_ON_CPU if is_on_cpu(mesh) else LOGITS))
+        count = next(n for n in range(min(fewest, size), size + 1) if size % n == 0)
+        if count == 1:
+            return score((features, targets))
+        parts = features.reshape(count, 1, size // count, -1), targets.reshape(count, 1, -1)
+        scores = jax.lax.map(jax.checkpoint(score, prevent_cse=False), parts)
+        return jax.tree.map(lambda x: x.reshape(1, size), scores)
+
+    # In its own row each device needs all of the head. So that is gathered once, and its gradient
+    # is summed over devices once, outside the loop over the row.
+    by_row = PartitionSpec("fsdp")
+    return jax.shard_map(
+        score_row,
+        mesh=mesh,
+        axis_names={"fsdp"},
+        in_specs=(PartitionSpec(), by_row, by_row),
+        out_specs=by_row,
+        check_vma=False,
+    )(head, jax.lax.with_sharding_constraint(features, NamedSharding(mesh, by_row)), targets)
 
 
 def scaled(x: jax.Array, factor: float) -> jax.Array:

@@ -1,6 +1,7 @@
 """`load`, and what a model's name may mean: a whole model, a LoRA adapter or a run's checkpoint."""
 
 import contextlib
+import dataclasses
 import functools
 import json
 import math
@@ -16,7 +17,6 @@ import msgspec
 import numpy as np
 import xxhash
 from etils import epath
-from jax.sharding import Mesh
 from jax.typing import ArrayLike, DTypeLike
 
 from jdelta.backends import words
@@ -33,7 +33,7 @@ from jdelta.models.huggingface import (
     is_copy,
     load_tokenizer,
 )
-from jdelta.models.layers import Decoder, linear
+from jdelta.models.layers import Decoder, linear, score_rows
 from jdelta.models.lora import Lora
 from jdelta.store import model_files
 from jdelta.store.kv import Store
@@ -47,7 +47,16 @@ from jdelta.weights.delta import digest
 FORMAT = 5
 SEAL = "digest"  # The key in `progress` for the digest of all its other fields.
 
-_MOST_LOGITS = 1 << 26  # How many `Model.logprobs` holds at once.
+
+@dataclasses.dataclass(frozen=True)
+class _Source:
+    """A model's files. They are static in its pytree, so two loads of one name must be equal."""
+
+    name: tuple[str, str | None]  # With the revision.
+    checkpoint: HFCheckpoint = dataclasses.field(compare=False)
+
+    def __deepcopy__(self, memo: object) -> "_Source":
+        return self
 
 
 class Model(Decoder):
@@ -57,10 +66,9 @@ class Model(Decoder):
     are padded on the right, with any valid id, need no mask. Do not pad on the left.
     """
 
-    def __init__(self, checkpoint: HFCheckpoint, params: spec.Params, mesh: Mesh) -> None:
-        super().__init__(checkpoint.config, params)
-        self._attention = PackedAttention.on(mesh, self.config, params["embed"].dtype)
-        self._checkpoint = lambda: checkpoint  # As a function, it is shared by deep copies.
+    def __init__(self, source: _Source, params: spec.Params, attention: PackedAttention) -> None:
+        super().__init__(source.checkpoint.config, params)
+        self._source, self._attention = source, attention
 
     def __call__(self, tokens: ArrayLike) -> jax.Array:
         """Returns the logits for the token after each one, float32[batch, length, vocab_size]."""
@@ -85,18 +93,16 @@ class Model(Decoder):
 
         `Publisher(url, convert=Model.to_hf)` publishes the model itself, and makes no such copy.
         """
-        layers = {name: getattr(self.layers, name)[...] for name in spec.layer_weights(self.config)}
-        params = {name: getattr(self, name)[...] for name in spec.outer_weights(self.config)}
-        return spec.to_hf(self.config, params | {"layers": layers})
+        return spec.to_hf(self.config, self._params())
 
     @property
     def tokenizer(self) -> Any:
         """The model's Transformers tokenizer."""
-        return self._checkpoint().tokenizer
+        return self._source.checkpoint.tokenizer
 
     def files(self) -> contextlib.AbstractContextManager[pathlib.Path]:
         """Returns a context with a folder of config and tokenizer files, for a `Publisher`."""
-        return self._checkpoint().files()
+        return self._source.checkpoint.files()
 
     def _checked(self, tokens: Any) -> Any:
         """Raises for ids that JAX would take in silence. Traced ones have no values to check."""
@@ -118,47 +124,49 @@ class Model(Decoder):
                 raise UsageError(f"token ids must be 0 to {vocab - 1}, and are {least} to {most}")
         return tokens
 
-    def _features(self, tokens: jax.Array) -> jax.Array:
-        """Packs the batch into one row for each device, whose attention takes linear memory."""
-        (batch, length), mesh = tokens.shape, self._attention.mesh
+    def _params(self) -> spec.Params:
+        layers = {name: getattr(self.layers, name)[...] for name in spec.layer_weights(self.config)}
+        params = {name: getattr(self, name)[...] for name in spec.outer_weights(self.config)}
+        return params | {"layers": layers}
+
+    def _pack(self, tokens: jax.Array) -> jax.Array:
+        """Lays a batch end to end, in one row for each device."""
+        mesh = self._attention.mesh
         rows = mesh.shape["fsdp"]
-        used = -(-batch // rows) * length
-        size = packed_row_size(used, mesh)
-        packed = jnp.pad(tokens, ((0, -batch % rows), (0, 0))).reshape(rows, used)
-        packed = jnp.pad(packed, ((0, 0), (0, size - used)))
-        sequence, positions = jnp.divmod(
-            jnp.tile(jnp.arange(size, dtype="int32"), (rows, 1)), length
-        )
+        packed = jnp.pad(tokens, ((0, -len(tokens) % rows), (0, 0))).reshape(rows, -1)
+        used = packed.shape[1]
+        return jnp.pad(packed, ((0, 0), (0, packed_row_size(used, mesh) - used)))
+
+    def _packed_features(self, tokens: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns the features of the packed rows, and the head in the dtype of the products."""
+        packed, length, dtype = self._pack(tokens), tokens.shape[1], self._attention.dtype
+        size = packed.shape[1]
+        sequence, positions = jnp.divmod(jax.lax.broadcasted_iota("int32", packed.shape, 1), length)
         attend = functools.partial(self._attention, ends=jnp.minimum((sequence + 1) * length, size))
-        features = self.features(packed, positions, attend)
-        return features[:, :used].reshape(-1, length, self.config.hidden_size)[:batch]
+        # The tables stay wide, or a common token's gradients would be summed in bf16.
+        params = self._params()
+        layers = jax.tree.map(lambda x: x.astype(dtype), params["layers"])
+        decoder = Decoder(self.config, {**params, "layers": layers})
+        return decoder.features(packed, positions, attend), decoder.head_weight.astype(dtype)
+
+
+def _unpack(packed: jax.Array, batch: int, length: int) -> jax.Array:
+    used = -(-batch // len(packed)) * length
+    return packed[:, :used].reshape(-1, length, *packed.shape[2:])[:batch]
 
 
 @jax.jit
 def _logits(model: Model, tokens: jax.Array) -> jax.Array:
-    return model.logits(model._features(tokens))
+    features, head = model._packed_features(tokens)
+    return linear(_unpack(features, *tokens.shape), head)
 
 
 @jax.jit
 def _logprobs(model: Model, tokens: jax.Array, temperature: float) -> jax.Array:
-    head = model.head_weight
-    wide_head = head.astype(jnp.float32)  # So that its gradient is summed in float32.
-
-    @functools.partial(jax.checkpoint, prevent_cse=False)
-    def score(chunk: tuple[jax.Array, jax.Array]) -> jax.Array:
-        logits = linear(chunk[0], wide_head.astype(head.dtype)) / temperature
-        is_target = jax.nn.one_hot(chunk[1], len(head), dtype=bool)
-        return logits.sum(-1, where=is_target) - jax.nn.logsumexp(logits, -1)
-
-    batch, length = tokens.shape
-    count = min(-(-tokens.size * len(head) // _MOST_LOGITS), length)
-
-    def chunked(x: jax.Array) -> jax.Array:  # To [count, batch, tokens in a chunk, ...].
-        x = jnp.pad(x, [(0, 0), (0, -length % count)] + [(0, 0)] * (x.ndim - 2))
-        return x.reshape(batch, count, -1, *x.shape[2:]).swapaxes(0, 1)
-
-    chunks = chunked(model._features(tokens)), chunked(jnp.roll(tokens, -1, axis=1))
-    return jax.lax.map(score, chunks).swapaxes(0, 1).reshape(batch, -1)[:, : length - 1]
+    features, head = model._packed_features(tokens)
+    targets = model._pack(jnp.roll(tokens, -1, axis=1)).astype(jnp.int32)
+    logprobs, _ = score_rows(model._attention.mesh, head, features, targets, temperature)
+    return _unpack(logprobs, *tokens.shape)[:, :-1]
 
 
 def load(
@@ -166,6 +174,7 @@ def load(
     *,
     revision: str | None = None,
     dtype: DTypeLike = "float32",
+    compute_dtype: DTypeLike | None = None,
     mesh: tuple[int, int] = (1, 1),
 ) -> Model:
     """Loads a model to call and to differentiate.
@@ -174,8 +183,10 @@ def load(
         name: A name on the Hugging Face Hub, or the folder of a model, a LoRA adapter or one of a
             run's checkpoints. An adapter is added into its base's weights, which needs float32.
         revision: The model's branch, tag or commit on the Hub.
-        dtype: The type of the weights and their products. In "bfloat16", which suits a frozen
-            model, most of an optimiser's updates would be rounded away.
+        dtype: The type of the weights. In "bfloat16", which suits a frozen model, most of an
+            optimiser's updates would be rounded away.
+        compute_dtype: The type of the products, by default `dtype`. To train on an accelerator,
+            give "bfloat16", which its fast products and jdelta's attention kernels need.
         mesh: How many ways to shard the weights: (FSDP, tensor-parallel). Batches are split over
             the first.
 
@@ -183,6 +194,7 @@ def load(
         A Flax NNX module, all of whose weights are `nnx.Param`s.
     """
     dtype = np.dtype(words.float_dtype("float32" if dtype is None else dtype))
+    products = dtype if compute_dtype is None else np.dtype(words.float_dtype(compute_dtype))
     if not (isinstance(mesh, tuple | list) and len(mesh) == 2):
         raise UsageError(f"mesh must be two sizes, (FSDP, tensor-parallel), not {mesh!r:.80}")
     devices = sharding.make_global_mesh(*(arguments.whole("each of mesh", n) for n in mesh))
@@ -195,7 +207,8 @@ def load(
         checkpoint, tensors = opened.base, opened.merged()
     params = sharding.load_params(checkpoint.config, tensors, dtype, devices, stacked=True)
     spec.check_finite(params, functools.partial(spec.to_hf, checkpoint.config), str(name))
-    return Model(checkpoint, params, devices)
+    attention = PackedAttention.on(devices, checkpoint.config, products)
+    return Model(_Source((str(name), revision), checkpoint), params, attention)
 
 
 def open_model(

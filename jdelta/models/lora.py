@@ -36,7 +36,7 @@ class LoraConfig:
     Attributes:
         r: The adapters' rank.
         lora_alpha: Their term is scaled by this over `r`, or with `use_rslora` over its root.
-        lora_dropout: Of their inputs, in the trainer.
+        lora_dropout: The dropout on their inputs, in the trainer.
         target_modules: "all-linear", names such as "q_proj", or a regular expression for whole
             names. By default, "q_proj" and "v_proj".
         exclude_modules: Names or a regular expression.

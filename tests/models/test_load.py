@@ -16,7 +16,7 @@ from flax import nnx
 
 import jdelta
 from jdelta.interop import hf
-from jdelta.models import Model, load, loading
+from jdelta.models import Model, load
 from jdelta.rl import Sampler
 from tests.arrays import assert_same
 from tests.engine.samplers import MODEL, with_tokenizer
@@ -27,7 +27,7 @@ TOKENS = np.arange(5, 29).reshape(2, 12)
 
 @pytest.mark.usefixtures("granite")
 def test_a_padded_batch_has_transformers_logprobs_and_gradients(monkeypatch):
-    monkeypatch.setattr(loading, "_MOST_LOGITS", 5000)  # Three chunks, the last of them padded.
+    monkeypatch.setattr("jdelta.models.layers.LOGITS_ON_CPU", 2000)  # Several chunks.
     stored = np.load(REFERENCE / "granite.npz")
     tokens, mask = stored["tokens"], stored["mask"][:, 1:]
     model = load(REFERENCE / "granite", mesh=(2, 2))  # Two devices share three rows.
@@ -76,6 +76,20 @@ def test_a_bf16_model_is_near_the_float32_one():
     narrow = load(MODEL, dtype="bfloat16")
     assert {x.dtype for x in jax.tree.leaves(narrow)} == {jnp.dtype("bfloat16")}
     np.testing.assert_allclose(narrow.logprobs(TOKENS), load(MODEL).logprobs(TOKENS), atol=0.15)
+
+
+def test_bf16_products_leave_the_weights_and_their_gradients_in_float32():
+    def gradients(model):
+        return nnx.jit(nnx.grad(lambda model: model.logprobs(TOKENS).sum()))(model)
+
+    narrow, wide = (gradients(load(MODEL, compute_dtype=x)) for x in ("bfloat16", None))
+    for ours, exact in zip(jax.tree.leaves(narrow), jax.tree.leaves(wide), strict=True):
+        assert ours.dtype == jnp.float32
+        assert 0 < np.linalg.norm(ours - exact) < 0.1 * np.linalg.norm(exact)
+
+
+def test_two_loads_of_a_model_are_one_kind_of_pytree():
+    assert jax.tree.structure(load(MODEL)) == jax.tree.structure(load(MODEL))
 
 
 def test_a_long_row_needs_no_array_of_all_its_scores_or_logits():

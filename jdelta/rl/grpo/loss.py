@@ -13,23 +13,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jdelta.errors import UsageError
 from jdelta.models import lora
 from jdelta.models.attention import PackedAttention
-from jdelta.models.layers import Decoder, linear
+from jdelta.models.layers import Decoder, score_rows
 from jdelta.models.lora import Lora
 from jdelta.models.sharding import is_on_cpu
 from jdelta.models.spec import ModelConfig, Params
 from jdelta.pallas import packed_reference
 from jdelta.rl.grpo.config import GRPOConfig, pick
 from jdelta.rl.grpo.packing import PackedBatch
-
-# The most logits that one device holds at once.
-LOGITS = 1 << 29
-LOGITS_ON_CPU = 1 << 26
 
 # The rest of a layer is as large again, and is computed anew faster than it is stored.
 _PRODUCTS = jax.checkpoint_policies.save_from_both_policies(
@@ -244,48 +240,10 @@ class Forward:
         attend = functools.partial(self.attention, ends=batch.ends)
         kept = None if self.remat else _PRODUCTS
         features = model.features(batch.tokens, batch.positions, attend, kept)
-        # In its own row each device needs all of the head. So that is gathered once, and its
-        # gradient is summed over devices once, outside the loop over the row.
-        mesh = self.attention.mesh
-        by_row = PartitionSpec("fsdp")
-        head = model.head_weight.astype(self.attention.dtype)
-        return jax.shard_map(
-            self._score_row,
-            mesh=mesh,
-            axis_names={"fsdp"},
-            in_specs=(PartitionSpec(), by_row, by_row),
-            out_specs=by_row,
-            check_vma=False,
-        )(
-            head,
-            jax.lax.with_sharding_constraint(features, NamedSharding(mesh, by_row)),
-            batch.targets,
+        head, mesh = model.head_weight.astype(self.attention.dtype), self.attention.mesh
+        return score_rows(
+            mesh, head, features, batch.targets, self.temperature, self.has_entropy_gradient
         )
-
-    def _score_row(self, head: jax.Array, features: jax.Array, targets: jax.Array) -> Any:
-        wide_head = head.astype(jnp.float32)  # So that its gradient is summed in float32.
-
-        def score(part: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            logits = linear(part[0], wide_head.astype(head.dtype)) / self.temperature
-            log_total = jax.nn.logsumexp(logits, -1)
-            # A sum over a mask fuses both ways, where a lookup's gradient is a whole new array.
-            is_target = jax.lax.broadcasted_iota(jnp.int32, logits.shape, 2) == part[1][..., None]
-            chosen = logits.sum(-1, where=is_target)
-            logprobs = logits - log_total[..., None]
-            entropy = -(jnp.exp(logprobs) * logprobs).sum(-1)
-            if not self.has_entropy_gradient:
-                entropy = jax.lax.stop_gradient(entropy)
-            return chosen - log_total, entropy
-
-        size = targets.shape[1]
-        most = LOGITS_ON_CPU if is_on_cpu(self.attention.mesh) else LOGITS
-        fewest = -(-size * self.config.vocab_size // most)
-        count = next(n for n in range(min(fewest, size), size + 1) if size % n == 0)
-        if count == 1:
-            return score((features, targets))
-        parts = features.reshape(count, 1, size // count, -1), targets.reshape(count, 1, -1)
-        scores = jax.lax.map(jax.checkpoint(score, prevent_cse=False), parts)
-        return jax.tree.map(lambda x: x.reshape(1, size), scores)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -302,7 +260,7 @@ class Objective:
     needs_reference: bool
     stream_dtype: str
     adapter: Lora | None
-    dropout: float  # Of the adapters' inputs.
+    dropout: float  # The rate on the adapters' inputs.
 
     @classmethod
     def on(
