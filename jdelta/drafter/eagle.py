@@ -31,7 +31,7 @@ _LAYER_TYPES = ("llama", "qwen2", "qwen3")  # Serving engines have drafters of t
 _NOT_INHERITED = ("layer_types", "auto_map", "eagle_config", "qkv_bias", "logit_scale")
 
 WINDOW = 2048  # How far back it attends. It is trained on no longer stretches.
-_SPREAD = 0.02  # Of an untrained drafter's matrices.
+_SPREAD = 0.02  # The standard deviation of an untrained drafter's matrices.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +45,7 @@ class EagleConfig:
     policy's embeddings and features unscaled, and applies the `logit_scale` to its own logits.
     """
 
-    layer_config: ModelConfig  # Of the one layer.
+    layer_config: ModelConfig  # The shape of its one layer.
     draft_vocab: int | None = None  # The rows of its own head. The first EAGLE has none.
     layers: tuple[int, ...] | None = None  # Those whose inputs it reads, if not the usual three.
     fc_norm: bool = False  # Each state is normalised before they are fused.

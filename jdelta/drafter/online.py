@@ -81,11 +81,11 @@ class DrafterSubscriber:
 class OnlineConfig(NamedTuple):
     """The drafter that an online trainer trains, and the stream that shares it."""
 
-    url: str  # Of the drafter's stream.
+    url: str  # The drafter's stream.
     store_timeout: float
     drafter: EagleConfig
     policy: ModelConfig
-    dtype: np.dtype  # Of the policy's hidden states.
+    dtype: np.dtype  # The type of the policy's hidden states.
 
     @property
     def buffer_tokens(self) -> int:

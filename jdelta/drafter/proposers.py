@@ -119,11 +119,11 @@ class EagleProposer:
     ) -> Tree:
         """Drafts a tree, ranking candidates with the very noise that the policy samples with."""
         rows, width, vocab = len(root), shape.width, self.eagle.vocab
-        # Of all candidates so far, level by level:
+        # All candidates so far, level by level:
         tokens = [root]
         scores = [jnp.zeros((rows, 1))]
         parents = [jnp.zeros_like(root)]
-        # Of those that are growing:
+        # The candidates that are growing:
         frontier = parents[0]  # Indices into all candidates.
         frontier_scores = scores[0]
         visible = jnp.zeros((rows, 1, 0), bool)

@@ -19,7 +19,7 @@ from jdelta.models.spec import ModelConfig, Params
 from jdelta.pallas.products import einsum
 
 _ACCEPTANCE_WEIGHT = 0.8  # The rest is cross-entropy, which has a gradient even when far off.
-_DEPTH_DECAY = 0.8  # Of the loss, for each token deeper into a draft.
+_DEPTH_DECAY = 0.8  # A factor on the loss, for each token deeper into a draft.
 # The first EAGLE's later tokens are made from its own features, so one that has only learnt the
 # next token's distribution is seldom right twice in a row.
 _FEATURE_WEIGHT = 30.0

@@ -175,7 +175,7 @@ class GRPOConfig:
         0.3, "The samplers' share of a device that the trainer is on too."
     )
 
-    _unset: dataclasses.InitVar[tuple[str, ...]] = ()  # Of `RUNS_OWN`.
+    _unset: dataclasses.InitVar[tuple[str, ...]] = ()  # Those of `RUNS_OWN` that were left out.
 
     def __post_init__(self, _unset: tuple[str, ...]) -> None:
         object.__setattr__(self, "_unset", _unset)

@@ -26,7 +26,7 @@ from jdelta.rl.grpo.run_folder import RunFolder, settings_as_json
 from jdelta.rl.rollout.episodes import Episode
 from jdelta.rl.user_code import own_copy
 
-_DRAWING_SHARE = 1 / 30  # Of the time, at most.
+_DRAWING_SHARE = 1 / 30  # The largest share of a run's time for drawing.
 
 _EVENTS = frozenset(
     "on_init_end on_train_begin on_epoch_begin on_step_begin on_step_end on_log on_epoch_end "

@@ -71,7 +71,7 @@ class Run:
             left=math.ceil(max(steps_left, 0) / args.num_iterations),
         )
         self._upload: Upload | None = None
-        self._spans: list[Span] = []  # Of `episodes`, once the learner has them.
+        self._spans: list[Span] = []  # Where `episodes` lie, once the learner has them.
         self._flat_batches = 0
         self._skipped_steps = 0  # In a row.
         self._warnings = notices.Once()

@@ -38,7 +38,7 @@ from jdelta.sync.steps import StepFinder
 # With the step in progress and the writing, that leaves a checkpoint under half an hour old.
 _CLOCK_SECONDS = 15 * 60.0
 _RETRY_SECONDS = 60.0
-_MOST_SHARE = 1 / 20  # Of a run's time, for which the clock's saves may hold it up.
+_MOST_SHARE = 1 / 20  # The share of a run's time for which the clock's saves may hold it up.
 
 Unfinished = Callable[[], list[Episode]]  # Fetches the episodes that have steps left.
 Resume = bool | str | os.PathLike[str] | None

@@ -157,7 +157,7 @@ class GRPOTrainer:
         )
         self._on_step = on_step
         self._run: Run | None = None  # While it trains.
-        self._version: int | None = None  # Of the stream, once it has trained.
+        self._version: int | None = None  # The stream's latest, once it has trained.
         self._callbacks.call("on_init_end")
 
     @property

@@ -18,7 +18,7 @@ class Example(NamedTuple):
     """A row of a dataset, for which a group of episodes is sampled."""
 
     row: Mapping[str, Any]
-    name: str  # Of its prompt, in errors.
+    name: str  # What errors call its prompt.
     group: int = 0  # With the seed it decides the noise, so any sampler gives the same episodes.
     trail: str = ""  # If the dataset cannot be indexed: a hash of the rows up to this one.
 
@@ -62,7 +62,7 @@ class Episode:
 
     # For the loss. An array has an entry for each token.
     advantage: float | np.ndarray = 0.0
-    weight: float = 0.0  # Of each sampled token, in the loss of the whole step.
+    weight: float = 0.0  # Each sampled token's share in the loss of the whole step.
     old_logprobs: float | np.ndarray = np.nan  # The trainer's, once it has taken a step on this.
 
     @property

@@ -61,7 +61,7 @@ class _Stream:
     turn: _Progress
     version: int  # Its server's when it was sent, as are the lapses.
     lapses: int | None
-    verdict: asyncio.Future[LiveWeights | None]  # Of its last look. None if the server was lost.
+    verdict: asyncio.Future[LiveWeights | None]  # Its last look's. None if the server was lost.
     has_ended: bool = False
     last: Chunk | None = None
     error: Exception | None = None

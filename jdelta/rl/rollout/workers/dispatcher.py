@@ -73,8 +73,8 @@ class _Poll(NamedTuple):
     """What one look at the store has shown."""
 
     heartbeats: dict[str, int | None]
-    progress: dict[str, int | None]  # Of those that are past their deadline.
-    devices: list[str]  # Of those that are new.
+    progress: dict[str, int | None]  # For workers that are past their deadline.
+    devices: list[str]  # Descriptions of the workers that are new.
 
 
 class HealthMonitor:
@@ -99,7 +99,7 @@ class HealthMonitor:
         self.workers: dict[str, WorkerState] = {}
         self._mailbox = mailbox
         self._timeout = timeout
-        self._doublings = 0  # Of the deadline.
+        self._doublings = 0  # How often the deadline has doubled.
         self._doubled_at = 0.0
         self._exited = exited
         self._on_overdue = on_overdue

@@ -34,7 +34,7 @@ T = TypeVar("T")
 
 # Each process's CUDA context, libraries and compiled programs lie outside XLA's pool.
 _OUTSIDE_POOL_BYTES = 1 << 30
-_MOST = 0.95  # Of a GPU, for all its pools together.
+_MOST = 0.95  # The largest share of a GPU, for all its pools together.
 _LEAST = 0.02
 _FRACTION = "XLA_CLIENT_MEM_FRACTION"
 _OLD_FRACTION = "XLA_PYTHON_CLIENT_MEM_FRACTION"  # JAX refuses to have both.

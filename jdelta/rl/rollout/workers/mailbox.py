@@ -35,7 +35,7 @@ from jdelta.store.kv import DEFAULT_TIMEOUT, Store
 T = TypeVar("T")
 
 HEARTBEAT_SECONDS = 1.0
-PROTOCOL = 4  # Of orders and results, which last only as long as a session.
+PROTOCOL = 4  # The version of orders and results, which last only as long as a session.
 _SESSION = "work/run"
 _RECORD = re.compile(
     r"work/[0-9a-f]{32}/(trainer|(devices|beats|pulses|progress|orders|results|turns)/[^/]+)"
