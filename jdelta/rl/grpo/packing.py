@@ -58,6 +58,17 @@ class Span(NamedTuple):
     tokens: slice
 
 
+class _Size(NamedTuple):
+    """The tokens that an episode takes in a row."""
+
+    prompt_id: int  # Equal for episodes that can share their prompt.
+    prompt: int
+    completion: int
+
+
+_Row = dict[int, list[int]]  # For each `prompt_id`, the indices of some of its episodes.
+
+
 @dataclasses.dataclass(frozen=True)
 class BatchShapes:
     """The shapes of a run's micro-batches. They follow from its settings, not from its samples."""
@@ -101,7 +112,7 @@ def pack(episodes: Sequence[Episode], shapes: BatchShapes) -> tuple[list[PackedB
     """Returns at least one micro-batch, and where each episode is in them."""
     batches: list[PackedBatch] = []
     placed: dict[int, Span] = {}
-    waiting = dict(enumerate(episodes))
+    waiting = _longest_first(episodes)
     while waiting or not batches:
         size = _next_size(waiting, shapes)
         batch = _blank(shapes.rows, size)
@@ -119,40 +130,49 @@ def pack(episodes: Sequence[Episode], shapes: BatchShapes) -> tuple[list[PackedB
     return batches, [placed[index] for index in range(len(episodes))]
 
 
-_Row = dict[tuple[int, ...], list[int]]  # For each prompt, the indices of some of its episodes.
-
-
 def rows_of_host(mesh: Mesh, host: int) -> slice:
     """Returns the rows of a micro-batch that a host's devices hold."""
     rows = [i for i, row in enumerate(mesh.devices) if any(x.process_index == host for x in row)]
     return slice(rows[0], rows[-1] + 1)
 
 
-def _next_size(waiting: dict[int, Episode], shapes: BatchShapes) -> int:
+def _longest_first(episodes: Sequence[Episode]) -> dict[int, _Size]:
+    """Returns each episode's size, by its index."""
+    ids: dict[tuple[int, ...], int] = {}
+    sizes = [
+        _Size(ids.setdefault(x.prompt, len(ids)), len(x.prompt) - 1, len(x.tokens))
+        for x in episodes
+    ]
+    return dict(sorted(enumerate(sizes), key=lambda item: -item[1].prompt - item[1].completion))
+
+
+def _next_size(waiting: dict[int, _Size], shapes: BatchShapes) -> int:
     """Returns the least size that takes all that is left, or else the largest."""
-    prompts = {episode.prompt for episode in waiting.values()}
-    total = sum(len(x) - 1 for x in prompts) + sum(len(x.tokens) for x in waiting.values())
+    prompts = {x.prompt_id: x.prompt for x in waiting.values()}
+    total = sum(prompts.values()) + sum(x.completion for x in waiting.values())
     each = min(-(-total // shapes.rows), shapes.sizes[-1])
-    longest = max((len(x.prompt) - 1 + len(x.tokens) for x in waiting.values()), default=0)
+    longest = next((x.prompt + x.completion for x in waiting.values()), 0)
     return shapes.holding(max(each, longest))
 
 
-def _assign_rows(waiting: dict[int, Episode], rows: int, size: int) -> list[_Row]:
+def _assign_rows(waiting: dict[int, _Size], rows: int, size: int) -> list[_Row]:
     """Fills rows with episodes. The groups with the longest go first, and stay together."""
     groups = collections.defaultdict(list)
-    for index in sorted(waiting, key=lambda i: -len(waiting[i].prompt) - len(waiting[i].tokens)):
-        groups[waiting[index].prompt].append(index)
+    for index, needed in waiting.items():
+        groups[needed.prompt_id].append(index)
     dealt: list[_Row] = [{} for _ in range(rows)]
-    room = np.full(rows, size)
-    for prompt, group in groups.items():
-        prompt_cost = np.full(rows, len(prompt) - 1)
+    room, most_room = np.full(rows, size), size
+    for prompt_id, group in groups.items():
+        prompt_cost = np.full(rows, waiting[group[0]].prompt)
         for index in group:
-            costs = prompt_cost + len(waiting[index].tokens)
+            if waiting[index].completion > most_room:  # Most are, once the rows fill.
+                continue
+            costs = prompt_cost + waiting[index].completion
             if (fitting := np.flatnonzero(costs <= room)).size:
                 row = fitting[costs[fitting].argmin()]
-                dealt[row].setdefault(prompt, []).append(index)
+                dealt[row].setdefault(prompt_id, []).append(index)
                 room[row] -= costs[row]
-                prompt_cost[row] = 0
+                prompt_cost[row], most_room = 0, int(room.max())
     return dealt
 
 
