@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence, Set
 from concurrent.futures import Future, InvalidStateError
 from typing import Literal, NamedTuple, TypeVar
 
@@ -30,9 +30,9 @@ class StopStrings(NamedTuple):
     strings: tuple[str, ...]
     decode: Callable[[Sequence[int]], str]
 
-    def end(self, completion: Sequence[int], checked: int) -> int | None:
-        """Returns the length at which `completion` stops, if its first `checked` tokens do not."""
-        first = max(checked - self.reach, 0)
+    def end(self, completion: Sequence[int], start: int, checked: int) -> int | None:
+        """Returns the length at which `completion` stops. The arguments are `end_of_turn`'s."""
+        first = max(checked - self.reach, start)
 
         def stops_at(length: int) -> bool:
             text = self.decode(completion[first:length])
@@ -46,6 +46,21 @@ class StopStrings(NamedTuple):
     def reach(self) -> int:
         """The most tokens that a match spans, at a byte each, and one to shield a first space."""
         return max(len(string.encode(errors="replace")) for string in self.strings) + 1
+
+
+def end_of_turn(
+    completion: Sequence[int], start: int, checked: int, eos: Set[int], stop: StopStrings | None
+) -> int | None:
+    """Returns the length at which an EOS token or a stop string ends a completion, if one does.
+
+    Args:
+        start: Where the turn began. Earlier turns and tools' results are not searched.
+        checked: A length up to which it is known not to end.
+    """
+    ends = [i for i, token in enumerate(completion[checked:], checked + 1) if token in eos]
+    if stop and (end := stop.end(completion, start, checked)):
+        ends.append(end)
+    return min(ends, default=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,12 +149,10 @@ class Request:
         """Adds sampled tokens, up to the first that ends it. `steps` says which step gave each."""
         before = len(self.completion)
         self.completion += ids
-        ends = [before + i + 1 for i, token in enumerate(ids) if token in self.params.eos]
-        end = self.params.stop and self.params.stop.end(self.completion, before)
+        start = before - len(self.logprobs)
+        end = end_of_turn(self.completion, start, before, self.params.eos, self.params.stop)
         if end:
-            ends.append(end)
-        if ends:
-            del self.completion[min(ends) :]
+            del self.completion[end:]
             self.finish_reason = "stop"
         elif not self.remaining:
             self.finish_reason = "length"

@@ -6,7 +6,7 @@ import pytest
 from jdelta.engine import runner
 from jdelta.engine.engine import Engine
 from jdelta.engine.policy import Policy
-from jdelta.engine.request import Recording, Request, SamplingParams
+from jdelta.engine.request import Recording, Request, SamplingParams, StopStrings
 from jdelta.engine.speculation import CHAIN, Speculator
 from jdelta.models import sampling
 from jdelta.models.huggingface import HFCheckpoint
@@ -104,3 +104,13 @@ def test_tokens_record_their_version_and_only_its_prompt_pages_are_shared(tmp_pa
     table = oracle_logprobs(late.tokens())[len(late.prompt) - 1 : -1]
     expected = table[np.arange(len(table)), late.completion]
     np.testing.assert_allclose(late.logprobs, expected, atol=1e-3)
+
+
+def test_a_stop_string_in_given_tokens_does_not_end_the_next_turn():
+    stop = StopStrings(("ab",), lambda tokens: bytes(tokens).decode())
+    request = Request((0,), None, 100, SamplingParams(None, frozenset(), stop))
+    request.give(b"ab a")
+    request.extend(list(b"ba"), [0.0] * 2, steps=np.arange(2))
+    assert request.finish_reason is None
+    request.extend(list(b"bc"), [0.0] * 2, steps=np.arange(2))
+    assert (bytes(request.completion), request.finish_reason) == (b"ab abab", "stop")

@@ -17,7 +17,7 @@ import xxhash
 
 from jdelta import notices
 from jdelta.engine.prompts import PromptEncoder, is_chat, plain_messages
-from jdelta.engine.request import StopStrings
+from jdelta.engine.request import StopStrings, end_of_turn
 from jdelta.engine.sampler import Completion
 from jdelta.errors import UsageError
 from jdelta.models.huggingface import HFCheckpoint
@@ -235,6 +235,7 @@ class RolloutFuncRunner:
         return [self._episode(row, output, index, oldest) for index, row in enumerate(rows)]
 
     async def generate(self, prompts: Sequence[Any], max_new_tokens: int) -> list[Completion]:
+        """Samples a completion for each prompt, for the `rollout_func` that is running."""
         call = self.call
         if call is None:
             raise UsageError(ONLY_INSIDE)
@@ -264,11 +265,9 @@ class RolloutFuncRunner:
 
     def _has_stopped(self, tokens: list[int]) -> bool:
         """Whether a completion ends with an EOS token, or one that completes a stop string."""
-        has_eos = not self._checkpoint.eos_ids.isdisjoint(tokens[-1:])
-        if has_eos or not (tokens and self._runner.limits.stop):
-            return has_eos
-        stop = StopStrings(self._runner.limits.stop, self._checkpoint.tokenizer.decode)
-        return stop.end(tokens, checked=len(tokens) - 1) is not None
+        strings, checkpoint = self._runner.limits.stop, self._checkpoint
+        stop = StopStrings(strings, checkpoint.tokenizer.decode) if strings else None
+        return bool(tokens and end_of_turn(tokens, 0, len(tokens) - 1, checkpoint.eos_ids, stop))
 
     def _episode(
         self, row: Mapping[str, Any], output: Mapping[str, Any], index: int, version: int
