@@ -17,7 +17,7 @@ import aiohttp
 import msgspec
 
 from jdelta.errors import JdeltaError, UsageError
-from jdelta.notices import logger, printable
+from jdelta.notices import printable
 from jdelta.vllm import protocol
 from jdelta.vllm.protocol import Status
 
@@ -68,17 +68,17 @@ class Sampling(NamedTuple):
     stop_token_ids: tuple[int, ...] = ()
     stream_interval: int = 1  # Tokens in a chunk.
 
-    def check(self) -> None:
-        """Raises if vLLM cannot sample so, and warns if it cannot give the log-probabilities."""
+    def check(self, needs_logprobs: bool) -> None:
+        """Raises if vLLM cannot sample so, or cannot give log-probabilities that are needed."""
         if 0 < self.temperature < _LEAST_TEMPERATURE:
             raise UsageError(
                 f"vLLM needs a temperature of at least {_LEAST_TEMPERATURE}, not {self.temperature}"
             )
-        if not self.logprobs_modes():
-            logger.warning(
+        if needs_logprobs and not self.logprobs_modes():
+            raise UsageError(
                 "vLLM has no log-probabilities that are after temperature and before top_k, top_p, "
-                "min_p and repetition_penalty. The trainer takes its own, and so corrects for no "
-                "difference between its weights and a server's"
+                "min_p and repetition_penalty; leave out either, or set "
+                "vllm_importance_sampling_correction=False"
             )
 
     def logprobs_modes(self) -> list[str]:

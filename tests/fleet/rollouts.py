@@ -22,6 +22,7 @@ CONFIG = RolloutConfig(
     sampler_mesh=(1, 1),
     store_timeout=60.0,
     worker_timeout=60.0,
+    vllm_importance_sampling_correction=True,
 )
 
 

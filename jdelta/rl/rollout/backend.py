@@ -27,6 +27,7 @@ class RolloutConfig(Struct, frozen=True, kw_only=True):
     sampler_mesh: tuple[int, int]
     store_timeout: float
     worker_timeout: float
+    vllm_importance_sampling_correction: bool
 
 
 class TurnRequest(NamedTuple):

@@ -19,7 +19,7 @@ from collections.abc import Callable, Mapping, Sequence
 import xxhash
 
 from jdelta import notices
-from jdelta.engine.request import FinishReason, StopStrings
+from jdelta.engine.request import FinishReason, StopStrings, end_of_turn
 from jdelta.errors import UsageError
 from jdelta.fleet.client import Chunk, DownError, Logprobs, Sampling, ServerError, open_session
 from jdelta.fleet.fleet import PinnedFleet
@@ -34,7 +34,7 @@ _ATTEMPTS = 3  # Refusals in a row, after which a server is taken at its word.
 
 
 @dataclasses.dataclass(eq=False)
-class _Progress:
+class _PartialTurn:
     """A turn's tokens so far, which may have come from several servers."""
 
     request: TurnRequest
@@ -55,10 +55,10 @@ class _Progress:
 
 
 @dataclasses.dataclass(eq=False)
-class _Stream:
+class _HttpRequest:
     """One HTTP request, for the rest of a turn."""
 
-    turn: _Progress
+    turn: _PartialTurn
     version: int  # Its server's when it was sent, as are the lapses.
     lapses: int | None
     verdict: asyncio.Future[LiveWeights | None]  # Its last look's. None if the server was lost.
@@ -67,13 +67,13 @@ class _Stream:
     error: Exception | None = None
 
 
-class _Replica:
+class _ServerState:
     """One server, with the episodes and the requests that the backend has given it."""
 
     def __init__(self, server: Server) -> None:
         self.server, self.url = server, server.report.url
         self.episodes = 0
-        self.streams: set[_Stream] = set()
+        self.streams: set[_HttpRequest] = set()
         self.wants_look = asyncio.Event()
         self.joined: int | None = None  # The server's lapses, when it last passed `_join`.
         self.join_errors: list[str] = []  # Since then.
@@ -131,7 +131,7 @@ class VllmBackend:
         on_join: Callable[[str], None],
     ) -> None:
         self._fleet = PinnedFleet(stream_url, servers, adapter_dir, config.store_timeout)
-        self._replicas = list(map(_Replica, self._fleet.servers))
+        self._replicas = list(map(_ServerState, self._fleet.servers))
         self._config, self._checkpoint, self._on_join = config, checkpoint, on_join
         self._sampling = Sampling(
             self._fleet.adapter_name,
@@ -143,10 +143,10 @@ class VllmBackend:
             stop_token_ids=tuple(sorted(checkpoint.eos_ids)),
             stream_interval=8 if config.stop else 64,  # A stop string is seen up to a chunk late.
         )
-        self._sampling.check()
+        self._sampling.check(needs_logprobs=config.vllm_importance_sampling_correction)
         self._stop = StopStrings(config.stop, checkpoint.tokenizer.decode) if config.stop else None
         self._version = -1
-        self._homes: dict[int, dict[int, _Replica]] = {}  # By group, and then by episode.
+        self._homes: dict[int, dict[int, _ServerState]] = {}  # By group, and then by episode.
         self._episodes: dict[int, tuple[int, asyncio.Task[Turn]]] = {}  # Its group and last turn.
         self._news = asyncio.Event()  # Set, and replaced, when a waiting turn should look again.
         self._error: Exception | None = None
@@ -183,7 +183,7 @@ class VllmBackend:
 
     async def generate(self, request: TurnRequest) -> Turn:
         """Samples one turn, on as many servers as it takes."""
-        task = asyncio.create_task(self._sample(_Progress(request), self._version))
+        task = asyncio.create_task(self._sample(_PartialTurn(request), self._version))
         self._episodes[request.episode] = (request.group, task)
         return await task
 
@@ -194,19 +194,21 @@ class VllmBackend:
             task.cancel()
             self._leave_home(group, episode)
 
-    async def _sample(self, turn: _Progress, version: int) -> Turn:
-        refusals: collections.Counter[_Replica] = collections.Counter()
+    async def _sample(self, turn: _PartialTurn, version: int) -> Turn:
+        refusals: collections.Counter[_ServerState] = collections.Counter()
+        outages: collections.Counter[_ServerState] = collections.Counter()  # These end no run.
         while True:
             version = max([version, *turn.versions[-1:]])
             if self._error:
                 raise self._error
-            replica = self._route(turn.request, refusals)
+            replica = self._route(turn.request, refusals + outages)
             if replica is None or (held := replica.version) < version:
                 await self._news.wait()
                 continue
             try:
                 weights = await self._stream(replica, turn, int(held))
             except DownError as error:  # It is full, or only this connection broke.
+                outages[replica] += 1
                 self._warnings.warn(f"{replica.url}: {error}; trying again", (replica, DownError))
                 await asyncio.sleep(LOOK_SECONDS)
             except ServerError as error:
@@ -223,15 +225,17 @@ class VllmBackend:
                     sampled = (turn.token_ids, turn.logprobs, turn.versions, turn.finish_reason)
                     return Turn(*sampled, len(turn.token_ids), name, weights, seconds=seconds)
 
-    def _route(self, request: TurnRequest, refusals: Mapping[_Replica, int]) -> _Replica | None:
+    def _route(
+        self, request: TurnRequest, failures: Mapping[_ServerState, int]
+    ) -> _ServerState | None:
         """Chooses the server that has the episode's prefix, or its group's, or the least load."""
         homes = self._homes.get(request.group, {})
         home = homes.get(request.episode)
-        if home and home.is_up and not (home.is_late or refusals):  # Thousands may be asking.
+        if home and home.is_up and not (home.is_late or failures):  # Thousands may be asking.
             return home
         usable = self._usable()  # Even those that are updating, or the first done would get all.
-        fewest = min((refusals[replica] for replica in usable), default=0)
-        usable = [replica for replica in usable if refusals[replica] == fewest]
+        fewest = min((failures[replica] for replica in usable), default=0)
+        usable = [replica for replica in usable if failures[replica] == fewest]
         if not usable:
             return None
         known = (replica for replica in (home, *homes.values()) if replica in usable)
@@ -241,7 +245,7 @@ class VllmBackend:
         chosen.episodes += 1
         return chosen
 
-    def _usable(self) -> list[_Replica]:
+    def _usable(self) -> list[_ServerState]:
         up = [replica for replica in self._replicas if replica.is_up]
         return [replica for replica in up if not replica.is_late] or up
 
@@ -251,10 +255,14 @@ class VllmBackend:
             if not self._homes[group]:
                 del self._homes[group]
 
-    async def _stream(self, replica: _Replica, turn: _Progress, held: int) -> LiveWeights | None:
+    async def _stream(
+        self, replica: _ServerState, turn: _PartialTurn, held: int
+    ) -> LiveWeights | None:
         """Has a server go on with a turn. Returns its weights, or None if it was lost meanwhile."""
         start = len(turn.token_ids)
-        stream = _Stream(turn, held, replica.joined, asyncio.get_running_loop().create_future())
+        stream = _HttpRequest(
+            turn, held, replica.joined, asyncio.get_running_loop().create_future()
+        )
         reading = asyncio.create_task(self._read(replica, stream))
         replica.lap()
         replica.streams.add(stream)
@@ -283,7 +291,7 @@ class VllmBackend:
                 turn.versions[index] = min(labels[span.version], weights.version)
         return weights
 
-    async def _read(self, replica: _Replica, stream: _Stream) -> None:
+    async def _read(self, replica: _ServerState, stream: _HttpRequest) -> None:
         turn, request = stream.turn, stream.turn.request
         prompt = [*request.prompt, *request.completion, *turn.token_ids]
         key = sampling.sequence_key(self._config.seed, request.group, request.sample)
@@ -302,7 +310,7 @@ class VllmBackend:
         stream.has_ended = True
         replica.wants_look.set()
 
-    def _take(self, turn: _Progress, chunk: Chunk, held: int) -> None:
+    def _take(self, turn: _PartialTurn, chunk: Chunk, held: int) -> None:
         """Adds a chunk's tokens to a turn, up to the first that ends it."""
         tokens, before = chunk.token_ids, len(turn.token_ids)
         if tokens and not 0 <= min(tokens) <= max(tokens) < self._checkpoint.config.vocab_size:
@@ -310,16 +318,14 @@ class VllmBackend:
         turn.token_ids += tokens
         turn.logprobs += (chunk.logprobs or Logprobs([math.nan] * len(tokens))).token_logprobs
         turn.versions += [held] * len(tokens)
-        ends = [i for i, x in enumerate(tokens, before + 1) if x in self._checkpoint.eos_ids]
         # vLLM's own `stop` would need it to have the run's tokenizer, and skips special tokens.
-        if self._stop and (end := self._stop.end(turn.token_ids, before)):
-            ends.append(end)
-        if ends:
-            turn.cut(min(ends), "stop")
+        end = end_of_turn(turn.token_ids, 0, before, self._checkpoint.eos_ids, self._stop)
+        if end:
+            turn.cut(end, "stop")
         elif not turn.remaining:
             turn.finish_reason = "length"
 
-    async def _watch(self, replica: _Replica) -> None:
+    async def _watch(self, replica: _ServerState) -> None:
         server, announced = replica.server, None
         while True:
             with contextlib.suppress(TimeoutError):
@@ -333,7 +339,7 @@ class VllmBackend:
                 announced = (replica.version, replica.is_up)
                 self._announce()
 
-    async def _verify(self, replica: _Replica) -> None:
+    async def _verify(self, replica: _ServerState) -> None:
         """Looks at a server, and lets the tokens that it had sent by then count, or drops them."""
         server, timeout = replica.server, self._config.worker_timeout
         seen = [(x, len(x.turn.token_ids), x.has_ended) for x in replica.streams]
@@ -351,7 +357,7 @@ class VllmBackend:
             else:  # The newest may be the turn's last, which only a verdict may pass.
                 stream.turn.verified = max(stream.turn.verified, count - 1)
 
-    async def _join(self, replica: _Replica) -> None:
+    async def _join(self, replica: _ServerState) -> None:
         """Admits a server that has the weights, once it has sampled with the right settings."""
         client, lapses = replica.server.client, replica.server.lapses
         try:

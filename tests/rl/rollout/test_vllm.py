@@ -171,11 +171,11 @@ def test_a_server_whose_logprobs_would_be_wrong_is_told_its_flag(
         assert max(run.turn().logprobs) < 0
 
 
-def test_logprobs_that_no_mode_gives_are_nan(start, caplog):
-    run = start(temperature=0.7, min_p=0.1)
-    for episode in range(2):
-        assert list(map(math.isnan, run.turn(episode).logprobs)) == [True] * 8
-    assert caplog.text.count("The trainer takes its own") == 1
+def test_logprobs_that_no_mode_gives_are_refused_or_nan(start):
+    with pytest.raises(jdelta.UsageError, match="vllm_importance_sampling_correction=False"):
+        start(temperature=0.7, min_p=0.1)
+    run = start(temperature=0.7, min_p=0.1, vllm_importance_sampling_correction=False)
+    assert list(map(math.isnan, run.turn().logprobs)) == [True] * 8
 
 
 def test_groups_stay_together_and_are_balanced_though_one_server_updates_last(start, servers):
@@ -329,6 +329,13 @@ def test_a_turn_that_is_refused_goes_elsewhere_until_all_have_refused(start, ser
     servers[1].fail_at(COMPLETIONS, "max_model_len is 4", 400)
     with pytest.raises(jdelta.UsageError, match=r"all servers refuse.*max_model_len is 4"):
         run.turn()
+
+
+def test_a_turn_leaves_a_server_that_stays_full(start, servers):
+    run = start()
+    wait_for(lambda: len(run.joined) == 2, "both servers")
+    servers[0].fail_at(COMPLETIONS, "the queue is full", 503)
+    assert run.turn().sampler == name(servers[1])
 
 
 def test_a_server_that_is_full_is_asked_again(start, servers):
