@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.interpreters import partial_eval
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
@@ -163,9 +164,10 @@ class OwnLoss:
         kinds = ["float32"] * 6 + ["bool", "int32"]
         example = Tokens(*(jax.ShapeDtypeStruct((2, 128), kind) for kind in kinds))  # type: ignore[arg-type]
         program = jax.make_jaxpr(self)(example).jaxpr
-        read = {id(x) for equation in program.eqns for x in equation.invars}
-        read |= set(map(id, program.outvars))
-        self.reads_reference = id(Tokens(*program.invars).ref_logprobs) in read
+        _, are_read = partial_eval.dce_jaxpr(program, [True] * len(program.outvars))
+        self.reads_reference = jax.tree.unflatten(
+            jax.tree.structure(example), are_read
+        ).ref_logprobs
 
     def __call__(self, tokens: Tokens) -> tuple[jax.Array, dict[str, Any]]:
         result = self.function(tokens)
@@ -271,6 +273,7 @@ class Objective:
         adapter: Lora | None = None,
         own_loss: OwnLoss | None = None,
     ) -> Self:
+        """Makes a run's objective for a mesh. An accelerator gets bf16 products by default."""
         is_narrow = args.bf16
         if is_narrow is None:
             is_narrow = args.dtype == "bfloat16" and not is_on_cpu(mesh)

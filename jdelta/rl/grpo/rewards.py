@@ -141,6 +141,7 @@ class Advantages:
         self._keywords([example], lambda: None)
 
     def assign(self, groups: Sequence[Sequence[Episode]]) -> None:
+        """Sets each episode's `advantage`, from the rewards of all groups."""
         episodes = [episode for group in groups for episode in group]
         result = self._function(reward_table(groups), **self._keywords(episodes, self._state))
         if inspect.isawaitable(result):
@@ -160,7 +161,9 @@ class Advantages:
     def _keywords(self, episodes: Sequence[Episode], state: Callable[[], Any]) -> dict[str, Any]:
         if self.own is None:  # No column may take the place of its `scale`.
             return {}
-        columns = {key: x for key, x in _arguments(episodes).items() if key != self._first}
+        # By now, other episodes may have reset these ones' environments.
+        left_out = self._first, _ENVIRONMENTS
+        columns = {key: x for key, x in _arguments(episodes).items() if key not in left_out}
         return _bind(functools.partial(self.own, None), columns, state, "advantage_fn")
 
 

@@ -16,6 +16,9 @@ from jdelta.models import sharding
 from jdelta.models.huggingface import HFCheckpoint
 from jdelta.models.layers import Decoder
 from jdelta.rl import LoraConfig
+from jdelta.rl.grpo.loss import OwnLoss
+from jdelta.rl.grpo.rewards import Advantages
+from jdelta.rl.rollout.episodes import Episode
 from tests.arrays import assert_same
 from tests.engine.samplers import MODEL
 from tests.rl import runs
@@ -175,3 +178,15 @@ def test_a_callback_reads_a_copy_of_each_steps_weights(tmp_path, options):
     assert digests[0] != digests[1]
     if not options:
         assert_same(own.state_dict(), dict(hf.read(tmp_path / "model")))
+
+
+@pytest.mark.parametrize("name", ["advantages", "ref_logprobs"])
+def test_a_jitted_loss_keeps_the_reference_only_if_it_reads_it(name):
+    own = OwnLoss(jax.jit(lambda tokens: tokens.logprobs * getattr(tokens, name)))
+    assert own.reads_reference == (name == "ref_logprobs")
+
+
+def test_advantages_are_not_given_environments_that_others_may_have_reset():
+    episode = Episode({"prompt": [5]}, (5,), environment=object())
+    with pytest.raises(jdelta.UsageError, match="needs 'environments'"):
+        Advantages(lambda rewards, environments: rewards, "group", dict).check(episode)
