@@ -110,6 +110,12 @@ class Policy:
             self._check()
             self._is_checked = True
 
+    def close(self) -> None:
+        """Leaves the stream and frees the weights, which a traceback could otherwise keep."""
+        for subscriber in filter(None, (self._subscriber, self._heads)):
+            subscriber.close()
+        self._subscriber = self._heads = self._source = None
+
     def _check(self) -> None:
         where = "the model" if self.version is None else f"version {self.version} of the stream"
         spec.check_finite(self.params, functools.partial(spec.to_hf, self.config), where)
@@ -174,6 +180,11 @@ class AdaptedPolicy(Policy):
     def set_params(self, params: PyTree) -> None:
         self._source = self._placed(trees.arrays(trees.flatten(params)), "params")
         self._is_checked = False
+
+    def close(self) -> None:
+        super().close()
+        self._base.close()
+        self._attached = None
 
     def _check(self) -> None:
         self._base.check()

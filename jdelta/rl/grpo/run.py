@@ -54,7 +54,7 @@ class Run:
     rollouts: Rollouts
     shapes: BatchShapes
     saver: Saver
-    logger: RunLogger
+    reporter: RunLogger
     progress: Progress
     episodes: list[Episode]  # Those that the learner takes its steps on.
 
@@ -83,12 +83,12 @@ class Run:
         if step >= steps:
             say = logger.warning if step > steps else logger.info
             say("this run is at step %d of %d; raise max_steps to go on", step, steps)
-        self.logger.phase("publishing the first weights")
+        self.reporter.phase("publishing the first weights")
         self.saver.pin_versions()
         self.publish()
         self.published()
         self._last_step_at = time.perf_counter()
-        self.logger.begin(self.progress, will_evaluate)
+        self.reporter.begin(self.progress, will_evaluate)
 
     def sample(self) -> RolloutBatch:
         """Returns the next batch of episodes, with their rewards."""
@@ -102,7 +102,7 @@ class Run:
 
     def accept(self, batch: RolloutBatch) -> Progress:
         """Makes a batch with advantages the one to learn from. Returns the progress with it."""
-        self.logger.scored(batch.episodes)
+        self.reporter.scored(batch.episodes)
         has_signal = any(np.any(episode.advantage) for episode in batch.episodes)
         self._flat_batches = 0 if has_signal else self._flat_batches + 1
         if self._flat_batches == _FLAT_BATCHES:
@@ -174,14 +174,15 @@ class Run:
         return self._upload.result()
 
     def report_step(self) -> None:
-        if self.logger.wants_versions:
+        """Tells the logs and the callbacks of the step that has been taken."""
+        if self.reporter.wants_versions:
             self.published()
-        self.logger.stepped(self.progress)
+        self.reporter.stepped(self.progress)
 
     def evaluate(self, sets: Mapping[str, Sequence[Example]]) -> Metrics:
         """Evaluates the latest version, on the run's backend."""
         started = time.perf_counter()
-        self.logger.phase("evaluating")
+        self.reporter.phase("evaluating")
         if self._args.max_staleness <= 1:  # Samplers must not leave the version that a batch has.
             for batch in self._queue.begun:
                 self._wait(batch)
@@ -193,21 +194,22 @@ class Run:
 
     def is_evaluation_due(self, since: int) -> bool:
         is_due = self.schedule.is_due(self.schedule.evaluate_every, since, self.progress.step)
-        return self.logger.take_request("evaluate") or is_due
+        return self.reporter.take_request("evaluate") or is_due
 
     def save_if_due(self, since: int) -> None:
         """Saves if a callback, the schedule since a step, or the clock asks for it."""
         every = self.schedule.save_every
-        is_due = self.logger.take_request("save") or self.schedule.is_due(
+        is_due = self.reporter.take_request("save") or self.schedule.is_due(
             every, since, self.progress.step
         )
-        if is_due or (self.logger.wants_stop and every):
+        if is_due or (self.reporter.wants_stop and every):
             self._save(is_provisional=False)
-            if self.logger.wants_checkpoints and self.saver.finish() is None:
-                self.logger.saved()
+            if self.reporter.wants_checkpoints and self.saver.finish() is None:
+                self.reporter.saved()
         self.save_by_the_clock()
 
     def save_by_the_clock(self) -> None:
+        """Saves a provisional checkpoint, if the last one is old enough."""
         if self.schedule.save_every and self.saver.is_due(self.progress.step):
             self._save(is_provisional=True)
 
@@ -234,13 +236,13 @@ class Run:
 
     def _next_batch(self) -> RolloutBatch:
         def wait(batch: Future[RolloutBatch]) -> RolloutBatch:
-            self.logger.sampling()
+            self.reporter.sampling()
             return self._wait(batch)
 
         assert self._upload is not None
         batch = self._queue.take(self._upload, wait)
         self.save_by_the_clock()
-        self.logger.phase("scoring")
+        self.reporter.phase("scoring")
         return self.rollouts.score(batch)
 
     def _wait(self, batch: Future[RolloutBatch]) -> RolloutBatch:
@@ -275,7 +277,7 @@ class Run:
             "num_tokens": self.progress.tokens,
             "step_time": self._last_step_at - before,
         }
-        self.logger.log.add({"step": step} | update | counts)
+        self.reporter.log.add({"step": step} | update | counts)
 
 
 @contextlib.contextmanager

@@ -38,12 +38,12 @@ from jdelta.sync import arguments
 
 
 def training_loop(run: Run, evaluate: Callable[[], Metrics] | None) -> None:
-    """Takes a run to its last step. It runs on host 0, whose calls to the learner all repeat."""
+    """Takes a run to its last step. It runs on host 0, and `hosts` has the others learn too."""
     run.begin(will_evaluate=evaluate is not None)
     if evaluate and run.schedule.args.eval_on_start and not run.progress.step:
-        run.logger.evaluated(evaluate())
+        run.reporter.evaluated(evaluate())
 
-    while run.progress.step < run.schedule.steps and not run.logger.wants_stop:
+    while run.progress.step < run.schedule.steps and not run.reporter.wants_stop:
         start, batch = run.progress, None
         if not start.iterations_left:  # A checkpoint between two iterations has its episodes.
             batch = run.sample()
@@ -52,7 +52,7 @@ def training_loop(run: Run, evaluate: Callable[[], Metrics] | None) -> None:
         run.pack_and_send()
 
         for after in start.iterations(run.schedule.steps):
-            run.logger.learning()
+            run.reporter.learning()
             update = run.hosts.run(Learner.differentiate, after.step)
             run.take_step(after, update, batch)
             batch = None
@@ -63,7 +63,7 @@ def training_loop(run: Run, evaluate: Callable[[], Metrics] | None) -> None:
                 run.save_by_the_clock()
 
         if run.is_evaluation_due(since=start.step) and evaluate:
-            run.logger.evaluated(evaluate())
+            run.reporter.evaluated(evaluate())
         run.save_if_due(since=start.step)
 
 
@@ -293,17 +293,19 @@ class GRPOTrainer:
             obstacle = packed_kernel_obstacle(setup.mesh.local_devices[0], head_dim, dtype)
             console.name_devices("trainer", describe_devices(setup.mesh, obstacle))
             reporter = RunLogger(schedule, folder, console, self._callbacks, self._on_step)
-            with (
-                contextlib.closing(reporter),
-                open_run(self, setup, schedule, hosts, folder, resumed, reporter) as run,
-            ):
-                self._run = run
-                try:
+            try:
+                with (
+                    contextlib.closing(reporter),
+                    open_run(self, setup, schedule, hosts, folder, resumed, reporter) as run,
+                ):
+                    self._run = run
                     training_loop(run, self._scheduled_evaluation if setup.eval_sets else None)
-                finally:
-                    self._run = None
-                    with contextlib.suppress(JdeltaError):  # If the upload failed, the run ends.
-                        self._version = run.published().version
+                    self._run, self._version = None, run.published().version
+            finally:  # A run that stops is saved first, since its last upload may take long.
+                stopped, self._run = self._run, None
+                if stopped:
+                    with contextlib.suppress(JdeltaError):
+                        self._version = stopped.published().version
         return reporter.log.history, run.published().version
 
     def _take_up_settings(self, resumed: Resumed | None) -> Schedule:

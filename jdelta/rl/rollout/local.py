@@ -76,6 +76,7 @@ class LocalBackend:
         self._error: Exception | None = None
 
     async def serve(self) -> None:
+        """Runs the sampling loop on its thread, until it is cancelled or fails."""
         events = asyncio.get_running_loop()
 
         def deliver(answers: list[Answer]) -> None:
@@ -93,6 +94,7 @@ class LocalBackend:
         self._send(LoadWeights(version))
 
     async def generate(self, request: TurnRequest) -> Turn:
+        """Samples a turn. An episode that the loop holds is sent only its new tokens."""
         if self._error:
             raise self._error
         episode = request.episode
@@ -100,10 +102,9 @@ class LocalBackend:
             self._send(Continue(episode, request.completion[self._held[episode] :]))
         else:
             self._send(Generate(request.prompt, [Start.of(request, episode)], request.has_turns))
+        self._held[episode] = len(request.completion)
         self._turns[episode] = asyncio.Future()
-        turn = await self._turns[episode]
-        self._held[episode] = len(request.completion) + len(turn.token_ids)
-        return turn
+        return await self._turns[episode]
 
     def release(self, episode: int) -> None:
         self._held.pop(episode, None)
@@ -111,9 +112,10 @@ class LocalBackend:
             self._send(Cancel(episode))
 
     def close(self) -> None:
-        """Waits until the loop has freed its memory, and has shared its drafter."""
+        """Waits until the loop has shared its drafter, and frees the cache and the weights."""
         self._loop.stop()
         self._thread.shutdown()
+        self._loop.policy.close()
 
     def _send(self, order: Order) -> None:
         if not self._unsent:
@@ -128,8 +130,10 @@ class LocalBackend:
         for answer in answers:
             turn = self._turns.get(answer.ticket)
             if turn and isinstance(answer, Refusal):
+                self._held.pop(answer.ticket, None)  # If it is between turns, it begins anew.
                 fail_all([turn], UsageError(answer.reason))
             elif turn and isinstance(answer, Result) and not turn.done():
+                self._held[answer.ticket] += len(answer.turn.token_ids)
                 turn.set_result(answer.turn)
 
 

@@ -4,20 +4,27 @@ The vLLM servers here are fakes that sample with a real `Sampler`, which follows
 `tests/engines/test_serving.py` has real ones.
 """
 
+import asyncio
+import concurrent.futures
 import contextlib
+import gc
 import json
 import subprocess
 import sys
 import types
+import weakref
 
 import jax
 import numpy as np
 import psutil
 import pytest
+import transformers
 
 import jdelta
 from benchmarks.agents import calling_at_every_turn
 from jdelta.drafter import files
+from jdelta.drafter.online import DrafterPlan
+from jdelta.engine import runner
 from jdelta.engine.policy import Policy
 from jdelta.errors import DigestError, UsageError
 from jdelta.interop import hf
@@ -26,14 +33,16 @@ from jdelta.models.huggingface import HFCheckpoint
 from jdelta.rl import LoraConfig
 from jdelta.rl.grpo import setup
 from jdelta.rl.rollout import local, sampling_loop, vllm
-from jdelta.rl.rollout.backend import LiveWeights
+from jdelta.rl.rollout.backend import LiveWeights, TurnRequest
 from tests.drafter.drafters import random_drafter
-from tests.engine.samplers import MODEL, oracle_logits, with_tokenizer
+from tests.engine.samplers import MODEL, oracle_logits, spy, with_tokenizer
 from tests.fleet import fakes
+from tests.fleet.rollouts import CONFIG
 from tests.rl import runs
 from tests.rl.agents import ask, needs_tools
 from tests.rl.runs import column
 from tests.rl.test_agents import PROBES, TEMPLATE
+from tests.servers import wait_for
 
 pytestmark = pytest.mark.usefixtures("one_batch_size", "no_figure", "worker_thread")
 BACKENDS = ["local", "workers", "vllm"]
@@ -110,6 +119,14 @@ def test_stop_strings_end_completions(train, tmp_path, backend):
     assert sum(ids[-1] in stops and len(ids) < 8 for ids in sampled) > len(sampled) / 4
 
 
+def test_a_rollout_funcs_completions_that_end_with_a_stop_string_are_not_cut(tmp_path):
+    output = {"prompt_ids": [[5]] * 8, "completion_ids": [[9, 7]] * 6 + [[9, 8]] * 2}
+    model = with_tokenizer(tmp_path / "model", more_words=89)
+    options = {"model": model, "rollout_func": lambda *_: output | {"logprobs": None}}
+    results = runs.trainer(tmp_path / "run", stop="w0.", **options).evaluate(runs.ROWS[:1])
+    assert results["eval_completions/clipped_ratio"] == 2 / 8
+
+
 @on_each
 @pytest.mark.slow
 def test_the_penalty_and_min_p_reach_the_sampler(train, backend):
@@ -141,10 +158,12 @@ def test_episodes_go_on_after_their_tools(train, tmp_path, backend):
     tokenizer.add_tokens(PROBES)
     tokenizer.response_template = calling_at_every_turn("say")
     options = {"max_completion_length": 120, "max_tool_calling_iterations": 2, "max_steps": 1}
+    options["stop"] = "hi hi"  # It is in each result, which must not end the turn after.
     (step,), _ = train(
         backend, model, processing_class=tokenizer, rows=[ask("w1.")], tools=[say], **options
     )
     assert step["tools/call_frequency"] > 1.5
+    assert step["completions/mean_length"] > 12  # Each of three turns has about six tokens.
     assert step["sampling/sampling_logp_difference/mean"] < 1e-4
 
 
@@ -182,6 +201,55 @@ def test_in_process_starts_no_python_even_to_train_a_drafter(train, tmp_path, mo
     assert not [args for args in started if sys.executable in str(args)]
     assert column(history, "sync/sampler_digest") == column(history, "sync/trainer_digest")
     assert files.load(tmp_path / "local" / "drafter")[0].config == first.config
+
+
+def test_a_failed_run_is_saved_before_its_upload_ends_and_frees_its_sampler(
+    train, tmp_path, monkeypatch
+):
+    publish, stalled = jdelta.Publisher.publish, concurrent.futures.Future()
+
+    def stall_step_one(self, params, step, metadata):
+        upload = publish(self, params, step, metadata)
+        if step == 1:
+            saves.append(pool.submit(wait_for, lambda: runs.saved(tmp_path / "local"), "the save"))
+            saves[0].add_done_callback(lambda _: stalled.set_result(upload.result()))
+        return stalled if step == 1 else upload
+
+    class Failing(transformers.TrainerCallback):
+        def on_step_end(self, *_, **__):
+            (loop,) = {self for self, _ in loops}
+            weights.append(weakref.ref(loop.policy.params["embed"]))
+            raise LookupError
+
+    saves, weights, loops = [], [], spy(monkeypatch, sampling_loop.SamplingLoop, "run")
+    monkeypatch.setattr(jdelta.Publisher, "publish", stall_step_one)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool, pytest.raises(LookupError):
+        train("local", callbacks=[Failing], save_steps=100)
+    gc.collect()
+    assert (saves[0].exception(), weights[0]()) == (None, None)
+
+
+def test_an_episode_that_was_dropped_between_turns_begins_anew(monkeypatch):
+    def out_of_memory(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED")
+
+    async def main():
+        serving = asyncio.create_task(backend.serve())
+        request = TurnRequest(0, 0, 0, (5, 6), (), 200, has_turns=True)
+        first = await backend.generate(request)
+        with monkeypatch.context() as patch:
+            patch.setattr(runner, "decode", out_of_memory)
+            with pytest.raises(UsageError, match="EXHAUSTED"):
+                await backend.generate(request._replace(episode=1))
+        second = backend.generate(request._replace(completion=(*first.token_ids, 7)))
+        assert (await asyncio.wait_for(second, 60)).token_ids
+        serving.cancel()
+
+    checkpoint = HFCheckpoint(MODEL)
+    checkpoint.eos_ids = frozenset(range(48))
+    backend = local.LocalBackend(Policy(checkpoint, "float32"), CONFIG, DrafterPlan())
+    with contextlib.closing(backend):
+        asyncio.run(main())
 
 
 @pytest.mark.parametrize("obstacle", ["TPU", "entry point"])
