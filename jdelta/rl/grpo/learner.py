@@ -234,6 +234,7 @@ class Learner:
         self._gradients = None
 
     def publish(self, step: int) -> Future[PublishReport]:
+        """Publishes the weights, and returns the future of their upload."""
         metadata = {ADAPTER_KEY: self.adapter_config} if self._adapter else None
         return self._publisher.publish(self.state.params, step, metadata)
 
@@ -276,6 +277,8 @@ class Learner:
         self._opened.__exit__(*error)
 
     def _on_host(self, x: jax.Array) -> np.ndarray:
+        if x.ndim == 3 and not x.is_fully_addressable:  # All its layers may not fit one device.
+            return np.stack([self._on_host(x[layer]) for layer in range(len(x))])
         return np.array(x if x.is_fully_addressable else self.programs.gather(x))
 
     def _free(self) -> None:
