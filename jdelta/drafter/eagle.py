@@ -68,6 +68,7 @@ class EagleConfig:
 
     @classmethod
     def from_hf(cls, hf: Mapping[str, Any]) -> Self:
+        """Reads a drafter's `config.json`."""
         names = str([hf.get("architectures"), hf.get("speculators_model_type")])
         # For a folder of the `speculators` library, vLLM takes this flag to be set.
         hf = {"norm_before_residual": "speculators_model_type" in hf, **_flattened(hf)}

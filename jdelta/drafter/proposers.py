@@ -57,6 +57,7 @@ class Tree(NamedTuple):
 
 
 def chain(tokens: jax.Array) -> Tree:
+    """Returns int[batch, nodes] tokens as a tree with no branches."""
     parents = jnp.maximum(jnp.arange(tokens.shape[1]) - 1, 0)
     return Tree(tokens, jnp.broadcast_to(parents, tokens.shape))
 

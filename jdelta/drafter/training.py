@@ -113,6 +113,8 @@ class ReplayBuffer:
 
 
 class DrafterMetrics(NamedTuple):
+    """The results of one update."""
+
     loss: jax.Array
     agreement: jax.Array  # How often the drafter's first choice is the policy's.
 

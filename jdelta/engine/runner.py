@@ -67,12 +67,14 @@ def table_width(cache_spec: CacheSpec) -> int:
 
 
 def empty_slots(max_batch: int) -> RowState:
+    """Returns the state of slots that hold no request."""
     count = bucket(max_batch, _LEAST_SLOTS)
     recent, lengths = np.zeros((count, NGRAM_CONTEXT), np.int32), np.zeros(count, np.int32)
     return RowState(recent, lengths, has_ended=np.ones(count, bool))
 
 
 def prefill_inputs(segments: Sequence[Segment], size: int, table_width: int) -> Segments:
+    """Returns the arrays for a prefill of `size` segments, padded with empty ones."""
     return Segments(
         table=_table([s.request.pages for s in segments], size, table_width, SPARE_PAGE),
         starts=_column([s.start for s in segments], size),

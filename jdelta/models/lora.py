@@ -116,11 +116,13 @@ def initial(config: ModelConfig, lora: Lora, seed: int) -> Adapters:
 
 
 def peft_shapes(config: ModelConfig, lora: Lora) -> dict[str, tuple[int, ...]]:
+    """Returns the shape of each of the adapters' tensors, by PEFT's name."""
     stacked = shapes(config, lora)
     return {x.name: stacked[x.module][x.side][1:] for x in _places(config, lora)}
 
 
 def to_peft(config: ModelConfig, lora: Lora, adapters: Adapters) -> dict[str, Any]:
+    """Returns stacked adapters as tensors with PEFT's names."""
     return {x.name: adapters[x.module][x.side][x.layer] for x in _places(config, lora)}
 
 

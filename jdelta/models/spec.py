@@ -47,6 +47,7 @@ class Rope:
 
     @classmethod
     def from_hf(cls, hf: Mapping[str, Any]) -> Self:
+        """Reads the rotary settings of a `config.json`."""
         given = hf.get("rope_scaling") or hf.get("rope_parameters") or {}
         rope = {key: value for key, value in given.items() if value is not None}
         theta = rope.get("rope_theta", hf.get("rope_theta", 10_000.0))
@@ -92,6 +93,7 @@ class Rope:
         return int(self.original * self.factor) if self.kind in ("linear", "yarn") else 0
 
     def frequencies(self, head_dim: int) -> np.ndarray:
+        """Returns each pair's angle for one position, float32[head_dim / 2]."""
         index = np.arange(head_dim // 2)
         plain = self.theta ** (-2 * index / head_dim)
         kept = np.zeros_like(plain)

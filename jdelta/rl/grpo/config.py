@@ -328,6 +328,7 @@ class Schedule:
 
     @classmethod
     def of(cls, args: GRPOConfig, rows: int | None) -> Self:
+        """Works out the schedule from the settings and the dataset's size."""
         per_epoch = rows and max(rows // prompts_per_step(args), 1) * args.num_iterations
         strategies = args.save_strategy, args.eval_strategy, args.logging_strategy
         if not per_epoch and (args.max_steps < 0 or "epoch" in strategies):

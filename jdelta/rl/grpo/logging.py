@@ -125,6 +125,7 @@ class Callbacks:
         return any(event in _own_events(callback) for callback in self._callbacks)
 
     def call(self, event: str, **more: Any) -> None:
+        """Calls each callback's method for an event."""
         checkpoint = self._checkpoint
         for callback in self._callbacks:
             if method := getattr(callback, event, None):
@@ -187,6 +188,7 @@ class RunLogger:
         return is_wanted
 
     def begin(self, progress: Progress, will_evaluate: bool) -> None:
+        """Rewinds the logs to the run's first step, and starts the trackers and callbacks."""
         self.log.rewind(progress.step)
         if will_evaluate:
             self._evaluations.rewind(progress.step)
@@ -206,10 +208,12 @@ class RunLogger:
             self._draw()
 
     def scored(self, episodes: Sequence[Episode]) -> None:
+        """Keeps a batch's completions, if they are to be logged."""
         if self._args.log_completions:
             self._completions = list(map(logged_completion, episodes))
 
     def learning(self) -> None:
+        """Notes that a step begins."""
         self.phase("learning")
         if self._is_between_epochs():
             self._callbacks.call("on_epoch_begin")
@@ -231,6 +235,7 @@ class RunLogger:
             self._callbacks.call("on_epoch_end")
 
     def evaluated(self, entry: Metrics) -> None:
+        """Reports an evaluation of the current step."""
         step = self._step
         self._callbacks.call("on_prediction_step")
         self._evaluations.add({"step": step} | entry)

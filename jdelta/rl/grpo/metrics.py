@@ -43,6 +43,7 @@ def of_batch(batch: RolloutBatch, version: int, is_dynamic: bool) -> Metrics:
 
 
 def of_rewards(groups: Sequence[Sequence[Episode]]) -> Metrics:
+    """Returns the means and spreads of the rewards."""
     totals = rewards.reward_table(groups)
     metrics = {
         "reward": _mean(totals),
@@ -57,6 +58,7 @@ def of_rewards(groups: Sequence[Sequence[Episode]]) -> Metrics:
 
 
 def of_episodes(episodes: Sequence[Episode]) -> Metrics:
+    """Returns the metrics of lengths and of tools."""
     lengths = [episode.length for episode in episodes]
     are_cut = [episode.finish_reason == "length" for episode in episodes]
     metrics = {

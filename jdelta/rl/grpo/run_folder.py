@@ -59,6 +59,7 @@ def gather_provenance(
     args: GRPOConfig,
     adapter: Lora | None,
 ) -> Provenance:
+    """Returns the record of what a run is being made from."""
     chosen = settings_as_json(args) | {"peft_config": as_json(adapter)}
     del chosen["output_dir"]
     return Provenance(

@@ -43,7 +43,7 @@ _MOST_SHARE = 1 / 20  # The share of a run's time for which the clock's saves ma
 Unfinished = Callable[[], list[Episode]]  # Fetches the episodes that have steps left.
 Resume = bool | str | os.PathLike[str] | None
 
-# Of the releases that wrote formats 1 to 3.
+# The defaults of the releases that wrote formats 1 to 3.
 _FORMER_DEFAULTS = {
     "max_steps": 100,
     "lr_scheduler_type": "constant_with_warmup",

@@ -122,6 +122,7 @@ class ActiveRequests:
         return request in self._tickets
 
     def take(self, orders: Iterable[Order]) -> None:
+        """Carries out orders. New requests wait for `catch_up`."""
         for order in orders:
             match order:
                 case LoadWeights(version):

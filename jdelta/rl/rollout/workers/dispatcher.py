@@ -260,6 +260,7 @@ class WorkerBackend:
                 worker.channel.send(self._news_for(worker))
 
     async def generate(self, request: TurnRequest) -> Turn:
+        """Samples a turn on a worker, and on another if that one is lost."""
         if self._error:
             raise self._error
         turn: asyncio.Future[Turn] = asyncio.Future()
