@@ -32,7 +32,13 @@ from jdelta.rl.grpo.packing import (
     rows_of_host,
     weigh,
 )
-from jdelta.rl.grpo.rollouts import MOST_BATCHES, BatchQueue, Rollouts, Upload, replace_flat_groups
+from jdelta.rl.grpo.rollout_manager import (
+    MOST_BATCHES,
+    BatchQueue,
+    RolloutManager,
+    Upload,
+    replace_flat_groups,
+)
 from jdelta.rl.grpo.run_folder import RunFolder, as_json
 from jdelta.rl.grpo.save_and_resume import Resumed, Saver, check_same_run, naming_last_good
 from jdelta.rl.grpo.setup import Setup
@@ -51,7 +57,7 @@ class Run:
     setup: Setup
     schedule: Schedule
     hosts: Hosts
-    rollouts: Rollouts
+    rollouts: RolloutManager
     shapes: BatchShapes
     saver: Saver
     reporter: RunLogger

@@ -36,12 +36,17 @@ from jdelta.rl.grpo.config import (
 from jdelta.rl.grpo.data import Dataset, DatasetIdentity, Datasets, Row, evaluation_sets
 from jdelta.rl.grpo.loss import LossConfig, LossFunction, OwnLoss
 from jdelta.rl.grpo.rewards import AdvantageFunction, Advantages, RewardFunction, Rewards
-from jdelta.rl.grpo.rollouts import Rollouts
+from jdelta.rl.grpo.rollout_manager import RolloutManager
 from jdelta.rl.grpo.run_folder import ModelExport, Provenance, RunFolder, gather_provenance
 from jdelta.rl.rollout.backend import RolloutBackend, RolloutConfig
+from jdelta.rl.rollout.episode_runner import (
+    EpisodeLimits,
+    EpisodeRunner,
+    RolloutFunction,
+    prompt_of,
+)
 from jdelta.rl.rollout.episodes import Episode, Example
 from jdelta.rl.rollout.local import LocalBackend, cache_beside_trainer, local_policy
-from jdelta.rl.rollout.runner import EpisodeLimits, EpisodeRunner, RolloutFunction, prompt_of
 from jdelta.rl.rollout.sampling_loop import describe_sampler
 from jdelta.rl.rollout.tools import Environments, Factory, Tool
 from jdelta.rl.rollout.workers.launch import Placement, start_trainer, worker_backend
@@ -127,7 +132,7 @@ class Setup:
         self.backend_kind = choose_backend(args, self.checkpoint)
         warn_if_gpu_is_unused()
         self.mesh = make_global_mesh(*args.mesh)
-        self.rollouts: Rollouts | None = None  # Within `running`.
+        self.rollouts: RolloutManager | None = None  # Within `running`.
 
     @property
     def evaluation_sizes(self) -> tuple[int, int]:
@@ -244,12 +249,12 @@ class Setup:
     @contextlib.contextmanager
     def running(
         self, backend: RolloutBackend, runner: EpisodeRunner, trainer: object
-    ) -> Iterator[Rollouts]:
+    ) -> Iterator[RolloutManager]:
         """Yields rollouts on a backend, which a `rollout_func` can reach through `trainer`."""
         function = self.rollout_func
         with_trainer = (lambda prompts: function(prompts, trainer)) if function else None
         most_groups = max(self.args.max_inflight_tasks // self.args.num_generations, 1)
-        self.rollouts = Rollouts(backend, runner, self.rewards, with_trainer, most_groups)
+        self.rollouts = RolloutManager(backend, runner, self.rewards, with_trainer, most_groups)
         try:
             with self.rollouts.running():
                 yield self.rollouts

@@ -32,7 +32,7 @@ from jdelta.rl.grpo.run import Run, open_run
 from jdelta.rl.grpo.save_and_resume import Resume, Resumed, find_checkpoint
 from jdelta.rl.grpo.setup import Setup
 from jdelta.rl.interrupts import Interrupts
-from jdelta.rl.rollout.runner import ONLY_INSIDE, RolloutFunction
+from jdelta.rl.rollout.episode_runner import ONLY_INSIDE, RolloutFunction
 from jdelta.rl.rollout.tools import Factory, Tool
 from jdelta.sync import arguments
 

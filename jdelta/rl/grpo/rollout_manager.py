@@ -17,8 +17,8 @@ from jdelta.rl.grpo import metrics
 from jdelta.rl.grpo.metrics import Metrics
 from jdelta.rl.grpo.rewards import Rewards, is_flat
 from jdelta.rl.rollout.backend import RolloutBackend, Turn, TurnRequest
+from jdelta.rl.rollout.episode_runner import ONLY_INSIDE, EpisodeRunner, RolloutFuncRunner
 from jdelta.rl.rollout.episodes import Episode, Example, RolloutBatch
-from jdelta.rl.rollout.runner import ONLY_INSIDE, EpisodeRunner, RolloutFuncRunner
 from jdelta.rl.user_code import SerialExecutor, background_loop, run_together
 from jdelta.sync.report import PublishReport
 
@@ -54,7 +54,7 @@ class _VerifiedTurns:
         self.backend.release(episode)
 
 
-class Rollouts:
+class RolloutManager:
     """Runs episodes on a backend, and scores them. Within `running`, any thread may call it.
 
     With tools or environments, each group begins, and is scored, as soon as it can be. Otherwise a
@@ -183,7 +183,7 @@ class BatchQueue:
     They are taken in order, and each makes one version at most. That bounds their staleness.
     """
 
-    rollouts: Rollouts
+    rollouts: RolloutManager
     examples: Iterator[Example]
     size: int  # Examples in a batch.
     n: int  # Episodes for each.
