@@ -33,6 +33,7 @@ from jdelta.engine.speculation import Speculator
 from jdelta.errors import UsageError, WaitError
 from jdelta.layout.trees import PyTree
 from jdelta.models import sampling
+from jdelta.models.loading import Model
 from jdelta.store.specs import Url
 from jdelta.sync import arguments
 from jdelta.sync.base_subscriber import await_version
@@ -141,9 +142,11 @@ class Sampler:
     def set_params(self, params: PyTree) -> None:
         """Takes a copy of a tree of weights with Hugging Face names, or for an adapter PEFT's.
 
+        It also takes a model from `jdelta.models.load`.
         The requests in flight first finish on the old weights, and newer ones wait for it.
         """
-        self._loop.run_alone(lambda: self._policy.set_params(params))
+        tensors = params.to_hf() if isinstance(params, Model) else params
+        self._loop.run_alone(lambda: self._policy.set_params(tensors))
 
     def generate(
         self,
@@ -231,7 +234,8 @@ class Sampler:
         params = self._params(
             temperature, top_k, top_p, min_p, repetition_penalty, eos_token_ids, stop
         )
-        (ids,) = self._encode([prompt], chat_template_kwargs)
+        with self._encoding:
+            ids = self._encoder.encode(prompt, "submit's one prompt", chat_template_kwargs)
         encoded = [(arguments.whole("request_id", request_id), ids)]
         job = self._job(encoded, params, 1, max_new_tokens, seed, hidden_states)
         future = JobFuture(job, lambda: self._completion(job.requests[0]))

@@ -215,6 +215,8 @@ def open_model(
     name: str | os.PathLike[str], revision: str | None = None, *, lazy: bool = False
 ) -> "HFCheckpoint | AdaptedCheckpoint":
     """Opens a model, an adapter or a run's checkpoint. The arguments are `HFCheckpoint`'s."""
+    if not isinstance(name, str | os.PathLike):
+        raise UsageError(f"a model is a name on the Hub or a folder, not a {type(name).__name__}")
     path = pathlib.Path(name).expanduser()
     if revision is None and not hf.is_model(path):
         if (path / hf.ADAPTER_WEIGHTS).exists():

@@ -69,9 +69,11 @@ def register(
     """
     if not (isinstance(model_type, str) and model_type):
         raise UsageError(f"model_type must be a name such as 'granite', not {model_type!r:.80}")
-    if not callable(read_config):
+    if not callable(read_config) or (
+        isinstance(read_config, type) and issubclass(read_config, Layer)
+    ):
         raise UsageError(f"read_config must be a function of a dict, not {read_config!r:.80}")
-    if not (layer is None or (isinstance(layer, type) and issubclass(layer, Layer))):
+    if not (layer is None or _is_layer(layer)):
         raise UsageError(f"layer must be a subclass of jdelta.models.Layer, not {layer!r:.80}")
     names, accepts = names or {}, accepts or {}
     if not _is_mapping_to(str, names):
@@ -164,6 +166,8 @@ def _check_family(config: ModelConfig, names: Mapping[str, str], where: str) -> 
         hash(config)
     except TypeError as error:
         raise UsageError(f"{where} has a config that is not hashable ({error})") from None
+    if config.options and config.layer_class is None:
+        raise UsageError(f"{where} has options, which only its own layer could read; give layer=")
     if not config.logit_scale > 0:
         raise UsageError(f"{where} has logit_scale={config.logit_scale}, which is not above zero")
     weights = spec.layer_weights(config)
@@ -205,6 +209,10 @@ def _import_built_in() -> None:
 
 def _entry_points() -> dict[str, importlib.metadata.EntryPoint]:
     return {x.name: x for x in importlib.metadata.entry_points(group=_ENTRY_POINT_GROUP)}
+
+
+def _is_layer(given: Any) -> bool:
+    return isinstance(given, type) and issubclass(given, Layer)
 
 
 def _is_mapping_to(kind: Any, given: Any) -> bool:

@@ -66,7 +66,7 @@ def test_a_loop_of_ones_own_trains_and_publishes(tmp_path):
         assert publisher.publish(model).result().digest == jdelta.digest(model.to_hf())
 
     sampler = Sampler.from_pretrained(MODEL, dtype="float32")
-    sampler.set_params(model.to_hf())
+    sampler.set_params(model)
     [sample] = sampler.generate([[5, 6]], max_new_tokens=4, temperature=0.7, eos_token_ids=[])
     logprobs = model.logprobs([[5, 6, *sample.token_ids]], temperature=0.7)
     np.testing.assert_allclose(logprobs[0, 1:], sample.logprobs, atol=1e-3)

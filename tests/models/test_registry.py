@@ -203,6 +203,8 @@ class Shadowing(Layer):
         ({"read_config": lambda hf: llama_config(hf, logit_scale=0)}, "not above zero"),
         ({"read_config": lambda hf: llama_config(hf, options={"a": []})}, "not hashable"),
         ({"read_config": lambda hf: llama_config(hf).option("gain")}, "no option 'gain'"),
+        ({"read_config": lambda hf: llama_config(hf, options={"a": 1})}, "give layer="),
+        ({"read_config": Shadowing}, "must be a function"),
         ({"layer": dict}, "must be a subclass"),
         ({"layer": Shadowing}, "'mlp', which is a name that Layer uses"),
         ({"names": ["wte"]}, "must map module names"),
