@@ -30,7 +30,8 @@ def generate(
     as_json: Json = False,
     revision: Revision = None,
     stop: Annotated[
-        list[str] | None, typer.Option(help="Text that ends a completion. It may be repeated.")
+        list[str] | None,
+        typer.Option(help="Text that ends a completion, such as $'\\n'. It may be repeated."),
     ] = None,
     cache_gb: CacheGb = None,
     min_p: Annotated[

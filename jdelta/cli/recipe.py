@@ -194,7 +194,9 @@ def _read(path: pathlib.Path) -> dict[str, Any]:
                 "learning_rate" if name == "lr" else name, FIELDS, n=1
             )
             hint = f"did you mean {close[0]!r}?" if close else "see jdelta train --help"
-            raise UsageError(f"{path}: there is no setting {key!r}; {hint}")
+            raise UsageError(
+                f"{path}: there is no setting {key!r}; {trl.MISPLACED.get(name, hint)}"
+            )
         if name in settings:
             raise UsageError(f"{path}: {name} is set twice")
         settings[name] = _typed(name, value, f"{path}: ") if name in FIELDS else value

@@ -30,6 +30,7 @@ def train(
     """Train with GRPO, on your own prompts and rewards or on a built-in task.
 
     Rollouts come from workers, this process or vLLM servers, which all follow the run's stream.
+    For a loss or advantages of your own, use GRPOTrainer in Python.
     """
     task, args = recipe.load(config, {k: v for k, v in flags.items() if v not in (None, [], ())})
     rows = task.rows()

@@ -123,7 +123,7 @@ class GRPOConfig:
     )
     vllm_importance_sampling_clip_max: float = _positive(3.0, "The bound on that weight.")
 
-    num_generations: int = _setting(8, "Completions for each prompt.", 2)
+    num_generations: int = _setting(8, "Completions for each prompt. 1 needs an advantage_fn.", 1)
     max_prompt_length: int | None = _setting(
         None, "The most tokens in a prompt. A longer one loses its first.", 1
     )
@@ -134,7 +134,7 @@ class GRPOConfig:
         512, "The most tokens in all of an episode's turns and tools' results.", 1
     )
     stop: tuple[str, ...] = _setting(
-        (), "Strings, any of which ends a turn. Repeat it for several."
+        (), "Strings, any of which ends a turn. Repeat it for several. A shell's newline is $'\\n'."
     )
     dynamic_sampling: bool = _setting(False, "Replace groups whose rewards are all equal.")
     temperature: float = _positive(1.0, "The temperature, for sampling and for the loss.")

@@ -164,10 +164,16 @@ class OwnLoss:
         kinds = ["float32"] * 6 + ["bool", "int32"]
         example = Tokens(*(jax.ShapeDtypeStruct((2, 128), kind) for kind in kinds))  # type: ignore[arg-type]
         program = jax.make_jaxpr(self)(example).jaxpr
-        _, are_read = partial_eval.dce_jaxpr(program, [True] * len(program.outvars))
-        self.reads_reference = jax.tree.unflatten(
-            jax.tree.structure(example), are_read
-        ).ref_logprobs
+
+        def inputs_of(outputs: list[bool]) -> Tokens:
+            _, are_read = partial_eval.dce_jaxpr(program, outputs)
+            return jax.tree.unflatten(jax.tree.structure(example), are_read)
+
+        metrics = len(program.outvars) - 1
+        self.reads_reference = bool(inputs_of([True] + [True] * metrics).ref_logprobs)
+        in_loss = inputs_of([True] + [False] * metrics)
+        if not (in_loss.logprobs or in_loss.entropy):
+            raise UsageError("loss_fn has no gradient, as it reads neither logprobs nor entropy")
 
     def __call__(self, tokens: Tokens) -> tuple[jax.Array, dict[str, Any]]:
         result = self.function(tokens)

@@ -138,6 +138,11 @@ class Advantages:
 
     def check(self, example: Episode) -> None:
         """Raises if the function needs a column that episodes like this one lack."""
+        if self._first != "rewards" and self._first in {_STATE, *_arguments([example])}:
+            raise UsageError(
+                f"advantage_fn gets the rewards first, and its first parameter is {self._first!r}; "
+                f"write (rewards, {self._first})"
+            )
         self._keywords([example], lambda: None)
 
     def assign(self, groups: Sequence[Sequence[Episode]]) -> None:

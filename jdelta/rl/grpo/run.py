@@ -166,6 +166,9 @@ class Run:
             )
         if not is_finite:
             logger.warning("the gradient of step %d is not finite, so it is skipped", after.step)
+        elif not math.isfinite(update["loss"]):
+            problem = f"the loss of step {after.step} is {update['loss']}"
+            self._warnings.warn(f"{problem}, though its gradient is finite; check loss_fn", "loss")
 
     def publish(self) -> None:
         """Begins a new version of the stream. Its upload goes on beside other work."""

@@ -118,6 +118,11 @@ class Setup:
                 "reward_funcs must be a function or a list of functions, unless there is an "
                 "environment with get_reward, or an advantage_fn without dynamic_sampling"
             )
+        if args.num_generations == 1 and (advantage_fn is None or args.dynamic_sampling):
+            raise UsageError(
+                "num_generations must be at least 2, for a group's rewards to be compared, unless "
+                "there is an advantage_fn and no dynamic_sampling"
+            )
         self.advantages = Advantages(advantage_fn, args.scale_rewards, state)
         self._check_columns(self.dataset.first, self.rewards, self.advantages)
         self.eval_sets = None if eval_dataset is None else self.read_sets(eval_dataset)

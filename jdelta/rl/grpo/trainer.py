@@ -257,15 +257,19 @@ class GRPOTrainer:
         return self._setup.rollouts.generate(prompt_list(prompts), most)
 
     def state_dict(self) -> dict[str, np.ndarray]:
-        """Returns a copy of the policy's weights, during or after a run, in NumPy and `dtype`.
+        """Returns a copy of the policy's weights, during or after a run, as NumPy's float32.
 
         They have Hugging Face's names and shapes, or with LoRA they are the adapters under PEFT's.
+        Their values are those that samplers get, and so are rounded to the run's `dtype`.
         A callback or `on_step` gets the current step's, from the devices. Any other thread gets the
         latest version of the stream.
         """
         if self._run and threading.current_thread() is self._run.thread:
-            return self._run.hosts.run(Learner.state_dict)
-        return self._setup.export(self._latest_version()).tensors()
+            tensors = self._run.hosts.run(Learner.state_dict)
+        else:
+            tensors = self._setup.export(self._latest_version()).tensors()
+        # NumPy would sum bfloat16 in bfloat16, so that a mean or a norm was far off.
+        return {name: tensors.pop(name).astype(np.float32) for name in list(tensors)}
 
     def save_model(
         self, output_dir: str | os.PathLike[str] | None = None, *, merge: bool = False

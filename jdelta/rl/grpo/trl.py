@@ -110,11 +110,18 @@ _HARMLESS: Mapping[str, Callable[[Any], bool]] = {
 }
 _ADVICE = {
     "data_seed": "seed orders the data",
+    "generation_kwargs": "stop, min_p and the like are settings of their own",
     "generation_batch_size": "each step samples its own batch",
     "model_init_kwargs": "GRPOTrainer takes a revision",
     "optim": "only AdamW",
     "resume_from_checkpoint": "give it to train",
     "steps_per_generation": "each step samples its own batch",
+}
+# Names that are no setting, and that the closest one would mislead about.
+MISPLACED = {
+    "advantage_fn": "it is an argument of GRPOTrainer",
+    "loss_fn": "it is an argument of GRPOTrainer",
+    "stop_strings": "did you mean 'stop'?",
 }
 
 # If none of a group is set, a resumed run keeps what it had.
@@ -164,6 +171,8 @@ def _translate(
         elif name in REFUSED:
             advice = f" ({_ADVICE[name]})" if name in _ADVICE else ""
             problems.append(f"{name}={value!r:.60} is not supported{advice}")
+        elif name in MISPLACED:
+            problems.append(f"there is no setting {name!r} ({MISPLACED[name]})")
         else:
             close = difflib.get_close_matches(name, [*choices, *IGNORED, *REFUSED], n=1)
             hint = f" (did you mean {close[0]!r}?)" if close else ""

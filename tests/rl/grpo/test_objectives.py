@@ -82,6 +82,9 @@ def test_a_loss_and_advantages_of_ones_own_give_the_gradient_of_a_plain_model(tm
     [
         ({"loss_fn": lambda tokens: tokens.logprobs.mean()}, r"each token.* is of shape \(\)"),
         ({"loss_fn": lambda tokens: (tokens.logprobs, {"x": 1})}, "Its loss/x is int"),
+        ({"loss_fn": lambda tokens: tokens.old_logprobs}, "has no gradient"),
+        ({"advantage_fn": lambda completion_ids: 0}, "first parameter is 'completion_ids'"),
+        ({"num_generations": 1}, "at least 2"),
         ({"loss_fn": "dapo"}, "loss_fn must be a function"),
         ({"advantage_fn": lambda: 0}, "takes the rewards first"),
         ({"advantage_fn": lambda rewards, answer: 0}, "advantage_fn <lambda> needs 'answer'"),
@@ -165,7 +168,8 @@ def test_a_callback_reads_a_copy_of_each_steps_weights(tmp_path, options):
     class Reader(transformers.TrainerCallback):
         def on_step_begin(self, args, state, control, model, **_):
             weights = model.state_dict()
-            digests.append(jdelta.digest(weights))
+            assert {x.dtype for x in weights.values()} == {np.dtype("float32")}
+            digests.append(jdelta.digest({k: x.astype(args.dtype) for k, x in weights.items()}))
             with ThreadPoolExecutor(1) as other:
                 assert_same(other.submit(own.state_dict).result(), weights)
             for x in weights.values():
@@ -190,3 +194,10 @@ def test_advantages_are_not_given_environments_that_others_may_have_reset():
     episode = Episode({"prompt": [5]}, (5,), environment=object())
     with pytest.raises(jdelta.UsageError, match="needs 'environments'"):
         Advantages(lambda rewards, environments: rewards, "group", dict).check(episode)
+
+
+def test_one_completion_for_each_prompt_trains_and_a_nan_loss_is_named(tmp_path, caplog):
+    options = {"loss_fn": lambda tokens: jnp.log(tokens.logprobs), "advantage_fn": lambda x: x}
+    (step,) = trainer(tmp_path, num_generations=1, max_steps=1, **options).train()
+    assert step["grad_norm"] > 0
+    assert "the loss of step 1 is nan" in caplog.text
