@@ -69,9 +69,7 @@ def register(
     """
     if not (isinstance(model_type, str) and model_type):
         raise UsageError(f"model_type must be a name such as 'granite', not {model_type!r:.80}")
-    if not callable(read_config) or (
-        isinstance(read_config, type) and issubclass(read_config, Layer)
-    ):
+    if not callable(read_config) or _is_layer(read_config):
         raise UsageError(f"read_config must be a function of a dict, not {read_config!r:.80}")
     if not (layer is None or _is_layer(layer)):
         raise UsageError(f"layer must be a subclass of jdelta.models.Layer, not {layer!r:.80}")
