@@ -50,7 +50,7 @@ def gradient(toy):
     length = 8 if toy else 4032
     args = GRPOConfig(max_completion_length=length)
     checkpoint = types.SimpleNamespace(
-        config=config, params=lambda dtype, *_, **__: job.random(dtype)
+        origin=("random", None), config=config, params=lambda dtype, *_, **__: job.random(dtype)
     )
     shapes = BatchShapes.of(args, sharding.make_mesh(), PROMPT, config.max_position_embeddings)
     adapter = lora.Lora(tuple(lora.modules(config)), 16, 32)

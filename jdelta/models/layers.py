@@ -10,9 +10,8 @@ import jax.numpy as jnp
 from jax._src import tree_util
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jdelta.models import attention, spec
+from jdelta.models import attention, sharding, spec
 from jdelta.models.attention import KV
-from jdelta.models.sharding import is_on_cpu
 from jdelta.models.spec import ModelConfig, Params, Rotation, WeightSpec
 from jdelta.pallas import products
 
@@ -238,7 +237,7 @@ def score_rows(
             return chosen - log_total, entropy
 
         size = targets.shape[1]
-        fewest = -(-size * len(head) // (LOGITS_ON_CPU if is_on_cpu(mesh) else LOGITS))
+        fewest = -(-size * len(head) // (LOGITS_ON_CPU if sharding.is_on_cpu(mesh) else LOGITS))
         count = next(n for n in range(min(fewest, size), size + 1) if size % n == 0)
         if count == 1:
             return score((features, targets))

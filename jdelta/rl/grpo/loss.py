@@ -18,11 +18,10 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jdelta.errors import UsageError
-from jdelta.models import lora
+from jdelta.models import lora, sharding
 from jdelta.models.attention import PackedAttention
 from jdelta.models.layers import Decoder, score_rows
 from jdelta.models.lora import Lora
-from jdelta.models.sharding import is_on_cpu
 from jdelta.models.spec import ModelConfig, Params
 from jdelta.pallas import packed_reference
 from jdelta.rl.grpo.config import GRPOConfig, pick
@@ -282,7 +281,7 @@ class Objective:
         """Makes a run's objective for a mesh. An accelerator gets bf16 products by default."""
         is_narrow = args.bf16
         if is_narrow is None:
-            is_narrow = args.dtype == "bfloat16" and not is_on_cpu(mesh)
+            is_narrow = args.dtype == "bfloat16" and not sharding.is_on_cpu(mesh)
         attention = PackedAttention.on(
             mesh, config, np.dtype(jnp.bfloat16 if is_narrow else "float32")
         )

@@ -161,7 +161,8 @@ class Advantages:
                 f"in one list or by group, not {str(result)[:100]}"
             )
         for index, (episode, value) in enumerate(zip(episodes, values, strict=True)):
-            episode.advantage = _checked_advantage(value, episode, index)
+            # If the built-in ones overflow, the step is skipped.
+            episode.advantage = _checked_advantage(value, episode, index) if self.own else value
 
     def _keywords(self, episodes: Sequence[Episode], state: Callable[[], Any]) -> dict[str, Any]:
         if self.own is None:  # No column may take the place of its `scale`.

@@ -2,7 +2,6 @@
 
 import asyncio
 import sqlite3
-import sys
 import threading
 
 import numpy as np
@@ -37,7 +36,7 @@ def test_each_kind_of_failure_costs_one_turn(model, caplog):
         """
         if how == "hang":
             released.wait()
-        return {"exit": lambda: sys.exit("bye"), "stop": iter(()).__next__}[how]()
+        raise {"exit": SystemExit("bye"), "stop": StopIteration()}[how]
 
     async def stall(how: str) -> str:
         """Goes wrong too.
