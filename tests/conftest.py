@@ -89,6 +89,11 @@ def index_place(request, monkeypatch):
     return request.param
 
 
+def pytest_collection_modifyitems(items):
+    """Starts the longest tests first, so that no core is idle at the end."""
+    items.sort(key=lambda item: item.path.name != "test_cost.py")
+
+
 def pytest_collection_finish():
     """Fails if importing a test has made the processes that tests start compile anew, slowly."""
     assert "optimization_level=0" in os.environ.get("XLA_FLAGS", "")
