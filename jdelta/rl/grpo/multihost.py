@@ -17,8 +17,8 @@ import zstandard
 from jax.experimental.compilation_cache import compilation_cache
 
 from jdelta.errors import JdeltaError
+from jdelta.interrupts import Interrupts
 from jdelta.rl.grpo.learner import Learner
-from jdelta.rl.interrupts import Interrupts
 
 Args = TypeVarTuple("Args")
 T = TypeVar("T")

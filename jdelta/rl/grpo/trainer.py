@@ -16,6 +16,7 @@ from jdelta.engine.platform import describe_devices
 from jdelta.engine.prompts import Prompt, prompt_list
 from jdelta.engine.sampler import Completion
 from jdelta.errors import JdeltaError, UsageError
+from jdelta.interrupts import Interrupts
 from jdelta.models.attention import packed_kernel_obstacle
 from jdelta.notices import logger
 from jdelta.rl.grpo import config, trl
@@ -31,7 +32,6 @@ from jdelta.rl.grpo.rewards import AdvantageFunction, RewardFunction
 from jdelta.rl.grpo.run import Run, open_run
 from jdelta.rl.grpo.save_and_resume import Resume, Resumed, find_checkpoint
 from jdelta.rl.grpo.setup import Setup
-from jdelta.rl.interrupts import Interrupts
 from jdelta.rl.rollout.episode_runner import ONLY_INSIDE, RolloutFunction
 from jdelta.rl.rollout.tools import Factory, Tool
 from jdelta.sync import arguments
