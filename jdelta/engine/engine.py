@@ -1,13 +1,9 @@
-"""The engine: continuous batching over a paged KV cache, and a loop that lets threads share one."""
+"""The engine: continuous batching over a paged KV cache."""
 
-import atexit
 import collections
 import math
-import threading
 import time
-import traceback
 from collections.abc import Callable, Sequence
-from concurrent.futures import CancelledError
 
 import jax
 import numpy as np
@@ -17,26 +13,15 @@ from jdelta.engine.decode import STEPS, DecodeOutput
 from jdelta.engine.kv_cache import PAGE_SIZE, CacheSpec, bucket
 from jdelta.engine.platform import platform_of
 from jdelta.engine.policy import Policy
-from jdelta.engine.request import (
-    CALLBACK_THREAD,
-    EXITING,
-    Job,
-    Recording,
-    Request,
-    T,
-    check_logprobs,
-)
+from jdelta.engine.request import Recording, Request, check_logprobs
 from jdelta.engine.runner import Launch, PrefillOutput, Runner, table_width
 from jdelta.engine.scheduler import Scheduler, Slot
 from jdelta.engine.speculation import DRAFTERS, PLAIN, Measurement, Speculator
 from jdelta.errors import UsageError
 from jdelta.models import spec
-from jdelta.threads import Latch
 
 _LEAST_PAGES = 64
 _MODEST_BYTES = 2 * 10**9
-_LOOP_THREAD = "jdelta-engine"
-_CALLBACK_GRACE = 5.0  # Seconds that running done-callbacks get when Python exits.
 
 
 class Engine:
@@ -255,149 +240,3 @@ class Engine:
         weights = spec.weights_read(self._policy.config) * self._policy.dtype.itemsize
         modest = max(weights, _MODEST_BYTES) // self._cache_spec.page_bytes
         return min(pages, max(modest, bucket(needs[-1])))
-
-
-class EngineLoop:
-    """Runs jobs from any threads in one engine's batch, on a thread that ends with the last job.
-
-    Jobs enter in order. So an exclusive one waits for those before it, and holds up those after.
-    """
-
-    def __init__(self, engine: Engine, policy: Policy, recording: Recording) -> None:
-        self._engine, self._policy, self._recording = engine, policy, recording
-        self._queue: collections.deque[Job] = collections.deque()
-        self._active: dict[Job, None] = {}  # The jobs in the engine, as an ordered set.
-        self._has_thread = False
-        self._lock = threading.Lock()  # Over the queue and `_has_thread`.
-        self._stepping = threading.Lock()  # An interrupted `submit` may start one thread too many.
-
-    @property
-    def is_busy(self) -> bool:
-        """Whether any jobs are in the engine, or are waiting for it."""
-        return bool(self._active or self._queue)
-
-    def submit(self, job: Job) -> None:
-        """Queues a job, or raises if one of its requests could never fit the cache."""
-        if EXITING.is_open:
-            raise UsageError("Python is exiting, and the sampler has stopped; call it earlier")
-        with self._lock:
-            if job.requests:
-                is_idle = not self._active and all(other.is_cancelled for other in self._queue)
-                self._engine.check_fit(job.requests, measure=is_idle)
-            if not self._has_thread:
-                threading.Thread(target=self._serve, name=_LOOP_THREAD, daemon=True).start()
-                self._has_thread = True
-            self._queue.append(job)
-
-    def run(self, job: Job) -> None:
-        """Queues a job and waits for it. An interrupt cancels it."""
-        if _is_exit_handler():
-            self._policy.check()
-            self._engine.recording = self._recording if job.is_recording else None
-            self._engine.run(job.requests)
-            return
-        try:
-            self.submit(job)
-            job.wait()
-        finally:
-            job.is_cancelled = True
-
-    def run_alone(self, fn: Callable[[], T]) -> T:
-        """Returns `fn()`, which runs on this thread, after earlier jobs and before later ones."""
-        if _is_exit_handler():
-            return fn()
-        release = Latch()
-        job = Job([], release)
-        try:
-            self.submit(job)
-            job.wait()
-            return fn()
-        finally:
-            job.is_cancelled = True
-            release.open()
-
-    def _serve(self) -> None:
-        with self._stepping:
-            while self._keeps_thread():
-                try:
-                    self._admit()
-                    self._step()
-                except BaseException as error:  # The cache may have been donated, or hold NaNs.
-                    self._engine.clear()
-                    traceback.clear_frames(error.__traceback__)  # Its frames hold the cache too.
-                    for job in list(self._active):
-                        self._finish(job, error)
-        del self  # An error that a future keeps has this frame, which would keep the weights.
-
-    def _keeps_thread(self) -> bool:
-        with self._lock:
-            self._has_thread = self.is_busy
-            return self._has_thread
-
-    def _admit(self) -> None:
-        """Takes jobs from the queue, until one has to wait for the engine to empty."""
-        new: list[Job] = []
-        while self._queue:
-            job, first = self._queue[0], next(iter(self._active), None)
-            if job.is_cancelled or EXITING.is_open:
-                job.finish(CancelledError())
-            elif first and (job.release or job.precision != first.precision):
-                break
-            elif job.release:
-                job.finish()
-                while not (job.release.is_open or EXITING.is_open):
-                    job.release.wait_for_at_most(0.1)
-            else:
-                self._active[job] = None
-                new.append(job)
-            with self._lock:
-                self._queue.popleft()
-        if not new:
-            return
-        self._policy.check()
-        for job in new:
-            try:  # The cache's size may not have been known when it was submitted.
-                self._engine.check_fit(job.requests, measure=job is new[0])
-            except UsageError as error:
-                self._finish(job, error)
-        self._engine.add(
-            [request for job in new if job in self._active for request in job.requests]
-        )
-
-    def _step(self) -> None:
-        for job in [job for job in self._active if job.is_cancelled or EXITING.is_open]:
-            for request in job.requests:
-                if not request.finish_reason:
-                    self._engine.cancel(request)
-            self._finish(job, CancelledError())
-        if not self._active:
-            return
-        is_recording = any(job.is_recording for job in self._active)
-        self._engine.recording = self._recording if is_recording else None
-        with jax.default_matmul_precision(next(iter(self._active)).precision):
-            self._engine.step(before_prefill=self._raise_if_abandoned)
-        for job in [job for job in self._active if job.has_ended()]:
-            self._finish(job)
-
-    def _raise_if_abandoned(self) -> None:
-        if EXITING.is_open or all(job.is_cancelled for job in self._active):
-            raise CancelledError
-
-    def _finish(self, job: Job, error: BaseException | None = None) -> None:
-        del self._active[job]
-        job.finish(error)
-
-
-def _is_exit_handler() -> bool:
-    """Whether the caller is an `atexit` handler that runs after the loops have been stopped."""
-    return EXITING.is_open and threading.current_thread() is threading.main_thread()
-
-
-@atexit.register
-def _stop_loops() -> None:
-    """Cancels all jobs, and waits for their threads: one that is in XLA would abort the exit."""
-    EXITING.open()
-    deadline = time.monotonic() + _CALLBACK_GRACE
-    for thread in threading.enumerate():
-        if thread.is_alive() and thread.name in (_LOOP_THREAD, CALLBACK_THREAD):
-            thread.join(None if thread.name == _LOOP_THREAD else deadline - time.monotonic())

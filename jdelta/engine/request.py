@@ -1,27 +1,18 @@
-"""A request, which is one sequence to sample, and a job, which is all those of one call."""
+"""A request, which is one sequence to sample, with its settings and the rules for its end."""
 
-import contextlib
 import dataclasses
 import itertools
-import threading
 from collections.abc import Callable, Iterable, Sequence, Set
-from concurrent.futures import Future, InvalidStateError
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple
 
-import jax
 import numpy as np
 
 from jdelta.drafter.training import RecordedSequence
 from jdelta.errors import UsageError
 from jdelta.models import sampling
 from jdelta.models.sampling import SamplingMetadata
-from jdelta.threads import Latch
 
 FinishReason = Literal["stop", "length"]
-T = TypeVar("T")
-
-CALLBACK_THREAD = "jdelta-callbacks"
-EXITING = Latch()  # Opens when Python begins to exit.
 
 
 class StopStrings(NamedTuple):
@@ -185,87 +176,3 @@ def check_logprobs(*logprobs: np.ndarray) -> None:
     """Raises unless all are finite."""
     if not all(np.isfinite(x).all() for x in logprobs):
         raise UsageError("the model's logits are NaN or infinite; have its weights diverged?")
-
-
-class Job:
-    """The requests of one call, which enter an `EngineLoop` together and see one set of weights.
-
-    A caller touches only flags and latches, so an interrupt cannot leave a lock held.
-
-    Attributes:
-        is_cancelled: Any thread may set it. The loop then drops the requests before its next step.
-        release: Makes the job exclusive. It finishes as soon as the engine is empty, and the loop
-            then leaves the engine and the weights alone until this latch opens.
-    """
-
-    def __init__(self, requests: Sequence[Request], release: Latch | None = None) -> None:
-        self.requests = requests
-        self.release = release
-        self.is_cancelled = False
-        self.is_recording = any(request.recorded for request in requests)
-        self.precision = jax.default_matmul_precision.value  # Each thread has its own.
-        self.error: BaseException | None = None
-        self.on_finish: Callable[[], None] | None = None
-        self._unfinished = list(requests)
-        self._finished = Latch()
-
-    def has_ended(self) -> bool:
-        """Returns whether all of its requests have."""
-        while self._unfinished and self._unfinished[-1].finish_reason:
-            self._unfinished.pop()
-        return not self._unfinished
-
-    def finish(self, error: BaseException | None = None) -> None:
-        """Hands the job back to its caller, unless that has been done."""
-        if self._finished.is_open:
-            return
-        self.error = error
-        on_finish, self.on_finish = self.on_finish, None  # A kept future must not keep a sampler.
-        self._finished.open()
-        if on_finish:
-            on_finish()
-
-    def wait(self) -> None:
-        """Waits for `finish`, and raises any error that it was given."""
-        self._finished.wait()
-        if self.error:
-            raise self.error
-
-
-class JobFuture(Future[T]):
-    """The future of what `result` returns when a job has finished.
-
-    It is pending until then, and never running, because a running future cannot be cancelled.
-    """
-
-    def __init__(self, job: Job, result: Callable[[], T]) -> None:
-        super().__init__()
-        self._job = job
-        job.on_finish = lambda: self._resolve(result)
-
-    def _resolve(self, result: Callable[[], T]) -> None:
-        with contextlib.suppress(InvalidStateError):  # It has been cancelled.
-            if self._job.error:
-                self.set_exception(self._job.error)
-                return
-            try:
-                value = result()
-            except Exception as error:
-                self.set_exception(error)
-            else:
-                self.set_result(value)
-
-    def _invoke_callbacks(self) -> None:
-        """Runs the done-callbacks. `Future` calls this once, and has no public hook for it."""
-        invoke = super()._invoke_callbacks  # type: ignore[misc]
-        if self.cancelled():
-            self._job.is_cancelled = True
-            self.set_running_or_notify_cancel()  # Only this wakes `wait` and `as_completed`.
-            invoke()
-        elif self._done_callbacks and not EXITING.is_open:  # type: ignore[attr-defined]
-            # On the loop's thread a slow one would idle the device, and one that calls the sampler
-            # would wait for itself.
-            try:
-                threading.Thread(target=invoke, name=CALLBACK_THREAD, daemon=True).start()
-            except RuntimeError:  # No thread can be had, which must not end the loop.
-                invoke()

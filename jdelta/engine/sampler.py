@@ -15,13 +15,12 @@ from jax.typing import DTypeLike
 
 from jdelta.drafter import files
 from jdelta.engine import prompts as prompting
-from jdelta.engine.engine import Engine, EngineLoop
+from jdelta.engine.engine import Engine
+from jdelta.engine.engine_loop import EngineLoop, Job, JobFuture
 from jdelta.engine.kv_cache import check_cache_gb
 from jdelta.engine.policy import Policy, load_policy
 from jdelta.engine.prompts import Prompt
 from jdelta.engine.request import (
-    Job,
-    JobFuture,
     Recording,
     Request,
     SamplingParams,
