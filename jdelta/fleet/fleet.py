@@ -224,10 +224,14 @@ class Fleet:
                 continue
             warnings.reset()
             seen, delay = head, CHECK_SECONDS
-            with self._news:
-                self._target = target
-                self._news.notify_all()
-            self._prune()
+            self._set_target(target)
+
+    def _set_target(self, target: Target) -> None:
+        """Wakes the servers' threads to move to a version, and deletes adapters that none holds."""
+        with self._news:
+            self._target = target
+            self._news.notify_all()
+        self._prune()
 
     def _await_news(self, seen: Head | None) -> Head:
         """Waits until the newest version is not that of `seen`, as also in a new stream."""
@@ -324,11 +328,7 @@ class PinnedFleet(Fleet):
                     lambda server: self._keep_current(server, has_ended, on_update)
                 )
                 while self._await_pin():
-                    target = self._target_of(*self._find(self._pinned, None, None))
-                    with self._news:
-                        self._target = target
-                        self._news.notify_all()
-                    self._prune()
+                    self._set_target(self._target_of(*self._find(self._pinned, None, None)))
         finally:
             self.close()
             for thread in threads:
