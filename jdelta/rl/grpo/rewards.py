@@ -153,7 +153,8 @@ class Advantages:
             result = user_code.in_shared_loop(result).result().unwrap()
         values = np.asarray(result) if hasattr(result, "__array__") else result
         is_list = isinstance(values, list | tuple) or np.ndim(values) > 0
-        if is_list and len(values) == len(groups) and all(hasattr(x, "__len__") for x in values):
+        # In groups of one, only the entries' lengths tell a list of groups from one of tokens.
+        if is_list and list(map(_length, values)) == list(map(len, groups)):
             values = [value for group in values for value in group]
         if not is_list or len(values) != len(episodes):
             raise UsageError(
@@ -187,6 +188,11 @@ def spread(rewards: np.ndarray) -> float:
     """Returns the standard deviation without NaNs. Equal rewards give 0, however they round."""
     known = rewards[~np.isnan(rewards)]
     return float(known.std(ddof=1)) if known.size and known.min() < known.max() else 0.0
+
+
+def _length(value: Any) -> int | None:
+    """Returns the length of a list or an array, or None for a number, even one in an array."""
+    return len(value) if isinstance(value, list | tuple) or np.ndim(value) else None
 
 
 def _check_kind(fn: Any) -> None:

@@ -201,3 +201,26 @@ def test_one_completion_for_each_prompt_trains_and_a_nan_loss_is_named(tmp_path,
     (step,) = trainer(tmp_path, num_generations=1, max_steps=1, **options).train()
     assert step["grad_norm"] > 0
     assert "the loss of step 1 is nan" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("n", "given", "expected"),
+    [
+        (1, [1, 2], [1, 2]),
+        (1, [[1], [2]], [1, 2]),
+        (1, [[1, 2], [3, 4]], [[1, 2], [3, 4]]),
+        (1, [[[1, 2]], [[3, 4]]], [[1, 2], [3, 4]]),
+        (2, [[1, 2], [3, 4]], [1, 2, 3, 4]),
+        (2, [[1, 2], 3, [4, 5], 6], [[1, 2], 3, [4, 5], 6]),
+        (2, [[1, 2, 3], [4]], None),
+    ],
+)
+def test_advantages_by_group_are_told_from_those_by_token(n, given, expected):
+    groups = [[Episode({"prompt": [5]}, (5,), [6, 7]) for _ in range(n)] for _ in range(2)]
+    advantages = Advantages(lambda rewards: given, "group", dict)
+    if expected is None:
+        with pytest.raises(jdelta.UsageError, match="an entry for each of the 4 completions"):
+            advantages.assign(groups)
+        return
+    advantages.assign(groups)
+    assert [np.asarray(x.advantage).tolist() for group in groups for x in group] == expected
