@@ -68,7 +68,8 @@ class Tokens:
         def in_row(values: jax.Array, ends: jax.Array) -> jax.Array:
             return jax.ops.segment_sum(values, ends - 1, len(ends))[ends - 1]
 
-        return jax.vmap(in_row)(jnp.where(self.mask, x, 0), self._ends)
+        sums = jax.vmap(in_row)(jnp.where(self.mask, x, 0), self._ends)
+        return jnp.where(self.mask, sums, 0)  # Or a NaN's gradient would pass to the real tokens.
 
     def completion_mean(self, x: jax.Array) -> jax.Array:
         """Gives each token the mean of `x` over its completion's tokens."""

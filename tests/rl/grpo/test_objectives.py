@@ -32,7 +32,7 @@ def trainer(folder, reward=low_ids, **options):
 
 
 def test_a_loss_and_advantages_of_ones_own_give_the_gradient_of_a_plain_model(tmp_path, caplog):
-    """It has a term for each input. The logarithm is NaN at every place outside the loss."""
+    """It has a term for each input. Those of the entropy are not finite outside the loss."""
     seen = {}
 
     def by_token(rewards, prompts, completion_ids, trainer_state):
@@ -43,7 +43,7 @@ def test_a_loss_and_advantages_of_ones_own_give_the_gradient_of_a_plain_model(tm
         return advantages
 
     def terms(logprobs, reference, entropy, advantages, mean):
-        return (reference - advantages) * logprobs - jnp.log(entropy) + mean**2
+        return (reference - advantages) * logprobs - jnp.log(entropy) + mean**2 / entropy
 
     def own(tokens):
         mean = tokens.completion_mean(tokens.logprobs)
