@@ -317,10 +317,9 @@ class Setup:
         """Names the settings that only the built-in loss or advantages would have read."""
         unused = set()
         if self.own_loss:
-            unused = set(LossConfig._fields) - (
-                {"beta"} if self.own_loss.reads_reference else set()
-            )
-            unused -= set() if self.args.loss_type == "cispo" else {"loss_type"}
+            unused = set(LossConfig._fields)
+            if self.args.loss_type != "cispo":  # The others say only how to average.
+                unused.remove("loss_type")
         if self.advantages.own:
             unused.add("scale_rewards")
         if names := are_set(self.args, sorted(unused)):

@@ -52,8 +52,8 @@ def test_a_loss_and_advantages_of_ones_own_give_the_gradient_of_a_plain_model(tm
         )
         return losses, {"gap": jnp.abs(tokens.old_logprobs - tokens.sampler_logprobs)}
 
-    options = {"loss_fn": own, "advantage_fn": by_token, "epsilon": 0.1, "max_steps": 1}
-    (step,) = trainer(tmp_path, **options).train()
+    options = {"loss_fn": own, "advantage_fn": by_token, "epsilon": 0.1, "beta": 0.5}
+    (step,) = trainer(tmp_path, max_steps=1, **options).train()
 
     checkpoint = HFCheckpoint(MODEL)
     tokens, mask, advantages = np.zeros((16, 11), int), np.zeros((16, 8)), np.zeros((16, 8))
@@ -74,7 +74,7 @@ def test_a_loss_and_advantages_of_ones_own_give_the_gradient_of_a_plain_model(tm
     norm = np.sqrt(sum(np.square(x).sum() for x in jax.tree.leaves(gradients)))
     assert (step["loss"], step["grad_norm"]) == pytest.approx((float(loss), float(norm)), rel=1e-4)
     assert step["loss/gap"] < 1e-5
-    assert "jdelta does not apply 'epsilon'" in caplog.text
+    assert "jdelta does not apply 'beta', 'epsilon'" in caplog.text
 
 
 @pytest.mark.parametrize(
