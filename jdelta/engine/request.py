@@ -33,6 +33,12 @@ class StopStrings(NamedTuple):
             return None
         return next(filter(stops_at, range(checked + 1, len(completion) + 1)))
 
+    def is_completed_by_last(self, tokens: Sequence[int]) -> bool:
+        """Whether the last token completes a string, whatever strings came before it."""
+        window = tokens[-1 - self.reach :]
+        before, after = self.decode(window[:-1]), self.decode(window)
+        return any(after.count(string) > before.count(string) for string in self.strings)
+
     @property
     def reach(self) -> int:
         """The most tokens that a match spans, at a byte each, and one to shield a first space."""

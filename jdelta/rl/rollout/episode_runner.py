@@ -17,7 +17,7 @@ import xxhash
 
 from jdelta import notices
 from jdelta.engine.prompts import PromptEncoder, is_chat, plain_messages
-from jdelta.engine.request import StopStrings, end_of_turn
+from jdelta.engine.request import StopStrings
 from jdelta.engine.sampler import Completion
 from jdelta.errors import UsageError
 from jdelta.models.huggingface import HFCheckpoint
@@ -266,8 +266,10 @@ class RolloutFuncRunner:
     def _has_stopped(self, tokens: list[int]) -> bool:
         """Whether a completion ends with an EOS token, or one that completes a stop string."""
         strings, checkpoint = self._runner.limits.stop, self._checkpoint
+        if tokens and tokens[-1] in checkpoint.eos_ids:
+            return True
         stop = StopStrings(strings, checkpoint.tokenizer.decode) if strings else None
-        return bool(tokens and end_of_turn(tokens, 0, len(tokens) - 1, checkpoint.eos_ids, stop))
+        return stop is not None and stop.is_completed_by_last(tokens)
 
     def _episode(
         self, row: Mapping[str, Any], output: Mapping[str, Any], index: int, version: int

@@ -120,11 +120,12 @@ def test_stop_strings_end_completions(train, tmp_path, backend):
 
 
 def test_a_rollout_funcs_completions_that_end_with_a_stop_string_are_not_cut(tmp_path):
-    output = {"prompt_ids": [[5]] * 8, "completion_ids": [[9, 7]] * 6 + [[9, 8]] * 2}
+    stopped, cut = [[9, 7], [7], [7, 7], [7, 9, 7], [9] * 20 + [7]], [[9, 8], [7, 8], [9, 7, 9, 9]]
+    output = {"prompt_ids": [[5]] * 8, "completion_ids": stopped + cut}
     model = with_tokenizer(tmp_path / "model", more_words=89)
     options = {"model": model, "rollout_func": lambda *_: output | {"logprobs": None}}
     results = runs.trainer(tmp_path / "run", stop="w0.", **options).evaluate(runs.ROWS[:1])
-    assert results["eval_completions/clipped_ratio"] == 2 / 8
+    assert results["eval_completions/clipped_ratio"] == 3 / 8
 
 
 @on_each
