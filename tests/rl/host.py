@@ -8,7 +8,7 @@ import jax
 import orbax.checkpoint as ocp
 
 import jdelta
-from jdelta.rl.grpo import multihost
+from jdelta.rl.grpo import multihost, run
 from jdelta.rl.grpo.learner import Learner
 from tests.rl.runs import train
 
@@ -35,14 +35,22 @@ async def unwritable(self, path, *arguments, save=ocp.PyTreeCheckpointHandler.as
 
 
 def decompress(data, real=multihost.zstandard.decompress):
-    received.append(len(data))
-    return real(data)
+    message = real(data)
+    received.append(len(message))
+    return message
 
 
 def load_batches(self, batches, real=Learner.load_batches):
     shapes = [batch.tokens.shape for batch in batches]
     print("batches", json.dumps([shapes, received[-1:]]), flush=True)
     real(self, batches)
+
+
+def pack(*arguments, real=run.pack):
+    """Prints the bytes of the whole batch's arrays."""
+    batches, spans = real(*arguments)
+    print("whole", sum(x.nbytes for batch in batches for x in batch), flush=True)
+    return batches, spans
 
 
 class Digests:
@@ -66,6 +74,7 @@ if __name__ == "__main__":
     if settings.pop("measured", None):
         Learner.load_batches = load_batches
         multihost.zstandard.decompress = decompress
+        run.pack = pack
         settings["callbacks"] = [Digests]
     jax.config.update("jax_num_cpu_devices", 4 // hosts)
     jax.distributed.initialize(address, num_processes=hosts, process_id=int(index))

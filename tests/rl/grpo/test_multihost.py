@@ -110,6 +110,5 @@ def test_each_of_four_hosts_gets_only_its_rows_and_the_first_samples_in_its_proc
     assert column(history, "sync/sampler_digest") == lines(0, "digest"), outputs[0][1]
     shapes, sizes = zip(*(json.loads(*lines(host, "batches")) for host in range(4)), strict=True)
     assert all(own == shapes[0] and {rows for rows, _ in own} == {1} for own in shapes)
-    # A token's id, version and two log-probabilities take 16 bytes, before any packing.
-    whole = 16 * 64 * history[0]["completions/mean_length"]
-    assert max(size for (size,) in sizes[1:]) < 1.2 * whole / 4
+    whole = int(*lines(0, "whole"))
+    assert all(whole / 4 < size < 1.2 * whole / 4 for (size,) in sizes[1:])
