@@ -45,7 +45,7 @@ from jdelta.rl.grpo.setup import Setup
 from jdelta.rl.rollout.episodes import Episode, Example, RolloutBatch
 from jdelta.sync.report import PublishReport
 
-_FLAT_BATCHES = 10  # In a row with no advantage at all, which is then no accident.
+_IDLE_BATCHES = 10  # In a row that teach nothing, which is then no accident.
 _MOST_SKIPPED_BATCHES = 3  # In a row. Then the fault is not in the rollouts.
 _CLOCK_CHECK_SECONDS = 1.0
 
@@ -78,7 +78,7 @@ class Run:
         )
         self._upload: Upload | None = None
         self._spans: list[Span] = []  # Where `episodes` lie, once the learner has them.
-        self._flat_batches = 0
+        self._idle_batches = 0  # In a row.
         self._skipped_steps = 0  # In a row.
         self._warnings = notices.Once()
         self._last_step_at = 0.0
@@ -109,13 +109,6 @@ class Run:
     def accept(self, batch: RolloutBatch) -> Progress:
         """Makes a batch with advantages the one to learn from. Returns the progress with it."""
         self.reporter.scored(batch.episodes)
-        has_signal = any(np.any(episode.advantage) for episode in batch.episodes)
-        self._flat_batches = 0 if has_signal else self._flat_batches + 1
-        if self._flat_batches == _FLAT_BATCHES:
-            self._warnings.warn(
-                f"for {_FLAT_BATCHES} steps, all completions of each prompt have had the same "
-                "reward, so nothing is being learnt; check the reward and max_completion_length"
-            )
         self.episodes = weigh(batch.episodes, pick(self._args, BatchConfig))
         return dataclasses.replace(
             self.progress,
@@ -146,6 +139,7 @@ class Run:
             new: The batch, if this is the first step on it.
         """
         if new:
+            self._warn_if_idle(new, update["grad_norm"])
             update = (
                 metrics.of_batch(new, self.published().version, self._args.dynamic_sampling)
                 | update
@@ -261,6 +255,28 @@ class Run:
             with contextlib.suppress(TimeoutError):
                 batch.exception(_CLOCK_CHECK_SECONDS)
         return batch.result()
+
+    def _warn_if_idle(self, batch: RolloutBatch, grad_norm: float) -> None:
+        """Says why nothing is being learnt, once that has gone on for `_IDLE_BATCHES`."""
+        has_advantages = any(np.any(episode.advantage) for episode in batch.episodes)
+        # With no advantages, the built-in loss has only its KL term's gradient.
+        is_idle = grad_norm == 0 or not (has_advantages or self.setup.own_loss)
+        self._idle_batches = self._idle_batches + 1 if is_idle else 0
+        if self._idle_batches != _IDLE_BATCHES:
+            return
+        if not self.episodes:
+            cause = "every completion was cut off and masked; raise max_completion_length"
+        elif has_advantages:
+            cause = "the gradient was zero; check any loss_fn, and the importance sampling ratio"
+        elif self.setup.advantages.own:
+            cause = "advantage_fn gave only zeros; check it and the reward"
+        else:
+            cause = (
+                "all completions of each prompt had the same reward; check the reward and "
+                "max_completion_length"
+            )
+        problem = f"nothing has been learnt from {_IDLE_BATCHES} batches in a row"
+        self._warnings.warn(f"{problem}. In the last, {cause}", "idle")
 
     def _save(self, is_provisional: bool) -> None:
         self.saver.save(self.progress, self._unfinished, is_provisional)

@@ -224,3 +224,19 @@ def test_advantages_by_group_are_told_from_those_by_token(n, given, expected):
         return
     advantages.assign(groups)
     assert [np.asarray(x.advantage).tolist() for group in groups for x in group] == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"loss_fn": lambda tokens: 0 * tokens.logprobs}, "the gradient was zero"),
+        ({"advantage_fn": lambda rewards: 0 * rewards}, "advantage_fn gave only zeros"),
+        ({"mask_truncated_completions": True, "top_k": 1}, "cut off and masked"),
+        ({"loss_fn": lambda tokens: tokens.logprobs, "reward": lambda bound: bound}, None),
+    ],
+)
+def test_a_run_that_learns_nothing_says_why(tmp_path, caplog, monkeypatch, options, cause):
+    monkeypatch.setattr("jdelta.rl.grpo.run._IDLE_BATCHES", 2)
+    trainer(tmp_path, save_steps=0, **options).train()
+    said = [message for message in caplog.messages if "nothing has been learnt" in message]
+    assert [cause in message for message in said] == ([True] if cause else [])
