@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib
 import importlib.metadata
+import inspect
 import pkgutil
 import sys
 from collections.abc import Callable, Collection, Mapping
@@ -25,6 +26,7 @@ _SIZES = (
     "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads "
     "num_key_value_heads head_dim"
 ).split()
+_LAYER_METHODS = ("__call__", *(name for name in vars(Layer) if not name.startswith("_")))
 
 
 class _Family(NamedTuple):
@@ -73,6 +75,11 @@ def register(
         raise UsageError(f"read_config must be a function of a dict, not {read_config!r:.80}")
     if not (layer is None or _is_layer(layer)):
         raise UsageError(f"layer must be a subclass of jdelta.models.Layer, not {layer!r:.80}")
+    if layer and not any(_overrides(layer, method) for method in _LAYER_METHODS):
+        raise UsageError(
+            f"{layer.__name__} would compute what Llama's layer does, since it overrides none of "
+            f"{', '.join(_LAYER_METHODS)}; rename its methods, or leave layer out"
+        )
     names, accepts = names or {}, accepts or {}
     if not _is_mapping_to(str, names):
         raise UsageError(f"names must map module names to module names, not {names!r:.80}")
@@ -211,6 +218,10 @@ def _entry_points() -> dict[str, importlib.metadata.EntryPoint]:
 
 def _is_layer(given: Any) -> bool:
     return isinstance(given, type) and issubclass(given, Layer)
+
+
+def _overrides(layer: type[Layer], method: str) -> bool:
+    return inspect.getattr_static(layer, method) is not vars(Layer)[method]
 
 
 def _is_mapping_to(kind: Any, given: Any) -> bool:

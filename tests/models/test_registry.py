@@ -186,6 +186,11 @@ def test_an_installed_package_is_found_by_its_entry_point(tmp_path, monkeypatch)
             registry.read_config(OWN | {"model_type": name})
 
 
+class Misnamed(Layer):
+    def forward(self, x):
+        return x
+
+
 class Shadowing(Layer):
     @classmethod
     def weights(cls, config):
@@ -206,6 +211,7 @@ class Shadowing(Layer):
         ({"read_config": lambda hf: llama_config(hf, options={"a": 1})}, "give layer="),
         ({"read_config": Shadowing}, "must be a function"),
         ({"layer": dict}, "must be a subclass"),
+        ({"layer": Misnamed}, "overrides none of __call__, weights, attention, mlp, "),
         ({"layer": Shadowing}, "'mlp', which is a name that Layer uses"),
         ({"names": ["wte"]}, "must map module names"),
         ({"names": {"o_proj": "out"}}, "renames 'o_proj', which is no module"),
