@@ -384,7 +384,12 @@ def _token_ids(value: Any, vocab: int, problem: str) -> np.ndarray:
     items = _unwrapped(value)
     items = items if isinstance(items, list | tuple) else [value]
     culprit = next((x for x in items if not (isinstance(x, int) and 0 <= x < vocab)), value)
-    raise UsageError(f"{problem} or token ids below {vocab}: {reprlib.repr(culprit)}")
+    described = reprlib.repr(culprit)
+    if isinstance(culprit, list):
+        described = f"it has the list {described} inside it, where a token id should be"
+    elif hasattr(culprit, "token_ids"):
+        described = f"it is a {type(culprit).__name__}; give its token_ids"
+    raise UsageError(f"{problem} or token ids below {vocab}: {described}")
 
 
 def _marked(message: Message, mark: str) -> Message:

@@ -84,6 +84,8 @@ class Model(Decoder):
         Returns:
             float32[batch, length - 1], whose column `t` is for `tokens[:, t + 1]`.
         """
+        if np.ndim(temperature):
+            raise UsageError("temperature must be one number; logprobs needs no attention mask")
         if not isinstance(temperature, jax.core.Tracer) and not 0 < temperature < math.inf:
             raise UsageError(f"temperature must be above zero, not {temperature!r}")
         return _logprobs(self, self._checked(tokens), temperature)

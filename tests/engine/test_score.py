@@ -6,6 +6,7 @@ import pytest
 import jdelta
 from jdelta.engine import runner
 from jdelta.interop import hf
+from jdelta.rl import Completion
 from tests.engine.samplers import (
     MODEL,
     PROMPTS,
@@ -92,6 +93,7 @@ def test_text_gets_no_special_tokens_and_a_chat_its_template(tmp_path):
         ([[6], [7]], "2 completions for 1 prompts"),
         ([[6, 96]], "completion 0 is not a string or token ids below 96: 96"),
         (None, "completion 0 is not a string"),
+        ([Completion("", [6], [0], "stop", [5], None, 1, None)], "give its token_ids"),
         ([[6] * 4096], "4097 tokens, which is more than the context of 4096"),
         ([[6] * 4095], "raise cache_gb"),
         (["text"], "no tokenizer"),

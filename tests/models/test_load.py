@@ -141,6 +141,7 @@ def test_a_runs_checkpoint_loads_as_the_sampler_loads_it():
         (lambda: load(MODEL)(jnp.array([[5, -100]])), "0 to 95, and are -100 to 5"),
         (lambda: load(MODEL)(np.ones((1, 4097), int)), "context of 4096"),
         (lambda: load(MODEL).logprobs(TOKENS, temperature=0), "above zero"),
+        (lambda: load(MODEL).logprobs(TOKENS, np.ones_like(TOKENS)), "no attention mask"),
     ],
 )
 def test_bad_input_is_named(attempt, message):
