@@ -152,16 +152,17 @@ class Advantages:
         if inspect.isawaitable(result):
             result = user_code.in_shared_loop(result).result().unwrap()
         values = np.asarray(result) if hasattr(result, "__array__") else result
-        is_list = isinstance(values, list | tuple) or np.ndim(values) > 0
+        entries = list(values) if user_code.is_list(values) else []
         # In groups of one, only the entries' lengths tell a list of groups from one of tokens.
-        if is_list and list(map(_length, values)) == list(map(len, groups)):
-            values = [value for group in values for value in group]
-        if not is_list or len(values) != len(episodes):
+        lengths = [len(entry) if user_code.is_list(entry) else None for entry in entries]
+        if lengths == [len(group) for group in groups]:
+            entries = [value for group in entries for value in group]
+        if len(entries) != len(episodes):
             raise UsageError(
                 f"advantage_fn must return an entry for each of the {len(episodes)} completions, "
                 f"in one list or by group, not {str(result)[:100]}"
             )
-        for index, (episode, value) in enumerate(zip(episodes, values, strict=True)):
+        for index, (episode, value) in enumerate(zip(episodes, entries, strict=True)):
             # If the built-in ones overflow, the step is skipped.
             episode.advantage = _checked_advantage(value, episode, index) if self.own else value
 
@@ -188,11 +189,6 @@ def spread(rewards: np.ndarray) -> float:
     """Returns the standard deviation without NaNs. Equal rewards give 0, however they round."""
     known = rewards[~np.isnan(rewards)]
     return float(known.std(ddof=1)) if known.size and known.min() < known.max() else 0.0
-
-
-def _length(value: Any) -> int | None:
-    """Returns the length of a list or an array, or None for a number, even one in an array."""
-    return len(value) if isinstance(value, list | tuple) or np.ndim(value) else None
 
 
 def _check_kind(fn: Any) -> None:

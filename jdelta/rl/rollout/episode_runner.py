@@ -25,7 +25,7 @@ from jdelta.rl.rollout.backend import TurnRequest, TurnSampler
 from jdelta.rl.rollout.chat import Schema, ToolChat, TurnParser
 from jdelta.rl.rollout.episodes import GIVEN, Episode, Example
 from jdelta.rl.rollout.tools import Environments, Toolbox
-from jdelta.rl.user_code import SerialExecutor, own_copy, run_together
+from jdelta.rl.user_code import SerialExecutor, is_list, own_copy, run_together
 
 RolloutFunction = Callable[[list[Any], Any], Mapping[str, Any]]
 
@@ -296,7 +296,7 @@ class RolloutFuncRunner:
                 f"completion_ids; it needs a prompt, and at most {context} tokens in all"
             )
         columns = {
-            key: own_copy(values[index] if _is_column(values) else values)
+            key: own_copy(values[index] if is_list(values) else values)
             for key, values in output.items()
             if key not in (*_REQUIRED, _MASK)
         }
@@ -341,16 +341,12 @@ def _check_keys(output: Any, count: int) -> None:
         )
     for key, values in output.items():
         is_needed = key in _REQUIRED[:2] or (key in ("logprobs", _MASK) and values is not None)
-        is_right = len(values) == count if _is_column(values) else not is_needed
+        is_right = len(values) == count if is_list(values) else not is_needed
         if not is_right:
             raise UsageError(
                 f"rollout_func's {key} must have an entry for each of the {count} prompts, which "
                 "come already repeated num_generations times"
             )
-
-
-def _is_column(values: Any) -> bool:
-    return isinstance(values, list | tuple) or np.ndim(values) > 0
 
 
 def _numbers(output: Mapping[str, Any], key: str, index: int) -> np.ndarray:
