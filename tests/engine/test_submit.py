@@ -111,7 +111,10 @@ def test_asyncio_awaits_and_cancels(sampler):
     ("options", "message"),
     [
         ({"prompt": []}, "is empty"),
-        ({"prompt": PROMPTS}, r"or token ids .* the list \[5, 6, 7\] inside it"),
+        (
+            {"prompt": PROMPTS},
+            r"is not a string, chat messages, or token ids .* list \[5, 6, 7\] inside it",
+        ),
         ({"max_new_tokens": 0}, "at least 1"),
         ({"request_id": "a"}, "request_id must be a whole number"),
         ({"min_p": 2}, "min_p"),
