@@ -17,8 +17,6 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, NamedTuple, TypeVar
 
-import numpy as np
-
 _IMMUTABLE = frozenset([bool, bytes, float, int, str, type(None)])
 
 T = TypeVar("T")
@@ -49,11 +47,6 @@ def _copy(value: Any) -> Any:
         return copy.deepcopy(value)
     except Exception:  # Objects refuse with errors of every kind.
         return value
-
-
-def is_list(value: Any) -> bool:
-    """Whether a user's value has entries, as a list, a tuple or an array of any library does."""
-    return isinstance(value, list | tuple) or np.ndim(value) > 0
 
 
 def function_name(fn: Any) -> str:

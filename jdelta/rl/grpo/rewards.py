@@ -14,7 +14,7 @@ import numpy as np
 from jdelta import notices
 from jdelta.errors import UsageError
 from jdelta.rl import user_code
-from jdelta.rl.rollout.episodes import Episode
+from jdelta.rl.rollout.episodes import Episode, is_list
 from jdelta.rl.user_code import function_name, own_copy
 
 RewardFunction = Callable[..., Sequence[float | None] | Awaitable[Sequence[float | None]]]
@@ -152,9 +152,9 @@ class Advantages:
         if inspect.isawaitable(result):
             result = user_code.in_shared_loop(result).result().unwrap()
         values = np.asarray(result) if hasattr(result, "__array__") else result
-        entries = list(values) if user_code.is_list(values) else []
+        entries = list(values) if is_list(values) else []
         # In groups of one, only the entries' lengths tell a list of groups from one of tokens.
-        lengths = [len(entry) if user_code.is_list(entry) else None for entry in entries]
+        lengths = [len(entry) if is_list(entry) else None for entry in entries]
         if lengths == [len(group) for group in groups]:
             entries = [value for group in entries for value in group]
         if len(entries) != len(episodes):

@@ -23,9 +23,9 @@ from jdelta.errors import UsageError
 from jdelta.models.huggingface import HFCheckpoint
 from jdelta.rl.rollout.backend import TurnRequest, TurnSampler
 from jdelta.rl.rollout.chat import Schema, ToolChat, TurnParser
-from jdelta.rl.rollout.episodes import GIVEN, Episode, Example
+from jdelta.rl.rollout.episodes import GIVEN, Episode, Example, is_list
 from jdelta.rl.rollout.tools import Environments, Toolbox
-from jdelta.rl.user_code import SerialExecutor, is_list, own_copy, run_together
+from jdelta.rl.user_code import SerialExecutor, own_copy, run_together
 
 RolloutFunction = Callable[[list[Any], Any], Mapping[str, Any]]
 

@@ -101,3 +101,8 @@ class RolloutBatch(NamedTuple):
     def sampled(self) -> list[Episode]:
         """The groups' episodes, and any that were replaced."""
         return [episode for group in (*self.groups, *self.replaced) for episode in group]
+
+
+def is_list(value: Any) -> bool:
+    """Whether a value from the user's code has entries, as a list, a tuple or any array does."""
+    return isinstance(value, list | tuple) or np.ndim(value) > 0
