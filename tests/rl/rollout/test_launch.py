@@ -1,9 +1,11 @@
-"""Sharing out GPUs, on a machine whose `nvidia-smi` is a script."""
+"""Replacing local workers, and sharing out GPUs on a machine whose `nvidia-smi` is a script."""
 
+import contextlib
 import os
 import types
 
 import jax
+import psutil
 import pytest
 
 import jdelta
@@ -14,7 +16,8 @@ from jdelta.rl.rollout.workers import launch
 from jdelta.rl.rollout.workers.launch import start_trainer, worker_environments
 from tests import nvidia_smi
 from tests.engine.samplers import tiny
-from tests.rl.runs import trainer
+from tests.rl.runs import ended, trainer
+from tests.servers import wait_for
 
 T4_MIB = 15360
 FRACTION = "XLA_CLIENT_MEM_FRACTION"
@@ -154,3 +157,15 @@ def test_there_is_no_advice_if_the_cpu_is_meant(
     devices.jax.config.values.update(setting)
     warn_if_gpu_is_unused()
     assert not caplog.records
+
+
+def test_a_killed_workers_own_processes_end_with_it(tmp_path, monkeypatch):
+    """The drafter's trainer is one. Left alone, it could publish after the run has ended."""
+    monkeypatch.setattr(launch, "_START", "import subprocess; subprocess.run(['sleep', '60'])")
+    placement = launch.Placement(1, (1, 1), (1, 1), vllm_gpu_memory_utilization=0.3)
+    with contextlib.closing(launch.LocalWorkers(str(tmp_path), placement)) as local:
+        ((name, process),) = local._processes
+        (child,) = wait_for(psutil.Process(process.pid).children, "the worker's child")
+        process.kill()
+        assert wait_for(local.exited, "the worker's end") == {name}
+        wait_for(lambda: ended(child), "the child's end", seconds=20)

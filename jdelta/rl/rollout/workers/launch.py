@@ -182,6 +182,7 @@ class LocalWorkers:
         for index, (name, process) in enumerate(self._processes):
             if (status := process.poll()) is None:
                 continue
+            _kill_group(process)
             now = time.monotonic()
             self._deaths = [then for then in self._deaths if now - then < _RESTART_SECONDS] + [now]
             if status >= 0 or len(self._deaths) > _RESTARTS * self._count:
@@ -216,10 +217,15 @@ class LocalWorkers:
 
 
 def _kill(process: subprocess.Popen[bytes]) -> None:
-    """Kills a worker with its group, which may have the process that trains its drafter."""
+    """Kills a worker, unless it is known to have ended: its id may be another's by now."""
     if process.returncode is None:
-        with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS, for a zombie.
-            os.killpg(process.pid, signal.SIGKILL)
+        _kill_group(process)
+
+
+def _kill_group(process: subprocess.Popen[bytes]) -> None:
+    """Kills a worker's group, which may have the process that trains its drafter."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):  # macOS, for a zombie.
+        os.killpg(process.pid, signal.SIGKILL)
 
 
 def _environments(placement: Placement) -> list[dict[str, str]]:
