@@ -45,9 +45,7 @@ def learning():
     args = GRPOConfig(per_device_train_batch_size=4, num_generations=4, max_completion_length=32)
     played = [episode(TOKENS, TOKENS, [-1.0] * len(TOKENS), advantage=i) for i in range(4)]
     checkpoint = HFCheckpoint(recipe.DEFAULT_MODEL)
-    shapes = BatchShapes.of(
-        args, sharding.make_mesh(), len(TOKENS), checkpoint.config.max_position_embeddings
-    )
+    shapes = BatchShapes.of(args, sharding.make_mesh(), len(TOKENS), checkpoint.config)
     learner = loaded_learner(checkpoint, args, shapes, weigh(played, args))
 
     def step():

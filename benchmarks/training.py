@@ -152,7 +152,7 @@ def long_completion(folder, drafter, tokens=10_000):
     toy = job.Job(job.TOY)
     args = GRPOConfig(max_completion_length=tokens)
     checkpoint = types.SimpleNamespace(config=toy.config, params=lambda *_, **__: toy.random())
-    shapes = BatchShapes.of(args, sharding.make_mesh(), 50, 32768)
+    shapes = BatchShapes.of(args, sharding.make_mesh(), 50, toy.config)
     episodes = job.episodes([tokens], 50, toy.config.vocab_size)
     learner = job.loaded_learner(checkpoint, args, shapes, episodes)
     learner.differentiate(1)

@@ -11,7 +11,7 @@ import argparse
 import functools
 import json
 
-from benchmarks.cost import host, loops, model, rollouts, training
+from benchmarks.cost import families, host, loops, model, rollouts, training
 from benchmarks.job import LLAMA_70B, QWEN_7B
 
 PARTS = {
@@ -32,6 +32,11 @@ PARTS = {
     "decoding": lambda: rollouts.counts(QWEN_7B),
     "rollouts": lambda: rollouts.gain(QWEN_7B),
     "training": lambda: training.counts(QWEN_7B),
+    "model-kernels": families.kernels,
+    "qwen3-moe": families.qwen3_moe,
+    "qwen3.5": families.qwen3_5,
+    "gemma3": families.gemma3,
+    "decoding-fp8": families.dense_fp8,
     **{f"sm{sm}": functools.partial(model.machine_code, sm) for sm in (80, 90, 100)},
 }
 

@@ -13,12 +13,13 @@ from benchmarks.cost.absent import array
 from jdelta.drafter import eagle, proposers
 from jdelta.engine import runner
 from jdelta.engine.decode import STEPS, ProgramSpec, Weights, decode, prefill
-from jdelta.engine.kv_cache import PAGE_SIZE, CacheSpec
+from jdelta.engine.kv_cache import CacheSpec
 from jdelta.engine.platform import ACCELERATOR
 from jdelta.engine.runner import decode_inputs, prefill_inputs
 from jdelta.engine.scheduler import Slot
-from jdelta.models import lora, sampling, sharding
+from jdelta.models import lora, quantized, sampling, sharding
 from jdelta.models.attention import PagedAttention
+from jdelta.models.matmul import Matmuls
 from jdelta.pallas import paged_attention
 from jdelta.pallas.paged_reference import PagedMask
 
@@ -40,7 +41,7 @@ class Step:
 class Model:
     """A policy on `tp` absent H100s, with a pool and, if `design` makes one, a drafter."""
 
-    def __init__(self, config, design=None, tp=1, pages=None, adapter=None):
+    def __init__(self, config, design=None, tp=1, pages=None, adapter=None, states=0, is_fp8=False):
         self.config = config
         self._devices = absent.gpus(90, tp)
         mesh = jax.sharding.Mesh(np.reshape(self._devices, (1, tp)), ("fsdp", "tp"))
@@ -50,13 +51,18 @@ class Model:
             config, design and design.layer_config, mesh, np.dtype("bfloat16")
         )
         self.pages = pages or int(POOL_BYTES) // self.cache_spec.page_bytes
-        attention = PagedAttention(mesh, has_kernel=True)
-        self._spec = ProgramSpec(self.cache_spec, attention, ACCELERATOR, recording=None)
+        self.states = states
+        attention, matmuls = PagedAttention(mesh, has_kernel=True), Matmuls(mesh, has_kernels=True)
+        self._spec = ProgramSpec(self.cache_spec, attention, matmuls, ACCELERATOR, recording=None)
         policy = sharding.abstract_params(config, "bfloat16", mesh, stacked=False)
+        if is_fp8:
+            policy = quantized.abstract_params(config, np.dtype("bfloat16"), mesh)
         if adapter:
             first = jax.tree.map(lambda x: x.astype("bfloat16"), lora.initial(config, adapter, 0))
             extra = lora.layer_params(config, adapter, first)
-            policy = self._placed(jax.eval_shape(lora.attach, policy, extra))
+            policy = self._placed(
+                jax.eval_shape(functools.partial(lora.attach, config), policy, extra)
+            )
         self._weights = Weights(policy, drafter)
         self._ngrams = self._placed(proposers.empty_ngrams()) if design else None
 
@@ -70,7 +76,7 @@ class Model:
     def held_bytes(self):
         """Its weights and its pool."""
         weights = sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(self._weights))
-        return weights + self.pages * self.cache_spec.page_bytes
+        return weights + sharding.device_bytes(self.cache_spec.abstract(self.pages, self.states))
 
     @property
     def token_bytes(self):
@@ -80,20 +86,22 @@ class Model:
     def step(self, rows, strategy, top_p=1, layers=None, recording=None):
         """With `layers`, the counts are scaled to a policy that has so many."""
         requests = job.requests([1] * rows, 1, self.config.vocab_size)
+        for request in requests:
+            request.pages = [[] for _ in self.cache_spec.groups.windows]
         running = {request: Slot(index) for index, request in enumerate(requests)}
-        batch = decode_inputs(running, rows, runner.table_width(self.cache_spec), PAGE_SIZE)
+        batch = decode_inputs(running, rows, self.cache_spec)
         metadata = sampling.stack(
             [sampling.settings(1, None, top_p, self.config.vocab_size)] * rows
         )
         slots, batch = self._placed((runner.empty_slots(rows), batch._replace(sampling=metadata)))
-        pool = self.cache_spec.abstract(self.pages)
+        pool = self.cache_spec.abstract(self.pages, self.states)
         spec = self._spec._replace(recording=recording)
         arguments = spec, strategy, self._weights, pool, slots, self._ngrams, batch
         return self._count(self._compile(decode, *arguments), STEPS, layers)
 
     def prefill(self, segments):
-        inputs = self._placed(prefill_inputs([], segments, runner.table_width(self.cache_spec)))
-        pool = self.cache_spec.abstract(self.pages)
+        inputs = self._placed(prefill_inputs([], segments, self.cache_spec))
+        pool = self.cache_spec.abstract(self.pages, self.states)
         arguments = self._spec, self._weights, pool, self._ngrams, inputs
         return self._count(self._compile(prefill, *arguments), 1, None)
 
@@ -104,6 +112,7 @@ class Model:
         pages = self.cache_spec.abstract(self.pages).layers[0]
         shapes = (rows, runner.table_width(self.cache_spec)), (rows,), (rows, new)
         mask = PagedMask(*(array(*shape, dtype="int32") for shape in shapes))
+        mask = mask._replace(firsts=mask.masks if config.kind.window else None)
         program = jax.jit(functools.partial(paged_attention.attend, span=new))
         return absent.machine_code(self._devices[0], program, queries, *pages, mask)
 
@@ -114,13 +123,17 @@ class Model:
 
     def _count(self, compiled, step_count, layers):
         keys = self.cache_spec.abstract(self.pages).layers[0].keys
-        pool_array = np.prod(keys.sharding.shard_shape(keys.shape)) * keys.dtype.itemsize
+        shard = keys.sharding.shard_shape(keys.shape)
+        pool_array, pool_type = (
+            np.prod(shard) * keys.dtype.itemsize,
+            str(list(shard)).replace(" ", ""),
+        )
         count = moved = copies = 0
         for kernel in hlo.kernels(compiled, TOP_P_ROUNDS):
             times = (
                 layers / self.config.num_layers if layers and "/verify/" in kernel.op.text else 1
             )
-            own = kernel.bytes - 2 * pool_array * kernel.is_pallas
+            own = kernel.bytes - 2 * pool_array * (kernel.is_pallas and pool_type in kernel.op.text)
             copies += own >= pool_array and kernel.op.bytes >= pool_array
             count += times
             moved += times * own

@@ -9,10 +9,11 @@ import numpy as np
 from benchmarks.cost import absent, decoding, hlo
 from benchmarks.cost.absent import array
 from jdelta.engine.kv_cache import PAGE_SIZE
-from jdelta.models import attention, lora
+from jdelta.models import attention, lora, matmul
 from jdelta.models.registry import read_config
-from jdelta.models.sharding import abstract_params, replicated_on
+from jdelta.models.sharding import abstract_params, device_bytes, replicated_on
 from jdelta.pallas import packed_attention
+from jdelta.pallas.packed_reference import Window
 from jdelta.rl import GRPOConfig
 from jdelta.rl.grpo.checkpoint import TrainState
 from jdelta.rl.grpo.config import pick
@@ -54,7 +55,10 @@ def step(model, args, adapter=None):
     devices = absent.gpus(90, args.mesh[0] * args.mesh[1])
     mesh = jax.sharding.Mesh(np.reshape(devices, args.mesh), ("fsdp", "tp"))
     everywhere = replicated_on(mesh)
-    with mock.patch.object(attention, "packed_kernel_obstacle", return_value=None):
+    with (
+        mock.patch.object(attention, "packed_kernel_obstacle", return_value=None),
+        mock.patch.object(matmul, "grouped_kernel_obstacle", return_value=None),
+    ):
         objective = Objective.on(mesh, config, args, adapter)
     params = abstract_params(config, "float32", mesh, stacked=True)
     frozen = abstract_params(config, objective.dtype, mesh, stacked=True)
@@ -65,18 +69,18 @@ def step(model, args, adapter=None):
     state = TrainState(params, _placed(np.int32(0), everywhere), params, params)
     programs = Programs(objective, pick(args, OptimizerConfig), state)
     published = programs.published.eval_shape(params, None)
-    size = BatchShapes.of(args, mesh, PROMPT, config.max_position_embeddings).sizes[-1]
-    batch = _placed(pack([], BatchShapes(mesh, (size,)))[0][0], programs.by_row)
+    shapes = BatchShapes.of(args, mesh, PROMPT, config)
+    size = shapes.sizes[-1]
+    batch = _placed(pack([], dataclasses.replace(shapes, sizes=(size,)))[0][0], programs.by_row)
     key = _placed(jax.random.key(0), everywhere)
     with (
         mock.patch.object(jax, "default_backend", return_value="gpu"),
         jax.default_device(devices[0]),
     ):
         gradient = programs.gradient.lower(published, frozen, batch, key).compile()
-    trained = _bytes(params)
-    held = (
-        _bytes((state, published, frozen, batch)) + trained + trained // 2
-    )  # A sum so far, a baseline.
+    trained = device_bytes(params)
+    # With a sum of gradients so far, and the publisher's baseline.
+    held = device_bytes((state, published, frozen, batch)) + trained + trained // 2
     return {
         "tokens": size,
         "held_gb": held / 1e9,
@@ -85,8 +89,8 @@ def step(model, args, adapter=None):
     }
 
 
-def kernels(width):
-    """The bytes that each of attention's three kernels spills."""
+def kernels(width, has_window=False):
+    """The bytes that each of attention's kernels spills."""
     queries = array(4, 7, 32768, width, dtype="bfloat16")
     keys = array(4, 32768, width, dtype="bfloat16")
 
@@ -94,14 +98,10 @@ def kernels(width):
         return (packed_attention.attend(*arrays) ** 2).sum()
 
     program = jax.jit(jax.grad(total, (0, 1, 2)))
-    arrays = queries, keys, keys, array(32768, dtype="int32")
+    ends = array(32768, dtype="int32")
+    arrays = queries, keys, keys, ends, Window(ends, ends) if has_window else None
     return absent.spills(absent.gpus(90, 1)[0], program, *arrays)
 
 
 def _placed(tree, sharding):
     return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), tree)
-
-
-def _bytes(tree):
-    leaves = jax.tree.leaves(tree)
-    return sum(int(np.prod(x.sharding.shard_shape(x.shape))) * x.dtype.itemsize for x in leaves)

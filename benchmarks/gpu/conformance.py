@@ -1,4 +1,4 @@
-"""The device backends against the host's bits, and the attention kernels against XLA."""
+"""The device backends against the host's bits, and the model's kernels against XLA."""
 
 import functools
 import tempfile
@@ -11,7 +11,9 @@ import jdelta
 from benchmarks.gpu import checks
 from jdelta.backends import choice
 from jdelta.backends.device.kernels import XLA
-from jdelta.models.attention import check_packed_kernel, check_paged_kernel, has_attention_kernels
+from jdelta.models import kernels
+from jdelta.models.attention import check_packed_kernel, check_paged_kernel
+from jdelta.models.matmul import check_grouped_kernels
 
 CASES = [
     ("bfloat16", (1000, 2080)),
@@ -19,6 +21,7 @@ CASES = [
     ("float32", (512, 1024)),
     ("float8_e4m3fn", (512, 1024)),
 ]
+ATTENTION = [(128, False), (64, False), (128, True), (256, False), (256, True)]  # With a window?
 
 
 def xla(toy):
@@ -38,23 +41,36 @@ def pallas(toy):
 
 
 def paged_attention(toy):
-    _require_attention_kernels()
+    _require_model_kernels()
     check = functools.partial(check_paged_kernel, dtype="bfloat16")
     return checks.each(
         {
-            f"{group} heads of {width}, {span} new": functools.partial(
-                check, group, width, spans=[span]
+            f"{group} heads of {width}, {span} new{', windowed' * has_window}": functools.partial(
+                check, group, width, spans=[span], has_window=has_window
             )
-            for group, width in [(7, 128), (3, 64)]
+            for group, (width, has_window) in zip([7, 3, 4, 4, 2], ATTENTION, strict=True)
             for span in (1, 32)
         }
     )
 
 
 def packed_attention(toy):
-    _require_attention_kernels()
-    check = functools.partial(check_packed_kernel, dtype="bfloat16")
-    return checks.each({f"heads of {x}": functools.partial(check, x) for x in (128, 64)})
+    _require_model_kernels()
+    return checks.each(
+        {
+            f"heads of {width}{', windowed' * has_window}": functools.partial(
+                check_packed_kernel, width, "bfloat16", has_window
+            )
+            for width, has_window in ATTENTION
+        }
+    )
+
+
+def grouped_products(toy):
+    _require_model_kernels()
+    return checks.each(
+        {"both passes, and fp8": functools.partial(check_grouped_kernels, "bfloat16")}
+    )
 
 
 def cases(check, toy):
@@ -108,7 +124,7 @@ def _kernels_alone(device):
     }
 
 
-def _require_attention_kernels():
+def _require_model_kernels():
     device = jax.devices()[0]
-    if not has_attention_kernels(device):
-        raise checks.Skipped(f"the attention kernels are not used on {device.device_kind}")
+    if kernels.obstacle(device):
+        raise checks.Skipped(f"the model's kernels are not used on {device.device_kind}")

@@ -109,8 +109,8 @@ def _setting_flag(field: dataclasses.Field) -> inspect.Parameter:
         kind, metavar = list[str], "FLOAT" if field.name == "reward_weights" else "TEXT"  # type: ignore[assignment]
     elif field.name.endswith("_kwargs"):
         metavar = "JSON"
-    elif field.name == "task":
-        metavar = "sums|products"
+    elif typing.get_origin(kinds[0]) is typing.Literal:  # Or None.
+        metavar = "|".join(typing.get_args(kinds[0]))
     elif typing.get_origin(field.type) is typing.Literal:
         metavar = "|".join(map(str, kinds))
     shown = "" if default in (None, ()) else f"  [default: {default}]"

@@ -18,16 +18,25 @@ from jax.typing import DTypeLike
 from jdelta.errors import UsageError
 from jdelta.models import llama, registry, spec
 from jdelta.models.attention import KV
-from jdelta.models.layers import Attend, Decoder, Layer, linear, rms_norm, scaled
+from jdelta.models.config import ModelConfig
+from jdelta.models.decoder import Decoder
+from jdelta.models.layers import Attend, Layer, LayerContext, rms_norm, scaled
+from jdelta.models.matmul import Matmuls, linear
 from jdelta.models.sharding import named_sharding
-from jdelta.models.spec import ModelConfig, Params, WeightSpec
+from jdelta.models.spec import Params, WeightSpec
 
 ServingEngine = Literal["sglang", "vllm"]
 
 _TAPS = "eagle_aux_hidden_state_layer_ids"
 _LAYER_SECTION = "transformer_layer_config"
+MTP = "jdelta_mtp"  # Set in a policy's config, this makes it that of the policy's own head.
 _FLAGS = ("fc_norm", "norm_before_fc", "norm_before_residual", "norm_output")
 _LAYER_TYPES = ("llama", "qwen2", "qwen3")  # Serving engines have drafters of these layers only.
+_MTP_NORMS = {
+    "embedding_norm": "pre_fc_norm_embedding",
+    "feature_norm": "pre_fc_norm_hidden",
+    "norm": "norm",
+}
 _NOT_INHERITED = ("layer_types", "auto_map", "eagle_config", "qkv_bias", "logit_scale")
 
 WINDOW = 2048  # How far back it attends. It is trained on no longer stretches.
@@ -43,6 +52,8 @@ class EagleConfig:
 
     The layer is Llama's for every family, so serving engines can load it. As in those, it reads the
     policy's embeddings and features unscaled, and applies the `logit_scale` to its own logits.
+
+    A model's own multi-token head is the first EAGLE with three more norms, and the model's layer.
     """
 
     layer_config: ModelConfig  # The shape of its one layer.
@@ -52,6 +63,13 @@ class EagleConfig:
     norm_before_fc: bool = False  # They are normalised together.
     norm_before_residual: bool = False
     norm_output: bool = False  # A draft goes on from the output after the final norm.
+    is_mtp: bool = False
+
+    @classmethod
+    def mtp(cls, policy: ModelConfig) -> Self:
+        """Configures a policy's multi-token head, whose layer is like its last that attends."""
+        kind = next(kind for kind in reversed(policy.kinds) if not kind.delta_net)
+        return cls(dataclasses.replace(policy.of_kind(kind), num_layers=1), is_mtp=True)
 
     @classmethod
     def eagle1(cls, policy: ModelConfig) -> Self:
@@ -69,6 +87,8 @@ class EagleConfig:
     @classmethod
     def from_hf(cls, hf: Mapping[str, Any]) -> Self:
         """Reads a drafter's `config.json`."""
+        if hf.get(MTP):
+            return cls.mtp(registry.read_config({**hf, MTP: False}))
         names = str([hf.get("architectures"), hf.get("speculators_model_type")])
         # For a folder of the `speculators` library, vLLM takes this flag to be set.
         hf = {"norm_before_residual": "speculators_model_type" in hf, **_flattened(hf)}
@@ -98,7 +118,11 @@ class EagleConfig:
         config = self.layer_config
         hf = {key: value for key, value in _flattened(base).items() if key not in _NOT_INHERITED}
         if hf.get("model_type") not in _LAYER_TYPES:  # Its keys would mislead a Llama layer.
-            hf = {key: x for key, x in hf.items() if key.endswith(("_token_id", "dtype"))}
+            hf = {
+                key: x
+                for key, x in registry.text_config(hf).items()
+                if key.endswith(("_token_id", "dtype"))
+            }
             hf |= llama.llama_keys(config)
         if config.logit_scale != 1:
             hf["logit_scale"] = config.logit_scale
@@ -152,7 +176,8 @@ class EagleConfig:
 
     def layer_fields(self) -> dict[str, WeightSpec]:
         fields = spec.layer_weights(self.layer_config)
-        del fields["attention_norm"]
+        if not self.is_mtp:
+            del fields["attention_norm"]
         if self.is_eagle3:  # Attention reads an embedding and a feature, side by side.
             fields["qkv"] = fields["qkv"]._replace(columns=(2 * self.layer_config.hidden_size,))
         return fields
@@ -161,7 +186,9 @@ class EagleConfig:
         """Returns the parameters outside the layer. The first EAGLE may have an `fc.bias` too."""
         hidden = self.layer_config.hidden_size
         if self.draft_vocab is None:
-            return {"fc": WeightSpec({"fc.weight": hidden}, 1, (2 * hidden,), ("width", None))}
+            norms = _MTP_NORMS if self.is_mtp else {}
+            fc = WeightSpec({"fc.weight": hidden}, 1, (2 * hidden,), ("width", None))
+            return {"fc": fc} | {name: spec.vector_weight(x, hidden) for name, x in norms.items()}
         count = len(self.layers) if self.layers else 3
         fields = {
             "fc": WeightSpec({"fc.weight": hidden}, 1, (count * hidden,), ("width", None)),
@@ -229,12 +256,24 @@ class Eagle:
         return linear(states, self.params["fc"])
 
     def __call__(
-        self, embeddings: jax.Array, features: jax.Array, positions: jax.Array, attend: Attend
+        self,
+        embeddings: jax.Array,
+        features: jax.Array,
+        positions: jax.Array,
+        attend: Attend,
+        matmuls: Matmuls | None = None,
     ) -> tuple[jax.Array, KV]:
         """Returns outputs for [batch, tokens, hidden_size] inputs, and new keys and values."""
         config, layer_config = self.config, self.config.layer_config
-        layer = Layer(layer_config, self.params["layer"])
+        context = LayerContext(matmuls or Matmuls())
+        layer = (layer_config.layer_class or Layer)(layer_config, self.params["layer"], context)
         rotation = layer_config.rope.at(positions, layer_config.head_dim)
+        if config.is_mtp:
+            both = [self._norm("embedding_norm", embeddings), self._norm("feature_norm", features)]
+            output, new = layer(
+                linear(jnp.concatenate(both, -1), self.params["fc"]), rotation, attend
+            )
+            return self._norm("norm", output), new
         if not config.is_eagle3:
             x = linear(jnp.concatenate([embeddings, features], -1), self.params["fc"])
             if "fc_bias" in self.params:
@@ -250,6 +289,8 @@ class Eagle:
 
     def head(self, policy: Decoder) -> jax.Array:
         """Returns the head, with a row for each id of `vocab`. The first EAGLE borrows it."""
+        if self.config.is_mtp:
+            return policy.head_weight
         return self.params["head"] if self.config.is_eagle3 else policy.head_weight[self.vocab]
 
     def logits(self, outputs: jax.Array, head: jax.Array) -> jax.Array:
@@ -272,7 +313,8 @@ class Eagle:
         return Eagle(params | {"layer": layer}, place(self.vocab), self.config)
 
     def _norm(self, name: str, x: jax.Array) -> jax.Array:
-        return rms_norm(x, self.params[name], self.config.layer_config.norm_eps)
+        config = self.config.layer_config
+        return (config.layer_class or Layer).normalize(x, self.params[name], config.norm_eps)
 
 
 def default_vocab(policy: ModelConfig) -> int:
@@ -280,18 +322,30 @@ def default_vocab(policy: ModelConfig) -> int:
     return min(max(policy.vocab_size // 12, 256), policy.vocab_size)
 
 
-def initial(config: EagleConfig, vocab: np.ndarray, policy: Params, seed: int = 0) -> Eagle:
+def initial(
+    config: EagleConfig,
+    vocab: np.ndarray,
+    policy: Params,
+    seed: int = 0,
+    layer_class: type[Layer] | None = None,
+) -> Eagle:
     """Makes an untrained drafter. It starts from what it can of `policy`, to learn sooner.
 
     Of the policy's params it reads the last layer, and for EAGLE-3 the final norm and the head.
+    `layer_class` is the policy's.
     """
     rng = np.random.default_rng(seed)
     hidden = config.layer_config.hidden_size
 
+    def as_scale(norm: Any) -> np.ndarray:
+        """Returns what one of the policy's norms multiplies by, which may not be its weights."""
+        ones = jnp.ones(norm.shape, jnp.float32)
+        return np.array(layer_class.normalize(ones, norm, 0) if layer_class else norm, np.float32)
+
     def make(name: str, field: spec.WeightSpec, like: Any = None) -> np.ndarray:
         if like is not None and like.shape == field.shape and not name.endswith("bias"):
             copy = np.array(like, np.float32)
-            return copy * _SPREAD / (copy.std() or 1) if field.columns else copy
+            return copy * _SPREAD / (copy.std() or 1) if field.columns else as_scale(copy)
         if not field.columns:
             return np.full(field.shape, name.endswith("norm"), np.float32)
         return _SPREAD * rng.standard_normal(field.shape, np.float32)
@@ -300,7 +354,7 @@ def initial(config: EagleConfig, vocab: np.ndarray, policy: Params, seed: int = 
     layer = {name: make(name, f, last.get(name)) for name, f in config.layer_fields().items()}
     params = {name: make(name, field) for name, field in config.outer_fields().items()}
     if config.is_eagle3:
-        params["norm"] = np.array(policy["norm"], np.float32)
+        params["norm"] = as_scale(policy["norm"])
         params["head"] = _head_rows(policy, vocab)
     else:  # Embeddings are some twenty times smaller than features, and both should count at once.
         params["fc"][:, :hidden] *= 10

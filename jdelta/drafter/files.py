@@ -4,6 +4,7 @@
 tensors `d2t` and `t2d`. The first EAGLE keeps it in `jdelta.json`, or else drafts from all tokens.
 """
 
+import dataclasses
 import json
 import os
 import pathlib
@@ -23,8 +24,8 @@ from jdelta.errors import FormatError, UsageError
 from jdelta.interop.hf import read_json
 from jdelta.interop.tensor_files import SafetensorsFiles
 from jdelta.models import spec
-from jdelta.models.huggingface import ModelFolder
-from jdelta.models.spec import ModelConfig
+from jdelta.models.config import ModelConfig
+from jdelta.models.huggingface import HFCheckpoint, ModelFolder
 from jdelta.notices import logger
 
 _METADATA = "jdelta.json"
@@ -78,13 +79,7 @@ def load(
     fields, hidden_size = config.outer_fields(), config.layer_config.hidden_size
     if "fc.bias" in names and not config.is_eagle3:
         fields["fc_bias"] = spec.WeightSpec({"fc.bias": hidden_size})
-    prefixes = {"": fields, config.layer_prefix: config.layer_fields()}
-    shapes = {
-        prefix + tensor: field.source_shape(tensor)
-        for prefix, group in prefixes.items()
-        for field in group.values()
-        for tensor in field.sources
-    }
+    shapes = _shapes(config, fields)
     copies = [names.pop(x) for x in _POLICY_TABLES if x in names and x not in shapes]
     if copies:
         listed = notices.listing(copies)
@@ -97,11 +92,47 @@ def load(
     headers = stored.headers
     spec.check_tensors({ours: headers[theirs] for ours, theirs in names.items()}, shapes, str(name))
     tensors = {tensor: stored[names[tensor]] for tensor in shapes}
-    params, layer = (
-        {key: field.fuse(tensors, prefix) for key, field in group.items()}
-        for prefix, group in prefixes.items()
+    return Eagle(_fuse(config, fields, tensors), vocab, config), source.hf_config
+
+
+def own_head(checkpoint: HFCheckpoint) -> Eagle:
+    """Reads a model's multi-token head, `mtp.*`, as a drafter. Of several layers it takes one."""
+    policy, stored = checkpoint.config, checkpoint.tensors()
+    names = {x.removeprefix("mtp."): x for x in stored if re.match(r"mtp\.(?!layers\.[1-9])", x)}
+    if not (names and "mtp" in policy.frozen_modules):
+        raise UsageError(
+            f"{checkpoint.name} has no multi-token head like Qwen3.5's, in tensors named mtp.*; "
+            "use the drafter 'ngram', or an EAGLE drafter"
+        )
+    config = EagleConfig.mtp(policy)
+    # Its experts may be stored in another way than the model's.
+    prefix, own = spec.layer_prefix(policy, 0), config.layer_prefix
+    layer = spec.as_stored(config.layer_config, {x.replace(own, prefix) for x in names})
+    as_stored = dataclasses.replace(
+        config, layer_config=dataclasses.replace(layer, names=policy.names)
     )
-    return Eagle(params | {"layer": layer}, vocab, config), source.hf_config
+    fields, headers = config.outer_fields(), stored.headers
+    shapes = {f"mtp.{name}": shape for name, shape in _shapes(as_stored, fields).items()}
+    spec.check_tensors({x: headers[x] for x in names.values()}, shapes, checkpoint.name)
+    params = _fuse(as_stored, fields, {ours: stored[theirs] for ours, theirs in names.items()})
+    return Eagle(params, np.arange(policy.vocab_size, dtype=np.int32), config)
+
+
+def _shapes(
+    config: EagleConfig, outer: Mapping[str, spec.WeightSpec]
+) -> dict[str, tuple[int, ...]]:
+    groups = [field.tensor_shapes("") for field in outer.values()]
+    groups += [field.tensor_shapes(config.layer_prefix) for field in config.layer_fields().values()]
+    return {name: shape for group in groups for name, shape in group.items()}
+
+
+def _fuse(
+    config: EagleConfig, outer: Mapping[str, spec.WeightSpec], tensors: Mapping[str, Any]
+) -> dict[str, Any]:
+    layer = {
+        name: x.fuse(tensors, config.layer_prefix) for name, x in config.layer_fields().items()
+    }
+    return {name: field.fuse(tensors, "") for name, field in outer.items()} | {"layer": layer}
 
 
 def check_free(folder: str | os.PathLike[str]) -> pathlib.Path:

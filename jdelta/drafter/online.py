@@ -19,11 +19,12 @@ from msgspec import Struct
 
 from jdelta import compilation
 from jdelta.drafter import files
-from jdelta.drafter.eagle import Eagle, EagleConfig, default_vocab, initial, with_vocab
+from jdelta.drafter.eagle import MTP, Eagle, EagleConfig, default_vocab, initial, with_vocab
 from jdelta.drafter.training import DrafterTrainer, RecordedSequence, ReplayBuffer
 from jdelta.errors import JdeltaError, UsageError, WaitError
+from jdelta.models.config import ModelConfig
 from jdelta.models.huggingface import HFCheckpoint
-from jdelta.models.spec import ModelConfig, Params, as_llama
+from jdelta.models.spec import Params, as_llama
 from jdelta.notices import logger
 from jdelta.store.kv import DEFAULT_TIMEOUT
 from jdelta.subprocesses import python_command
@@ -299,7 +300,8 @@ def plan_drafter(
     """Plans a run's speculation, and publishes any first EAGLE drafter at `url`.
 
     Args:
-        name: "ngram", "eagle" for a new drafter, a drafter's folder, or None.
+        name: "ngram", "eagle" for a new drafter, "mtp" for the policy's own head, which is not
+            trained, a drafter's folder, or None.
         checkpoint: The policy.
         is_trained: Whether idle samplers train it.
         keeps_own: Whether a drafter that is in the stream is this run's, to go on with.
@@ -310,8 +312,13 @@ def plan_drafter(
     if name == "eagle":
         last_layer = {"layers": [checkpoint.layer(policy.num_layers - 1)]}
         vocab = np.arange(default_vocab(policy))
-        first = initial(EagleConfig.eagle1(policy), vocab, last_layer, seed % 2**64)
+        first = initial(
+            EagleConfig.eagle1(policy), vocab, last_layer, seed % 2**64, policy.layer_class
+        )
         hf_config = first.config.to_hf(checkpoint.hf_config)
+    elif name == "mtp":
+        first, hf_config = files.own_head(checkpoint), checkpoint.hf_config | {MTP: True}
+        is_trained = False
     else:
         first, hf_config = files.load(str(name), policy)
     held = None

@@ -15,7 +15,7 @@ import numpy as np
 from jdelta.drafter.eagle import WINDOW, Eagle
 from jdelta.models import sampling
 from jdelta.models.attention import KV, PagedAttention, pack_masks, write_pages
-from jdelta.models.layers import Decoder
+from jdelta.models.decoder import Decoder
 from jdelta.models.sampling import SamplingMetadata, scramble
 from jdelta.pallas.paged_reference import MOST_NEW, PagedMask
 
@@ -105,7 +105,9 @@ class EagleProposer:
         features = self.eagle.fuse(states)
         positions = self.lengths[:, None] + jnp.arange(tokens.shape[1])[None]
         embeddings = self.policy.embeddings(tokens)
-        _, new = self.eagle(embeddings, features, positions, lambda queries, _: queries)
+        _, new = self.eagle(
+            embeddings, features, positions, lambda queries, _: queries, self.policy.matmuls
+        )
         self.pages = write_pages(self.pages, self.table, self.lengths, new)
         return features
 
@@ -169,7 +171,8 @@ class EagleProposer:
             return self.attention(queries, self.pages, mask, span)
 
         positions = self.lengths[:, None] - 1 + span // width
-        return self.eagle(self.policy.embeddings(tokens), features, positions, attend)[0]
+        embeddings = self.policy.embeddings(tokens)
+        return self.eagle(embeddings, features, positions, attend, self.policy.matmuls)[0]
 
     def _window(self) -> tuple[jax.Array, jax.Array]:
         """Returns the table and the lengths, without the pages that are too far back."""

@@ -14,8 +14,10 @@ import optax
 
 from jdelta.drafter.eagle import WINDOW, Eagle, EagleConfig, default_vocab, initial
 from jdelta.models.attention import KV
-from jdelta.models.layers import Decoder, linear
-from jdelta.models.spec import ModelConfig, Params
+from jdelta.models.config import ModelConfig
+from jdelta.models.decoder import Decoder
+from jdelta.models.matmul import linear
+from jdelta.models.spec import Params
 from jdelta.pallas.products import einsum
 
 _ACCEPTANCE_WEIGHT = 0.8  # The rest is cross-entropy, which has a gradient even when far off.
@@ -281,7 +283,7 @@ def train_new(
     ids = buffer.commonest(vocab or usual, config.vocab_size)
     if shape.is_eagle3:
         shape = dataclasses.replace(shape, draft_vocab=len(ids))
-    trainer = DrafterTrainer(initial(shape, ids, policy, seed), seed)
+    trainer = DrafterTrainer(initial(shape, ids, policy, seed, config.layer_class), seed)
     seconds, agreement, updates = seconds_left(), 0.0, 0
     while updates < _RAMP or seconds_left() > 2 * (seconds - seconds_left()) / updates:
         updates += 1

@@ -13,14 +13,16 @@ from jdelta.drafter.eagle import Eagle
 from jdelta.drafter.proposers import NGRAM_CONTEXT, NO_TOKEN, EagleProposer, Tree, TreeShape, take
 from jdelta.engine.kv_cache import SPARE_PAGE, CacheSpec, KVCache
 from jdelta.engine.platform import Platform
+from jdelta.engine.recurrent import SPARE_STATE, SegmentRecurrence, TreeRecurrence
 from jdelta.engine.request import Recording
 from jdelta.engine.speculation import DRAFTERS, Drafter, Strategy
 from jdelta.models import attention, sampling, sharding
-from jdelta.models.attention import KV, PagedAttention, pack_masks, write_pages
-from jdelta.models.layers import Decoder
+from jdelta.models.attention import KV, PagedAttention, pack_masks, paged_mask, write_pages
+from jdelta.models.decoder import Decoded, Decoder, Mixer, Routing
+from jdelta.models.matmul import FUSED_SUMS_ON_CPU, Matmuls
 from jdelta.models.sampling import SamplingMetadata
 from jdelta.models.spec import Params
-from jdelta.pallas.paged_reference import MOST_NEW, PagedMask
+from jdelta.pallas.paged_reference import MOST_NEW
 
 SEGMENT = MOST_NEW  # Tokens of one sequence in a row of a prefill.
 LOOKBACK = NGRAM_CONTEXT - 1  # Tokens that go with a segment from before its start.
@@ -33,6 +35,7 @@ class ProgramSpec(NamedTuple):
 
     cache: CacheSpec
     attention: PagedAttention
+    matmuls: Matmuls
     platform: Platform
     recording: Recording | None
 
@@ -54,12 +57,13 @@ class ForwardPass:
     spec: ProgramSpec
     weights: Weights
     cache: KVCache
-    table: jax.Array  # int32[rows, most pages]
+    table: jax.Array  # int32[rows, groups, most pages]
+    states: jax.Array  # int32[rows]: their recurrent states.
     lengths: jax.Array  # int32[rows]: tokens in the pages.
 
     @functools.cached_property
     def policy(self) -> Decoder:
-        return Decoder(self.spec.cache.policy, self.weights.policy)
+        return Decoder(self.spec.cache.policy, self.weights.policy, self.spec.matmuls)
 
     @functools.cached_property
     def proposer(self) -> EagleProposer:
@@ -70,38 +74,67 @@ class ForwardPass:
             policy=self.policy,
             attention=self.spec.attention,
             pages=self.cache.drafted,
-            table=self.table,
+            table=self.table[:, 0],
             lengths=self.lengths,
         )
 
-    def run(self, tokens: jax.Array, visible: jax.Array) -> tuple[list[jax.Array], list[KV]]:
+    def run(
+        self,
+        tokens: jax.Array,
+        visible: jax.Array,
+        routing: Routing,
+        counts: jax.Array | None = None,
+    ) -> Decoded:
         """Stores the tokens' keys and values after those in the pages, and attends to both.
+
+        Recurrent states change only at `commit`.
 
         Args:
             tokens: int[rows, new]
             visible: bool[rows, new, new]: each token's ancestors and itself.
-
-        Returns:
-            Each layer's input and then the final hidden states, and each layer's keys and values.
+            counts: In a prefill, int32[rows]: the real tokens of each segment.
         """
-        mask = PagedMask(self.table, self.lengths, pack_masks(visible))
-        written = []
+        groups, arrays = self.spec.cache.groups, list(self.cache.layers)
+        masks = [
+            paged_mask(self.table[:, group], self.lengths, visible, window)
+            for group, window in enumerate(groups.windows)
+        ]
 
-        def attend(pages: KV, queries: jax.Array, new: KV) -> jax.Array:
-            written.append(write_pages(pages, self.table, self.lengths, new))
-            return self.spec.attention(queries, written[-1], mask, tokens.shape[1])
+        def attend(group: int, place: int, queries: jax.Array, new: KV) -> jax.Array:
+            arrays[place] = write_pages(arrays[place], masks[group].table, self.lengths, new)
+            return self.spec.attention(queries, arrays[place], masks[group], tokens.shape[1])
 
+        rows = self.states, self.lengths, visible
+        self._recurrences = [
+            TreeRecurrence(pool, *rows)
+            if counts is None
+            else SegmentRecurrence(pool, *rows, counts)
+            for pool in self.cache.recurrent
+        ]
+        recurrences = iter(self._recurrences)
+        mixers: list[Mixer] = [
+            next(recurrences)
+            if kind.delta_net
+            else functools.partial(attend, *groups.places[layer])
+            for layer, kind in enumerate(self.policy.config.kinds)
+        ]
         positions = self.lengths[:, None] + visible.sum(-1) - 1
-        attends = [functools.partial(attend, pages) for pages in self.cache.layers]
-        outputs = self.policy.decode(tokens, positions, attends)
-        self.cache = self.cache._replace(layers=written)
-        return outputs
+        decoded = self.policy.decode(tokens, positions, mixers, routing)
+        self.cache = self.cache._replace(layers=arrays)
+        return decoded
 
     def rewrite(self, entries: list[KV]) -> None:
-        """Replaces the first of the keys and values that `run` stored."""
-        pairs = zip(self.cache.layers, entries, strict=True)
-        layers = [write_pages(pages, self.table, self.lengths, new) for pages, new in pairs]
-        self.cache = self.cache._replace(layers=layers)
+        """Replaces the first of the keys and values that `run` stored, given each layer's."""
+        arrays = list(self.cache.layers)
+        for layer, (group, place) in self.spec.cache.groups.places.items():
+            arrays[place] = write_pages(
+                arrays[place], self.table[:, group], self.lengths, entries[layer]
+            )
+        self.cache = self.cache._replace(layers=arrays)
+
+    def commit(self, tokens: jax.Array) -> None:
+        """Moves each row's recurrent state on to one of the tokens of `run`, int32[rows]."""
+        self.cache = self.cache._replace(recurrent=[x.commit(tokens) for x in self._recurrences])
 
     def last_feature(self) -> jax.Array:
         """Returns the drafter's feature of the last cached position: float32[rows, 1, width]."""
@@ -126,7 +159,7 @@ class ForwardPass:
 
     def _page_before(self, lengths: jax.Array) -> jax.Array:
         column = jnp.maximum(lengths - 1, 0) // self.spec.cache.page_size
-        return self.table[jnp.arange(len(lengths)), column]
+        return self.table[jnp.arange(len(lengths)), 0, column]
 
 
 def concat_taps(states: list[jax.Array], taps: tuple[int, ...]) -> jax.Array:
@@ -136,11 +169,30 @@ def concat_taps(states: list[jax.Array], taps: tuple[int, ...]) -> jax.Array:
 class Segments(NamedTuple):
     """The input of a prefill: runs of up to `SEGMENT` tokens, from any sequences."""
 
-    table: Any  # int32[segments, most pages]: of the sequence that each is from.
+    table: Any  # int32[segments, groups, most pages]: of the sequence that each is from.
+    states: Any  # int32[segments]: its recurrent state.
     starts: Any  # int32[segments]
     counts: Any  # int32[segments]: its real tokens.
     is_last: Any  # bool[segments]
     tokens: Any  # int32[segments, LOOKBACK + SEGMENT + 1]: with the one after.
+    # int16[segments, SEGMENT, routed layers, top_k]: the experts that its tokens had, if they are
+    # being prefilled again. None if the model has no experts.
+    routes: Any
+
+
+class Recorded(NamedTuple):
+    """What a program gives for each token beside its results. Either may be None."""
+
+    states: Any  # [..., width]: the hidden states of a `Recording`.
+    routes: Any  # uint[..., routed layers, top_k]: the routers' choices.
+
+
+def _record(spec: ProgramSpec, states: list[jax.Array], routes: jax.Array | None) -> Recorded:
+    taps, dtype = spec.recording and spec.recording.taps, spec.cache.policy.blank_routes(0).dtype
+    return Recorded(
+        states=concat_taps(states, taps).astype(spec.cache.dtype) if taps else None,
+        routes=None if routes is None else routes.astype(dtype),
+    )
 
 
 @functools.partial(jax.jit, static_argnames="spec", donate_argnames="cache")
@@ -150,20 +202,20 @@ def prefill(
     cache: KVCache,
     ngrams: jax.Array | None,
     segments: Segments,
-) -> tuple[KVCache, jax.Array | None, jax.Array | None]:
-    """Fills pages. Returns the cache, the n-grams, and any states: [segments, SEGMENT, width]."""
+) -> tuple[KVCache, jax.Array | None, Recorded]:
+    """Fills pages. Returns the cache, the n-grams, and records of [segments, SEGMENT, ...]."""
     tokens = jnp.maximum(segments.tokens[:, LOOKBACK:], 0)
     visible = jnp.broadcast_to(attention.causal(SEGMENT), (len(tokens), SEGMENT, SEGMENT))
-    forward = ForwardPass(spec, weights, cache, segments.table, segments.starts)
-    states, _ = forward.run(tokens[:, :-1], visible)
+    forward = ForwardPass(spec, weights, cache, segments.table, segments.states, segments.starts)
+    routing = Routing(segments.routes, jnp.arange(SEGMENT)[None] < segments.counts[:, None])
+    states, _, routes = forward.run(tokens[:, :-1], visible, routing, segments.counts)
+    forward.commit(segments.counts - 1)
     forward.update_drafter(
         states, tokens[:, 1:], ends=jnp.where(segments.is_last, segments.counts, 0)
     )
     if ngrams is not None:
         ngrams = proposers.learn_ngrams(ngrams, segments.tokens, segments.counts)
-    recorded = None
-    if spec.recording:
-        recorded = concat_taps(states, spec.recording.taps).astype(spec.cache.dtype)
+    recorded = _record(spec, states, routes)
     return spec.cache.constrain(forward.cache), spec.replicated(ngrams), spec.replicated(recorded)
 
 
@@ -181,7 +233,8 @@ class DecodeBatch(NamedTuple):
     slots: Any  # int32[rows]
     is_new: Any  # bool[rows]: whether its state is `start`, rather than its slot's.
     start: RowState
-    table: Any  # int32[rows, most pages]
+    table: Any  # int32[rows, groups, most pages]
+    states: Any  # int32[rows]: its recurrent state.
     capacities: Any  # int32[rows]: tokens that its pages hold. A row that fills them waits.
     limits: Any  # int32[rows]
     keys: Any  # uint32[rows, 2]
@@ -215,8 +268,7 @@ class DecodeState(NamedTuple):
     seen: Any  # bool[rows or slots, vocab]: each one's tokens. None if no row has a penalty.
 
 
-@functools.partial(jax.jit, static_argnames=("spec", "strategy"), donate_argnames=("cache", "seen"))
-def decode(
+def _decode(
     spec: ProgramSpec,
     strategy: Strategy,
     weights: Weights,
@@ -225,12 +277,12 @@ def decode(
     ngrams: jax.Array | None,
     batch: DecodeBatch,
     seen: jax.Array | None = None,
-) -> tuple[DecodeState, jax.Array, jax.Array | None]:
+) -> tuple[DecodeState, jax.Array, Recorded]:
     """Takes `STEPS` steps. Rows whose hidden states are recorded come first in the batch.
 
     Returns:
-        The new state, a packed `DecodeOutput`, and any hidden states at which tokens were sampled:
-        [recorded rows, STEPS, depth + 1, width].
+        The new state, a packed `DecodeOutput`, and records of the positions at which tokens were
+        sampled: [rows, STEPS, depth + 1, ...], with hidden states only for the recorded rows.
     """
 
     def starting(new: jax.Array, held: jax.Array) -> jax.Array:
@@ -241,13 +293,20 @@ def decode(
     state = DecodeState(cache, jax.tree.map(starting, batch.start, slots), ngrams, seen_by_row)
     steps = _Steps(spec, strategy, weights, batch)
     guesses = steps.guesses(state)
-    state, (tokens, logprobs, states) = steps.repeat(state)
+    state, (tokens, logprobs, recorded) = steps.repeat(state)
     by_slot, by_row = (slots, seen), (state.rows, state.seen)
     slots, seen = jax.tree.map(lambda x, y: x.at[batch.slots].set(y, mode="drop"), by_slot, by_row)
     cache = spec.cache.constrain(state.cache)
     state = DecodeState(cache, *spec.replicated((slots, state.ngrams, seen)))
     output = DecodeOutput(tokens, logprobs, guesses).pack()
-    return state, spec.replicated(output), spec.replicated(states)
+    return state, spec.replicated(output), spec.replicated(recorded)
+
+
+_jit = functools.partial(
+    jax.jit, static_argnames=("spec", "strategy"), donate_argnames=("cache", "seen")
+)
+decode = _jit(_decode)
+decode_with_fused_sums = _jit(_decode, compiler_options=FUSED_SUMS_ON_CPU)  # Only for a CPU.
 
 
 class _Steps:
@@ -284,11 +343,17 @@ class _Steps:
         rows = len(self._batch.slots)
         cache_spec, recording = self._spec.cache, self._spec.recording
         shape = (rows, STEPS, self._strategy.shape.depth + 1)
-        states = None
+        states = routes = None
+        if (blank := cache_spec.policy.blank_routes(1)).size:
+            routes = jnp.zeros((*shape, *blank.shape[1:]), blank.dtype)
         if recording:
             width = len(recording.taps) * cache_spec.policy.hidden_size
             states = jnp.zeros((min(rows, recording.rows), *shape[1:], width), cache_spec.dtype)
-        outputs = jnp.full(shape, NO_TOKEN, jnp.int32), jnp.zeros(shape, jnp.float32), states
+        outputs = (
+            jnp.full(shape, NO_TOKEN, jnp.int32),
+            jnp.zeros(shape, jnp.float32),
+            Recorded(states, routes),
+        )
 
         def continues(carry: tuple[jax.Array, DecodeState, Any]) -> jax.Array:
             index, state, _ = carry
@@ -314,7 +379,10 @@ class _Steps:
             tree = self._draft(forward, state, self._strategy.drafter, shape)
         ancestors = tree.ancestors(shape.depth)
         with jax.named_scope("verify"):
-            states, entries = forward.run(jnp.maximum(tree.tokens, 0), ancestors)
+            is_real = self._is_live(state.rows)[:, None] & (tree.tokens != NO_TOKEN)
+            states, entries, routes = forward.run(
+                jnp.maximum(tree.tokens, 0), ancestors, Routing(is_real=is_real)
+            )
         with jax.named_scope("sample"):
             positions = forward.lengths[:, None] + ancestors.sum(-1)
             logits = forward.policy.logits(states[-1])
@@ -330,16 +398,17 @@ class _Steps:
         tokens = take(sampled, path)
         counts, rows = self._keep(state.rows, tokens, accepted)
 
+        last = take(path, jnp.maximum(counts - 1, 0)) if shape.depth else jnp.zeros_like(counts)
+        forward.commit(last)
         forward.update_drafter(states, tokens, ends=counts)
         ngrams = state.ngrams
         if ngrams is not None:
             ngrams = proposers.learn_ngrams(
                 ngrams, jnp.concatenate([state.rows.recent, tokens], 1), counts
             )
-        recorded, recording = None, self._spec.recording
-        if recording:
-            recorded = concat_taps(states, recording.taps)[: recording.rows]
-            recorded = recorded.astype(self._spec.cache.dtype)
+        recorded = _record(self._spec, states, None if routes is None else take(routes, path))
+        if recording := self._spec.recording:
+            recorded = recorded._replace(states=recorded.states[: recording.rows])
         tokens = jnp.where(jnp.arange(shape.depth + 1)[None] < counts[:, None], tokens, NO_TOKEN)
         seen = None if state.seen is None else sampling.mark_seen(state.seen, tokens)
         outputs = tokens, take(logprobs, path), recorded
@@ -379,8 +448,9 @@ class _Steps:
         return ~rows.has_ended & (rows.lengths + MOST_NEW <= self._batch.capacities)
 
     def _forward(self, state: DecodeState) -> ForwardPass:
-        """Returns a pass in which rows that are not live touch only the spare page."""
+        """Returns a pass in which rows that are not live touch only the spare page and state."""
         is_live = self._is_live(state.rows)
-        table = jnp.where(is_live[:, None], self._batch.table, SPARE_PAGE)
+        table = jnp.where(is_live[:, None, None], self._batch.table, SPARE_PAGE)
+        states = jnp.where(is_live, self._batch.states, SPARE_STATE)
         lengths = jnp.where(is_live, state.rows.lengths, 0)
-        return ForwardPass(self._spec, self._weights, state.cache, table, lengths)
+        return ForwardPass(self._spec, self._weights, state.cache, table, states, lengths)

@@ -9,12 +9,13 @@ import jax
 import numpy as np
 
 from jdelta.drafter.proposers import NO_TOKEN
-from jdelta.engine.decode import STEPS, DecodeOutput
+from jdelta.engine.decode import SEGMENT, STEPS, DecodeOutput
 from jdelta.engine.kv_cache import PAGE_SIZE, CacheSpec, bucket
 from jdelta.engine.platform import platform_of
 from jdelta.engine.policy import Policy
+from jdelta.engine.recurrent import SPARE_STATE
 from jdelta.engine.request import Recording, Request, check_logprobs
-from jdelta.engine.runner import Launch, PrefillOutput, Runner, table_width
+from jdelta.engine.runner import Delivery, Launch, Runner, device_eos, table_width
 from jdelta.engine.scheduler import Scheduler, Slot
 from jdelta.engine.speculation import DRAFTERS, PLAIN, Measurement, Speculator
 from jdelta.errors import UsageError
@@ -54,19 +55,20 @@ class Engine:
         self._last_read = 0.0
         self.recording: Recording | None = None
         self.lag = self._platform.lag
-        self._scheduler = Scheduler(max_batch, page_size)
+        self._scheduler = self._new_scheduler()
         self._launches: collections.deque[Launch] = collections.deque()
-        self._max_pages: int | None = None  # The limit, which is fixed while there is a cache.
+        # The limit, in pages' worth of memory. It is fixed while there is a cache.
+        self._budget: int | None = None
         if cache_gb is not None:
-            self._max_pages = int(cache_gb * 1e9) // self._cache_spec.page_bytes
+            self._budget = int(cache_gb * 1e9) // self._cache_spec.page_bytes
 
     def clear(self) -> None:
         """Drops every request, and frees the cache."""
         for request in self._scheduler:
-            request.pages = []
+            request.pages, request.state = [], SPARE_STATE
             if not request.completion:  # Its prompt's states may still have been on their way.
                 request.prompt_states = None
-        self._scheduler = Scheduler(self._max_batch, self._cache_spec.page_size)
+        self._scheduler = self._new_scheduler()
         self._launches.clear()
         self._runner.free()
 
@@ -92,11 +94,14 @@ class Engine:
             return
         self.check_fit(requests)
         self._scheduler.waiting.extend(requests)
-        pages = min(self._useful_pages(), self._max_pages or 0)
-        if pages > len(self._scheduler.pages):
+        scheduler, (most_pages, most_states) = self._scheduler, self._limits()
+        pages = max(min(self._useful_pages(), most_pages), len(scheduler.pages))
+        states = max(int(min(self._useful_states(), most_states)), len(scheduler.states))
+        if (pages, states) != (len(scheduler.pages), len(scheduler.states)):
             with jax.set_mesh(None):
-                self._runner.allocate(pages)
-            self._scheduler.pages.grow(pages)
+                self._runner.allocate(pages, states)
+            scheduler.pages.grow(pages)
+            scheduler.states.grow(states)
 
     def check_fit(self, requests: Sequence[Request], measure: bool = True) -> None:
         """Raises if a request could outgrow the cache by itself.
@@ -105,18 +110,20 @@ class Engine:
         """
         if measure and self._cache_gb is None and not self._runner.has_cache:
             jax.block_until_ready(self._policy.params)  # They may not have been loaded yet.
-            self._max_pages = self._cache_spec.affordable_pages(self._max_pages or 0)
+            self._budget = self._cache_spec.affordable_pages(self._budget or 0)
+        if self._budget is None:
+            return
+        (pages, _), page_gb = self._limits(), self._cache_spec.page_bytes / 1e9
+        states = math.ceil(2 * self._cache_spec.state_bytes / self._cache_spec.page_bytes)
         for request in requests:
             needed = self._scheduler.pages_for(request, request.limit) + 1  # With the spare.
-            if self._max_pages is not None and needed > self._max_pages:
-                page_gb, new = (
-                    self._cache_spec.page_bytes / 1e9,
-                    request.limit - len(request.prompt),
-                )
+            if needed > pages:
+                needed += max(self._budget - pages, states)
+                new = request.limit - len(request.prompt)
                 raise UsageError(
                     f"a prompt of {len(request.prompt):,} tokens with up to {new:,} "
                     f"new ones needs {math.ceil(needed * page_gb * 1e6) / 1e6:g} GB of cache on "
-                    f"each device, and there is {self._max_pages * page_gb:.3g} GB; ask for fewer "
+                    f"each device, and there is {self._budget * page_gb:.3g} GB; ask for fewer "
                     "tokens, or raise cache_gb (on a trainer's GPU, vllm_gpu_memory_utilization)"
                 )
 
@@ -149,8 +156,8 @@ class Engine:
             if slots:
                 self._launch(slots, prefilled if admissions else None)
         finished = [x.request for x in admissions if x.request.scores is not None]
-        for output in prefilled if finished else ():  # A scored request needs no steps.
-            output.deliver()
+        for deliver in prefilled if finished else ():  # A scored request needs no steps.
+            deliver()
         for request in finished:
             request.finish_reason = "length"
             self._scheduler.remove(request)
@@ -159,7 +166,17 @@ class Engine:
         self._release_if_empty()
         return finished
 
-    def _launch(self, slots: dict[Request, Slot], prefilled: list[PrefillOutput] | None) -> None:
+    def _new_scheduler(self) -> Scheduler:
+        cache, reach = self._cache_spec, SEGMENT * max(self._platform.prefill_sizes)
+        return Scheduler(
+            self._max_batch, cache.page_size, cache.groups.windows, bool(cache.state_bytes), reach
+        )
+
+    def _limits(self) -> tuple[int, int]:
+        """Returns the most pages and recurrent states. As many may be paused as are running."""
+        return self._cache_spec.divide(self._budget or 0, 2 * self._max_batch + 1)
+
+    def _launch(self, slots: dict[Request, Slot], prefilled: list[Delivery] | None) -> None:
         rows = min(bucket(len(slots)), self._max_batch)
         tokens = sum(request.cached for request in slots)
         self._strategy = self._speculator.strategy_policy.choose(len(slots), rows, tokens)
@@ -179,13 +196,13 @@ class Engine:
 
     def _read(self, launch: Launch) -> list[Request]:
         """Waits for a launch, hands out its tokens, and returns the requests that they ended."""
-        for prefilled in launch.prefilled:
-            prefilled.deliver()
+        for deliver in launch.prefilled:
+            deliver()
         output = DecodeOutput.unpack(np.asarray(launch.output))
         self._measure(launch, output)
         self._policy.progress += 1
         check_logprobs(output.logprobs[output.tokens != NO_TOKEN])
-        states = None if launch.states is None else np.asarray(launch.states)
+        states, routes = jax.tree.map(np.asarray, launch.recorded)
         finished = []
         for row, (request, slot) in enumerate(launch.slots.items()):
             is_real = output.tokens[row] != NO_TOKEN
@@ -194,12 +211,15 @@ class Engine:
             if states is not None and request.is_recording:
                 request.later_states.append(states[row][is_real])
             tokens, logprobs = (x[row][is_real].tolist() for x in (output.tokens, output.logprobs))
+            start = request.cached
             request.extend(tokens, logprobs, steps=is_real.nonzero()[0], version=launch.version)
+            if routes is not None:
+                request.note_routes(start, routes[row][is_real])
             if not request.finish_reason:
                 continue
             finished.append(request)
             if request.has_turns and request.remaining:
-                self._scheduler.pause(request)
+                self._scheduler.pause(request, request.completion[-1] in device_eos(request))
             else:
                 self._scheduler.remove(request)
         return finished
@@ -227,11 +247,20 @@ class Engine:
         if not self._platform.shares_host_memory:  # A trainer in this process may want the memory.
             self.clear()
 
+    def _useful_states(self) -> float:
+        """Returns the recurrent states worth having, with the spare."""
+        if not self._platform.shares_host_memory:
+            return math.inf
+        paused = sum(request.has_turns for request in self._scheduler)
+        return bucket(min(sum(1 for _ in self._scheduler), self._max_batch + paused)) + 1
+
     def _useful_pages(self) -> int:
         """Returns the pages worth having, with the spare and one that is left free for each row."""
         if not self._platform.shares_host_memory:
-            return self._max_batch * (table_width(self._cache_spec) + 1) + 1
-        needs = sorted(self._scheduler.pages_for(r, r.limit) + 1 for r in self._scheduler)
+            tables = self._max_batch * len(self._cache_spec.groups.windows)
+            return tables * (table_width(self._cache_spec) + 1) + 1
+        groups = len(self._cache_spec.groups.windows)
+        needs = sorted(self._scheduler.pages_for(r, r.limit) + groups for r in self._scheduler)
         holders = self._max_batch + sum(request.has_turns for request in self._scheduler)
         pages = bucket(sum(needs[-holders:]) + 1, _LEAST_PAGES)
         if self._cache_gb is not None:

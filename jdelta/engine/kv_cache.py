@@ -1,4 +1,8 @@
-"""The KV cache: pages that every program updates in place, and their allocator."""
+"""The KV cache: pages that every program updates in place, and their allocator.
+
+Layers that attend are dealt into equally large groups, each with one window or none. A request has
+a table of pages for each group, all from one pool. So a page that leaves a window can serve any.
+"""
 
 import dataclasses
 import functools
@@ -6,7 +10,7 @@ import math
 import os
 from collections.abc import Iterable
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +18,11 @@ import numpy as np
 from jax.sharding import Mesh
 
 from jdelta.engine.platform import platform_of
+from jdelta.engine.recurrent import RecurrentStates
 from jdelta.errors import UsageError
 from jdelta.models import sharding
 from jdelta.models.attention import KV, page_dtype
-from jdelta.models.spec import ModelConfig
+from jdelta.models.config import ModelConfig
 
 SPARE_PAGE = 0  # The page that nobody holds. Padding and rows that have ended write to it.
 PAGE_SIZE = 64  # Tokens.
@@ -27,10 +32,14 @@ PAGE_SIZE = 64  # Tokens.
 _DEVICE_SHARE = 0.8
 _MOST_DEVICE_SHARE = 0.9
 _HOST_SHARE = 0.25
+_STATES_SHARE = 1 / 3  # The most of a cache's memory that goes to recurrent states.
 
 
 class PageAllocator:
-    """Counts the references to each page, and hands out the free page that was freed last."""
+    """Counts the references to each page, and hands out the free page that was freed last.
+
+    It serves recurrent states too. The spare page is never handed out, and is not counted.
+    """
 
     def __init__(self) -> None:
         self._ref_counts = [0]
@@ -62,23 +71,47 @@ class PageAllocator:
         """Drops a reference to each page, and frees those that have none left."""
         for page in pages:
             self._ref_counts[page] -= 1
-            if not self._ref_counts[page]:
+            if page != SPARE_PAGE and not self._ref_counts[page]:
                 self._free.append(page)
 
 
-class KVCache(NamedTuple):
-    """The cache's arrays. Each layer's keys and values are [pages, heads, page size, width]."""
+class PageGroups(NamedTuple):
+    """The groups of a model's layers that share a page table. Those with no window come first."""
 
-    layers: list[KV]
-    drafted: KV | None  # The EAGLE layer's keys and values.
+    windows: tuple[int | None, ...]  # Each group's.
+    size: int  # The most layers in a group.
+    places: dict[int, tuple[int, int]]  # For a layer that attends: its group, and its place there.
+
+    @classmethod
+    def of(cls, config: ModelConfig) -> Self:
+        by_window: dict[int | None, list[int]] = {}
+        for layer, kind in enumerate(config.kinds):
+            if not kind.delta_net:
+                by_window.setdefault(kind.window, []).append(layer)
+        size = min(map(len, by_window.values()))
+        groups = [
+            (window, layers[first : first + size])
+            for window, layers in sorted(by_window.items(), key=lambda item: item[0] or 0)
+            for first in range(0, len(layers), size)
+        ]
+        places = {x: (g, i) for g, (_, layers) in enumerate(groups) for i, x in enumerate(layers)}
+        return cls(tuple(window for window, _ in groups), size, places)
+
+
+class KVCache(NamedTuple):
+    """The cache's arrays. Keys and values are [pages, heads, page size, width]."""
+
+    layers: list[KV]  # For each place in a group.
+    drafted: KV | None  # The EAGLE layer's keys and values, in the first group's pages.
     # [pages, width]: the drafter's feature for a row's last position, kept with that position's
     # page. So it is shared, copied and paused with the page.
     features: Any
+    recurrent: list[RecurrentStates]  # For each Gated DeltaNet layer.
 
 
 @dataclasses.dataclass(frozen=True)
 class CacheSpec:
-    """The shapes of a cache, but for its number of pages."""
+    """The shapes of a cache, but for its numbers of pages and of recurrent states."""
 
     policy: ModelConfig
     drafter: ModelConfig | None
@@ -86,8 +119,16 @@ class CacheSpec:
     dtype: np.dtype
     page_size: int = PAGE_SIZE
 
-    def abstract(self, pages: int) -> KVCache:
-        """Returns the shapes, dtypes and shardings of a cache of so many pages."""
+    @functools.cached_property
+    def groups(self) -> PageGroups:
+        return PageGroups.of(self.policy)
+
+    def abstract(self, pages: int, states: int = 0) -> KVCache:
+        """Returns the shapes, dtypes and shardings of a cache of so many pages and states."""
+
+        def floats(*shape: int, axes: tuple[str | None, ...] = ()) -> jax.ShapeDtypeStruct:
+            where = sharding.named_sharding(self.policy, self.mesh, axes, len(shape))
+            return jax.ShapeDtypeStruct(shape, "float32", sharding=where)
 
         def entries(config: ModelConfig) -> KV:
             array = jax.ShapeDtypeStruct(
@@ -97,18 +138,43 @@ class CacheSpec:
             )
             return KV(array, array)  # type: ignore[arg-type]
 
-        layers = [entries(self.policy) for _ in range(self.policy.num_layers)]
+        layers = [entries(self.policy) for _ in range(self.groups.size)]
+        recurrent = [
+            RecurrentStates(
+                floats(states, net.conv_width - 1, net.channels),
+                floats(
+                    states,
+                    net.value_heads,
+                    net.key_dim,
+                    net.value_dim,
+                    axes=("value_heads", None, None),
+                ),
+            )
+            for net in filter(None, (kind.delta_net for kind in self.policy.kinds))
+        ]
         if self.drafter is None:
-            return KVCache(layers, None, None)
-        shape, everywhere = (pages, self.policy.hidden_size), sharding.replicated_on(self.mesh)
-        features = jax.ShapeDtypeStruct(shape, "float32", sharding=everywhere)
-        return KVCache(layers, entries(self.drafter), features)
+            return KVCache(layers, None, None, recurrent)
+        return KVCache(
+            layers, entries(self.drafter), floats(pages, self.policy.hidden_size), recurrent
+        )
 
-    @property
+    @functools.cached_property
     def page_bytes(self) -> int:
         """The memory that one page takes on each device."""
-        arrays = jax.tree.leaves(self.abstract(1))
-        return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
+        return sharding.device_bytes(self.abstract(pages=1))
+
+    @functools.cached_property
+    def state_bytes(self) -> int:
+        """The memory that one request's recurrent state takes on each device, if it has any."""
+        return sharding.device_bytes(self.abstract(pages=0, states=1))
+
+    def divide(self, pages: int, most_states: int) -> tuple[int, int]:
+        """Returns the pages and the recurrent states that share the memory of so many pages."""
+        if not self.state_bytes:
+            return pages, 0
+        affordable = int(_STATES_SHARE * pages * self.page_bytes / self.state_bytes)
+        states = max(min(affordable, most_states), 2)  # With the spare.
+        return max(pages - math.ceil(states * self.state_bytes / self.page_bytes), 0), states
 
     def affordable_pages(self, before: int) -> int:
         """Returns how many pages fit in the memory that is free now.
@@ -125,14 +191,14 @@ class CacheSpec:
         dropped_bits = max(usual.bit_length() - 4, 0)
         return usual >> dropped_bits << dropped_bits
 
-    def allocate(self, pages: int, smaller: KVCache | None = None) -> KVCache:
+    def allocate(self, pages: int, states: int, smaller: KVCache | None = None) -> KVCache:
         """Returns a cache of zeros, which begins with the pages of a `smaller` one."""
-        wanted = self.abstract(pages)
+        wanted = self.abstract(pages, states)
         if smaller is None:
             return jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype, device=x.sharding), wanted)
 
         def grown(old: jax.Array, new: Any) -> jax.Array:
-            padding = [(0, pages - len(old))] + [(0, 0)] * (old.ndim - 1)
+            padding = [(0, new.shape[0] - len(old))] + [(0, 0)] * (old.ndim - 1)
             return jax.device_put(jnp.pad(old, padding), new.sharding)
 
         return jax.tree.map(grown, smaller, wanted)
@@ -148,15 +214,20 @@ def check_cache_gb(cache_gb: float | None) -> None:
         raise UsageError(f"cache_gb must be a positive number, not {cache_gb!r}")
 
 
-@functools.partial(jax.jit, static_argnames="spec", donate_argnames="cache")
-def copy_pages(spec: CacheSpec, cache: KVCache, sources: jax.Array, targets: jax.Array) -> KVCache:
-    """Returns the cache with the pages `sources` copied to `targets`, both int32[copies]."""
+@functools.partial(jax.jit, static_argnames=("spec", "are_states"), donate_argnames="cache")
+def copy_entries(
+    spec: CacheSpec, cache: KVCache, sources: jax.Array, targets: jax.Array, are_states: bool
+) -> KVCache:
+    """Returns the cache with the pages or states `sources` copied to `targets`, int32[copies]."""
 
     def copy(x: jax.Array) -> jax.Array:
         # Without the barrier XLA copies all of `x`, to read it while it is written.
         return x.at[targets].set(jax.lax.optimization_barrier(x[sources]))
 
-    return spec.constrain(jax.tree.map(copy, cache))
+    if are_states:
+        return spec.constrain(cache._replace(recurrent=jax.tree.map(copy, cache.recurrent)))
+    pages = jax.tree.map(copy, cache._replace(recurrent=[]))
+    return spec.constrain(pages._replace(recurrent=cache.recurrent))
 
 
 def host_bytes() -> int:

@@ -16,14 +16,17 @@ from jdelta import compilation
 from jdelta.backends import words
 from jdelta.engine.platform import warn_if_gpu_is_unused
 from jdelta.errors import UsageError
+from jdelta.format import fp8_checkpoint
 from jdelta.layout import trees
 from jdelta.layout.program import Convert
 from jdelta.layout.trees import PyTree
-from jdelta.models import lora, sharding, spec
+from jdelta.models import lora, quantized, sharding, spec
+from jdelta.models.config import ModelConfig
 from jdelta.models.huggingface import EMBEDDINGS, HEAD, HFCheckpoint, is_copy
 from jdelta.models.loading import open_model, without_base_tables
 from jdelta.models.lora import Lora
-from jdelta.models.spec import ModelConfig, Params
+from jdelta.models.matmul import Matmuls
+from jdelta.models.spec import Params
 from jdelta.store.kv import DEFAULT_TIMEOUT
 from jdelta.store.specs import Url
 from jdelta.sync.report import SyncReport
@@ -40,6 +43,7 @@ class Policy:
         mesh: Mesh | tuple[int, int] = (1, 1),
         stream: Url | Sequence[Url] | None = None,
         store_timeout: float = DEFAULT_TIMEOUT,
+        quantize: str | None = None,
     ) -> None:
         compilation.cache_on_disk()
         warn_if_gpu_is_unused()
@@ -47,6 +51,8 @@ class Policy:
         self._head = spec.hf_name(self.config, HEAD)
         self.dtype = np.dtype(words.float_dtype(dtype))
         self.mesh = mesh if isinstance(mesh, Mesh) else sharding.make_mesh(*mesh, last=True)
+        fp8_checkpoint.check_options(quantize, self.dtype)
+        self.quantize = quantize
         self.progress = 0  # Grows with each sync and pass, so that a hang can be told from work.
         self._is_checked = False
         self._stream = stream, store_timeout
@@ -68,6 +74,17 @@ class Policy:
         if self._source is None:
             self._source = self._own()
         return self._source.params if isinstance(self._source, Subscriber) else self._source
+
+    @property
+    def layout(self) -> Params:
+        """The shapes, dtypes and shardings of the model's params, without any adapters."""
+        if self.quantize:
+            return quantized.abstract_params(self.config, self.dtype, self.mesh)
+        return sharding.abstract_params(self.config, self.dtype, self.mesh, stacked=False)
+
+    @functools.cached_property
+    def matmuls(self) -> Matmuls:
+        return Matmuls.for_sampling(self.mesh, self.config, self.dtype, bool(self.quantize))
 
     @property
     def version(self) -> int | None:
@@ -93,15 +110,14 @@ class Policy:
 
     def set_params(self, params: PyTree) -> None:
         """Takes a copy of a tree of weights with Hugging Face names."""
-        tensors = trees.arrays(trees.flatten(params))
-        head, embeddings = self._head, spec.hf_name(self.config, EMBEDDINGS)
-        if self.config.tied and is_copy(tensors.get(head), tensors.get(embeddings)):
+        tensors = spec.without_frozen(self.config, trees.arrays(trees.flatten(params)))
+        config = spec.as_stored(self.config, tensors)
+        head, embeddings = (spec.hf_name(config, name) for name in (HEAD, EMBEDDINGS))
+        if config.tied and is_copy(tensors.get(head), tensors.get(embeddings)):
             del tensors[head]
-        needed = f"{_layer_tensors(self.config)}|{re.escape(head)}"
-        spec.check_tensors(tensors, spec.hf_shapes(self.config), "params", needed)
-        self._source = sharding.load_params(
-            self.config, tensors, self.dtype, self.mesh, stacked=False
-        )
+        needed = f"{_layer_tensors(config)}|{re.escape(head)}"
+        spec.check_tensors(tensors, spec.hf_shapes(config), "params", needed)
+        self._source = self._load(config, tensors)
         self._is_checked = False
 
     def check(self) -> None:
@@ -127,17 +143,24 @@ class Policy:
             )
 
     def _own(self) -> Params:
-        return self.checkpoint.params(self.dtype, self.mesh, stacked=False)
+        return self._load(self.config, self.checkpoint.weights)
+
+    def _load(self, config: ModelConfig, tensors: Mapping[str, Any]) -> Params:
+        if self.quantize:
+            return quantized.load_params(config, tensors, self.dtype, self.mesh)
+        return sharding.load_params(config, tensors, self.dtype, self.mesh, stacked=False)
 
     def _stream_layout(self) -> tuple[Params, Convert]:
-        like = sharding.abstract_params(self.config, self.dtype, self.mesh, stacked=False)
-        return like, functools.partial(_from_stream, self.config, self.dtype, self._stream_names)
+        like = self.layout
+        return like, functools.partial(
+            _from_stream, self.config, like, bool(self.quantize), self._stream_names
+        )
 
     def _follow_head(self) -> Subscriber:
         """Subscribes to the stream's head alone, since only its values show that it is tied."""
         (url, timeout), head, dtype = self._stream, self._head, self.dtype
         assert url is not None
-        like = self._stream_layout()[0]["embed"]
+        like = self.layout["embed"]
         return Subscriber(
             url, like=like, convert=lambda x: x[head].astype(dtype), store_timeout=timeout
         )
@@ -168,13 +191,16 @@ class AdaptedPolicy(Policy):
             return lora.layer_params(base.config, adapter, adapters)
 
         self._layer_params = jax.jit(layer_params, out_shardings=sharding.replicated_on(base.mesh))
-        super().__init__(base.checkpoint, base.dtype, base.mesh, stream, store_timeout)
+        super().__init__(
+            base.checkpoint, base.dtype, base.mesh, stream, store_timeout, base.quantize
+        )
 
     @property
     def params(self) -> Params:
         adapters = super().params
         if self._attached is None or self._attached[0] is not adapters:
-            self._attached = adapters, lora.attach(self._base.params, self._layer_params(adapters))
+            extra = self._layer_params(adapters)
+            self._attached = adapters, lora.attach(self.config, self._base.params, extra)
         return self._attached[1]
 
     def set_params(self, params: PyTree) -> None:
@@ -206,11 +232,13 @@ class AdaptedPolicy(Policy):
 
 
 def _from_stream(
-    config: ModelConfig, dtype: np.dtype, names: set[str], tensors: dict[str, jax.Array]
+    config: ModelConfig, like: Params, is_fp8: bool, names: set[str], tensors: dict[str, jax.Array]
 ) -> Params:
     """Makes params of a stream's tensors, and notes their names in `names`."""
     names.clear()
     names.update(tensors)
+    tensors, dtype = spec.without_frozen(config, tensors), like["embed"].dtype
+    config = spec.as_stored(config, tensors)
     head = spec.hf_name(config, HEAD)
     tensors = {name: x for name, x in tensors.items() if not (config.tied and name == head)}
     if any(".lora_A." in name for name in tensors):
@@ -218,7 +246,10 @@ def _from_stream(
             "the stream has only LoRA adapters; give as the model one of its run's checkpoints or "
             "saved adapters, which say how they are scaled"
         )
-    spec.check_tensors(tensors, spec.hf_shapes(config), "the stream", _layer_tensors(config))
+    plain = quantized.as_unquantized(config, dtype, tensors) if is_fp8 else tensors
+    spec.check_tensors(plain, spec.hf_shapes(config), "the stream", _layer_tensors(config))
+    if is_fp8:
+        return quantized.from_stream(config, like, tensors)
     return spec.from_hf(config, tensors, stacked=False, finish=lambda x, _: x.astype(dtype))
 
 
@@ -240,9 +271,11 @@ def load_policy(
     dtype: DTypeLike,
     mesh: tuple[int, int],
     stream: Url | Sequence[Url] | None = None,
+    quantize: str | None = None,
 ) -> Policy:
     """Opens a model, an adapter or a run's checkpoint. The arguments are a `Sampler`'s."""
     opened = open_model(model, revision, lazy=stream is not None)
     if isinstance(opened, HFCheckpoint):
-        return Policy(opened, dtype, mesh, stream)
-    return AdaptedPolicy(Policy(opened.base, dtype, mesh), opened.adapter, opened.tensors, stream)
+        return Policy(opened, dtype, mesh, stream, quantize=quantize)
+    base = Policy(opened.base, dtype, mesh, quantize=quantize)
+    return AdaptedPolicy(base, opened.adapter, opened.tensors, stream)

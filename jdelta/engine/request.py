@@ -97,7 +97,14 @@ class Request:
     steps: int = dataclasses.field(init=False, default=0)
     finish_reason: FinishReason | None = dataclasses.field(init=False, default=None)
 
-    pages: list[int] = dataclasses.field(init=False, default_factory=list)
+    # A table for each group of layers, or none while it holds nothing. A page that has left its
+    # window is the spare one.
+    pages: list[list[int]] = dataclasses.field(init=False, default_factory=list)
+    state: int = dataclasses.field(init=False, default=0)  # Its recurrent state, or the spare one.
+    # The experts that each position went to, from the first: runs of [tokens, layers, top_k].
+    route_runs: list[np.ndarray] = dataclasses.field(init=False, default_factory=list)
+    routed: int = dataclasses.field(init=False, default=0)  # The positions in those.
+    routes_taken: int = dataclasses.field(init=False, default=0)
     unfilled: int = dataclasses.field(init=False, default=0)  # Tokens given since it last entered.
     # The version of the weights that filled the prompt's pages.
     prompt_version: int | None = dataclasses.field(init=False, default=None)
@@ -132,6 +139,24 @@ class Request:
         states = self.states()
         tokens = np.array(self.tokens()[: len(states) + 1], np.int32)
         return RecordedSequence(tokens, states, len(self.prompt))
+
+    def routes(self) -> np.ndarray:
+        """Returns the experts of each position so far. There must be some."""
+        if len(self.route_runs) > 1:
+            self.route_runs = [np.concatenate(self.route_runs)]
+        return self.route_runs[0]
+
+    def take_routes(self) -> bytes:
+        """Returns the routes that are new since the last call. A dense model has none."""
+        first, self.routes_taken = self.routes_taken, self.routed
+        return self.routes()[first:].tobytes() if self.routed else b""
+
+    def note_routes(self, start: int, routes: np.ndarray) -> None:
+        """Keeps the routes of positions from `start` on. Those that it has already stay."""
+        new = routes[self.routed - start : self.cached - start]
+        if start <= self.routed and len(new):
+            self.route_runs.append(new.copy())
+            self.routed += len(new)
 
     def give(self, tokens: Sequence[int]) -> None:
         """Adds tokens that are not to be sampled, and begins a turn after them."""

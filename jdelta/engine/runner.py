@@ -18,13 +18,15 @@ from jdelta.engine.decode import (
     SEGMENT,
     DecodeBatch,
     ProgramSpec,
+    Recorded,
     RowState,
     Segments,
     Weights,
     decode,
+    decode_with_fused_sums,
     prefill,
 )
-from jdelta.engine.kv_cache import SPARE_PAGE, CacheSpec, bucket, copy_pages
+from jdelta.engine.kv_cache import SPARE_PAGE, CacheSpec, bucket, copy_entries
 from jdelta.engine.platform import platform_of
 from jdelta.engine.policy import Policy
 from jdelta.engine.request import Recording, Request
@@ -32,12 +34,13 @@ from jdelta.engine.scheduler import Admission, Slot
 from jdelta.engine.speculation import Speculator, Strategy
 from jdelta.models import sampling, sharding
 from jdelta.models.attention import PagedAttention
-from jdelta.models.layers import Decoder
+from jdelta.models.decoder import Decoder
+from jdelta.models.layers import NO_EXPERT
 from jdelta.models.spec import Params
 from jdelta.pallas.paged_reference import MOST_NEW
 
 _NO_SLOT = np.iinfo(np.int32).max
-_COPIES = 16  # Pages that one launch copies.
+_COPIES = 16  # Pages or states that one launch copies.
 _SEEN_ROWS = 16  # Slots whose seen tokens one launch sets.
 _SCORED = 8  # Segments whose logits exist at once: as many as in a step of 256 rows.
 _LEAST_SLOTS = 256  # So that engines of different batch sizes share their programs.
@@ -73,10 +76,19 @@ def empty_slots(max_batch: int) -> RowState:
     return RowState(recent, lengths, has_ended=np.ones(count, bool))
 
 
-def prefill_inputs(segments: Sequence[Segment], size: int, table_width: int) -> Segments:
+def prefill_inputs(segments: Sequence[Segment], size: int, cache_spec: CacheSpec) -> Segments:
     """Returns the arrays for a prefill of `size` segments, padded with empty ones."""
+    routes = None
+    if (blank := cache_spec.policy.blank_routes(SEGMENT)).size:
+        routes = np.full((size, *blank.shape), NO_EXPERT, np.int16)
+        for row, (request, start, count, _) in zip(routes, segments, strict=False):
+            if start < request.routed:
+                known = request.routes()[start : start + count]
+                row[: len(known)] = known
     return Segments(
-        table=_table([s.request.pages for s in segments], size, table_width, SPARE_PAGE),
+        table=_page_tables([s.request for s in segments], size, cache_spec),
+        states=_column([s.request.state for s in segments], size),
+        routes=routes,
         starts=_column([s.start for s in segments], size),
         counts=_column([s.size for s in segments], size),
         is_last=_column([s.start + s.size == s.request.cached for s in segments], size) == 1,
@@ -84,9 +96,7 @@ def prefill_inputs(segments: Sequence[Segment], size: int, table_width: int) -> 
     )
 
 
-def decode_inputs(
-    slots: Mapping[Request, Slot], size: int, table_width: int, page_size: int
-) -> DecodeBatch:
+def decode_inputs(slots: Mapping[Request, Slot], size: int, cache_spec: CacheSpec) -> DecodeBatch:
     """Returns a batch of `size` rows. Those beyond the requests are new, and have ended."""
     requests = list(slots)
     padded = requests + requests[:1] * (size - len(requests))
@@ -102,12 +112,25 @@ def decode_inputs(
             lengths=_column([request.cached for request in requests], size),
             has_ended=np.arange(size) >= len(requests),
         ),
-        table=_table([request.pages for request in requests], size, table_width, SPARE_PAGE),
-        capacities=_column([len(request.pages) * page_size for request in requests], size),
+        table=_page_tables(requests, size, cache_spec),
+        states=_column([request.state for request in requests], size),
+        capacities=_column([len(r.pages[0]) * cache_spec.page_size for r in requests], size),
         limits=_column([request.limit for request in requests], size),
         keys=np.stack([request.key for request in padded]),
-        eos=_table([list(r.params.eos)[:EOS_IDS] for r in requests], size, EOS_IDS, NO_TOKEN),
+        eos=_table([device_eos(r) for r in requests], size, EOS_IDS, NO_TOKEN),
         sampling=sampling.stack([request.params.sampling for request in padded]),
+    )
+
+
+def device_eos(request: Request) -> list[int]:
+    """Returns the tokens at which the device itself stops a request."""
+    return list(request.params.eos)[:EOS_IDS]
+
+
+def _page_tables(requests: Sequence[Request], size: int, cache_spec: CacheSpec) -> np.ndarray:
+    groups, tables = len(cache_spec.groups.windows), [x for r in requests for x in r.pages]
+    return _table(tables, size * groups, table_width(cache_spec), SPARE_PAGE).reshape(
+        size, groups, -1
     )
 
 
@@ -150,18 +173,26 @@ def score(
     return spec.replicated(jax.lax.map(score_part, parts).reshape(tokens.shape))
 
 
-class PrefillOutput(NamedTuple):
-    """A prefill's hidden states or scores, [segments, SEGMENT, ...], on their way to the host."""
+# Waits for some of a prefill's outputs, and gives them to their requests. They are called in order.
+Delivery = Callable[[], None]
 
-    values: jax.Array
-    targets: list[tuple[list[np.ndarray], int, slice]]  # A list to add to, a segment, and its part.
 
-    def deliver(self) -> None:
-        """Waits for the values, and adds them to their lists, unless that has been done."""
-        values = np.asarray(self.values)
-        for runs, segment, part in self.targets:
-            runs.append(values[segment, part].copy())
-        self.targets.clear()
+def _deliver_values(values: jax.Array, targets: list[tuple[list[np.ndarray], int, slice]]) -> None:
+    """Adds a part of a segment's hidden states or scores to each target's list, but only once."""
+    on_host = np.asarray(values)
+    for runs, segment, part in targets:
+        runs.append(on_host[segment, part].copy())
+    targets.clear()
+
+
+def _deliver_routes(routes: jax.Array, segments: Sequence[Segment]) -> None:
+    for (request, start, count, _), row in zip(segments, np.asarray(routes), strict=False):
+        request.note_routes(start, row[:count])
+
+
+def _inherit_routes(request: Request, donor: Request, count: int) -> None:
+    if donor.routed:
+        request.note_routes(0, donor.routes()[:count])
 
 
 @dataclasses.dataclass
@@ -173,8 +204,8 @@ class Launch:
     program: object  # Equal for launches of one compilation.
     slots: Mapping[Request, Slot]  # The rows' requests, in order.
     output: jax.Array
-    states: jax.Array | None
-    prefilled: list[PrefillOutput]  # The outputs of the prefills just before it.
+    recorded: Recorded
+    prefilled: list[Delivery]  # The outputs of the prefills just before it.
     started: float | None  # None if its time would include a compilation or a prefill.
 
 
@@ -188,8 +219,10 @@ class Runner:
         self._speculator = speculator
         self._max_batch = max_batch
         attention = PagedAttention.on(policy.mesh, policy.config, policy.dtype)
-        self._spec = ProgramSpec(cache_spec, attention, platform_of(policy.mesh), recording=None)
-        self._table_width = table_width(cache_spec)
+        self._spec = ProgramSpec(
+            cache_spec, attention, policy.matmuls, platform_of(policy.mesh), recording=None
+        )
+        self._fuses_on_cpu = policy.matmuls.fuses_sums and jax.default_backend() == "cpu"
         self._has_run: set[object] = set()
         self._cache: Any = None
         self._slot_states: Any = None
@@ -199,12 +232,12 @@ class Runner:
     def has_cache(self) -> bool:
         return self._cache is not None
 
-    def allocate(self, pages: int) -> None:
+    def allocate(self, pages: int, states: int) -> None:
         """Makes the cache, or makes it larger."""
         if self._cache is None:
             everywhere = sharding.replicated_on(self._policy.mesh)
             self._slot_states = jax.device_put(empty_slots(self._max_batch), everywhere)
-        self._cache = self._spec.cache.allocate(pages, self._cache)
+        self._cache = self._spec.cache.allocate(pages, states, self._cache)
 
     def free(self) -> None:
         self._cache = self._seen = None
@@ -214,7 +247,7 @@ class Runner:
         admissions: Sequence[Admission],
         recording: Recording | None,
         before_each: Callable[[], None],
-    ) -> list[PrefillOutput]:
+    ) -> list[Delivery]:
         """Queues what fills the admitted requests' pages, and returns the outputs they ask for."""
         small, large = self._spec.platform.prefill_sizes
         final_states = Recording((self._policy.config.num_layers,), self._max_batch)
@@ -228,8 +261,14 @@ class Runner:
                 for first in range(0, len(taken), size):
                     before_each()
                     outputs += self._prefill(spec, taken[first : first + size], size, state_lists)
-        self._copy([admission.copy for admission in admissions if admission.copy])
-        return outputs
+        followers = [(x.request, x.donor, x.start) for x in admissions if x.donor]
+        self._copy([pair for admission in admissions for pair in admission.copies], False)
+        self._copy([(donor.state, own.state) for own, donor, _ in followers if own.state], True)
+        if not self._policy.config.routed_layers:
+            return outputs
+        # A follower's own routes go on from its donor's, which may be among these very outputs.
+        inherited = [functools.partial(_inherit_routes, *follower) for follower in followers]
+        return [*outputs, *inherited, *outputs]
 
     def launch(
         self,
@@ -237,28 +276,28 @@ class Runner:
         rows: int,
         strategy: Strategy,
         recording: Recording | None,
-        prefilled: list[PrefillOutput] | None,
+        prefilled: list[Delivery] | None,
     ) -> Launch:
         """Queues steps for all that have slots. `prefilled` is None if none has just entered."""
         spec = self._spec._replace(recording=recording)
         weights = Weights(self._policy.params, self._speculator.eagle)
         started = time.perf_counter()
         slots = dict(sorted(slots.items(), key=lambda item: not item[0].is_recording))
-        batch = decode_inputs(slots, rows, self._table_width, self._spec.cache.page_size)
+        batch = decode_inputs(slots, rows, self._spec.cache)
         held = self._cache, self._slot_states, self._speculator.ngrams
         seen = None if batch.sampling.repetition_penalty is None else self._seen_tokens(slots)
-        state, output, states = decode(spec, strategy, weights, *held, batch, seen)
+        steps = decode_with_fused_sums if self._fuses_on_cpu else decode
+        state, output, recorded = steps(spec, strategy, weights, *held, batch, seen)
         self._cache, self._slot_states, self._speculator.ngrams, seen = state
         if seen is not None:
             self._seen = seen
         for slot in slots.values():
             slot.is_new = False
-        output.copy_to_host_async()
-        is_wanted = any(request.is_recording for request in slots)
-        if is_wanted:
-            states.copy_to_host_async()
+        if not any(request.is_recording for request in slots):
+            recorded = recorded._replace(states=None)
+        jax.copy_to_host_async((output, recorded))
 
-        pages = len(self._cache.layers[0].keys)
+        pages = tuple(map(len, jax.tree.leaves((self._cache.layers[0], self._cache.recurrent[:1]))))
         program = strategy, rows, recording, jax.tree.structure(batch.sampling), pages
         is_timed = program in self._has_run and prefilled is None
         self._has_run.add(program)
@@ -268,7 +307,7 @@ class Runner:
             program=program,
             slots=slots,
             output=output,
-            states=states if is_wanted else None,
+            recorded=recorded,
             prefilled=prefilled or [],
             started=started if is_timed else None,
         )
@@ -279,13 +318,17 @@ class Runner:
         segments: list[Segment],
         size: int,
         state_lists: Mapping[Request, list[np.ndarray]],
-    ) -> list[PrefillOutput]:
+    ) -> list[Delivery]:
         """Queues one prefill, of segments that are all scored or all not. Returns any output."""
         weights = Weights(self._policy.params, self._speculator.eagle)
-        inputs = prefill_inputs(segments, size, self._table_width)
+        inputs = prefill_inputs(segments, size, self._spec.cache)
         outputs = prefill(spec, weights, self._cache, self._speculator.ngrams, inputs)
-        self._cache, self._speculator.ngrams, values = outputs
+        self._cache, self._speculator.ngrams, (values, routes) = outputs
         self._policy.progress += 1
+        deliveries: list[Delivery] = []
+        if routes is not None:
+            routes.copy_to_host_async()
+            deliveries.append(functools.partial(_deliver_routes, routes, segments))
         targets = []
         for index, (request, start, count, _) in enumerate(segments):
             first_scored = max(len(request.prompt) - 1 - start, 0)
@@ -294,7 +337,7 @@ class Runner:
             elif request.scores is not None and first_scored < count:
                 targets.append((request.scores, index, slice(first_scored, count)))
         if not targets:
-            return []
+            return deliveries
         if segments[0].request.scores is not None:
             temperatures = np.ones(size, np.float32)
             temperatures[: len(segments)] = [
@@ -303,7 +346,7 @@ class Runner:
             following = inputs.tokens[:, LOOKBACK + 1 :]
             values = score(spec, weights.policy, values, following, temperatures)
         values.copy_to_host_async()
-        return [PrefillOutput(values, targets)]
+        return [*deliveries, functools.partial(_deliver_values, values, targets)]
 
     def _seen_tokens(self, slots: Mapping[Request, Slot]) -> jax.Array:
         """Returns each slot's seen tokens. The host sends a request's only when it enters."""
@@ -321,9 +364,9 @@ class Runner:
             self._seen = _set_seen(self._spec, self._seen, indices, np.packbits(rows, axis=1))
         return self._seen
 
-    def _copy(self, pairs: Sequence[tuple[int, int]]) -> None:
+    def _copy(self, pairs: Sequence[tuple[int, int]], are_states: bool) -> None:
         for first in range(0, len(pairs), _COPIES):
             some = pairs[first : first + _COPIES]
             padding = [(SPARE_PAGE, SPARE_PAGE)] * (_COPIES - len(some))
             sources, targets = np.array([*some, *padding], np.int32).T
-            self._cache = copy_pages(self._spec.cache, self._cache, sources, targets)
+            self._cache = copy_entries(self._spec.cache, self._cache, sources, targets, are_states)

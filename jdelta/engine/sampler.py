@@ -97,6 +97,7 @@ class Sampler:
         speculate_at: int = 32,
         revision: str | None = None,
         cache_gb: float | None = None,
+        quantize: Literal["fp8"] | None = None,
     ) -> Self:
         """Makes a sampler for a Hugging Face checkpoint.
 
@@ -104,7 +105,8 @@ class Sampler:
             model: A name on the Hugging Face Hub, or the folder of a model, a LoRA adapter or one
                 of a run's checkpoints.
             dtype: The dtype of the weights and their products.
-            drafter: "ngram", or the folder of an EAGLE drafter, which gets n-grams beside it.
+            drafter: "ngram", "mtp" for the model's own multi-token head, or the folder of an EAGLE
+                drafter. The last two get n-grams beside them.
             stream: What `sync` follows, with Hugging Face names and shapes. The model's own
                 weights are read only if `generate` comes before the first `sync`.
             mesh: How many ways to cut the weights: (FSDP, tensor-parallel).
@@ -113,13 +115,17 @@ class Sampler:
             revision: The model's branch, tag or commit on the Hub.
             cache_gb: The most memory for keys and values on each device, in 10**9 bytes. By
                 default it follows from what is free.
+            quantize: "fp8" holds the layers' matrices in block-scaled fp8, and samples from that.
+                A `stream` must have been published with it too.
         """
         max_batch = arguments.whole("max_batch", max_batch, least=1)
         speculate_at = arguments.whole("speculate_at", speculate_at, least=0)
         check_cache_gb(cache_gb)
-        policy = load_policy(model, revision, dtype, mesh, stream)
+        policy = load_policy(model, revision, dtype, mesh, stream, quantize)
         proposer: Any = drafter
-        if drafter is not None and drafter != "ngram":
+        if drafter == "mtp":
+            proposer = files.own_head(policy.checkpoint)
+        elif drafter is not None and drafter != "ngram":
             proposer = files.load(drafter, policy.config)[0]
         return cls(policy, Speculator(policy, proposer, speculate_at), max_batch, cache_gb)
 

@@ -5,12 +5,13 @@ import collections
 import dataclasses
 import itertools
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from jdelta.engine.kv_cache import PageAllocator
+from jdelta.engine.kv_cache import SPARE_PAGE, PageAllocator
+from jdelta.engine.recurrent import SPARE_STATE
 from jdelta.engine.request import Request
 from jdelta.pallas.paged_reference import MOST_NEW
 
@@ -30,7 +31,8 @@ class Admission(NamedTuple):
 
     request: Request
     start: int  # The position of the first token to prefill.
-    copy: tuple[int, int] | None  # The source and target of a page that is only part prompt.
+    donor: Request | None  # Whose prompt it shares. After the prefill it copies any state of that.
+    copies: list[tuple[int, int]]  # The sources and targets of pages that are only part prompt.
     states: list[np.ndarray] | None  # Where the prefill's hidden states go, if they are needed.
 
 
@@ -39,10 +41,26 @@ class Scheduler:
 
     A waiting or paused request may lose its pages. It is then prefilled again, and goes on with the
     same tokens. The oldest come first, since theirs is the step that a trainer is waiting for.
+
+    Args:
+        windows: The window of each group of layers that has a page table.
+        has_states: Whether a request needs a recurrent state too.
+        reach: The most tokens of one request that a launch may write.
     """
 
-    def __init__(self, max_batch: int, page_size: int) -> None:
+    def __init__(
+        self,
+        max_batch: int,
+        page_size: int,
+        windows: Sequence[int | None] = (None,),
+        has_states: bool = False,
+        reach: int = 0,
+    ) -> None:
         self.pages = PageAllocator()
+        self.states = PageAllocator()
+        self._windows = windows
+        self._has_states = has_states
+        self._reach = reach
         self.waiting: collections.deque[Request] = collections.deque()
         self.running: dict[Request, Slot] = {}  # In the order in which they entered.
         self.paused: list[Request] = []
@@ -53,21 +71,23 @@ class Scheduler:
         return itertools.chain(self.running, self.waiting, self.paused)
 
     def pages_for(self, request: Request, lookahead: int) -> int:
-        """Returns the pages that it needs for `lookahead` more tokens, and a draft after them."""
-        tokens = request.cached + min(lookahead, request.remaining) + MOST_NEW
-        return -(-tokens // self._page_size)
+        """Returns the most pages that it holds for `lookahead` more tokens, and a draft after."""
+        columns = self._columns(request, lookahead)
+        return sum(self._distinct(columns, window) for window in self._windows)
 
     def schedule(self, lookahead: int, version: int | None = None) -> list[Admission]:
         """Gives each running request room for `lookahead` more tokens, and admits waiting ones.
 
         Those are returned. They share only the pages that this `version` of the weights filled.
         """
+        for request in self.running:
+            self._trim(request)
         for request in list(self.running):
             while request in self.running and not self._extend(request, lookahead):
                 self._preempt()
         if not (self.waiting and self._free_slots):
             return []
-        admissions = []
+        admissions: list[Admission] = []
         # By prompt, the running request that entered first, and the first that has its states.
         current = [r for r in reversed(self.running) if r.prompt_version == version]
         donors = {request.prompt: request for request in current}
@@ -77,6 +97,8 @@ class Scheduler:
             donor = (recorders if request.recorded else donors).get(request.prompt)
             if not request.pages:
                 request.prompt_version = version
+            if request.pages or (donor and not self._can_share(donor, request, admissions)):
+                donor = None
             admission = self._admit(request, donor, lookahead)
             if admission is None:
                 holder = self._youngest_idle_holder()
@@ -85,15 +107,24 @@ class Scheduler:
                 self._preempt()
                 continue
             admissions.append(admission)
-            if request.prompt_version == version:
-                donors.setdefault(request.prompt, request)
-                if request.recorded:
-                    recorders.setdefault(request.prompt, request)
+            if request.prompt_version == version and not donor:
+                for known in (donors, recorders) if request.recorded else (donors,):
+                    if request.prompt not in known or not request.completion:
+                        known[request.prompt] = request
         return admissions
 
-    def pause(self, request: Request) -> None:
+    def pause(self, request: Request, has_stopped: bool = False) -> None:
+        """Takes a request out of the batch.
+
+        Args:
+            has_stopped: Whether the device stopped at its last token. Otherwise a recurrent state
+                may have gone on, which cannot be undone, so the request will be prefilled again.
+        """
         self._withdraw(request)
         self.paused.append(request)
+        if self._has_states and not has_stopped:
+            self._release(request)
+        self._trim(request)
 
     def resume(self, request: Request) -> None:
         self.paused.remove(request)
@@ -103,33 +134,93 @@ class Scheduler:
         self._withdraw(request)
         self._release(request)
 
+    def _can_share(self, donor: Request, request: Request, entered: list[Admission]) -> bool:
+        """Whether a donor still holds all that a request needs of their prompt."""
+        if self._has_states:  # Its state is the prompt's only until its first launch.
+            is_new = any(admission.request is donor for admission in entered)
+            if donor.completion or request.completion or not is_new:
+                return False
+        start, windows = self._first_query(request), self._windows
+        return all(self._first(donor.cached, x) <= self._first(start, x) for x in windows)
+
     def _admit(self, request: Request, donor: Request | None, lookahead: int) -> Admission | None:
-        """Admits the first waiting request, if that leaves a page for each running one."""
-        shared = []
+        """Admits the first waiting request, if that leaves each running one a page for a group."""
+        tables = request.pages or [[] for _ in self._windows]
         start = request.cached - request.unfilled if request.pages else 0
-        if request.pages:
-            donor = None
-        elif donor:
-            shared = donor.pages[: (len(request.prompt) - 1) // self._page_size]
-            start = len(shared) * self._page_size
-        needed = self.pages_for(request, lookahead) - len(request.pages) - len(shared)
-        if needed + len(self.running) > self.pages.free:
+        if donor:
+            firsts = [self._first(self._first_query(request), window) for window in self._windows]
+            tables = [
+                [SPARE_PAGE] * first + table[first : self._shared(request)]
+                for first, table in zip(firsts, donor.pages, strict=True)
+            ]
+            start = len(tables[0]) * self._page_size
+        needed = sum(self._lacking(request, tables, lookahead))
+        needs_state = self._has_states and not request.state
+        if (
+            needed + len(self.running) * len(tables) > self.pages.free
+            or needs_state > self.states.free
+        ):
             return None
         states = _place_for_states(request, donor)
-        request.pages += self.pages.share(shared) + self.pages.allocate(needed)
+        request.pages = list(map(self.pages.share, tables)) if donor else tables
+        self._extend(request, lookahead)
+        if needs_state:
+            [request.state] = self.states.allocate(1)
         request.unfilled = 0
         self.running[self.waiting.popleft()] = Slot(self._free_slots.pop())
         if donor and not request.completion and start < request.cached:
-            copy = donor.pages[len(shared)], request.pages[len(shared)]
-            return Admission(request, request.cached, copy, states)
-        return Admission(request, start, None, states)
+            column, pairs = self._shared(request), zip(donor.pages, request.pages, strict=True)
+            copies = [(source[column], target[column]) for source, target in pairs]
+            return Admission(request, request.cached, donor, copies, states)
+        return Admission(request, start, donor, [], states)
 
     def _extend(self, request: Request, lookahead: int) -> bool:
-        needed = self.pages_for(request, lookahead) - len(request.pages)
-        if needed > self.pages.free:
+        """Lengthens its tables. In a window, a long prefill goes round a few pages."""
+        lacking = self._lacking(request, request.pages, lookahead)
+        if sum(lacking) > self.pages.free:
             return False
-        request.pages += self.pages.allocate(needed)
+        columns = self._columns(request, lookahead)
+        for table, count in zip(request.pages, lacking, strict=True):
+            fresh = self.pages.allocate(count)
+            again = itertools.islice(itertools.cycle(fresh), max(columns - len(table) - count, 0))
+            table.extend(fresh + self.pages.share(list(again)))
         return True
+
+    def _trim(self, request: Request) -> None:
+        """Frees the pages that have left their windows."""
+        for table, window in zip(request.pages, self._windows, strict=False):
+            for column in reversed(range(self._first(request.cached - request.unfilled, window))):
+                if table[column] == SPARE_PAGE:
+                    break
+                self.pages.release([table[column]])
+                table[column] = SPARE_PAGE
+
+    def _lacking(self, request: Request, tables: list[list[int]], lookahead: int) -> list[int]:
+        """Returns the free pages that each table needs, for `lookahead` more tokens."""
+        columns, pairs = self._columns(request, lookahead), zip(tables, self._windows, strict=True)
+        return [self._distinct(max(columns - len(table), 0), window) for table, window in pairs]
+
+    def _columns(self, request: Request, lookahead: int) -> int:
+        tokens = request.cached + min(lookahead, request.remaining) + MOST_NEW
+        return -(-tokens // self._page_size)
+
+    def _distinct(self, columns: int, window: int | None) -> int:
+        """Returns the pages for so many columns: no more than one launch reads and writes."""
+        if window is None:
+            return columns
+        return min(columns, (window + self._reach + MOST_NEW) // self._page_size + 3)
+
+    def _first(self, position: int, window: int | None) -> int:
+        """Returns the first column that a query at this position sees."""
+        return max(position + 1 - window, 0) // self._page_size if window else 0
+
+    def _first_query(self, request: Request) -> int:
+        """Returns the first position that a request computes itself, if it has a donor."""
+        return self._shared(request) * self._page_size if request.completion else request.cached
+
+    def _shared(self, request: Request) -> int:
+        """Returns the columns that hold only its prompt."""
+        return (len(request.prompt) - 1) // self._page_size
 
     def _preempt(self) -> None:
         """Frees the pages of the youngest idle request, or else of the youngest running one."""
@@ -153,8 +244,9 @@ class Scheduler:
             self.waiting.remove(request)
 
     def _release(self, request: Request) -> None:
-        self.pages.release(request.pages)
-        request.pages = []
+        self.pages.release(itertools.chain(*request.pages))
+        self.states.release([request.state])
+        request.pages, request.state = [], SPARE_STATE
 
 
 def _place_for_states(request: Request, donor: Request | None) -> list[np.ndarray] | None:

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import math
 import statistics
 import time
@@ -17,7 +18,10 @@ from jdelta.drafter.proposers import TreeShape
 from jdelta.engine.kv_cache import bucket
 from jdelta.engine.policy import Policy
 from jdelta.models import sharding, spec
-from jdelta.models.layers import linear
+from jdelta.models.config import ModelConfig
+from jdelta.models.layers import Layer, LayerContext
+from jdelta.models.matmul import Matmuls
+from jdelta.models.spec import Params
 
 Drafter = Literal["ngram", "eagle"]
 DRAFTERS: tuple[Drafter, ...] = ("ngram", "eagle")
@@ -35,7 +39,6 @@ _MAX_AGE = 64  # Launches for which a time holds. Rows grow, and a machine's loa
 _BREADTH = 0.15  # A tree of 4 k nodes misses about k ** -_BREADTH times as often as a chain.
 _QUERY_TILE = 64
 _LEVEL_COST = 2.0  # A draft level's time over that of its products: it has many small kernels too.
-_product = jax.jit(linear)
 
 
 class Strategy(NamedTuple):
@@ -200,7 +203,9 @@ class Speculator:
             strategies.append(NGRAM)
         if isinstance(drafter, Eagle):
             self.use(drafter)
-            layer = spec.count_weights(drafter.config.layer_fields())
+            layer = spec.count_read(
+                drafter.config.layer_config, drafter.config.layer_fields().values()
+            )
             head = len(drafter.vocab) * policy.config.hidden_size
             draft_share = (layer + head) / spec.weights_read(policy.config)
             strategies += [s for s in WITH_EAGLE if s.shape.width <= len(drafter.vocab)]
@@ -217,6 +222,11 @@ class Speculator:
         )
 
 
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _mlp(config: ModelConfig, matmuls: Matmuls, params: Params, x: jax.Array) -> jax.Array:
+    return (config.layer_class or Layer)(config, params, LayerContext(matmuls)).mlp(x)
+
+
 class _StepCost:
     """Estimates a step's time. It stands apart so that no cycle keeps the weights in memory."""
 
@@ -229,7 +239,10 @@ class _StepCost:
         """Returns the estimate. Attention reads the live cache once for each tile of queries."""
         config = self._policy.config
         depth, width, nodes = strategy.shape
-        entries = tokens * config.num_layers * 2 * config.num_kv_heads * config.head_dim
+        seen = sum(
+            min(tokens, rows * (x.window or tokens)) for x in config.kinds if not x.delta_net
+        )
+        entries = seen * 2 * config.num_kv_heads * config.head_dim
         tiles = math.ceil(config.group * nodes / _QUERY_TILE)
         attending = tiles * entries / spec.weights_read(config) * self._time_products(1)
         checking = self._time_products(rows * nodes) + attending
@@ -239,22 +252,22 @@ class _StepCost:
         return checking + depth * level
 
     def _time_products(self, tokens: int) -> float:
-        """Returns the seconds for each layer's largest product, measured once for a power of two.
+        """Returns the seconds for the layers' MLPs, measured once for a power of two.
 
         How that grows with the tokens is most of how a step's time does, and it compiles at once.
         """
         tokens = bucket(tokens)
         if tokens not in self._product_seconds:
-            layers = self._policy.params["layers"]
-            largest = max(spec.layer_weights(self._policy.config), key=lambda x: layers[0][x].size)
-            weights = [layer[largest] for layer in layers]
-            ones = np.ones((tokens, weights[0].shape[1]), np.float32)
-            x = jax.device_put(ones, sharding.replicated_on(self._policy.mesh))
+            policy, config = self._policy, self._policy.config
+            configs = [config.of_kind(kind) for kind in config.kinds]
+            shape = 1, tokens, config.hidden_size
+            noise = np.random.default_rng(0).standard_normal(shape, np.float32)  # To spread routes.
+            x = jax.device_put(noise, sharding.replicated_on(policy.mesh))
             times = []
             for _ in range(5):
                 started = time.perf_counter()
-                for weight in weights:
-                    y = _product(x, weight)
+                for own, layer in zip(configs, policy.params["layers"], strict=True):
+                    y = _mlp(own, policy.matmuls, layer, x)
                 y.block_until_ready()
                 times.append(time.perf_counter() - started)
             self._product_seconds[tokens] = min(times)

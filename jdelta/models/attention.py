@@ -2,8 +2,7 @@
 
 import dataclasses
 import functools
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -12,10 +11,10 @@ import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 from jax.typing import DTypeLike
 
-from jdelta.backends import choice
-from jdelta.models import sharding
-from jdelta.models.spec import ModelConfig
+from jdelta.models import kernels, sharding
+from jdelta.models.config import ModelConfig
 from jdelta.pallas import packed_reference, paged_reference
+from jdelta.pallas.packed_reference import Window
 from jdelta.pallas.paged_reference import MASKED, PagedMask
 from jdelta.pallas.products import einsum
 
@@ -31,10 +30,13 @@ class KV(NamedTuple):
     values: jax.Array  # The same.
 
 
-def attend_causally(queries: jax.Array, new: KV) -> jax.Array:
+def attend_causally(queries: jax.Array, new: KV, window: int | None = None) -> jax.Array:
     """Attends densely. `queries` and the result are [batch, kv_heads, group, tokens, head_dim]."""
     scores = einsum("bhgqd,bhkd->bhgqk", queries * queries.shape[-1] ** -0.5, new.keys)
-    weights = jax.nn.softmax(jnp.where(causal(scores.shape[-1])[:, None, None], scores, MASKED))
+    is_seen = causal(scores.shape[-1])
+    if window:
+        is_seen &= ~jnp.tri(scores.shape[-1], k=-window, dtype=bool)[None]
+    weights = jax.nn.softmax(jnp.where(is_seen[:, None, None], scores, MASKED))
     return einsum("bhgqk,bhkd->bhgqd", weights, new.values)
 
 
@@ -64,66 +66,72 @@ class PackedAttention:
     @classmethod
     def on(cls, mesh: Mesh, config: ModelConfig, dtype: np.dtype) -> Self:
         """Makes one that uses the kernels, if they pass a check at the model's `head_dim`."""
-        obstacle = packed_kernel_obstacle(mesh.local_devices[0], config.head_dim, dtype)
+        obstacle = packed_kernel_obstacle(mesh.local_devices[0], config, dtype)
         return cls(mesh, dtype, obstacle is None)
 
-    def __call__(self, queries: jax.Array, new: KV, ends: jax.Array) -> jax.Array:
+    def __call__(
+        self, queries: jax.Array, new: KV, ends: jax.Array, window: Window | None
+    ) -> jax.Array:
         """Runs `packed_reference.attend`, with rows as a further first axis of every array."""
         _, heads, _, tokens, _ = queries.shape
 
-        def attend_row(*row: jax.Array) -> jax.Array:
-            arrays = [x[0] for x in row]
+        def attend_row(*row: Any) -> jax.Array:
+            arrays = jax.tree.map(lambda x: x[0], row)
             if self.has_kernel:
                 from jdelta.pallas import packed_attention
 
                 return packed_attention.attend(*arrays)[None]
-            return packed_reference.attend(*arrays, _tile(tokens, self.mesh))[None]
+            return packed_reference.attend(*arrays, tile=_tile(tokens, self.mesh))[None]
 
         by_head = PartitionSpec("fsdp", None if heads % self.mesh.shape["tp"] else "tp")
         return jax.shard_map(
             attend_row,
             mesh=self.mesh,
-            in_specs=(by_head, by_head, by_head, PartitionSpec("fsdp")),
+            in_specs=(by_head, by_head, by_head, PartitionSpec("fsdp"), PartitionSpec("fsdp")),
             out_specs=by_head,
             check_vma=False,
-        )(*(x.astype(self.dtype) for x in (queries, *new)), ends)
+        )(*(x.astype(self.dtype) for x in (queries, *new)), ends, window)
 
 
-def check_packed_kernel(head_dim: int, dtype: DTypeLike) -> None:
+def check_packed_kernel(head_dim: int, dtype: DTypeLike, has_window: bool = False) -> None:
     """Raises unless both passes agree with XLA on a small input, on the default device."""
     from jdelta.pallas import packed_attention
 
     rng = np.random.default_rng(0)
     ends = np.repeat([1024, 400, 1024], [150, 250, 624]).astype(np.int32)  # A prompt and two more.
+    positions = np.r_[:400, 150:774].astype(np.int32)
+    window = Window(positions, positions + 300) if has_window else None
     queries, cotangent = rng.normal(size=(2, 1, 2, len(ends), head_dim)).astype(dtype)
     keys, values = rng.normal(size=(2, 1, len(ends), head_dim)).astype(dtype)
 
     @functools.partial(jax.jit, static_argnums=0)
     def both_passes(attend: Any, ends: Any, cotangent: Any, *arrays: Any) -> list[jax.Array]:
-        mixed, back = jax.vjp(lambda *inputs: attend(*inputs, ends), *arrays)
-        return [x.astype("float32") for x in (mixed, *back(cotangent))]
+        mixed, back = jax.vjp(lambda *inputs: attend(*inputs, ends, window), *arrays)
+        return [mixed, *back(cotangent)]
 
     reference = functools.partial(packed_reference.attend, tile=512)
     actual, expected = (
         jax.device_get(both_passes(attend, ends, cotangent, queries, keys, values))
         for attend in (packed_attention.attend, reference)
     )
-    for ours, theirs in zip(actual, expected, strict=True):
-        if not np.linalg.norm(ours - theirs) < 0.02 * np.linalg.norm(theirs):
-            raise RuntimeError("it differs from XLA")
+    kernels.compare(actual, expected)
 
 
 @functools.cache
-def packed_kernel_obstacle(device: jax.Device, head_dim: int, dtype: np.dtype) -> str | None:
+def packed_kernel_obstacle(device: jax.Device, config: ModelConfig, dtype: np.dtype) -> str | None:
     """Returns why the kernels are not used, or None if they have passed their check."""
-    if obstacle := kernel_obstacle(device):
+    if obstacle := kernels.obstacle(device):
         return obstacle
     from jdelta.pallas import packed_attention
 
-    if not packed_attention.takes(dtype, head_dim):
-        return _unfit(dtype, head_dim)
-    check = functools.partial(check_packed_kernel, head_dim, dtype)
-    return _check_failure(check, "packed attention", device)
+    if not packed_attention.takes(dtype, config.head_dim):
+        return _unfit(dtype, config.head_dim)
+
+    def check() -> None:
+        for has_window in {bool(kind.window) for kind in config.kinds}:
+            check_packed_kernel(config.head_dim, dtype, has_window)
+
+    return kernels.check_failure(check, "packed attention", device)
 
 
 def page_dtype(dtype: np.dtype, mesh: Mesh) -> np.dtype:
@@ -137,6 +145,18 @@ def pack_masks(visible: jax.Array) -> jax.Array:
     """Packs bool[rows, queries, span] into the int32[rows, queries] masks of a `PagedMask`."""
     bits = visible.astype(jnp.int32) << jnp.arange(visible.shape[2], dtype=jnp.int32)[None, None]
     return bits.sum(-1, dtype=jnp.int32)
+
+
+def paged_mask(
+    table: jax.Array, lengths: jax.Array, visible: jax.Array, window: int | None
+) -> PagedMask:
+    """Returns the mask of new tokens. `visible`, bool[rows, new, new], has each one's ancestors."""
+    if window is None:
+        return PagedMask(table, lengths, pack_masks(visible))
+    depths = visible.sum(-1, dtype=jnp.int32) - 1
+    is_near = depths[:, :, None] - depths[:, None] < window
+    firsts = jnp.clip(lengths[:, None] + depths + 1 - window, 0, lengths[:, None])
+    return PagedMask(table, lengths, pack_masks(visible & is_near), firsts)
 
 
 def write_pages(pages: KV, table: jax.Array, start: jax.Array, new: KV) -> KV:
@@ -191,7 +211,11 @@ class PagedAttention:
 
 
 def check_paged_kernel(
-    group: int, head_dim: int, dtype: DTypeLike, spans: Sequence[int] = (1, 32)
+    group: int,
+    head_dim: int,
+    dtype: DTypeLike,
+    spans: Sequence[int] = (1, 32),
+    has_window: bool = False,
 ) -> None:
     """Raises unless the kernel agrees with XLA on small inputs, on the default device."""
     from jdelta.pallas import paged_attention
@@ -204,6 +228,9 @@ def check_paged_kernel(
             table=jnp.asarray([rng.permutation(12), rng.permutation(12)], jnp.int32),
             lengths=jnp.asarray([3, 700], jnp.int32),
             masks=pack_masks(jnp.asarray(rng.random((2, span, span)) < 0.5)),
+            firsts=jnp.asarray(rng.integers([[0], [330]], [[2], [400]], (2, span)), jnp.int32)
+            if has_window
+            else None,
         )
         kernel = functools.partial(paged_attention.attend, span=span, runs=2)
         reference = functools.partial(paged_reference.attend, span=span, block=4)
@@ -215,44 +242,20 @@ def check_paged_kernel(
 @functools.cache
 def paged_kernel_obstacle(device: jax.Device, config: ModelConfig, dtype: np.dtype) -> str | None:
     """Returns why the kernel is not used, or None if it has passed its check."""
-    if obstacle := kernel_obstacle(device):
+    if obstacle := kernels.obstacle(device):
         return obstacle
     from jdelta.pallas import paged_attention
 
     if not paged_attention.takes(dtype, paged_attention.PAGE_SIZE, config.head_dim):
         return _unfit(dtype, config.head_dim)
-    check = functools.partial(check_paged_kernel, config.group, config.head_dim, dtype)
-    return _check_failure(check, "paged attention", device)
 
+    def check() -> None:
+        for has_window in {bool(kind.window) for kind in config.kinds}:
+            check_paged_kernel(config.group, config.head_dim, dtype, has_window=has_window)
 
-def kernel_obstacle(device: jax.Device) -> str | None:
-    """Returns why no model gets the kernels on this device, or None if some do."""
-    if not (choice.is_nvidia(device) and device.compute_capability == "9.0"):
-        return "the Pallas kernels are for H100 and H200"
-    if choice.resolve(None) == "xla":
-        return "JDELTA_BACKEND=xla"
-    return None if choice.HAS_PALLAS else choice.OLD_JAX
-
-
-def has_attention_kernels(device: jax.Device) -> bool:
-    return kernel_obstacle(device) is None
+    return kernels.check_failure(check, "paged attention", device)
 
 
 def _unfit(dtype: np.dtype, head_dim: int) -> str:
     """Returns the obstacle for a model that the kernels do not take."""
     return f"the Pallas kernels do not take {dtype} heads of width {head_dim}"
-
-
-def _check_failure(check: Callable[[], None], name: str, device: jax.Device) -> str | None:
-    """Runs a check that raises for a wrong kernel. If it does, warns and returns the obstacle."""
-    try:
-        with jax.default_device(device):
-            check()
-    except Exception as error:
-        warnings.warn(
-            f"jdelta's {name} kernel failed its check on {device.device_kind} ({error}), so "
-            "the slower XLA version is used instead",
-            stacklevel=2,
-        )
-        return choice.FAILED_CHECK
-    return None

@@ -198,7 +198,7 @@ class HFCheckpoint(ModelFolder):
         unused = [key for key in generation if not _NO_SETTING.fullmatch(key)]
         if unused:
             logger.info("sampling ignores %s in generation_config.json", notices.listing(unused))
-        ids = _declared_eos(self.hf_config, generation)
+        ids = _declared_eos(registry.text_config(self.hf_config), generation)
         if self.has_tokenizer:
             templates = {self.chat_template(has_tools) for has_tools in (False, True)} - {""}
             ids += _tokenizer_eos(self.tokenizer, templates)
@@ -227,7 +227,8 @@ class HFCheckpoint(ModelFolder):
         """Reads the generation config. With no such file, it is `config.json`'s token ids."""
         if (self.folder / _GENERATION).exists():
             return read_json(self.folder / _GENERATION)
-        return {key: x for key, x in self.hf_config.items() if key.endswith("_token_id")}
+        text = registry.text_config(self.hf_config)
+        return {key: x for key, x in text.items() if key.endswith("_token_id")}
 
     def _generation_config_with_stops(self) -> dict[str, Any] | None:
         """Returns a generation config with all of `eos_ids`, or None if the model's has them."""
@@ -244,24 +245,36 @@ class HFCheckpoint(ModelFolder):
         return sharding.load_params(self.config, self.weights, dtype, mesh, stacked=stacked)
 
     def layer(self, index: int) -> Params:
-        """Returns one layer's params, on the host."""
-        fields, prefix = spec.layer_weights(self.config), spec.layer_prefix(self.config, index)
-        return {name: field.fuse(self.weights, prefix) for name, field in fields.items()}
+        """Returns one layer's params on the host, but for any experts'."""
+        fields = spec.layer_weights(self.config.of_kind(self.config.kinds[index]))
+        prefix = spec.layer_prefix(self.config, index)
+        return {name: x.fuse(self.weights, prefix) for name, x in fields.items() if not x.experts}
 
     @functools.cached_property
     def weights(self) -> Mapping[str, np.ndarray]:
-        """The tensors by their Hugging Face names, checked against the config."""
+        """The text model's tensors by the names in `spec.hf_shapes`, checked against the config."""
         tensors = self.tensors()
-        headers = tensors.headers
+        stored, headers = (
+            spec.as_stored(self.config, tensors),
+            spec.without_frozen(self.config, tensors.headers),
+        )
         if self.config.tied and not self._has_own_head:
-            headers.pop(spec.hf_name(self.config, HEAD), None)  # It is only a copy.
-        spec.check_tensors(headers, spec.hf_shapes(self.config), self.name)
-        return tensors
+            headers.pop(spec.hf_name(stored, HEAD), None)  # It is only a copy.
+        spec.check_tensors(headers, spec.hf_shapes(stored), self.name)
+        if spec.hf_shapes(stored) == spec.hf_shapes(self.config):
+            return tensors
+        return spec.to_hf(self.config, spec.from_hf(stored, tensors, stacked=False))
+
+    def frozen_tensors(self) -> Iterator[tuple[str, np.ndarray]]:
+        """Reads the tensors of the config's `frozen_modules`, one at a time."""
+        tensors = self.tensors()
+        return ((name, tensors[name]) for name in tensors if spec.is_frozen(self.config, name))
 
     @functools.cached_property
     def _has_own_head(self) -> bool:
         tensors = self.tensors()
-        head, embeddings = (spec.hf_name(self.config, name) for name in (HEAD, EMBEDDINGS))
+        stored = spec.as_stored(self.config, tensors)
+        head, embeddings = (spec.hf_name(stored, name) for name in (HEAD, EMBEDDINGS))
         has_both = head in tensors and embeddings in tensors
         return has_both and not is_copy(tensors[head], tensors[embeddings])
 

@@ -1,19 +1,21 @@
-"""The decoder and its layers. Products run in the weights' dtype, and the rest in float32."""
+"""A decoder's layer. Products run in the weights' dtype, and the rest in float32."""
 
-import functools
+import dataclasses
 import zlib
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax._src import tree_util
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jdelta.models import attention, sharding, spec
+from jdelta.models import sharding, spec
 from jdelta.models.attention import KV
-from jdelta.models.spec import ModelConfig, Params, Rotation, WeightSpec
-from jdelta.pallas import products
+from jdelta.models.config import DeltaNet, Experts, ModelConfig
+from jdelta.models.delta_rule import DeltaInputs, Recurrence
+from jdelta.models.matmul import Matmuls, linear
+from jdelta.models.rope import Rotation, rotate
+from jdelta.models.spec import Params, WeightSpec
+from jdelta.pallas.grouped_reference import Matrices
 
 
 class _PytreeTypes:
@@ -30,21 +32,47 @@ from flax import nnx  # noqa: E402
 
 Attend = Callable[[jax.Array, KV], jax.Array]  # From queries and the new keys and values.
 
-# The most logits that one device holds at once.
-LOGITS = 1 << 29
-LOGITS_ON_CPU = 1 << 26
+NO_EXPERT = -1  # In routes: the choice is not known, or the token is padding.
+
+
+@dataclasses.dataclass(eq=False)
+class LayerContext:
+    """What one run of a layer gets from its pass beside the input, and the routes that it gives.
+
+    Attributes:
+        replayed: int[batch, tokens, top_k]: the experts to use, where they are not `NO_EXPERT`.
+        is_real: bool[batch, tokens]. The other tokens are padding, which no expert need see.
+        chosen: The router's own choice, once the layer has run.
+    """
+
+    matmuls: Matmuls = dataclasses.field(default_factory=Matmuls)
+    replayed: jax.Array | None = None
+    is_real: jax.Array | None = None
+    chosen: jax.Array | None = None
+
+    def route(self, chosen: jax.Array) -> jax.Array:
+        """Notes the router's choice, and returns the experts to use."""
+        self.chosen = routes = chosen
+        if self.replayed is not None:
+            routes = jnp.where(self.replayed == NO_EXPERT, chosen, self.replayed.astype(jnp.int32))
+        if self.is_real is not None:
+            routes = jnp.where(self.is_real[..., None], routes, NO_EXPERT)
+        return routes
 
 
 class Layer(nnx.Module):
-    """Llama's decoder layer. A family subclasses it, and overrides what differs.
+    """A decoder layer of any `LayerKind`. A family subclasses it, and overrides what differs.
 
     Activations are float32. The layer's `config` and each of its `weights` are attributes.
     """
 
-    def __init__(self, config: ModelConfig, params: Params) -> None:
+    def __init__(
+        self, config: ModelConfig, params: Params, context: LayerContext | None = None
+    ) -> None:
         # The params may be all layers', stacked. They may also have `lora.layer_params`, and for
-        # those a `dropout` rate and a `dropout_key`.
+        # those a `dropout` rate and a `dropout_key`. A matrix of fp8 codes has a `NAME_scales`.
         self.config = config
+        self._context = context
         for name, value in params.items():
             setattr(self, name, nnx.Param(value))
 
@@ -52,11 +80,11 @@ class Layer(nnx.Module):
     def weights(cls, config: ModelConfig) -> dict[str, WeightSpec]:
         """Returns the layer's parameters by name.
 
-        They are the matrices "qkv", "out", "gate_up" and "down", any `NAME_bias` of those, and
+        Llama's are the matrices "qkv", "out", "gate_up" and "down", any `NAME_bias` of those, and
         "attention_norm", "mlp_norm" and perhaps "q_norm" and "k_norm". The trainer's weight decay
         leaves out names that end in "norm" or "bias".
         """
-        return spec.llama_weights(config)
+        return spec.standard_weights(config)
 
     def __call__(self, x: jax.Array, rotation: Rotation, attend: Attend) -> tuple[jax.Array, KV]:
         """Runs the layer on `x`, [batch, tokens, hidden_size]. The rest is for `attention`.
@@ -82,19 +110,29 @@ class Layer(nnx.Module):
             The output, [batch, tokens, hidden_size], and the new keys and values.
         """
         config, (batch, tokens, _) = self.config, x.shape
-        qkv = self.linear("qkv", x)
-        qkv = qkv.reshape(batch, tokens, config.num_kv_heads, config.group + 2, config.head_dim)
-        q, k, v = jnp.split(qkv, [config.group, config.group + 1], axis=3)
+        if config.kind.delta_net:
+            return self._delta_net(config.kind.delta_net, x, attend), None  # type: ignore[arg-type, return-value]
+        qkv = self.linear("qkv", x).reshape(batch, tokens, config.num_kv_heads, -1, config.head_dim)
+        q, k, v = jnp.split(qkv, [qkv.shape[3] - 2, qkv.shape[3] - 1], axis=3)
+        if config.output_gate:  # Each head's query is followed by its gate.
+            q, gate = jnp.split(q.reshape(*q.shape[:3], config.group, -1), 2, axis=-1)
         q = rotate(self.norm("q_norm", q), rotation)
         k = rotate(self.norm("k_norm", k), rotation)
         new = KV(*(y[:, :, :, 0].swapaxes(1, 2) for y in (k, v)))
         mixed = attend(q.transpose(0, 2, 3, 1, 4), new).transpose(0, 3, 1, 2, 4)
+        if config.output_gate:
+            mixed = mixed.astype(jnp.float32) * jax.nn.sigmoid(gate)
         return self.linear("out", mixed.reshape(batch, tokens, -1)), new
 
     def mlp(self, x: jax.Array) -> jax.Array:
-        """Returns the gated MLP's output for a normalised `x`, [batch, tokens, hidden_size]."""
-        pairs = self.linear("gate_up", x).reshape(*x.shape[:2], -1, 2)
-        return self.linear("down", self.activation(pairs[..., 0]) * pairs[..., 1])
+        """Returns the MLP's or experts' output for a normalised [batch, tokens, hidden_size]."""
+        experts = self.config.kind.experts
+        if experts is None:
+            return self._gated_mlp(x)
+        y = self._experts(experts, x)
+        if experts.has_shared:
+            y += jax.nn.sigmoid(self.linear("shared_gate", x)) * self._gated_mlp(x)
+        return y
 
     def activation(self, gate: jax.Array) -> jax.Array:
         """Applies the MLP's activation, SiLU."""
@@ -112,12 +150,66 @@ class Layer(nnx.Module):
 
     def linear(self, name: str, x: jax.Array) -> jax.Array:
         """Multiplies `x` by the matrix `name`, and adds any bias and LoRA term that it has."""
-        y = linear(x, getattr(self, name)[...])
+        matmuls, weight, tp_axis = (
+            (self._context or LayerContext()).matmuls,
+            self._matrices(name),
+            None,
+        )
+        if weight.scales is not None and matmuls.mesh is not None:
+            field = spec.layer_weights(self.config)[name]
+            axes = list(sharding.fp8_sharding(self.config, matmuls.mesh, field).spec)
+            tp_axis = axes.index("tp") if "tp" in axes else None
+        y = matmuls.linear(x, weight, tp_axis)
         if hasattr(self, f"{name}_a"):
             narrowed = linear(self._dropped(name, x), getattr(self, f"{name}_a")[...])
             y += linear(narrowed, getattr(self, f"{name}_b")[...])
         bias = getattr(self, f"{name}_bias", None)
         return y if bias is None else y + _along_last(bias[...], y)
+
+    def _gated_mlp(self, x: jax.Array) -> jax.Array:
+        pairs = self.linear("gate_up", x).reshape(*x.shape[:2], -1, 2)
+        return self.linear("down", self.activation(pairs[..., 0]) * pairs[..., 1])
+
+    def _experts(self, experts: Experts, x: jax.Array) -> jax.Array:
+        """Runs the routed experts. Replayed ones get their weights from this router too."""
+        context = self._context or LayerContext()
+        logits = self.linear("router", x)
+        routes = context.route(jax.lax.top_k(jax.lax.stop_gradient(logits), experts.top_k)[1])
+        if experts.renormalize:
+            gates = jax.nn.softmax(jnp.take_along_axis(logits, routes, axis=-1))
+        else:
+            gates = jnp.take_along_axis(jax.nn.softmax(logits), routes, axis=-1)
+        weights = self._matrices("experts_gate_up"), self._matrices("experts_down")
+        with jax.named_scope("experts"):
+            return context.matmuls.experts(x, routes, gates, weights, self.activation)
+
+    def _delta_net(self, net: DeltaNet, x: jax.Array, recurrence: Recurrence) -> jax.Array:
+        """Runs Gated DeltaNet. Its pass gives it a `Recurrence` in the place of `attend`."""
+        conv, dt_bias, a_log, norm = (
+            getattr(self, name)[...] for name in ("conv", "dt_bias", "a_log", "delta_norm")
+        )
+        taps = conv[:, 0].T.astype(jnp.float32)
+        qkv = self.activation(recurrence.convolve(self.linear("delta_qkv", x), taps))
+        q, k, v = jnp.split(qkv, [n * net.key_heads * net.key_dim for n in (1, 2)], axis=-1)
+        q, k = (y.reshape(*x.shape[:2], net.key_heads, -1) for y in (q, k))
+        q, k = (y * jax.lax.rsqrt((y * y).sum(-1, keepdims=True) + 1e-6) for y in (q, k))
+        b, a = jnp.split(self.linear("delta_rates", x), 2, axis=-1)
+        steps = jax.nn.softplus(a + _along_last(dt_bias, a))
+        inputs = DeltaInputs(
+            queries=q * net.key_dim**-0.5,
+            keys=k,
+            values=v.reshape(*x.shape[:2], net.value_heads, -1),
+            log_decays=-jnp.exp(_along_last(a_log, a)) * steps,
+            rates=jax.nn.sigmoid(b),
+        )
+        with jax.named_scope("delta_rule"):
+            y = rms_norm(recurrence.delta_rule(inputs), norm, self.config.norm_eps)
+        gate = jax.nn.silu(self.linear("delta_gate", x))
+        return self.linear("delta_out", y.reshape(gate.shape) * gate)
+
+    def _matrices(self, name: str) -> Matrices:
+        scales = getattr(self, f"{name}_scales", None)
+        return Matrices(getattr(self, name)[...], None if scales is None else scales[...])
 
     def _dropped(self, name: str, x: jax.Array) -> jax.Array:
         rate, key = (getattr(self, field, None) for field in ("dropout", "dropout_key"))
@@ -128,171 +220,22 @@ class Layer(nnx.Module):
         return jnp.where(jax.random.bernoulli(own_key, kept, x.shape), x / kept, 0)
 
 
-class Decoder(nnx.Module):
-    """A decoder-only transformer around the given arrays, which it does not copy.
+class ZeroCenteredLayer(Layer):
+    """A layer whose norms multiply by one plus their weights."""
 
-    Stacked layers run as a `scan`, which suits training. A list of layers is unrolled, which
-    decodes faster.
-    """
-
-    def __init__(self, config: ModelConfig, params: Params) -> None:
-        self.config = config
-        self.embed = nnx.Param(params["embed"])
-        self.norm = nnx.Param(params["norm"])
-        self.head = None if config.tied else nnx.Param(params["head"])
-        layers = params["layers"]
-        layer = functools.partial(config.layer_class or Layer, config)
-        stacked = isinstance(layers, Mapping)
-        self.layers: Any = layer(layers) if stacked else nnx.List(map(layer, layers))
-
-    def __call__(self, tokens: jax.Array) -> jax.Array:
-        """Returns logits, float32[batch, tokens, vocab], for sequences that start at position 0."""
-        positions = jnp.arange(tokens.shape[1])[None]
-        return self.logits(self.features(tokens, positions, attention.attend_causally))
-
-    def features(
-        self, tokens: jax.Array, positions: jax.Array, attend: Attend, kept: Any = None
-    ) -> jax.Array:
-        """Returns the hidden states after the final norm, float32[batch, tokens, hidden_size].
-
-        They include the `logit_scale`, so their product with `head_weight` is the logits.
-        Going back, stacked layers compute again all but what `kept`, a checkpoint policy, saves.
-        """
-        if not isinstance(self.layers, Layer):
-            return self.decode(tokens, positions, [attend] * self.config.num_layers)[0][-1]
-        rotation = self.config.rope.at(positions, self.config.head_dim)
-
-        def step(x: jax.Array, layer: Layer) -> tuple[jax.Array, None]:
-            return layer(x, rotation, attend)[0], None
-
-        body = jax.checkpoint(step, prevent_cse=False, policy=kept)
-        return self._final_norm(jax.lax.scan(body, self._inputs(tokens), self.layers)[0])
-
-    def decode(
-        self, tokens: jax.Array, positions: jax.Array, attends: Sequence[Attend]
-    ) -> tuple[list[jax.Array], list[KV]]:
-        """Runs unrolled layers, each of which attends in its own way, as with a cache.
-
-        Returns:
-            The hidden states: each layer's input, and last of all the features. And each layer's
-            new keys and values.
-        """
-        rotation = self.config.rope.at(positions, self.config.head_dim)
-        x = self._inputs(tokens)
-        states, entries = [], []
-        for layer, attend in zip(self.layers, attends, strict=True):
-            states.append(x)
-            x, new = layer(x, rotation, attend)
-            entries.append(new)
-        return [*states, self._final_norm(x)], entries
-
-    def embeddings(self, tokens: jax.Array) -> jax.Array:
-        """Looks tokens up in the table. The `embedding_scale` is not applied."""
-        return self.embed[...][tokens].astype(jnp.float32)
-
-    @property
-    def head_weight(self) -> jax.Array:
-        return (self.embed if self.head is None else self.head)[...]
-
-    def logits(self, features: jax.Array) -> jax.Array:
-        return linear(features, self.head_weight)
-
-    def _inputs(self, tokens: jax.Array) -> jax.Array:
-        return scaled(self.embeddings(tokens), self.config.embedding_scale)
-
-    def _final_norm(self, x: jax.Array) -> jax.Array:
-        x = (self.config.layer_class or Layer).normalize(x, self.norm[...], self.config.norm_eps)
-        return scaled(x, self.config.logit_scale)
+    @staticmethod
+    def normalize(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
+        return rms_norm(x, 1 + scale.astype(jnp.float32), eps)
 
 
-def score_rows(
-    mesh: Mesh,
-    head: jax.Array,
-    features: jax.Array,
-    targets: jax.Array,
-    temperature: float | jax.Array,
-    has_entropy_gradient: bool = False,
-) -> tuple[jax.Array, jax.Array]:
-    """Returns the targets' log-probabilities and the entropies, making logits a chunk at a time.
-
-    Args:
-        head: [vocab, hidden_size], in the dtype of the products.
-        features: [rows, length, hidden_size], with one row for each device of the "fsdp" axis.
-        targets: int[rows, length], as are the results, in float32.
-    """
-
-    def score_row(head: jax.Array, features: jax.Array, targets: jax.Array) -> Any:
-        wide_head = head.astype(jnp.float32)  # So that its gradient is summed in float32.
-
-        def score(part: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-            logits = linear(part[0], wide_head.astype(head.dtype)) / temperature
-            log_total = jax.nn.logsumexp(logits, -1)
-            # A sum over a mask fuses both ways, where a lookup's gradient is a whole new array.
-            is_target = jax.lax.broadcasted_iota(jnp.int32, logits.shape, 2) == part[1][..., None]
-            chosen = logits.sum(-1, where=is_target)
-            logprobs = logits - log_total[..., None]
-            entropy = -(jnp.exp(logprobs) * logprobs).sum(-1)
-            if not has_entropy_gradient:
-                entropy = jax.lax.stop_gradient(entropy)
-            return chosen - log_total, entropy
-
-        size = targets.shape[1]
-        fewest = -(-size * len(head) // (LOGITS_ON_CPU if sharding.is_on_cpu(mesh) else LOGITS))
-        count = next(n for n in range(min(fewest, size), size + 1) if size % n == 0)
-        if count == 1:
-            return score((features, targets))
-        parts = features.reshape(count, 1, size // count, -1), targets.reshape(count, 1, -1)
-        scores = jax.lax.map(jax.checkpoint(score, prevent_cse=False), parts)
-        return jax.tree.map(lambda x: x.reshape(1, size), scores)
-
-    # In its own row each device needs all of the head. So that is gathered once, and its gradient
-    # is summed over devices once, outside the loop over the row.
-    by_row = PartitionSpec("fsdp")
-    return jax.shard_map(
-        score_row,
-        mesh=mesh,
-        axis_names={"fsdp"},
-        in_specs=(PartitionSpec(), by_row, by_row),
-        out_specs=by_row,
-        check_vma=False,
-    )(head, jax.lax.with_sharding_constraint(features, NamedSharding(mesh, by_row)), targets)
+def scores_times(attend: Attend, factor: float, head_dim: int) -> Attend:
+    """Returns an `attend` that multiplies scores by `factor`, rather than by head_dim ** -0.5."""
+    return lambda queries, new: attend(scaled(queries, factor * head_dim**0.5), new)
 
 
 def scaled(x: jax.Array, factor: float) -> jax.Array:
     """Multiplies by a constant. A factor of one adds nothing to the program."""
     return x if factor == 1 else x * factor
-
-
-def linear(x: jax.Array, weight: jax.Array) -> jax.Array:
-    """Returns `x @ weight.T`, in float32."""
-    rows = x.reshape(-1, x.shape[-1]).astype(weight.dtype)
-    count, on_cpu = len(rows), jax.default_backend() == "cpu"
-    product = _narrow_product if weight.dtype.itemsize < 4 else _product
-    fewest = 1 if weight.dtype == jnp.float32 else 16
-    if on_cpu and fewest <= count <= 64:
-        # XLA's CPU backend repacks the right operand on every call, so make that the small one.
-        y = jax.lax.optimization_barrier(product(weight, rows)).T
-    elif on_cpu and count == 1 and jax.__version_info__ < (0, 12):
-        # For a single row it first converts all the weights, which is ten times slower.
-        y = product(jax.lax.optimization_barrier(jnp.concatenate([rows, rows])), weight)[:1]
-    else:
-        y = product(rows, weight)
-    return y.reshape(*x.shape[:-1], -1)
-
-
-def _product(x: jax.Array, y: jax.Array) -> jax.Array:
-    return products.einsum("ai,bi->ab", x, y)
-
-
-def _narrow_backward(inputs: Sequence[jax.Array], cotangent: jax.Array) -> tuple[jax.Array, ...]:
-    """Differentiates a product in its inputs' dtype. JAX would use the cotangent's, float32."""
-    x, y = inputs
-    cotangent = cotangent.astype(x.dtype)
-    return jnp.einsum("ab,bi->ai", cotangent, y), jnp.einsum("ab,ai->bi", cotangent, x)
-
-
-_narrow_product = jax.custom_vjp(_product)
-_narrow_product.defvjp(lambda x, y: (_product(x, y), (x, y)), _narrow_backward)
 
 
 def rms_norm(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
@@ -301,8 +244,3 @@ def rms_norm(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
 
 def _along_last(vector: jax.Array, x: jax.Array) -> jax.Array:
     return jnp.broadcast_to(vector.astype(x.dtype), x.shape)
-
-
-def rotate(x: jax.Array, rotation: Rotation) -> jax.Array:
-    (cos, sin), (first, second) = rotation, jnp.split(x, 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)

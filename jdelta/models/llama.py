@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from jdelta.errors import UsageError
+from jdelta.models.config import LayerKind, ModelConfig
 from jdelta.models.registry import register
-from jdelta.models.spec import ModelConfig, Rope
+from jdelta.models.rope import Rope
 
 
 def llama_config(
@@ -25,11 +26,11 @@ def llama_config(
     unknown = sorted(fields.keys() - known)
     if unknown:
         raise UsageError(f"llama_config takes no {unknown[0]!r}; put your own settings in options")
-    heads, rope = hf["num_attention_heads"], Rope.from_hf(hf)
+    heads, rope = hf["num_attention_heads"], fields.get("rope") or Rope.from_hf(hf)
     llama = {
         "vocab_size": hf["vocab_size"],
         "hidden_size": hf["hidden_size"],
-        "intermediate_size": hf["intermediate_size"],
+        "intermediate_size": fields.get("intermediate_size") or hf["intermediate_size"],
         "num_layers": hf["num_hidden_layers"],
         "num_heads": heads,
         "num_kv_heads": hf.get("num_key_value_heads") or heads,
@@ -45,6 +46,23 @@ def llama_config(
         "options": tuple(sorted((options or {}).items())),
     }
     return ModelConfig(**llama | fields)
+
+
+def layer_kinds(
+    hf: Mapping[str, Any], kinds: Mapping[str, LayerKind], period: int
+) -> tuple[LayerKind, ...]:
+    """Reads `layer_types`, given the kind for each of a family's two types.
+
+    Without that key, the last layer of each `period` has the second type, and the others the first.
+    """
+    (usual, last), count = kinds, hf["num_hidden_layers"]
+    types = hf.get("layer_types") or [usual if (i + 1) % period else last for i in range(count)]
+    if len(types) != count or not all(name in list(kinds) for name in types):
+        raise UsageError(
+            f"config.json has layer_types={types!r:.200}, which is not {usual!r} or {last!r} for "
+            f"each of {count} layers"
+        )
+    return tuple(kinds[name] for name in types)
 
 
 def llama_keys(config: ModelConfig) -> dict[str, Any]:
@@ -67,4 +85,5 @@ def llama_keys(config: ModelConfig) -> dict[str, Any]:
     }
 
 
-register("llama", llama_config)
+# Transformers has long ignored the keys that fine-tunes of this family add, such as SmolLM2's.
+register("llama", llama_config, strict=False)

@@ -25,6 +25,7 @@ from jdelta.interop import hf
 from jdelta.interop.tensor_files import SafetensorsFiles
 from jdelta.models import lora, sharding, spec
 from jdelta.models.attention import PackedAttention, packed_row_size
+from jdelta.models.decoder import Decoder, Routing, score_rows
 from jdelta.models.huggingface import (
     EMBEDDINGS,
     HEAD,
@@ -33,8 +34,8 @@ from jdelta.models.huggingface import (
     is_copy,
     load_tokenizer,
 )
-from jdelta.models.layers import Decoder, linear, score_rows
 from jdelta.models.lora import Lora
+from jdelta.models.matmul import Matmuls, linear
 from jdelta.store import model_files
 from jdelta.store.kv import Store
 from jdelta.store.stream import Stream
@@ -66,8 +67,10 @@ class Model(Decoder):
     are padded on the right, with any valid id, need no mask. Do not pad on the left.
     """
 
-    def __init__(self, source: _Source, params: spec.Params, attention: PackedAttention) -> None:
-        super().__init__(source.checkpoint.config, params)
+    def __init__(
+        self, source: _Source, params: spec.Params, attention: PackedAttention, matmuls: Matmuls
+    ) -> None:
+        super().__init__(source.checkpoint.config, params, matmuls)
         self._source, self._attention = source, attention
 
     def __call__(self, tokens: ArrayLike) -> jax.Array:
@@ -127,7 +130,7 @@ class Model(Decoder):
         return tokens
 
     def _params(self) -> spec.Params:
-        layers = {name: getattr(self.layers, name)[...] for name in spec.layer_weights(self.config)}
+        layers = {name: getattr(self.layers, name)[...] for name in spec.stacks(self.config)}
         params = {name: getattr(self, name)[...] for name in spec.outer_weights(self.config)}
         return params | {"layers": layers}
 
@@ -144,12 +147,13 @@ class Model(Decoder):
         packed, length, dtype = self._pack(tokens), tokens.shape[1], self._attention.dtype
         size = packed.shape[1]
         sequence, positions = jnp.divmod(jax.lax.broadcasted_iota("int32", packed.shape, 1), length)
-        attend = functools.partial(self._attention, ends=jnp.minimum((sequence + 1) * length, size))
+        ends = jnp.minimum((sequence + 1) * length, size)
         # The tables stay wide, or a common token's gradients would be summed in bf16.
         params = self._params()
         layers = jax.tree.map(lambda x: x.astype(dtype), params["layers"])
-        decoder = Decoder(self.config, {**params, "layers": layers})
-        return decoder.features(packed, positions, attend), decoder.head_weight.astype(dtype)
+        decoder = Decoder(self.config, {**params, "layers": layers}, self.matmuls)
+        features, _ = decoder.packed_features(self._attention, packed, positions, ends, Routing())
+        return features, decoder.head_weight.astype(dtype)
 
 
 def _unpack(packed: jax.Array, batch: int, length: int) -> jax.Array:
@@ -210,7 +214,8 @@ def load(
     params = sharding.load_params(checkpoint.config, tensors, dtype, devices, stacked=True)
     spec.check_finite(params, functools.partial(spec.to_hf, checkpoint.config), str(name))
     attention = PackedAttention.on(devices, checkpoint.config, products)
-    return Model(_Source((str(name), revision), checkpoint), params, attention)
+    matmuls = Matmuls.for_training(devices, checkpoint.config, products)
+    return Model(_Source((str(name), revision), checkpoint), params, attention, matmuls)
 
 
 def open_model(

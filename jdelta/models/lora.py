@@ -17,9 +17,11 @@ import numpy as np
 from jdelta import notices
 from jdelta.errors import UsageError
 from jdelta.models import spec
-from jdelta.models.spec import ModelConfig, Params, WeightSpec
+from jdelta.models.config import ModelConfig
+from jdelta.models.spec import Params, Stack
 
-# By module, such as "mlp.up_proj": "a", [layers, rank, inputs], and "b", [layers, outputs, rank].
+# By module, such as "mlp.up_proj": "a", [layers, rank, inputs], and "b", [layers, outputs, rank],
+# for the layers that have it.
 Adapters = Mapping[str, Mapping[str, Any]]
 
 # These say nothing of what is computed, or matter only beside a setting that is refused.
@@ -58,7 +60,7 @@ class LoraConfig:
 class Lora:
     """Checked LoRA settings, which decide the adapters' shapes and effect. See `parse_peft`."""
 
-    modules: tuple[str, ...]  # The same in every layer.
+    modules: tuple[str, ...]  # In every layer that has them.
     rank: int
     alpha: float
     is_rank_stabilised: bool = False
@@ -74,26 +76,27 @@ class _Place(NamedTuple):
     """One adapter matrix among PEFT's tensors."""
 
     name: str
-    layer: int
+    row: int  # In its stack.
     module: str
     side: str
 
 
 def modules(config: ModelConfig) -> dict[str, tuple[int, ...]]:
-    """Returns the weight's shape for each of a layer's products, by its Hugging Face name."""
+    """Returns the weight's shape for each of the layers' products, by its Hugging Face name."""
     return {
         _module(source): field.source_shape(source)
-        for field in _products(config).values()
+        for field, _ in _products(config).values()
         for source in field.sources
     }
 
 
 def shapes(config: ModelConfig, lora: Lora) -> dict[str, dict[str, tuple[int, ...]]]:
     """Returns the shapes of the arrays in `Adapters`."""
+    layers = _layers(config)
     return {
         module: {
-            "a": (config.num_layers, lora.rank, inputs),
-            "b": (config.num_layers, outputs, lora.rank),
+            "a": (len(layers[module]), lora.rank, inputs),
+            "b": (len(layers[module]), outputs, lora.rank),
         }
         for module, (outputs, inputs) in modules(config).items()
         if module in lora.modules
@@ -123,7 +126,7 @@ def peft_shapes(config: ModelConfig, lora: Lora) -> dict[str, tuple[int, ...]]:
 
 def to_peft(config: ModelConfig, lora: Lora, adapters: Adapters) -> dict[str, Any]:
     """Returns stacked adapters as tensors with PEFT's names."""
-    return {x.name: adapters[x.module][x.side][x.layer] for x in _places(config, lora)}
+    return {x.name: adapters[x.module][x.side][x.row] for x in _places(config, lora)}
 
 
 def from_peft(config: ModelConfig, lora: Lora, tensors: Mapping[str, Any]) -> Adapters:
@@ -141,7 +144,7 @@ def layer_params(config: ModelConfig, lora: Lora, adapters: Adapters) -> dict[st
     scale in it, and zeros where a module's rows meet another's part of A.
     """
     params = {}
-    for name, field in _products(config).items():
+    for name, (field, layers) in _products(config).items():
         adapted = [module for module in map(_module, field.sources) if module in lora.modules]
         if not adapted:
             continue
@@ -149,7 +152,7 @@ def layer_params(config: ModelConfig, lora: Lora, adapters: Adapters) -> dict[st
         blocks = {}
         for source in field.sources:
             rows = field.source_shape(source)[0]
-            blocks[source] = jnp.zeros((config.num_layers, rows, a.shape[1]), a.dtype)
+            blocks[source] = jnp.zeros((len(layers), rows, a.shape[1]), a.dtype)
             module = _module(source)
             if module in adapted:
                 first = adapted.index(module) * lora.rank
@@ -160,13 +163,15 @@ def layer_params(config: ModelConfig, lora: Lora, adapters: Adapters) -> dict[st
     return params
 
 
-def attach(base: Params, extra: Mapping[str, jax.Array]) -> Params:
+def attach(config: ModelConfig, base: Params, extra: Mapping[str, jax.Array]) -> Params:
     """Adds `layer_params` to the layers, stacked or not. The base is not copied."""
     layers = base["layers"]
     if isinstance(layers, Mapping):
         return {**base, "layers": {**layers, **extra}}
-    rows = {name: jnp.unstack(x) for name, x in extra.items()}
-    joined = [layer | {name: x[i] for name, x in rows.items()} for i, layer in enumerate(layers)]
+    joined = [dict(layer) for layer in layers]
+    for name, stack in extra.items():
+        for layer, x in zip(spec.layers_with(config, name), jnp.unstack(stack), strict=True):
+            joined[layer][name] = x
     return {**base, "layers": joined}
 
 
@@ -180,20 +185,31 @@ def merged(lora: Lora, name: str, weight: np.ndarray, tensors: Mapping[str, Any]
 
 
 def _places(config: ModelConfig, lora: Lora) -> Iterator[_Place]:
+    layers = _layers(config)
     for layer in range(config.num_layers):
-        for module in lora.modules:
+        for module in (x for x in lora.modules if layer in layers[x]):
             for side in "ab":
                 name = _peft_name(spec.layer_prefix(config, layer) + module, side)
-                yield _Place(name, layer, module, side)
+                yield _Place(name, layers[module].index(layer), module, side)
 
 
 def _peft_name(module: str, side: str) -> str:
     return f"base_model.model.{module}.lora_{side.upper()}.weight"
 
 
-def _products(config: ModelConfig) -> dict[str, WeightSpec]:
-    fields = spec.layer_weights(config)
-    return {name: field for name, field in fields.items() if len(field.columns) == 1}
+def _products(config: ModelConfig) -> dict[str, Stack]:
+    """Returns the linear modules. For Transformers and PEFT, routers and experts are none."""
+    return {
+        name: stack
+        for name, stack in spec.stacks(config).items()
+        if len(stack.field.shape) == 2 and name != "router"
+    }
+
+
+def _layers(config: ModelConfig) -> dict[str, tuple[int, ...]]:
+    """Returns the layers that have each of the `modules`."""
+    stacks = _products(config).values()
+    return {_module(source): layers for field, layers in stacks for source in field.sources}
 
 
 def _module(source: str) -> str:
@@ -258,10 +274,12 @@ def _is_supported(name: str, value: Any) -> bool:
 
 def _targets(settings: LoraConfig, config: ModelConfig, where: str) -> tuple[str, ...]:
     products = list(modules(config))
-    prefixes = [spec.layer_prefix(config, i) for i in range(config.num_layers)]
-    by_layer = [[prefix + x for x in products] for prefix in prefixes]
+    by_module = {
+        module: {spec.layer_prefix(config, i) + module for i in layers}
+        for module, layers in _layers(config).items()
+    }
     tables = [spec.hf_name(config, name) for name in ("model.embed_tokens", "lm_head")]
-    every = [name for names in (*by_layer, tables) for name in names]
+    every = [name for names in (*by_module.values(), tables) for name in names]
     wanted = settings.target_modules or ["q_proj", "v_proj"]
     if wanted == "all-linear":
         wanted = products
@@ -274,13 +292,9 @@ def _targets(settings: LoraConfig, config: ModelConfig, where: str) -> tuple[str
     chosen = _matching(wanted, every, where) - _matching(settings.exclude_modules, every, where)
     if refused := sorted(chosen.intersection(tables)):
         raise UsageError(f"{where} targets {notices.listing(refused)}, which jdelta does not adapt")
-    per_layer = {
-        tuple(x for x, name in zip(products, names, strict=True) if name in chosen)
-        for names in by_layer
-    }
-    if len(per_layer) > 1 or not chosen:
+    targets = tuple(module for module in products if by_module[module] & chosen)
+    if not targets or any(by_module[module] - chosen for module in targets):
         raise UsageError(f"{where} must target some modules, and the same ones in every layer")
-    targets = per_layer.pop()
     # A saved adapter lists only the last part of each name.
     namesakes = _matching([x.rpartition(".")[2] for x in targets], products, where) - set(targets)
     if namesakes:

@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
+from jdelta.models.config import ModelConfig
 from jdelta.models.llama import llama_config
 from jdelta.models.registry import WINDOWS, register
-from jdelta.models.spec import ModelConfig
 
 # Their configs name a window, which counts only with `use_sliding_window`, and that is refused.
 _UNUSED = dict.fromkeys(WINDOWS)
@@ -19,5 +19,5 @@ def qwen3_config(hf: Mapping[str, Any]) -> ModelConfig:
     return llama_config(hf, head_dim=hf.get("head_dim") or 128, qk_norm=True, mlp_bias=False)
 
 
-register("qwen2", qwen2_config, accepts=_UNUSED)
-register("qwen3", qwen3_config, accepts=_UNUSED)
+register("qwen2", qwen2_config, accepts=_UNUSED, strict=False)
+register("qwen3", qwen3_config, accepts=_UNUSED, strict=False)

@@ -6,6 +6,7 @@ import importlib
 import importlib.metadata
 import inspect
 import pkgutil
+import re
 import sys
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
@@ -13,8 +14,8 @@ from typing import Any, NamedTuple
 from jdelta import notices
 from jdelta.errors import UsageError
 from jdelta.models import spec
+from jdelta.models.config import ModelConfig
 from jdelta.models.layers import Layer
-from jdelta.models.spec import ModelConfig
 from jdelta.notices import logger
 
 WINDOWS = ("sliding_window", "attention_chunk_size")
@@ -26,6 +27,12 @@ _SIZES = (
     "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads "
     "num_key_value_heads head_dim"
 ).split()
+# These say nothing of what is computed, or matter only beside a key that is checked.
+_LABELS = re.compile(
+    r"_.*|.*_version|.*_token_(id|index)|(torch_)?dtype|architectures|auto_map|model_type|use_cache"
+    r"|cache_implementation|initializer_range|pretraining_tp|router_aux_loss_coef|unsloth_.*"
+    r"|attention_dropout"  # The trainer asks about that one.
+)
 _LAYER_METHODS = ("__call__", *(name for name in vars(Layer) if not name.startswith("_")))
 
 
@@ -36,11 +43,29 @@ class _Family(NamedTuple):
     layer: type[Layer] | None
     names: Mapping[str, str]
     accepts: Mapping[str, Collection[Any] | None]
+    defaults: Mapping[str, Any]
+    strict: bool
     module: str
 
     @property
     def is_built_in(self) -> bool:
         return self.module.startswith(f"{_PACKAGE}.")
+
+
+class _NotedKeys(dict[str, Any]):
+    """The contents of a `config.json`, which notes the keys that are looked up."""
+
+    def __init__(self, hf: Mapping[str, Any]) -> None:
+        super().__init__(hf)
+        self.read: set[str] = set()
+
+    def __getitem__(self, key: str) -> Any:
+        self.read.add(key)
+        return super().__getitem__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self.read.add(key)
+        return super().get(key, default)
 
 
 _families: dict[str, _Family] = {}
@@ -53,6 +78,8 @@ def register(
     layer: type[Layer] | None = None,
     names: Mapping[str, str] | None = None,
     accepts: Mapping[str, Collection[Any] | None] | None = None,
+    defaults: Mapping[str, Any] | None = None,
+    strict: bool = True,
 ) -> None:
     """Adds a model family, which `load`, the sampler and the trainer then take like any other.
 
@@ -68,6 +95,8 @@ def register(
         accepts: Keys of `config.json`, each with the values that the family implements, or None
             for all. Any other value is refused. This takes the place of jdelta's own check of the
             key, by which `hidden_act` must be "silu", for example.
+        defaults: Values for the keys that a `config.json` leaves out.
+        strict: Refuse a key that is set, if `read_config` does not read it and `accepts` lacks it.
     """
     if not (isinstance(model_type, str) and model_type):
         raise UsageError(f"model_type must be a name such as 'granite', not {model_type!r:.80}")
@@ -86,7 +115,9 @@ def register(
     if not _is_mapping_to(list | tuple | set | frozenset | range | None, accepts):
         raise UsageError(f"accepts must map keys to lists of values or None, not {accepts!r:.80}")
     caller = sys._getframe(1).f_globals.get("__name__", "")
-    family = _Family(read_config, layer, dict(names), dict(accepts), caller)
+    family = _Family(
+        read_config, layer, dict(names), dict(accepts), dict(defaults or {}), strict, caller
+    )
     if not family.is_built_in:
         _import_built_in()
     earlier = _families.get(model_type)
@@ -111,6 +142,21 @@ def is_installed(model_type: str) -> bool:
     return entry_point is not None and entry_point.module.partition(".")[0] == package
 
 
+def text_config(hf: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Returns the text model's part of a multimodal `config.json`, or all of any other."""
+    text = hf.get("text_config")
+    if not isinstance(text, Mapping):
+        return hf
+    outer = (
+        "model_type",
+        "tie_word_embeddings",
+        "eos_token_id",
+        "transformers_weights",
+        *_QUANTIZATION,
+    )
+    return {**text, **{key: hf[key] for key in outer if hf.get(key) is not None}}
+
+
 def read_config(hf: Mapping[str, Any]) -> ModelConfig:
     """Reads a `config.json` as its family does, and refuses what that does not implement."""
     model_type = hf.get("model_type")
@@ -122,11 +168,13 @@ def read_config(hf: Mapping[str, Any]) -> ModelConfig:
             f"{', '.join(sorted({*_families, *_entry_points()}))}, and jdelta.models.register "
             "adds others"
         )
+    hf = {**family.defaults, **text_config(hf)}
     _check_supported(hf, family.accepts)
     for key in _SIZES:
         check_size(hf, key)
+    noted = _NotedKeys(hf)
     try:
-        config = family.read_config(hf)
+        config = family.read_config(noted)
     except KeyError as error:
         raise UsageError(f"config.json lacks {error}") from None
     if not isinstance(config, ModelConfig):
@@ -134,6 +182,8 @@ def read_config(hf: Mapping[str, Any]) -> ModelConfig:
             f"read_config of the family {model_type!r} must return a ModelConfig, not "
             f"{config!r:.80}"
         )
+    if family.strict:
+        _check_all_used(hf, {*noted.read, *family.accepts, *family.defaults})
     config = dataclasses.replace(config, layer_class=family.layer)
     _check_family(config, family.names, f"the family {model_type!r}")
     return dataclasses.replace(config, names=tuple(sorted(family.names.items())))
@@ -145,12 +195,31 @@ def check_size(hf: Mapping[str, Any], key: str) -> None:
         raise UsageError(f"config.json has {key}={hf[key]!r}, which is not a positive whole number")
 
 
+def _check_all_used(hf: Mapping[str, Any], used: Collection[str]) -> None:
+    """Raises for a key that is set, and of which neither the family nor the registry knows."""
+    for key, value in hf.items():
+        if value and not (key in used or key in _unsupported(hf) or _LABELS.fullmatch(key)):
+            raise UsageError(
+                f"config.json has {key}={value!r:.80}, which jdelta does not implement for "
+                f"{hf['model_type']}; if it has no effect on the model, remove it"
+            )
+
+
 def _check_supported(hf: Mapping[str, Any], accepts: Mapping[str, Collection[Any] | None]) -> None:
     """Raises for a key that changes Transformers' logits, and that the family does not accept."""
+    unsupported = _unsupported(hf)
+    for key, values in accepts.items():
+        unsupported[key] = key in hf and values is not None and hf[key] not in list(values)
+    for key in filter(unsupported.get, unsupported):
+        raise UsageError(f"config.json has {key}={hf[key]!r}, which is not supported")
+
+
+def _unsupported(hf: Mapping[str, Any]) -> dict[str, Any]:
+    """Returns the keys that act in every family, each with whether Llama's layer would be wrong."""
     # Where no layer has a type, Transformers' cache keeps only a window of this many tokens.
     is_untyped = not hf.get("layer_types")
     context = hf.get("max_position_embeddings") or 0
-    unsupported = {
+    return {
         "hidden_act": hf.get("hidden_act", "silu") != "silu",
         "is_causal": not hf.get("is_causal", True),
         "layer_types": set(hf.get("layer_types") or ()) - {"full_attention"},
@@ -159,10 +228,6 @@ def _check_supported(hf: Mapping[str, Any], accepts: Mapping[str, Collection[Any
         **{key: is_untyped and (hf.get(key) or context) < context for key in WINDOWS},
         **{key: hf.get(key) for key in ("use_sliding_window", "per_layer_config", *_QUANTIZATION)},
     }
-    for key, values in accepts.items():
-        unsupported[key] = key in hf and values is not None and hf[key] not in list(values)
-    for key in filter(unsupported.get, unsupported):
-        raise UsageError(f"config.json has {key}={hf[key]!r}, which is not supported")
 
 
 def _check_family(config: ModelConfig, names: Mapping[str, str], where: str) -> None:
@@ -175,7 +240,11 @@ def _check_family(config: ModelConfig, names: Mapping[str, str], where: str) -> 
         raise UsageError(f"{where} has options, which only its own layer could read; give layer=")
     if not config.logit_scale > 0:
         raise UsageError(f"{where} has logit_scale={config.logit_scale}, which is not above zero")
-    weights = spec.layer_weights(config)
+    if all(kind.delta_net for kind in config.kinds):
+        raise UsageError(f"{where} needs a layer with attention, and layer_types has none")
+    if len({(experts.count, experts.top_k) for experts in config.routed_layers}) > 1:
+        raise UsageError(f"{where} has layers with different numbers of experts")
+    weights = {name: stack.field for name, stack in spec.stacks(config).items()}
     taken = [name for name in weights if name == "config" or hasattr(Layer, name)]
     if taken:
         raise UsageError(f"{where} has a weight {taken[0]!r}, which is a name that Layer uses")

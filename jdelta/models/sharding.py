@@ -10,7 +10,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 from jdelta.errors import UsageError
-from jdelta.models.spec import ModelConfig, Params, WeightSpec, build_params, from_hf
+from jdelta.format import fp8
+from jdelta.models.config import ModelConfig
+from jdelta.models.spec import Params, WeightSpec, build_params, from_hf
 
 
 def load_params(
@@ -54,9 +56,21 @@ def named_sharding(
         "mlp": ("tp", config.intermediate_size),
         "vocab": ("tp", config.vocab_size),
     }
+    for kind in config.layer_kinds:
+        if kind.experts:
+            rules["experts"] = "tp", kind.experts.count
+        if kind.delta_net:
+            rules["value_heads"] = "tp", kind.delta_net.key_heads
     cut = {axis: name for axis, (name, extent) in rules.items() if extent % mesh.shape[name] == 0}
     spec = [None] * (rank - len(axes)) + [axis and cut.get(axis) for axis in axes]
     return NamedSharding(mesh, PartitionSpec(*spec))
+
+
+def fp8_sharding(config: ModelConfig, mesh: Mesh, field: WeightSpec) -> NamedSharding:
+    """Returns the sharding of a weight's fp8 codes, which cuts no block of its inputs."""
+    *outer, last = named_sharding(config, mesh, field.axes, len(field.shape)).spec
+    is_whole = last is None or field.shape[-1] % (fp8.BLOCK * mesh.shape[last]) == 0
+    return NamedSharding(mesh, PartitionSpec(*outer, last if is_whole else None))
 
 
 def make_mesh(fsdp: int = 1, tp: int = 1, *, last: bool = False) -> Mesh:
@@ -81,6 +95,12 @@ def make_global_mesh(fsdp: int, tp: int) -> Mesh:
             f"it takes equally many of each, as mesh=({jax.device_count()}, 1) does"
         )
     return Mesh(np.array([devices[:each] for devices in own]).reshape(fsdp, tp), ("fsdp", "tp"))
+
+
+def device_bytes(arrays: Any) -> int:
+    """Returns the memory that a tree of arrays, or of their like, takes on each device."""
+    leaves = jax.tree.leaves(arrays)
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in leaves)
 
 
 def replicated_on(mesh: Mesh) -> NamedSharding:

@@ -4,6 +4,7 @@ The backward pass is two kernels, one for the queries and one for the keys and v
 the scores twice, but needs no atomic additions, so its result is the same at every run.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -17,80 +18,92 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jdelta.pallas import pipeline
-from jdelta.pallas.packed_reference import RESULTS, AttentionResiduals, tile_schedule
+from jdelta.pallas.packed_reference import RESULTS, AttentionResiduals, Window, tile_schedule
 from jdelta.pallas.paged_reference import MASKED
 from jdelta.pallas.pipeline import ROWS, TILE, ComputeWarpgroup, StreamedTile
 from jdelta.pallas.tiles import Ref
 
 _MATRIX = plgpu.Layout.WGMMA
 _LOG2_E = math.log2(math.e)  # Exponents are in base 2, which is what the hardware has.
-# Tokens in a streamed tile, and tiles in flight. Going back, twice as many scores need registers.
-_FORWARD = 128, 3
-_BACKWARD = 64, 4
+# By head size: tokens in a streamed tile, and tiles in flight. Going back, twice as many scores
+# need registers. Heads of 256 leave little of those, or of shared memory.
+_FORWARD = {64: (128, 3), 128: (128, 3), 256: (64, 2)}
+_BACKWARD = {64: (64, 4), 128: (64, 4), 256: (32, 3)}
 
 
 def takes(dtype: np.dtype, head_dim: int) -> bool:
     """Returns whether the kernels support this dtype and head size."""
-    return dtype.itemsize == 2 and head_dim in (64, 128)
+    return dtype.itemsize == 2 and head_dim in _FORWARD
 
 
 @jax.custom_vjp
-def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, ends: jax.Array) -> jax.Array:
+def attend(
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    ends: jax.Array,
+    window: Window | None = None,
+) -> jax.Array:
     """Computes `packed_reference.attend`, with tiles of its own size."""
-    return _forward(queries, keys, values, ends)[0]
+    return _forward(queries, keys, values, ends, window)[0]
 
 
 def _forward(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, ends: jax.Array
+    queries: jax.Array, keys: jax.Array, values: jax.Array, ends: jax.Array, window: Window | None
 ) -> tuple[jax.Array, AttentionResiduals]:
     """Returns the attention's output, and the residuals for the backward pass."""
     flat = _by_head(queries)
-    size, stages = _FORWARD
+    size, stages = _FORWARD[keys.shape[2]]
     output, logsumexps = pipeline.launch(
         _forward_kernel,
         held=[flat],
         streamed=[keys, values],
-        others=[_spans(ends)],
+        others=[_spans(ends, window)],
         results=[_like(flat), jax.ShapeDtypeStruct(flat.shape[:2], jnp.float32)],
-        schedule=tile_schedule(ends, TILE, size),
+        schedule=tile_schedule(ends, TILE, size, window),
         stages=stages,
         last_first=True,
     )
     output = checkpoint_name(output.reshape(queries.shape), RESULTS)
     logsumexps = checkpoint_name(logsumexps, RESULTS)
-    return output, AttentionResiduals(queries, keys, values, ends, output, logsumexps)
+    return output, AttentionResiduals(queries, keys, values, ends, window, output, logsumexps)
 
 
 def _backward(residuals: AttentionResiduals, d_output: jax.Array) -> tuple[Any, ...]:
-    """Returns the cotangents of the queries, keys and values, and None for `ends`."""
-    queries, keys, values, ends, output, logsumexps = residuals
+    """Returns the cotangents of the queries, keys and values, and None for the mask."""
+    queries, keys, values, ends, window, output, logsumexps = residuals
     flat = _by_head(queries)
     d_output = _by_head(d_output)
     deltas = (d_output.astype(jnp.float32) * _by_head(output).astype(jnp.float32)).sum(-1)
-    size, stages = _BACKWARD
+    size, stages = _BACKWARD[keys.shape[2]]
     (d_queries,) = pipeline.launch(
         _dq_kernel,
         held=[flat, d_output],
         streamed=[keys, values],
-        others=[_spans(ends), logsumexps, deltas],
+        others=[_spans(ends, window), logsumexps, deltas],
         results=[_like(flat)],
-        schedule=tile_schedule(ends, TILE, size),
+        schedule=tile_schedule(ends, TILE, size, window),
         stages=stages,
         last_first=True,
     )
     # Each head of queries has blocks of its own, so that a long prompt's work is spread out.
-    by_query_head = pipeline.launch(
-        _dkv_kernel,
+    launch = functools.partial(
+        pipeline.launch,
         held=[keys, values],
         streamed=[flat, d_output, logsumexps, deltas],
-        others=[_spans(ends)],
-        results=[_like(flat), _like(flat)],
-        schedule=tile_schedule(ends, size, TILE, by_key=True),
+        others=[_spans(ends, window)],
+        schedule=tile_schedule(ends, size, TILE, window, by_key=True),
         stages=stages,
         last_first=False,
     )
+    # With heads of 256, the two sums together would take all of a thread's registers.
+    passes = [("keys", "values")] if keys.shape[2] < 256 else [("keys",), ("values",)]
+    by_query_head: list[jax.Array] = []
+    for wanted in passes:
+        kernel = functools.partial(_dkv_kernel, wanted=wanted)
+        by_query_head += launch(kernel, results=[_like(flat) for _ in wanted])
     d_keys, d_values = (x.reshape(queries.shape).sum(1) for x in by_query_head)
-    return d_queries.reshape(queries.shape), d_keys, d_values, None
+    return d_queries.reshape(queries.shape), d_keys, d_values, None, None
 
 
 attend.defvjp(_forward, _backward)
@@ -142,23 +155,29 @@ def _dq_kernel(
     worker.store([out], [d_queries * scale])
 
 
-def _dkv_kernel(worker: ComputeWarpgroup, spans: Ref, keys_out: Ref, values_out: Ref) -> None:
-    """Writes the cotangents of a tile of keys and values. Its matrices have a row for each key."""
+def _dkv_kernel(worker: ComputeWarpgroup, spans: Ref, *outs: Ref, wanted: Sequence[str]) -> None:
+    """Writes a tile's cotangents of "keys", "values" or both. Its matrices have a row for a key."""
     keys, values = worker.held
     scale = keys.shape[1] ** -0.5
 
     def add_queries(streamed: StreamedTile, carry: Any) -> Any:
         queries, d_output, logsumexps, deltas = streamed.arrays
-        scores, d_weights = _scores((keys, queries), (values, d_output))
+        if "keys" in wanted:
+            scores, d_weights = _scores((keys, queries), (values, d_output))
+        else:
+            (scores,) = _scores((keys, queries))
         shape = scores.shape
         scores = _masked(scores, spans, worker, streamed, key_axis=0)
         weights = jnp.exp2(scores * (scale * _LOG2_E) - _broadcast(_load(logsumexps, 1), shape, 1))
-        d_scores = weights * (d_weights - _broadcast(_load(deltas, 1), shape, 1))
+        terms = {"values": (weights, d_output)}
+        if "keys" in wanted:
+            terms["keys"] = weights * (d_weights - _broadcast(_load(deltas, 1), shape, 1)), queries
         plgpu.commit_smem()  # Orders the reads of the two vectors before their next copy.
-        return _accumulate(carry, (d_scores, queries), (weights, d_output))
+        return _accumulate(carry, *(terms[name] for name in wanted))
 
-    d_keys, d_values = worker.fold(add_queries, [_full(keys.shape, 0), _full(keys.shape, 0)])
-    worker.store([keys_out, values_out], [d_keys * scale, d_values])
+    sums = worker.fold(add_queries, [_full(keys.shape, 0) for _ in wanted])
+    named = zip(wanted, sums, strict=True)
+    worker.store(outs, [x * scale if name == "keys" else x for name, x in named])
 
 
 def _scores(*pairs: tuple[Ref, Ref]) -> list[jax.Array]:
@@ -197,17 +216,19 @@ def _masked(
 
         query = along(1 - key_axis, 0)
         is_seen = (along(key_axis, 0) <= query) & (query < along(key_axis, 1))
+        if spans.shape[0] > 2:
+            is_seen &= along(1 - key_axis, 2) < along(key_axis, 3)
         return jnp.where(is_seen, scores, -jnp.inf)
 
     return lax.cond(streamed.needs_mask, hide, lambda: scores)
 
 
-def _spans(ends: jax.Array) -> jax.Array:
-    """Returns int32[2, tokens]: each token's position and end.
+def _spans(ends: jax.Array, window: Window | None) -> jax.Array:
+    """Returns int32[2 or 4, tokens]: each token's place in the row, its end, and any `Window`.
 
     An iota would be kept in registers all through a loop.
     """
-    return jnp.stack([jnp.arange(len(ends), dtype=jnp.int32), ends])
+    return jnp.stack([jnp.arange(len(ends), dtype=jnp.int32), ends, *(window or ())])
 
 
 def _load(vector: Ref, axis: int) -> jax.Array:

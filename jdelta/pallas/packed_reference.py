@@ -1,8 +1,9 @@
 """Attention over packed sequences, in plain XLA. `packed_attention.py` is its kernel.
 
-One array is the whole mask: key `j` is seen by the queries from `j` up to `ends[j]`. A completion's
-keys end where it does, and a prompt's where the last of its completions does. Both passes go a
-pair of tiles at a time and skip the pairs that see nothing, so memory is linear in the length.
+Key `j` is seen by the queries from `j` up to `ends[j]`. A completion's keys end where it does, and
+a prompt's where the last of its completions does. A sliding window compares positions as well,
+since each completion sees a prompt's key for a stretch of its own. Both passes go a pair of tiles
+at a time and skip the pairs that see nothing, so memory is linear in the length.
 """
 
 import functools
@@ -22,6 +23,13 @@ T = TypeVar("T")
 RESULTS = "attention"  # What a checkpoint policy saves, to spare a second forward pass.
 
 
+class Window(NamedTuple):
+    """A sliding window: a key is seen only from positions below its expiry."""
+
+    positions: jax.Array  # int32[tokens]
+    expiries: jax.Array  # int32[tokens]: each position, plus the window's length.
+
+
 class TileSchedule(NamedTuple):
     """The tiles of the other side that each tile of queries, or of keys, must visit."""
 
@@ -31,7 +39,12 @@ class TileSchedule(NamedTuple):
 
 
 def tile_schedule(
-    ends: jax.Array, query_tile: int, key_tile: int, *, by_key: bool = False
+    ends: jax.Array,
+    query_tile: int,
+    key_tile: int,
+    window: Window | None = None,
+    *,
+    by_key: bool = False,
 ) -> TileSchedule:
     """Returns the key tiles that each query tile sees, or with `by_key` the other way round."""
     queries = jnp.arange(0, len(ends), query_tile)[:, None]  # Each tile's first.
@@ -39,6 +52,11 @@ def tile_schedule(
     tiled_ends = ends.reshape(1, -1, key_tile)
     sees_some = (keys < queries + query_tile) & (queries < tiled_ends.max(2))
     sees_all = (keys + key_tile <= queries + 1) & (queries + query_tile <= tiled_ends.min(2))
+    if window is not None:
+        positions = window.positions.reshape(-1, 1, query_tile)
+        expiries = window.expiries.reshape(1, -1, key_tile)
+        sees_some &= positions.min(2) < expiries.max(2)
+        sees_all &= positions.max(2) < expiries.min(2)
     ranks = jnp.where(sees_all, 0, jnp.where(sees_some, 1, 2))
     if by_key:
         ranks = ranks.T
@@ -49,9 +67,14 @@ def tile_schedule(
     )
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(4,))
+@functools.partial(jax.custom_vjp, nondiff_argnums=(5,))
 def attend(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, ends: jax.Array, tile: int
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    ends: jax.Array,
+    window: Window | None = None,
+    tile: int = 128,
 ) -> jax.Array:
     """Returns causal attention within packed sequences, in the shape and dtype of `queries`.
 
@@ -60,9 +83,10 @@ def attend(
         keys: [heads, tokens, head_dim]
         values: [heads, tokens, head_dim]
         ends: int32[tokens]: the first query that no longer sees each key, which is after that key.
+        window: Hides the keys that are too far back, if it is given.
         tile: The tokens in a tile. It must divide the length.
     """
-    return _forward(queries, keys, values, ends, tile)[0]
+    return _forward(queries, keys, values, ends, window, tile)[0]
 
 
 class AttentionResiduals(NamedTuple):
@@ -72,6 +96,7 @@ class AttentionResiduals(NamedTuple):
     keys: jax.Array
     values: jax.Array
     ends: jax.Array
+    window: Window | None
     output: jax.Array
     logsumexps: jax.Array  # float32: the log of each query's softmax's denominator.
 
@@ -79,12 +104,15 @@ class AttentionResiduals(NamedTuple):
 class _Tiles:
     """The arrays of one call, a tile at a time."""
 
-    def __init__(self, queries: jax.Array, keys: jax.Array, ends: jax.Array, size: int) -> None:
+    def __init__(
+        self, queries: jax.Array, keys: jax.Array, ends: jax.Array, window: Window | None, size: int
+    ) -> None:
         self._queries = queries
         self._keys = keys
         self._ends = ends
+        self._window = window
         self._size = size
-        self._schedule = tile_schedule(ends, size, size)
+        self._schedule = tile_schedule(ends, size, size, window)
         self.scale = queries.shape[-1] ** -0.5
         self.count = len(ends) // size
 
@@ -103,6 +131,9 @@ class _Tiles:
         query = query_tile * self._size + within[:, None]
         key = key_tile * self._size + within[None]
         is_seen = (key <= query) & (query < self.get(self._ends[:, None], key_tile).T)
+        if self._window is not None:
+            positions, expiries = (x[:, None] for x in self._window)
+            is_seen &= self.get(positions, query_tile) < self.get(expiries, key_tile).T
         pair = self.get(self._queries, query_tile), self.get(self._keys, key_tile)
         return jnp.where(is_seen[None, None], einsum("hgqd,hkd->hgqk", *pair) * self.scale, MASKED)
 
@@ -113,10 +144,15 @@ class _Tiles:
 
 
 def _forward(
-    queries: jax.Array, keys: jax.Array, values: jax.Array, ends: jax.Array, tile: int
+    queries: jax.Array,
+    keys: jax.Array,
+    values: jax.Array,
+    ends: jax.Array,
+    window: Window | None,
+    tile: int,
 ) -> tuple[jax.Array, AttentionResiduals]:
     """Returns the attention's output, by online softmax, and the residuals."""
-    tiles = _Tiles(queries, keys, ends, tile)
+    tiles = _Tiles(queries, keys, ends, window, tile)
 
     def finish_queries(own: jax.Array, results: tuple[Any, Any]) -> tuple[Any, Any]:
         def add_keys(other: jax.Array, carry: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -139,13 +175,13 @@ def _forward(
     blank = jnp.zeros_like(queries), jnp.zeros((*queries.shape[:3], 1), jnp.float32)
     output, logsumexps = lax.fori_loop(0, tiles.count, finish_queries, blank)
     output, logsumexps = (checkpoint_name(x, RESULTS) for x in (output, logsumexps))
-    return output, AttentionResiduals(queries, keys, values, ends, output, logsumexps)
+    return output, AttentionResiduals(queries, keys, values, ends, window, output, logsumexps)
 
 
 def _backward(tile: int, residuals: AttentionResiduals, d_output: jax.Array) -> tuple[Any, ...]:
-    """Returns the cotangents of the queries, keys and values, and None for `ends`."""
-    queries, keys, values, ends, output, logsumexps = residuals
-    tiles = _Tiles(queries, keys, ends, tile)
+    """Returns the cotangents of the queries, keys and values, and None for the mask."""
+    queries, keys, values, ends, window, output, logsumexps = residuals
+    tiles = _Tiles(queries, keys, ends, window, tile)
     deltas = (d_output.astype(jnp.float32) * output.astype(jnp.float32)).sum(-1, keepdims=True)
 
     def finish_queries(own: jax.Array, results: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -173,7 +209,7 @@ def _backward(tile: int, residuals: AttentionResiduals, d_output: jax.Array) -> 
     cotangents = lax.fori_loop(
         0, tiles.count, finish_queries, (jnp.zeros_like(queries), zeros, zeros)
     )
-    return *(x.astype(queries.dtype) for x in cotangents), None
+    return *(x.astype(queries.dtype) for x in cotangents), None, None
 
 
 attend.defvjp(_forward, _backward)

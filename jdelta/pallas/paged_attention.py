@@ -19,7 +19,7 @@ from jdelta.pallas.tiles import Ref, swizzled, unravel
 
 PAGE_SIZE = 64
 _TILE = 64  # Queries in one `wgmma`.
-_STAGES = 3  # Pages in flight.
+_STAGES = {64: 3, 128: 3, 256: 2}  # Pages in flight, by head size.
 _BLOCKS = 1024  # Enough to fill the GPU a few times over, so that unequal rows even out.
 _LEAST_RUNS = 4  # Of a decoding row, lest one very long row finish far after the others.
 _MOST_RUNS = 64
@@ -29,7 +29,7 @@ Softmax = tuple[jax.Array, jax.Array, jax.Array]  # The weighted values, top sco
 
 def takes(dtype: np.dtype, page_size: int, head_dim: int) -> bool:
     """Returns whether the kernel supports this dtype, page size and head size."""
-    return dtype.itemsize == 2 and page_size == PAGE_SIZE and head_dim in (64, 128)
+    return dtype.itemsize == 2 and page_size == PAGE_SIZE and head_dim in _STAGES
 
 
 def attend(
@@ -50,7 +50,14 @@ def attend(
         least = _LEAST_RUNS if tiles == 1 else 1
         runs = min(max(_BLOCKS // (rows * heads * tiles), least), _MOST_RUNS)
 
-    padding = (0, tiles * _TILE - real)
+    stages, padding = _STAGES[head_dim], (0, tiles * _TILE - real)
+
+    def by_query(x: jax.Array) -> jax.Array:
+        return jnp.pad(jnp.tile(x, (1, group)), [(0, 0), padding])
+
+    window = []  # Each row's first page, and each query's first key relative to the new ones.
+    if (firsts := paged_mask.firsts) is not None:
+        window = [firsts.min(1) // PAGE_SIZE, by_query(firsts - paged_mask.lengths[:, None])]
     flat = queries.astype(keys.dtype).reshape(rows, heads, real, head_dim)
     parts = (rows, heads, runs, tiles)
     output, logsumexps = plgpu.kernel(
@@ -61,11 +68,11 @@ def attend(
         ),
         scratch_types=(
             swizzled((_TILE, head_dim), keys.dtype),
-            swizzled((_STAGES, PAGE_SIZE, head_dim), keys.dtype),
-            swizzled((_STAGES, PAGE_SIZE, head_dim), keys.dtype),
+            swizzled((stages, PAGE_SIZE, head_dim), keys.dtype),
+            swizzled((stages, PAGE_SIZE, head_dim), keys.dtype),
             swizzled((_TILE, head_dim), jnp.float32),
             plgpu.Barrier(),
-            plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES),
+            plgpu.Barrier(num_arrivals=2, num_barriers=stages),
         ),
         grid=(rows, runs, heads * tiles),
         grid_names=("row", "run", "head_and_tile"),
@@ -76,7 +83,8 @@ def attend(
         values,
         paged_mask.table,
         paged_mask.lengths,
-        jnp.pad(jnp.tile(paged_mask.masks, (1, group)), [(0, 0), padding]),
+        by_query(paged_mask.masks),
+        window,
     )
     shares = jax.nn.softmax(logsumexps[..., :kept], axis=2)
     merged = (output * shares[..., None]).sum(2).reshape(rows, heads, tiles * kept, head_dim)
@@ -90,6 +98,7 @@ def _kernel(
     table: Ref,
     lengths: Ref,
     masks: Ref,
+    window: list[Ref],
     output_ref: Ref,
     logsumexps_ref: Ref,
     queries_smem: Ref,
@@ -103,6 +112,7 @@ def _kernel(
 ) -> None:
     """Writes the output and the logsumexp of one tile of queries, over one run of a row's pages."""
     _, _, runs, tiles, kept, head_dim = output_ref.shape
+    stages = keys_smem.shape[0]
     matrix = plgpu.Layout.WGMMA
     vector = matrix.reduce(1)
     row = lax.axis_index("row")
@@ -110,15 +120,16 @@ def _kernel(
     head, tile = unravel(lax.axis_index("head_and_tile"), (keys.shape[1], tiles))
     length = lengths[row]
     pages = lax.div(length + span + PAGE_SIZE - 1, np.int32(PAGE_SIZE))
-    run_pages = lax.div(pages + runs - 1, np.int32(runs))
-    first = run * run_pages
+    skipped = window[0][row] if window else 0
+    run_pages = lax.div(pages - skipped + runs - 1, np.int32(runs))
+    first = skipped + run * run_pages
     count = lax.min(run_pages, pages - first)  # Negative if the row ends before this run.
 
     def fetch(index: jax.Array) -> None:
         @pl.when(index < count)
         def _() -> None:
             page = table[row, first + index]
-            stage = lax.rem(index, np.int32(_STAGES))
+            stage = lax.rem(index, np.int32(stages))
             for source, target in ((keys, keys_smem), (values, values_smem)):
                 plgpu.copy_gmem_to_smem(
                     source.at[page, head], target.at[stage], page_ready.at[stage]
@@ -126,14 +137,17 @@ def _kernel(
 
     mine = pl.ds(tile * _TILE, _TILE)
     plgpu.copy_gmem_to_smem(queries.at[row, head, mine], queries_smem, queries_ready)
-    for index in range(_STAGES):
+    for index in range(stages):
         fetch(jnp.int32(index))
-    bits = plgpu.load(masks.at[row, mine], layout=vector, optimized=False)  # type: ignore[call-arg]
+    bits, *oldest = (
+        plgpu.load(x.at[row, mine], layout=vector, optimized=False)  # type: ignore[call-arg]
+        for x in (masks, *window[1:])
+    )
     plgpu.barrier_wait(queries_ready)
 
     def add_page(index: jax.Array, carry: Softmax) -> Softmax:
         output, row_max, total = carry
-        stage = lax.rem(index, np.int32(_STAGES))
+        stage = lax.rem(index, np.int32(stages))
         plgpu.barrier_wait(page_ready.at[stage])
 
         def score(sums: Ref) -> jax.Array:
@@ -144,7 +158,10 @@ def _kernel(
         new = plgpu.broadcasted_iota(jnp.int32, (_TILE, PAGE_SIZE), 1, layout=matrix)
         new += (first + index) * PAGE_SIZE - length
         bit = lax.shift_right_logical(_across(bits, PAGE_SIZE), new & 31) & 1
-        scores = jnp.where((new < 0) | ((new < span) & (bit == 1)), scores, -jnp.inf)
+        is_seen = (new < 0) | ((new < span) & (bit == 1))
+        if window:
+            is_seen &= new >= _across(oldest[0], PAGE_SIZE)
+        scores = jnp.where(is_seen, scores, -jnp.inf)
         new_max = jnp.maximum(row_max, scores.max(axis=1))
         weights = jnp.exp(scores - _across(new_max, PAGE_SIZE))
         decay = jnp.exp(row_max - new_max)
@@ -153,7 +170,7 @@ def _kernel(
             plgpu.wgmma(sums, weights.astype(values.dtype), values_smem.at[stage])
 
         output = pl.run_state(add_values)(plgpu.ACC.init(output * _across(decay, head_dim)))
-        fetch(index + _STAGES)
+        fetch(index + stages)
         return output, new_max, total * decay + weights.sum(axis=1)
 
     init = (

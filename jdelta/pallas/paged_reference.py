@@ -18,6 +18,9 @@ class PagedMask(NamedTuple):
     table: jax.Array  # int32[rows, most pages]: each row's pages, in order.
     lengths: jax.Array  # int32[rows]
     masks: jax.Array  # int32[rows, queries]: bit j is for the key at `lengths + j`.
+    # int32[rows, queries]: in a sliding window, the first position that each query sees, which
+    # is at most `lengths`. Pages that no query sees are not read.
+    firsts: jax.Array | None = None
 
 
 class _Softmax(NamedTuple):
@@ -58,18 +61,22 @@ def attend(
     page_size = keys.shape[2]
     scaled = (queries * head_dim**-0.5).reshape(rows, heads, group * count, head_dim)
     masks = jnp.tile(paged_mask.masks, (1, group))
-    pages_used = (paged_mask.lengths + span + page_size - 1) // page_size
-    ends = jnp.cumsum(pages_used)
+    firsts = None if paged_mask.firsts is None else jnp.tile(paged_mask.firsts, (1, group))
+    last_pages = (paged_mask.lengths + span + page_size - 1) // page_size
+    ends = jnp.cumsum(last_pages - (0 if firsts is None else firsts.min(1) // page_size))
 
     def add_block(index: jax.Array, carry: _Softmax) -> _Softmax:
         # Items past the end of the list fall to the last row, beyond the keys that it sees.
         items = index * block + jnp.arange(block, dtype=jnp.int32)
         row = (items[:, None] >= ends[None, :-1]).sum(1, dtype=jnp.int32)
-        column = items - (ends - pages_used)[row]
+        column = items - (ends - last_pages)[row]
         page = paged_mask.table.at[row, column].get(mode="clip")
         first = column * page_size - paged_mask.lengths[row]
         new = first[:, None, None] + jnp.arange(page_size, dtype=jnp.int32)[None, None]
         is_seen = (new < 0) | ((new < span) & (masks[row][:, :, None] >> (new & 31) & 1 == 1))
+        if firsts is not None:
+            oldest = firsts[row] - paged_mask.lengths[row][:, None]
+            is_seen &= new >= oldest[:, :, None]
 
         scores = einsum("phqd,phkd->phqk", scaled[row], _floats(keys[page]))
         scores = jnp.where(is_seen[:, None], scores, -jnp.inf)

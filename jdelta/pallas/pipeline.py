@@ -1,4 +1,4 @@
-"""The warp-specialised pipeline that the three kernels of packed attention share.
+"""The warp-specialised pipeline that the kernels of packed attention share.
 
 A block of threads holds one head's tile of tokens, half for each of two warpgroups. A third
 warpgroup streams the tiles that they must visit past them. So a tile that is fetched serves twice,
@@ -159,7 +159,9 @@ def launch(
 
     def scratch(copies: int, tokens: int, like: jax.Array) -> Any:
         shape = (copies, tokens, *like.shape[2:])
-        return swizzled(shape, like.dtype) if like.ndim == 3 else plgpu.SMEM(shape, like.dtype)
+        if like.ndim < 3:
+            return plgpu.SMEM(shape, like.dtype)
+        return swizzled(shape, like.dtype, min(2 * size, 128))  # A product's depth is whole lines.
 
     return plgpu.kernel(
         kernel,

@@ -20,7 +20,8 @@ QUANTIZATION = ["hf_quant_config.json", "quant_config.json", "quantize_config.js
 NAMES = (
     "added_tokens.json chat_template.jinja chat_template.json config.json generation_config.json "
     "merges.txt preprocessor_config.json processor_config.json special_tokens_map.json "
-    "spiece.model tokenizer.json tokenizer.model tokenizer_config.json vocab.json vocab.txt"
+    "spiece.model tokenizer.json tokenizer.model tokenizer_config.json "
+    "video_preprocessor_config.json vocab.json vocab.txt"
 ).split() + QUANTIZATION
 
 _CONFIG = "config.json"

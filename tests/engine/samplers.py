@@ -14,8 +14,8 @@ import transformers
 from jdelta.engine.request import SamplingParams, make_requests
 from jdelta.engine.speculation import PLAIN
 from jdelta.models import sampling, sharding
+from jdelta.models.decoder import Decoder
 from jdelta.models.huggingface import HFCheckpoint
-from jdelta.models.layers import Decoder
 from jdelta.rl import Sampler
 from tests.models.tiny import REFERENCE
 

@@ -76,8 +76,8 @@ def test_prompts_are_prefilled_together_and_a_group_shares_its_pages(policy, mon
     assert prefilled(calls) == sum(len(prompt) - 1 for prompt in PROMPTS)
     assert len(calls) == 3  # For five segments.
     first, second = wanted[4:6]  # Their prompt fills one page, and part of another.
-    assert first.pages[0] == second.pages[0]
-    assert first.pages[1] != second.pages[1]
+    assert first.pages[0][0] == second.pages[0][0]
+    assert first.pages[0][1] != second.pages[0][1]
 
 
 @pytest.mark.parametrize("lag", [0, 1])

@@ -51,7 +51,10 @@ def described(capability="9.0", dtype="bfloat16"):
     gpu, dtype = Gpu(capability), np.dtype(dtype)
     mesh = types.SimpleNamespace(local_devices=[gpu], devices=np.array([gpu, gpu]))
     config = dataclasses.replace(HFCheckpoint(MODEL).config, head_dim=64)
-    obstacles = packed_kernel_obstacle(gpu, 64, dtype), paged_kernel_obstacle(gpu, config, dtype)
+    obstacles = (
+        packed_kernel_obstacle(gpu, config, dtype),
+        paged_kernel_obstacle(gpu, config, dtype),
+    )
     trainer, worker = (describe_devices(mesh, obstacle) for obstacle in obstacles)
     pattern = "2 x NVIDIA; sync: (.*); attention: (.*)"
     return *re.fullmatch(pattern, trainer).groups(), re.fullmatch(pattern, worker)[2]
@@ -64,7 +67,7 @@ def test_the_kernels_are_named_after_their_checks(monkeypatch):
 
     checks = ["jdelta.backends.device.pallas.check", "jdelta.models.attention.check_packed_kernel"]
     for check in [*checks, "jdelta.models.attention.check_paged_kernel"]:
-        monkeypatch.setattr(check, lambda *_: None)
+        monkeypatch.setattr(check, lambda *_, **__: None)
     monkeypatch.setattr(jax, "default_device", contextlib.nullcontext)
     assert described() == ("pallas",) * 3
     assert described("8.0") == ("pallas", *["xla (the Pallas kernels are for H100 and H200)"] * 2)
@@ -120,7 +123,7 @@ def test_the_samplers_programs_lower_for_a_tpu(monkeypatch, strategy):
 
     everywhere, names = (
         sharding.replicated_on(policy.mesh),
-        ["prefill", "score", "copy_pages", "_set_seen", "decode"],
+        ["prefill", "score", "copy_entries", "_set_seen", "decode"],
     )
     for name in names:
         monkeypatch.setattr(runner, name, functools.partial(lower, name, getattr(runner, name)))

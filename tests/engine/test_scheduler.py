@@ -12,16 +12,20 @@ from jdelta.engine.scheduler import Scheduler
 
 @given(
     lengths=st.lists(st.integers(1, 120), min_size=1, max_size=20),
-    prompt=st.integers(1, 40),
+    prompt=st.integers(1, 140),
     page_size=st.sampled_from([1, 7, 16]),
     spare=st.integers(0, 30),
     max_batch=st.integers(1, 9),
+    windows=st.sampled_from([(None,), (9,), (None, 20, 20)]),
+    states=st.integers(0, 4),
     pauses=st.lists(st.integers(0, 19), max_size=30),
 )
 def test_all_finish_and_no_page_is_lost_or_written_by_two(
-    lengths, prompt, page_size, spare, max_batch, pauses
+    lengths, prompt, page_size, spare, max_batch, windows, states, pauses
 ):
-    scheduler, wanted = Scheduler(max_batch, page_size), job.requests(lengths, prompt, 100)
+    scheduler = Scheduler(max_batch, page_size, windows, bool(states), reach=8)
+    scheduler.states.grow(states + 1)
+    wanted = job.requests(lengths, prompt, 100)
     pages = max(scheduler.pages_for(request, request.limit) for request in wanted) + spare
     scheduler.pages.grow(pages + 1)
     scheduler.waiting.extend(wanted)
@@ -33,14 +37,19 @@ def test_all_finish_and_no_page_is_lost_or_written_by_two(
             scheduler.pause(request)
         scheduler.schedule(lookahead=8)
         assert scheduler.running or not scheduler.waiting
-        holders = collections.Counter(page for request in scheduler for page in request.pages)
+        held = [{page for table in request.pages for page in table} - {0} for request in scheduler]
+        holders = collections.Counter(page for own in held for page in own)
         assert len(holders) + scheduler.pages.free == pages
-        assert 0 not in holders
+        assert len({request.state for request in scheduler} - {0}) + scheduler.states.free == states
         slots = {slot.index for slot in scheduler.running.values()}
         assert len(slots) == len(scheduler.running) <= max_batch
         for request in list(scheduler.running):
-            assert len(request.pages) >= scheduler.pages_for(request, 8)
-            assert {holders[page] for page in request.pages[request.cached // page_size :]} == {1}
+            assert bool(request.state) == bool(states)
+            for table, window in zip(request.pages, windows, strict=True):
+                assert len(table) * page_size >= request.cached + min(8, request.remaining) + 32
+                assert {holders[page] for page in table[request.cached // page_size :]} == {1}
+                live = table[max(request.cached + 1 - (window or 1000), 0) // page_size :]
+                assert len(set(live) - {0}) == len(live)
             count = min(8, request.remaining)
             request.extend([0] * count, [0.0] * count, np.arange(count))
             if request.finish_reason:
@@ -62,4 +71,4 @@ def test_the_oldest_go_first_and_the_youngest_lose_their_pages():
         scheduler.resume(request)
     scheduler.schedule(lookahead=8)
     assert (list(scheduler.running), list(scheduler.waiting)) == ([oldest, older], [younger])
-    assert (len(younger.pages), youngest.pages) == (1, [])
+    assert (len(younger.pages[0]), youngest.pages) == (1, [])

@@ -18,6 +18,7 @@ CONFIG = RolloutConfig(
     min_p=None,
     repetition_penalty=1.0,
     stop=(),
+    quantize=None,
     dtype="float32",
     sampler_mesh=(1, 1),
     store_timeout=60.0,

@@ -10,8 +10,8 @@ from flax import nnx
 import jdelta
 from jdelta.interop import hf
 from jdelta.models import registry, sharding, spec
+from jdelta.models.decoder import Decoder
 from jdelta.models.huggingface import HFCheckpoint
-from jdelta.models.layers import Decoder
 from tests.arrays import assert_same, changed
 from tests.models.tiny import REFERENCE, SMOL, SMOL_COMMIT, TINY
 

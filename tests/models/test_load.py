@@ -27,7 +27,7 @@ TOKENS = np.arange(5, 29).reshape(2, 12)
 
 @pytest.mark.usefixtures("granite")
 def test_a_padded_batch_has_transformers_logprobs_and_gradients(monkeypatch):
-    monkeypatch.setattr("jdelta.models.layers.LOGITS_ON_CPU", 2000)  # Several chunks.
+    monkeypatch.setattr("jdelta.models.decoder.LOGITS_ON_CPU", 2000)  # Several chunks.
     stored = np.load(REFERENCE / "granite.npz")
     tokens, mask = stored["tokens"], stored["mask"][:, 1:]
     model = load(REFERENCE / "granite", mesh=(2, 2))  # Two devices share three rows.

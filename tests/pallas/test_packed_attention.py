@@ -30,46 +30,59 @@ def dense(queries, keys, values, mask):
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def both_passes(attend, queries, keys, values, slope, mask):
-    mixed, back = jax.vjp(lambda *arrays: attend(*arrays, mask), queries, keys, values)
+def both_passes(attend, queries, keys, values, slope, *mask):
+    mixed, back = jax.vjp(lambda *arrays: attend(*arrays, *mask), queries, keys, values)
     return mixed, *back(slope)
 
 
-def compare(rng, run, groups, shape, dtype, tolerance):
+def compare(rng, run, groups, shape, dtype, tolerance, size=None):
     ends, mask = packed(*groups)
+    positions, window = np.int32(mask.sum(1) - 1), None
+    if size:
+        mask &= positions[:, None] - positions < size
+        window = packed_reference.Window(positions, positions + size)
     heads, group, width = shape
     queries, slope = (2 * rng.normal(size=(2, heads, group, len(ends), width))).astype(dtype)
     keys, values = rng.normal(size=(2, heads, len(ends), width)).astype(dtype)
     arrays = queries, keys, values, slope
     expected = both_passes(dense, *map(np.float32, arrays), mask)
-    for ours, theirs in zip(run(*arrays, ends), expected, strict=True):
+    for ours, theirs in zip(run(*arrays, ends, window), expected, strict=True):
         np.testing.assert_allclose(np.float32(ours), theirs, atol=tolerance * np.abs(theirs).max())
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (jnp.bfloat16, 0.015)])
-def test_xla_matches_dense_attention_both_ways(rng, dtype, tolerance):
+@pytest.mark.parametrize("window", [None, 11])
+def test_xla_matches_dense_attention_both_ways(rng, dtype, tolerance, window):
     run = functools.partial(both_passes, functools.partial(packed_reference.attend, tile=8))
-    compare(rng, run, [(19, 30, 1, 9), (0, 3), (7, 2, 9)], (2, 3, 8), dtype, tolerance)
+    compare(rng, run, [(19, 30, 1, 9), (0, 3), (7, 2, 9)], (2, 3, 8), dtype, tolerance, window)
 
 
 @needs_interpreter
 @pytest.mark.parametrize(
-    ("groups", "shape"),
+    ("groups", "shape", "window"),
     [
         pytest.param(
             [(150, 140, 1, 200), (9, 12)],
             (1, 2, 128),
+            None,
             id="more tiles than stages",
             marks=pytest.mark.slow,
         ),
-        pytest.param([(5, 100, 23)], (2, 1, 64), id="one tile"),
+        pytest.param([(5, 100, 23)], (2, 1, 64), None, id="one tile"),
+        pytest.param(
+            [(100, 200, 84)],
+            (1, 1, 256),
+            70,
+            id="a window, and heads of 256",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
-def test_the_kernels_match_dense_attention_both_ways(rng, groups, shape):
+def test_the_kernels_match_dense_attention_both_ways(rng, groups, shape, window):
     from jdelta.pallas import packed_attention
 
     run = functools.partial(interpreted, both_passes, packed_attention.attend)
-    compare(rng, run, groups, shape, jnp.bfloat16, 0.015)
+    compare(rng, run, groups, shape, jnp.bfloat16, 0.015, window)
 
 
 def test_only_tiles_that_see_each_other_meet():

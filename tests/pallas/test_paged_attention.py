@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jdelta.models.attention import KV, check_paged_kernel, pack_masks, write_pages
+from jdelta.models.attention import KV, check_paged_kernel, pack_masks, paged_mask, write_pages
 from jdelta.pallas import paged_reference
 from jdelta.pallas.paged_reference import PagedMask
 
@@ -35,10 +35,13 @@ def attend(request):
     return run
 
 
-def oracle(queries, keys, values, table, lengths, visible):
+def oracle(queries, keys, values, table, lengths, visible, window=None):
     found = []
     for q, pages, length, sees in zip(np.float64(queries), table, lengths, visible, strict=True):
         seen = np.hstack([np.ones((len(sees), length)), sees])
+        if window:  # The queries are then all the new tokens.
+            positions = np.r_[:length, length + sees.sum(1) - 1]
+            seen *= positions[length:, None] - positions < window
         k, v = (np.hstack(np.float64(x)[pages])[:, : seen.shape[1]] for x in (keys, values))
         weights = np.exp(np.einsum("hgnd,hkd->hgnk", q, k) / q.shape[-1] ** 0.5) * seen
         found.append(np.einsum("hgnk,hkd->hgnd", weights / weights.sum(-1, keepdims=True), v))
@@ -68,11 +71,22 @@ def test_it_matches_dense_attention(rng, attend, lengths, heads, count, span, wi
     queries = (2 * rng.normal(size=(rows, heads, 3, count, width))).astype(jnp.bfloat16)
     keys, values = rng.normal(size=(2, table.size, heads, 64, width)).astype(jnp.bfloat16)
     visible = np.stack([random_tree(rng, span)[-count:] for _ in lengths])
-    paged_mask = PagedMask(table, np.int32(lengths), pack_masks(jnp.asarray(visible)))
+    mask = PagedMask(table, np.int32(lengths), pack_masks(jnp.asarray(visible)))
     expected = oracle(queries, keys, values, table, lengths, visible)
-    np.testing.assert_allclose(
-        attend(queries, keys, values, paged_mask, span=span), expected, atol=0.03
-    )
+    np.testing.assert_allclose(attend(queries, keys, values, mask, span=span), expected, atol=0.03)
+
+
+@pytest.mark.parametrize(("window", "width"), [(3, 64), (100, 256)])
+def test_a_window_reads_no_page_that_has_left_it(rng, attend, window, width):
+    lengths, table = np.int32([0, 163, 290]), np.arange(1, 16, dtype=np.int32).reshape(3, 5)
+    queries = (2 * rng.normal(size=(3, 1, 2, 8, width))).astype(jnp.bfloat16)
+    keys, values = rng.normal(size=(2, 16, 1, 64, width)).astype(jnp.bfloat16)
+    visible = np.stack([random_tree(rng, 8) for _ in lengths])
+    expected = oracle(queries, keys, values, table, lengths, visible, window)
+    values[0] = np.nan
+    table[np.arange(5) < (lengths[:, None] + 1 - window) // 64] = 0
+    mask = paged_mask(*map(jnp.asarray, (table, lengths, visible)), window)
+    np.testing.assert_allclose(attend(queries, keys, values, mask, span=8), expected, atol=0.03)
 
 
 @needs_interpreter

@@ -120,7 +120,12 @@ class Checkpoint(RunCheckpoint):
             np.split(arrays[name], arrays["lengths"].cumsum()[:-1])
             for name in ("tokens", "sampled", "versions", "old", "advantages")
         )
-        return list(map(_episode, prompts, *by_token, arrays["weights"]))
+        episodes = list(map(_episode, prompts, *by_token, arrays["weights"]))
+        if "routes" in arrays:
+            routes = np.split(arrays["routes"], arrays["route_lengths"].cumsum()[:-1])
+            for episode, own in zip(episodes, routes, strict=True):
+                episode.routes = own if len(own) else None
+        return episodes
 
 
 def checkpoint_items(
@@ -144,7 +149,11 @@ def _rollouts_item(episodes: Sequence[Episode]) -> dict[str, np.ndarray]:
         each = [np.broadcast_to(getattr(x, name), len(x.tokens)) for x in episodes]
         return np.concatenate(each).astype(dtype)
 
-    return {
+    routes = {}
+    if known := [x.routes for x in episodes if x.routes is not None]:
+        lengths = [0 if x.routes is None else len(x.routes) for x in episodes]
+        routes = {"routes": np.concatenate(known), "route_lengths": np.array(lengths)}
+    return routes | {
         "prompts": np.concatenate([x.prompt for x in episodes]).astype(np.int32),
         "prompt_lengths": np.array([len(x.prompt) for x in episodes]),
         "lengths": np.array([len(x.tokens) for x in episodes]),

@@ -9,6 +9,8 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal, Self, TypeVar
 
 from jdelta.errors import UsageError
+from jdelta.format import fp8_checkpoint
+from jdelta.format.tensor import numpy_dtype
 from jdelta.notices import logger
 from jdelta.rl.grpo.trl import RUNS_OWN, left_unset, taking_trl_settings
 from jdelta.rl.user_code import own_copy
@@ -122,6 +124,7 @@ class GRPOConfig:
         "token_truncate", "How that weight is bounded."
     )
     vllm_importance_sampling_clip_max: float = _positive(3.0, "The bound on that weight.")
+    routing_replay: bool = _setting(True, "Train each token on the experts that the sampler chose.")
 
     num_generations: int = _setting(8, "Completions for each prompt. 1 needs an advantage_fn.", 1)
     max_prompt_length: int | None = _setting(
@@ -163,11 +166,14 @@ class GRPOConfig:
         0, "Versions by which sampling may lag. Above 1, weights change in mid-episode.", 0
     )
     drafter: str | None = _setting(
-        None, "The drafter: 'ngram', 'eagle' for a new one, or an EAGLE folder."
+        None, "The drafter: 'ngram', 'mtp', 'eagle' for a new one, or an EAGLE folder."
     )
     train_drafter: bool = _setting(True, "Have idle samplers train the EAGLE drafter.")
     dtype: Literal["bfloat16", "float32"] = _setting(
         "bfloat16", "The dtype of the stream and the samplers."
+    )
+    quantize: Literal["fp8"] | None = _setting(
+        None, "Sample in fp8. The trainer and the saved model keep their precision."
     )
     mesh: tuple[int, int] = _setting((1, 1), "The trainer's devices: FSDP by tensor-parallel.")
     sampler_mesh: tuple[int, int] = _setting((1, 1), "Each sampler's devices, likewise.")
@@ -194,6 +200,7 @@ class GRPOConfig:
             if (getattr(self, name) or 0) > 1:
                 raise UsageError(f"{name} must be at most 1, not {getattr(self, name)}")
         _check_backend(self)
+        fp8_checkpoint.check_options(self.quantize, numpy_dtype(self.dtype))
         if self.vllm_gpu_memory_utilization > 0.9:
             raise UsageError(
                 "vllm_gpu_memory_utilization must be at most 0.9, to leave the trainer some, not "

@@ -4,9 +4,10 @@ import collections
 import contextlib
 import functools
 import pathlib
+import shutil
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from typing import Any, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jdelta import notices
 from jdelta.errors import UsageError
 from jdelta.format.manifest import ADAPTER_KEY
-from jdelta.models import lora, spec
+from jdelta.models import lora, quantized, spec
 from jdelta.models.huggingface import HFCheckpoint
 from jdelta.models.loading import SavedModel
 from jdelta.models.lora import Lora
@@ -63,6 +64,8 @@ class SyncConfig(NamedTuple):
     """The settings of `GRPOConfig` that say how weights are published and saved."""
 
     dtype: str
+    quantize: Literal["fp8"] | None
+    vllm_servers: tuple[str, ...]
     store_timeout: float
     max_staleness: int
     save_total_limit: int | None
@@ -101,6 +104,7 @@ class Learner:
     state: TrainState
     programs: Programs
     _frozen: Params | None
+    _carried: dict[str, jax.Array]  # The checkpoint's `frozen_modules`, which are only published.
     _published: Params | None
     _gradients: Params | None
     _batches: list[PackedBatch]
@@ -159,6 +163,7 @@ class Learner:
         else:
             params = checkpoint.params("float32", mesh, stacked=True)
             params = dither(params, self._seed) if dtype == "bfloat16" else params
+            self._carried = {name: replicated(x) for name, x in checkpoint.frozen_tensors()}
         mu, nu = (jax.tree.map(jnp.zeros_like, params) for _ in range(2))
         self.state = TrainState(params, replicated(np.zeros((), np.int32)), mu, nu)
         self.programs = Programs(self.objective, self._optimizer, self.state)
@@ -178,15 +183,26 @@ class Learner:
 
     def open(self, stream_url: str, checkpoints: pathlib.Path) -> dict[str, bytes]:
         """Makes the publisher and the writer. Returns the config and tokenizer files to save."""
-        files = self._opened.enter_context(self._checkpoint.files())
-        sync = self._sync
+        files = self._files = self._opened.enter_context(self._checkpoint.files())
+        sync, config = self._sync, self._checkpoint.config
+        quantize, published_files = None if self._adapter else sync.quantize, files
+        if (
+            quantize
+            and not sync.vllm_servers
+            and quantized.recipe(config, np.dtype(sync.dtype)).unservable
+        ):
+            # Only jdelta's samplers can take these weights. With no config, vLLM will not try.
+            published_files = shutil.copytree(
+                files, files / "fp8", ignore=lambda *_: ["config.json"]
+            )
         self._writer = CheckpointWriter(checkpoints, sync.save_total_limit)
         self._opened.callback(self._writer.close)
         publisher = Publisher(
             stream_url,
             dtype=sync.dtype,
-            convert=self._to_hf,
-            files=files,
+            quantize=quantize,
+            convert=self._convert,
+            files=published_files,
             keep=sync.max_staleness + _SPARE_VERSIONS if sync.save_total_limit else None,
             store_timeout=sync.store_timeout,
         )
@@ -201,7 +217,7 @@ class Learner:
             def own_row(index: Any) -> np.ndarray:
                 return rows[(index[0].start or 0) - first][None]
 
-            shape = self._mesh.shape["fsdp"], rows.shape[1]
+            shape = self._mesh.shape["fsdp"], *rows.shape[1:]
             return jax.make_array_from_callback(shape, self.programs.by_row, own_row)
 
         self._batches = jax.tree.map(place, list(batches))
@@ -236,7 +252,22 @@ class Learner:
     def publish(self, step: int) -> Future[PublishReport]:
         """Publishes the weights, and returns the future of their upload."""
         metadata = {ADAPTER_KEY: self.adapter_config} if self._adapter else None
-        return self._publisher.publish(self.state.params, step, metadata)
+        return self._publisher.publish((self.state.params, self._carried), step, metadata)
+
+    def publish_unquantized(self, url: str, step: int, metadata: Mapping[str, Any]) -> None:
+        """Puts the weights in a stream that keeps only them, so that an fp8 run can save them."""
+        dtype, timeout = self._sync.dtype, self._sync.store_timeout
+        with Publisher(
+            url,
+            dtype=dtype,
+            convert=self._convert,
+            files=self._files,
+            snapshot_every=1,
+            keep=1,
+            baseline="host",
+            store_timeout=timeout,
+        ) as publisher:
+            publisher.publish((self.state.params, self._carried), step, metadata).result()
 
     def old_logprobs(self) -> list[np.ndarray]:
         """Returns those of each loaded batch, with all hosts' rows."""
@@ -276,15 +307,19 @@ class Learner:
     def __exit__(self, *error: Any) -> None:
         self._opened.__exit__(*error)
 
+    def _convert(self, weights: tuple[Params, Params]) -> dict[str, Any]:
+        return {**self._to_hf(weights[0]), **weights[1]}
+
     def _on_host(self, x: jax.Array) -> np.ndarray:
-        if x.ndim == 3 and not x.is_fully_addressable:  # All its layers may not fit one device.
-            return np.stack([self._on_host(x[layer]) for layer in range(len(x))])
+        if x.ndim >= 3 and not x.is_fully_addressable:  # All its layers may not fit one device.
+            return np.stack([np.array(self.programs.gather(x[i])) for i in range(len(x))])
         return np.array(x if x.is_fully_addressable else self.programs.gather(x))
 
     def _free(self) -> None:
         """Lets go of the devices' memory, which may be wanted for sampling."""
         vars(self).pop("state", None)
         self._frozen = None
+        self._carried = {}
         self._published = None
         self._gradients = None
         self._batches = []

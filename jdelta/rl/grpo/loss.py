@@ -20,9 +20,12 @@ from jax.typing import DTypeLike
 from jdelta.errors import UsageError
 from jdelta.models import lora, sharding
 from jdelta.models.attention import PackedAttention
-from jdelta.models.layers import Decoder, score_rows
+from jdelta.models.config import ModelConfig
+from jdelta.models.decoder import Decoder, Routing, score_rows
+from jdelta.models.layers import NO_EXPERT
 from jdelta.models.lora import Lora
-from jdelta.models.spec import ModelConfig, Params
+from jdelta.models.matmul import Matmuls
+from jdelta.models.spec import Params
 from jdelta.pallas import packed_reference
 from jdelta.rl.grpo.config import GRPOConfig, pick
 from jdelta.rl.grpo.packing import PackedBatch
@@ -35,6 +38,7 @@ _PRODUCTS = jax.checkpoint_policies.save_from_both_policies(
 
 _MAX_LOG_RATIO = 20.0  # Past this an exponential would swamp the gradient, and soon overflow.
 _CISPO_CAP = 5.0
+_LOAD = "load"  # Among the sums: the tokens of each expert, [routed layers, experts].
 
 
 @jax.tree_util.register_dataclass
@@ -145,9 +149,38 @@ def batch_loss(
 def means(all_sums: Sequence[Sums]) -> dict[str, float]:
     """Turns the sums of a step's micro-batches into its metrics."""
     totals = {
-        name: np.array([x[name] for x in all_sums], np.float64).sum(0) for name in all_sums[0]
+        name: [np.sum([x[name][part] for x in all_sums], 0, np.float64) for part in range(2)]
+        for name in all_sums[0]
     }
-    return {name: float(total / max(count, 1)) for name, (total, count) in totals.items()}
+    load, _ = totals.pop(_LOAD, (None, None))
+    metrics = {name: float(total / max(count, 1)) for name, (total, count) in totals.items()}
+    if load is not None and load.any():
+        metrics["routing/max_load"] = float((load.max(1) / load.mean(1)).mean())
+        metrics["routing/idle_experts"] = float((load == 0).mean())
+    return metrics
+
+
+def routing_sums(batch: PackedBatch, own: jax.Array, experts: int, is_replayed: bool) -> Sums:
+    """Compares the trainer's `own` choice of experts with the sampler's, and counts their load."""
+    is_real, is_known = _is_real(batch)[..., None], batch.routes[..., 0] != NO_EXPERT
+    given = batch.routes.astype(jnp.int32)
+    differs = ~(own[..., None] == given[..., None, :]).any(-1).all(-1)
+    used = jnp.where(is_known[..., None], given, own) if is_replayed else own
+    hits = (used[..., None] == jnp.arange(experts).reshape(1, 1, 1, 1, -1)) & is_real[
+        ..., None, None
+    ]
+    known = (is_known & is_real).sum(dtype=jnp.float32)
+    return {
+        "routing/mismatch": ((differs & is_known & is_real).sum(dtype=jnp.float32), known),
+        "routing/replayed": (known * is_replayed, is_real.sum(dtype=jnp.float32) * own.shape[2]),
+        _LOAD: (hits.sum((0, 1, 3), jnp.float32), jnp.zeros(())),
+    }
+
+
+def _is_real(batch: PackedBatch) -> jax.Array:
+    """Returns where a token is in the loss, or is seen by a later one. Padding is neither."""
+    places = jax.lax.broadcasted_iota(jnp.int32, batch.ends.shape, 1)
+    return (batch.weights > 0) | (batch.ends > places + 1)
 
 
 class OwnLoss:
@@ -238,20 +271,27 @@ class Forward:
 
     config: ModelConfig
     attention: PackedAttention
+    matmuls: Matmuls
     temperature: float
     remat: bool
     has_entropy_gradient: bool
 
-    def __call__(self, params: Params, batch: PackedBatch) -> tuple[jax.Array, jax.Array]:
-        """Returns the targets' log-probabilities and the entropies, each float32[rows, length]."""
-        model = Decoder(self.config, params)
-        attend = functools.partial(self.attention, ends=batch.ends)
-        kept = None if self.remat else _PRODUCTS
-        features = model.features(batch.tokens, batch.positions, attend, kept)
+    def __call__(
+        self, params: Params, batch: PackedBatch, is_replayed: bool = False
+    ) -> tuple[jax.Array, jax.Array, jax.Array | None]:
+        """Returns the targets' log-probabilities, the entropies, and any routers' own choices.
+
+        The first two are float32[rows, length]. With `is_replayed`, it uses the batch's routes.
+        """
+        model = Decoder(self.config, params, self.matmuls)
+        routing = Routing(batch.routes if is_replayed else None, _is_real(batch))
+        rows, kept = (batch.tokens, batch.positions, batch.ends), None if self.remat else _PRODUCTS
+        features, routes = model.packed_features(self.attention, *rows, routing, kept)
         head, mesh = model.head_weight.astype(self.attention.dtype), self.attention.mesh
-        return score_rows(
+        scores = score_rows(
             mesh, head, features, batch.targets, self.temperature, self.has_entropy_gradient
         )
+        return *scores, routes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -269,6 +309,7 @@ class Objective:
     stream_dtype: str
     adapter: Lora | None
     dropout: float  # The rate on the adapters' inputs.
+    is_replayed: bool  # Whether tokens go to the experts that the sampler chose.
 
     @classmethod
     def on(
@@ -286,14 +327,18 @@ class Objective:
         attention = PackedAttention.on(
             mesh, config, np.dtype(jnp.bfloat16 if is_narrow else "float32")
         )
-        remat = args.gradient_checkpointing
+        remat, matmuls = (
+            args.gradient_checkpointing,
+            Matmuls.for_training(mesh, config, attention.dtype),
+        )
         return cls(
-            forward=Forward(config, attention, args.temperature, remat, bool(own_loss)),
+            forward=Forward(config, attention, matmuls, args.temperature, remat, bool(own_loss)),
             loss_fn=own_loss or functools.partial(grpo_loss, config=pick(args, LossConfig)),
             needs_reference=own_loss.reads_reference if own_loss else bool(args.beta),
             stream_dtype=args.dtype,
             adapter=adapter,
             dropout=adapter.dropout if adapter and not args.disable_dropout else 0,
+            is_replayed=args.routing_replay,
         )
 
     @property
@@ -308,8 +353,12 @@ class Objective:
 
         def loss(published: Params) -> tuple[jax.Array, Any]:
             params = self._adapted(frozen, published, key) if self.adapter else published
-            logprobs, entropy = self.forward(params, batch)
-            return batch_loss(self.loss_fn, logprobs, entropy, batch)
+            logprobs, entropy, routes = self.forward(params, batch, self.is_replayed)
+            total, (sums, old) = batch_loss(self.loss_fn, logprobs, entropy, batch)
+            if routes is not None:
+                experts = self.forward.config.routed_layers[0].count
+                sums |= routing_sums(batch, routes, experts, self.is_replayed)
+            return total, (sums, old)
 
         gradients, (sums, old) = jax.grad(loss, has_aux=True)(published)
         return jax.tree.map(lambda x: x.astype(jnp.float32), gradients), sums, old
@@ -332,7 +381,7 @@ class Objective:
         if self.dropout:
             extra["dropout"] = jnp.full(config.num_layers, self.dropout, jnp.float32)
             extra["dropout_key"] = jax.random.split(key, config.num_layers)
-        return lora.attach(base, extra)
+        return lora.attach(config, base, extra)
 
 
 def _rounded(params: Params, dtype: DTypeLike) -> Params:

@@ -10,10 +10,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import xxhash
 from jax.sharding import Mesh
 
 from jdelta.models import sharding
 from jdelta.models.attention import packed_row_size
+from jdelta.models.config import ModelConfig
+from jdelta.models.layers import NO_EXPERT
 from jdelta.rl.rollout.episodes import GIVEN, Episode
 
 # More in a row would take more memory and be no faster.
@@ -48,6 +51,12 @@ class PackedBatch(NamedTuple):
     sampler_logprobs: Any  # NaN if it gave none.
     old_logprobs: Any  # The trainer's at the first iteration, and until then NaN.
     ref_logprobs: Any  # The starting model's, once the learner has computed them.
+    # int16[rows, length, routed layers, top_k]: the sampler's experts, or `NO_EXPERT`. It is None
+    # for a dense model.
+    routes: Any = None
+
+    def rows(self, index: int | slice) -> "PackedBatch":
+        return PackedBatch(*(None if x is None else x[index] for x in self))
 
 
 class Span(NamedTuple):
@@ -75,17 +84,20 @@ class BatchShapes:
 
     mesh: Mesh
     sizes: tuple[int, ...]  # Ascending, in even steps.
+    routes: tuple[int, ...] = (0, 0)  # The routed layers, and the experts of a token in each.
 
     @classmethod
-    def of(cls, config: BatchConfig, mesh: Mesh, prompt: int, context: int) -> Self:
+    def of(cls, config: BatchConfig, mesh: Mesh, prompt: int, model: ModelConfig) -> Self:
         """Chooses the sizes for prompts of up to `prompt` tokens."""
+        context = model.max_position_embeddings
         completion = min(config.max_completion_length, context)
         count = config.per_device_train_batch_size
         allowed = count * completion + -(-count // config.num_generations) * prompt
         enough = _ENOUGH_TOKENS_ON_CPU if sharding.is_on_cpu(mesh) else _ENOUGH_TOKENS
         most = max(min(allowed, enough), min(prompt + completion, context))
         even = (max(most * (part + 1) // _SIZES, _LEAST_TOKENS) for part in range(_SIZES))
-        return cls(mesh, tuple(sorted({packed_row_size(size, mesh) for size in even})))
+        sizes = tuple(sorted({packed_row_size(size, mesh) for size in even}))
+        return cls(mesh, sizes, model.blank_routes(0).shape[1:])
 
     @property
     def rows(self) -> int:
@@ -115,13 +127,11 @@ def pack(episodes: Sequence[Episode], shapes: BatchShapes) -> tuple[list[PackedB
     waiting = _longest_first(episodes)
     while waiting or not batches:
         size = _next_size(waiting, shapes)
-        batch = _blank(shapes.rows, size)
+        batch = _blank(shapes, size)
         for row, groups in enumerate(_assign_rows(waiting, shapes.rows, size)):
             start = 0
             for group in groups.values():
-                spans = _write(
-                    PackedBatch(*(x[row] for x in batch)), start, [episodes[i] for i in group]
-                )
+                spans = _write(batch.rows(row), start, [episodes[i] for i in group])
                 for index, span in zip(group, spans, strict=True):
                     placed[index] = Span(len(batches), row, span)
                     del waiting[index]
@@ -138,12 +148,23 @@ def rows_of_host(mesh: Mesh, host: int) -> slice:
 
 def _longest_first(episodes: Sequence[Episode]) -> dict[int, _Size]:
     """Returns each episode's size, by its index."""
-    ids: dict[tuple[int, ...], int] = {}
+    ids: dict[object, int] = {}
     sizes = [
-        _Size(ids.setdefault(x.prompt, len(ids)), len(x.prompt) - 1, len(x.tokens))
+        _Size(
+            ids.setdefault((x.prompt, _prompt_routes(x)), len(ids)),
+            len(x.prompt) - 1,
+            len(x.tokens),
+        )
         for x in episodes
     ]
     return dict(sorted(enumerate(sizes), key=lambda item: -item[1].prompt - item[1].completion))
+
+
+def _prompt_routes(episode: Episode) -> int | None:
+    """Hashes the experts of a prompt, which may differ if it was prefilled more than once."""
+    if episode.routes is None:
+        return None
+    return xxhash.xxh3_128_intdigest(episode.routes[: len(episode.prompt) - 1].tobytes())
 
 
 def _next_size(waiting: dict[int, _Size], shapes: BatchShapes) -> int:
@@ -176,8 +197,9 @@ def _assign_rows(waiting: dict[int, _Size], rows: int, size: int) -> list[_Row]:
     return dealt
 
 
-def _blank(rows: int, size: int) -> PackedBatch:
+def _blank(shapes: BatchShapes, size: int) -> PackedBatch:
     """Makes a micro-batch of padding, in which each token sees only itself."""
+    rows, routes = shapes.rows, shapes.routes
     tokens, positions, targets = np.zeros((3, rows, size), np.int32)
     weights, advantages, sampler, old, reference = np.zeros((5, rows, size), np.float32)
     return PackedBatch(
@@ -190,6 +212,7 @@ def _blank(rows: int, size: int) -> PackedBatch:
         sampler_logprobs=sampler,
         old_logprobs=old,
         ref_logprobs=reference,
+        routes=np.full((rows, size, *routes), NO_EXPERT, np.int16) if all(routes) else None,
     )
 
 
@@ -208,6 +231,11 @@ def _write(row: PackedBatch, start: int, group: Sequence[Episode]) -> list[slice
         row.advantages[span] = episode.advantage
         row.sampler_logprobs[span] = episode.logprobs
         row.old_logprobs[span] = episode.old_logprobs
+        if episode.routes is not None:
+            for place, known in zip(
+                (prompt, span), np.split(episode.routes, [len(shared)]), strict=True
+            ):
+                row.routes[place][: len(known)] = known
         spans.append(span)
     row.tokens[prompt] = shared
     row.positions[prompt] = np.arange(len(shared))

@@ -41,7 +41,7 @@ from jdelta.rl.grpo.rollout_manager import (
 )
 from jdelta.rl.grpo.run_folder import RunFolder, as_json
 from jdelta.rl.grpo.save_and_resume import Resumed, Saver, check_same_run, naming_last_good
-from jdelta.rl.grpo.setup import Setup
+from jdelta.rl.grpo.setup import FP8_VERSION, Setup
 from jdelta.rl.rollout.episodes import Episode, Example, RolloutBatch
 from jdelta.sync.report import PublishReport
 
@@ -125,7 +125,7 @@ class Run:
 
         def share(host: int) -> tuple[list[PackedBatch]]:
             rows = rows_of_host(self.shapes.mesh, host)
-            return ([PackedBatch(*(x[rows] for x in batch)) for batch in batches],)
+            return ([batch.rows(rows) for batch in batches],)
 
         self.hosts.scatter(Learner.load_batches, share)
         self._spans = spans
@@ -175,6 +175,13 @@ class Run:
         if self._upload is None:
             raise UsageError("nothing has been published yet")
         return self._upload.result()
+
+    def prepare_export(self) -> None:
+        """Readies the current weights for `Setup.export`, if the stream has them only in fp8."""
+        if self.setup.has_fp8_stream:
+            url = self.setup.mailbox().unquantized_url
+            source = {FP8_VERSION: self.published().version}
+            self.hosts.run(Learner.publish_unquantized, url, self.progress.step, source)
 
     def report_step(self) -> None:
         """Tells the logs and the callbacks of the step that has been taken."""
@@ -365,8 +372,9 @@ def open_run(
         )
         trimmed = setup.stream() if args.save_total_limit else None
         saver = Saver(hosts, model, folder.checkpoints, progress.step, trimmed)
-        context = checkpoint.config.max_position_embeddings
-        shapes = BatchShapes.of(pick(args, BatchConfig), setup.mesh, longest_prompt, context)
+        shapes = BatchShapes.of(
+            pick(args, BatchConfig), setup.mesh, longest_prompt, checkpoint.config
+        )
         episodes = resumed.episodes if resumed else []
         run = Run(setup, schedule, hosts, rollouts, shapes, saver, reporter, progress, episodes)
         try:
@@ -376,6 +384,7 @@ def open_run(
             with hosts.interrupts.held():
                 run.save_on_stopping(error)
             raise
+        run.prepare_export()
         hosts.run(Learner.close)
 
     reporter.phase("writing the model")

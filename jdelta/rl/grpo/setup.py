@@ -4,10 +4,13 @@ import contextlib
 import datetime
 import functools
 import os
+import pathlib
+import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 import jax
+import numpy as np
 
 from jdelta import notices
 from jdelta.drafter import files
@@ -18,10 +21,10 @@ from jdelta.engine.policy import Policy
 from jdelta.engine.prompts import PromptEncoder
 from jdelta.errors import UsageError
 from jdelta.interop import publish
-from jdelta.models import lora
+from jdelta.models import lora, quantized
 from jdelta.models.huggingface import HFCheckpoint
 from jdelta.models.loading import SavedModel
-from jdelta.models.registry import is_installed
+from jdelta.models.registry import is_installed, text_config
 from jdelta.models.sharding import make_global_mesh, make_mesh
 from jdelta.notices import logger
 from jdelta.rl.grpo.config import (
@@ -54,6 +57,10 @@ from jdelta.rl.rollout.workers.mailbox import Job, Mailbox
 from jdelta.rl.user_code import function_name
 from jdelta.store.kv import Store
 from jdelta.store.stream import Stream
+
+FP8_VERSION = (
+    "fp8_version"  # In an unquantised version's metadata: the run's version of its weights.
+)
 
 BackendKind = Literal["local", "workers", "vllm"]
 ExampleSets = Mapping[str, Sequence[Example]]
@@ -134,6 +141,7 @@ class Setup:
         if peft_config is not None:
             settings = lora.peft_settings(peft_config)
             self.adapter = lora.parse_peft(settings, self.checkpoint.config, "peft_config")
+        _check_fp8(args, self.checkpoint, has_adapter=bool(self.adapter))
         self.backend_kind = choose_backend(args, self.checkpoint)
         warn_if_gpu_is_unused()
         self.mesh = make_global_mesh(*args.mesh)
@@ -144,6 +152,11 @@ class Setup:
         """The episodes for each evaluated prompt, and how many prompts make a step's worth."""
         n = self.args.num_generations_eval or self.args.num_generations
         return n, max(self.args.completions_per_step // n, 1)
+
+    @property
+    def has_fp8_stream(self) -> bool:
+        """Whether the trained weights are published in fp8. Adapters never are."""
+        return bool(self.args.quantize) and not self.adapter
 
     def read_sets(self, datasets: Datasets) -> ExampleSets:
         sets = evaluation_sets(datasets, needs_prompts=not self._has_factory)
@@ -200,8 +213,7 @@ class Setup:
         if self.backend_kind == "workers":
             base_version = 0
             if self.adapter:  # For a run that resumes, this is an empty delta.
-                (base,) = publish.from_path(checkpoint.folder, mailbox.base_url, dtype=args.dtype)
-                base_version = base.version
+                base_version = _publish_base(checkpoint, mailbox.base_url, args)
             eos_ids = sorted(checkpoint.eos_ids)
             job = Job(checkpoint.hf_config, config, eos_ids, drafter, self.adapter, base_version)
             on_join = functools.partial(name_devices, "worker")
@@ -229,7 +241,7 @@ class Setup:
                 yield servers
                 mailbox.end_session()
         mailbox.clear()
-        if drafter.kind == "eagle":
+        if drafter.kind == "eagle" and args.drafter != "mtp":
             eagle = EagleConfig.from_hf(drafter.hf_config)
             _, newest = DrafterSubscriber(mailbox.drafter_url, eagle, args.store_timeout).newest()
             with folder.replacing("drafter") as path:
@@ -243,7 +255,7 @@ class Setup:
         config = pick(self.args, RolloutConfig)
         mesh = make_mesh(*config.sampler_mesh)
         if version is None:
-            policy = Policy(self.checkpoint, config.dtype, mesh)
+            policy = Policy(self.checkpoint, config.dtype, mesh, quantize=config.quantize)
         else:
             url = self.mailbox().stream_url
             policy = local_policy(self.checkpoint, self.adapter, config, mesh, url)
@@ -302,7 +314,21 @@ class Setup:
         return Stream(Store(self.mailbox().stream_url, self.args.store_timeout))
 
     def export(self, version: int) -> ModelExport:
-        return ModelExport(self.stream(), version, self.checkpoint, self.adapter, self.args.dtype)
+        """Returns a version's weights to save. They are never an fp8 stream's rounded ones."""
+        stream = self.stream()
+        if self.has_fp8_stream:
+            stream = Stream(Store(self.mailbox().unquantized_url, self.args.store_timeout))
+            head = stream.head()
+            if (
+                head is None
+                or stream.version(head.id, head.newest).metadata.get(FP8_VERSION) != version
+            ):
+                raise UsageError(
+                    f"the stream has version {version} only in fp8; ask for its weights from "
+                    "a callback or on_step, or once the run has ended, or load a checkpoint"
+                )
+            version = head.newest
+        return ModelExport(stream, version, self.checkpoint, self.adapter, self.args.dtype)
 
     def _check_columns(self, row: Row, *takers: Rewards | Advantages) -> None:
         if self.rollout_func:
@@ -361,11 +387,37 @@ def _training_data(
     return dataset, args
 
 
+def _check_fp8(args: GRPOConfig, checkpoint: HFCheckpoint, has_adapter: bool) -> None:
+    """Raises, before any work, if the run's samplers could not have this model in fp8."""
+    if not args.quantize:
+        return
+    recipe = quantized.recipe(checkpoint.config, np.dtype(args.dtype))
+    if args.vllm_servers and has_adapter:
+        raise UsageError(
+            "with LoRA, vLLM servers keep the base that they were started with; start them on an "
+            "fp8 one, and leave out quantize"
+        )
+    if args.vllm_servers and recipe.unservable:
+        raise UsageError(f"{recipe.unservable}. Leave out quantize, or vllm_servers")
+
+
+def _publish_base(checkpoint: HFCheckpoint, url: str, args: GRPOConfig) -> int:
+    """Publishes the base of a run's adapters for its workers, and returns the version."""
+    with tempfile.TemporaryDirectory() as folder:
+        source = checkpoint.folder
+        if args.quantize:  # With the config, a model that vLLM cannot serve in fp8 is refused.
+            source = pathlib.Path(folder)
+            for file in checkpoint.folder.absolute().glob("model*.safetensors*"):
+                (source / file.name).symlink_to(file)
+        (base,) = publish.from_path(source, url, dtype=args.dtype, quantize=args.quantize)
+    return base.version
+
+
 def _open_model(
     model: str | os.PathLike[str], revision: str | None, tokenizer: Any, args: GRPOConfig
 ) -> HFCheckpoint:
     checkpoint = HFCheckpoint(model, revision)
-    rate = checkpoint.hf_config.get("attention_dropout")
+    rate = text_config(checkpoint.hf_config).get("attention_dropout")
     if rate and not args.disable_dropout:
         raise UsageError(
             f"config.json has attention_dropout={rate!r}, which jdelta does not apply; to train "

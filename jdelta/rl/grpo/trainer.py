@@ -262,7 +262,7 @@ class GRPOTrainer:
         They have Hugging Face's names and shapes, or with LoRA they are the adapters under PEFT's.
         Their values are those that samplers get, and so are rounded to the run's `dtype`.
         A callback or `on_step` gets the current step's, from the devices. Any other thread gets the
-        latest version of the stream.
+        latest version of the stream, and so with `quantize` must wait for the run's end.
         """
         if self._run and threading.current_thread() is self._run.thread:
             tensors = self._run.hosts.run(Learner.state_dict)
@@ -281,6 +281,8 @@ class GRPOTrainer:
             merge: Add the adapters into their base, and write the whole model.
         """
         version = self._latest_version()
+        if self._run and threading.current_thread() is self._run.thread:
+            self._run.prepare_export()
         if is_leader():
             path = pathlib.Path(output_dir or self._setup.args.output_dir).expanduser()
             self._setup.export(version).install(path, merge)
@@ -293,8 +295,10 @@ class GRPOTrainer:
         if setup.eval_sets:
             folder.check_evaluations()
         with ConsoleLogger(schedule.steps, self._lines(), setup.args.disable_tqdm) as console:
-            head_dim, dtype = setup.checkpoint.config.head_dim, hosts.learner.objective.dtype
-            obstacle = packed_kernel_obstacle(setup.mesh.local_devices[0], head_dim, dtype)
+            dtype = hosts.learner.objective.dtype
+            obstacle = packed_kernel_obstacle(
+                setup.mesh.local_devices[0], setup.checkpoint.config, dtype
+            )
             console.name_devices("trainer", describe_devices(setup.mesh, obstacle))
             reporter = RunLogger(schedule, folder, console, self._callbacks, self._on_step)
             try:

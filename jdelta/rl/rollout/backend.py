@@ -24,6 +24,7 @@ class RolloutConfig(Struct, frozen=True, kw_only=True):
     repetition_penalty: float
     stop: tuple[str, ...]
     dtype: str
+    quantize: str | None
     sampler_mesh: tuple[int, int]
     store_timeout: float
     worker_timeout: float
@@ -70,6 +71,9 @@ class Turn(Struct, frozen=True):
     weights: LiveWeights | None  # The sampler's latest. None if they came from no stream.
     drafter_version: int | None = None
     seconds: TimeSpent = field(default_factory=TimeSpent)  # Since the sampler's turn before.
+    # The experts of the latest positions, up to the one that gave the last token, as the bytes of
+    # `ModelConfig.blank_routes`. They reach back to this sampler's turn before, or to the start.
+    routes: bytes = b""
 
 
 class TurnSampler(Protocol):

@@ -21,7 +21,7 @@ from jdelta.engine.request import StopStrings
 from jdelta.engine.sampler import Completion
 from jdelta.errors import UsageError
 from jdelta.models.huggingface import HFCheckpoint
-from jdelta.rl.rollout.backend import TurnRequest, TurnSampler
+from jdelta.rl.rollout.backend import Turn, TurnRequest, TurnSampler
 from jdelta.rl.rollout.chat import Schema, ToolChat, TurnParser
 from jdelta.rl.rollout.episodes import GIVEN, Episode, Example, is_list
 from jdelta.rl.rollout.tools import Environments, Toolbox
@@ -101,6 +101,13 @@ class EpisodeRunner:
         if episode.messages is None and is_chat(episode.row["prompt"]):
             episode.messages = [self._parser.read(episode.tokens, episode.prompt).message]
 
+    def routes(self, turn: Turn) -> np.ndarray:
+        """Returns a turn's routes as an array, which is empty if it has none."""
+        blank = self.checkpoint.config.blank_routes(0)
+        if not turn.routes:
+            return blank
+        return np.frombuffer(turn.routes, blank.dtype).reshape(-1, *blank.shape[1:])
+
     def limit(self, prompt: Sequence[int], max_new_tokens: int) -> int:
         return min(len(prompt) + max_new_tokens, self.checkpoint.config.max_position_embeddings)
 
@@ -136,6 +143,7 @@ class EpisodeRunner:
             for iteration in itertools.count():
                 turn = await backend.generate(request._replace(completion=tuple(episode.tokens)))
                 episode.add_turn(turn)
+                episode.add_routes(self.routes(turn), len(episode.prompt) + len(episode.tokens) - 1)
                 may_call = most is None or iteration < most
                 results = await self._call_tools(running, turn.token_ids, before, may_call)
                 if results is None:
@@ -196,6 +204,18 @@ class _FunctionCall:
     first: Example
     n: int
     counts: collections.Counter = dataclasses.field(default_factory=collections.Counter)
+    # Each sequence that was sampled with experts, and its routes, by its length and its last token.
+    routed: dict[tuple[int, int], list[tuple[list[int], np.ndarray]]] = dataclasses.field(
+        default_factory=dict
+    )
+
+    def replay(self, episode: Episode) -> None:
+        """Gives an episode the routes of the sampled sequences with which it begins."""
+        tokens = [*episode.prompt, *episode.tokens]
+        for length, token in enumerate(tokens if self.routed else (), 1):
+            for sampled, routes in self.routed.get((length, token), ()):
+                if sampled == tokens[:length]:
+                    episode.add_routes(routes, length - 1)
 
     def noise(self, prompt: Sequence[int]) -> tuple[int, int]:
         """Returns a group and a place in it, which do not depend on the order of other prompts."""
@@ -224,7 +244,7 @@ class RolloutFuncRunner:
         rows = [example.row for example in examples for _ in range(n)]
         async with self._lock:
             oldest = version()
-            self.call = _FunctionCall(backend, examples[0], n)
+            self.call = call = _FunctionCall(backend, examples[0], n)
             try:
                 prompts = [own_copy(row["prompt"]) for row in rows]
                 with notices.if_slow(self._warnings, "waiting for rollout_func"):
@@ -232,7 +252,10 @@ class RolloutFuncRunner:
             finally:
                 self.call = None
         _check_keys(output, len(rows))
-        return [self._episode(row, output, index, oldest) for index, row in enumerate(rows)]
+        episodes = [self._episode(row, output, index, oldest) for index, row in enumerate(rows)]
+        for episode in episodes:
+            call.replay(episode)
+        return episodes
 
     async def generate(self, prompts: Sequence[Any], max_new_tokens: int) -> list[Completion]:
         """Samples a completion for each prompt, for the `rollout_func` that is running."""
@@ -252,6 +275,10 @@ class RolloutFuncRunner:
             turn = await call.backend.generate(request)
         finally:
             call.backend.release(request.episode)
+        if turn.routes:
+            tokens = [*prompt, *turn.token_ids]
+            alike = call.routed.setdefault((len(tokens), tokens[-1]), [])
+            alike.append((tokens, self._runner.routes(turn)))
         return Completion(
             text=self._checkpoint.decode(turn.token_ids),
             token_ids=list(turn.token_ids),

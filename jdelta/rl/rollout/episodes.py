@@ -47,6 +47,9 @@ class Episode:
     logprobs: list[float] = dataclasses.field(default_factory=list)  # NaN if it gave none.
     versions: list[int] = dataclasses.field(default_factory=list)  # `GIVEN` tokens have no loss.
     finish_reason: FinishReason = "stop"
+    # The experts that the sampler chose, from the prompt's first position on, as far as it said:
+    # uint[positions, routed layers, top_k].
+    routes: np.ndarray | None = None
 
     # For the rewards.
     text: str = ""  # All of those tokens, decoded.
@@ -75,6 +78,13 @@ class Episode:
         self.logprobs += turn.logprobs
         self.versions += turn.versions
         self.finish_reason = turn.finish_reason
+
+    def add_routes(self, routes: np.ndarray, end: int) -> None:
+        """Takes the routes of the positions before `end`. Those that it has already stay."""
+        known, start = 0 if self.routes is None else len(self.routes), end - len(routes)
+        if start <= known < end:
+            new = routes[known - start :]
+            self.routes = new if self.routes is None else np.concatenate([self.routes, new])
 
     def add_given(self, tokens: Sequence[int]) -> None:
         self.tokens += tokens

@@ -4,11 +4,9 @@ It follows the stream as a worker would, and starts no other process.
 """
 
 import asyncio
-import math
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import jax
 from jax.sharding import Mesh
 
 from jdelta.drafter.online import DrafterPlan, OnlineTrainer
@@ -16,7 +14,7 @@ from jdelta.engine.policy import AdaptedPolicy, Policy
 from jdelta.errors import UsageError
 from jdelta.models.huggingface import HFCheckpoint
 from jdelta.models.lora import Lora
-from jdelta.models.sharding import abstract_params, is_on_cpu
+from jdelta.models.sharding import device_bytes, is_on_cpu
 from jdelta.rl.rollout.backend import RolloutConfig, Turn, TurnRequest, fail_all
 from jdelta.rl.rollout.sampling_loop import (
     Answer,
@@ -146,8 +144,10 @@ def local_policy(
 ) -> Policy:
     """Makes a policy that follows a run's stream. An adapter's base comes from the checkpoint."""
     if adapter is None:
-        return Policy(checkpoint, config.dtype, mesh, stream_url, config.store_timeout)
-    base = Policy(checkpoint, config.dtype, mesh)
+        return Policy(
+            checkpoint, config.dtype, mesh, stream_url, config.store_timeout, config.quantize
+        )
+    base = Policy(checkpoint, config.dtype, mesh, quantize=config.quantize)
     return AdaptedPolicy(base, adapter, None, stream_url, config.store_timeout)
 
 
@@ -161,10 +161,7 @@ def cache_beside_trainer(policy: Policy, trainer_mesh: Mesh, share: float) -> fl
     limits = [(device.memory_stats() or {}).get("bytes_limit") for device in shared]
     if is_on_cpu(policy.mesh) or not limits or not all(limits):
         return None
-    params = jax.tree.leaves(
-        abstract_params(policy.config, policy.dtype, policy.mesh, stacked=False)
-    )
-    weights = sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in params)
+    weights = device_bytes(policy.layout)
     allowed = share * min(filter(None, limits))
     if allowed <= weights:
         raise UsageError(

@@ -317,6 +317,7 @@ class SamplingLoop:
             weights=self._requests.weights,
             drafter_version=self._trainer.version if self._trainer else None,
             seconds=seconds,
+            routes=request.take_routes(),
         )
 
     def _choose_recorded(self, requests: list[Request]) -> None:

@@ -122,7 +122,7 @@ def test_with_unchanged_weights_the_importance_ratio_is_one():
 def test_micro_batches_shards_remat_and_chunked_logits_change_nothing(rng, monkeypatch):
     samples, advantages = sampled(), rng.normal(size=8)
     whole, _ = step(dataclasses.replace(ARGS, gradient_checkpointing=False), samples, advantages)
-    monkeypatch.setattr("jdelta.models.layers.LOGITS_ON_CPU", 96 * 8)
+    monkeypatch.setattr("jdelta.models.decoder.LOGITS_ON_CPU", 96 * 8)
     split, _ = step(ARGS, samples, advantages, mesh=(2, 2), sizes=(128,))
     assert len(split._batches) > 1
     jax.tree.map(

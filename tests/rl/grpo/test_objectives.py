@@ -13,8 +13,8 @@ import transformers
 import jdelta
 from jdelta.interop import hf
 from jdelta.models import sharding
+from jdelta.models.decoder import Decoder
 from jdelta.models.huggingface import HFCheckpoint
-from jdelta.models.layers import Decoder
 from jdelta.rl import LoraConfig
 from jdelta.rl.grpo.loss import OwnLoss
 from jdelta.rl.grpo.rewards import Advantages

@@ -1,5 +1,7 @@
 """Micro-batches: all that is put in comes out, in few shapes, in memory linear in the length."""
 
+import dataclasses
+
 import jax
 import numpy as np
 import pytest
@@ -54,7 +56,7 @@ def test_a_group_that_fits_reads_its_prompt_once(rng):
 @pytest.mark.slow
 def test_25_steps_of_long_tailed_lengths_compile_the_gradient_4_times(rng):
     args = GRPOConfig(max_completion_length=1024, dtype="float32")
-    shapes = BatchShapes.of(args, sharding.make_mesh(), prompt=60, context=4096)
+    shapes = BatchShapes.of(args, sharding.make_mesh(), 60, HFCheckpoint(MODEL).config)
     learner = loaded_learner(HFCheckpoint(MODEL), args, shapes, [])
     used = held = 0
     for step, lengths in enumerate(np.reshape(long_tail(200, 100, 1024), (25, 8))):
@@ -71,7 +73,8 @@ def test_25_steps_of_long_tailed_lengths_compile_the_gradient_4_times(rng):
 def test_memory_is_linear_in_the_length(rng):
     def scratch(tokens):
         args = GRPOConfig(max_completion_length=tokens, dtype="float32")
-        shapes = BatchShapes.of(args, sharding.make_mesh(), 50, 10**6)
+        config = dataclasses.replace(HFCheckpoint(MODEL).config, max_position_embeddings=10**6)
+        shapes = BatchShapes.of(args, sharding.make_mesh(), 50, config)
         learner = loaded_learner(HFCheckpoint(MODEL), args, shapes, group(rng, 50, [tokens]))
         arguments = learner.state.params, None, *learner._batches, jax.random.key(0)
         compiled = learner.programs.gradient.lower(*arguments).compile()

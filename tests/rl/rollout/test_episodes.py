@@ -7,8 +7,8 @@ import pytest
 import jdelta
 from benchmarks import job
 from jdelta.models import sharding
+from jdelta.models.decoder import Decoder
 from jdelta.models.huggingface import HFCheckpoint
-from jdelta.models.layers import Decoder
 from jdelta.rl import GRPOConfig, GRPOTrainer, tasks
 from jdelta.rl.grpo import metrics
 from jdelta.rl.grpo.console import logged_completion

@@ -35,7 +35,7 @@ from jdelta.store.kv import DEFAULT_TIMEOUT, Store
 T = TypeVar("T")
 
 HEARTBEAT_SECONDS = 1.0
-PROTOCOL = 4  # The version of orders and results, which last only as long as a session.
+PROTOCOL = 5  # The version of orders and results, which last only as long as a session.
 _SESSION = "work/run"
 _RECORD = re.compile(
     r"work/[0-9a-f]{32}/(trainer|(devices|beats|pulses|progress|orders|results|turns)/[^/]+)"
@@ -87,6 +87,7 @@ class Mailbox:
     def __init__(self, url: str, timeout: float = DEFAULT_TIMEOUT) -> None:
         self.stream_url = _join(url, "stream")
         self.base_url = _join(url, "base-stream")
+        self.unquantized_url = _join(url, "unquantized-stream")
         self.drafter_url = _join(url, "drafter-stream")
         self.url, self.session = url, ""
         self._store = Store(url, timeout)

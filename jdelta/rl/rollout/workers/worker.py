@@ -201,10 +201,10 @@ class Worker:
 
 
 def _policy(checkpoint: HFCheckpoint, mailbox: Mailbox, job: Job, mesh: tuple[int, int]) -> Policy:
-    dtype, timeout = job.rollout.dtype, job.rollout.store_timeout
+    dtype, timeout, quantize = job.rollout.dtype, job.rollout.store_timeout, job.rollout.quantize
     if job.adapter is None:
-        return Policy(checkpoint, dtype, mesh, mailbox.stream_url, timeout)
-    base = Policy(checkpoint, dtype, mesh, mailbox.base_url, timeout)
+        return Policy(checkpoint, dtype, mesh, mailbox.stream_url, timeout, quantize)
+    base = Policy(checkpoint, dtype, mesh, mailbox.base_url, timeout, quantize)
     base.sync(job.base_version, timeout=0)
     return AdaptedPolicy(base, job.adapter, None, mailbox.stream_url, timeout)
 
