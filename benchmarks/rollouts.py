@@ -45,14 +45,18 @@ def forced(sampler, name, prompts, **options):
 
 
 def against_transformers(drafter):
+    return decoding_speed(MODEL, ("bfloat16", "float32"))
+
+
+def decoding_speed(model, our_dtypes):
     """Milliseconds a step: the time for 41 tokens less that for one. Their faster dtype counts."""
     import torch
     import transformers
 
     dtypes, load = ("bfloat16", "float32"), transformers.AutoModelForCausalLM.from_pretrained
-    ours = {f"jdelta {dtype}": Sampler.from_pretrained(MODEL, dtype=dtype) for dtype in dtypes}
-    theirs = {f"transformers {dtype}": load(MODEL, dtype=dtype) for dtype in dtypes}
-    prompt = prompting.PromptEncoder(HFCheckpoint(MODEL)).encode(unseen_prompts()[0], "")
+    ours = {f"jdelta {dtype}": Sampler.from_pretrained(model, dtype=dtype) for dtype in our_dtypes}
+    theirs = {f"transformers {dtype}": load(model, dtype=dtype) for dtype in dtypes}
+    prompt = prompting.PromptEncoder(HFCheckpoint(model)).encode(unseen_prompts()[0], "")
 
     def run(name, batch, count):
         if name in ours:

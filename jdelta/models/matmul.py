@@ -17,11 +17,11 @@ from jdelta.models.config import ModelConfig
 from jdelta.pallas import grouped_reference, products
 from jdelta.pallas.grouped_reference import Matrices
 
-# For a program that `fuses_sums` on a CPU. Either of these passes would split a sum from the gather
+# For a program that `fuses_sums` on a CPU. Each of these passes would split a sum from the gather
 # or the cast that feeds it, and so write a copy of the weights, which takes three times as long.
 FUSED_SUMS_ON_CPU = {
-    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_DOT",
-    "xla_disable_hlo_passes": "tree_reduction_rewriter",
+    "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
+    "xla_disable_hlo_passes": "tree_reduction_rewriter,while-loop-invariant-code-motion",
 }
 _MOST_SUMMED = 4  # Rows for each matrix, up to which a sum of products beats a matrix product.
 
@@ -193,7 +193,9 @@ def _power_of_two(size: float, least: int, most: int) -> int:
 
 def _sum_of_products(x: jax.Array, weights: jax.Array) -> jax.Array:
     """Multiplies [rows, inputs] by float32[rows or 1, outputs, inputs]."""
-    return (weights * x.astype(jnp.float32)[:, None]).sum(-1)
+    # Without the barriers, XLA would compute `x` anew for each output.
+    x = jax.lax.optimization_barrier(x.astype(jnp.float32))
+    return jax.lax.optimization_barrier((weights * x[:, None]).sum(-1))
 
 
 def check_grouped_kernels(dtype: DTypeLike) -> None:

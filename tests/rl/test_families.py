@@ -103,7 +103,12 @@ def test_a_prompt_is_shared_only_with_the_same_experts():
 
 @slow
 def test_replay_narrows_the_gap_in_bf16_and_outlasts_a_checkpoint(tmp_path):
-    options = {"dtype": "bfloat16", "num_iterations": 2, "save_steps": 1, "max_completion_length": 60}
+    options = {
+        "dtype": "bfloat16",
+        "num_iterations": 2,
+        "save_steps": 1,
+        "max_completion_length": 60,
+    }
     on = train(tmp_path / "on", "qwen3_moe", **options)
     off = train(tmp_path / "off", "qwen3_moe", routing_replay=False, **options)
     assert (on[0]["routing/replayed"], off[0]["routing/replayed"]) == (1, 0)
