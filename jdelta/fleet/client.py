@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import http.client
+import io
 import json
 import math
 import os
@@ -15,6 +16,7 @@ from urllib.parse import unquote, urlsplit
 
 import aiohttp
 import msgspec
+import numpy as np
 
 from jdelta.errors import JdeltaError, UsageError
 from jdelta.notices import printable
@@ -25,6 +27,7 @@ KEY_VARIABLE = "VLLM_API_KEY"
 _CONNECT_SECONDS = 5.0
 _QUICK_SECONDS = 30.0  # For a request that waits only for the engine's step.
 _MAX_ANSWER_BYTES = 4 << 20
+_ROUTE_BYTES = 4096  # The most that one token's experts take in an answer.
 _MAX_MESSAGE = 1000  # Characters of a server's text in an error.
 _OPEN_FILES = 65536  # Each request in flight has a connection, and the usual limit is 1,024.
 _LEAST_TEMPERATURE = 0.01  # vLLM raises any lower one to this, 0 aside.
@@ -37,9 +40,11 @@ _WRAPPING = re.compile(
     r"^Call to \w+ method failed: |Worker failed with error '|', please check the stack trace.*"
 )
 _COMPLETIONS = "/v1/completions"
+_GENERATE = "/inference/v1/generate"  # The only route that streams, and gives experts too.
 _ROUTE_FLAGS = {
     "/v1/load_lora_adapter": "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 and --enable-lora",
     _COMPLETIONS: "a model that generates text",
+    _GENERATE: "--enable-scale-out",
 }
 _UNAVAILABLE = (429, 502, 503, 504)  # From a full server, or a proxy whose server is not up.
 
@@ -111,11 +116,31 @@ class Sampling(NamedTuple):
         }
 
 
+def as_token_request(body: dict[str, Any]) -> dict[str, Any]:
+    """Turns a `Sampling.request` into the body that vLLM's route for tokens takes."""
+    outer = ("model", "prompt", "stream")
+    params = {k: x for k, x in body.items() if not (k in outer or k.startswith("return_"))}
+    return {
+        "model": body["model"],
+        "token_ids": body["prompt"],
+        "sampling_params": params,
+        "stream": True,
+    }
+
+
+class _TokenLogprob(msgspec.Struct):
+    logprob: float
+
+
 class Logprobs(msgspec.Struct):
     """The `logprobs` of a `Chunk`. The server's `--logprobs-mode` decides what they mean."""
 
-    token_logprobs: list[float]
+    token_logprobs: list[float] = []
     top_logprobs: msgspec.Raw = msgspec.Raw(b"[]")  # Left as JSON, since it is seldom read.
+    content: list[_TokenLogprob] | None = None  # As the route for tokens gives them.
+
+    def __post_init__(self) -> None:
+        self.token_logprobs = self.token_logprobs or [x.logprob for x in self.content or ()]
 
 
 class VersionSpan(msgspec.Struct):
@@ -133,6 +158,14 @@ class Chunk(msgspec.Struct):
     logprobs: Logprobs | None = None
     finish_reason: str | None = None
     weight_versions: list[VersionSpan] | None = None  # Only in the last, for all the tokens.
+    routed_experts: bytes | None = None  # Likewise, from a server that gives them.
+
+    def routes(self) -> np.ndarray | None:
+        """Returns any experts of all but the request's last token: [tokens, layers, top_k]."""
+        if not self.routed_experts:
+            return None
+        with _reading(_GENERATE):
+            return np.lib.format.read_array(io.BytesIO(self.routed_experts))
 
 
 class _Event(msgspec.Struct):
@@ -237,23 +270,25 @@ class Client:
         return False  # Without the routes for development, nothing can put it to sleep.
 
     async def complete(
-        self, session: aiohttp.ClientSession, body: dict[str, Any]
+        self, session: aiohttp.ClientSession, body: dict[str, Any], with_routes: bool = False
     ) -> AsyncGenerator[Chunk, None]:
         """Posts a `Sampling.request`, and yields the chunks of its answer. Closing aborts it."""
-        data, left = msgspec.json.encode(body), body["max_tokens"]
+        route, left = _GENERATE if with_routes else _COMPLETIONS, body["max_tokens"]
+        data = msgspec.json.encode(as_token_request(body) if with_routes else body)
         most = _MAX_ANSWER_BYTES + len(data)  # The first event repeats the prompt.
+        most += with_routes * _ROUTE_BYTES * (len(body["prompt"]) + left)
         try:
             async with session.post(
-                self.name + _COMPLETIONS, data=data, headers=self._headers, allow_redirects=False
+                self.name + route, data=data, headers=self._headers, allow_redirects=False
             ) as response:
-                pending = b""
+                pending = bytearray()
                 async for received in response.content.iter_any():
                     pending += received
                     if len(pending) > most:
-                        raise ServerError(f"its answer to {_COMPLETIONS} has too long a line")
-                    if response.status == http.HTTPStatus.OK:
+                        raise ServerError(f"its answer to {route} has too long a line")
+                    if response.status == http.HTTPStatus.OK and b"\n" in received:
                         *lines, pending = pending.split(b"\n")
-                        for chunk in (x for line in lines for x in self._chunks_in(line)):
+                        for chunk in (x for line in lines for x in self._chunks_in(bytes(line))):
                             left -= len(chunk.token_ids)
                             _check(chunk, left, body["logprobs"])
                             yield chunk
@@ -262,8 +297,8 @@ class Client:
         except (OSError, aiohttp.ClientError) as error:
             raise self._unreachable(error) from None
         if response.status != http.HTTPStatus.OK:
-            raise self._refusal(_COMPLETIONS, response.status, pending)
-        raise ServerError(f"its answer to {_COMPLETIONS} ended before the completion did")
+            raise self._refusal(route, response.status, bytes(pending))
+        raise ServerError(f"its answer to {route} ended before the completion did")
 
     async def check_logprobs(self, session: aiohttp.ClientSession, sampling: Sampling) -> None:
         """Samples a token, and raises if log-probabilities would not mean what they should."""
@@ -273,6 +308,16 @@ class Client:
                 f"it returns {mode}, which with the run's sampling settings would give wrong "
                 f"importance weights; start it with --logprobs-mode {wanted[0]}"
             )
+
+    async def gives_routes(self, session: aiohttp.ClientSession, model: str | None) -> bool:
+        """Samples a token, and returns whether the server said which experts it used."""
+        body = Sampling(model).request([0], 1, seed=0)
+        try:
+            return any([x.routed_experts async for x in self.complete(session, body, True)])
+        except DownError:
+            raise
+        except ServerError:  # The route for tokens is off by default.
+            return False
 
     def close(self) -> None:
         """Makes every call that blocks a thread fail at once, now and later."""

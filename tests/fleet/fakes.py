@@ -3,9 +3,11 @@
 `tests/engines/test_serving.py` has the real ones.
 """
 
+import base64
 import contextlib
 import dataclasses
 import http.server
+import io
 import itertools
 import json
 import pathlib
@@ -13,6 +15,7 @@ import random
 import select
 import threading
 
+import numpy as np
 import safetensors.numpy
 
 import jdelta.rl
@@ -50,6 +53,7 @@ class FakeVllm:
         before: Maps a method or a route to a function that runs first, and may wait or raise.
         requests: The body of each completion, but for those that only find the `logprobs_mode`.
         hold_at: While it is set, each completion waits after this many tokens.
+        routes: If it is set, it serves the route for tokens, and this makes the experts of so many.
         aborted: How many of those the client then closed.
     """
 
@@ -57,7 +61,7 @@ class FakeVllm:
         self.model, self._dtype = model, dtype
         self.logprobs_mode = "raw_logprobs"
         self.requests, self.script = [], []
-        self.hold_at = None
+        self.hold_at = self.routes = None
         self.aborted = 0
         self.before = {}
         self.calls = []
@@ -113,6 +117,10 @@ class FakeVllm:
                 self.adapter_path = body["lora_path"]
             case "/v1/completions":
                 return self._complete(body)
+            case "/inference/v1/generate":
+                if not self.routes:
+                    raise RefusalError(403, "Scale-out endpoints are disabled.")
+                return self._generate(body)
             case "/v1/models":
                 base = {"id": "base", "root": str(self.model or "fake"), "parent": None}
                 card = {"id": "policy", "root": self.adapter_path, "parent": "base"}
@@ -143,6 +151,20 @@ class FakeVllm:
             return iter([{"token_ids": [0], "logprobs": logprobs, "finish_reason": "length"}])
         self.requests.append(body)
         return self._chunks(body, self._sample(body) if self._sampler else self._make_up(body))
+
+    def _generate(self, body):
+        prompt, count = body["token_ids"], 0
+        for chunk in self._complete(
+            body["sampling_params"] | {"model": body["model"], "prompt": prompt}
+        ):
+            [logprob], count = chunk["logprobs"]["token_logprobs"], count + 1
+            chunk["logprobs"] = {
+                "content": [{"token_id": chunk["token_ids"][0], "logprob": logprob}]
+            }
+            if "finish_reason" in chunk:
+                np.save(file := io.BytesIO(), self.routes(len(prompt) + count - 1))
+                chunk["routed_experts"] = base64.b64encode(file.getvalue()).decode()
+            yield chunk
 
     def _chunks(self, body, tokens):
         spans = []

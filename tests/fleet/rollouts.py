@@ -19,6 +19,7 @@ CONFIG = RolloutConfig(
     repetition_penalty=1.0,
     stop=(),
     quantize=None,
+    routing_replay=True,
     dtype="float32",
     sampler_mesh=(1, 1),
     store_timeout=60.0,

@@ -25,6 +25,7 @@ class RolloutConfig(Struct, frozen=True, kw_only=True):
     stop: tuple[str, ...]
     dtype: str
     quantize: str | None
+    routing_replay: bool
     sampler_mesh: tuple[int, int]
     store_timeout: float
     worker_timeout: float

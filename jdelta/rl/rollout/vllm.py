@@ -16,6 +16,7 @@ import pathlib
 import time
 from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
 import xxhash
 
 from jdelta import notices
@@ -25,6 +26,7 @@ from jdelta.fleet.client import Chunk, DownError, Logprobs, Sampling, ServerErro
 from jdelta.fleet.fleet import PinnedFleet
 from jdelta.fleet.server import Server
 from jdelta.models import sampling
+from jdelta.models.config import ModelConfig
 from jdelta.models.huggingface import HFCheckpoint
 from jdelta.rl.rollout.backend import LiveWeights, RolloutConfig, TimeSpent, Turn, TurnRequest
 
@@ -43,6 +45,7 @@ class _PartialTurn:
     versions: list[int] = dataclasses.field(default_factory=list)
     finish_reason: FinishReason | None = None
     verified: int = 0  # How many of the tokens count.
+    routes: bytes = b""  # As `Turn.routes`.
 
     @property
     def remaining(self) -> int:
@@ -52,6 +55,7 @@ class _PartialTurn:
     def cut(self, length: int, finish_reason: FinishReason | None = None) -> None:
         del self.token_ids[length:], self.logprobs[length:], self.versions[length:]
         self.verified, self.finish_reason = min(self.verified, length), finish_reason
+        self.routes = b""
 
 
 @dataclasses.dataclass(eq=False)
@@ -77,6 +81,7 @@ class _ServerState:
         self.wants_look = asyncio.Event()
         self.joined: int | None = None  # The server's lapses, when it last passed `_join`.
         self.join_errors: list[str] = []  # Since then.
+        self.gives_routes = False
         self.is_late = False  # Whether it has kept requests waiting that others could take.
         self.seconds = TimeSpent()
         self.sampled_at = self.kept_up_at = self._lapped_at = time.monotonic()
@@ -107,6 +112,20 @@ class _ServerState:
         else:
             self.seconds.idle += self._lapped_at - before
             self.sampled_at = self._lapped_at
+
+
+def _own_form(routes: np.ndarray, positions: int, config: ModelConfig) -> np.ndarray:
+    """Returns a server's first routes in jdelta's form. It may have listed dense layers too."""
+    blank = config.blank_routes(positions)
+    if routes.ndim == 3 and routes.shape[1] == config.num_layers:
+        routes = routes[:positions, [kind.experts is not None for kind in config.kinds]]
+    routes = routes[:positions]
+    if (
+        routes.shape != blank.shape
+        or not 0 <= routes.min() <= routes.max() < config.routed_layers[0].count
+    ):
+        raise ServerError("the experts that it says it chose are not those of the run's model")
+    return routes.astype(blank.dtype)
 
 
 class VllmBackend:
@@ -223,7 +242,14 @@ class VllmBackend:
                     seconds, replica.seconds = replica.seconds, TimeSpent()
                     name = replica.url.partition("://")[2].replace("/", "-")
                     sampled = (turn.token_ids, turn.logprobs, turn.versions, turn.finish_reason)
-                    return Turn(*sampled, len(turn.token_ids), name, weights, seconds=seconds)
+                    return Turn(
+                        *sampled,
+                        len(turn.token_ids),
+                        name,
+                        weights,
+                        seconds=seconds,
+                        routes=turn.routes,
+                    )
 
     def _route(
         self, request: TurnRequest, failures: Mapping[_ServerState, int]
@@ -297,7 +323,7 @@ class VllmBackend:
         key = sampling.sequence_key(self._config.seed, request.group, request.sample)
         seed = xxhash.xxh3_64_intdigest(key.tobytes(), len(prompt)) >> 1  # Anew for each turn.
         body = self._sampling.request(prompt, turn.remaining, seed)
-        chunks = replica.server.client.complete(self._session, body)
+        chunks = replica.server.client.complete(self._session, body, replica.gives_routes)
         try:
             async with contextlib.aclosing(chunks):
                 async for stream.last in chunks:
@@ -324,6 +350,11 @@ class VllmBackend:
             turn.cut(end, "stop")
         elif not turn.remaining:
             turn.finish_reason = "length"
+        if turn.finish_reason and (routes := chunk.routes()) is not None:
+            positions = (
+                len(turn.request.prompt) + len(turn.request.completion) + len(turn.token_ids) - 1
+            )
+            turn.routes = _own_form(routes, positions, self._checkpoint.config).tobytes()
 
     async def _watch(self, replica: _ServerState) -> None:
         server, announced = replica.server, None
@@ -360,16 +391,26 @@ class VllmBackend:
     async def _join(self, replica: _ServerState) -> None:
         """Admits a server that has the weights, once it has sampled with the right settings."""
         client, lapses = replica.server.client, replica.server.lapses
+        wants_routes = self._config.routing_replay and self._checkpoint.config.routed_layers
         try:
             model = await self._fleet.in_thread(client.model)
             async with asyncio.timeout(_STALL_TIMEOUTS * self._config.worker_timeout):
                 await client.check_logprobs(self._session, self._sampling)
+                if wants_routes:
+                    replica.gives_routes = await client.gives_routes(
+                        self._session, self._sampling.model
+                    )
         except (DownError, TimeoutError):  # If this lasts, it counts as late.
             return
         except ServerError as error:
             replica.join_errors = [*replica.join_errors[-_ATTEMPTS:], str(error)]
             self._warnings.warn(f"{replica.url}: {error}")
             return
+        if wants_routes and not replica.gives_routes:
+            self._warnings.warn(
+                f"{replica.url} does not say which experts it chose, so the trainer chooses its "
+                "own; start it with --enable-return-routed-experts --enable-scale-out"
+            )
         base = self._checkpoint.name
         if self._sampling.model and pathlib.Path(model).name != pathlib.Path(base).name:
             self._warnings.warn(

@@ -17,6 +17,7 @@ from tests.engine import samplers
 from tests.fleet import fakes
 from tests.fleet.fakes import made_up
 from tests.fleet.rollouts import PROMPT, Rollouts
+from tests.models.tiny import REFERENCE
 from tests.servers import wait_for
 from tests.sync.streams import publish
 
@@ -86,6 +87,19 @@ def wait_for_looks(run, count):
     """Waits until a held turn has tokens that count."""
     (replica, *_) = run.backend._replicas
     wait_for(lambda: any(x.turn.verified == count for x in replica.streams.copy()), "a look")
+
+
+def test_a_turn_has_the_experts_of_a_server_that_gives_them(start, servers, caplog):
+    checkpoint = HFCheckpoint(REFERENCE / "qwen3_moe")  # Its second layer is dense.
+    checkpoint.eos_ids = frozenset()
+    routes = np.random.default_rng(0).integers(6, size=(len(PROMPT) + 7, 3, 2), dtype=np.int32)
+    servers[0].routes = lambda tokens: routes[:tokens]
+    turn = start(on=servers[:1], checkpoint=checkpoint).turn()
+    assert turn.logprobs == [-token / 8 for token in said(DIGESTS[0])]
+    assert turn.routes == routes[:, [0, 2]].astype(np.uint8).tobytes()
+    assert not caplog.messages
+    assert start(on=servers[1:], checkpoint=checkpoint).turn().routes == b""
+    assert "--enable-return-routed-experts" in caplog.text
 
 
 def test_a_turn_has_the_version_that_was_loaded_and_no_newer(start, servers):
