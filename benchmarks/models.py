@@ -36,14 +36,14 @@ def lora():
 def replay():
     """The same first step, whose rollouts are bf16's, with the sampler's experts and without."""
     flags = "--routing-replay", "--no-routing-replay"
-    return {flag: _train(f"{LORA} --max-steps 1 --eval-strategy no {flag}") for flag in flags}
+    return {flag: _train(f"{LORA} --max-steps 1 {flag}") for flag in flags}
 
 
 def fp8():
     """SmolLM2, over three seeds."""
     kinds = {"bf16": "", "fp8": "--quantize fp8"}
     return {
-        name: [_train(f"--max-steps 8 --seed {seed} {flag}") for seed in range(3)]
+        name: [_train(f"--max-steps 8 --eval-on-start --seed {seed} {flag}") for seed in range(3)]
         for name, flag in kinds.items()
     }
 

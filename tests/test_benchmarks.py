@@ -75,8 +75,10 @@ def test_processes_killed_at_random(minio):
 # test of the command runs the other parts, and tests/engines those that need PyTorch.
 TOY_FIGURES = {
     "conformance.pallas": {"bfloat16[64, 96]": "ok"},
-    "conformance.paged_attention": {"skipped": "the attention kernels are not used on cpu"},
-    "conformance.packed_attention": {"skipped": "the attention kernels are not used on cpu"},
+    **{
+        f"conformance.{name}": {"skipped": "the model's kernels are not used on cpu"}
+        for name in ("paged_attention", "packed_attention", "grouped_products", "delta_step")
+    },
     "kernels": {"copy, GB/s": float, "pallas xor, GB/s": float},
     "sync": {"steps": 1},
     "loop.snapshots": {
@@ -87,6 +89,11 @@ TOY_FIGURES = {
     "loop.compact": {"compact delta of version 5, s": float, "median pause, ms": float},
     "plain": {"whole step, ms": float},
     "training.attention": {"xla both ways, TFLOP/s": float},
+    "training.windowed_attention": {"xla both ways, TFLOP/s": float},
+    "layers.experts": {"xla, 1 rows in fp8, ms": float, "xla, both passes, ms": float},
+    "layers.delta_step": {"xla, 1 rows, ms": float},
+    "layers.fp8": {"xla, 1 rows in fp8, ms": float},
+    "layers.paged_attention": {"xla, in a window, ms": float},
     "training.gradient": {"tokens a second": float},
     "decoding": {"plain, batch 1, ms": float, "tree, batch 1, ms": float},
     "tail": {"step of 1 rows, ms": float, "tokens": 100},

@@ -108,3 +108,37 @@ def test_training_a_7b_qwen():
     # The default shares of an H100's 85 GB, of which a sampler fills four fifths.
     assert found["lora"]["peak_gb"] < 0.65 * 85
     assert found["lora's sampler"]["peak_gb"] < 0.8 * 0.3 * 85
+
+
+def test_the_models_kernels_spill_little_or_nothing():
+    for name, spilled in cost("model-kernels").items():
+        assert spilled, name
+        assert max(spilled) <= (300 if name.startswith("packed, heads of 256") else 0), name
+
+
+def test_qwen3_30b_a3b_trains_with_lora_on_eight_h100s_and_samples_in_fp8_on_one():
+    found = cost("qwen3-moe")
+    assert found["lora"]["tokens"] > 32768
+    assert found["lora"]["peak_gb"] <= 40
+    assert found["sampler_gb"] < 0.8 * 85
+    assert all(1 < ratio <= 1.3 for ratio in found["over_floor"].values())
+
+
+def test_qwen3_5_9b_trains_in_full_on_eight_h100s_and_copies_no_states():
+    found = cost("qwen3.5")
+    assert found["whole"]["tokens"] > 32768
+    assert found["whole"]["peak_gb"] <= 63
+    for name, step in found["sampling"].items():
+        assert step["pool_copies"] == 0, name
+    assert found["sampling"]["256 rows"]["scratch"] < found["states_of_a_layer"]
+
+
+def test_gemma_3_12b_trains_with_lora_on_eight_h100s():
+    found = cost("gemma3")
+    assert found["lora"]["tokens"] > 32768
+    assert found["lora"]["peak_gb"] <= 55
+    assert found["sampling"]["pool_copies"] == 0
+
+
+def test_a_7b_step_in_fp8_moves_little_over_half_the_bytes():
+    assert 0.5 < cost("decoding-fp8")["ratio"] <= 0.6

@@ -53,7 +53,9 @@ class Model:
         self.pages = pages or int(POOL_BYTES) // self.cache_spec.page_bytes
         self.states = states
         attention, matmuls = PagedAttention(mesh, has_kernel=True), Matmuls(mesh, has_kernels=True)
-        self._spec = ProgramSpec(self.cache_spec, attention, matmuls, ACCELERATOR, recording=None)
+        self._spec = ProgramSpec(
+            self.cache_spec, attention, matmuls, ACCELERATOR, recording=None, has_step_kernel=True
+        )
         policy = sharding.abstract_params(config, "bfloat16", mesh, stacked=False)
         if is_fp8:
             policy = quantized.abstract_params(config, np.dtype("bfloat16"), mesh)

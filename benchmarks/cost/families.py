@@ -17,7 +17,7 @@ from jdelta.engine.speculation import PLAIN, TREE
 from jdelta.models import lora, spec
 from jdelta.models.matmul import kernel_tile
 from jdelta.models.registry import read_config
-from jdelta.pallas import grouped_product, grouped_reference
+from jdelta.pallas import delta_step, grouped_product, grouped_reference
 from jdelta.pallas.grouped_reference import Matrices
 from jdelta.rl import GRPOConfig
 
@@ -33,6 +33,7 @@ def kernels():
         "packed, heads of 256": training.kernels(256),
         "packed, heads of 256 in a window": training.kernels(256, has_window=True),
         "paged, heads of 256 in a window": [decoding.Model(gemma).machine_code(128, 1).spilled],
+        "delta step": _delta_step(),
         "grouped, both passes": _grouped(8192, 128, is_fp8=False),
         **{f"grouped fp8, tiles of {n}": _grouped(n, n, is_fp8=True) for n in (8, 32, 128)},
     }
@@ -121,6 +122,13 @@ def _pages(model, config, rows):
 
 def _adapter(config):
     return lora.Lora(tuple(lora.modules(config)), rank=16, alpha=32)
+
+
+def _delta_step():
+    shapes = (16, 128), (16, 128), (32, 128), (32,), (32,)
+    rows, inputs = array(256, dtype="int32"), [array(256, *x, dtype="f4") for x in shapes]
+    matrices, program = array(257, 32, 128, 128, dtype="f4"), jax.jit(delta_step.advance)
+    return absent.spills(absent.gpus(90, 1)[0], program, matrices, rows, rows, *inputs)
 
 
 def _grouped(tokens, tile, is_fp8):

@@ -11,6 +11,7 @@ import jdelta
 from benchmarks.gpu import checks
 from jdelta.backends import choice
 from jdelta.backends.device.kernels import XLA
+from jdelta.engine.recurrent import check_step_kernel
 from jdelta.models import kernels
 from jdelta.models.attention import check_packed_kernel, check_paged_kernel
 from jdelta.models.matmul import check_grouped_kernels
@@ -71,6 +72,11 @@ def grouped_products(toy):
     return checks.each(
         {"both passes, and fp8": functools.partial(check_grouped_kernels, "bfloat16")}
     )
+
+
+def delta_step(toy):
+    _require_model_kernels()
+    return checks.each({"heads of 128": functools.partial(check_step_kernel, 128, 128)})
 
 
 def cases(check, toy):

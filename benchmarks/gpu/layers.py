@@ -1,4 +1,4 @@
-"""The kernels for experts, fp8 weights and windowed pages, each beside XLA, in milliseconds."""
+"""The kernels for experts, fp8, windowed pages and the delta rule, each beside XLA."""
 
 import functools
 
@@ -8,8 +8,10 @@ import numpy as np
 
 from benchmarks import probes
 from benchmarks.gpu import checks
+from jdelta.engine.recurrent import KernelRecurrence, RecurrentStates, TreeRecurrence
 from jdelta.models import kernels, sharding
 from jdelta.models.attention import KV, PagedAttention, paged_mask
+from jdelta.models.delta_rule import DeltaInputs
 from jdelta.models.matmul import Matmuls
 from jdelta.pallas.grouped_reference import Matrices
 
@@ -70,6 +72,30 @@ def paged_attention(toy):
         return _milliseconds(lambda *x: attention(*x, 1), _normal(rows, 8, 2, 1, 256), pages, mask)
 
     return _each(milliseconds, {"all keys": (None,), "in a window": (8 * columns,)})
+
+
+def delta_step(toy):
+    """One layer of Qwen3.5-9B, for 8 steps."""
+
+    def milliseconds(has_kernel, rows):
+        shapes = (16, 128), (16, 128), (32, 128), (32,), (32,)
+        inputs = DeltaInputs(*(jnp.full((rows, 1, *shape), -0.01) for shape in shapes))
+        batch = jnp.arange(1, rows + 1), jnp.ones(rows, "int32"), jnp.ones((rows, 1, 1), bool)
+
+        def step(matrices, _):
+            given = RecurrentStates(None, matrices), *batch
+            layer = (
+                KernelRecurrence(*given, sharding.make_mesh())
+                if has_kernel
+                else TreeRecurrence(*given)
+            )
+            outputs = layer.delta_rule(inputs)
+            return layer._matrices_after(jnp.zeros(rows, "int32")), outputs
+
+        matrices = jnp.zeros((rows + 1, 32, 128, 128))
+        return _milliseconds(lambda x: jax.lax.scan(step, x, length=8), matrices)
+
+    return _each(milliseconds, {f"{n} rows": (n,) for n in _rows(toy)})
 
 
 def _each(milliseconds, cases):

@@ -13,7 +13,13 @@ from jdelta.drafter.eagle import Eagle
 from jdelta.drafter.proposers import NGRAM_CONTEXT, NO_TOKEN, EagleProposer, Tree, TreeShape, take
 from jdelta.engine.kv_cache import SPARE_PAGE, CacheSpec, KVCache
 from jdelta.engine.platform import Platform
-from jdelta.engine.recurrent import SPARE_STATE, SegmentRecurrence, TreeRecurrence
+from jdelta.engine.recurrent import (
+    SPARE_STATE,
+    KernelRecurrence,
+    RecurrentStates,
+    SegmentRecurrence,
+    TreeRecurrence,
+)
 from jdelta.engine.request import Recording
 from jdelta.engine.speculation import DRAFTERS, Drafter, Strategy
 from jdelta.models import attention, sampling, sharding
@@ -38,6 +44,7 @@ class ProgramSpec(NamedTuple):
     matmuls: Matmuls
     platform: Platform
     recording: Recording | None
+    has_step_kernel: bool = False  # For Gated DeltaNet.
 
     def replicated(self, tree: Any) -> Any:
         return jax.lax.with_sharding_constraint(tree, sharding.replicated_on(self.cache.mesh))
@@ -104,13 +111,15 @@ class ForwardPass:
             arrays[place] = write_pages(arrays[place], masks[group].table, self.lengths, new)
             return self.spec.attention(queries, arrays[place], masks[group], tokens.shape[1])
 
-        rows = self.states, self.lengths, visible
-        self._recurrences = [
-            TreeRecurrence(pool, *rows)
-            if counts is None
-            else SegmentRecurrence(pool, *rows, counts)
-            for pool in self.cache.recurrent
-        ]
+        def recurrence(pool: RecurrentStates) -> TreeRecurrence:
+            rows = pool, self.states, self.lengths, visible
+            if counts is not None:
+                return SegmentRecurrence(*rows, counts)
+            if tokens.shape[1] == 1 and self.spec.has_step_kernel:
+                return KernelRecurrence(*rows, self.spec.cache.mesh)
+            return TreeRecurrence(*rows)
+
+        self._recurrences = list(map(recurrence, self.cache.recurrent))
         recurrences = iter(self._recurrences)
         mixers: list[Mixer] = [
             next(recurrences)

@@ -145,8 +145,8 @@ class CacheSpec:
                 floats(
                     states,
                     net.value_heads,
-                    net.key_dim,
                     net.value_dim,
+                    net.key_dim,
                     axes=("value_heads", None, None),
                 ),
             )

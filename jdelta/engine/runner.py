@@ -29,6 +29,7 @@ from jdelta.engine.decode import (
 from jdelta.engine.kv_cache import SPARE_PAGE, CacheSpec, bucket, copy_entries
 from jdelta.engine.platform import platform_of
 from jdelta.engine.policy import Policy
+from jdelta.engine.recurrent import has_step_kernel
 from jdelta.engine.request import Recording, Request
 from jdelta.engine.scheduler import Admission, Slot
 from jdelta.engine.speculation import Speculator, Strategy
@@ -220,7 +221,12 @@ class Runner:
         self._max_batch = max_batch
         attention = PagedAttention.on(policy.mesh, policy.config, policy.dtype)
         self._spec = ProgramSpec(
-            cache_spec, attention, policy.matmuls, platform_of(policy.mesh), recording=None
+            cache_spec,
+            attention,
+            policy.matmuls,
+            platform_of(policy.mesh),
+            recording=None,
+            has_step_kernel=has_step_kernel(policy.mesh, policy.config),
         )
         self._fuses_on_cpu = policy.matmuls.fuses_sums and jax.default_backend() == "cpu"
         self._has_run: set[object] = set()

@@ -1,6 +1,6 @@
 """The gated delta rule over a forest of tokens: packed rows, a prefill, or a tree of drafts.
 
-Each head has a state, [key_dim, value_dim]. A token decays it, and then moves what it recalls for
+Each head has a state, [value_dim, key_dim]. A token decays it, and then moves what it recalls for
 the token's key towards the token's value. That write depends only on the token's ancestors. So the
 usual chunked form holds with a mask of ancestors in place of the triangle, and the state after any
 token of a chunk follows from the chunk's writes, with one product.
@@ -75,12 +75,12 @@ class Chunk(NamedTuple):
         """Returns the outputs, [tokens, heads, value_dim], and the writes, for `state_after`.
 
         Args:
-            states: [count, heads, key_dim, value_dim]
+            states: [count, heads, value_dim, key_dim]
             origins: bool[tokens, count]: the state that each token descends from, if any. By
                 default there is one for all.
         """
         probes = self._by_head(jnp.concatenate([self.queries, self.keys], 1))
-        recalled = einsum("htk,shkv->shtv", probes, states)
+        recalled = einsum("htk,shvk->shtv", probes, states)
         if origins is not None:
             recalled = jnp.where(jnp.tile(origins.T, (1, 2))[:, None, :, None], recalled, 0)
         for_queries, for_keys = (
@@ -94,7 +94,7 @@ class Chunk(NamedTuple):
     ) -> jax.Array:
         """Returns the state after a token, given the one that it descends from."""
         keys = self._by_head(self.keys) * self.decays[:, token, :, None]
-        return self.survival[:, token, None, None] * origin + einsum("htk,htv->hkv", keys, writes)
+        return self.survival[:, token, None, None] * origin + einsum("htk,htv->hvk", keys, writes)
 
     def _by_head(self, x: jax.Array) -> jax.Array:
         return x.repeat(len(self.values) // len(x), 0)
@@ -193,6 +193,6 @@ def _packed_row(positions: jax.Array, ends: jax.Array, inputs: DeltaInputs) -> j
         return jnp.stack([state_after(-1), prompts]), outputs
 
     chunks = jax.vmap(Chunk.of)(visible, jax.tree.map(chunked, inputs))
-    zeros = jnp.zeros((2, heads, inputs.keys.shape[2], value_dim), jnp.float32)
+    zeros = jnp.zeros((2, heads, value_dim, inputs.keys.shape[2]), jnp.float32)
     outputs = lax.scan(step, zeros, (chunks, origins, is_fork))[1]
     return outputs.reshape(-1, heads, value_dim)[:length]
