@@ -21,16 +21,17 @@ import psutil
 from benchmarks import rollouts
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-LORA = f"--model {GRANITE} --lora-r 16 --learning-rate 3e-4"
+LORA = f"--model {GRANITE} --lora-r 16 --learning-rate 5e-5"
 GAP = "sampling/sampling_logp_difference/mean"
 
 
 def decoding():
-    return rollouts.decoding_speed(GRANITE, ["bfloat16"])
+    """The prompt is short, since Transformers takes a minute for each batch of whole ones."""
+    return rollouts.decoding_speed(GRANITE, ["bfloat16"], prompt_tokens=8)
 
 
 def lora():
-    return _train(f"{LORA} --max-steps 8 --eval-on-start")
+    return _train(f"{LORA} --max-steps 10 --eval-on-start")
 
 
 def replay():

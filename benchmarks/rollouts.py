@@ -48,7 +48,7 @@ def against_transformers(drafter):
     return decoding_speed(MODEL, ("bfloat16", "float32"))
 
 
-def decoding_speed(model, our_dtypes):
+def decoding_speed(model, our_dtypes, prompt_tokens=None):
     """Milliseconds a step: the time for 41 tokens less that for one. Their faster dtype counts."""
     import torch
     import transformers
@@ -57,6 +57,7 @@ def decoding_speed(model, our_dtypes):
     ours = {f"jdelta {dtype}": Sampler.from_pretrained(model, dtype=dtype) for dtype in our_dtypes}
     theirs = {f"transformers {dtype}": load(model, dtype=dtype) for dtype in dtypes}
     prompt = prompting.PromptEncoder(HFCheckpoint(model)).encode(unseen_prompts()[0], "")
+    prompt = prompt[:prompt_tokens]
 
     def run(name, batch, count):
         if name in ours:

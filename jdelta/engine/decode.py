@@ -315,7 +315,7 @@ _jit = functools.partial(
     jax.jit, static_argnames=("spec", "strategy"), donate_argnames=("cache", "seen")
 )
 decode = _jit(_decode)
-decode_with_fused_sums = _jit(_decode, compiler_options=FUSED_SUMS_ON_CPU)  # Only for a CPU.
+decode_with_fused_sums = _jit(_decode, compiler_options=FUSED_SUMS_ON_CPU)
 
 
 class _Steps:

@@ -228,7 +228,6 @@ class Runner:
             recording=None,
             has_step_kernel=has_step_kernel(policy.mesh, policy.config),
         )
-        self._fuses_on_cpu = policy.matmuls.fuses_sums and jax.default_backend() == "cpu"
         self._has_run: set[object] = set()
         self._cache: Any = None
         self._slot_states: Any = None
@@ -258,9 +257,12 @@ class Runner:
         small, large = self._spec.platform.prefill_sizes
         final_states = Recording((self._policy.config.num_layers,), self._max_batch)
         state_lists = {x.request: x.states for x in admissions if x.states is not None}
+        matmuls = dataclasses.replace(self._spec.matmuls, fuses_sums=False)  # It has many tokens.
         outputs = []
         for is_scored, run in itertools.groupby(admissions, lambda x: x.request.scores is not None):
-            spec = self._spec._replace(recording=final_states if is_scored else recording)
+            spec = self._spec._replace(
+                matmuls=matmuls, recording=final_states if is_scored else recording
+            )
             segments = _cut_segments(run)
             while taken := list(itertools.islice(segments, large)):
                 size = large if len(taken) > large // 2 else small
@@ -273,6 +275,7 @@ class Runner:
         if not self._policy.config.routed_layers:
             return outputs
         # A follower's own routes go on from its donor's, which may be among these very outputs.
+        # So they are delivered again after it has those, which changes nothing for the others.
         inherited = [functools.partial(_inherit_routes, *follower) for follower in followers]
         return [*outputs, *inherited, *outputs]
 
@@ -292,7 +295,7 @@ class Runner:
         batch = decode_inputs(slots, rows, self._spec.cache)
         held = self._cache, self._slot_states, self._speculator.ngrams
         seen = None if batch.sampling.repetition_penalty is None else self._seen_tokens(slots)
-        steps = decode_with_fused_sums if self._fuses_on_cpu else decode
+        steps = decode_with_fused_sums if spec.matmuls.compiler_options else decode
         state, output, recorded = steps(spec, strategy, weights, *held, batch, seen)
         self._cache, self._slot_states, self._speculator.ngrams, seen = state
         if seen is not None:
@@ -303,8 +306,8 @@ class Runner:
             recorded = recorded._replace(states=None)
         jax.copy_to_host_async((output, recorded))
 
-        pages = tuple(map(len, jax.tree.leaves((self._cache.layers[0], self._cache.recurrent[:1]))))
-        program = strategy, rows, recording, jax.tree.structure(batch.sampling), pages
+        sizes = tuple(map(len, jax.tree.leaves((self._cache.layers[0], self._cache.recurrent[:1]))))
+        program = strategy, rows, recording, jax.tree.structure(batch.sampling), sizes
         is_timed = program in self._has_run and prefilled is None
         self._has_run.add(program)
         return Launch(

@@ -222,9 +222,12 @@ class Speculator:
         )
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
-def _mlp(config: ModelConfig, matmuls: Matmuls, params: Params, x: jax.Array) -> jax.Array:
-    return (config.layer_class or Layer)(config, params, LayerContext(matmuls)).mlp(x)
+@functools.cache
+def _mlp_program(config: ModelConfig, matmuls: Matmuls) -> Callable[..., jax.Array]:
+    def mlp(params: Params, x: jax.Array) -> jax.Array:
+        return (config.layer_class or Layer)(config, params, LayerContext(matmuls)).mlp(x)
+
+    return jax.jit(mlp, compiler_options=matmuls.compiler_options)
 
 
 class _StepCost:
@@ -259,15 +262,15 @@ class _StepCost:
         tokens = bucket(tokens)
         if tokens not in self._product_seconds:
             policy, config = self._policy, self._policy.config
-            configs = [config.of_kind(kind) for kind in config.kinds]
+            mlps = [_mlp_program(config.of_kind(kind), policy.matmuls) for kind in config.kinds]
             shape = 1, tokens, config.hidden_size
             noise = np.random.default_rng(0).standard_normal(shape, np.float32)  # To spread routes.
             x = jax.device_put(noise, sharding.replicated_on(policy.mesh))
             times = []
             for _ in range(5):
                 started = time.perf_counter()
-                for own, layer in zip(configs, policy.params["layers"], strict=True):
-                    y = _mlp(own, policy.matmuls, layer, x)
+                for mlp, layer in zip(mlps, policy.params["layers"], strict=True):
+                    y = mlp(layer, x)
                 y.block_until_ready()
                 times.append(time.perf_counter() - started)
             self._product_seconds[tokens] = min(times)

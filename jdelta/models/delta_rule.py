@@ -17,6 +17,7 @@ from jax.sharding import Mesh, PartitionSpec
 from jdelta.pallas.products import einsum
 
 _CHUNK = 64  # Tokens of a packed row.
+_SPAN = 16  # Chunks that are prepared at once. Going back, only the states between spans are kept.
 
 
 class DeltaInputs(NamedTuple):
@@ -45,9 +46,7 @@ class Chunk(NamedTuple):
     queries: jax.Array  # [key heads, tokens, key_dim]
     keys: jax.Array  # The same.
     values: jax.Array  # [heads, tokens, value_dim]
-    solver: (
-        jax.Array
-    )  # [heads, tokens, tokens]: from the errors of the earlier state to the writes.
+    solver: jax.Array  # [heads, tokens, tokens]: from the earlier state's errors to the writes.
     scores: jax.Array  # The same: from the writes to the outputs.
     decays: jax.Array  # The same: what each token has left of an ancestor's write, and otherwise 0.
     survival: jax.Array  # [heads, tokens]: what each has left of the earlier state.
@@ -163,8 +162,10 @@ def _packed_row(positions: jax.Array, ends: jax.Array, inputs: DeltaInputs) -> j
     """Runs the rule along a row. It carries two states: the last token's, and the last prompt's."""
     length, (heads, value_dim) = len(ends), inputs.values.shape[1:]
 
+    span = min(_SPAN, -(-length // _CHUNK))
+
     def chunked(x: jax.Array, fill: int = 0) -> jax.Array:
-        padding = [(0, -length % _CHUNK)] + [(0, 0)] * (x.ndim - 1)
+        padding = [(0, -length % (span * _CHUNK))] + [(0, 0)] * (x.ndim - 1)
         return jnp.pad(x, padding, constant_values=fill).reshape(-1, _CHUNK, *x.shape[1:])
 
     parents = _parents(positions, ends)
@@ -178,7 +179,6 @@ def _packed_row(positions: jax.Array, ends: jax.Array, inputs: DeltaInputs) -> j
     follows = outside == places[:, :1] - 1
     origins = jnp.stack([follows, ~follows], 2) & (outside >= 0)[..., None]
 
-    @jax.checkpoint
     def step(states: jax.Array, parts: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
         chunk, origins, is_fork = parts
         outputs, writes = chunk.read(states, origins)
@@ -192,7 +192,13 @@ def _packed_row(positions: jax.Array, ends: jax.Array, inputs: DeltaInputs) -> j
         )
         return jnp.stack([state_after(-1), prompts]), outputs
 
-    chunks = jax.vmap(Chunk.of)(visible, jax.tree.map(chunked, inputs))
+    @jax.checkpoint
+    def run_span(states: jax.Array, parts: tuple[Any, ...]) -> tuple[jax.Array, jax.Array]:
+        visible, inputs, *rest = parts
+        return lax.scan(step, states, (jax.vmap(Chunk.of)(visible, inputs), *rest))
+
+    chunks = visible, jax.tree.map(chunked, inputs), origins, is_fork
+    spans = jax.tree.map(lambda x: x.reshape(-1, span, *x.shape[1:]), chunks)
     zeros = jnp.zeros((2, heads, value_dim, inputs.keys.shape[2]), jnp.float32)
-    outputs = lax.scan(step, zeros, (chunks, origins, is_fork))[1]
+    outputs = lax.scan(run_span, zeros, spans)[1]
     return outputs.reshape(-1, heads, value_dim)[:length]

@@ -62,6 +62,11 @@ class Matmuls:
         has_kernels = not grouped_kernel_obstacle(mesh.devices.flat[0], dtype)
         return cls(mesh, dtype, has_kernels, fuses_sums=not has_kernels)
 
+    @property
+    def compiler_options(self) -> dict[str, str] | None:
+        """Those that the program must be compiled with."""
+        return FUSED_SUMS_ON_CPU if self.fuses_sums and jax.default_backend() == "cpu" else None
+
     def linear(self, x: jax.Array, weight: Matrices, tp_axis: int | None = None) -> jax.Array:
         """Returns `x @ weight.T` in float32. `tp_axis` is the one along which any codes are cut."""
         rows, is_quantized = x.reshape(-1, x.shape[-1]), weight.scales is not None
@@ -198,15 +203,15 @@ def _sum_of_products(x: jax.Array, weights: jax.Array) -> jax.Array:
     return jax.lax.optimization_barrier((weights * x[:, None]).sum(-1))
 
 
-def check_grouped_kernels(dtype: DTypeLike) -> None:
+def check_grouped_kernels(dtype: DTypeLike, tiles: Sequence[int] = (8, 16, 32, 64, 128)) -> None:
     """Raises unless both passes, and fp8, agree with XLA on small inputs, on the default device."""
     from jdelta.pallas import grouped_product
 
     rng = np.random.default_rng(0)
     routes = jnp.asarray([rng.permutation([0, 2]) for _ in range(70)])  # Expert 1 has no rows.
-    x = jnp.asarray(rng.normal(size=(len(routes), 3 * fp8.BLOCK)), dtype)
+    x = jnp.asarray(rng.normal(size=(len(routes), 9 * fp8.BLOCK)), dtype)  # More than the stages.
     weights = jnp.asarray(rng.normal(size=(3, fp8.BLOCK, x.shape[1])), dtype)
-    scales = 2 ** rng.integers(-2, 3, (3, 3, fp8.BLOCK)).astype(np.float32)
+    scales = 2 ** rng.integers(-2, 3, (3, 9, fp8.BLOCK)).astype(np.float32)
     quantized = Matrices(weights.astype(jnp.float8_e4m3fn), jnp.asarray(scales))
 
     @functools.partial(jax.jit, static_argnums=0)
@@ -216,8 +221,15 @@ def check_grouped_kernels(dtype: DTypeLike) -> None:
             y = multiply(grouped_reference.dispatch(x, groups), weights, groups)
             return grouped_reference.collect(y, groups)
 
-        y, back = jax.vjp(lambda x, weights: run(x, Matrices(weights), 64), x, weights)
-        return [y, *back(y), run(x[:5], quantized, 8)]
+        outputs = []
+        for tile in tiles:
+            outputs.append(run(x[: tile + 1], quantized, tile))
+            if tile < 64:
+                outputs.append(run(x[: tile + 1], Matrices(weights), tile))
+            else:
+                y, back = jax.vjp(functools.partial(run, tile=tile), x, Matrices(weights))
+                outputs += [y, *jax.tree.leaves(back(y))]
+        return outputs
 
     kernels.compare(results(grouped_product.multiply), results(grouped_reference.multiply))
 

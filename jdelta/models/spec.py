@@ -119,8 +119,13 @@ class Stack(NamedTuple):
 def as_llama(config: ModelConfig) -> ModelConfig:
     """Returns the same shape and logit scale with Llama's layer, which needs no family's code."""
     routed = [experts.top_k * experts.intermediate_size for experts in config.routed_layers]
+    heads = config.num_heads
+    if config.layer_class:  # Transformers refuses a Llama whose heads do not divide its width.
+        fewer = range(heads, 0, -config.num_kv_heads)
+        heads = next((count for count in fewer if config.hidden_size % count == 0), heads)
     return dataclasses.replace(
         config,
+        num_heads=heads,
         intermediate_size=max([config.intermediate_size, *routed]),
         rope=dataclasses.replace(config.rope, share=1.0),
         embedding_scale=1.0,

@@ -92,10 +92,11 @@ def test_a_dense_layer_multiplies_from_fp8(rng, way, rows, width):
 
 
 @needs_interpreter
+@pytest.mark.slow
 def test_the_check_at_first_use_tells_a_wrong_kernel(monkeypatch):
     from jdelta.pallas import grouped_product, grouped_reference
 
-    interpreted(check_grouped_kernels, "bfloat16")
+    interpreted(check_grouped_kernels, "bfloat16", [16, 128])
     monkeypatch.setattr(grouped_product, "multiply", lambda *x: 2 * grouped_reference.multiply(*x))
     with pytest.raises(RuntimeError, match="differs from XLA"):
-        check_grouped_kernels("bfloat16")
+        check_grouped_kernels("bfloat16", [8])

@@ -55,13 +55,15 @@ def test_sampler_and_trainer_agree_and_the_saved_model_is_whole(tmp_path, name):
 @slow
 @pytest.mark.parametrize("name", ["qwen3_5_moe_text", "gemma3", "qwen3_moe"])
 def test_lora(tmp_path, name):
-    history = train(
-        tmp_path,
-        name,
-        peft_config=ALL_LINEAR,
-        beta=0.1,
-        drafter="eagle" if name == "gemma3" else None,
-    )
+    drafter = "eagle" if name == "gemma3" else None
+    options = {"model": REFERENCE / name, "rows": ROWS, "max_steps": 2, "beta": 0.1}
+    trainer = runs.trainer(tmp_path, peft_config=ALL_LINEAR, drafter=drafter, **options)
+    history = trainer.train()
+    trainer.save_model(tmp_path / "merged", merge=True)
+    frozen = [
+        dict(HFCheckpoint(x).frozen_tensors()) for x in (tmp_path / "merged", REFERENCE / name)
+    ]
+    assert frozen[0].keys() == frozen[1].keys()
     assert max(runs.column(history, GAP)) < 1e-4
     sampler = Sampler.from_pretrained(tmp_path / "model", dtype="float32")
     tokens = ROWS[0]["prompt"]

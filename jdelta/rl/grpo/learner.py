@@ -275,12 +275,12 @@ class Learner:
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """Copies the weights to host 0, with the names and the dtype that they are published in."""
-        leaves, structure = jax.tree.flatten(self.state.params)
+        leaves, structure = jax.tree.flatten((self.state.params, self._carried))
         copies = (self._on_host(x.astype(self._sync.dtype)) for x in leaves)
         if jax.process_index() > 0:  # It takes part in each gather, and keeps nothing.
             collections.deque(copies, maxlen=0)
             return {}
-        return self._to_hf(jax.tree.unflatten(structure, copies))
+        return self._convert(jax.tree.unflatten(structure, copies))
 
     def save(
         self,

@@ -38,6 +38,7 @@ _PRODUCTS = jax.checkpoint_policies.save_from_both_policies(
 
 _MAX_LOG_RATIO = 20.0  # Past this an exponential would swamp the gradient, and soon overflow.
 _CISPO_CAP = 5.0
+_MISMATCH = "routing/mismatch"
 _LOAD = "load"  # Among the sums: the tokens of each expert, [routed layers, experts].
 
 
@@ -154,6 +155,8 @@ def means(all_sums: Sequence[Sums]) -> dict[str, float]:
     }
     load, _ = totals.pop(_LOAD, (None, None))
     metrics = {name: float(total / max(count, 1)) for name, (total, count) in totals.items()}
+    if _MISMATCH in totals and not totals[_MISMATCH][1]:  # The sampler gave no routes.
+        del metrics[_MISMATCH]
     if load is not None and load.any():
         metrics["routing/max_load"] = float((load.max(1) / load.mean(1)).mean())
         metrics["routing/idle_experts"] = float((load == 0).mean())
@@ -171,7 +174,7 @@ def routing_sums(batch: PackedBatch, own: jax.Array, experts: int, is_replayed: 
     ]
     known = (is_known & is_real).sum(dtype=jnp.float32)
     return {
-        "routing/mismatch": ((differs & is_known & is_real).sum(dtype=jnp.float32), known),
+        _MISMATCH: ((differs & is_known & is_real).sum(dtype=jnp.float32), known),
         "routing/replayed": (known * is_replayed, is_real.sum(dtype=jnp.float32) * own.shape[2]),
         _LOAD: (hits.sum((0, 1, 3), jnp.float32), jnp.zeros(())),
     }

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import datetime
 import importlib.metadata
+import itertools
 import pathlib
 import re
 from collections.abc import Iterator, Mapping
@@ -249,7 +250,7 @@ def _holds_anything(path: pathlib.Path) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class ModelExport:
-    """Writes out a version of the run's stream, and so the very weights that were sampled from."""
+    """Writes out a version of a run's weights, as they were published before any fp8."""
 
     stream: Stream
     version: int
@@ -277,8 +278,10 @@ class ModelExport:
         tensors = [Tensor(name, dtype, shape) for name, shape in shapes.items()]
         base = self.checkpoint.weights
         arrays = (lora.merged(adapter, name, base[name].astype(dtype), adapters) for name in shapes)
+        frozen = {name: x.astype(dtype) for name, x in self.checkpoint.frozen_tensors()}
+        tensors += [Tensor(name, dtype, x.shape) for name, x in frozen.items()]
         path.mkdir()
-        hf.write(path, tensors, arrays)
+        hf.write(path, tensors, itertools.chain(arrays, frozen.values()))
         hf.add_files(path, model_files.load(stream, head.id, commit), tensors)
 
     def install(self, folder: pathlib.Path, merge: bool) -> None:

@@ -58,9 +58,7 @@ from jdelta.rl.user_code import function_name
 from jdelta.store.kv import Store
 from jdelta.store.stream import Stream
 
-FP8_VERSION = (
-    "fp8_version"  # In an unquantised version's metadata: the run's version of its weights.
-)
+FP8_VERSION = "fp8_version"  # In an unquantised version's metadata: its number in the fp8 stream.
 
 BackendKind = Literal["local", "workers", "vllm"]
 ExampleSets = Mapping[str, Sequence[Example]]

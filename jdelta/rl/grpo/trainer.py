@@ -260,7 +260,7 @@ class GRPOTrainer:
         """Returns a copy of the policy's weights, during or after a run, as NumPy's float32.
 
         They have Hugging Face's names and shapes, or with LoRA they are the adapters under PEFT's.
-        Their values are those that samplers get, and so are rounded to the run's `dtype`.
+        Their values are those that samplers get before any fp8, and so are rounded to `dtype`.
         A callback or `on_step` gets the current step's, from the devices. Any other thread gets the
         latest version of the stream, and so with `quantize` must wait for the run's end.
         """
