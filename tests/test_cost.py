@@ -127,7 +127,7 @@ def test_qwen3_30b_a3b_trains_with_lora_on_eight_h100s_and_samples_in_fp8_on_one
 def test_qwen3_5_9b_trains_in_full_on_eight_h100s_and_copies_no_states():
     found = cost("qwen3.5")
     assert found["whole"]["tokens"] > 32768
-    assert found["whole"]["peak_gb"] <= 71
+    assert found["whole"]["peak_gb"] <= 70
     for name, step in found["sampling"].items():
         assert step["pool_copies"] == 0, name
     assert found["sampling"]["256 rows"]["scratch"] < found["states_of_a_layer"]

@@ -111,7 +111,8 @@ def convolve(x: jax.Array, parents: jax.Array, taps: jax.Array) -> jax.Array:
     """Convolves [tokens, channels] along each token's own ancestors."""
     total = x * taps[-1:]
     for tap, ancestors in zip(taps[:-1], lineage(parents, len(taps)), strict=False):
-        total += jnp.where(ancestors[:, None] < 0, 0, x[ancestors]) * tap[None]
+        # With `where`, the gradient would keep a mask as large as `x` for each tap.
+        total += x[ancestors] * (ancestors[:, None] >= 0).astype(x.dtype) * tap[None]
     return total
 
 

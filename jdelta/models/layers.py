@@ -188,24 +188,27 @@ class Layer(nnx.Module):
         conv, dt_bias, a_log, norm = (
             getattr(self, name)[...] for name in ("conv", "dt_bias", "a_log", "delta_norm")
         )
-        taps = conv[:, 0].T.astype(jnp.float32)
-        qkv = self.activation(recurrence.convolve(self.linear("delta_qkv", x), taps))
-        q, k, v = jnp.split(qkv, [n * net.key_heads * net.key_dim for n in (1, 2)], axis=-1)
-        q, k = (y.reshape(*x.shape[:2], net.key_heads, -1) for y in (q, k))
-        q, k = (y * jax.lax.rsqrt((y * y).sum(-1, keepdims=True) + 1e-6) for y in (q, k))
+
+        def heads(qkv: jax.Array, conv: jax.Array) -> tuple[jax.Array, ...]:
+            qkv = self.activation(recurrence.convolve(qkv, conv[:, 0].T.astype(jnp.float32)))
+            q, k, v = jnp.split(qkv, [n * net.key_heads * net.key_dim for n in (1, 2)], axis=-1)
+            q, k = (_unit(y.reshape(*x.shape[:2], net.key_heads, -1)) for y in (q, k))
+            return q * net.key_dim**-0.5, k, v.reshape(*x.shape[:2], net.value_heads, -1)
+
+        def gated(y: jax.Array, gate: jax.Array, norm: jax.Array) -> jax.Array:
+            return rms_norm(y, norm, self.config.norm_eps).reshape(gate.shape) * jax.nn.silu(gate)
+
+        if self._context and self._context.matmuls.is_training:  # They are cheap, and wide.
+            heads, gated = jax.checkpoint(heads), jax.checkpoint(gated)
         b, a = jnp.split(self.linear("delta_rates", x), 2, axis=-1)
         steps = jax.nn.softplus(a + _along_last(dt_bias, a))
-        inputs = DeltaInputs(
-            queries=q * net.key_dim**-0.5,
-            keys=k,
-            values=v.reshape(*x.shape[:2], net.value_heads, -1),
-            log_decays=-jnp.exp(_along_last(a_log, a)) * steps,
-            rates=jax.nn.sigmoid(b),
-        )
+        log_decays = -jnp.exp(_along_last(a_log, a)) * steps
+        queries, keys, values = heads(self.linear("delta_qkv", x), conv)
         with jax.named_scope("delta_rule"):
-            y = rms_norm(recurrence.delta_rule(inputs), norm, self.config.norm_eps)
-        gate = jax.nn.silu(self.linear("delta_gate", x))
-        return self.linear("delta_out", y.reshape(gate.shape) * gate)
+            y = recurrence.delta_rule(
+                DeltaInputs(queries, keys, values, log_decays, jax.nn.sigmoid(b))
+            )
+        return self.linear("delta_out", gated(y, self.linear("delta_gate", x), norm))
 
     def _matrices(self, name: str) -> Matrices:
         scales = getattr(self, f"{name}_scales", None)
@@ -240,6 +243,10 @@ def scaled(x: jax.Array, factor: float) -> jax.Array:
 
 def rms_norm(x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
     return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * _along_last(scale, x)
+
+
+def _unit(x: jax.Array) -> jax.Array:
+    return x * jax.lax.rsqrt((x * x).sum(-1, keepdims=True) + 1e-6)
 
 
 def _along_last(vector: jax.Array, x: jax.Array) -> jax.Array:
