@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from jdelta.models.llama import llama_config
     from jdelta.models.loading import Model, load
     from jdelta.models.registry import register
+    from jdelta.models.rope import Rope
     from jdelta.models.spec import WeightSpec
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "LayerKind",
     "Model",
     "ModelConfig",
+    "Rope",
     "WeightSpec",
     "llama_config",
     "load",
@@ -32,6 +34,7 @@ __getattr__ = lazy.exports(
         "llama": ["llama_config"],
         "loading": ["Model", "load"],
         "registry": ["register"],
+        "rope": ["Rope"],
         "spec": ["WeightSpec"],
     },
 )

@@ -96,6 +96,9 @@ class LayerKind:
     def __post_init__(self) -> None:
         if self.window is not None:
             _check_sizes(self, "window")
+        for name, kind in {"rope": Rope, "experts": Experts, "delta_net": DeltaNet}.items():
+            if not isinstance(value := getattr(self, name), kind | None):
+                raise UsageError(f"a LayerKind's {name} must be {kind.__name__}, not {value!r:.80}")
 
 
 def _check_sizes(record: Any, *names: str) -> None:

@@ -48,6 +48,9 @@ def gemma3_config(hf: Mapping[str, Any]) -> ModelConfig:
             f"config.json has rope_parameters={by_type!r}, which are not by layer type"
         )
 
+    if not hf["sliding_window"]:
+        raise UsageError("config.json has no sliding_window, which Gemma 3 needs")
+
     def rope(theta: float, settings: Mapping[str, Any]) -> Rope:
         keys = {"rope_theta": theta, "rope_parameters": settings}
         return Rope.from_hf(keys | {"max_position_embeddings": context})

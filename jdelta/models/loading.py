@@ -395,6 +395,9 @@ class _SavedStep(HFCheckpoint):
         super().__init__(self._scratch.name, lazy=True)
         self.name = str(saved.path)
 
+    def tensors(self) -> SafetensorsFiles:
+        raise UsageError(f"{self.name} has only the trained weights; use the run's model/ folder")
+
     @property
     def weights(self) -> Mapping[str, np.ndarray]:
         return spec.to_hf(self.config, self._saved.on_host("params"))

@@ -5,6 +5,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+from jdelta.errors import UsageError
 from jdelta.models import spec
 from jdelta.models.config import STACKED_EXPERTS, DeltaNet, Experts, LayerKind, ModelConfig
 from jdelta.models.layers import ZeroCenteredLayer
@@ -56,6 +57,8 @@ def _rope(hf: Mapping[str, Any]) -> Rope:
     """Reads the rotary settings. Those for images do not matter, as text has one position."""
     given = dict(hf.get("rope_scaling") or hf.get("rope_parameters") or {})
     share = given.pop("partial_rotary_factor", hf["partial_rotary_factor"])
+    if not (isinstance(share, int | float) and 0 < share <= 1):
+        raise UsageError(f"config.json has partial_rotary_factor={share!r}, which is not in (0, 1]")
     keys = {key: hf[key] for key in ("max_position_embeddings", "rope_theta") if key in hf}
     return dataclasses.replace(Rope.from_hf(keys | {"rope_parameters": given}), share=share)
 

@@ -30,6 +30,7 @@ register(
     qwen3_moe_config,
     accepts={
         "mlp_bias": [False, None],
+        "norm_topk_prob": [False, True, None],
         "use_qk_norm": [True],
         **dict.fromkeys(
             ["max_window_layers", "num_experts", "sliding_window", "use_sliding_window"]

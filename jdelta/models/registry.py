@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from jdelta import notices
 from jdelta.errors import UsageError
 from jdelta.models import spec
-from jdelta.models.config import ModelConfig
+from jdelta.models.config import LayerKind, ModelConfig
 from jdelta.models.layers import Layer
 from jdelta.notices import logger
 
@@ -22,6 +22,7 @@ WINDOWS = ("sliding_window", "attention_chunk_size")
 
 _PACKAGE = _ENTRY_POINT_GROUP = "jdelta.models"
 _QUANTIZATION = ("quantization_config", "compression_config", "quantization")
+_BY_LAYER = {*WINDOWS, "use_sliding_window", "layer_types"}  # A family that reads one has it.
 _WEIGHTS = ("model.safetensors", "model.safetensors.index.json")
 _SIZES = (
     "vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads "
@@ -169,9 +170,10 @@ def read_config(hf: Mapping[str, Any]) -> ModelConfig:
             "adds others"
         )
     hf = {**family.defaults, **text_config(hf)}
-    _check_supported(hf, family.accepts)
-    for key in _SIZES:
+    for key in (*_SIZES, *filter(hf.get, WINDOWS)):
         check_size(hf, key)
+    _check_numbers(hf, family.defaults)
+    _check_supported(hf, dict.fromkeys(_BY_LAYER) | dict(family.accepts))
     noted = _NotedKeys(hf)
     try:
         config = family.read_config(noted)
@@ -182,6 +184,7 @@ def read_config(hf: Mapping[str, Any]) -> ModelConfig:
             f"read_config of the family {model_type!r} must return a ModelConfig, not "
             f"{config!r:.80}"
         )
+    _check_supported(hf, dict.fromkeys(noted.read & _BY_LAYER) | dict(family.accepts))
     if family.strict:
         _check_all_used(hf, {*noted.read, *family.accepts, *family.defaults})
     config = dataclasses.replace(config, layer_class=family.layer)
@@ -193,6 +196,17 @@ def check_size(hf: Mapping[str, Any], key: str) -> None:
     """Raises unless a key of `config.json` is absent, or is a positive whole number."""
     if hf.get(key) is not None and not (type(hf[key]) is int and hf[key] > 0):
         raise UsageError(f"config.json has {key}={hf[key]!r}, which is not a positive whole number")
+
+
+def _check_numbers(hf: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+    """Raises unless each key whose default is a positive number is one too. A window may be off."""
+
+    def is_positive(value: Any) -> bool:
+        return type(value) in (int, float) and value > 0
+
+    for key, default in defaults.items():
+        if is_positive(default) and not (is_positive(hf[key]) or key in WINDOWS):
+            raise UsageError(f"config.json has {key}={hf[key]!r}, which is not a positive number")
 
 
 def _check_all_used(hf: Mapping[str, Any], used: Collection[str]) -> None:
@@ -240,6 +254,9 @@ def _check_family(config: ModelConfig, names: Mapping[str, str], where: str) -> 
         raise UsageError(f"{where} has options, which only its own layer could read; give layer=")
     if not config.logit_scale > 0:
         raise UsageError(f"{where} has logit_scale={config.logit_scale}, which is not above zero")
+    kinds = config.layer_kinds
+    if not (isinstance(kinds, tuple) and kinds and all(isinstance(x, LayerKind) for x in kinds)):
+        raise UsageError(f"{where} has layer_kinds={kinds!r:.80}, which is no tuple of LayerKind")
     if all(kind.delta_net for kind in config.kinds):
         raise UsageError(f"{where} needs a layer with attention, and layer_types has none")
     if len({(experts.count, experts.top_k) for experts in config.routed_layers}) > 1:

@@ -11,7 +11,7 @@ import pytest
 import jdelta
 from jdelta.drafter import files
 from jdelta.interop import hf
-from jdelta.models import load, registry, sharding, spec
+from jdelta.models import Experts, LayerKind, llama_config, load, register, registry, sharding, spec
 from jdelta.models.attention import attend_causally
 from jdelta.models.decoder import Decoder, Routing
 from jdelta.models.huggingface import HFCheckpoint
@@ -124,7 +124,9 @@ def test_replayed_experts_take_the_place_of_the_routers():
         ("gemma3_text", "layer_types", ["chunked_attention"] * 7),
         ("gemma3_text", "rope_parameters", {"rope_type": "linear", "factor": 2}),
         ("mistral", "layer_types", ["sliding_attention", "full_attention"]),
+        ("gemma3_text", "query_pre_attn_scalar", 0),
         ("mistral", "attention_bias", True),
+        ("mistral", "sliding_window", "5"),
         ("mixtral", "router_jitter_noise", 0.1),
         ("mixtral", "output_router_logits", True),
         ("mixtral", "num_experts_per_tok", 4),
@@ -143,6 +145,27 @@ def test_replayed_experts_take_the_place_of_the_routers():
 def test_a_key_that_is_not_implemented_is_refused_by_name(name, key, value):
     with pytest.raises(jdelta.UsageError, match=key):
         registry.read_config(config_of(name, **{key: value}))
+
+
+@pytest.mark.usefixtures("own_registry")
+def test_a_family_of_existing_layers_needs_only_its_config():
+    def read_config(hf):
+        kind = LayerKind(
+            hf["sliding_window"],
+            experts=Experts(hf["num_local_experts"], hf["num_experts_per_tok"], 24),
+        )
+        return llama_config(hf, layer_kinds=(kind,))
+
+    register("own", read_config)
+    own, mixtral = (
+        registry.read_config(config_of("mixtral", model_type=x)) for x in ("own", "mixtral")
+    )
+    assert spec.as_stored(mixtral, spec.hf_shapes(own)) == own
+    register("own", lambda hf: llama_config(hf, layer_kinds=LayerKind()), strict=False)
+    with pytest.raises(jdelta.UsageError, match="sliding_window"):
+        registry.read_config(config_of("mixtral", model_type="own"))
+    with pytest.raises(jdelta.UsageError, match="no tuple of LayerKind"):
+        registry.read_config(config_of("mixtral", model_type="own", sliding_window=None))
 
 
 def test_the_older_spelling_of_gemmas_settings():

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import pathlib
 import shutil
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, Literal, NamedTuple, Self
@@ -192,9 +193,11 @@ class Learner:
             and quantized.recipe(config, np.dtype(sync.dtype)).unservable
         ):
             # Only jdelta's samplers can take these weights. With no config, vLLM will not try.
-            published_files = shutil.copytree(
-                files, files / "fp8", ignore=lambda *_: ["config.json"]
+            published_files = pathlib.Path(
+                self._opened.enter_context(tempfile.TemporaryDirectory())
             )
+            shutil.copytree(files, published_files, dirs_exist_ok=True)
+            (published_files / "config.json").unlink()
         self._writer = CheckpointWriter(checkpoints, sync.save_total_limit)
         self._opened.callback(self._writer.close)
         publisher = Publisher(
