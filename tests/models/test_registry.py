@@ -151,7 +151,7 @@ def test_keys_are_refused_unless_the_family_accepts_them():
 
 
 def test_a_family_is_replaced_by_a_rerun_but_a_built_in_one_never(caplog):
-    with pytest.raises(jdelta.UsageError, match=r"llama, qwen2, qwen3, and jdelta.models.register"):
+    with pytest.raises(jdelta.UsageError, match=r"llama, .*qwen3, .*and jdelta.models.register"):
         registry.read_config(OWN)
     register("own", llama_config)
     before = registry.read_config(OWN)

@@ -81,7 +81,9 @@ def test_the_sampler_and_its_drafter(monkeypatch, dtype, expected):
     sampler = Sampler(policy, speculator, cache_gb=0.001)
     with stopped_at(monkeypatch, runner, "prefill") as prefilling:
         sampler.generate([[5, 6, 7]], max_new_tokens=8)
-    monkeypatch.setattr(runner, "prefill", lambda _, __, pool, ngrams, ___: (pool, ngrams, None))
+    monkeypatch.setattr(
+        runner, "prefill", lambda _, __, pool, ngrams, ___: (pool, ngrams, (None, None))
+    )
     with stopped_at(monkeypatch, runner, "decode") as decoding:
         sampler.generate([[5, 6, 7]], max_new_tokens=8)
     assert prefilling == decoding == {expected}

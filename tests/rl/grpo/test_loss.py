@@ -76,7 +76,7 @@ def test_loss_and_gradients_are_trls(smol):
     score = jax.jit(Objective.on(sharding.make_mesh(), config, fixed({})[0], None).forward)
     for name, options in fixed_batch.CASES.items():
         args, batch = fixed(options)
-        scores, back = jax.vjp(functools.partial(score, batch=batch), params)
+        scores, back = jax.vjp(lambda x, batch=batch: score(x, batch)[:2], params)
         slopes, (sums, _) = jax.jit(slopes_of(args))(scores, batch)
         assert_trls(name, sums, spec.to_hf(config, jax.device_get(*back(slopes))))
 

@@ -272,7 +272,7 @@ def test_a_sampler_on_the_trainers_accelerator_keeps_to_its_share(monkeypatch):
     policy, device = Policy(HFCheckpoint(MODEL), "float32"), Device()
     params = sharding.abstract_params(policy.config, policy.dtype, policy.mesh, stacked=False)
     weights = sum(x.nbytes for x in jax.tree.leaves(policy.params))
-    monkeypatch.setattr(local, "abstract_params", lambda *_, **__: params)
+    monkeypatch.setattr(Policy, "layout", params)
     monkeypatch.setattr(local, "is_on_cpu", lambda mesh: False)
     policy.mesh, other = (types.SimpleNamespace(devices=np.array([x])) for x in (device, Device()))
     assert local.cache_beside_trainer(policy, policy.mesh, 0.3) == (0.3e9 - weights) / 1e9
