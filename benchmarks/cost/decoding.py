@@ -12,7 +12,8 @@ from benchmarks.cost import absent, hlo
 from benchmarks.cost.absent import array
 from jdelta.drafter import eagle, proposers
 from jdelta.engine import runner
-from jdelta.engine.decode import STEPS, ProgramSpec, Weights, decode, prefill
+from jdelta.engine.decode import STEPS, decode, prefill
+from jdelta.engine.forward import ProgramSpec, Weights
 from jdelta.engine.kv_cache import CacheSpec
 from jdelta.engine.platform import ACCELERATOR
 from jdelta.engine.runner import decode_inputs, prefill_inputs

@@ -23,7 +23,7 @@ from jdelta.drafter.eagle import Eagle, EagleConfig, ServingEngine
 from jdelta.errors import FormatError, UsageError
 from jdelta.interop.hf import read_json
 from jdelta.interop.tensor_files import SafetensorsFiles
-from jdelta.models import spec
+from jdelta.models import checks, spec
 from jdelta.models.config import ModelConfig
 from jdelta.models.huggingface import HFCheckpoint, ModelFolder
 from jdelta.notices import logger
@@ -90,7 +90,9 @@ def load(
     else:
         vocab = _listed_vocab(metadata, config.layer_config.vocab_size, source.folder / _METADATA)
     headers = stored.headers
-    spec.check_tensors({ours: headers[theirs] for ours, theirs in names.items()}, shapes, str(name))
+    checks.check_tensors(
+        {ours: headers[theirs] for ours, theirs in names.items()}, shapes, str(name)
+    )
     tensors = {tensor: stored[names[tensor]] for tensor in shapes}
     return Eagle(_fuse(config, fields, tensors), vocab, config), source.hf_config
 
@@ -113,7 +115,7 @@ def own_head(checkpoint: HFCheckpoint) -> Eagle:
     )
     fields, headers = config.outer_fields(), stored.headers
     shapes = {f"mtp.{name}": shape for name, shape in _shapes(as_stored, fields).items()}
-    spec.check_tensors({x: headers[x] for x in names.values()}, shapes, checkpoint.name)
+    checks.check_tensors({x: headers[x] for x in names.values()}, shapes, checkpoint.name)
     params = _fuse(as_stored, fields, {ours: stored[theirs] for ours, theirs in names.items()})
     return Eagle(params, np.arange(policy.vocab_size, dtype=np.int32), config)
 

@@ -20,7 +20,7 @@ from jdelta.format import fp8_checkpoint
 from jdelta.layout import trees
 from jdelta.layout.program import Convert
 from jdelta.layout.trees import PyTree
-from jdelta.models import lora, quantized, sharding, spec
+from jdelta.models import checks, lora, quantized, sharding, spec
 from jdelta.models.config import ModelConfig
 from jdelta.models.huggingface import EMBEDDINGS, HEAD, HFCheckpoint, is_copy
 from jdelta.models.loading import open_model, without_base_tables
@@ -116,7 +116,7 @@ class Policy:
         if config.tied and is_copy(tensors.get(head), tensors.get(embeddings)):
             del tensors[head]
         needed = f"{_layer_tensors(config)}|{re.escape(head)}"
-        spec.check_tensors(tensors, spec.hf_shapes(config), "params", needed)
+        checks.check_tensors(tensors, spec.hf_shapes(config), "params", needed)
         self._source = self._load(config, tensors)
         self._is_checked = False
 
@@ -134,7 +134,7 @@ class Policy:
 
     def _check(self) -> None:
         where = "the model" if self.version is None else f"version {self.version} of the stream"
-        spec.check_finite(self.params, functools.partial(spec.to_hf, self.config), where)
+        checks.check_finite(self.params, functools.partial(spec.to_hf, self.config), where)
         heads = self._heads.params if self._heads and self.version is not None else None
         if heads is not None and not jnp.array_equal(heads, self.params["embed"]):
             raise UsageError(
@@ -214,7 +214,7 @@ class AdaptedPolicy(Policy):
 
     def _check(self) -> None:
         self._base.check()
-        spec.check_finite(super().params, dict, "the adapter")
+        checks.check_finite(super().params, dict, "the adapter")
 
     def _own(self) -> Params:
         return self._placed(self._tensors, "the adapter")
@@ -247,7 +247,7 @@ def _from_stream(
             "saved adapters, which say how they are scaled"
         )
     plain = quantized.as_unquantized(config, dtype, tensors) if is_fp8 else tensors
-    spec.check_tensors(plain, spec.hf_shapes(config), "the stream", _layer_tensors(config))
+    checks.check_tensors(plain, spec.hf_shapes(config), "the stream", _layer_tensors(config))
     if is_fp8:
         return quantized.from_stream(config, like, tensors)
     return spec.from_hf(config, tensors, stacked=False, finish=lambda x, _: x.astype(dtype))
@@ -261,7 +261,7 @@ def _layer_tensors(config: ModelConfig) -> str:
 def _cast(
     shapes: Mapping[str, Sequence[int]], dtype: np.dtype, where: str, tensors: dict[str, Any]
 ) -> Params:
-    spec.check_tensors(tensors, shapes, where, needed=r"base_model\..*")
+    checks.check_tensors(tensors, shapes, where, needed=r"base_model\..*")
     return {name: tensors[name].astype(dtype) for name in shapes}
 
 

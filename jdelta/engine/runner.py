@@ -17,15 +17,14 @@ from jdelta.engine.decode import (
     LOOKBACK,
     SEGMENT,
     DecodeBatch,
-    ProgramSpec,
     Recorded,
     RowState,
     Segments,
-    Weights,
     decode,
     decode_with_fused_sums,
     prefill,
 )
+from jdelta.engine.forward import ProgramSpec, Weights
 from jdelta.engine.kv_cache import SPARE_PAGE, CacheSpec, bucket, copy_entries
 from jdelta.engine.platform import platform_of
 from jdelta.engine.policy import Policy

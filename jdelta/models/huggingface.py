@@ -22,7 +22,7 @@ from jdelta.errors import UsageError
 from jdelta.interop import hf
 from jdelta.interop.hf import read_json
 from jdelta.interop.tensor_files import SafetensorsFiles
-from jdelta.models import registry, sharding, spec
+from jdelta.models import checks, registry, sharding, spec
 from jdelta.models.spec import Params
 from jdelta.notices import logger
 from jdelta.store import model_files
@@ -260,7 +260,7 @@ class HFCheckpoint(ModelFolder):
         )
         if self.config.tied and not self._has_own_head:
             headers.pop(spec.hf_name(stored, HEAD), None)  # It is only a copy.
-        spec.check_tensors(headers, spec.hf_shapes(stored), self.name)
+        checks.check_tensors(headers, spec.hf_shapes(stored), self.name)
         if spec.hf_shapes(stored) == spec.hf_shapes(self.config):
             return tensors
         return spec.to_hf(self.config, spec.from_hf(stored, tensors, stacked=False))

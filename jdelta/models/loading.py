@@ -23,7 +23,7 @@ from jdelta.backends import words
 from jdelta.errors import DigestError, FormatError, JdeltaError, UsageError
 from jdelta.interop import hf
 from jdelta.interop.tensor_files import SafetensorsFiles
-from jdelta.models import lora, sharding, spec
+from jdelta.models import checks, lora, sharding, spec
 from jdelta.models.attention import PackedAttention, packed_row_size
 from jdelta.models.decoder import Decoder, Routing, score_rows
 from jdelta.models.huggingface import (
@@ -212,7 +212,7 @@ def load(
     else:
         checkpoint, tensors = opened.base, opened.merged()
     params = sharding.load_params(checkpoint.config, tensors, dtype, devices, stacked=True)
-    spec.check_finite(params, functools.partial(spec.to_hf, checkpoint.config), str(name))
+    checks.check_finite(params, functools.partial(spec.to_hf, checkpoint.config), str(name))
     attention = PackedAttention.on(devices, checkpoint.config, products)
     matmuls = Matmuls.for_training(devices, checkpoint.config, products)
     return Model(_Source((str(name), revision), checkpoint), params, attention, matmuls)
@@ -333,7 +333,7 @@ class AdaptedCheckpoint(NamedTuple):
         config, weights = self.base.config, self.base.weights
         tensors = without_base_tables(self.base, self.tensors)
         shapes = lora.peft_shapes(config, self.adapter)
-        spec.check_tensors(tensors, shapes, "the adapter", needed=r"base_model\..*")
+        checks.check_tensors(tensors, shapes, "the adapter", needed=r"base_model\..*")
         return {
             name: lora.merged(self.adapter, name, weights[name].astype(np.float32), tensors)
             for name in spec.hf_shapes(config)

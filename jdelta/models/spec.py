@@ -11,14 +11,9 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jdelta import notices
-from jdelta.errors import UsageError
-from jdelta.format import quantized
-from jdelta.layout import trees
 from jdelta.models.config import (
     SEPARATE_EXPERTS,
     STACKED_EXPERTS,
@@ -27,7 +22,6 @@ from jdelta.models.config import (
     LayerKind,
     ModelConfig,
 )
-from jdelta.notices import logger
 
 # The arrays of `outer_weights`, and under "layers" those of `layer_weights`: in a list, or each
 # stacked over the layers that have it.
@@ -322,57 +316,6 @@ def hf_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:
 
 def without_frozen(config: ModelConfig, tensors: Mapping[str, Any]) -> dict[str, Any]:
     return {name: x for name, x in tensors.items() if not is_frozen(config, name)}
-
-
-def check_tensors(
-    given: Mapping[str, Any], wanted: Mapping[str, Sequence[int]], where: str, needed: str = ""
-) -> None:
-    """Raises unless the `wanted` shapes are there as plain floats, and warns of any others.
-
-    Args:
-        given: Anything with a dtype and a shape, by name.
-        where: Names them in messages.
-        needed: A regular expression for the other names that are an error, since the logits would
-            be wrong without those tensors.
-    """
-    tensors = {name: trees.describe(name, x) for name, x in given.items()}
-    sign = quantized.sign_in_tensors(tensors.values())
-    if sign:
-        raise UsageError(
-            f"{where} is quantised, which is not supported: {sign}. Only a sampler with "
-            "quantize='fp8' takes such weights, from a stream that was published with that too"
-        )
-    for name, shape in wanted.items():
-        actual = list(tensors[name].shape) if name in tensors else "missing"
-        if actual != list(shape):
-            raise UsageError(
-                f"tensor {name!r} is {actual} in {where}, and the config needs {list(shape)}"
-                + trees.hint(name, tensors)
-            )
-        if "float" not in tensors[name].dtype:
-            raise UsageError(f"tensor {name!r} is {tensors[name].dtype} in {where}, not floats")
-    unused = sorted(tensors.keys() - wanted.keys())
-    lost = [name for name in unused if re.fullmatch(needed, name)]
-    if lost:
-        raise UsageError(
-            f"{where} has {notices.listing(lost)}, for which the config has no place; the samples "
-            "would not be those of these weights"
-        )
-    if unused:
-        logger.warning("the config has no use for %s in %s", notices.listing(unused), where)
-
-
-def check_finite(params: Params, named: Callable[[Params], Params], where: str) -> None:
-    """Raises if any weight is NaN or infinite. `named` gives them the names that users know."""
-    if all(jax.device_get([_is_finite(x) for x in jax.tree.leaves(params)])):
-        return
-    names = [name for name, x in named(params).items() if not _is_finite(x)]
-    raise UsageError(f"{where} has weights that are NaN or infinite, in {notices.listing(names)}")
-
-
-@jax.jit
-def _is_finite(x: jax.Array) -> jax.Array:
-    return jnp.isfinite(x).all()
 
 
 def from_hf(

@@ -36,11 +36,14 @@ def test_smollm2_logits_match_transformers():
     assert logit_error(checkpoint, "smollm2", sharding.make_mesh(), stacked=True) < 1e-3
 
 
-@pytest.mark.parametrize("name", TINY)
+@pytest.mark.parametrize("name", [*TINY, "mixtral", "granitemoe", "qwen3_5_moe"])
 def test_the_main_jobs_layouts_are_affine(tmp_path, rng, name):
     """Stacked fp32 on one mesh, through Hugging Face names, to fused bf16 on another."""
     checkpoint = HFCheckpoint(REFERENCE / name)
-    config, tensors = checkpoint.config, dict(hf.read(REFERENCE / name))
+    config, tensors = (
+        checkpoint.config,
+        spec.without_frozen(checkpoint.config, hf.read(REFERENCE / name)),
+    )
     like = sharding.abstract_params(
         config, "bfloat16", sharding.make_mesh(tp=2, last=True), stacked=False
     )

@@ -1,6 +1,5 @@
 """The families with experts, windows or Gated DeltaNet, against Transformers."""
 
-import functools
 import json
 import shutil
 
@@ -16,7 +15,7 @@ from jdelta.models.attention import attend_causally
 from jdelta.models.decoder import Decoder, Routing
 from jdelta.models.huggingface import HFCheckpoint
 from jdelta.rl import Sampler
-from tests.arrays import assert_same, changed
+from tests.arrays import assert_same
 from tests.models.tiny import FAMILIES, REFERENCE
 
 
@@ -72,28 +71,6 @@ def test_the_multi_token_head_computes_what_vllms_does(name):
 def test_a_model_with_no_multi_token_head_says_so():
     with pytest.raises(jdelta.UsageError, match="no multi-token head"):
         Sampler.from_pretrained(REFERENCE / "qwen3_5_moe_text", drafter="mtp")
-
-
-@pytest.mark.parametrize("name", ["mixtral", "granitemoe", "qwen3_5_moe"])
-def test_experts_reach_another_layout_by_affine_maps(tmp_path, rng, name):
-    checkpoint = HFCheckpoint(REFERENCE / name)
-    config = checkpoint.config
-    tensors = {name: checkpoint.weights[name] for name in spec.hf_shapes(config)}
-    like = sharding.abstract_params(
-        config, "bfloat16", sharding.make_mesh(tp=2, last=True), stacked=False
-    )
-    from_hf = functools.partial(spec.from_hf, config, stacked=False)
-    subscriber = jdelta.Subscriber(tmp_path, like=like, convert=from_hf)
-    params = checkpoint.params("bfloat16", sharding.make_mesh(2, 2), stacked=True)
-    shardings = jax.tree.map(lambda x: x.sharding, params)
-    with jdelta.Publisher(tmp_path, convert=functools.partial(spec.to_hf, config)) as publisher:
-        for _ in range(2):
-            assert publisher.publish(params).result().digest == jdelta.digest(tensors)
-            subscriber.sync()
-            assert_same(subscriber.params, from_hf(tensors))
-            tensors = changed(rng, tensors)
-            params = jax.device_put(spec.from_hf(config, tensors, stacked=True), shardings)
-    assert subscriber.plan.affine_share == 1
 
 
 def test_replayed_experts_take_the_place_of_the_routers():

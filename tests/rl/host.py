@@ -49,7 +49,7 @@ def load_batches(self, batches, real=Learner.load_batches):
 def pack(*arguments, real=run.pack):
     """Prints the bytes of the whole batch's arrays."""
     batches, spans = real(*arguments)
-    print("whole", sum(x.nbytes for batch in batches for x in batch), flush=True)
+    print("whole", sum(x.nbytes for x in jax.tree.leaves(batches)), flush=True)
     return batches, spans
 
 

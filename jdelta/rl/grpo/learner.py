@@ -20,7 +20,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jdelta import notices
 from jdelta.errors import UsageError
 from jdelta.format.manifest import ADAPTER_KEY
-from jdelta.models import lora, quantized, spec
+from jdelta.models import checks, lora, quantized, spec
 from jdelta.models.huggingface import HFCheckpoint
 from jdelta.models.loading import SavedModel
 from jdelta.models.lora import Lora
@@ -66,7 +66,6 @@ class SyncConfig(NamedTuple):
 
     dtype: str
     quantize: Literal["fp8"] | None
-    vllm_servers: tuple[str, ...]
     store_timeout: float
     max_staleness: int
     save_total_limit: int | None
@@ -178,26 +177,15 @@ class Learner:
             saved.check_state(self.state)
         if self._frozen:
             to_hf = functools.partial(spec.to_hf, self._checkpoint.config)
-            spec.check_finite(self._frozen, to_hf, "the model")
+            checks.check_finite(self._frozen, to_hf, "the model")
         where = f"the checkpoint {saved.path}" if saved else "the model"
-        spec.check_finite(self.state.params, self._to_hf, where)
+        checks.check_finite(self.state.params, self._to_hf, where)
 
     def open(self, stream_url: str, checkpoints: pathlib.Path) -> dict[str, bytes]:
         """Makes the publisher and the writer. Returns the config and tokenizer files to save."""
         files = self._files = self._opened.enter_context(self._checkpoint.files())
-        sync, config = self._sync, self._checkpoint.config
-        quantize, published_files = None if self._adapter else sync.quantize, files
-        if (
-            quantize
-            and not sync.vllm_servers
-            and quantized.recipe(config, np.dtype(sync.dtype)).unservable
-        ):
-            # Only jdelta's samplers can take these weights. With no config, vLLM will not try.
-            published_files = pathlib.Path(
-                self._opened.enter_context(tempfile.TemporaryDirectory())
-            )
-            shutil.copytree(files, published_files, dirs_exist_ok=True)
-            (published_files / "config.json").unlink()
+        sync = self._sync
+        quantize = None if self._adapter else sync.quantize
         self._writer = CheckpointWriter(checkpoints, sync.save_total_limit)
         self._opened.callback(self._writer.close)
         publisher = Publisher(
@@ -205,7 +193,7 @@ class Learner:
             dtype=sync.dtype,
             quantize=quantize,
             convert=self._convert,
-            files=published_files,
+            files=self._fp8_files() if quantize else files,
             keep=sync.max_staleness + _SPARE_VERSIONS if sync.save_total_limit else None,
             store_timeout=sync.store_timeout,
         )
@@ -309,6 +297,15 @@ class Learner:
 
     def __exit__(self, *error: Any) -> None:
         self._opened.__exit__(*error)
+
+    def _fp8_files(self) -> pathlib.Path:
+        """Returns an fp8 stream's files. If vLLM would misread its weights, it has no config."""
+        if not quantized.recipe(self._checkpoint.config, np.dtype(self._sync.dtype)).unservable:
+            return self._files
+        folder = pathlib.Path(self._opened.enter_context(tempfile.TemporaryDirectory()))
+        shutil.copytree(self._files, folder, dirs_exist_ok=True)
+        (folder / "config.json").unlink()
+        return folder
 
     def _convert(self, weights: tuple[Params, Params]) -> dict[str, Any]:
         return {**self._to_hf(weights[0]), **weights[1]}

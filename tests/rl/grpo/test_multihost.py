@@ -13,6 +13,7 @@ import safetensors.numpy
 
 from jdelta.interop import hf
 from tests.engine.samplers import MODEL
+from tests.models.tiny import REFERENCE
 from tests.rl.runs import column, saved, train
 from tests.servers import free_port, wait_for
 
@@ -112,3 +113,11 @@ def test_each_of_four_hosts_gets_only_its_rows_and_the_first_samples_in_its_proc
     assert all(own == shapes[0] and {rows for rows, _ in own} == {1} for own in shapes)
     whole = int(*lines(0, "whole"))
     assert all(whole / 4 < size < 1.2 * whole / 4 for (size,) in sizes[1:])
+
+
+def test_two_hosts_replay_routes_and_save_what_they_sample_in_fp8(tmp_path, start):
+    options = {"model": str(REFERENCE / "mixtral"), "dtype": "bfloat16", "quantize": "fp8"}
+    outputs = [host.communicate() for host in start(2, 2, max_steps=2, **options)]
+    assert outputs[0][0].endswith("]\n"), outputs[0][1]
+    assert column(json.loads(outputs[0][0].splitlines()[-1]), "routing/replayed") == [1, 1]
+    assert {x.dtype.name for x in hf.read(tmp_path / "two" / "model").values()} == {"bfloat16"}
