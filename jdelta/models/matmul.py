@@ -17,11 +17,17 @@ from jdelta.models.config import ModelConfig
 from jdelta.pallas import grouped_reference, products
 from jdelta.pallas.grouped_reference import Matrices
 
-# For a program that `fuses_sums` on a CPU. Each of these passes would split a sum from the gather
-# or the cast that feeds it, and so write a copy of the weights, which takes three times as long.
+# For a program that `fuses_sums` on a CPU, which is then about three times as fast.
+_PASSES_OFF = (
+    # Each would split a sum from the gather or the cast that feeds it, and so copy the weights. The
+    # library's own fusion of sums does so too.
+    "tree_reduction_rewriter",
+    "while-loop-invariant-code-motion",
+    "cse_barrier_expander",  # In jax 0.10 it removes barriers before fusion.
+)
 FUSED_SUMS_ON_CPU = {
     "xla_cpu_experimental_ynn_fusion_type": "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT",
-    "xla_disable_hlo_passes": "tree_reduction_rewriter,while-loop-invariant-code-motion",
+    "xla_disable_hlo_passes": ",".join(_PASSES_OFF),
 }
 _MOST_SUMMED = 4  # Rows for each matrix, up to which a sum of products beats a matrix product.
 
