@@ -8,7 +8,6 @@ import pytest
 from flax import nnx
 
 import jdelta
-from jdelta.interop import hf
 from jdelta.models import registry, sharding, spec
 from jdelta.models.decoder import Decoder
 from jdelta.models.huggingface import HFCheckpoint
@@ -42,7 +41,7 @@ def test_the_main_jobs_layouts_are_affine(tmp_path, rng, name):
     checkpoint = HFCheckpoint(REFERENCE / name)
     config, tensors = (
         checkpoint.config,
-        spec.without_frozen(checkpoint.config, hf.read(REFERENCE / name)),
+        spec.without_frozen(checkpoint.config, checkpoint.weights),
     )
     like = sharding.abstract_params(
         config, "bfloat16", sharding.make_mesh(tp=2, last=True), stacked=False
