@@ -9,8 +9,6 @@ from collections.abc import Collection, Iterable, Mapping
 from typing import Any, Literal, Self, TypeVar
 
 from jdelta.errors import UsageError
-from jdelta.format import fp8_checkpoint
-from jdelta.format.tensor import numpy_dtype
 from jdelta.notices import logger
 from jdelta.rl.grpo.trl import RUNS_OWN, left_unset, taking_trl_settings
 from jdelta.rl.user_code import own_copy
@@ -200,7 +198,8 @@ class GRPOConfig:
             if (getattr(self, name) or 0) > 1:
                 raise UsageError(f"{name} must be at most 1, not {getattr(self, name)}")
         _check_backend(self)
-        fp8_checkpoint.check_options(self.quantize, numpy_dtype(self.dtype))
+        if self.quantize not in (None, "fp8"):
+            raise UsageError(f"quantize is 'fp8' or None, not {self.quantize!r}")
         if self.vllm_gpu_memory_utilization > 0.9:
             raise UsageError(
                 "vllm_gpu_memory_utilization must be at most 0.9, to leave the trainer some, not "
