@@ -48,8 +48,11 @@ def test_sampler_and_trainer_agree_and_the_saved_model_is_whole(tmp_path, name):
     frozen = [{k: x.astype("f4").tolist() for k, x in y.frozen_tensors()} for y in (before, after)]
     assert frozen[0] == frozen[1]
     assert bool(frozen[0]) == ("text_config" in before.hf_config)
-    moved = [(before.weights[x] != after.weights[x]).any() for x in spec.hf_shapes(after.config)]
-    assert np.mean(moved) > 0.9  # An expert may have had no token.
+    still = [
+        x for x in spec.hf_shapes(after.config) if (before.weights[x] == after.weights[x]).all()
+    ]
+    assert all(".experts." in x for x in still)  # Those may have had no token.
+    assert len(still) < len(spec.hf_shapes(after.config)) / 4
 
 
 @slow
@@ -104,21 +107,25 @@ def test_a_prompt_is_shared_only_with_the_same_experts():
 
 
 @slow
-def test_replay_narrows_the_gap_in_bf16_and_outlasts_a_checkpoint(tmp_path):
+def test_replay_narrows_the_gap_and_outlasts_a_checkpoint(tmp_path):
     options = {
         "dtype": "bfloat16",
+        "quantize": "fp8",
         "num_iterations": 2,
         "save_steps": 1,
         "max_completion_length": 60,
     }
-    on = train(tmp_path / "on", "qwen3_moe", **options)
-    off = train(tmp_path / "off", "qwen3_moe", routing_replay=False, **options)
+    on = train(tmp_path / "on", "mixtral", **options)
+    off = train(tmp_path / "off", "mixtral", routing_replay=False, **options)
     assert (on[0]["routing/replayed"], off[0]["routing/replayed"]) == (1, 0)
     assert on[0]["routing/mismatch"] > 0
     assert on[0][GAP] < off[0][GAP]
-    first = tmp_path / "on" / "checkpoints" / "1"
+    with pytest.raises(ZeroDivisionError):  # It stops between the two iterations.
+        train(tmp_path / "stopped", "mixtral", on_step=lambda _: 1 / 0, **options)
+    first = tmp_path / "stopped" / "checkpoints" / "1"
+    assert len(Checkpoint(first).episodes()) == 16
     assert all(len(x.routes) == len(x.prompt) + x.length - 1 for x in Checkpoint(first).episodes())
-    resumed = train(tmp_path / "on", "qwen3_moe", resume=first, **options)
+    resumed = train(tmp_path / "stopped", "mixtral", resume=True, **options)
     assert resumed[-1]["grad_norm"] == on[-1]["grad_norm"]
 
 
