@@ -165,7 +165,7 @@ class ModelConfig:
 
     @property
     def kind(self) -> LayerKind:
-        """In a layer's own config, its kind."""
+        """The kind of the layer that this config is for. `of_kind` makes such a config."""
         return self.layer_kinds[0]
 
     def of_kind(self, kind: LayerKind) -> Self:

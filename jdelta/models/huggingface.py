@@ -254,10 +254,8 @@ class HFCheckpoint(ModelFolder):
     def weights(self) -> Mapping[str, np.ndarray]:
         """The text model's tensors by the names in `spec.hf_shapes`, checked against the config."""
         tensors = self.tensors()
-        stored, headers = (
-            spec.as_stored(self.config, tensors),
-            spec.without_frozen(self.config, tensors.headers),
-        )
+        stored = spec.as_stored(self.config, tensors)
+        headers = spec.without_frozen(self.config, tensors.headers)
         if self.config.tied and not self._has_own_head:
             headers.pop(spec.hf_name(stored, HEAD), None)  # It is only a copy.
         checks.check_tensors(headers, spec.hf_shapes(stored), self.name)

@@ -70,7 +70,7 @@ class Matmuls:
 
     @property
     def compiler_options(self) -> dict[str, str] | None:
-        """Those that the program must be compiled with."""
+        """The XLA options that a program with these products needs, if any."""
         return FUSED_SUMS_ON_CPU if self.fuses_sums and jax.default_backend() == "cpu" else None
 
     def linear(self, x: jax.Array, weight: Matrices, tp_axis: int | None = None) -> jax.Array:

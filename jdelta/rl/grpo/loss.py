@@ -169,9 +169,7 @@ def routing_sums(batch: PackedBatch, own: jax.Array, experts: int, is_replayed: 
     given = batch.routes.astype(jnp.int32)
     differs = ~(own[..., None] == given[..., None, :]).any(-1).all(-1)
     used = jnp.where(is_known[..., None], given, own) if is_replayed else own
-    hits = (used[..., None] == jnp.arange(experts).reshape(1, 1, 1, 1, -1)) & is_real[
-        ..., None, None
-    ]
+    hits = jax.nn.one_hot(used, experts, dtype=bool) & is_real[..., None, None]
     known = (is_known & is_real).sum(dtype=jnp.float32)
     return {
         _MISMATCH: ((differs & is_known & is_real).sum(dtype=jnp.float32), known),
@@ -330,10 +328,8 @@ class Objective:
         attention = PackedAttention.on(
             mesh, config, np.dtype(jnp.bfloat16 if is_narrow else "float32")
         )
-        remat, matmuls = (
-            args.gradient_checkpointing,
-            Matmuls.for_training(mesh, config, attention.dtype),
-        )
+        remat = args.gradient_checkpointing
+        matmuls = Matmuls.for_training(mesh, config, attention.dtype)
         return cls(
             forward=Forward(config, attention, matmuls, args.temperature, remat, bool(own_loss)),
             loss_fn=own_loss or functools.partial(grpo_loss, config=pick(args, LossConfig)),
