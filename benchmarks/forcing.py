@@ -3,6 +3,9 @@
 import dataclasses
 import statistics
 
+from jdelta.engine.strategies import Program
+from jdelta.engine.switch import Choice
+
 
 @dataclasses.dataclass
 class Always:
@@ -11,18 +14,18 @@ class Always:
     strategy: object
     launches: list = dataclasses.field(default_factory=list)
 
-    def choose(self, live, rows, tokens):
-        return self.strategy
+    def choose(self, load, ready):
+        return Choice(Program(load.rows, self.strategy))
 
     def record(self, launch):
         if launch.seconds:
             self.launches.append(launch)
 
     def seconds_per_step(self, rows):
-        times = [launch.seconds for launch in self.launches if launch.rows == rows]
+        times = [launch.seconds for launch in self.launches if launch.program.rows == rows]
         return statistics.median(times)
 
     def tokens_per_second(self, rows):
-        counts = [launch.counts for launch in self.launches if launch.rows == rows]
-        tokens_per_step = sum(x.sum() for x in counts) / sum(x.size for x in counts)
+        counts = [launch.counts for launch in self.launches if launch.program.rows == rows]
+        tokens_per_step = sum(x.sum() for x in counts) / sum((x > 0).sum() for x in counts)
         return float(rows * tokens_per_step / self.seconds_per_step(rows))

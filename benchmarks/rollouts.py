@@ -23,7 +23,8 @@ from jdelta.drafter import eagle, files
 from jdelta.engine import prompts as prompting
 from jdelta.engine.engine import Engine
 from jdelta.engine.policy import Policy
-from jdelta.engine.speculation import CHAIN, LARGE_TREE, NGRAM, PLAIN, TREE, Speculator
+from jdelta.engine.speculation import Speculator
+from jdelta.engine.strategies import CHAIN, LARGE_TREE, NGRAM, PLAIN, TREE
 from jdelta.models.huggingface import HFCheckpoint
 from jdelta.rl import Sampler, tasks
 

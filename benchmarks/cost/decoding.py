@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks import job
 from benchmarks.cost import absent, hlo
 from benchmarks.cost.absent import array
-from jdelta.drafter import eagle, proposers
+from jdelta.drafter import eagle
 from jdelta.engine import runner
 from jdelta.engine.decode import STEPS, decode, prefill
 from jdelta.engine.forward import ProgramSpec, Weights
@@ -67,7 +67,9 @@ class Model:
                 jax.eval_shape(functools.partial(lora.attach, config), policy, extra)
             )
         self._weights = Weights(policy, drafter)
-        self._ngrams = self._placed(proposers.empty_ngrams()) if design else None
+        self._ngrams = (
+            self._placed(array(ACCELERATOR.ngram_slots, 2, dtype="uint32")) if design else None
+        )
 
     @property
     def weight_bytes(self):

@@ -13,7 +13,7 @@ from benchmarks.cost import absent, decoding, training
 from benchmarks.cost.absent import array
 from jdelta.drafter.eagle import EagleConfig
 from jdelta.engine.kv_cache import PAGE_SIZE
-from jdelta.engine.speculation import PLAIN, TREE
+from jdelta.engine.strategies import PLAIN, TREE
 from jdelta.models import lora, spec
 from jdelta.models.matmul import kernel_tile
 from jdelta.models.registry import read_config

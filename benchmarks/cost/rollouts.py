@@ -6,8 +6,10 @@ log-normal, with a median of 2,048 and the longest filling a context of 32,768.
 
 import dataclasses
 import functools
+import types
 
 import numpy as np
+import scipy.optimize
 
 from benchmarks import job
 from benchmarks.cost import decoding, model
@@ -17,22 +19,44 @@ from jdelta.engine.decode import STEPS
 from jdelta.engine.kv_cache import PAGE_SIZE, bucket
 from jdelta.engine.request import Recording
 from jdelta.engine.scheduler import Scheduler
-from jdelta.engine.speculation import CHAIN, LARGE_TREE, MOST_CHECKED, PLAIN, TREE
+from jdelta.engine.speculation import draft_share
+from jdelta.engine.step_costs import StepCosts
+from jdelta.engine.strategies import (
+    CHAIN,
+    LARGE_TREE,
+    PLAIN,
+    SHARED_CHAIN,
+    SHARED_TREE,
+    TREE,
+    WIDE_TREE,
+    WITH_EAGLE,
+    Load,
+    Program,
+)
+from jdelta.engine.switch import Measurement, SpeculationPolicy
 from jdelta.models.registry import read_config
 
 ROWS = 256
 PROMPT = 512
-SPECULATE_AT = 32
+TAIL = 32  # Live rows.
 FLOPS = 600e12  # In bf16 products: 60% of the peak.
 # As `python -m benchmarks.rollouts` measured them on SmolLM2.
-TOKENS_PER_PASS = {PLAIN: 1, CHAIN: 2.33, TREE: 3.03, LARGE_TREE: 3.99}
+TOKENS_PER_PASS = {
+    SHARED_CHAIN: 1.9,
+    CHAIN: 2.45,
+    SHARED_TREE: 2.8,
+    TREE: 3.4,
+    WIDE_TREE: 4.0,
+    LARGE_TREE: 4.5,
+}
+TLT_TOKENS_PER_PASS = 6.53
 
 
 def counts(hf_config):
     """Of the whole model, in a pool of 40 GB."""
     config = read_config(hf_config)
     plain = decoding.Model(config)
-    found = {"rollout": simulate(plain, lambda rows, pages: (PLAIN, 0))}
+    found = {"rollout": simulate(plain, lambda load, pages: (PLAIN, 1, 0))}
     for rows, lengths in {1: (2048, 32_000), ROWS: (2048,)}.items():
         step = plain.step(rows, PLAIN)
         found[f"{rows} rows"] = vars(step) | {
@@ -47,7 +71,7 @@ def counts(hf_config):
     recording = Recording(taps=(0, 1, 1, 2), rows=18)  # As a worker's, for EAGLE-3 at 7B.
     found["top-p"] = vars(drafting.step(ROWS, PLAIN, top_p=0.95, recording=recording))
     for name, strategy in {"tree": TREE, "large tree": LARGE_TREE}.items():
-        rows = MOST_CHECKED // strategy.shape.nodes
+        rows = ROWS // strategy.checked
         found[name] = vars(drafting.step(rows, strategy, recording=recording))
     found["prefill"] = vars(drafting.prefill(32))
     found["tensor-parallel"] = vars(
@@ -59,22 +83,25 @@ def counts(hf_config):
 
 
 def gain(hf_config):
-    """The rollout's modelled seconds with no drafter, and with the best strategy at each step."""
+    """The rollout's modelled seconds with no drafter, and under the real switch.
+
+    Every program is taken to be compiled by the time that the switch wants it, as in a later step.
+    """
     config = read_config(hf_config)
-    short = dataclasses.replace(config, num_layers=2)
-    found = {}
-    for name, design in {"plain": None, "speculating": EagleConfig.eagle1}.items():
-        whole = decoding.Model(config, design and design(config))
-        compiled = decoding.Model(short, design and design(short), pages=whole.pages)
-        step = functools.cache(functools.partial(compiled.step, layers=config.num_layers))
-        options = list(TOKENS_PER_PASS) if design else [PLAIN]
-        found[name] = simulate(whole, functools.partial(_fastest, whole, step, options))
-    seconds = [found[name]["modelled_seconds"] for name in ("plain", "speculating")]
-    return found | {"modelled_gain": seconds[0] / seconds[1]}
+    plain, drafting = _Engine(config, None), _Engine(config, EagleConfig.eagle1)
+
+    def decode_plainly(load, pages):
+        return PLAIN, 1, plain.seconds(Program(load.rows, PLAIN), pages)
+
+    found = {"plain": simulate(plain.whole, decode_plainly)}
+    for name, tokens in {"measured": _measured_tokens, "TLT's": _tokens_at_tlts}.items():
+        found[name] = run = simulate(drafting.whole, _Speculating(drafting, tokens))
+        run["modelled_gain"] = found["plain"]["modelled_seconds"] / run["modelled_seconds"]
+    return found
 
 
 def simulate(policy, choose):
-    """`choose` gives a step's strategy and seconds, from its live rows and their pages."""
+    """`choose` gives a step's strategy, a row's tokens and the seconds, from its load and pages."""
     lengths = job.long_tail(ROWS, 2048, policy.config.max_position_embeddings - PROMPT)
     scheduler = Scheduler(ROWS, PAGE_SIZE)
     scheduler.pages.grow(policy.pages)
@@ -89,11 +116,12 @@ def simulate(policy, choose):
         most_pages = max(most_pages, policy.pages - scheduler.pages.free)
         running = list(scheduler.running)
         pages = sum(request.cached // PAGE_SIZE + 1 for request in running)
-        strategy, step_seconds = choose(len(running), pages)
+        load = Load(len(running), bucket(len(running)), sum(x.cached for x in running))
+        strategy, tokens, step_seconds = choose(load, pages)
         seconds += STEPS * step_seconds
-        tail_seconds += STEPS * step_seconds * (len(running) <= SPECULATE_AT)
+        tail_seconds += STEPS * step_seconds * (len(running) <= TAIL)
         for request in running:
-            count = min(int(STEPS * TOKENS_PER_PASS[strategy] + rng.random()), request.remaining)
+            count = min(int(STEPS * tokens + rng.random()), request.remaining)
             request.extend([0] * count, [0.0] * count, np.zeros(count))
             sampled += count
             if request.finish_reason:
@@ -117,21 +145,84 @@ def _over_floor(policy, step, rows, length):
     return moved / (policy.weight_bytes + rows * length * token_bytes)
 
 
-def _fastest(policy, step, options, live, pages):
-    """A step takes the longer of its bytes' and its products' time, and then its attention's."""
-    config, rows = policy.config, bucket(live)
+class _Engine:
+    """The modelled times of an engine's programs, each compiled with two layers and scaled up."""
 
-    def seconds(strategy):
-        depth, _, nodes = strategy.shape
-        counts = step(rows, strategy)
-        products = max(
-            counts.bytes / model.BYTES_PER_SECOND, rows * nodes * policy.weight_bytes / FLOPS
-        )
+    def __init__(self, config, design):
+        short = dataclasses.replace(config, num_layers=2)
+        self.design = design and design(config)
+        self.whole = decoding.Model(config, self.design)
+        compiled = decoding.Model(short, design and design(short), pages=self.whole.pages)
+        self._counts = functools.cache(functools.partial(compiled.step, layers=config.num_layers))
+
+    def products(self, tokens, nbytes):
+        return max(nbytes / model.BYTES_PER_SECOND, tokens * self.whole.weight_bytes / FLOPS)
+
+    def seconds(self, program, pages):
+        """Returns the longer of a step's bytes' and products' time, plus its attention's."""
+        config, counts = self.whole.config, self._counts(*program)
+        depth, width, nodes = program.strategy.shape
+        drafted = depth and program.rows * (1 + (depth - 1) * width) * self.draft_share
         # Each tile of 64 queries reads the pages again. The drafter's window is left unused.
         passes = config.num_layers * -(-config.group * nodes // 64) + depth
-        attention = passes * pages * PAGE_SIZE * policy.token_bytes / model.BYTES_PER_SECOND
+        attention = passes * pages * PAGE_SIZE * self.whole.token_bytes / model.BYTES_PER_SECOND
+        products = self.products(program.checked + drafted, counts.bytes)
         return products + attention + counts.kernels * model.KERNEL_SECONDS
 
-    usable = [s for s in options if live <= SPECULATE_AT and rows * s.shape.nodes <= MOST_CHECKED]
-    best = max(usable or [PLAIN], key=lambda s: TOKENS_PER_PASS[s] / seconds(s))
-    return best, seconds(best)
+    @property
+    def draft_share(self):
+        config = self.whole.config
+        return draft_share(self.design, eagle.default_vocab(config), config)
+
+
+class _ModelledCosts(StepCosts):
+    """The switch's own estimates, with modelled products in place of timed ones."""
+
+    def __init__(self, engine):
+        whole = engine.whole
+        policy = types.SimpleNamespace(config=whole.config, mesh=whole.cache_spec.mesh)
+        super().__init__(policy, None, engine.draft_share)
+        self._seconds = [engine.products(x, whole.weight_bytes) for x in self._platform.timed_sizes]
+
+
+class _Speculating:
+    """The real switch, which is told modelled times and tokens."""
+
+    def __init__(self, engine, tokens_per_step):
+        self._engine, self._tokens_per_step = engine, tokens_per_step
+        self._switch = SpeculationPolicy(WITH_EAGLE, None, _ModelledCosts(engine))
+        self._ready = frozenset([Program(ROWS, PLAIN)])
+        self._rng = np.random.default_rng(0)
+
+    def __call__(self, load, pages):
+        while (choice := self._switch.choose(load, self._ready)).wanted:
+            self._ready |= {choice.wanted}
+        program = choice.program
+        self._ready |= {program}
+        strategy = program.strategy
+        tokens = (
+            self._tokens_per_step(strategy, load.live / program.rows) if strategy.drafter else 1
+        )
+        seconds = self._engine.seconds(program, pages)
+        counts = np.zeros((program.rows, STEPS))
+        counts[: load.live] = tokens
+        guesses = {} if strategy.drafter else {"eagle": self._rng.random(load.live) < 0.7}
+        self._switch.record(Measurement(program, load, counts, guesses, seconds))
+        return strategy, tokens, seconds
+
+
+def _measured_tokens(strategy, occupancy):
+    """In a batch that is not full, a shared chain's rows move towards a whole chain each."""
+    if strategy != SHARED_CHAIN:
+        return TOKENS_PER_PASS[strategy]
+    ends = SHARED_CHAIN, CHAIN
+    checked, tokens = [x.checked for x in ends], [TOKENS_PER_PASS[x] for x in ends]
+    return np.interp(strategy.checked / occupancy, checked, tokens)
+
+
+def _tokens_at_tlts(strategy, occupancy):
+    """By the switch's own formula, for a drafter whose large tree gives TLT's tokens a pass."""
+    chance = scipy.optimize.brentq(
+        lambda x: LARGE_TREE.tokens_per_step(x) - TLT_TOKENS_PER_PASS, 0, 1
+    )
+    return strategy.tokens_per_step(chance, occupancy)

@@ -16,7 +16,8 @@ from benchmarks.forcing import Always
 from jdelta.drafter import eagle
 from jdelta.drafter.eagle import EagleConfig
 from jdelta.engine.policy import Policy
-from jdelta.engine.speculation import LARGE_TREE, PLAIN, TREE, Speculator
+from jdelta.engine.speculation import Speculator
+from jdelta.engine.strategies import LARGE_TREE, PLAIN, TREE
 from jdelta.models.huggingface import HFCheckpoint
 from jdelta.rl import Sampler
 

@@ -9,7 +9,8 @@ from benchmarks import job as jobs
 from benchmarks.forcing import Always
 from benchmarks.gpu.decoding import random_policy
 from jdelta.engine.engine import Engine
-from jdelta.engine.speculation import PLAIN, Speculator
+from jdelta.engine.speculation import Speculator
+from jdelta.engine.strategies import PLAIN
 
 
 def figures(toy):

@@ -18,7 +18,12 @@ def generate(
     stream: Annotated[
         str | None, typer.Option(help="Take the weights from this stream's newest version.")
     ] = None,
-    drafter: Annotated[str | None, typer.Option(help="'ngram', or an EAGLE folder.")] = None,
+    drafter: Annotated[
+        str,
+        typer.Option(
+            help="'ngram', 'mtp', an EAGLE folder or 'none'. 'auto' speculates from 1,024 tokens."
+        ),
+    ] = "auto",
     chat: Annotated[bool, typer.Option(help="Send each prompt as a user's message.")] = True,
     n: Annotated[int, typer.Option("-n", help="Completions for each prompt.")] = 1,
     max_new_tokens: int = 256,
@@ -67,7 +72,7 @@ def generate(
         return
     text = "\n---\n".join(str(completion.text) for completion in completions)
     print(printable_lines(text) if sys.stdout.isatty() else text)
-    if drafter:
+    if drafter not in ("auto", "none"):
         tokens = sum(len(completion.token_ids) for completion in completions)
         steps = sum(completion.steps for completion in completions)
         print(f"{tokens} tokens in {steps} steps", file=sys.stderr)

@@ -72,9 +72,14 @@ class EagleConfig:
         return cls(dataclasses.replace(policy.of_kind(kind), num_layers=1), is_mtp=True)
 
     @classmethod
-    def eagle1(cls, policy: ModelConfig) -> Self:
-        """Configures the first EAGLE, without head norms, which no serving engine's layer has."""
-        return cls(dataclasses.replace(spec.as_llama(policy), num_layers=1, qk_norm=False))
+    def eagle1(cls, policy: ModelConfig, intermediate_size: int | None = None) -> Self:
+        """Configures the first EAGLE, without head norms, which no serving engine's layer has.
+
+        By default its MLP is no wider than the states, since it then learns and drafts faster.
+        """
+        layer = spec.as_llama(policy)
+        size = intermediate_size or min(layer.intermediate_size, layer.hidden_size)
+        return cls(dataclasses.replace(layer, num_layers=1, qk_norm=False, intermediate_size=size))
 
     @classmethod
     def eagle3(cls, policy: ModelConfig, draft_vocab: int) -> Self:
@@ -128,6 +133,7 @@ class EagleConfig:
             hf["logit_scale"] = config.logit_scale
         hf |= {
             "num_hidden_layers": 1,
+            "intermediate_size": config.intermediate_size,
             "head_dim": config.head_dim,
             "attention_bias": config.out_bias,
             "mlp_bias": config.mlp_bias,

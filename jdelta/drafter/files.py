@@ -4,6 +4,7 @@
 tensors `d2t` and `t2d`. The first EAGLE keeps it in `jdelta.json`, or else drafts from all tokens.
 """
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -95,6 +96,14 @@ def load(
     )
     tensors = {tensor: stored[names[tensor]] for tensor in shapes}
     return Eagle(_fuse(config, fields, tensors), vocab, config), source.hf_config
+
+
+def own_head_if_any(checkpoint: HFCheckpoint) -> Eagle | None:
+    """Returns `own_head`, or None if the model has none that can be read."""
+    if "mtp" in checkpoint.config.frozen_modules:
+        with contextlib.suppress(UsageError):
+            return own_head(checkpoint)
+    return None
 
 
 def own_head(checkpoint: HFCheckpoint) -> Eagle:

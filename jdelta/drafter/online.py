@@ -309,13 +309,15 @@ def plan_drafter(
     if name in (None, "none", "ngram"):
         return DrafterPlan("ngram" if name == "ngram" else None)
     policy = checkpoint.config
-    if name == "eagle":
+
+    def new(config: EagleConfig) -> tuple[Eagle, dict[str, Any]]:
         last_layer = {"layers": [checkpoint.layer(policy.num_layers - 1)]}
         vocab = np.arange(default_vocab(policy))
-        first = initial(
-            EagleConfig.eagle1(policy), vocab, last_layer, seed % 2**64, policy.layer_class
-        )
-        hf_config = first.config.to_hf(checkpoint.hf_config)
+        first = initial(config, vocab, last_layer, seed % 2**64, policy.layer_class)
+        return first, config.to_hf(checkpoint.hf_config)
+
+    if name == "eagle":
+        first, hf_config = new(EagleConfig.eagle1(policy))
     elif name == "mtp":
         first, hf_config = files.own_head(checkpoint), checkpoint.hf_config | {MTP: True}
         is_trained = False
@@ -324,6 +326,9 @@ def plan_drafter(
     held = None
     with contextlib.suppress(WaitError):
         _, held = DrafterSubscriber(url, first.config, timeout).newest()
+    if held and name == "eagle" and _shapes(held) != _shapes(first):
+        # A stream that an earlier release began has an MLP as wide as the policy's.
+        first, hf_config = new(EagleConfig.eagle1(policy, as_llama(policy).intermediate_size))
     if held and _shapes(held) != _shapes(first):
         raise UsageError(
             f"{url} holds a drafter of another model, design or vocabulary than {name!r}; use the "

@@ -1,27 +1,19 @@
-"""Proposing draft tokens, as a tree with EAGLE or a chain with n-grams, and accepting a path.
-
-The n-gram proposer guesses that what followed the last few tokens before will follow again. Its
-memory is a hash table on the device, from a context to the token that followed it last. A new
-context takes the slot of an old one, so the table never grows.
-"""
+"""Growing a tree of draft tokens, from n-grams and from EAGLE, and accepting a path through it."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from jdelta.drafter.eagle import WINDOW, Eagle
+from jdelta.drafter.ngrams import EVIDENCE, NO_TOKEN, Ngrams
 from jdelta.models import sampling
-from jdelta.models.attention import KV, PagedAttention, pack_masks, write_pages
+from jdelta.models.attention import KV, PagedAttention, write_pages
 from jdelta.models.decoder import Decoder
-from jdelta.models.sampling import SamplingMetadata, scramble
+from jdelta.models.layers import Attend
+from jdelta.models.sampling import SamplingMetadata
 from jdelta.pallas.paged_reference import MOST_NEW, PagedMask
-
-NO_TOKEN = -1  # Before a sequence's start, and for no guess.
-_ORDERS = (2, 3, 4, 6)  # Lengths of an n-gram's context. The longest that is known decides.
-NGRAM_CONTEXT = _ORDERS[-1]
 
 # A drafter hedges where it does not know the policy's distribution, so it matches the policy's
 # token more often if its logits count for a little more than the noise does.
@@ -29,6 +21,9 @@ _BOLDNESS = 1.15
 # Its noisy scores say less about which token wins than the policy's would, but far more than its
 # probabilities do. This sharpness turns them into chances, for ranking a tree's nodes.
 _SHARPNESS = 0.8
+# Before its evidence, the log-odds of an n-gram's guess about which EAGLE says nothing.
+_UNRATED = -2.5
+_CHILDREN = 3  # Of each node that grows, except in a chain.
 
 
 class TreeShape(NamedTuple):
@@ -38,12 +33,22 @@ class TreeShape(NamedTuple):
     width: int
     nodes: int  # With the root.
 
+    @property
+    def is_chain(self) -> bool:
+        return self.width == 1 and self.nodes == self.depth + 1
+
+    @property
+    def candidates(self) -> int:
+        """The children of each level's nodes, together."""
+        return 1 if self.is_chain else _CHILDREN * self.width
+
 
 class Tree(NamedTuple):
     """A draft for each row. Node 0, its own parent, is the last token that was sampled."""
 
     tokens: jax.Array  # int[batch, nodes]
     parents: jax.Array  # int[batch, nodes]
+    scores: jax.Array  # float32[batch, nodes]: the log of the chance that each is accepted.
 
     def ancestors(self, depth: int) -> jax.Array:
         """Returns bool[batch, nodes, nodes]: each node's path from the root, itself included."""
@@ -56,10 +61,9 @@ class Tree(NamedTuple):
         return on_path
 
 
-def chain(tokens: jax.Array) -> Tree:
-    """Returns int[batch, nodes] tokens as a tree with no branches."""
-    parents = jnp.maximum(jnp.arange(tokens.shape[1]) - 1, 0)
-    return Tree(tokens, jnp.broadcast_to(parents, tokens.shape))
+def root_only(tokens: jax.Array) -> Tree:
+    """Returns trees with no drafts, for roots of int[batch, 1]."""
+    return Tree(tokens, jnp.zeros_like(tokens), jnp.zeros(tokens.shape, jnp.float32))
 
 
 def accept(
@@ -111,68 +115,43 @@ class EagleProposer:
         self.pages = write_pages(self.pages, self.table, self.lengths, new)
         return features
 
-    def grow(
-        self,
-        root: jax.Array,  # int[rows, 1]
-        feature: jax.Array,  # float32[rows, 1, hidden_size]: of the position before the root
-        head: jax.Array,
-        keys: jax.Array,
-        settings: SamplingMetadata,
-        shape: TreeShape,
-    ) -> Tree:
-        """Drafts a tree, ranking candidates with the very noise that the policy samples with."""
-        rows, width, vocab = len(root), shape.width, self.eagle.vocab
-        # All candidates so far, level by level:
-        tokens = [root]
-        scores = [jnp.zeros((rows, 1))]
-        parents = [jnp.zeros_like(root)]
-        # The candidates that are growing:
-        frontier = parents[0]  # Indices into all candidates.
-        frontier_scores = scores[0]
-        visible = jnp.zeros((rows, 1, 0), bool)
-        feature = self._pass(root, feature, visible)
+    def start(self, root: jax.Array, feature: jax.Array) -> jax.Array:
+        """Returns the output for the root, int[rows, 1], whose entry is the last one stored.
 
-        for level in range(shape.depth):
-            noise = sampling.gumbel(keys, self.lengths[:, None] + level + 1, vocab)
-            logits = self.eagle.logits(feature, head) / settings.temperature
-            noisy = _BOLDNESS * logits + settings.noise * noise
-            top, index = jax.lax.top_k(jax.nn.log_softmax(_SHARPNESS * noisy), width)
-            first = sum(x.shape[1] for x in tokens)
-            tokens.append(vocab[index].reshape(rows, -1))
-            scores.append((frontier_scores[:, :, None] + top).reshape(rows, -1))
-            parents.append(frontier.repeat(width, axis=1))
-            if level + 1 < shape.depth:
-                frontier_scores, best = jax.lax.top_k(scores[-1], width)
-                frontier = first + best
-                itself = jnp.broadcast_to(jnp.eye(width, dtype=bool), (rows, width, width))
-                visible = jnp.concatenate([take(visible, best // width), itself], 2)
-                feature = self._pass(take(tokens[-1], best), take(feature, best // width), visible)
+        `feature`, float32[rows, 1, hidden_size], is that of the position before it.
+        """
+        table, lengths = self._window()
+        mask = PagedMask(table, jnp.maximum(lengths - 1, 0), jnp.ones(root.shape, jnp.int32))
 
-        # No child outscores its parent, and ties go to the earlier, so what is kept is a tree.
-        ranked = jnp.nan_to_num(jnp.concatenate(scores, 1), nan=-jnp.inf)
-        _, kept = jax.lax.top_k(jnp.where(ranked < 0, ranked, 0), shape.nodes)
-        parent = take(jnp.concatenate(parents, 1), kept)
-        return Tree(
-            tokens=take(jnp.concatenate(tokens, 1), kept),
-            parents=(parent[:, :, None] == kept[:, None]).argmax(-1),
-        )
+        def attend(queries: jax.Array, new: KV) -> jax.Array:
+            return self.attention(queries, self.pages, mask, 1)
 
-    def _pass(self, tokens: jax.Array, features: jax.Array, visible: jax.Array) -> jax.Array:
-        """Returns one level's outputs. `visible` says which drafted entries each token sees."""
-        rows, width, span = visible.shape
+        return self._run(root, feature, self.lengths - 1, attend)
+
+    def advance(
+        self, tokens: jax.Array, features: jax.Array, masks: jax.Array, level: jax.Array, span: int
+    ) -> jax.Array:
+        """Stores the entries of one level's tokens, int[rows, width], and returns their outputs.
+
+        Args:
+            features: Their parents' outputs.
+            masks: int32[rows, width]: a bit for each drafted entry that a token sees.
+            level: How many levels have been stored before.
+            span: The entries of all levels.
+        """
         table, lengths = self._window()
 
         def attend(queries: jax.Array, new: KV) -> jax.Array:
-            if not span:  # The root's entry is the last one stored.
-                mask = PagedMask(table, jnp.maximum(lengths - 1, 0), jnp.ones((rows, 1), jnp.int32))
-                return self.attention(queries, self.pages, mask, 1)
-            self.pages = write_pages(self.pages, table, lengths + span - width, new)
-            mask = PagedMask(table, lengths, pack_masks(visible))
-            return self.attention(queries, self.pages, mask, span)
+            self.pages = write_pages(self.pages, table, lengths + level * tokens.shape[1], new)
+            return self.attention(queries, self.pages, PagedMask(table, lengths, masks), span)
 
-        positions = self.lengths[:, None] - 1 + span // width
-        embeddings = self.policy.embeddings(tokens)
-        return self.eagle(embeddings, features, positions, attend, self.policy.matmuls)[0]
+        return self._run(tokens, features, self.lengths + level, attend)
+
+    def _run(
+        self, tokens: jax.Array, features: jax.Array, positions: jax.Array, attend: Attend
+    ) -> jax.Array:
+        embeddings = self.policy.embeddings(jnp.maximum(tokens, 0))
+        return self.eagle(embeddings, features, positions[:, None], attend, self.policy.matmuls)[0]
 
     def _window(self) -> tuple[jax.Array, jax.Array]:
         """Returns the table and the lengths, without the pages that are too far back."""
@@ -183,43 +162,121 @@ class EagleProposer:
         return table, self.lengths - skipped * page_size
 
 
-def empty_ngrams(slots: int = 1 << 19) -> np.ndarray:
-    """Returns an empty table, uint32[slots, 2]: a context's hash, and its token."""
-    return np.zeros((slots, 2), np.uint32)
+class _Level(NamedTuple):
+    """The `width` nodes of each row that grew last, and their children."""
+
+    nodes: jax.Array  # int32[rows, width]: their places among all candidates.
+    contexts: jax.Array  # int32[rows, width, CONTEXT]: the tokens that end with each.
+    masks: jax.Array  # int32[rows, width]: see `EagleProposer.advance`.
+    outputs: Any  # EAGLE's, float32[rows, width, hidden_size], or None.
+    tokens: jax.Array  # int32[rows, width x children]
+    scores: jax.Array  # float32, the same.
 
 
-def learn_ngrams(table: jax.Array, tokens: jax.Array, counts: jax.Array) -> jax.Array:
-    """Notes the first `counts` tokens after the context in int[rows, NGRAM_CONTEXT + new]."""
-    new = tokens.shape[1] - NGRAM_CONTEXT
-    contexts = jnp.stack([tokens[:, i : i + new] for i in range(NGRAM_CONTEXT)], -1)
-    hashes = _hashes(contexts)  # [rows, new, orders]
-    is_real = jnp.arange(new)[None] < counts[:, None]
-    slots = jnp.where(is_real[..., None], hashes % len(table), len(table))
-    following = jnp.broadcast_to(tokens[:, NGRAM_CONTEXT:, None].astype(jnp.uint32), hashes.shape)
-    return table.at[slots].set(jnp.stack([hashes, following], -1), mode="drop")
+@dataclasses.dataclass
+class Proposer:
+    """Drafts for some rows, with the very noise that the policy will sample with.
+
+    N-grams and EAGLE grow one tree: a match raises the logit that EAGLE gives its token.
+    """
+
+    ngrams: Ngrams
+    keys: jax.Array  # uint32[rows, 2]
+    settings: SamplingMetadata
+    lengths: jax.Array  # int32[rows]: the position of each row's root.
+    eagle: EagleProposer | None = None
+    head: Any = None  # `Eagle.head`
+
+    def grow(self, recent: jax.Array, feature: Any, shape: TreeShape) -> Tree:
+        """Returns each row's likeliest nodes, in order of their chances.
+
+        Args:
+            recent: int32[rows, CONTEXT]: the tokens that end with the root.
+            feature: For `EagleProposer.start`.
+        """
+        root, width = root_only(recent[:, -1:]), shape.width
+        count, children = shape.candidates, shape.candidates // width
+
+        output = self.eagle.start(root.tokens, feature) if self.eagle else None
+        first = root.parents, recent[:, None], root.parents, output
+        first = _Level(
+            *jax.tree.map(lambda x: x.repeat(width, axis=1), first),
+            *self._children(recent[:, None], output, root.scores, 0, count),
+        )
+
+        def deepen(carry: tuple[_Level, Any], depth: jax.Array) -> tuple[Any, Any]:
+            above, pages = carry
+            scores, best = jax.lax.top_k(above.scores, width)
+            tokens, parents = take(above.tokens, best), best // children
+            contexts = jnp.concatenate(
+                [take(above.contexts, parents)[..., 1:], tokens[..., None]], 2
+            )
+            own_bits = 1 << depth * width + jnp.arange(width, dtype=jnp.int32)
+            masks, outputs = take(above.masks, parents) | own_bits[None], None
+            if self.eagle:
+                eagle = dataclasses.replace(self.eagle, pages=pages)
+                span = (shape.depth - 1) * width
+                outputs = eagle.advance(tokens, take(above.outputs, parents), masks, depth, span)
+                pages = eagle.pages
+            found = self._children(contexts, outputs, scores, depth + 1, children)
+            level = _Level(1 + depth * count + best, contexts, masks, outputs, *found)
+            return (level, pages), candidates(level)
+
+        def candidates(level: _Level) -> Tree:
+            return Tree(level.tokens, level.nodes.repeat(children, axis=1), level.scores)
+
+        parts = [root, candidates(first)]
+        if shape.depth > 1:
+            depths = jnp.arange(shape.depth - 1, dtype=jnp.int32)
+            carry = first, self.eagle and self.eagle.pages
+            (_, pages), deeper = jax.lax.scan(deepen, carry, depths)
+            parts.append(jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(len(recent), -1), deeper))
+            if self.eagle:
+                self.eagle.pages = pages
+        return _likeliest(jax.tree.map(lambda *x: jnp.concatenate(x, 1), *parts), shape.nodes)
+
+    def _children(
+        self, contexts: jax.Array, outputs: Any, scores: jax.Array, depth: Any, count: int
+    ) -> tuple[jax.Array, jax.Array]:
+        """Returns the tokens and scores of each node's best children: [rows, nodes x count]."""
+        ids, logits = self._logits(self.ngrams.look_up(contexts), outputs, count)
+        noise = sampling.gumbel(self.keys, self.lengths[:, None] + depth + 1, ids)
+        # A guess of no token stands for all others, whose noise is not known.
+        noise = jnp.where(ids == NO_TOKEN, 0, self.settings.noise * noise)
+        chances = jax.nn.log_softmax(_SHARPNESS * (_BOLDNESS * logits + noise))
+        top, index = jax.lax.top_k(jnp.where(ids == NO_TOKEN, -jnp.inf, chances), count)
+        top = jnp.minimum(jnp.nan_to_num(top, nan=-jnp.inf, neginf=-jnp.inf), 0) + scores[..., None]
+        tokens = jnp.where(top > -jnp.inf, jnp.take_along_axis(ids, index, -1), NO_TOKEN)
+        return tokens.reshape(len(ids), -1), top.reshape(len(ids), -1)
+
+    def _logits(self, guesses: jax.Array, outputs: Any, count: int) -> tuple[jax.Array, jax.Array]:
+        """Returns at least `count` candidates for each node, and their logits: [rows, nodes, ids].
+
+        They are EAGLE's vocabulary, and then those of the n-grams' `guesses` that it lacks.
+        """
+        if self.eagle:
+            drafter = self.eagle.eagle
+            known = drafter.vocab[None, None]
+            logits = drafter.logits(outputs, self.head) / self.settings.temperature
+            logits = jax.nn.log_softmax(logits)
+        else:
+            known = jnp.full((1, 1, count), NO_TOKEN, jnp.int32)
+            logits = jnp.full((*guesses.shape[:2], count), -jnp.log(count), jnp.float32)
+        is_earlier = jnp.tri(len(EVIDENCE), k=-1, dtype=bool)[None, None]
+        is_listed = (
+            (guesses == NO_TOKEN)
+            | (guesses[..., None] == known[:, :, None]).any(-1)
+            | (is_earlier & (guesses[..., None] == guesses[:, :, None])).any(-1)
+        )
+        ids = jnp.concatenate([jnp.broadcast_to(known, logits.shape), guesses], -1)
+        logits = jnp.concatenate([logits, jnp.where(is_listed, -jnp.inf, _UNRATED)], -1)
+        for order, evidence in enumerate(EVIDENCE):
+            logits += jnp.where((ids == guesses[..., order, None]) & (ids != NO_TOKEN), evidence, 0)
+        return ids, logits
 
 
-def propose_ngrams(table: jax.Array, context: jax.Array, count: int) -> jax.Array:
-    """Guesses int32[rows, count] tokens to follow int[rows, NGRAM_CONTEXT]."""
-    guesses = []
-    for _ in range(count):
-        hashes = _hashes(context)
-        entries = table[hashes % len(table)]
-        guess = jnp.full(len(context), NO_TOKEN, jnp.int32)
-        for order in range(len(_ORDERS)):
-            is_known = entries[:, order, 0] == hashes[:, order]
-            guess = jnp.where(is_known, entries[:, order, 1].astype(jnp.int32), guess)
-        guesses.append(guess)
-        context = jnp.concatenate([context[:, 1:], guess[:, None]], 1)
-    return jnp.stack(guesses, 1)
-
-
-def _hashes(contexts: jax.Array) -> jax.Array:
-    """Hashes the last tokens of int[..., NGRAM_CONTEXT] at each order, into uint32[..., orders]."""
-    running = jnp.ones(contexts.shape[:-1], jnp.uint32)
-    hashes = []
-    for order in range(1, NGRAM_CONTEXT + 1):
-        running = scramble(scramble(running) + contexts[..., -order].astype(jnp.uint32))
-        if order in _ORDERS:
-            hashes.append(running)
-    return jnp.stack(hashes, -1)
+def _likeliest(candidates: Tree, nodes: int) -> Tree:
+    """Keeps the best nodes. No child outscores its parent, and ties go to the earlier."""
+    scores, kept = jax.lax.top_k(candidates.scores, nodes)
+    parents = (take(candidates.parents, kept)[:, :, None] == kept[:, None]).argmax(-1)
+    return Tree(take(candidates.tokens, kept), parents, scores)

@@ -8,14 +8,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from jdelta.drafter import proposers
-from jdelta.drafter.proposers import NGRAM_CONTEXT, NO_TOKEN, Tree, TreeShape, take
+from jdelta.drafter.ngrams import CONTEXT as NGRAM_CONTEXT
+from jdelta.drafter.ngrams import NO_TOKEN, Ngrams
+from jdelta.drafter.proposers import Proposer, Tree, TreeShape, take
 from jdelta.engine.forward import ForwardPass, ProgramSpec, Weights, concat_taps
 from jdelta.engine.kv_cache import SPARE_PAGE, KVCache
-from jdelta.engine.recurrent import (
-    SPARE_STATE,
-)
-from jdelta.engine.speculation import DRAFTERS, Drafter, Strategy
+from jdelta.engine.recurrent import SPARE_STATE
+from jdelta.engine.selection import Selection
+from jdelta.engine.strategies import DRAFTERS, Drafter, Strategy
 from jdelta.models import attention, sampling
+from jdelta.models import spec as model_spec
 from jdelta.models.attention import pack_masks
 from jdelta.models.decoder import Decoder, Routing
 from jdelta.models.matmul import FUSED_SUMS_ON_CPU
@@ -36,6 +38,7 @@ class Segments(NamedTuple):
     starts: Any  # int32[segments]
     counts: Any  # int32[segments]: its real tokens.
     is_last: Any  # bool[segments]
+    prompts: Any  # int32[segments]: see `Ngrams`.
     tokens: Any  # int32[segments, LOOKBACK + SEGMENT + 1]: with the one after.
     # int16[segments, SEGMENT, routed layers, top_k]: the experts that its tokens had, if they are
     # being prefilled again. None if the model has no experts.
@@ -57,7 +60,7 @@ def _record(spec: ProgramSpec, states: list[jax.Array], routes: jax.Array | None
     )
 
 
-@functools.partial(jax.jit, static_argnames="spec", donate_argnames="cache")
+@functools.partial(jax.jit, static_argnames="spec", donate_argnames=("cache", "ngrams"))
 def prefill(
     spec: ProgramSpec,
     weights: Weights,
@@ -76,7 +79,7 @@ def prefill(
         states, tokens[:, 1:], ends=jnp.where(segments.is_last, segments.counts, 0)
     )
     if ngrams is not None:
-        ngrams = proposers.learn_ngrams(ngrams, segments.tokens, segments.counts)
+        ngrams = Ngrams(ngrams, segments.prompts).learn(segments.tokens, segments.counts)
     recorded = _record(spec, states, routes)
     return spec.cache.constrain(forward.cache), spec.replicated(ngrams), spec.replicated(recorded)
 
@@ -101,7 +104,9 @@ class DecodeBatch(NamedTuple):
     limits: Any  # int32[rows]
     keys: Any  # uint32[rows, 2]
     eos: Any  # int32[rows, EOS_IDS]
+    prompts: Any  # int32[rows]: see `Ngrams`.
     sampling: SamplingMetadata
+    smaller_batch: Any  # int32: the live rows at which a launch may end early.
 
 
 class DecodeOutput(NamedTuple):
@@ -165,10 +170,21 @@ def _decode(
 
 
 _jit = functools.partial(
-    jax.jit, static_argnames=("spec", "strategy"), donate_argnames=("cache", "seen")
+    jax.jit, static_argnames=("spec", "strategy"), donate_argnames=("cache", "ngrams", "seen")
 )
 decode = _jit(_decode)
 decode_with_fused_sums = _jit(_decode, compiler_options=FUSED_SUMS_ON_CPU)
+
+
+def compile_prefill(*arguments: Any) -> None:
+    """Compiles `prefill` for arguments that may be abstract, so that its call need not."""
+    prefill.lower(*arguments).compile()
+
+
+def compile_decode(spec: ProgramSpec, *arguments: Any) -> None:
+    """Does the same for the `decode` that suits `spec`."""
+    steps = decode_with_fused_sums if spec.matmuls.compiler_options else decode
+    steps.lower(spec, *arguments).compile()
 
 
 class _Steps:
@@ -190,11 +206,11 @@ class _Steps:
         The sampled token shows whether it would have been accepted. So the switch learns what a
         drafter is worth without compiling or running a step that uses it.
         """
-        is_there = {"ngram": state.ngrams is not None, "eagle": self._weights.eagle is not None}
+        is_there = {"ngram": True, "eagle": self._weights.eagle is not None}
         guesses = []
         for drafter in DRAFTERS:
             guess = jnp.full_like(state.rows.lengths, NO_TOKEN)
-            if is_there[drafter] and drafter != self._strategy.drafter:
+            if state.ngrams is not None and is_there[drafter] and drafter != self._strategy.drafter:
                 tree = self._draft(self._forward(state), state, drafter, TreeShape(1, 1, 2))
                 guess = tree.tokens[:, 1]
             guesses.append(guess)
@@ -221,7 +237,7 @@ class _Steps:
             index, state, _ = carry
             if not self._spec.platform.ends_launch_early:
                 return index < STEPS
-            fits_smaller_batch = self._is_live(state.rows).sum() <= rows // 2
+            fits_smaller_batch = self._is_live(state.rows).sum() <= self._batch.smaller_batch
             return (index == 0) | ((index < STEPS) & ~fits_smaller_batch)
 
         def advance(
@@ -237,25 +253,36 @@ class _Steps:
     def _step(self, state: DecodeState) -> tuple[DecodeState, Any]:
         """Drafts a tree, verifies it in one pass, and keeps the path that the policy samples."""
         batch, shape, forward = self._batch, self._strategy.shape, self._forward(state)
+        is_live = self._is_live(state.rows)
         with jax.named_scope("draft"):
             tree = self._draft(forward, state, self._strategy.drafter, shape)
+            values = jnp.where(is_live, self._row_costs(forward.lengths), 0)
+            selection, tree = Selection.best(tree, values, len(values) * self._strategy.checked)
         ancestors = tree.ancestors(shape.depth)
         with jax.named_scope("verify"):
-            is_real = self._is_live(state.rows)[:, None] & (tree.tokens != NO_TOKEN)
+            is_real = is_live[:, None] & (tree.tokens != NO_TOKEN)
             states, entries, routes = forward.run(
-                jnp.maximum(tree.tokens, 0), ancestors, Routing(is_real=is_real)
+                jnp.maximum(tree.tokens, 0), ancestors, Routing(is_real=is_real), None, selection
             )
         with jax.named_scope("sample"):
-            positions = forward.lengths[:, None] + ancestors.sum(-1)
+            positions = selection.gather(forward.lengths[:, None] + ancestors.sum(-1))
             logits = forward.policy.logits(states[-1])
             seen = state.seen
             if seen is not None:
                 seen = sampling.seen_in_tree(seen, tree.tokens, pack_masks(ancestors))
-            sampled, logprobs = sampling.sample(logits, batch.keys, positions, batch.sampling, seen)
+                seen = selection.gather(seen)
+            keys, metadata = selection.of_rows((batch.keys, batch.sampling))
+            sampled, logprobs = sampling.sample(logits, keys, positions, metadata, seen)
+        states, routes, sampled, logprobs = jax.tree.map(
+            selection.spread, (states, routes, sampled, logprobs)
+        )
         path, accepted = proposers.accept(tree, ancestors, sampled, shape.depth)
-        if shape.width > 1:  # A chain's accepted nodes are already first, and in order.
-            kept = jax.tree.map(lambda x: take(x.swapaxes(1, 2), path).swapaxes(1, 2), entries)
-            forward.rewrite(kept)
+        if not shape.is_chain:  # A chain's accepted nodes are already first, and in order.
+
+            def on_path(x: jax.Array) -> jax.Array:
+                return take(selection.spread(x.swapaxes(1, 2)), path).swapaxes(1, 2)
+
+            forward.rewrite(jax.tree.map(on_path, entries))
         states = [take(x, path) for x in states]
         tokens = take(sampled, path)
         counts, rows = self._keep(state.rows, tokens, accepted)
@@ -265,9 +292,8 @@ class _Steps:
         forward.update_drafter(states, tokens, ends=counts)
         ngrams = state.ngrams
         if ngrams is not None:
-            ngrams = proposers.learn_ngrams(
-                ngrams, jnp.concatenate([state.rows.recent, tokens], 1), counts
-            )
+            history = jnp.concatenate([state.rows.recent, tokens], 1)
+            ngrams = Ngrams(ngrams, batch.prompts).learn(history, counts)
         recorded = _record(self._spec, states, None if routes is None else take(routes, path))
         if recording := self._spec.recording:
             recorded = recorded._replace(states=recorded.states[: recording.rows])
@@ -279,16 +305,22 @@ class _Steps:
     def _draft(
         self, forward: ForwardPass, state: DecodeState, drafter: Drafter | None, shape: TreeShape
     ) -> Tree:
-        recent = state.rows.recent
-        root = recent[:, -1:]
-        if drafter == "eagle":
-            keys, metadata = self._batch.keys, self._batch.sampling
-            feature = forward.last_feature()
-            return forward.proposer.grow(root, feature, self._head, keys, metadata, shape)
+        batch, recent = self._batch, state.rows.recent
+        if drafter is None:
+            return proposers.root_only(recent[:, -1:])
+        ngrams = Ngrams(state.ngrams, batch.prompts)
+        proposer = Proposer(ngrams, batch.keys, batch.sampling, forward.lengths)
         if drafter == "ngram":
-            drafts = proposers.propose_ngrams(state.ngrams, recent, shape.depth)
-            return proposers.chain(jnp.concatenate([root, drafts], 1))
-        return proposers.chain(root)
+            return proposer.grow(recent, None, shape)
+        proposer.eagle, proposer.head = forward.proposer, self._head
+        return proposer.grow(recent, forward.last_feature(), shape)
+
+    def _row_costs(self, lengths: jax.Array) -> jax.Array:
+        """Returns the values that a step reads for each row. An accepted draft spares it a step."""
+        config = self._spec.cache.policy
+        unwindowed = sum(not (kind.window or kind.delta_net) for kind in config.kinds)
+        entry = 2 * config.num_kv_heads * config.head_dim * unwindowed
+        return model_spec.weights_read(config) / len(lengths) + lengths.astype(jnp.float32) * entry
 
     def _keep(
         self, rows: RowState, tokens: jax.Array, accepted: jax.Array

@@ -18,6 +18,7 @@ from jdelta.engine.recurrent import (
     TreeRecurrence,
 )
 from jdelta.engine.request import Recording
+from jdelta.engine.selection import SelectedRecurrence, Selection
 from jdelta.models import sharding
 from jdelta.models.attention import KV, PagedAttention, paged_mask, write_pages
 from jdelta.models.decoder import Decoded, Decoder, Mixer, Routing
@@ -80,6 +81,7 @@ class ForwardPass:
         visible: jax.Array,
         routing: Routing,
         counts: jax.Array | None = None,
+        selection: Selection = Selection(),  # noqa: B008
     ) -> Decoded:
         """Stores the tokens' keys and values after those in the pages, and attends to both.
 
@@ -89,6 +91,7 @@ class ForwardPass:
             tokens: int[rows, new]
             visible: bool[rows, new, new]: each token's ancestors and itself.
             counts: In a prefill, int32[rows]: the real tokens of each segment.
+            selection: The tokens that the layers are run on. The results are for those.
         """
         groups, arrays = self.spec.cache.groups, list(self.cache.layers)
         masks = [
@@ -97,8 +100,10 @@ class ForwardPass:
         ]
 
         def attend(group: int, place: int, queries: jax.Array, new: KV) -> jax.Array:
+            queries, new = selection.spread(queries, 3), KV(*(selection.spread(x, 2) for x in new))
             arrays[place] = write_pages(arrays[place], masks[group].table, self.lengths, new)
-            return self.spec.attention(queries, arrays[place], masks[group], tokens.shape[1])
+            mixed = self.spec.attention(queries, arrays[place], masks[group], tokens.shape[1])
+            return selection.gather(mixed, 3)
 
         def recurrence(pool: RecurrentStates) -> TreeRecurrence:
             rows = pool, self.states, self.lengths, visible
@@ -111,12 +116,13 @@ class ForwardPass:
         self._recurrences = list(map(recurrence, self.cache.recurrent))
         recurrences = iter(self._recurrences)
         mixers: list[Mixer] = [
-            next(recurrences)
+            SelectedRecurrence(next(recurrences), selection)
             if kind.delta_net
             else functools.partial(attend, *groups.places[layer])
             for layer, kind in enumerate(self.policy.config.kinds)
         ]
         positions = self.lengths[:, None] + visible.sum(-1) - 1
+        tokens, positions, routing = jax.tree.map(selection.gather, (tokens, positions, routing))
         decoded = self.policy.decode(tokens, positions, mixers, routing)
         self.cache = self.cache._replace(layers=arrays)
         return decoded

@@ -4,11 +4,13 @@ Layers that attend are dealt into equally large groups, each with one window or 
 a table of pages for each group, all from one pool. So a page that leaves a window can serve any.
 """
 
+import collections
 import dataclasses
 import functools
+import itertools
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from numbers import Real
 from typing import Any, NamedTuple, Self
 
@@ -36,14 +38,19 @@ _STATES_SHARE = 1 / 3  # The most of a cache's memory that goes to recurrent sta
 
 
 class PageAllocator:
-    """Counts the references to each page, and hands out the free page that was freed last.
+    """Counts the references to each page, and hands out free pages.
+
+    A page may have a name, by which it is found even when it is free. Pages with no name are handed
+    out first, and then those that have been free for longest.
 
     It serves recurrent states too. The spare page is never handed out, and is not counted.
     """
 
     def __init__(self) -> None:
         self._ref_counts = [0]
-        self._free: list[int] = []
+        self._free: collections.OrderedDict[int, None] = collections.OrderedDict()  # Next first.
+        self._names: dict[int, Hashable] = {}
+        self._by_name: dict[Hashable, int] = {}
 
     def __len__(self) -> int:
         return len(self._ref_counts)
@@ -54,17 +61,23 @@ class PageAllocator:
 
     def grow(self, pages: int) -> None:
         """Adds free pages, until there are `pages` in all."""
-        self._free[:0] = reversed(range(len(self), pages))
+        for page in reversed(range(len(self), pages)):
+            self._set_free(page)
         self._ref_counts += [0] * (pages - len(self))
 
     def allocate(self, count: int) -> list[int]:
-        """Returns `count` free pages, each now with one reference."""
-        return self.share([self._free.pop() for _ in range(count)])
+        """Returns `count` free pages, each now with one reference and no name."""
+        pages = list(itertools.islice(self._free, count))
+        for page in pages:
+            if page in self._names:
+                del self._by_name[self._names.pop(page)]
+        return self.share(pages)
 
     def share(self, pages: list[int]) -> list[int]:
         """Adds a reference to each page, and returns them."""
         for page in pages:
             self._ref_counts[page] += 1
+            self._free.pop(page, None)
         return pages
 
     def release(self, pages: Iterable[int]) -> None:
@@ -72,7 +85,31 @@ class PageAllocator:
         for page in pages:
             self._ref_counts[page] -= 1
             if page != SPARE_PAGE and not self._ref_counts[page]:
-                self._free.append(page)
+                self._set_free(page)
+
+    def name(self, page: int, name: Hashable) -> bool:
+        """Names a page that is held, unless it has a name or the name is taken. Says if it did."""
+        if page in self._names or name in self._by_name:
+            return False
+        self._names[page], self._by_name[name] = name, page
+        return True
+
+    def find(self, name: Hashable) -> int:
+        """Returns the page of this name, or else the spare one."""
+        return self._by_name.get(name, SPARE_PAGE)
+
+    def forget_names(self) -> None:
+        self._names.clear()
+        self._by_name.clear()
+
+    def _set_free(self, page: int) -> None:
+        self._free[page] = None
+        self._free.move_to_end(page, last=page in self._names)
+
+
+def first_column(position: int, window: int | None, page_size: int) -> int:
+    """Returns the first column of a page table that a query at this position sees."""
+    return max(position + 1 - window, 0) // page_size if window else 0
 
 
 class PageGroups(NamedTuple):
@@ -181,7 +218,7 @@ class CacheSpec:
 
         Another number means other programs. So it is rounded, and stays as `before` if it can.
         """
-        if platform_of(self.mesh).shares_host_memory:
+        if platform_of(self.mesh).computes_on_host:
             return int(_HOST_SHARE * host_bytes()) // self.mesh.size // self.page_bytes
         shares = _DEVICE_SHARE, _MOST_DEVICE_SHARE
         free = [min(_free_bytes(d, share) for d in self.mesh.devices.flat) for share in shares]

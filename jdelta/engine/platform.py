@@ -15,6 +15,7 @@ from jax.sharding import Mesh
 from jdelta import nvidia
 from jdelta.backends import choice
 from jdelta.models import sharding
+from jdelta.models.decoder import LOGITS, LOGITS_ON_CPU
 from jdelta.notices import logger
 
 _GPU_NAME = re.compile(r"\d+|(GPU|MIG)-.+")
@@ -29,14 +30,33 @@ class Platform(NamedTuple):
     # Whether a launch ends once its live rows would fit half the batch. An accelerator waits for
     # the host at each turn of a loop whose length is not fixed.
     ends_launch_early: bool
-    # Whether the KV cache is in the host's memory. There it is only as large as the requests need,
-    # and is kept. Elsewhere it takes what is free, and is given back when the last request ends.
-    shares_host_memory: bool
+    # Whether it uses the host's cores and memory. Then compiling takes time from decoding, and the
+    # KV cache is only as large as the requests need. Elsewhere that takes what is free.
+    computes_on_host: bool
+    timed_sizes: tuple[int, ...]  # The tokens at which the switch times the model's products.
+    most_logits: int  # That a step may hold at once, if it speculates.
+    ngram_slots: int  # Of 8 bytes. Each token takes up to five.
 
 
-CPU = Platform(64, lag=0, prefill_sizes=(2, 16), ends_launch_early=True, shares_host_memory=True)
+CPU = Platform(
+    usual_batch=64,
+    lag=0,
+    prefill_sizes=(2, 16),
+    ends_launch_early=True,
+    computes_on_host=True,
+    timed_sizes=(1, 4, 16, 64),
+    most_logits=LOGITS_ON_CPU,
+    ngram_slots=1 << 20,
+)
 ACCELERATOR = Platform(
-    256, lag=1, prefill_sizes=(8, 32), ends_launch_early=False, shares_host_memory=False
+    usual_batch=256,
+    lag=1,
+    prefill_sizes=(8, 32),
+    ends_launch_early=False,
+    computes_on_host=False,
+    timed_sizes=(1, 16, 64, 256, 1024, 4096),
+    most_logits=LOGITS,
+    ngram_slots=1 << 24,
 )
 
 

@@ -54,6 +54,7 @@ class Policy:
         fp8_checkpoint.check_options(quantize, self.dtype)
         self.quantize = quantize
         self.progress = 0  # Grows with each sync and pass, so that a hang can be told from work.
+        self.changes = 0  # Grows whenever the weights may have changed.
         self._is_checked = False
         self._stream = stream, store_timeout
         self._stream_names: set[str] = set()
@@ -99,6 +100,7 @@ class Policy:
 
     def sync(self, version: int | None = None, timeout: float | None = None) -> SyncReport:
         """Moves to the stream's newest version, or to `version`, and returns the report."""
+        self.changes += 1  # Even a sync that fails may have moved to another version.
         report = self.subscriber.sync(version, timeout)
         self._source = self.subscriber
         self._is_checked = False
@@ -118,6 +120,7 @@ class Policy:
         needed = f"{_layer_tensors(config)}|{re.escape(head)}"
         checks.check_tensors(tensors, spec.hf_shapes(config), "params", needed)
         self._source = self._load(config, tensors)
+        self.changes += 1
         self._is_checked = False
 
     def check(self) -> None:
@@ -205,6 +208,7 @@ class AdaptedPolicy(Policy):
 
     def set_params(self, params: PyTree) -> None:
         self._source = self._placed(trees.arrays(trees.flatten(params)), "params")
+        self.changes += 1
         self._is_checked = False
 
     def close(self) -> None:

@@ -1,8 +1,9 @@
 """A request, which is one sequence to sample, with its settings and the rules for its end."""
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Sequence, Set
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -76,6 +77,35 @@ class Recording(NamedTuple):
     rows: int  # The most running requests that may want them.
 
 
+class RouteLog:
+    """The experts that each position of a sequence went to, from the first."""
+
+    def __init__(self) -> None:
+        self._runs: list[np.ndarray] = []  # Each is [tokens, routed layers, top_k].
+        self._length = 0
+        self._taken = 0
+
+    def __len__(self) -> int:
+        return self._length
+
+    def array(self) -> np.ndarray:
+        """Returns them all. There must be some."""
+        if len(self._runs) > 1:
+            self._runs = [np.concatenate(self._runs)]
+        return self._runs[0]
+
+    def add(self, start: int, routes: np.ndarray) -> None:
+        """Keeps the routes of positions from `start` on. Those that it has already stay."""
+        if start <= self._length < start + len(routes):
+            self._runs.append(routes[self._length - start :].copy())
+            self._length = start + len(routes)
+
+    def take(self) -> bytes:
+        """Returns those that are new since the last call. A dense model has none."""
+        first, self._taken = self._taken, self._length
+        return self.array()[first:].tobytes() if self._length else b""
+
+
 @dataclasses.dataclass(eq=False)
 class Request:
     """One sequence to sample. Its completion has all its turns, and the tokens given between."""
@@ -85,6 +115,7 @@ class Request:
     limit: int  # The most tokens in prompt and completion together.
     params: SamplingParams
     recorded: int = 0  # Hidden states are kept for the prompt and up to this many more tokens.
+    records_cached: bool = True  # Whether that means all of the prompt, even what is cached.
     has_turns: bool = False  # When it stops it is paused, to be given more tokens or cancelled.
     # If it is a list, the given completion is only scored: this gets runs of log-probabilities.
     scores: list[np.ndarray] | None = None
@@ -101,16 +132,18 @@ class Request:
     # window is the spare one.
     pages: list[list[int]] = dataclasses.field(init=False, default_factory=list)
     state: int = dataclasses.field(init=False, default=0)  # Its recurrent state, or the spare one.
-    # The experts that each position went to, from the first: runs of [tokens, layers, top_k].
-    route_runs: list[np.ndarray] = dataclasses.field(init=False, default_factory=list)
-    routed: int = dataclasses.field(init=False, default=0)  # The positions in those.
-    routes_taken: int = dataclasses.field(init=False, default=0)
+    routes: RouteLog = dataclasses.field(init=False, default_factory=RouteLog)
     unfilled: int = dataclasses.field(init=False, default=0)  # Tokens given since it last entered.
-    # The version of the weights that filled the prompt's pages.
-    prompt_version: int | None = dataclasses.field(init=False, default=None)
+    # Stands for the weights with which its pages were first filled.
+    filled_by: Hashable = dataclasses.field(init=False, default=None)
+    first_recorded: int = dataclasses.field(init=False, default=0)  # The position of `states`.
     # Runs of [tokens, width]. A group shares the prompt's list, which is None until it enters.
     prompt_states: list[np.ndarray] | None = dataclasses.field(init=False, default=None)
     later_states: list[np.ndarray] = dataclasses.field(init=False, default_factory=list)
+
+    @functools.cached_property
+    def prompt_hash(self) -> int:
+        return hash(self.prompt) % 2**31
 
     @property
     def cached(self) -> int:
@@ -130,33 +163,16 @@ class Request:
         return [*self.prompt, *self.completion]
 
     def states(self) -> np.ndarray:
-        """Returns the recorded hidden states, [positions, width], from position 0 on."""
+        """Returns the recorded hidden states, [positions, width], from `first_recorded` on."""
         joined = np.concatenate([*(self.prompt_states or ()), *self.later_states])
-        return joined[: min(self.cached, len(self.prompt) - 1 + self.recorded)]
+        end = min(self.cached, len(self.prompt) - 1 + self.recorded)
+        return joined[: end - self.first_recorded]
 
     def rollout(self) -> RecordedSequence:
         """Returns what was recorded, for a drafter to train on."""
-        states = self.states()
-        tokens = np.array(self.tokens()[: len(states) + 1], np.int32)
-        return RecordedSequence(tokens, states, len(self.prompt))
-
-    def routes(self) -> np.ndarray:
-        """Returns the experts of each position so far. There must be some."""
-        if len(self.route_runs) > 1:
-            self.route_runs = [np.concatenate(self.route_runs)]
-        return self.route_runs[0]
-
-    def take_routes(self) -> bytes:
-        """Returns the routes that are new since the last call. A dense model has none."""
-        first, self.routes_taken = self.routes_taken, self.routed
-        return self.routes()[first:].tobytes() if self.routed else b""
-
-    def note_routes(self, start: int, routes: np.ndarray) -> None:
-        """Keeps the routes of positions from `start` on. Those that it has already stay."""
-        new = routes[self.routed - start : self.cached - start]
-        if start <= self.routed and len(new):
-            self.route_runs.append(new.copy())
-            self.routed += len(new)
+        states, first = self.states(), self.first_recorded
+        tokens = np.array(self.tokens()[first : first + len(states) + 1], np.int32)
+        return RecordedSequence(tokens, states, len(self.prompt) - first)
 
     def give(self, tokens: Sequence[int]) -> None:
         """Adds tokens that are not to be sampled, and begins a turn after them."""

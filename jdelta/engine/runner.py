@@ -1,5 +1,6 @@
 """The model runner: it holds the KV cache, makes the programs' inputs, and queues the programs."""
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -11,7 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jdelta.drafter.proposers import NGRAM_CONTEXT, NO_TOKEN
+from jdelta.drafter.ngrams import CONTEXT as NGRAM_CONTEXT
+from jdelta.drafter.ngrams import NO_TOKEN
+from jdelta.engine.compiler import abstract
 from jdelta.engine.decode import (
     EOS_IDS,
     LOOKBACK,
@@ -20,6 +23,8 @@ from jdelta.engine.decode import (
     Recorded,
     RowState,
     Segments,
+    compile_decode,
+    compile_prefill,
     decode,
     decode_with_fused_sums,
     prefill,
@@ -31,7 +36,8 @@ from jdelta.engine.policy import Policy
 from jdelta.engine.recurrent import has_step_kernel
 from jdelta.engine.request import Recording, Request
 from jdelta.engine.scheduler import Admission, Slot
-from jdelta.engine.speculation import Speculator, Strategy
+from jdelta.engine.speculation import Speculator
+from jdelta.engine.strategies import Program
 from jdelta.models import sampling, sharding
 from jdelta.models.attention import PagedAttention
 from jdelta.models.decoder import Decoder
@@ -55,13 +61,12 @@ class Segment(NamedTuple):
     tokens: list[int]  # See `Segments.tokens`.
 
 
-def _cut_segments(admissions: Iterable[Admission]) -> Iterator[Segment]:
-    """Yields all that is still to be prefilled, each segment after those that it attends to."""
-    for request, first, *_ in admissions:
-        tokens = [NO_TOKEN] * LOOKBACK + request.tokens()
-        for start in range(first, request.cached, SEGMENT):
-            count = min(request.cached - start, SEGMENT)
-            yield Segment(request, start, count, tokens[start : start + LOOKBACK + count + 1])
+def _cut_segments(request: Request, first: int, end: int) -> Iterator[Segment]:
+    """Yields a request's tokens between two positions."""
+    tokens = [NO_TOKEN] * LOOKBACK + request.tokens() if first < end else []
+    for start in range(first, end, SEGMENT):
+        count = min(end - start, SEGMENT)
+        yield Segment(request, start, count, tokens[start : start + LOOKBACK + count + 1])
 
 
 def table_width(cache_spec: CacheSpec) -> int:
@@ -82,8 +87,8 @@ def prefill_inputs(segments: Sequence[Segment], size: int, cache_spec: CacheSpec
     if (blank := cache_spec.policy.blank_routes(SEGMENT)).size:
         routes = np.full((size, *blank.shape), NO_EXPERT, np.int16)
         for row, (request, start, count, _) in zip(routes, segments, strict=False):
-            if start < request.routed:
-                known = request.routes()[start : start + count]
+            if start < len(request.routes):
+                known = request.routes.array()[start : start + count]
                 row[: len(known)] = known
     return Segments(
         table=_page_tables([s.request for s in segments], size, cache_spec),
@@ -92,6 +97,7 @@ def prefill_inputs(segments: Sequence[Segment], size: int, cache_spec: CacheSpec
         starts=_column([s.start for s in segments], size),
         counts=_column([s.size for s in segments], size),
         is_last=_column([s.start + s.size == s.request.cached for s in segments], size) == 1,
+        prompts=_column([s.request.prompt_hash for s in segments], size),
         tokens=_table([s.tokens for s in segments], size, LOOKBACK + SEGMENT + 1, NO_TOKEN),
     )
 
@@ -118,7 +124,9 @@ def decode_inputs(slots: Mapping[Request, Slot], size: int, cache_spec: CacheSpe
         limits=_column([request.limit for request in requests], size),
         keys=np.stack([request.key for request in padded]),
         eos=_table([device_eos(r) for r in requests], size, EOS_IDS, NO_TOKEN),
+        prompts=_column([request.prompt_hash for request in requests], size),
         sampling=sampling.stack([request.params.sampling for request in padded]),
+        smaller_batch=np.int32(min(bucket(len(requests)), size) // 2),
     )
 
 
@@ -175,6 +183,7 @@ def score(
 
 # Waits for some of a prefill's outputs, and gives them to their requests. They are called in order.
 Delivery = Callable[[], None]
+_Routes = tuple[jax.Array, Sequence[Segment]]  # Those of one prefill, and its segments.
 
 
 def _deliver_values(values: jax.Array, targets: list[tuple[list[np.ndarray], int, slice]]) -> None:
@@ -185,28 +194,59 @@ def _deliver_values(values: jax.Array, targets: list[tuple[list[np.ndarray], int
     targets.clear()
 
 
-def _deliver_routes(routes: jax.Array, segments: Sequence[Segment]) -> None:
-    for (request, start, count, _), row in zip(segments, np.asarray(routes), strict=False):
-        request.note_routes(start, row[:count])
+def _deliveries(
+    values: jax.Array, segments: Sequence[Segment], state_lists: Mapping[Request, list[np.ndarray]]
+) -> list[Delivery]:
+    """Returns the delivery of a prefill's hidden states or scores, if any request wants them."""
+    targets = []
+    for index, (request, start, count, _) in enumerate(segments):
+        first_scored = max(len(request.prompt) - 1 - start, 0)
+        if request in state_lists:
+            targets.append((state_lists[request], index, slice(count)))
+        elif request.scores is not None and first_scored < count:
+            targets.append((request.scores, index, slice(first_scored, count)))
+    if not targets:
+        return []
+    values.copy_to_host_async()
+    return [functools.partial(_deliver_values, values, targets)]
 
 
-def _inherit_routes(request: Request, donor: Request, count: int) -> None:
-    if donor.routed:
-        request.note_routes(0, donor.routes()[:count])
+def _deliver_routes(admissions: Sequence[Admission], outputs: Sequence[_Routes]) -> None:
+    """Gives each request its routes. It begins with those of one that entered before it."""
+    own = collections.defaultdict(list)
+    for routes, segments in outputs:
+        for (request, start, count, _), row in zip(segments, np.asarray(routes), strict=False):
+            own[request].append((start, row[:count]))
+    for admission in admissions:
+        log = admission.request.routes
+        if admission.routes:
+            log.add(0, admission.routes.array()[: admission.start])
+        for start, run in own[admission.request]:
+            log.add(start, run)
 
 
 @dataclasses.dataclass
 class Launch:
     """Steps that have been queued, and their results on the way to the host."""
 
-    strategy: Strategy
+    program: Program
     version: int | None  # The weights' version.
-    program: object  # Equal for launches of one compilation.
     slots: Mapping[Request, Slot]  # The rows' requests, in order.
     output: jax.Array
     recorded: Recorded
     prefilled: list[Delivery]  # The outputs of the prefills just before it.
     started: float | None  # None if its time would include a compilation or a prefill.
+
+
+class _Kind(NamedTuple):
+    """What sets one engine's programs apart, beside a decoding `Program` or a prefill's size."""
+
+    recording: Recording | None
+    cache_sizes: tuple[int, ...]
+    has_ngrams: bool
+    precision: object
+    filters: tuple[bool, ...] = ()  # Whether a batch has top-k, top-p and min-p. Not for a prefill.
+    has_penalty: bool = False
 
 
 class Runner:
@@ -227,7 +267,8 @@ class Runner:
             recording=None,
             has_step_kernel=has_step_kernel(policy.mesh, policy.config),
         )
-        self._has_run: set[object] = set()
+        self._compiler = speculator.compiler
+        self._last_key: object = None  # The latest launch's.
         self._cache: Any = None
         self._slot_states: Any = None
         self._seen: Any = None  # See `DecodeState`. The first repetition penalty makes it.
@@ -253,49 +294,66 @@ class Runner:
         before_each: Callable[[], None],
     ) -> list[Delivery]:
         """Queues what fills the admitted requests' pages, and returns the outputs they ask for."""
-        small, large = self._spec.platform.prefill_sizes
-        final_states = Recording((self._policy.config.num_layers,), self._max_batch)
         state_lists = {x.request: x.states for x in admissions if x.states is not None}
-        matmuls = dataclasses.replace(self._spec.matmuls, fuses_sums=False)  # It has many tokens.
-        outputs = []
-        for is_scored, run in itertools.groupby(admissions, lambda x: x.request.scores is not None):
-            spec = self._spec._replace(
-                matmuls=matmuls, recording=final_states if is_scored else recording
-            )
-            segments = _cut_segments(run)
-            while taken := list(itertools.islice(segments, large)):
-                size = large if len(taken) > large // 2 else small
-                for first in range(0, len(taken), size):
-                    before_each()
-                    outputs += self._prefill(spec, taken[first : first + size], size, state_lists)
-        followers = [(x.request, x.donor, x.start) for x in admissions if x.donor]
+        outputs: list[Delivery] = []
+        routes: list[_Routes] = []
+
+        def run(parts: Iterable[tuple[Request, int, int]]) -> None:
+            segments = itertools.chain.from_iterable(itertools.starmap(_cut_segments, parts))
+            for spec, batch, size in self._batches(segments, recording):
+                before_each()
+                values, own_routes = self._prefill(spec, batch, size)
+                outputs.extend(_deliveries(values, batch, state_lists))
+                if own_routes is not None:
+                    own_routes.copy_to_host_async()
+                    routes.append((own_routes, batch))
+
+        savers = [(x.request, *x.saved) for x in admissions if x.saved]
+        self._copy([(x.restored, x.request.state) for x in admissions if x.restored], True)
+        run((x.request, x.start, x.saved[0] if x.saved else x.request.cached) for x in admissions)
+        self._copy([(request.state, state) for request, _, state in savers], True)
+        run((request, position, request.cached) for request, position, _ in savers)
         self._copy([pair for admission in admissions for pair in admission.copies], False)
-        self._copy([(donor.state, own.state) for own, donor, _ in followers if own.state], True)
-        if not self._policy.config.routed_layers:
-            return outputs
-        # A follower's own routes go on from its donor's, which may be among these very outputs.
-        # So they are delivered again after it has those, which changes nothing for the others.
-        inherited = [functools.partial(_inherit_routes, *follower) for follower in followers]
-        return [*outputs, *inherited, *outputs]
+        followers = [(x.donor.state, x.request.state) for x in admissions if x.donor]
+        self._copy([pair for pair in followers if all(pair)], True)
+        if self._policy.config.routed_layers:
+            outputs.append(functools.partial(_deliver_routes, admissions, routes))
+        return outputs
+
+    def ready(self, requests: Iterable[Request], recording: Recording | None) -> set[Program]:
+        """Returns the programs that could decode these requests without compiling."""
+        kind = self._decoding_kind(requests, recording)
+        return {program for of, program in self._compiler.ready if of == kind}
+
+    def compile_ahead(
+        self, slots: Mapping[Request, Slot], program: Program, recording: Recording | None
+    ) -> None:
+        """Begins to compile a program for such requests, unless another is being compiled."""
+        key = self._decoding_kind(slots, recording), program
+        if not (self._compiler.is_busy or key in self._compiler.ready):
+            some = dict(itertools.islice(slots.items(), program.rows))
+            arguments = self._decode_arguments(some, program, recording, abstract)
+            self._compiler.start(key, functools.partial(compile_decode, *arguments))
 
     def launch(
         self,
         slots: Mapping[Request, Slot],
-        rows: int,
-        strategy: Strategy,
+        program: Program,
         recording: Recording | None,
         prefilled: list[Delivery] | None,
     ) -> Launch:
         """Queues steps for all that have slots. `prefilled` is None if none has just entered."""
-        spec = self._spec._replace(recording=recording)
-        weights = Weights(self._policy.params, self._speculator.eagle)
         started = time.perf_counter()
         slots = dict(sorted(slots.items(), key=lambda item: not item[0].is_recording))
-        batch = decode_inputs(slots, rows, self._spec.cache)
-        held = self._cache, self._slot_states, self._speculator.ngrams
-        seen = None if batch.sampling.repetition_penalty is None else self._seen_tokens(slots)
-        steps = decode_with_fused_sums if spec.matmuls.compiler_options else decode
-        state, output, recorded = steps(spec, strategy, weights, *held, batch, seen)
+        key = self._decoding_kind(slots, recording), program
+        is_slowed = self._compiler.is_busy and self._spec.platform.computes_on_host
+        is_timed = key == self._last_key and prefilled is None and not is_slowed
+        self._last_key = key
+        if key[0].has_penalty:
+            self._update_seen(slots)
+        steps = decode_with_fused_sums if self._spec.matmuls.compiler_options else decode
+        with self._compiler.calling(key):
+            state, output, recorded = steps(*self._decode_arguments(slots, program, recording))
         self._cache, self._slot_states, self._speculator.ngrams, seen = state
         if seen is not None:
             self._seen = seen
@@ -304,15 +362,9 @@ class Runner:
         if not any(request.is_recording for request in slots):
             recorded = recorded._replace(states=None)
         jax.copy_to_host_async((output, recorded))
-
-        sizes = tuple(map(len, jax.tree.leaves((self._cache.layers[0], self._cache.recurrent[:1]))))
-        program = strategy, rows, recording, jax.tree.structure(batch.sampling), sizes
-        is_timed = program in self._has_run and prefilled is None
-        self._has_run.add(program)
         return Launch(
-            strategy=strategy,
-            version=self._policy.version,
             program=program,
+            version=self._policy.version,
             slots=slots,
             output=output,
             recorded=recorded,
@@ -320,32 +372,69 @@ class Runner:
             started=started if is_timed else None,
         )
 
-    def _prefill(
+    def _decode_arguments(
         self,
-        spec: ProgramSpec,
-        segments: list[Segment],
-        size: int,
-        state_lists: Mapping[Request, list[np.ndarray]],
-    ) -> list[Delivery]:
-        """Queues one prefill, of segments that are all scored or all not. Returns any output."""
+        slots: Mapping[Request, Slot],
+        program: Program,
+        recording: Recording | None,
+        convert: Callable[[Any], Any] = lambda arrays: arrays,
+    ) -> tuple[Any, ...]:
+        spec = self._spec._replace(recording=recording)
+        weights = Weights(self._policy.params, self._speculator.eagle)
+        batch = decode_inputs(slots, program.rows, spec.cache)
+        seen = None if batch.sampling.repetition_penalty is None else self._seen_tokens()
+        arrays = weights, self._cache, self._slot_states, self._speculator.ngrams, batch, seen
+        return spec, program.strategy, *convert(arrays)
+
+    def _decoding_kind(self, requests: Iterable[Request], recording: Recording | None) -> _Kind:
+        settings = list({id(x.params): x.params.sampling for x in requests}.values())
+        stacked = sampling.stack(settings)
+        filters = stacked.has_top_k, stacked.has_top_p, stacked.min_p is not None
+        has_penalty = stacked.repetition_penalty is not None
+        return self._kind(recording)._replace(filters=filters, has_penalty=has_penalty)
+
+    def _kind(self, recording: Recording | None) -> _Kind:
+        sizes = tuple(map(len, jax.tree.leaves((self._cache.layers[0], self._cache.recurrent[:1]))))
+        has_ngrams = self._speculator.ngrams is not None
+        return _Kind(recording, sizes, has_ngrams, jax.default_matmul_precision.value)
+
+    def _batches(
+        self, segments: Iterable[Segment], recording: Recording | None
+    ) -> Iterator[tuple[ProgramSpec, list[Segment], int]]:
+        """Yields each prefill's program, segments and size. All of one are scored, or none are."""
+        small, large = self._spec.platform.prefill_sizes
+        final_states = Recording((self._policy.config.num_layers,), self._max_batch)
+        matmuls = dataclasses.replace(self._spec.matmuls, fuses_sums=False)  # It has many tokens.
+        for is_scored, run in itertools.groupby(segments, lambda x: x.request.scores is not None):
+            spec = self._spec._replace(
+                matmuls=matmuls, recording=final_states if is_scored else recording
+            )
+            while taken := list(itertools.islice(run, large)):
+                size = self._prefill_size(spec, large if len(taken) > large // 2 else small)
+                for first in range(0, len(taken), size):
+                    yield spec, taken[first : first + size], size
+
+    def _prefill_size(self, spec: ProgramSpec, best: int) -> int:
+        """Returns `best`, or while that compiles the other size, if timing may decide shapes."""
+        kind = self._kind(spec.recording)
+        ready = [x for x in spec.platform.prefill_sizes if (kind, x) in self._compiler.ready]
+        if best in ready or not (ready and kind.has_ngrams):
+            return best
+        if not self._compiler.is_busy:
+            weights = Weights(self._policy.params, self._speculator.eagle)
+            inputs = prefill_inputs([], best, spec.cache)
+            arrays = abstract((weights, self._cache, self._speculator.ngrams, inputs))
+            self._compiler.start((kind, best), functools.partial(compile_prefill, spec, *arrays))
+        return ready[0]
+
+    def _prefill(self, spec: ProgramSpec, segments: list[Segment], size: int) -> Recorded:
+        """Queues one prefill. For scored segments, log-probabilities take the states' place."""
         weights = Weights(self._policy.params, self._speculator.eagle)
         inputs = prefill_inputs(segments, size, self._spec.cache)
-        outputs = prefill(spec, weights, self._cache, self._speculator.ngrams, inputs)
+        with self._compiler.calling((self._kind(spec.recording), size)):
+            outputs = prefill(spec, weights, self._cache, self._speculator.ngrams, inputs)
         self._cache, self._speculator.ngrams, (values, routes) = outputs
         self._policy.progress += 1
-        deliveries: list[Delivery] = []
-        if routes is not None:
-            routes.copy_to_host_async()
-            deliveries.append(functools.partial(_deliver_routes, routes, segments))
-        targets = []
-        for index, (request, start, count, _) in enumerate(segments):
-            first_scored = max(len(request.prompt) - 1 - start, 0)
-            if request in state_lists:
-                targets.append((state_lists[request], index, slice(count)))
-            elif request.scores is not None and first_scored < count:
-                targets.append((request.scores, index, slice(first_scored, count)))
-        if not targets:
-            return deliveries
         if segments[0].request.scores is not None:
             temperatures = np.ones(size, np.float32)
             temperatures[: len(segments)] = [
@@ -353,15 +442,17 @@ class Runner:
             ]
             following = inputs.tokens[:, LOOKBACK + 1 :]
             values = score(spec, weights.policy, values, following, temperatures)
-        values.copy_to_host_async()
-        return [*deliveries, functools.partial(_deliver_values, values, targets)]
+        return Recorded(values, routes)
 
-    def _seen_tokens(self, slots: Mapping[Request, Slot]) -> jax.Array:
-        """Returns each slot's seen tokens. The host sends a request's only when it enters."""
-        vocab = self._policy.config.vocab_size
+    def _seen_tokens(self) -> jax.Array:
         if self._seen is None:
-            everywhere = sharding.replicated_on(self._policy.mesh)
-            self._seen = jnp.zeros((len(self._slot_states.lengths), vocab), bool, device=everywhere)
+            shape = len(self._slot_states.lengths), self._policy.config.vocab_size
+            self._seen = jnp.zeros(shape, bool, device=sharding.replicated_on(self._policy.mesh))
+        return self._seen
+
+    def _update_seen(self, slots: Mapping[Request, Slot]) -> None:
+        """Sends the seen tokens of requests that have just entered."""
+        vocab = self._policy.config.vocab_size
         new = [r for r in slots if slots[r].is_new and r.params.sampling.repetition_penalty]
         for first in range(0, len(new), _SEEN_ROWS):
             some = new[first : first + _SEEN_ROWS]
@@ -369,8 +460,7 @@ class Runner:
             for row, request in zip(rows, some, strict=False):
                 row[request.tokens()] = True
             indices = _column([slots[request].index for request in some], _SEEN_ROWS, _NO_SLOT)
-            self._seen = _set_seen(self._spec, self._seen, indices, np.packbits(rows, axis=1))
-        return self._seen
+            self._seen = _set_seen(self._spec, self._seen_tokens(), indices, np.packbits(rows, 1))
 
     def _copy(self, pairs: Sequence[tuple[int, int]], are_states: bool) -> None:
         for first in range(0, len(pairs), _COPIES):

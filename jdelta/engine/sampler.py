@@ -18,6 +18,7 @@ from jdelta.engine import prompts as prompting
 from jdelta.engine.engine import Engine
 from jdelta.engine.engine_loop import EngineLoop, Job, JobFuture
 from jdelta.engine.kv_cache import check_cache_gb
+from jdelta.engine.platform import platform_of
 from jdelta.engine.policy import Policy, load_policy
 from jdelta.engine.prompts import Prompt
 from jdelta.engine.request import (
@@ -28,7 +29,7 @@ from jdelta.engine.request import (
     check_logprobs,
     make_requests,
 )
-from jdelta.engine.speculation import Speculator
+from jdelta.engine.speculation import AUTO_TOKENS, Speculator
 from jdelta.errors import UsageError, WaitError
 from jdelta.layout.trees import PyTree
 from jdelta.models import sampling
@@ -74,10 +75,13 @@ class Sampler:
         speculator: Speculator,
         max_batch: int = 64,
         cache_gb: float | None = None,
+        keep_cache: bool | None = None,
     ) -> None:
         self._policy = policy
         self._speculator = speculator
-        self._engine = Engine(policy, speculator, max_batch, cache_gb)
+        if keep_cache is None:
+            keep_cache = platform_of(policy.mesh).computes_on_host
+        self._engine = Engine(policy, speculator, max_batch, cache_gb, keeps_cache=keep_cache)
         final_states = Recording(taps=(policy.config.num_layers,), rows=max_batch)
         self._loop = EngineLoop(self._engine, policy, final_states)
         self._encoder = prompting.PromptEncoder(policy.checkpoint)
@@ -90,14 +94,15 @@ class Sampler:
         model: str | os.PathLike[str],
         *,
         dtype: DTypeLike = "bfloat16",
-        drafter: str | os.PathLike[str] | None = None,
+        drafter: str | os.PathLike[str] | None = "auto",
         stream: Url | Sequence[Url] | None = None,
         mesh: tuple[int, int] = (1, 1),
         max_batch: int = 64,
-        speculate_at: int = 32,
+        speculate_at: int | None = None,
         revision: str | None = None,
         cache_gb: float | None = None,
         quantize: Literal["fp8"] | None = None,
+        keep_cache: bool | None = None,
     ) -> Self:
         """Makes a sampler for a Hugging Face checkpoint.
 
@@ -106,28 +111,38 @@ class Sampler:
                 of a run's checkpoints.
             dtype: The dtype of the weights and their products.
             drafter: "ngram", "mtp" for the model's own multi-token head, or the folder of an EAGLE
-                drafter. The last two get n-grams beside them.
+                drafter. The last two get n-grams beside them. "auto" uses n-grams and any own head,
+                from the first request that may sample 1,024 tokens. None never speculates.
             stream: What `sync` follows, with Hugging Face names and shapes. The model's own
                 weights are read only if `generate` comes before the first `sync`.
             mesh: How many ways to cut the weights: (FSDP, tensor-parallel).
             max_batch: The most sequences to decode at once. The others wait.
-            speculate_at: The drafter is used only with this many live sequences or fewer.
+            speculate_at: If given, the drafter is used only with so many live sequences or fewer.
             revision: The model's branch, tag or commit on the Hub.
             cache_gb: The most memory for keys and values on each device, in 10**9 bytes. By
                 default it follows from what is free.
             quantize: "fp8" holds the layers' matrices in block-scaled fp8, and samples from that.
                 A `stream` must have been published with it too.
+            keep_cache: Whether the cache outlasts the last request, so that later calls find the
+                prefixes of earlier ones. By default it does on a CPU, and an accelerator gets its
+                memory back.
         """
         max_batch = arguments.whole("max_batch", max_batch, least=1)
-        speculate_at = arguments.whole("speculate_at", speculate_at, least=0)
+        speculate_at = arguments.optional_int("speculate_at", speculate_at, least=0)
         check_cache_gb(cache_gb)
         policy = load_policy(model, revision, dtype, mesh, stream, quantize)
         proposer: Any = drafter
-        if drafter == "mtp":
+        if drafter == "auto":  # With a stream, the checkpoint's weights may never be downloaded.
+            proposer = (None if stream else files.own_head_if_any(policy.checkpoint)) or "ngram"
+        elif drafter == "none":
+            proposer = None
+        elif drafter == "mtp":
             proposer = files.own_head(policy.checkpoint)
-        elif drafter is not None and drafter != "ngram":
+        elif drafter not in (None, "ngram"):
             proposer = files.load(drafter, policy.config)[0]
-        return cls(policy, Speculator(policy, proposer, speculate_at), max_batch, cache_gb)
+        least_tokens = AUTO_TOKENS if drafter == "auto" else 0
+        speculator = Speculator(policy, proposer, speculate_at, least_tokens)
+        return cls(policy, speculator, max_batch, cache_gb, keep_cache)
 
     def sync(self, version: int | None = None, timeout: float | None = None) -> SyncReport:
         """Takes the stream's newest weights, or exactly `version`. See `Subscriber.sync`.
@@ -174,8 +189,8 @@ class Sampler:
         """Samples completions.
 
         A completion depends only on the weights, the settings, `seed`, its prompt's request id and
-        its own index among the `n`. The rest of the batch and the drafter matter only where
-        rounding flips a near-tie.
+        its own index among the `n`. The rest of the batch, the drafter and the prefix cache matter
+        only where rounding flips a near-tie.
 
         Args:
             prompts: Each is a string to continue, a list of chat messages, or token ids.

@@ -5,14 +5,15 @@ import collections
 import dataclasses
 import itertools
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from jdelta.engine.kv_cache import SPARE_PAGE, PageAllocator
+from jdelta.engine.kv_cache import SPARE_PAGE, PageAllocator, first_column
+from jdelta.engine.prefix_cache import Prefix, PrefixCache
 from jdelta.engine.recurrent import SPARE_STATE
-from jdelta.engine.request import Request
+from jdelta.engine.request import Request, RouteLog
 from jdelta.pallas.paged_reference import MOST_NEW
 
 _arrival = operator.attrgetter("arrival")
@@ -34,6 +35,10 @@ class Admission(NamedTuple):
     donor: Request | None  # Whose prompt it shares. After the prefill it copies any state of that.
     copies: list[tuple[int, int]]  # The sources and targets of pages that are only part prompt.
     states: list[np.ndarray] | None  # Where the prefill's hidden states go, if they are needed.
+    cached: int  # How many of its tokens came from other requests.
+    routes: RouteLog | None = None  # Another request's, which cover the positions before `start`.
+    restored: int = SPARE_STATE  # A cached state, which it copies before the prefill.
+    saved: tuple[int, int] | None = None  # A position, and the state that gets its own from there.
 
 
 class Scheduler:
@@ -58,6 +63,11 @@ class Scheduler:
     ) -> None:
         self.pages = PageAllocator()
         self.states = PageAllocator()
+        self.prefixes = PrefixCache(
+            self.pages, self.states if has_states else None, windows, page_size
+        )
+        self._weights: Hashable = None
+        self._branches: dict[bytes, int] = {}  # By name, the states that this round will save.
         self._windows = windows
         self._has_states = has_states
         self._reach = reach
@@ -75,11 +85,14 @@ class Scheduler:
         columns = self._columns(request, lookahead)
         return sum(self._distinct(columns, window) for window in self._windows)
 
-    def schedule(self, lookahead: int, version: int | None = None) -> list[Admission]:
+    def schedule(self, lookahead: int, weights: Hashable = None) -> list[Admission]:
         """Gives each running request room for `lookahead` more tokens, and admits waiting ones.
 
-        Those are returned. They share only the pages that this `version` of the weights filled.
+        Those are returned. They share only pages that were filled under an equal `weights`.
         """
+        if weights != self._weights:
+            self._weights = weights
+            self.prefixes.clear()
         for request in self.running:
             self._trim(request)
         for request in list(self.running):
@@ -87,30 +100,11 @@ class Scheduler:
                 self._preempt()
         if not (self.waiting and self._free_slots):
             return []
-        admissions: list[Admission] = []
-        # By prompt, the running request that entered first, and the first that has its states.
-        current = [r for r in reversed(self.running) if r.prompt_version == version]
-        donors = {request.prompt: request for request in current}
-        recorders = {request.prompt: request for request in current if request.recorded}
-        while self.waiting and self._free_slots:
-            request = self.waiting[0]
-            donor = (recorders if request.recorded else donors).get(request.prompt)
-            if not request.pages:
-                request.prompt_version = version
-            if request.pages or (donor and not self._can_share(donor, request, admissions)):
-                donor = None
-            admission = self._admit(request, donor, lookahead)
-            if admission is None:
-                holder = self._youngest_idle_holder()
-                if self.running and not (holder and holder.arrival > request.arrival):
-                    break
-                self._preempt()
-                continue
-            admissions.append(admission)
-            if request.prompt_version == version and not donor:
-                for known in (donors, recorders) if request.recorded else (donors,):
-                    if request.prompt not in known or not request.completion:
-                        known[request.prompt] = request
+        admissions = self._admit_waiting(lookahead)
+        for name, state in self._branches.items():
+            self.states.name(state, name)
+        self.states.release(self._branches.values())
+        self._branches = {}
         return admissions
 
     def pause(self, request: Request, has_stopped: bool = False) -> None:
@@ -134,6 +128,44 @@ class Scheduler:
         self._withdraw(request)
         self._release(request)
 
+    def _admit_waiting(self, lookahead: int) -> list[Admission]:
+        admissions: list[Admission] = []
+        # By prompt, the running request that entered first, and the first that has its states.
+        current = [r for r in reversed(self.running) if r.filled_by == self._weights]
+        donors = {request.prompt: request for request in current}
+        recorders = {request.prompt: request for request in current if request.recorded}
+        while self.waiting and self._free_slots:
+            request = self.waiting[0]
+            donor = (recorders if request.recorded else donors).get(request.prompt)
+            if request.pages:
+                admission = self._admit(request, request.pages, lookahead)
+            elif donor and self._can_share(donor, request, admissions):
+                admission = self._admit_beside(donor, request, lookahead)
+            else:
+                prefix = self.prefixes.find(request, _reusable(request))
+                if prefix.branch and prefix.branch[1] in self._branches:
+                    break  # In the next round it will find that state.
+                admission = self._admit_after(prefix, request, lookahead)
+            if admission is None:
+                holder = self._youngest_idle_holder()
+                if self.running and not (holder and holder.arrival > request.arrival):
+                    break
+                if holder is None:  # In a window, a prefix may take more pages than it saves.
+                    self.prefixes.clear()
+                    admission = self._admit_after(
+                        self.prefixes.find(request, 0), request, lookahead
+                    )
+                    assert admission is not None
+                else:
+                    self._preempt()
+                    continue
+            admissions.append(admission)
+            if request.filled_by == self._weights and not admission.donor:
+                for known in (donors, recorders) if request.recorded else (donors,):
+                    if request.prompt not in known or not request.completion:
+                        known[request.prompt] = request
+        return admissions
+
     def _can_share(self, donor: Request, request: Request, entered: list[Admission]) -> bool:
         """Whether a donor still holds all that a request needs of their prompt."""
         if self._has_states:  # Its state is the prompt's only until its first launch.
@@ -143,36 +175,69 @@ class Scheduler:
         start, windows = self._first_query(request), self._windows
         return all(self._first(donor.cached, x) <= self._first(start, x) for x in windows)
 
-    def _admit(self, request: Request, donor: Request | None, lookahead: int) -> Admission | None:
-        """Admits the first waiting request, if that leaves each running one a page for a group."""
-        tables = request.pages or [[] for _ in self._windows]
-        start = request.cached - request.unfilled if request.pages else 0
-        if donor:
-            firsts = [self._first(self._first_query(request), window) for window in self._windows]
-            tables = [
-                [SPARE_PAGE] * first + table[first : self._shared(request)]
-                for first, table in zip(firsts, donor.pages, strict=True)
-            ]
-            start = len(tables[0]) * self._page_size
-        needed = sum(self._lacking(request, tables, lookahead))
-        needs_state = self._has_states and not request.state
-        if (
-            needed + len(self.running) * len(tables) > self.pages.free
-            or needs_state > self.states.free
-        ):
+    def _admit_beside(self, donor: Request, request: Request, lookahead: int) -> Admission | None:
+        """Admits a request that shares the pages of a running one's prompt."""
+        column, query = self._shared(request), self._first_query(request)
+        firsts = [self._first(query, window) for window in self._windows]
+        tables = [
+            [SPARE_PAGE] * first + table[first:column]
+            for first, table in zip(firsts, donor.pages, strict=True)
+        ]
+        admission = self._admit(request, tables, lookahead, donor)
+        if admission is None:
             return None
-        states = _place_for_states(request, donor)
-        request.pages = list(map(self.pages.share, tables)) if donor else tables
+        if not request.completion and admission.start < request.cached:
+            pairs = zip(donor.pages, request.pages, strict=True)
+            copies = [(source[column], target[column]) for source, target in pairs]
+            admission = admission._replace(
+                start=request.cached, cached=request.cached, copies=copies
+            )
+        return admission._replace(routes=donor.routes)
+
+    def _admit_after(self, prefix: Prefix, request: Request, lookahead: int) -> Admission | None:
+        """Admits a request that goes on from a cached prefix, which may be empty."""
+        self.states.release(self.states.share([prefix.state]))  # It is then the last to be taken.
+        admission = self._admit(request, prefix.tables, lookahead)
+        if admission is None:
+            return None
+        admission = admission._replace(routes=prefix.routes, restored=prefix.state)
+        if not (prefix.branch and self.states.free):
+            self.prefixes.add(request)
+            return admission
+        # Its last tokens are prefilled after all others', so nobody may find its pages yet.
+        position, name = prefix.branch
+        [self._branches[name]] = self.states.allocate(1)
+        return admission._replace(saved=(position, self._branches[name]))
+
+    def _admit(
+        self,
+        request: Request,
+        tables: list[list[int]],
+        lookahead: int,
+        donor: Request | None = None,
+    ) -> Admission | None:
+        """Admits the first waiting request, if that leaves each running one a page for a group.
+
+        `tables` are its own, or else the pages with which it is to begin.
+        """
+        shared = [] if request.pages else self.pages.share(list(itertools.chain(*tables)))
+        needed = sum(self._lacking(request, tables, lookahead)) + len(self.running) * len(tables)
+        needs_state = self._has_states and not request.state
+        if needed > self.pages.free or needs_state > self.states.free:
+            self.pages.release(reversed(shared))
+            return None
+        start, cached = request.cached - request.unfilled, 0
+        if not request.pages:
+            start = cached = len(tables[0]) * self._page_size
+            request.filled_by = self._weights
+        states = _place_for_states(request, donor, start)
+        request.pages = tables
         self._extend(request, lookahead)
         if needs_state:
             [request.state] = self.states.allocate(1)
         request.unfilled = 0
         self.running[self.waiting.popleft()] = Slot(self._free_slots.pop())
-        if donor and not request.completion and start < request.cached:
-            column, pairs = self._shared(request), zip(donor.pages, request.pages, strict=True)
-            copies = [(source[column], target[column]) for source, target in pairs]
-            return Admission(request, request.cached, donor, copies, states)
-        return Admission(request, start, donor, [], states)
+        return Admission(request, start, donor, [], states, cached)
 
     def _extend(self, request: Request, lookahead: int) -> bool:
         """Lengthens its tables. In a window, a long prefill goes round a few pages."""
@@ -211,8 +276,7 @@ class Scheduler:
         return min(columns, (window + self._reach + MOST_NEW) // self._page_size + 3)
 
     def _first(self, position: int, window: int | None) -> int:
-        """Returns the first column that a query at this position sees."""
-        return max(position + 1 - window, 0) // self._page_size if window else 0
+        return first_column(position, window, self._page_size)
 
     def _first_query(self, request: Request) -> int:
         """Returns the first position that a request computes itself, if it has a donor."""
@@ -244,17 +308,32 @@ class Scheduler:
             self.waiting.remove(request)
 
     def _release(self, request: Request) -> None:
-        self.pages.release(itertools.chain(*request.pages))
+        if request.pages and request.filled_by == self._weights:
+            self.prefixes.add(request)
+        for table in request.pages:  # Its end goes first, as fewer sequences share that.
+            self.pages.release(reversed(table))
         self.states.release([request.state])
         request.pages, request.state = [], SPARE_STATE
 
 
-def _place_for_states(request: Request, donor: Request | None) -> list[np.ndarray] | None:
+def _reusable(request: Request) -> int:
+    """Returns how many of a request's tokens may come from the prefix cache."""
+    if request.recorded and request.records_cached and request.prompt_states is None:
+        return 0
+    if request.scores is not None:
+        return len(request.prompt) - 1
+    return request.cached - 1  # The prefill of the last gives the drafter its feature.
+
+
+def _place_for_states(
+    request: Request, donor: Request | None, start: int
+) -> list[np.ndarray] | None:
     """Returns the list that gets the hidden states of a request's next prefill, if any does."""
     if not request.recorded:
         return None
     if request.prompt_states is None:
         request.prompt_states = donor.prompt_states if donor else []
+        request.first_recorded = donor.first_recorded if donor else start
         return None if donor else request.prompt_states
     known = len(request.completion) - request.unfilled
     if not request.unfilled or known >= request.recorded:

@@ -117,13 +117,13 @@ def sequence_key(seed: int, request: int, sample: int) -> np.ndarray:
 def gumbel(keys: jax.Array, positions: jax.Array, ids: jax.Array) -> jax.Array:
     """Returns Gumbel noise, float32[batch, tokens, ids].
 
-    `keys` is uint32[batch, 2], and `positions` is int[batch, tokens]. It takes a few integer
-    operations for each id: Threefry would cost as much as the model's head does.
+    `keys` is uint32[batch, 2], `positions` is int[batch, tokens], and `ids` may have both axes too.
+    It takes a few integer operations for each id: Threefry would cost as much as the model's head.
     """
     position = positions.astype(jnp.uint32)[:, :, None]
     first = scramble(scramble(keys[:, None, :1] + position) ^ keys[:, None, 1:])
     second = scramble(scramble(keys[:, None, 1:] ^ position) + keys[:, None, :1])
-    bits = scramble(scramble(ids.astype(jnp.uint32)[None, None] ^ first) + second)
+    bits = scramble(scramble(jnp.array(ids, jnp.uint32, ndmin=3) ^ first) + second)
     # Small values keep all 32 bits, and they are the ones that let a rare token win.
     uniform = jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
     return -jnp.log(-jnp.log1p(-uniform))

@@ -4,8 +4,11 @@ import jax
 import numpy as np
 import pytest
 
-from jdelta.drafter import eagle, proposers, training
+from jdelta.drafter import eagle, training
+from jdelta.drafter.ngrams import CONTEXT, Ngrams
+from jdelta.drafter.proposers import Proposer, TreeShape
 from jdelta.drafter.training import RecordedSequence, ReplayBuffer
+from jdelta.models import sampling
 from tests.drafter.drafters import THIRD_VARIANTS, Oracle, random_drafter, stored
 from tests.engine.samplers import decoder
 
@@ -61,12 +64,20 @@ def test_a_new_vocabulary_keeps_what_the_head_has_learnt():
     np.testing.assert_array_equal(changed.params["head"][8:], head[48:88])
 
 
-def test_ngrams_prefer_the_longest_context():
-    table = proposers.empty_ngrams(4096)
-    for tokens, count in [([1, 2, 3, 4, 5, 6], 6), ([9, 2, 3, 7, 8, 0], 4)]:
-        table = jax.jit(proposers.learn_ngrams)(
-            table, np.array([[-1] * 6 + tokens]), np.array([count])
-        )
-    contexts = np.array([[0, 0, 0, 1, 2, 3], [0, 0, 0, 8, 2, 3], [0, 0, 0, 0, 8, 8]])
-    found = jax.jit(proposers.propose_ngrams, static_argnums=2)(table, contexts, 2)
-    assert found.tolist() == [[4, 5], [7, -1], [-1, -1]]
+def test_ngrams_prefer_their_own_prompts_and_the_longest_context():
+    table = jax.numpy.zeros((4096, 2), "uint32")
+    for prompt, tokens in [(1, [1, 2, 3, 4, 5, 6, 7]), (1, [9, 3, 4, 8]), (2, [2, 3, 4, 9])]:
+        ngrams = Ngrams(table, np.array([prompt]))
+        table = ngrams.learn(np.array([[-1] * CONTEXT + tokens]), np.array([len(tokens)]))
+    recent = np.array(
+        [[-1, -1, -1, 1, 2, 3, 4], [0, 0, 0, 0, 0, 3, 4], [0, 0, 0, 0, 4, 5, 6], [0] * 7]
+    )
+    greedy = sampling.stack([sampling.settings(0, None, 1, 96)] * 4)
+
+    @jax.jit
+    def draft(table):
+        ngrams = Ngrams(table, np.array([1, 1, 3, 1]))
+        proposer = Proposer(ngrams, np.zeros((4, 2), "uint32"), greedy, np.zeros(4, "int32"))
+        return proposer.grow(jax.numpy.asarray(recent), None, TreeShape(2, 1, 3)).tokens
+
+    assert draft(table).tolist() == [[4, 5, 6], [4, 8, -1], [6, 7, -1], [0, -1, -1]]

@@ -12,7 +12,8 @@ import tokenizers
 import transformers
 
 from jdelta.engine.request import SamplingParams, make_requests
-from jdelta.engine.speculation import PLAIN
+from jdelta.engine.strategies import PLAIN, Program
+from jdelta.engine.switch import Choice
 from jdelta.models import sampling, sharding
 from jdelta.models.decoder import Decoder
 from jdelta.models.huggingface import HFCheckpoint
@@ -78,9 +79,9 @@ class Forced:
     def __init__(self, *strategies, at=1 << 30):
         self._turns, self._at, self.used = itertools.cycle(strategies), at, []
 
-    def choose(self, live, rows, tokens):
-        self.used.append(next(self._turns) if live <= self._at else PLAIN)
-        return self.used[-1]
+    def choose(self, load, ready):
+        self.used.append(next(self._turns) if load.live <= self._at else PLAIN)
+        return Choice(Program(load.rows, self.used[-1]))
 
     def record(self, launch):
         pass

@@ -14,7 +14,8 @@ from jdelta.engine.decode import decode
 from jdelta.engine.engine import Engine
 from jdelta.engine.policy import Policy
 from jdelta.engine.request import Recording
-from jdelta.engine.speculation import PLAIN, Speculator
+from jdelta.engine.speculation import Speculator
+from jdelta.engine.strategies import PLAIN
 from jdelta.models.huggingface import HFCheckpoint
 from tests.engine.samplers import (
     MODEL,
@@ -173,7 +174,7 @@ def test_a_launch_that_is_read_after_another_kind_was_queued_is_not_timed(policy
         )
     engine._speculator.strategy_policy = forced = Always(PLAIN)
     engine.run(wanted)
-    assert [launch.rows for launch in forced.launches] == [2, 2, 1, 1, 1]  # Of four each.
+    assert [launch.program.rows for launch in forced.launches] == [2, 2, 1, 1, 1]  # Of four each.
 
 
 def test_a_generous_limit_does_not_fill_a_cpus_memory(policy, monkeypatch):

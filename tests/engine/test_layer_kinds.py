@@ -14,7 +14,8 @@ from jdelta.engine import decode, runner
 from jdelta.engine.engine import Engine
 from jdelta.engine.policy import Policy
 from jdelta.engine.request import Request, SamplingParams, StopStrings, make_requests
-from jdelta.engine.speculation import NGRAM, PLAIN, TREE, Speculator
+from jdelta.engine.speculation import Speculator
+from jdelta.engine.strategies import NGRAM, PLAIN, SHARED_TREE, TREE
 from jdelta.models import sampling
 from jdelta.models.attention import attend_causally
 from jdelta.models.decoder import Decoder, Routing
@@ -69,7 +70,7 @@ def assert_is_the_models(name, request, logprobs=None):
     )
     if routes is not None:
         np.testing.assert_array_equal(
-            np.sort(request.routes()), np.sort(routes[0, : len(tokens) - 1])
+            np.sort(request.routes.array()), np.sort(routes[0, : len(tokens) - 1])
         )
 
 
@@ -91,16 +92,19 @@ def test_speculation_changes_no_token(name, monkeypatch):
         right = jax.numpy.asarray(answers)[rows[:, None], positions]
         is_wrong = np.array([[0, 1, 0, 0, 1, 1, 0, 0]], bool) | (positions % 11 == 0)
         tokens = ((right + is_wrong.astype("int32")) % 96).at[:, 0].set(state.rows.recent[:, -1])
-        return Tree(tokens, jax.numpy.tile(np.int32([0, 0, 0, 2, 2, 3, 3, 6]), (len(rows), 1)))
+        parents = jax.numpy.tile(np.int32([0, 0, 0, 2, 2, 3, 3, 6]), (len(rows), 1))
+        # The rows share six places each, and which of them get all eight keeps changing.
+        scores = -np.float32(range(8))[None] * (1 + state.rows.lengths[:, None] % 7).astype("f4")
+        return Tree(tokens, parents, scores)
 
     monkeypatch.setattr(decode._Steps, "_draft", draft)
-    zigzag = PLAIN._replace(shape=TREE.shape._replace(depth=4))
+    zigzag = PLAIN._replace(shape=TREE.shape._replace(depth=4), checked=6)
     speculator, drafted = Speculator(policy), wanted()
     speculator.strategy_policy = Forced(zigzag)
     Engine(policy, speculator, 8).run(drafted)
     assert completions(drafted) == completions(plain)
     for request in drafted:
-        assert request.steps < 35
+        assert request.steps < 40
         assert_is_the_models(name, request)
 
 
@@ -114,7 +118,7 @@ def test_real_drafters_change_no_token(name):
         else new_drafter(policy.checkpoint, EagleConfig.eagle1(policy.config))
     )
     speculator = Speculator(policy, drafter)
-    speculator.strategy_policy = Forced(TREE, NGRAM)
+    speculator.strategy_policy = Forced(SHARED_TREE, NGRAM)
     Engine(policy, speculator, 8).run(drafted)
     assert completions(drafted) == completions(plain)
     assert min(request.steps for request in drafted) < 70
@@ -153,11 +157,12 @@ def test_a_second_prefill_keeps_the_experts_of_the_first(monkeypatch):
     engine, [request, _] = engine_of("mixtral"), wanted(PROMPTS[2:3])
     engine.add([request])
     engine.step()
-    forged = request.route_runs[0] = (request.routes() + 1) % 3
+    forged = request.routes._runs[0] = (request.routes.array() + 1) % 3
     engine._scheduler._preempt()
+    engine._scheduler.prefixes.clear()
     calls = spy(monkeypatch, runner, "prefill")
     engine.run([])
-    np.testing.assert_array_equal(request.routes()[: len(forged)], forged)
+    np.testing.assert_array_equal(request.routes.array()[: len(forged)], forged)
     replayed = np.concatenate([x.routes.reshape(-1, 2, 2) for *_, x in calls])
     np.testing.assert_array_equal(replayed[: len(forged)], forged)
 

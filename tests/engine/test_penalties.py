@@ -11,7 +11,8 @@ from jdelta.engine import runner
 from jdelta.engine.engine import Engine
 from jdelta.engine.policy import Policy
 from jdelta.engine.request import Request, SamplingParams
-from jdelta.engine.speculation import LARGE_TREE, NGRAM, PLAIN, Speculator
+from jdelta.engine.speculation import Speculator
+from jdelta.engine.strategies import LARGE_TREE, NGRAM, PLAIN
 from jdelta.models import sampling
 from jdelta.models.huggingface import HFCheckpoint
 from tests.engine.samplers import (

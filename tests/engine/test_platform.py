@@ -23,7 +23,8 @@ from jdelta.backends import choice
 from jdelta.engine import runner
 from jdelta.engine.platform import ACCELERATOR, describe_devices, platform_of
 from jdelta.engine.policy import Policy
-from jdelta.engine.speculation import PLAIN, TREE, Speculator
+from jdelta.engine.speculation import Speculator
+from jdelta.engine.strategies import PLAIN, TREE
 from jdelta.models import sharding, spec
 from jdelta.models.attention import packed_kernel_obstacle, paged_kernel_obstacle
 from jdelta.models.huggingface import HFCheckpoint

@@ -1,12 +1,14 @@
 """The scheduler and the page manager, with no device."""
 
 import collections
+import itertools
 
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks import job
+from jdelta.engine.request import Request
 from jdelta.engine.scheduler import Scheduler
 
 
@@ -56,6 +58,64 @@ def test_all_finish_and_no_page_is_lost_or_written_by_two(
                 scheduler.remove(request)
     assert [len(request.completion) for request in wanted] == lengths
     assert scheduler.pages.free == pages
+
+
+@given(
+    prompts=st.lists(st.tuples(st.integers(1, 90), st.integers(0, 2)), min_size=2, max_size=12),
+    page_size=st.sampled_from([1, 7, 16]),
+    spare=st.integers(0, 60),
+    max_batch=st.integers(1, 5),
+    windows=st.sampled_from([(None,), (9,), (None, 20, 20)]),
+    states=st.integers(0, 5),
+)
+def test_every_page_and_state_that_is_read_holds_the_requests_own_tokens(
+    prompts, page_size, spare, max_batch, windows, states
+):
+    """A stand-in for the device writes, at each position, all the tokens that led to it."""
+    scheduler = Scheduler(max_batch, page_size, windows, bool(states), reach=8)
+    scheduler.states.grow(states + 1)
+    params = job.requests([1], 1, 100)[0].params
+    wanted = [Request((*[7] * n, *[last] * 5), None, n + 25, params) for n, last in prompts]
+    scheduler.pages.grow(max(scheduler.pages_for(x, x.limit) for x in wanted) + spare + 1)
+    scheduler.waiting.extend(wanted)
+    entries, held = {}, {}
+
+    def run(request, start, end):
+        tokens = request.tokens()
+        for position in range(start, end):
+            assert not (states and position) or held[request.state] == tokens[:position]
+            held[request.state] = tokens[: position + 1]
+            for group, (table, window) in enumerate(zip(request.pages, windows, strict=True)):
+                entries[table[position // page_size], position % page_size] = (
+                    group,
+                    held[request.state],
+                )
+                for seen in range(max(position + 1 - (window or 1000), 0), position):
+                    found = entries[table[seen // page_size], seen % page_size]
+                    assert found == (group, tokens[: seen + 1])
+
+    while any(scheduler):
+        entered = scheduler.schedule(lookahead=8)
+        savers = [(x.request, *x.saved) for x in entered if x.saved]
+        held |= {x.request.state: held[x.restored] for x in entered if x.restored}
+        for x in entered:
+            run(x.request, x.start, x.saved[0] if x.saved else x.request.cached)
+        held |= {state: held[request.state] for request, _, state in savers}
+        for request, position, _ in savers:
+            run(request, position, request.cached)
+        for x in entered:
+            for (source, target), place in itertools.product(x.copies, range(page_size)):
+                entries[target, place] = entries.get((source, place))
+            if x.donor and states:
+                held[x.request.state] = held[x.donor.state]
+        for request in list(scheduler.running):
+            start, count = request.cached, min(8, request.remaining)
+            request.extend([7] * count, [0.0] * count, np.arange(count))
+            run(request, start, request.cached)
+            if request.finish_reason:
+                scheduler.remove(request)
+    assert scheduler.pages.free == len(scheduler.pages) - 1
+    assert scheduler.states.free == states
 
 
 def test_the_oldest_go_first_and_the_youngest_lose_their_pages():

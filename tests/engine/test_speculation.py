@@ -1,6 +1,8 @@
 """Speculation changes nothing that is sampled."""
 
 import dataclasses
+import threading
+import time
 
 import jax
 import numpy as np
@@ -9,12 +11,15 @@ import scipy.stats
 
 from jdelta.drafter import files
 from jdelta.drafter.eagle import EagleConfig
-from jdelta.drafter.proposers import EagleProposer
+from jdelta.drafter.proposers import Proposer
 from jdelta.engine import runner
 from jdelta.engine.engine import Engine
 from jdelta.engine.policy import Policy
 from jdelta.engine.request import Recording
-from jdelta.engine.speculation import CHAIN, NGRAM, PLAIN, TREE, Speculator
+from jdelta.engine.speculation import Speculator
+from jdelta.engine.step_costs import StepCosts
+from jdelta.engine.strategies import CHAIN, NGRAM, PLAIN, SHARED_CHAIN, TREE
+from jdelta.engine.switch import SpeculationPolicy
 from jdelta.interop import hf
 from jdelta.models.huggingface import HFCheckpoint
 from tests.drafter.drafters import Oracle, new_drafter, random_drafter, stored, taught
@@ -68,7 +73,9 @@ def tokens_per_step(completions):
 
 
 @pytest.mark.parametrize(
-    "strategy", [NGRAM, pytest.param(CHAIN, marks=slow), TREE], ids=["ngram", "chain", "tree"]
+    "strategy",
+    [NGRAM, pytest.param(SHARED_CHAIN, marks=slow), TREE],
+    ids=["ngram", "shared chain", "tree"],
 )
 def test_tokens_are_the_same_with_any_drafter(plain, trained, strategy):
     sampler = speculating(trained, strategy)
@@ -102,7 +109,7 @@ def test_eagle3_learns_and_speculates_in_a_pool_that_is_too_small(monkeypatch):
 @slow
 def test_drafts_are_those_of_the_plain_network(tmp_path, monkeypatch, variant):
     """For a group's second row, after a prefill and after steps, plain or not, across pages."""
-    trees, grow = [], EagleProposer.grow
+    trees, grow = [], Proposer.grow
 
     def noting(self, *args):
         tree = grow(self, *args)
@@ -110,7 +117,9 @@ def test_drafts_are_those_of_the_plain_network(tmp_path, monkeypatch, variant):
             jax.debug.callback(lambda *x: trees.append(x), self.lengths, tree.tokens)
         return tree
 
-    monkeypatch.setattr(EagleProposer, "grow", noting)
+    monkeypatch.setattr(Proposer, "grow", noting)
+    monkeypatch.setattr("jdelta.drafter.proposers.EVIDENCE", np.zeros(5, np.float32))
+    monkeypatch.setattr("jdelta.drafter.proposers._UNRATED", -np.inf)
     policy, drafter = Policy(CHECKPOINT, "float32"), random_drafter(variant)
     speculator = Speculator(policy, drafter)
     speculator.strategy_policy = Forced(CHAIN, PLAIN)
@@ -177,14 +186,42 @@ def test_the_real_switch_compiles_nothing_for_a_useless_drafter(untrained, monke
 
 
 @slow
-def test_the_real_switch_on_a_mesh_with_top_p(plain, trained, monkeypatch):
+def test_the_real_switch_compiles_in_the_background_on_a_mesh_with_top_p(
+    plain, trained, monkeypatch
+):
     monkeypatch.undo()  # The switch goes by the batch's size.
-    # So that no timing decides.
-    monkeypatch.setattr("jdelta.engine.speculation._StepCost.__call__", lambda *_: 1)
+    monkeypatch.setattr(StepCosts, "step", lambda *_: 1)  # So that no timing decides.
+    monkeypatch.setattr(StepCosts, "compilation", lambda *_: 0)
+    monkeypatch.setattr(SpeculationPolicy, "_calibrate", lambda *_: None)
     options = {"max_new_tokens": 200, "seed": 0, "top_p": 0.9, "eos_token_ids": []}
-    found = tiny(drafter=trained, mesh=(1, 2)).generate(PROMPTS[0], **options)
-    assert ids(found) == ids(plain.generate(PROMPTS[0], **options))
-    assert found[0].steps < 200
+    sampler, expected = tiny(drafter=trained, mesh=(1, 2)), plain.generate(PROMPTS[0], **options)
+    sampler.generate(PROMPTS[0], **options | {"max_new_tokens": 1})
+    threads = []
+
+    def note(event, seconds, fun_name="", **_):
+        if event.endswith("backend_compile_duration") and "decode" in fun_name:
+            threads.append(threading.current_thread().name)
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        for _ in range(3):  # It decodes plainly while it compiles.
+            found = sampler.generate(PROMPTS[0], **options)
+            assert ids(found) == ids(expected)
+            while sampler._speculator.compiler.is_busy:
+                time.sleep(0.01)
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+    assert found[0].steps < 150
+    assert set(threads) == {"jdelta-compiler"}
+
+
+def test_by_default_it_begins_with_the_first_request_that_may_be_long():
+    sampler, off = tiny(), tiny(drafter=None)
+    sampler.generate(PROMPTS[0], max_new_tokens=1023, eos_token_ids=range(96))
+    assert sampler._speculator.strategy_policy is None
+    for x in (sampler, off):
+        x.generate(PROMPTS[0], max_new_tokens=1024, eos_token_ids=range(96))
+    assert (sampler._speculator.strategy_policy is None, off._speculator.ngrams) == (False, None)
 
 
 @slow

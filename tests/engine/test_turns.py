@@ -7,7 +7,8 @@ from jdelta.engine import runner
 from jdelta.engine.engine import Engine
 from jdelta.engine.policy import Policy
 from jdelta.engine.request import Recording, Request, SamplingParams, StopStrings
-from jdelta.engine.speculation import CHAIN, Speculator
+from jdelta.engine.speculation import Speculator
+from jdelta.engine.strategies import CHAIN
 from jdelta.models import sampling
 from jdelta.models.huggingface import HFCheckpoint
 from tests.drafter.drafters import random_drafter

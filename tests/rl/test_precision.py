@@ -12,7 +12,8 @@ from jdelta.drafter import training
 from jdelta.drafter.training import RecordedSequence, ReplayBuffer
 from jdelta.engine import runner
 from jdelta.engine.policy import Policy
-from jdelta.engine.speculation import CHAIN, Speculator
+from jdelta.engine.speculation import Speculator
+from jdelta.engine.strategies import CHAIN
 from jdelta.models import sharding
 from jdelta.models.huggingface import HFCheckpoint
 from jdelta.pallas import products

@@ -164,9 +164,11 @@ class GRPOConfig:
         0, "Versions by which sampling may lag. Above 1, weights change in mid-episode.", 0
     )
     drafter: str | None = _setting(
-        None, "The drafter: 'ngram', 'mtp', 'eagle' for a new one, or an EAGLE folder."
+        "auto",
+        "The drafter: 'ngram', 'mtp', 'eagle' for a new one, an EAGLE folder, or 'none'. 'auto' "
+        "speculates if completions may reach 1,024 tokens.",
     )
-    train_drafter: bool = _setting(True, "Have idle samplers train the EAGLE drafter.")
+    train_drafter: bool = _setting(True, "Have the samplers train the EAGLE drafter.")
     dtype: Literal["bfloat16", "float32"] = _setting(
         "bfloat16", "The dtype of the stream and the samplers."
     )
@@ -279,7 +281,7 @@ def _check_backend(args: GRPOConfig) -> None:
     """Raises for settings that the chosen place of sampling would leave unused."""
     if args.in_process and (args.vllm_servers or args.workers > 1):
         raise UsageError("in_process samples here, so it cannot go with vllm_servers or workers")
-    if args.vllm_servers and (args.workers > 1 or args.drafter not in (None, "none")):
+    if args.vllm_servers and (args.workers > 1 or args.drafter not in (None, "none", "auto")):
         raise UsageError(
             "with vllm_servers there are no workers and no drafter; to speculate, start the "
             "servers with vLLM's --speculative-config"

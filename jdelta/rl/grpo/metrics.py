@@ -80,8 +80,17 @@ def _of_turns(batch: RolloutBatch) -> Metrics:
     tokens = sum(len(turn.token_ids) for turn in batch.turns)
     steps = sum(turn.steps for turn in batch.turns)
     drafters = [x.drafter_version for x in batch.turns if x.drafter_version is not None]
+    savings = [turn.savings for turn in batch.turns]
+    cached = sum(x.cached_tokens for x in savings)
+    prompted = cached + sum(x.prefilled_tokens for x in savings)
+    speculating = sum(x.speculating_seconds for x in savings)
+    busy = sum(turn.seconds.busy for turn in batch.turns)
     metrics = {
         "rollout/seconds": batch.seconds,
+        "rollout/speculating_ratio": min(speculating / busy, 1) if busy else math.nan,
+        "rollout/speculation_saved_seconds": sum(x.saved_seconds for x in savings),
+        "rollout/cached_tokens": cached,
+        "rollout/cache_hit_ratio": cached / prompted if prompted else math.nan,
         "rollout/acceptance_length": tokens / steps if steps else math.nan,
         "rollout/drafter_version": max(drafters, default=None),
     }

@@ -14,11 +14,12 @@ import numpy as np
 
 from jdelta import notices
 from jdelta.drafter import files
-from jdelta.drafter.eagle import EagleConfig
+from jdelta.drafter.eagle import MTP, EagleConfig
 from jdelta.drafter.online import DrafterPlan, DrafterSubscriber, plan_drafter
 from jdelta.engine.platform import warn_if_gpu_is_unused
 from jdelta.engine.policy import Policy
 from jdelta.engine.prompts import PromptEncoder
+from jdelta.engine.speculation import AUTO_TOKENS
 from jdelta.errors import UsageError
 from jdelta.interop import publish
 from jdelta.models import lora, quantized
@@ -199,21 +200,23 @@ class Setup:
         """
         args, checkpoint = self.args, self.checkpoint
         config = pick(args, RolloutConfig)
-        drafter = plan_drafter(
-            args.drafter,
-            mailbox.drafter_url,
-            checkpoint,
-            is_trained=args.train_drafter,
-            keeps_own=keeps_drafter,
-            seed=args.seed,
-            timeout=args.store_timeout,
-        )
+        drafter = self._plan_drafter(mailbox.drafter_url, keeps_drafter)
+        # Its next prompts repeat its last. Other runs gain little, and can be repeated exactly.
+        keeps_cache = self.rollout_func is not None
         if self.backend_kind == "workers":
             base_version = 0
             if self.adapter:  # For a run that resumes, this is an empty delta.
                 base_version = _publish_base(checkpoint, mailbox.base_url, args)
             eos_ids = sorted(checkpoint.eos_ids)
-            job = Job(checkpoint.hf_config, config, eos_ids, drafter, self.adapter, base_version)
+            job = Job(
+                checkpoint.hf_config,
+                config,
+                eos_ids,
+                drafter,
+                self.adapter,
+                base_version,
+                keeps_cache,
+            )
             on_join = functools.partial(name_devices, "worker")
             with worker_backend(mailbox, job, pick(args, Placement), on_join) as workers:
                 yield workers
@@ -222,7 +225,10 @@ class Setup:
             policy = local_policy(checkpoint, self.adapter, config, mesh, mailbox.stream_url)
             name_devices("sampler", describe_sampler(policy))
             cache_gb = cache_beside_trainer(policy, self.mesh, args.vllm_gpu_memory_utilization)
-            local = LocalBackend(policy, config, drafter, mailbox.drafter_url, cache_gb)
+            keeps_cache &= cache_gb is None  # Otherwise the trainer needs that memory.
+            local = LocalBackend(
+                policy, config, drafter, mailbox.drafter_url, cache_gb, keeps_cache
+            )
             with mailbox.held(None), contextlib.closing(local):
                 yield local
                 mailbox.end_session()
@@ -239,11 +245,34 @@ class Setup:
                 yield servers
                 mailbox.end_session()
         mailbox.clear()
-        if drafter.kind == "eagle" and args.drafter != "mtp":
+        if drafter.kind == "eagle" and not drafter.hf_config.get(MTP):
             eagle = EagleConfig.from_hf(drafter.hf_config)
             _, newest = DrafterSubscriber(mailbox.drafter_url, eagle, args.store_timeout).newest()
             with folder.replacing("drafter") as path:
                 files.save(newest, drafter.hf_config, path)
+
+    def _plan_drafter(self, url: str, keeps_own: bool) -> DrafterPlan:
+        """Plans the run's speculation. "auto" takes the best drafter that the run can have."""
+        args = self.args
+        plan = functools.partial(
+            plan_drafter,
+            url=url,
+            checkpoint=self.checkpoint,
+            is_trained=args.train_drafter,
+            keeps_own=keeps_own,
+            seed=args.seed,
+            timeout=args.store_timeout,
+        )
+        if args.drafter != "auto":
+            return plan(args.drafter)
+        if args.vllm_servers or args.max_completion_length < AUTO_TOKENS:
+            return DrafterPlan()
+        # In this process, training a new one would take time and memory from the trainer.
+        can_train = args.train_drafter and self.backend_kind == "workers"
+        for name in ("mtp", "eagle") if can_train else ("mtp",):
+            with contextlib.suppress(UsageError):  # There is no such head, or `url` has another.
+                return plan(name)
+        return plan("ngram")
 
     def backend_outside_run(self, version: int | None) -> LocalBackend:
         """Makes a backend with a version of the stream, or with None the starting model.

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol
 
 from msgspec import Struct, field
 
+from jdelta.engine.engine import Savings
 from jdelta.engine.request import FinishReason
 
 
@@ -72,6 +73,7 @@ class Turn(Struct, frozen=True):
     weights: LiveWeights | None  # The sampler's latest. None if they came from no stream.
     drafter_version: int | None = None
     seconds: TimeSpent = field(default_factory=TimeSpent)  # Since the sampler's turn before.
+    savings: Savings = field(default_factory=Savings)  # Likewise.
     # The experts of the latest positions, up to the one that gave the last token, as the bytes of
     # `ModelConfig.blank_routes`. They reach back to this sampler's turn before, or to the start.
     routes: bytes = b""

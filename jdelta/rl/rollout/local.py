@@ -39,6 +39,7 @@ class LocalBackend:
         drafter: How it speculates.
         drafter_url: An EAGLE drafter's stream.
         cache_gb: The most KV cache on each device. By default it follows from what is free.
+        keeps_cache: Whether cached prefixes outlast a time with no episodes.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class LocalBackend:
         drafter: DrafterPlan,
         drafter_url: str = "",
         cache_gb: float | None = None,
+        keeps_cache: bool = False,
     ) -> None:
         checkpoint = policy.checkpoint
         if config.stop:  # The loop's thread reads it.
@@ -65,7 +67,7 @@ class LocalBackend:
             )
         claim_training = (lambda _: True) if drafter.is_trained else None
         self._loop = SamplingLoop(
-            "trainer", policy, config, params, chosen, claim_training, cache_gb=cache_gb
+            "trainer", policy, config, params, chosen, claim_training, None, cache_gb, keeps_cache
         )
         self._thread = ThreadPoolExecutor(1, "jdelta-sampler")
         self._unsent: list[Order] = []

@@ -24,7 +24,7 @@ from jdelta.drafter.online import (
     OnlineTrainer,
     policy_tables,
 )
-from jdelta.engine.engine import Engine
+from jdelta.engine.engine import Engine, Savings
 from jdelta.engine.platform import describe_devices, platform_of
 from jdelta.engine.policy import Policy
 from jdelta.engine.request import Recording, Request, SamplingParams, StopStrings
@@ -33,8 +33,11 @@ from jdelta.errors import UsageError
 from jdelta.models import sampling
 from jdelta.models.attention import paged_kernel_obstacle
 from jdelta.rl.rollout.backend import LiveWeights, RolloutConfig, TimeSpent, Turn, TurnRequest
+from jdelta.rl.rollout.gathering import ResultGatherer
 
 _WAIT_SECONDS = 0.05
+_LONGEST_LAUNCH = 2.0  # Seconds. A step that took longer has compiled, or prefilled a lot.
+_TRAINING_SHARE = 0.02  # Of its time, that a sampler which is never idle gives the drafter.
 
 
 class LoadWeights(Struct, frozen=True, tag=True):
@@ -121,6 +124,11 @@ class ActiveRequests:
     def __contains__(self, request: Request) -> bool:
         return request in self._tickets
 
+    @property
+    def is_current(self) -> bool:
+        """Whether it has the latest version that was ordered, so that no sync is due."""
+        return self._version >= self._wanted
+
     def take(self, orders: Iterable[Order]) -> None:
         """Carries out orders. New requests wait for `catch_up`."""
         for order in orders:
@@ -140,7 +148,7 @@ class ActiveRequests:
 
         While there is work, it takes one only once that is staged, so the pause is the patch alone.
         """
-        if self._version < self._wanted:
+        if not self.is_current:
             if not (self._engine.is_busy and self._prefetch):
                 self._sync(self._wanted)
             elif self._prefetch[1].done():
@@ -194,13 +202,32 @@ class ActiveRequests:
         self._prefetch = following, self._policy.subscriber.prefetch(following)
 
 
+class TrainingBudget(Struct):
+    """A sampler's seconds, and those of them that the drafter's training could use."""
+
+    elapsed: float = 0.0
+    free: float = 0.0  # With no episodes.
+    borrowed: float = 0.0  # From sampling.
+
+    @property
+    def is_starved(self) -> bool:
+        return self.free < _TRAINING_SHARE * self.elapsed
+
+    @property
+    def is_owed(self) -> bool:
+        return self.free + self.borrowed < _TRAINING_SHARE * self.elapsed
+
+
 class SamplingLoop:
     """Samples what is put in its `inbox`, and trains the drafter while it has nothing to sample.
+
+    If that is hardly ever, it trains it between launches too.
 
     Args:
         drafter: An EAGLE drafter's trainer, which has its newest weights, or "ngram".
         claim_training: Says whether this loop is the one to train that drafter at a version. With
             None, it is not trained.
+        keeps_cache: Whether cached prefixes outlast a time with no episodes.
     """
 
     def __init__(
@@ -213,6 +240,7 @@ class SamplingLoop:
         claim_training: Callable[[int], bool] | None = None,
         max_batch: int | None = None,
         cache_gb: float | None = None,
+        keeps_cache: bool = False,
     ) -> None:
         self.inbox: queue.SimpleQueue[list[Order] | Exception] = queue.SimpleQueue()
         self.policy = policy
@@ -222,15 +250,20 @@ class SamplingLoop:
         first = drafter if isinstance(drafter, str | None) else drafter.eagle
         self._speculator = Speculator(policy, first)
         max_batch = max_batch or platform_of(policy.mesh).usual_batch
-        self._engine = Engine(policy, self._speculator, max_batch, cache_gb)
+        self._engine = Engine(
+            policy, self._speculator, max_batch, cache_gb, keeps_cache=keeps_cache
+        )
         if self._trainer and claim_training:
             self._engine.recording = recording_for(
                 self._trainer.config, config.max_completion_length
             )
         self._requests = ActiveRequests(policy, self._engine, params, config.seed)
         self._recorded: list[Request] = []  # Until the drafter's trainer gets them.
+        self._gatherer = ResultGatherer(_answered)
         self._seconds = TimeSpent()
         self._mark = time.monotonic()
+        self._budget = TrainingBudget()  # Since the last version.
+        self._is_turn_due = self._trains_while_busy = False
         self._is_stopped = False
 
     def run(self, send: Callable[[list[Answer]], object]) -> None:
@@ -256,15 +289,23 @@ class SamplingLoop:
 
     def _await_orders(self) -> list[Order]:
         """Returns all that have come. With nothing to sample, it first trains or waits a little."""
-        records = []
         self._seconds.busy += self._lap()
-        if self.inbox.empty() and not self._engine.is_busy:
-            if self._trainer and not self._requests and self._trainer.update():
-                self._seconds.training += self._lap()
+        records = self._gatherer.gather(self.inbox)
+        self._seconds.idle += self._lap()
+        trainer = self._trainer
+        if not records and self.inbox.empty() and not self._engine.is_busy:
+            if trainer and not self._requests and trainer.update():
+                self._seconds.training += self._lap(is_free=True)
             else:
                 with contextlib.suppress(queue.Empty):
                     records.append(self.inbox.get(timeout=_WAIT_SECONDS))
-                self._seconds.idle += self._lap()
+                self._seconds.idle += self._lap(is_free=not self._requests)
+        elif isinstance(trainer, OnlineTrainer) and self._trains_while_busy:
+            while self._trains_while_busy and self._budget.is_owed:
+                self._trains_while_busy = trainer.update()
+                seconds = self._lap()
+                self._seconds.training += seconds
+                self._budget.borrowed += seconds
         while not self.inbox.empty():
             records.append(self.inbox.get())
         orders = []
@@ -282,6 +323,9 @@ class SamplingLoop:
             trainer.catch_up()
             self._speculator.use(trainer.eagle)
             self._hand_over_recorded(trainer)
+            self._trains_while_busy = False
+            if is_new_version:
+                self._is_turn_due, self._budget = self._budget.is_starved, TrainingBudget()
         self._requests.take(orders)
 
     def _work(self) -> list[Answer]:
@@ -291,8 +335,11 @@ class SamplingLoop:
         """
         try:
             self._choose_recorded(self._requests.catch_up())
+            if self._is_turn_due and self._requests.is_current:
+                self._is_turn_due, self._trains_while_busy = False, True
+                self._begin_training()
             if self._engine.is_busy:
-                return [Result(x, self._turn(ended)) for x, ended in self._requests.step().items()]
+                return self._step()
             if self._recorded and not self._requests:  # No sync is due, to patch the tables.
                 self._begin_training()
             return []
@@ -303,10 +350,19 @@ class SamplingLoop:
             self._recorded = []
             return [Refusal(ticket, f"{error!s:.1000}") for ticket in self._requests.drop_all()]
 
+    def _step(self) -> list[Answer]:
+        started = time.monotonic()
+        ended = self._requests.step()
+        paused = [ticket for ticket, request in ended.items() if request.has_turns]
+        seconds = min(time.monotonic() - started, _LONGEST_LAUNCH)
+        self._gatherer.expect(paused, self._engine.running + len(ended), seconds)
+        return [Result(ticket, self._turn(request)) for ticket, request in ended.items()]
+
     def _turn(self, request: Request) -> Turn:
         assert request.finish_reason is not None
         self._seconds.busy += self._lap()
         seconds, self._seconds = self._seconds, TimeSpent()
+        savings, self._engine.savings = self._engine.savings, Savings()
         return Turn(
             token_ids=request.completion[-len(request.logprobs) :],
             logprobs=request.logprobs,
@@ -317,7 +373,8 @@ class SamplingLoop:
             weights=self._requests.weights,
             drafter_version=self._trainer.version if self._trainer else None,
             seconds=seconds,
-            routes=request.take_routes(),
+            savings=savings,
+            routes=request.routes.take(),
         )
 
     def _choose_recorded(self, requests: list[Request]) -> None:
@@ -339,9 +396,17 @@ class SamplingLoop:
         if self._claim_training(self.policy.version or 0):
             self._trainer.begin_turn(policy_tables(self.policy.params))
 
-    def _lap(self) -> float:
+    def _lap(self, is_free: bool = False) -> float:
+        """Returns the seconds since the last call. `is_free` says that there were no episodes."""
         before, self._mark = self._mark, time.monotonic()
+        self._budget.elapsed += self._mark - before
+        self._budget.free += (self._mark - before) * is_free
         return self._mark - before
+
+
+def _answered(record: list[Order] | Exception) -> list[int]:
+    orders = record if isinstance(record, list) else []
+    return [order.ticket for order in orders if isinstance(order, Continue | Cancel)]
 
 
 def choose_recorded(
@@ -353,6 +418,7 @@ def choose_recorded(
     chosen = [requests[index * len(requests) // count] for index in range(count)]
     for request in chosen:
         request.recorded = min(request.remaining, WINDOW)
+        request.records_cached = False
     return chosen
 
 

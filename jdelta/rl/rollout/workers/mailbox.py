@@ -35,7 +35,7 @@ from jdelta.store.kv import DEFAULT_TIMEOUT, Store
 T = TypeVar("T")
 
 HEARTBEAT_SECONDS = 1.0
-PROTOCOL = 5  # The version of orders and results, which last only as long as a session.
+PROTOCOL = 6  # The version of orders and results, which last only as long as a session.
 _SESSION = "work/run"
 _RECORD = re.compile(
     r"work/[0-9a-f]{32}/(trainer|(devices|beats|pulses|progress|orders|results|turns)/[^/]+)"
@@ -59,6 +59,7 @@ class Job(Struct, frozen=True):
     drafter: DrafterPlan
     adapter: Lora | None  # With one, the stream has only adapters,
     base_version: int  # and this version of the base's stream has the rest.
+    keeps_cache: bool = False  # Whether cached prefixes outlast a time with no episodes.
 
 
 class Session(Struct, frozen=True):

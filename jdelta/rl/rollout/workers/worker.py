@@ -137,7 +137,9 @@ def joined(
             can_yield = job.drafter.is_trained and jax.default_backend() == "cpu"
             drafter = BackgroundTrainer(online) if can_yield else OnlineTrainer(online)
         claim = functools.partial(mailbox.claim_training, name) if job.drafter.is_trained else None
-        loop = SamplingLoop(name, policy, config, params, drafter, claim, max_batch, cache_gb)
+        loop = SamplingLoop(
+            name, policy, config, params, drafter, claim, max_batch, cache_gb, job.keeps_cache
+        )
         yield Worker(mailbox, name, loop)
 
 

@@ -1,0 +1,92 @@
+"""Compiling programs on a thread of their own, while the engine decodes with those that it has."""
+
+import atexit
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Hashable, Iterator, Set
+from typing import Any
+
+import jax
+
+_THREAD = "jdelta-compiler"
+
+
+class Compiler:
+    """Knows which programs are in JAX's cache, and puts others there, one at a time.
+
+    Attributes:
+        seconds: The longest that a compilation has taken.
+    """
+
+    def __init__(self) -> None:
+        self._ready: set[Any] = set()
+        self.seconds = 0.0
+        self._pending: tuple[Hashable, threading.Thread] | None = None
+
+    @property
+    def ready(self) -> Set[Any]:
+        """The keys of the programs that can be called without compiling."""
+        if self._pending and not self._pending[1].is_alive():
+            self._ready.add(self._pending[0])
+        return self._ready
+
+    @property
+    def is_busy(self) -> bool:
+        return self._pending is not None and self._pending[0] not in self.ready
+
+    def start(self, key: Hashable, compile_program: Callable[[], object]) -> None:
+        """Calls `compile_program` on another thread, unless one is busy or the program is ready."""
+        if self.is_busy or key in self.ready:
+            return
+        # Each thread has its own, and they are part of a program's identity.
+        precision, device = jax.default_matmul_precision.value, jax.default_device.value
+
+        def run() -> None:
+            # The program's first call meets any error again, and raises it to the engine's caller.
+            with (
+                contextlib.suppress(Exception),
+                self._timed(),
+                jax.default_matmul_precision(precision),
+                jax.default_device(device),
+            ):
+                compile_program()
+
+        thread = threading.Thread(target=run, name=_THREAD, daemon=True)
+        with contextlib.suppress(RuntimeError):  # While Python exits there are no new threads.
+            thread.start()
+            self._pending = key, thread
+
+    @contextlib.contextmanager
+    def calling(self, key: Hashable) -> Iterator[None]:
+        """Surrounds a call of a program, which may compile it. It waits for any that is begun."""
+        if self._pending and self._pending[0] == key:
+            self._pending[1].join()
+        with contextlib.nullcontext() if key in self.ready else self._timed():
+            yield
+        self._ready.add(key)
+
+    @contextlib.contextmanager
+    def _timed(self) -> Iterator[None]:
+        started = time.perf_counter()
+        yield
+        self.seconds = max(self.seconds, time.perf_counter() - started)
+
+
+def abstract(tree: Any) -> Any:
+    """Returns a program's arguments without their devices' buffers, which may yet be donated."""
+
+    def of(x: Any) -> Any:
+        if not isinstance(x, jax.Array):
+            return x
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding)
+
+    return jax.tree.map(of, tree)
+
+
+@atexit.register
+def _await_threads() -> None:
+    """Waits for compilations, since a thread that is in XLA would abort the exit."""
+    for thread in threading.enumerate():
+        if thread.name == _THREAD:
+            thread.join()
