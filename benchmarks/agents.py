@@ -1,6 +1,6 @@
 """Agentic runs on SmolLM2: episodes beside lockstep, learning to use a tool, and weights in flight.
 
-python -m benchmarks.agents runs/agents [pace] [learning] [flight] [equal_work]
+python -m benchmarks.agents runs/agents [pace] [instant] [learning] [flight] [equal_work]
 """
 
 import argparse
@@ -60,7 +60,7 @@ class Gate:
             self._waiting = []
 
 
-def pace(folder, episodes=32, repeats=3):
+def pace(folder, episodes=32, delays=((1.0, 0), (1.0, 1), (1.0, 2), (0.5, 0))):
     """The same episodes and the same delays, with and without a gate before and after the tools.
 
     So lockstep has all else: pages that are kept, and a turn's tools all running at once.
@@ -113,9 +113,9 @@ def pace(folder, episodes=32, repeats=3):
     def measure():
         for lockstep in (True, False, False):  # These compile.
             timed(lockstep, median=0.5 * (not lockstep), sigma=1.0)
-        turn = found["turn"] = timed(lockstep=True) / TURNS
-        found["no delays"] = timed(lockstep=False)
-        for sigma, repeat in [(1.0, repeat) for repeat in range(repeats)] + [(0.5, 0)]:
+        found["no delays"] = [[timed(lockstep) for lockstep in (True, False)] for _ in range(2)]
+        turn = found["turn"] = found["no delays"][0][0] / TURNS
+        for sigma, repeat in delays:
             pair = [timed(lockstep, turn, sigma, repeat) for lockstep in (True, False)]
             found.setdefault(f"sigma {sigma}", []).append([*pair, pair[0] / pair[1]])
             print(found, file=sys.stderr, flush=True)
@@ -138,6 +138,11 @@ def pace(folder, episodes=32, repeats=3):
     )
     trainer.train()
     return found
+
+
+def instant(folder):
+    """The part of `pace` in which tools take no time."""
+    return pace(folder, delays=())
 
 
 def learning(folder, held_out=32):
@@ -216,7 +221,7 @@ def equal_work(folder):
 
 
 def main():
-    parts = {part.__name__: part for part in (pace, learning, flight, equal_work)}
+    parts = {part.__name__: part for part in (pace, instant, learning, flight, equal_work)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=pathlib.Path)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))

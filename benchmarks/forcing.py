@@ -9,15 +9,17 @@ from jdelta.engine.switch import Choice
 
 @dataclasses.dataclass
 class Always:
-    """A speculation policy of one strategy. It keeps the launches that only decoded."""
+    """A speculation policy of one strategy. Its `launches` are those that only decoded."""
 
     strategy: object
     launches: list = dataclasses.field(default_factory=list)
+    every_launch: list = dataclasses.field(default_factory=list)
 
     def choose(self, load, ready):
         return Choice(Program(load.rows, self.strategy))
 
     def record(self, launch):
+        self.every_launch.append(launch)
         if launch.seconds:
             self.launches.append(launch)
 

@@ -24,11 +24,31 @@ from jdelta.engine import prompts as prompting
 from jdelta.engine.engine import Engine
 from jdelta.engine.policy import Policy
 from jdelta.engine.speculation import Speculator
-from jdelta.engine.strategies import CHAIN, LARGE_TREE, NGRAM, PLAIN, TREE
+from jdelta.engine.strategies import (
+    CHAIN,
+    LARGE_TREE,
+    NGRAM,
+    PLAIN,
+    SHARED_CHAIN,
+    SHARED_TREE,
+    SHARED_WIDE_TREE,
+    TREE,
+    WIDE_TREE,
+)
 from jdelta.models.huggingface import HFCheckpoint
 from jdelta.rl import Sampler, tasks
 
-STRATEGIES = {"plain": PLAIN, "ngram": NGRAM, "chain": CHAIN, "tree": TREE, "large": LARGE_TREE}
+STRATEGIES = {
+    "plain": PLAIN,
+    "ngram": NGRAM,
+    "shared chain": SHARED_CHAIN,
+    "chain": CHAIN,
+    "shared tree": SHARED_TREE,
+    "tree": TREE,
+    "shared wide": SHARED_WIDE_TREE,
+    "wide": WIDE_TREE,
+    "large": LARGE_TREE,
+}
 TEMPERATURE = 0.9
 
 
@@ -93,14 +113,41 @@ def decoding_speed(model, our_dtypes, prompt_tokens=None):
     return found
 
 
-def tokens_per_pass(drafter):
-    """On 48 prompts, with completions of up to 190 tokens."""
+def tokens_per_pass(drafter, names=tuple(STRATEGIES)[2:]):
+    """On 48 prompts, with completions of up to 190 tokens.
+
+    Only steps of a full batch count, since in others a shared strategy checks more for each row.
+    """
     sampler = Sampler.from_pretrained(MODEL, drafter=drafter, max_batch=4)
     found = {}
-    for name in ("chain", "tree", "large"):
-        done = forced(sampler, name, unseen_prompts()[100:148], max_new_tokens=190)
-        found[name] = sum(len(c.token_ids) for c in done) / sum(c.steps for c in done)
+    for name in names:
+        forced(sampler, name, unseen_prompts()[100:148], max_new_tokens=190)
+        steps = np.hstack(
+            [
+                x.counts
+                for x in sampler._speculator.strategy_policy.every_launch
+                if len(x.counts) == 4
+            ]
+        )
+        found[name] = steps[:, steps.all(0)].mean()
     return found
+
+
+def shared_prefix(drafter, count=16, length=3000):
+    """Seconds to prefill prompts of `length` and 20 more tokens, and sample one token for each."""
+    rng, sampler = np.random.default_rng(0), Sampler.from_pretrained(MODEL)
+
+    def tokens(size):
+        return rng.integers(1000, 40_000, size).tolist()
+
+    def seconds(is_shared):
+        start = tokens(length)
+        prompts = [(start if is_shared else tokens(length)) + tokens(20) for _ in range(count)]
+        return timed(sampler.generate, prompts, max_new_tokens=1)[1]
+
+    seconds(is_shared=True)  # It compiles.
+    found = {"shared": seconds(is_shared=True), "unrelated": seconds(is_shared=False)}
+    return found | {"ratio": found["shared"] / found["unrelated"]}
 
 
 def one_at_a_time(drafter):
@@ -222,6 +269,7 @@ if __name__ == "__main__":
         for fn in (
             against_transformers,
             tokens_per_pass,
+            shared_prefix,
             one_at_a_time,
             by_batch_size,
             one_long_row,

@@ -10,14 +10,17 @@ import contextlib
 import itertools
 import json
 import multiprocessing
+import os
 import pathlib
 import re
 import statistics
+import sys
 import time
 import types
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import jax
-import numpy as np
 
 from benchmarks import job, probes, rollouts
 from jdelta.cli import recipe
@@ -28,6 +31,15 @@ from jdelta.models import sharding
 from jdelta.models.huggingface import HFCheckpoint
 from jdelta.rl import GRPOConfig, GRPOTrainer, Sampler, tasks
 from jdelta.rl.grpo.packing import BatchShapes
+
+LONG_TAIL_METRICS = (
+    "rollout/seconds",
+    "step_time",
+    "rollout/acceptance_length",
+    "rollout/speculating_ratio",
+    "rollout/speculation_saved_seconds",
+    "completions/mean_length",
+)
 
 
 def train(folder, rows=None, reward=tasks.arithmetic_reward, on_step=lambda _: None, **settings):
@@ -170,50 +182,41 @@ def word_problems():
     return [{"prompt": prompt} for prompt in itertools.islice(tasks.word_problems(1), 100)]
 
 
-def long_tail(folder, drafter, steps=10, warming=2):
-    """Steps of 8 completions of up to 1,024 tokens, with no drafter and with a warm one.
+def long_tail(folder, drafter, runs=("off", "trained", "default")):
+    """Whole runs of 10 steps of 8 completions of up to 1,024 tokens. Nothing is left out.
 
-    In fp32 both sample the same tokens. The first steps are left out, since the worker compiles in
-    them. The trainer compiles for each new size, and that time is taken off in both runs.
+    Each has a process and an empty compilation cache of its own. In fp32 all sample the same.
     """
-    settings = {
-        "dtype": "float32",
-        "max_steps": steps,
-        "learning_rate": GRPOConfig.learning_rate,
-        "per_device_train_batch_size": 8,
-        "gradient_checkpointing": True,
-        "max_completion_length": 1024,
-        "temperature": 0.9,
+    drafters, found = {"off": "none", "trained": drafter, "default": GRPOConfig.drafter}, {}
+    for name in runs:
+        cache = {"JAX_COMPILATION_CACHE_DIR": str((folder / f"{name}-cache").absolute())}
+        spawn = multiprocessing.get_context("spawn")
+        with mock.patch.dict(os.environ, cache), ProcessPoolExecutor(1, spawn) as pool:
+            history = pool.submit(train_long_tail, folder / name, drafters[name]).result()
+        found[name] = {key: column(history, key) for key in LONG_TAIL_METRICS}
+        print(name, found[name], file=sys.stderr, flush=True)
+    totals = {
+        name: {key: sum(x[key]) for key in LONG_TAIL_METRICS[:2]} for name, x in found.items()
     }
-    compiling = []  # Seconds, for each step.
+    first = totals[runs[0]]
+    speed_ups = {name: {key: first[key] / x[key] for key in x} for name, x in totals.items()}
+    return found | {"totals": totals, "speed_up": speed_ups}
 
-    def note(event, seconds, **_):
-        if event.endswith("backend_compile_duration"):
-            compiling[-1] += seconds
 
-    jax.monitoring.register_event_duration_secs_listener(note)
-    found = {}
-    for name, options in {"speculating": {"drafter": drafter}, "plain": {}}.items():
-        compiling[:] = [0]
-        history = train(
-            folder / name,
-            word_problems(),
-            concludes,
-            on_step=lambda _: compiling.append(0),
-            **settings | options,
-        )
-        whole = np.subtract(column(history, "step_time"), compiling[:-1])
-        found[name] = {
-            "step_seconds": whole[warming:].mean(),
-            "rollout_seconds": np.mean(column(history, "rollout/seconds")[warming:]),
-            "tokens_per_pass": np.mean(column(history, "rollout/acceptance_length")[warming:]),
-            "rewards": column(history, "reward"),
-            "lengths": column(history, "completions/mean_length"),
-        }
-    plain, speculating = found["plain"], found["speculating"]
-    return found | {
-        "speed_up": {x: plain[x] / speculating[x] for x in ("rollout_seconds", "step_seconds")}
-    }
+def train_long_tail(folder, drafter):
+    return train(
+        folder,
+        word_problems(),
+        concludes,
+        drafter=drafter,
+        dtype="float32",
+        max_steps=10,
+        learning_rate=GRPOConfig.learning_rate,
+        per_device_train_batch_size=8,
+        gradient_checkpointing=True,
+        max_completion_length=1024,
+        temperature=0.9,
+    )
 
 
 def uses_digits(completions):

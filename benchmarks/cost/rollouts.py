@@ -27,6 +27,7 @@ from jdelta.engine.strategies import (
     PLAIN,
     SHARED_CHAIN,
     SHARED_TREE,
+    SHARED_WIDE_TREE,
     TREE,
     WIDE_TREE,
     WITH_EAGLE,
@@ -46,6 +47,7 @@ TOKENS_PER_PASS = {
     CHAIN: 2.45,
     SHARED_TREE: 2.8,
     TREE: 3.4,
+    SHARED_WIDE_TREE: 3.6,
     WIDE_TREE: 4.0,
     LARGE_TREE: 4.5,
 }

@@ -25,9 +25,9 @@ def figures(toy):
         while engine.is_busy:
             engine.step()
             first, last = timer.launches[:1], timer.launches[-1:]
-            if first and (first[0].rows != last[0].rows or not engine.is_busy):
-                rows = first[0].rows  # That batch size is over.
+            if first and (first[0].program != last[0].program or not engine.is_busy):
+                rows = first[0].program.rows  # That batch size is over.
                 yield f"step of {rows} rows, ms", 1e3 * timer.seconds_per_step(rows)
-                timer.launches = [launch for launch in timer.launches if launch.rows != rows]
+                timer.launches = [x for x in timer.launches if x.program.rows != rows]
         yield "tokens", sum(lengths)
         yield "whole rollout with compiling, s", time.perf_counter() - started

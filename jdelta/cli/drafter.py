@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from jdelta.engine.policy import Policy
     from jdelta.engine.request import Request
 
-_SAMPLING_SHARE = 0.42  # The share of the time that is spent sampling, unless the buffer fills.
+_SAMPLING_SHARE = 0.66  # The share of the time that is spent sampling, unless the buffer fills.
 _BUFFER_SHARE = 0.25  # The share of the host's memory for the replay buffer.
 
 app = typer.Typer(help="Train and export EAGLE drafters.", no_args_is_help=True)

@@ -23,7 +23,7 @@ _BOLDNESS = 1.15
 _SHARPNESS = 0.8
 # Before its evidence, the log-odds of an n-gram's guess about which EAGLE says nothing.
 _UNRATED = -2.5
-_CHILDREN = 3  # Of each node that grows, except in a chain.
+_CHILDREN = 4  # Of each node that grows, except in a chain.
 
 
 class TreeShape(NamedTuple):

@@ -34,6 +34,7 @@ _OPTIMIZER = optax.chain(optax.clip_by_global_norm(1.0), optax.scale_by_adam(b1=
 _WEIGHT_DECAY = 0.1
 
 _RAMP = 30  # A new drafter's updates until the rate is reached. There are never fewer.
+_EAGLE1_PACE = 0.55  # Over minutes, the first EAGLE gets further at this share of the peak rate.
 _VOCAB_STEP = 1024
 
 
@@ -284,11 +285,12 @@ def train_new(
     if shape.is_eagle3:
         shape = dataclasses.replace(shape, draft_vocab=len(ids))
     trainer = DrafterTrainer(initial(shape, ids, policy, seed, config.layer_class), seed)
+    peak = 1 if shape.is_eagle3 else _EAGLE1_PACE
     seconds, agreement, updates = seconds_left(), 0.0, 0
     while updates < _RAMP or seconds_left() > 2 * (seconds - seconds_left()) / updates:
         updates += 1
         share_left = max(seconds_left(), 0) / max(seconds, 1e-9)
-        pace = min(updates / _RAMP, 1) * min(1.5 * share_left + 0.01, 1)
+        pace = peak * min(updates / _RAMP, 1) * min(1.5 * share_left + 0.01, 1)
         metrics = trainer.update(buffer, config, policy, pace)
         agreement += (float(metrics.agreement) - agreement) / min(updates, 20)
         report(updates, agreement)

@@ -65,6 +65,7 @@ CHAIN = NGRAM._replace(drafter="eagle")
 SHARED_CHAIN = CHAIN._replace(checked=2)
 TREE = Strategy("eagle", TreeShape(depth=7, width=3, nodes=8), checked=8)
 SHARED_TREE = Strategy("eagle", TreeShape(depth=5, width=2, nodes=8), checked=4)
+SHARED_WIDE_TREE = Strategy("eagle", TreeShape(depth=9, width=3, nodes=16), checked=8)
 WIDE_TREE = Strategy("eagle", TreeShape(depth=8, width=4, nodes=16), checked=16)
 LARGE_TREE = Strategy("eagle", TreeShape(depth=9, width=4, nodes=32), checked=32)
 
@@ -74,4 +75,4 @@ WITH_NGRAMS = (
     SHARED_TREE._replace(drafter="ngram"),
     WIDE_TREE._replace(drafter="ngram"),
 )
-WITH_EAGLE = (SHARED_CHAIN, CHAIN, SHARED_TREE, TREE, WIDE_TREE, LARGE_TREE)
+WITH_EAGLE = (SHARED_CHAIN, CHAIN, SHARED_TREE, TREE, SHARED_WIDE_TREE, WIDE_TREE, LARGE_TREE)

@@ -352,7 +352,8 @@ def open_run(
     mailbox.check_free()
     folder.open()
 
-    keeps_drafter = bool(resumed) and not folder.has_changed("drafter", provenance)
+    is_another = setup.args.drafter != "auto" and folder.has_changed("drafter", provenance)
+    keeps_drafter = bool(resumed) and not is_another
     with (
         setup.backend(mailbox, folder, runner, keeps_drafter, reporter.name_devices) as backend,
         setup.running(backend, runner, trainer) as rollouts,
