@@ -43,6 +43,7 @@ class TurnRequest(NamedTuple):
     completion: tuple[int, ...]  # Its earlier turns, each followed by its tools' results.
     limit: int  # The most tokens, in prompt and completion together.
     has_turns: bool  # Whether another turn may follow, for which its KV cache is worth keeping.
+    cached_by: str | None = None  # A sampler that probably has much of the prompt cached.
 
 
 class LiveWeights(Struct, frozen=True):

@@ -35,6 +35,7 @@ _NO_ROOM = (
     "episodes end with their call, and do not count as cut"
 )
 _REQUIRED = ("prompt_ids", "completion_ids", "logprobs")
+_FINGERPRINT = 64  # The last tokens, by which a prompt is known again. A mistake costs a prefill.
 _MASK = "env_mask"
 _episode_ids = itertools.count()
 
@@ -208,6 +209,19 @@ class _FunctionCall:
     routed: dict[tuple[int, int], list[tuple[list[int], np.ndarray]]] = dataclasses.field(
         default_factory=dict
     )
+    # By length and then by their last tokens, the samplers that have had each prompt.
+    samplers: dict[int, dict[tuple[int, ...], str]] = dataclasses.field(default_factory=dict)
+
+    def note_sampler(self, prompt: tuple[int, ...], sampler: str) -> None:
+        self.samplers.setdefault(len(prompt), {})[prompt[-_FINGERPRINT:]] = sampler
+
+    def cached_by(self, prompt: tuple[int, ...]) -> str | None:
+        """Returns the sampler of the longest earlier prompt with which this one seems to begin."""
+        for length in sorted(self.samplers, reverse=True):
+            sampler = self.samplers[length].get(prompt[max(length - _FINGERPRINT, 0) : length])
+            if sampler:
+                return sampler
+        return None
 
     def replay(self, episode: Episode) -> None:
         """Gives an episode the routes of the sampled sequences with which it begins."""
@@ -270,11 +284,20 @@ class RolloutFuncRunner:
         self, call: _FunctionCall, prompt: tuple[int, ...], max_new_tokens: int
     ) -> Completion:
         limit = self._runner.limit(prompt, max_new_tokens)
-        request = TurnRequest(next(_episode_ids), *call.noise(prompt), prompt, (), limit, False)
+        request = TurnRequest(
+            next(_episode_ids),
+            *call.noise(prompt),
+            prompt,
+            (),
+            limit,
+            False,
+            call.cached_by(prompt),
+        )
         try:
             turn = await call.backend.generate(request)
         finally:
             call.backend.release(request.episode)
+        call.note_sampler(prompt, turn.sampler)
         if turn.routes:
             tokens = [*prompt, *turn.token_ids]
             alike = call.routed.setdefault((len(tokens), tokens[-1]), [])

@@ -7,6 +7,7 @@ import time
 
 from jdelta.rl import user_code
 from jdelta.rl.rollout.backend import Turn, TurnRequest
+from jdelta.rl.rollout.episode_runner import _FunctionCall
 from jdelta.rl.rollout.sampling_loop import Cancel, Continue, Generate, LoadWeights, Refusal, Result
 from jdelta.rl.rollout.workers import mailbox as mailbox_module
 from jdelta.rl.rollout.workers.dispatcher import HealthMonitor, WorkerBackend
@@ -48,8 +49,8 @@ def dispatching(url, names, timeout, on_overdue=lambda _: None):
     workers = [Actor(mailbox, name) for name in names]
     dispatcher = WorkerBackend(HealthMonitor(mailbox, timeout, set, on_overdue))
 
-    async def play(group, count):
-        request = TurnRequest(next(episodes), group, 0, (5,), (), 99, has_turns=count > 1)
+    async def play(group, count, cached_by):
+        request = TurnRequest(next(episodes), group, 0, (5,), (), 99, count > 1, cached_by)
         tokens = []
         for _ in range(count):
             tokens += (await dispatcher.generate(request)).token_ids
@@ -59,7 +60,11 @@ def dispatching(url, names, timeout, on_overdue=lambda _: None):
 
     episodes = itertools.count()
     with user_code.background_loop(dispatcher.serve) as start:
-        yield lambda request, count=1: start(play(request, count)), dispatcher, *workers
+        yield (
+            lambda group, count=1, cached_by=None: start(play(group, count, cached_by)),
+            dispatcher,
+            *workers,
+        )
 
 
 def ticket_in(orders):
@@ -163,6 +168,19 @@ def test_a_newcomer_shares_what_has_not_begun_and_a_backlog_waits_for_any(tmp_pa
         assert requests(orders) == [2, 3, 5, 7]
         b.answer(ticket_in(orders), 1)
         assert requests(b.orders()) == [8]
+
+
+def test_a_rollout_funcs_next_turn_goes_to_the_worker_that_has_its_start(tmp_path):
+    call = _FunctionCall(None, None, 1)
+    for prompt, name in [((5,), "a"), ((5, 6, 7), "b"), ((5, 6, 8), "a")]:
+        call.note_sampler(prompt, name)
+    homes = [call.cached_by(x) for x in [(5, 6, 7, 9), (5, 6), (6, 6, 7)]]
+    assert homes == ["b", "a", None]
+    with dispatching(tmp_path, "ab", timeout=60) as (play, _, _, b):
+        play(0, cached_by="b"), play(1, cached_by="b")
+        orders = b.orders()
+        orders += b.orders() if len(orders) < 2 else []
+        assert [order.starts[0].group for order in orders] == [0, 1]
 
 
 def test_a_worker_hears_of_the_version_before_its_episodes(tmp_path):

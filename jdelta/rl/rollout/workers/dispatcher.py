@@ -28,6 +28,7 @@ from jdelta.rl.user_code import SerialExecutor
 DEADLINE_TIMEOUTS = 10  # A worker that only compiles or downloads for this long is overdue.
 _MOST_DOUBLINGS = 3
 MOST_OWED = 512  # Turns, by one worker: a usual batch and as many again. The rest wait for any.
+_AFFINITY = 32  # How many more episodes a worker may hold, and still get one that it has cached.
 _POLL_SECONDS = HEARTBEAT_SECONDS / 2
 
 
@@ -336,7 +337,8 @@ class WorkerBackend:
             willing = [x for x in ready if len(x.owed) < MOST_OWED and x not in refusals]
             if not willing:
                 continue
-            worker = min(willing, key=lambda worker: len(worker.held))
+            home = group[0].request.cached_by
+            worker = min(willing, key=lambda x: len(x.held) - _AFFINITY * (x.name == home))
             orders[worker] += self._news_for(worker)
             for prompt, alike in itertools.groupby(group, lambda episode: episode.request.prompt):
                 starts = [self._hand_over(episode, worker) for episode in alike]
