@@ -15,6 +15,7 @@ from benchmarks import job
 from benchmarks.cost import decoding, model
 from jdelta.drafter import eagle
 from jdelta.drafter.eagle import EagleConfig
+from jdelta.engine.compiler import Compiler
 from jdelta.engine.decode import STEPS
 from jdelta.engine.kv_cache import PAGE_SIZE, bucket
 from jdelta.engine.request import Recording
@@ -183,7 +184,7 @@ class _ModelledCosts(StepCosts):
     def __init__(self, engine):
         whole = engine.whole
         policy = types.SimpleNamespace(config=whole.config, mesh=whole.cache_spec.mesh)
-        super().__init__(policy, None, engine.draft_share)
+        super().__init__(policy, Compiler(), engine.draft_share)
         self._seconds = [engine.products(x, whole.weight_bytes) for x in self._platform.timed_sizes]
 
 

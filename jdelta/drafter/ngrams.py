@@ -64,4 +64,4 @@ class Ngrams(NamedTuple):
             token = contexts[..., -length].astype(jnp.uint32)
             running.append(scramble(scramble(running[-1]) + token))
         prompts = self.prompts.astype(jnp.uint32)[:, None]
-        return jnp.stack([running[x.length] ^ prompts * x.is_own for x in _ORDERS], -1)
+        return jnp.stack([running[x.length] ^ (prompts if x.is_own else 0) for x in _ORDERS], -1)

@@ -1,4 +1,4 @@
-"""Training the drafter during a run, while a sampler is idle, and sharing it through a stream."""
+"""Training the drafter during a run, on a sampler's rollouts, and sharing it through a stream."""
 
 import contextlib
 import itertools
@@ -136,6 +136,15 @@ class OnlineTrainer:
         self._trainer.restart_from(eagle)
         self._budget = -(-_PASSES * self._buffer.size // self._trainer.tokens)
 
+    @property
+    def has_turn(self) -> bool:
+        return bool(self._trainer and self._budget)
+
+    def compile(self) -> None:
+        """Compiles `update` during a turn. Any thread may call it."""
+        if self._trainer:
+            self._trainer.compile(self._buffer, self.config.policy, self._tables)
+
     def update(self) -> bool:
         """Makes one update, if this worker has the turn and there is more to learn."""
         if not (self._trainer and self._budget):
@@ -159,6 +168,11 @@ class OnlineTrainer:
         self._budget, self._tables = 0, {}
         if self._unshared_since:
             self._share()
+
+    def give_up(self) -> None:
+        """Frees the optimiser's state, and shares nothing more."""
+        self._trainer, self._budget, self._tables, self._unshared_since = None, 0, {}, None
+        self.version, self.eagle = self._subscriber.newest()
 
     def close(self) -> None:
         self.end_turn()

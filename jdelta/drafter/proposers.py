@@ -198,11 +198,9 @@ class Proposer:
         count, children = shape.candidates, shape.candidates // width
 
         output = self.eagle.start(root.tokens, feature) if self.eagle else None
-        first = root.parents, recent[:, None], root.parents, output
-        first = _Level(
-            *jax.tree.map(lambda x: x.repeat(width, axis=1), first),
-            *self._children(recent[:, None], output, root.scores, 0, count),
-        )
+        itself = root.parents, recent[:, None], root.parents, output
+        found = self._children(recent[:, None], output, root.scores, 0, count)
+        first = _Level._make([*jax.tree.map(lambda x: x.repeat(width, axis=1), itself), *found])
 
         def deepen(carry: tuple[_Level, Any], depth: jax.Array) -> tuple[Any, Any]:
             above, pages = carry
@@ -228,7 +226,8 @@ class Proposer:
         parts = [root, candidates(first)]
         if shape.depth > 1:
             depths = jnp.arange(shape.depth - 1, dtype=jnp.int32)
-            carry = first, self.eagle and self.eagle.pages
+            carry = first, self.eagle.pages if self.eagle else None
+            pages: Any
             (_, pages), deeper = jax.lax.scan(deepen, carry, depths)
             parts.append(jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(len(recent), -1), deeper))
             if self.eagle:

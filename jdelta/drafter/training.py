@@ -249,6 +249,12 @@ class DrafterTrainer:
         params = jax.tree.map(lambda x: jnp.asarray(x, jnp.float32), eagle.params)
         self.eagle: Eagle = dataclasses.replace(eagle, params=params)
 
+    def compile(self, buffer: ReplayBuffer, config: ModelConfig, policy: Params) -> None:
+        """Compiles `update`, and changes nothing. Any thread may call it."""
+        rng = np.random.default_rng(0)
+        batch = buffer.batch(rng, self._rows, self._length, config.hidden_size)
+        _update.lower(self.eagle, self._state, config, policy, batch, 0.0, self._steps).compile()
+
     def update(
         self, buffer: ReplayBuffer, config: ModelConfig, policy: Params, pace: float
     ) -> DrafterMetrics:

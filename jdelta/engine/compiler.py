@@ -9,6 +9,8 @@ from typing import Any
 
 import jax
 
+from jdelta.notices import logger
+
 _THREAD = "jdelta-compiler"
 
 
@@ -16,11 +18,13 @@ class Compiler:
     """Knows which programs are in JAX's cache, and puts others there, one at a time.
 
     Attributes:
+        failed: The keys of optional programs that cannot be used.
         seconds: The longest that a compilation has taken.
     """
 
     def __init__(self) -> None:
         self._ready: set[Any] = set()
+        self.failed: frozenset[Any] = frozenset()
         self.seconds = 0.0
         self._pending: tuple[Hashable, threading.Thread] | None = None
 
@@ -28,29 +32,37 @@ class Compiler:
     def ready(self) -> Set[Any]:
         """The keys of the programs that can be called without compiling."""
         if self._pending and not self._pending[1].is_alive():
-            self._ready.add(self._pending[0])
+            self._ready |= {self._pending[0]} - self.failed
         return self._ready
 
     @property
     def is_busy(self) -> bool:
-        return self._pending is not None and self._pending[0] not in self.ready
+        return self._pending is not None and self._pending[1].is_alive()
 
-    def start(self, key: Hashable, compile_program: Callable[[], object]) -> None:
-        """Calls `compile_program` on another thread, unless one is busy or the program is ready."""
-        if self.is_busy or key in self.ready:
+    def start(
+        self, key: Hashable, compile_program: Callable[[], object], is_optional: bool = False
+    ) -> None:
+        """Calls `compile_program` on another thread, unless one is busy or that has been done.
+
+        If it raises and the program is not optional, the program's first call meets that error.
+        """
+        if self.is_busy or key in self.ready or key in self.failed:
             return
         # Each thread has its own, and they are part of a program's identity.
         precision, device = jax.default_matmul_precision.value, jax.default_device.value
 
         def run() -> None:
-            # The program's first call meets any error again, and raises it to the engine's caller.
-            with (
-                contextlib.suppress(Exception),
-                self._timed(),
-                jax.default_matmul_precision(precision),
-                jax.default_device(device),
-            ):
-                compile_program()
+            try:
+                with (
+                    jax.default_matmul_precision(precision),
+                    jax.default_device(device),
+                    self._timed(),
+                ):
+                    compile_program()
+            except Exception as error:
+                if is_optional:
+                    logger.warning("one way of speculating is left out: %.300s", error)
+                    self.failed |= {key}
 
         thread = threading.Thread(target=run, name=_THREAD, daemon=True)
         with contextlib.suppress(RuntimeError):  # While Python exits there are no new threads.

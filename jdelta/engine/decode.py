@@ -182,9 +182,15 @@ def compile_prefill(*arguments: Any) -> None:
 
 
 def compile_decode(spec: ProgramSpec, *arguments: Any) -> None:
-    """Does the same for the `decode` that suits `spec`."""
+    """Does the same for `decode`. It raises if the program's scratch would not fit."""
     steps = decode_with_fused_sums if spec.matmuls.compiler_options else decode
-    steps.lower(spec, *arguments).compile()
+    compiled: Any = steps.lower(spec, *arguments).compile()
+    memory = spec.cache.mesh.devices.flat[0].memory_stats() or {}
+    if memory.get("bytes_limit"):
+        needed = compiled.memory_analysis().temp_size_in_bytes
+        free = memory["bytes_limit"] - memory["bytes_in_use"]
+        if needed > free / 2:  # A sync's changes and the drafter's training need room too.
+            raise MemoryError(f"its scratch takes {needed / 1e9:.1f} of {free / 1e9:.1f} free GB")
 
 
 class _Steps:

@@ -1,10 +1,9 @@
 """The engine: continuous batching over a paged KV cache."""
 
 import collections
-import itertools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -184,7 +183,7 @@ class Engine:
         `before_prefill` may raise, to abandon a long prefill. The engine then needs a `clear`.
         """
         lookahead = (self.lag + 1) * STEPS * (self._strategy.shape.depth + 1)
-        weights = self._policy.changes, jax.default_matmul_precision.value
+        weights = self._policy.stamp, jax.default_matmul_precision.value
         admissions = self._scheduler.schedule(lookahead, weights)
         for admission in admissions:
             self.savings.cached_tokens += admission.cached
@@ -220,7 +219,7 @@ class Engine:
         """Returns the most pages and recurrent states. As many may be paused as are running."""
         return self._cache_spec.divide(self._budget or 0, 2 * self._max_batch + 1)
 
-    def _load(self, slots: dict[Request, Slot]) -> Load:
+    def _load(self, slots: Mapping[Request, Slot]) -> Load:
         rows = min(bucket(len(slots)), self._max_batch)
         return Load(len(slots), rows, sum(request.cached for request in slots))
 
@@ -239,13 +238,12 @@ class Engine:
     def _launch(
         self, slots: dict[Request, Slot], choice: Choice, prefilled: list[Delivery] | None
     ) -> None:
-        slots = dict(itertools.islice(slots.items(), choice.program.rows))
         self._strategy = choice.program.strategy
         launch = self._runner.launch(slots, choice.program, self.recording, prefilled)
         if launch.started is None:  # The times of earlier ones may include its compiling.
             for earlier in self._launches:
                 earlier.launch.started = None
-        self._launches.append(_Queued(launch, self._load(slots), choice))
+        self._launches.append(_Queued(launch, self._load(launch.slots), choice))
 
     def _unfinished(self) -> dict[Request, Slot]:
         """Returns the running requests, but for those that queued steps bring to their limits."""

@@ -122,8 +122,9 @@ class ForwardPass:
             for layer, kind in enumerate(self.policy.config.kinds)
         ]
         positions = self.lengths[:, None] + visible.sum(-1) - 1
-        tokens, positions, routing = jax.tree.map(selection.gather, (tokens, positions, routing))
-        decoded = self.policy.decode(tokens, positions, mixers, routing)
+        gather = selection.gather
+        routing = jax.tree.map(gather, routing)
+        decoded = self.policy.decode(gather(tokens), gather(positions), mixers, routing)
         self.cache = self.cache._replace(layers=arrays)
         return decoded
 

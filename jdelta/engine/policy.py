@@ -3,7 +3,7 @@
 import functools
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -54,7 +54,7 @@ class Policy:
         fp8_checkpoint.check_options(quantize, self.dtype)
         self.quantize = quantize
         self.progress = 0  # Grows with each sync and pass, so that a hang can be told from work.
-        self.changes = 0  # Grows whenever the weights may have changed.
+        self.stamp: Hashable = object()  # It is equal for as long as the weights are.
         self._is_checked = False
         self._stream = stream, store_timeout
         self._stream_names: set[str] = set()
@@ -100,8 +100,9 @@ class Policy:
 
     def sync(self, version: int | None = None, timeout: float | None = None) -> SyncReport:
         """Moves to the stream's newest version, or to `version`, and returns the report."""
-        self.changes += 1  # Even a sync that fails may have moved to another version.
+        self.stamp = object()  # Even a sync that fails may have moved to another version.
         report = self.subscriber.sync(version, timeout)
+        self.stamp = report.version, report.digest
         self._source = self.subscriber
         self._is_checked = False
         self.progress += 1
@@ -120,7 +121,7 @@ class Policy:
         needed = f"{_layer_tensors(config)}|{re.escape(head)}"
         checks.check_tensors(tensors, spec.hf_shapes(config), "params", needed)
         self._source = self._load(config, tensors)
-        self.changes += 1
+        self.stamp = object()
         self._is_checked = False
 
     def check(self) -> None:
@@ -208,7 +209,7 @@ class AdaptedPolicy(Policy):
 
     def set_params(self, params: PyTree) -> None:
         self._source = self._placed(trees.arrays(trees.flatten(params)), "params")
-        self.changes += 1
+        self.stamp = object()
         self._is_checked = False
 
     def close(self) -> None:

@@ -103,9 +103,14 @@ def prefill_inputs(segments: Sequence[Segment], size: int, cache_spec: CacheSpec
 
 
 def decode_inputs(slots: Mapping[Request, Slot], size: int, cache_spec: CacheSpec) -> DecodeBatch:
-    """Returns a batch of `size` rows. Those beyond the requests are new, and have ended."""
+    """Returns a batch of the first `size` requests. Any further rows are new, and have ended.
+
+    It has the filters that any of the requests needs, so those that are left out change no program.
+    """
+    padded = [*slots, *itertools.repeat(next(iter(slots)), size - len(slots))]
+    settings = sampling.stack([request.params.sampling for request in padded])
+    slots = dict(itertools.islice(slots.items(), size))
     requests = list(slots)
-    padded = requests + requests[:1] * (size - len(requests))
     recent = [
         ([NO_TOKEN] * NGRAM_CONTEXT + request.tokens())[-NGRAM_CONTEXT:] if slot.is_new else []
         for request, slot in slots.items()
@@ -122,10 +127,10 @@ def decode_inputs(slots: Mapping[Request, Slot], size: int, cache_spec: CacheSpe
         states=_column([request.state for request in requests], size),
         capacities=_column([len(r.pages[0]) * cache_spec.page_size for r in requests], size),
         limits=_column([request.limit for request in requests], size),
-        keys=np.stack([request.key for request in padded]),
+        keys=np.stack([request.key for request in padded[:size]]),
         eos=_table([device_eos(r) for r in requests], size, EOS_IDS, NO_TOKEN),
         prompts=_column([request.prompt_hash for request in requests], size),
-        sampling=sampling.stack([request.params.sampling for request in padded]),
+        sampling=jax.tree.map(lambda x: x[:size], settings),
         smaller_batch=np.int32(min(bucket(len(requests)), size) // 2),
     )
 
@@ -331,9 +336,10 @@ class Runner:
         """Begins to compile a program for such requests, unless another is being compiled."""
         key = self._decoding_kind(slots, recording), program
         if not (self._compiler.is_busy or key in self._compiler.ready):
-            some = dict(itertools.islice(slots.items(), program.rows))
-            arguments = self._decode_arguments(some, program, recording, abstract)
-            self._compiler.start(key, functools.partial(compile_decode, *arguments))
+            arguments = self._decode_arguments(slots, program, recording, abstract)
+            self._compiler.start(
+                key, functools.partial(compile_decode, *arguments), bool(program.strategy.drafter)
+            )
 
     def launch(
         self,
@@ -342,7 +348,7 @@ class Runner:
         recording: Recording | None,
         prefilled: list[Delivery] | None,
     ) -> Launch:
-        """Queues steps for all that have slots. `prefilled` is None if none has just entered."""
+        """Queues steps for as many as fit. `prefilled` is None if none has just entered."""
         started = time.perf_counter()
         slots = dict(sorted(slots.items(), key=lambda item: not item[0].is_recording))
         key = self._decoding_kind(slots, recording), program
@@ -357,6 +363,7 @@ class Runner:
         self._cache, self._slot_states, self._speculator.ngrams, seen = state
         if seen is not None:
             self._seen = seen
+        slots = dict(itertools.islice(slots.items(), program.rows))
         for slot in slots.values():
             slot.is_new = False
         if not any(request.is_recording for request in slots):

@@ -201,6 +201,8 @@ class Scheduler:
         if admission is None:
             return None
         admission = admission._replace(routes=prefix.routes, restored=prefix.state)
+        if request.filled_by != self._weights:
+            return admission
         if not (prefix.branch and self.states.free):
             self.prefixes.add(request)
             return admission
@@ -229,7 +231,9 @@ class Scheduler:
         start, cached = request.cached - request.unfilled, 0
         if not request.pages:
             start = cached = len(tables[0]) * self._page_size
-            request.filled_by = self._weights
+            # With the routes that older weights chose, its pages would suit no other request.
+            is_replayed = len(request.routes) and request.filled_by != self._weights
+            request.filled_by = object() if is_replayed else self._weights
         states = _place_for_states(request, donor, start)
         request.pages = tables
         self._extend(request, lookahead)

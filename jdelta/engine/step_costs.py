@@ -50,8 +50,10 @@ class StepCosts:
         self._windows = collections.Counter(x.window for x in config.kinds if not x.delta_net)
         self._entry_share = 2 * config.num_kv_heads * config.head_dim / spec.weights_read(config)
         self._seconds: list[float] = []  # For each of the platform's `timed_sizes`.
+        self._failed: set[Program] = set()
 
     def prepare(self) -> bool:
+        self._failed = {program for _, program in self._compiler.failed}
         if not self._seconds and _KEY in self._compiler.ready:
             self._seconds = list(map(self._time_mlps, self._platform.timed_sizes))
         elif not (self._seconds or self._compiler.is_busy):
@@ -68,7 +70,8 @@ class StepCosts:
 
     def step(self, program: Program, load: Load) -> float:
         config, (depth, width, nodes) = self._policy.config, program.strategy.shape
-        if depth and program.checked * config.vocab_size > self._platform.most_logits:
+        is_too_large = depth and program.checked * config.vocab_size > self._platform.most_logits
+        if is_too_large or program in self._failed:
             return math.inf
         entries = sum(
             layers * min(load.tokens, load.live * (window or load.tokens))

@@ -14,7 +14,6 @@ from jdelta.engine.strategies import DRAFTERS, PLAIN, Drafter, Load, Program, St
 
 _MIN_GAIN = 1.05  # The speed-up that a program must promise, to be compiled.
 _DECAY = 0.97  # The decay of acceptance rates at each launch. The policy and the drafter both move.
-_SAVINGS_DECAY = 0.995  # That of what a program would have saved.
 _PRIOR_MISSES = 2  # Wrong guesses that a drafter starts with.
 _MAX_AGE = 64  # Launches for which a time holds. A machine's load changes.
 
@@ -45,7 +44,7 @@ class Costs(Protocol):
         """Returns whether `step` can be called. If not, it sees to it that it soon can."""
 
     def step(self, program: Program, load: Load) -> float:
-        """Returns the seconds of a step, which are infinite if its logits would not fit."""
+        """Returns the seconds of a step, which are infinite if it would not fit."""
 
     def compilation(self) -> float:
         """Returns the seconds that compiling in the background takes from decoding."""
@@ -156,7 +155,6 @@ class SpeculationPolicy:
         Plain decoding would compile one for each batch size, so as many as that cost nothing.
         """
         rate, seconds = self._rate(current, load), STEPS * self._seconds(current, load)
-        self._savings = {x: saved * _SAVINGS_DECAY for x, saved in self._savings.items()}
         better = []
         for program in self._options(load, [x for x in self._sizes if x >= load.rows]):
             gain = self._rate(program, load) / rate

@@ -21,7 +21,7 @@ from jdelta.engine.policy import Policy
 from jdelta.engine.speculation import Speculator
 from jdelta.models.huggingface import HFCheckpoint
 from jdelta.models.registry import read_config
-from jdelta.rl.rollout.sampling_loop import choose_recorded, recording_for
+from jdelta.rl.rollout.drafter_turns import choose_recorded, recording_for
 from tests.drafter.drafters import random_drafter
 from tests.engine.samplers import MODEL, requests
 

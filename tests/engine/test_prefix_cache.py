@@ -59,7 +59,7 @@ def test_pages_that_met_two_versions_are_never_found(calls):
     engine, [old, _] = engine_of("mixtral", keeps_cache=True), wanted(PROMPTS[:1])
     engine.add([old])
     engine.step()
-    engine._policy.changes += 1
+    engine._policy.stamp = object()
     engine.run([])
     engine.run(wanted([old.tokens()])[:1])
     assert prefilled(calls) == 202 + old.cached

@@ -74,7 +74,7 @@ def tokens_per_step(completions):
 
 @pytest.mark.parametrize(
     "strategy",
-    [NGRAM, pytest.param(SHARED_CHAIN, marks=slow), TREE],
+    [pytest.param(NGRAM, marks=slow), SHARED_CHAIN, TREE],
     ids=["ngram", "shared chain", "tree"],
 )
 def test_tokens_are_the_same_with_any_drafter(plain, trained, strategy):

@@ -352,8 +352,9 @@ def open_run(
     mailbox.check_free()
     folder.open()
 
-    is_another = setup.args.drafter != "auto" and folder.has_changed("drafter", provenance)
-    keeps_drafter = bool(resumed) and not is_another
+    asked, before = setup.args.drafter, folder.last_setting("drafter")
+    is_same = asked in ("auto", before) or (asked, before) == ("eagle", "auto")
+    keeps_drafter = bool(resumed) and is_same
     with (
         setup.backend(mailbox, folder, runner, keeps_drafter, reporter.name_devices) as backend,
         setup.running(backend, runner, trainer) as rollouts,

@@ -170,10 +170,10 @@ class RunFolder:
     def began(self) -> datetime.datetime:
         return self._record.began
 
-    def has_changed(self, setting: str, now: Provenance) -> bool:
-        """Whether a setting was another when the run last started."""
+    def last_setting(self, name: str) -> Any:
+        """Returns what a setting was when the run last started, or None if that is not known."""
         starts = self._record.starts
-        return bool(starts) and starts[-1].origins.settings.get(setting) != now.settings[setting]
+        return starts[-1].origins.settings.get(name) if starts else None
 
     def check_evaluations(self) -> None:
         """Raises if the name is taken. Only a run that evaluates needs it."""

@@ -200,7 +200,7 @@ class Setup:
         """
         args, checkpoint = self.args, self.checkpoint
         config = pick(args, RolloutConfig)
-        drafter = self._plan_drafter(mailbox.drafter_url, keeps_drafter)
+        drafter = self._plan_drafter(mailbox.drafter_url, keeps_drafter, folder.path / "drafter")
         # Its next prompts repeat its last. Other runs gain little, and can be repeated exactly.
         keeps_cache = self.rollout_func is not None
         if self.backend_kind == "workers":
@@ -251,8 +251,8 @@ class Setup:
             with folder.replacing("drafter") as path:
                 files.save(newest, drafter.hf_config, path)
 
-    def _plan_drafter(self, url: str, keeps_own: bool) -> DrafterPlan:
-        """Plans the run's speculation. "auto" takes the best drafter that the run can have."""
+    def _plan_drafter(self, url: str, keeps_own: bool, saved: pathlib.Path) -> DrafterPlan:
+        """Plans the run's speculation. "auto" goes on from any drafter that the run has `saved`."""
         args = self.args
         plan = functools.partial(
             plan_drafter,
@@ -269,9 +269,10 @@ class Setup:
             return DrafterPlan()
         # In this process, training a new one would take time and memory from the trainer.
         can_train = args.train_drafter and self.backend_kind == "workers"
-        for name in ("mtp", "eagle") if can_train else ("mtp",):
+        names = [str(saved)] * (keeps_own and saved.exists()) + ["mtp"] + ["eagle"] * can_train
+        for name in names:
             with contextlib.suppress(UsageError):  # There is no such head, or `url` has another.
-                return plan(name)
+                return plan(name, is_trained=can_train)
         return plan("ngram")
 
     def backend_outside_run(self, version: int | None) -> LocalBackend:

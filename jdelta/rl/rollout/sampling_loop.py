@@ -16,28 +16,27 @@ from typing import Literal
 import jax
 from msgspec import Struct
 
-from jdelta.drafter.eagle import WINDOW, EagleConfig
+from jdelta.drafter.eagle import EagleConfig
 from jdelta.drafter.online import (
     BackgroundTrainer,
     DrafterPlan,
     OnlineConfig,
     OnlineTrainer,
-    policy_tables,
 )
 from jdelta.engine.engine import Engine, Savings
 from jdelta.engine.platform import describe_devices, platform_of
 from jdelta.engine.policy import Policy
-from jdelta.engine.request import Recording, Request, SamplingParams, StopStrings
+from jdelta.engine.request import Request, SamplingParams, StopStrings
 from jdelta.engine.speculation import Speculator
 from jdelta.errors import UsageError
 from jdelta.models import sampling
 from jdelta.models.attention import paged_kernel_obstacle
 from jdelta.rl.rollout.backend import LiveWeights, RolloutConfig, TimeSpent, Turn, TurnRequest
+from jdelta.rl.rollout.drafter_turns import DrafterTurns, recording_for
 from jdelta.rl.rollout.gathering import ResultGatherer
 
 _WAIT_SECONDS = 0.05
 _LONGEST_LAUNCH = 2.0  # Seconds. A step that took longer has compiled, or prefilled a lot.
-_TRAINING_SHARE = 0.02  # Of its time, that a sampler which is never idle gives the drafter.
 
 
 class LoadWeights(Struct, frozen=True, tag=True):
@@ -121,7 +120,7 @@ class ActiveRequests:
     def __len__(self) -> int:
         return len(self._requests)
 
-    def __contains__(self, request: Request) -> bool:
+    def __contains__(self, request: object) -> bool:
         return request in self._tickets
 
     @property
@@ -202,26 +201,8 @@ class ActiveRequests:
         self._prefetch = following, self._policy.subscriber.prefetch(following)
 
 
-class TrainingBudget(Struct):
-    """A sampler's seconds, and those of them that the drafter's training could use."""
-
-    elapsed: float = 0.0
-    free: float = 0.0  # With no episodes.
-    borrowed: float = 0.0  # From sampling.
-
-    @property
-    def is_starved(self) -> bool:
-        return self.free < _TRAINING_SHARE * self.elapsed
-
-    @property
-    def is_owed(self) -> bool:
-        return self.free + self.borrowed < _TRAINING_SHARE * self.elapsed
-
-
 class SamplingLoop:
-    """Samples what is put in its `inbox`, and trains the drafter while it has nothing to sample.
-
-    If that is hardly ever, it trains it between launches too.
+    """Samples what is put in its `inbox`, and trains the drafter when `DrafterTurns` says so.
 
     Args:
         drafter: An EAGLE drafter's trainer, which has its newest weights, or "ngram".
@@ -246,24 +227,23 @@ class SamplingLoop:
         self.policy = policy
         self._name = name
         self._trainer = None if isinstance(drafter, str) else drafter
-        self._claim_training = claim_training
         first = drafter if isinstance(drafter, str | None) else drafter.eagle
         self._speculator = Speculator(policy, first)
         max_batch = max_batch or platform_of(policy.mesh).usual_batch
         self._engine = Engine(
             policy, self._speculator, max_batch, cache_gb, keeps_cache=keeps_cache
         )
-        if self._trainer and claim_training:
-            self._engine.recording = recording_for(
-                self._trainer.config, config.max_completion_length
-            )
         self._requests = ActiveRequests(policy, self._engine, params, config.seed)
-        self._recorded: list[Request] = []  # Until the drafter's trainer gets them.
+        self._drafter_turns: DrafterTurns | None = None
+        if self._trainer and claim_training:
+            recording = recording_for(self._trainer.config, config.max_completion_length)
+            self._engine.recording = recording
+            self._drafter_turns = DrafterTurns(
+                self._trainer, claim_training, policy, self._speculator, recording, self._requests
+            )
         self._gatherer = ResultGatherer(_answered)
         self._seconds = TimeSpent()
         self._mark = time.monotonic()
-        self._budget = TrainingBudget()  # Since the last version.
-        self._is_turn_due = self._trains_while_busy = False
         self._is_stopped = False
 
     def run(self, send: Callable[[list[Answer]], object]) -> None:
@@ -292,20 +272,22 @@ class SamplingLoop:
         self._seconds.busy += self._lap()
         records = self._gatherer.gather(self.inbox)
         self._seconds.idle += self._lap()
-        trainer = self._trainer
-        if not records and self.inbox.empty() and not self._engine.is_busy:
-            if trainer and not self._requests and trainer.update():
+        if self._engine.is_busy:
+            while self._drafter_turns and self._drafter_turns.update(is_idle=False):
+                seconds = self._lap()
+                self._seconds.training += seconds
+                self._drafter_turns.budget.borrowed += seconds
+        elif not records and self.inbox.empty():
+            if (
+                self._drafter_turns
+                and not self._requests
+                and self._drafter_turns.update(is_idle=True)
+            ):
                 self._seconds.training += self._lap(is_free=True)
             else:
                 with contextlib.suppress(queue.Empty):
                     records.append(self.inbox.get(timeout=_WAIT_SECONDS))
                 self._seconds.idle += self._lap(is_free=not self._requests)
-        elif isinstance(trainer, OnlineTrainer) and self._trains_while_busy:
-            while self._trains_while_busy and self._budget.is_owed:
-                self._trains_while_busy = trainer.update()
-                seconds = self._lap()
-                self._seconds.training += seconds
-                self._budget.borrowed += seconds
         while not self.inbox.empty():
             records.append(self.inbox.get())
         orders = []
@@ -316,16 +298,9 @@ class SamplingLoop:
         return orders
 
     def _obey(self, orders: list[Order]) -> None:
-        trainer = self._trainer
         is_new_version = any(isinstance(order, LoadWeights) for order in orders)
-        if trainer and self._claim_training and (is_new_version or not self._requests):
-            trainer.end_turn()
-            trainer.catch_up()
-            self._speculator.use(trainer.eagle)
-            self._hand_over_recorded(trainer)
-            self._trains_while_busy = False
-            if is_new_version:
-                self._is_turn_due, self._budget = self._budget.is_starved, TrainingBudget()
+        if self._drafter_turns and (is_new_version or not self._requests):
+            self._drafter_turns.end_turn(is_new_version)
         self._requests.take(orders)
 
     def _work(self) -> list[Answer]:
@@ -334,20 +309,18 @@ class SamplingLoop:
         If a worker died of that, each of the others would too, and the trainer would wait for more.
         """
         try:
-            self._choose_recorded(self._requests.catch_up())
-            if self._is_turn_due and self._requests.is_current:
-                self._is_turn_due, self._trains_while_busy = False, True
-                self._begin_training()
-            if self._engine.is_busy:
-                return self._step()
-            if self._recorded and not self._requests:  # No sync is due, to patch the tables.
-                self._begin_training()
-            return []
+            entering = self._requests.catch_up()
+            if self._drafter_turns:
+                self._drafter_turns.record(entering)
+                if self._requests.is_current:
+                    self._drafter_turns.begin_turn_if_due(is_idle=not self._requests)
+            return self._step() if self._engine.is_busy else []
         except (UsageError, jax.errors.JaxRuntimeError) as error:
             is_theirs = isinstance(error, UsageError) or "RESOURCE_EXHAUSTED" in str(error)
             if not (is_theirs and self._requests):
                 raise
-            self._recorded = []
+            if self._drafter_turns:
+                self._drafter_turns.forget_recorded()
             return [Refusal(ticket, f"{error!s:.1000}") for ticket in self._requests.drop_all()]
 
     def _step(self) -> list[Answer]:
@@ -377,56 +350,18 @@ class SamplingLoop:
             routes=request.routes.take(),
         )
 
-    def _choose_recorded(self, requests: list[Request]) -> None:
-        fresh = [request for request in requests if not request.completion]
-        if fresh and self._trainer and self._engine.recording:
-            rows, taken = self._engine.recording.rows, len(self._recorded)
-            self._recorded += choose_recorded(self._trainer.config, fresh, rows, taken)
-
-    def _hand_over_recorded(self, trainer: OnlineTrainer | BackgroundTrainer) -> None:
-        ended = [request for request in self._recorded if request not in self._requests]
-        self._recorded = [request for request in self._recorded if request in self._requests]
-        if sequences := [request.rollout() for request in ended if request.later_states]:
-            trainer.observe(sequences)
-
-    def _begin_training(self) -> None:
-        assert self._trainer is not None
-        assert self._claim_training is not None
-        self._hand_over_recorded(self._trainer)
-        if self._claim_training(self.policy.version or 0):
-            self._trainer.begin_turn(policy_tables(self.policy.params))
-
     def _lap(self, is_free: bool = False) -> float:
         """Returns the seconds since the last call. `is_free` says that there were no episodes."""
         before, self._mark = self._mark, time.monotonic()
-        self._budget.elapsed += self._mark - before
-        self._budget.free += (self._mark - before) * is_free
+        if self._drafter_turns:
+            self._drafter_turns.budget.elapsed += self._mark - before
+            self._drafter_turns.budget.free += (self._mark - before) * is_free
         return self._mark - before
 
 
 def _answered(record: list[Order] | Exception) -> list[int]:
     orders = record if isinstance(record, list) else []
     return [order.ticket for order in orders if isinstance(order, Continue | Cancel)]
-
-
-def choose_recorded(
-    online: OnlineConfig, requests: list[Request], rows: int, taken: int
-) -> list[Request]:
-    """Marks as many requests as the drafter's buffer has room for, evenly spread."""
-    each = max(len(request.prompt) + min(request.remaining, WINDOW) for request in requests)
-    count = min(min(max(online.buffer_tokens // each, 1), rows) - taken, len(requests))
-    chosen = [requests[index * len(requests) // count] for index in range(count)]
-    for request in chosen:
-        request.recorded = min(request.remaining, WINDOW)
-        request.records_cached = False
-    return chosen
-
-
-def recording_for(online: OnlineConfig, max_new_tokens: int) -> Recording:
-    """Says which hidden states to record, for the whole run: a change would compile anew."""
-    longest = min(max_new_tokens, WINDOW, online.policy.max_position_embeddings)
-    rows = max(online.buffer_tokens // longest, 1)
-    return Recording(online.drafter.training_taps(online.policy), rows)
 
 
 def sampling_params(

@@ -13,7 +13,7 @@ from jdelta.drafter.online import DrafterSubscriber, OnlineTrainer, plan_drafter
 from jdelta.engine.policy import Policy
 from jdelta.interop import hf
 from jdelta.models.huggingface import HFCheckpoint
-from jdelta.rl.rollout import sampling_loop
+from jdelta.rl.rollout import drafter_turns, sampling_loop
 from jdelta.rl.rollout.gathering import ResultGatherer
 from jdelta.rl.rollout.sampling_loop import Generate, LoadWeights, SamplingLoop, Start
 from tests.drafter.drafters import new_drafter
@@ -43,7 +43,7 @@ pytestmark = pytest.mark.usefixtures("one_batch_size", "no_figure", "worker_thre
 )
 def test_the_default_drafter(tmp_path, options, expected):
     setup = runs.trainer(tmp_path, **{"max_completion_length": 1024} | options)._setup
-    plan = setup._plan_drafter(str(tmp_path / "drafters"), keeps_own=False)
+    plan = setup._plan_drafter(str(tmp_path / "drafters"), False, tmp_path / "none")
     assert ("mtp" if plan.hf_config.get("jdelta_mtp") else plan.kind) == expected
 
 
@@ -57,10 +57,13 @@ def test_a_drafter_that_a_run_has_trained_is_never_replaced_by_default(tmp_path)
         "eagle", url, checkpoint, is_trained=True, keeps_own=True, seed=0, timeout=9
     )
     assert EagleConfig.from_hf(plan.hf_config) == wide
-    assert setup._plan_drafter(url, keeps_own=True) == plan
+    assert setup._plan_drafter(url, True, tmp_path / "none") == plan
     assert DrafterSubscriber(url, wide).newest()[0] == 0
     publish_drafter(f"{url}-3", new_drafter(checkpoint, EagleConfig.eagle3(checkpoint.config, 45)))
-    assert setup._plan_drafter(f"{url}-3", keeps_own=True).kind == "ngram"
+    assert setup._plan_drafter(f"{url}-3", True, tmp_path / "none").kind == "ngram"
+    files.save(new_drafter(checkpoint, wide, range(50)), checkpoint.hf_config, tmp_path / "saved")
+    setup._plan_drafter(f"{url}-gone", True, tmp_path / "saved")
+    assert len(DrafterSubscriber(f"{url}-gone", wide).newest()[1].vocab) == 50
 
 
 @pytest.mark.slow
@@ -87,7 +90,7 @@ def test_a_rollout_func_finds_its_earlier_turns_and_a_long_run_keeps_its_drafter
 
 @pytest.mark.slow
 def test_a_sampler_that_is_never_idle_trains_the_drafter_too(tmp_path, monkeypatch):
-    monkeypatch.setattr(sampling_loop, "_TRAINING_SHARE", 0.9)
+    monkeypatch.setattr(drafter_turns, "_TRAINING_SHARE", 0.9)
     checkpoint, url = HFCheckpoint(MODEL), str(tmp_path / "drafters")
     publish(tmp_path / "weights", [{n: np.float32(x) for n, x in hf.read(MODEL).items()}] * 2)
     policy = Policy(checkpoint, "float32", stream=tmp_path / "weights")
@@ -97,7 +100,6 @@ def test_a_sampler_that_is_never_idle_trains_the_drafter_too(tmp_path, monkeypat
     trainer = OnlineTrainer(sampling_loop.online_config(plan, url, policy, 9))
     params = dataclasses.replace(requests()[0].params, eos=frozenset())
     loop = SamplingLoop("busy", policy, CONFIG, params, trainer, lambda version: True)
-    loop._engine.recording = sampling_loop.recording_for(trainer.config, 2048)
 
     def generate(ticket, limit, has_turns=False):
         return Generate((5, 6, 7), [Start(ticket, ticket, 0, limit, ())], has_turns)
@@ -128,4 +130,4 @@ def test_quick_tools_are_waited_for_and_slow_ones_hardly_ever():
         inbox.put([-1])  # It is taken only in a wait.
         gatherer.expect([ticket], rows=4, seconds=0)
         waits += bool(gatherer.gather(inbox))
-    assert waits == 16
+    assert waits == 15
