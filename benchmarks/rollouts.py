@@ -31,7 +31,6 @@ from jdelta.engine.strategies import (
     PLAIN,
     SHARED_CHAIN,
     SHARED_TREE,
-    SHARED_WIDE_TREE,
     TREE,
     WIDE_TREE,
 )
@@ -45,7 +44,6 @@ STRATEGIES = {
     "chain": CHAIN,
     "shared tree": SHARED_TREE,
     "tree": TREE,
-    "shared wide": SHARED_WIDE_TREE,
     "wide": WIDE_TREE,
     "large": LARGE_TREE,
 }

@@ -28,7 +28,6 @@ from jdelta.engine.strategies import (
     PLAIN,
     SHARED_CHAIN,
     SHARED_TREE,
-    SHARED_WIDE_TREE,
     TREE,
     WIDE_TREE,
     WITH_EAGLE,
@@ -48,7 +47,6 @@ TOKENS_PER_PASS = {
     CHAIN: 2.45,
     SHARED_TREE: 2.8,
     TREE: 3.4,
-    SHARED_WIDE_TREE: 3.6,
     WIDE_TREE: 4.0,
     LARGE_TREE: 4.5,
 }
@@ -203,9 +201,7 @@ class _Speculating:
         program = choice.program
         self._ready |= {program}
         strategy = program.strategy
-        tokens = (
-            self._tokens_per_step(strategy, load.live / program.rows) if strategy.drafter else 1
-        )
+        tokens = self._tokens_per_step(strategy, load.live, program.rows) if strategy.drafter else 1
         seconds = self._engine.seconds(program, pages)
         counts = np.zeros((program.rows, STEPS))
         counts[: load.live] = tokens
@@ -214,18 +210,18 @@ class _Speculating:
         return strategy, tokens, seconds
 
 
-def _measured_tokens(strategy, occupancy):
+def _measured_tokens(strategy, live, rows):
     """In a batch that is not full, a shared chain's rows move towards a whole chain each."""
     if strategy != SHARED_CHAIN:
         return TOKENS_PER_PASS[strategy]
     ends = SHARED_CHAIN, CHAIN
     checked, tokens = [x.checked for x in ends], [TOKENS_PER_PASS[x] for x in ends]
-    return np.interp(strategy.checked / occupancy, checked, tokens)
+    return np.interp(strategy.checked * rows / live, checked, tokens)
 
 
-def _tokens_at_tlts(strategy, occupancy):
+def _tokens_at_tlts(strategy, live, rows):
     """By the switch's own formula, for a drafter whose large tree gives TLT's tokens a pass."""
     chance = scipy.optimize.brentq(
         lambda x: LARGE_TREE.tokens_per_step(x) - TLT_TOKENS_PER_PASS, 0, 1
     )
-    return strategy.tokens_per_step(chance, occupancy)
+    return strategy.tokens_per_step(chance, live, rows)

@@ -442,7 +442,8 @@ class Runner:
             outputs = prefill(spec, weights, self._cache, self._speculator.ngrams, inputs)
         self._cache, self._speculator.ngrams, (values, routes) = outputs
         self._policy.progress += 1
-        if segments[0].request.scores is not None:
+        is_scored = segments[0].request.scores is not None
+        if is_scored and any(x.start + x.size >= len(x.request.prompt) for x in segments):
             temperatures = np.ones(size, np.float32)
             temperatures[: len(segments)] = [
                 x.request.params.sampling.temperature for x in segments

@@ -1,6 +1,5 @@
 """The ways in which a step may speculate, and the tokens that each can be expected to give."""
 
-import math
 from typing import Literal, NamedTuple
 
 from jdelta.drafter.proposers import TreeShape
@@ -9,7 +8,7 @@ Drafter = Literal["ngram", "eagle"]  # EAGLE's trees have the n-grams' guesses i
 DRAFTERS: tuple[Drafter, ...] = ("ngram", "eagle")
 
 _BREADTH = 0.2  # A tree of 4 k nodes misses about k ** -_BREADTH times as often as a chain.
-_SATURATION = 3  # The sharpness of the bend at which further nodes stop being sure ones.
+_FORESIGHT = 0.5  # How far sharing among many rows gets towards checking only the right drafts.
 
 
 class Strategy(NamedTuple):
@@ -19,20 +18,18 @@ class Strategy(NamedTuple):
     shape: TreeShape
     checked: int  # Tokens for each row of the batch. If it is below the nodes, the rows share them.
 
-    def tokens_per_step(self, chance: float, occupancy: float = 1.0) -> float:
-        """Returns the tokens that a live row can expect.
+    def tokens_per_step(self, chance: float, live: int = 1, rows: int = 1) -> float:
+        """Returns the tokens that each of `live` rows can expect, in a batch of `rows`.
 
-        Args:
-            chance: How often the drafter's first choice is right.
-            occupancy: The share of the batch's rows that are live.
+        `chance` is how often the drafter's first choice is right.
         """
-        nodes = min(self.checked / occupancy, self.shape.nodes)
-        if nodes <= 1 or chance <= 0:
-            return 1
+        drafts = min(self.checked * rows / live, self.shape.nodes) - 1
         if not self.shape.is_chain:  # One that is never right gains nothing from a second guess.
-            chance = min(1 - (1 - chance) * max(nodes / 4, 1) ** -_BREADTH, 1.5 * chance)
-        unlimited = sum(chance**depth for depth in range(1, self.shape.depth + 1))
-        return 1 + math.pow(unlimited**-_SATURATION + (nodes - 1) ** -_SATURATION, -1 / _SATURATION)
+            chance = min(1 - (1 - chance) * max((drafts + 1) / 4, 1) ** -_BREADTH, 1.5 * chance)
+        by_depth = [chance ** (depth + 1) for depth in range(self.shape.depth)]
+        evenly = sum(x * min(max(drafts - depth, 0), 1) for depth, x in enumerate(by_depth))
+        at_best = min(sum(by_depth), drafts)
+        return 1 + evenly + _FORESIGHT * (1 - 1 / live) * (at_best - evenly)
 
 
 class Load(NamedTuple):
@@ -65,7 +62,6 @@ CHAIN = NGRAM._replace(drafter="eagle")
 SHARED_CHAIN = CHAIN._replace(checked=2)
 TREE = Strategy("eagle", TreeShape(depth=7, width=3, nodes=8), checked=8)
 SHARED_TREE = Strategy("eagle", TreeShape(depth=5, width=2, nodes=8), checked=4)
-SHARED_WIDE_TREE = Strategy("eagle", TreeShape(depth=9, width=3, nodes=16), checked=8)
 WIDE_TREE = Strategy("eagle", TreeShape(depth=8, width=4, nodes=16), checked=16)
 LARGE_TREE = Strategy("eagle", TreeShape(depth=9, width=4, nodes=32), checked=32)
 
@@ -75,4 +71,4 @@ WITH_NGRAMS = (
     SHARED_TREE._replace(drafter="ngram"),
     WIDE_TREE._replace(drafter="ngram"),
 )
-WITH_EAGLE = (SHARED_CHAIN, CHAIN, SHARED_TREE, TREE, SHARED_WIDE_TREE, WIDE_TREE, LARGE_TREE)
+WITH_EAGLE = (SHARED_CHAIN, CHAIN, SHARED_TREE, TREE, WIDE_TREE, LARGE_TREE)

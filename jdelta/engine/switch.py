@@ -14,6 +14,7 @@ from jdelta.engine.strategies import DRAFTERS, PLAIN, Drafter, Load, Program, St
 
 _MIN_GAIN = 1.05  # The speed-up that a program must promise, to be compiled.
 _DECAY = 0.97  # The decay of acceptance rates at each launch. The policy and the drafter both move.
+_DISCOUNT = 0.25  # On the price of a program that is compiled in the place of a plain one.
 _PRIOR_MISSES = 2  # Wrong guesses that a drafter starts with.
 _MAX_AGE = 64  # Launches for which a time holds. A machine's load changes.
 
@@ -81,7 +82,7 @@ class _Acceptance:
             return
 
         def expected(chance: float) -> float:
-            return sum(n * strategy.tokens_per_step(chance, n / len(counts)) for n in live if n)
+            return sum(n * strategy.tokens_per_step(chance, n, len(counts)) for n in live if n)
 
         chance, steps = self.chance, live.sum()
         slope = (expected(chance + 0.01) - expected(chance)) / 0.01
@@ -152,7 +153,7 @@ class SpeculationPolicy:
     def _earned(self, current: Program, load: Load, price: float) -> Program | None:
         """Returns the program that would have saved the most, if that pays for compiling it.
 
-        Plain decoding would compile one for each batch size, so as many as that cost nothing.
+        Plain decoding would compile one for each batch size, so as many as that come cheaper.
         """
         rate, seconds = self._rate(current, load), STEPS * self._seconds(current, load)
         better = []
@@ -162,8 +163,9 @@ class SpeculationPolicy:
                 better.append(program)
                 self._savings[program] = self._savings.get(program, 0) + seconds * (1 - 1 / gain)
         best = max(better, key=self._savings.__getitem__, default=None)
-        is_owed = len(self._ready) < len(self._sizes)
-        return best if best and self._savings[best] >= (seconds if is_owed else price) else None
+        if best and len(self._ready) < len(self._sizes):
+            price = _DISCOUNT * price if best.strategy.drafter else 0
+        return best if best and self._savings[best] >= price else None
 
     def _next_needed(self, load: Load) -> Program | None:
         """Returns the first better program for these rows, or for those of the tail to come."""
@@ -188,7 +190,7 @@ class SpeculationPolicy:
         """Returns the tokens a second that a program should give."""
         live, drafter = min(load.live, program.rows), program.strategy.drafter
         chance = self._acceptance[drafter].chance if drafter else 0
-        tokens = live * program.strategy.tokens_per_step(chance, live / program.rows)
+        tokens = live * program.strategy.tokens_per_step(chance, live, program.rows)
         return tokens / self._seconds(program, load)
 
     def _seconds(self, program: Program, load: Load) -> float:

@@ -62,7 +62,7 @@ class Simulation:
             chosen.append(program := self._choose(load))
             load, strategy = load.first(program.rows), program.strategy
             tokens = strategy.tokens_per_step(
-                chances.get(strategy.drafter, 0), load.live / program.rows
+                chances.get(strategy.drafter, 0), load.live, program.rows
             )
             counts = np.zeros((program.rows, STEPS), int)
             counts[: load.live] = tokens + self.rng.random((load.live, STEPS))
@@ -106,12 +106,12 @@ def test_only_the_first_launch_waits_for_a_compilation(rng, machine):
     later, _ = simulation.run(GOOD)
     assert simulation.waited_for == [Program(4, PLAIN)]
     assert first < 1
-    assert later < 0.8
+    assert later < 0.85
 
 
 def test_a_short_run_on_a_cpu_compiles_no_more_than_plain_decoding_would(rng):
     simulation = Simulation("cpu", rng)
-    simulation.run(GOOD, [8] * 20 + [3] * 20)
+    simulation.run(GOOD, [8] * 40 + [3] * 40)
     assert len(simulation.ready) == 2
     simulation.run(GOOD, [3] * 20 + [1] * 400)
     assert simulation.run(GOOD, [1])[0] < 0.6
