@@ -12,11 +12,12 @@ class Always:
     """A speculation policy of one strategy. Its `launches` are those that only decoded."""
 
     strategy: object
+    least_rows: int = 1
     launches: list = dataclasses.field(default_factory=list)
     every_launch: list = dataclasses.field(default_factory=list)
 
     def choose(self, load, ready):
-        return Choice(Program(load.rows, self.strategy))
+        return Choice(Program(max(load.rows, self.least_rows), self.strategy))
 
     def record(self, launch):
         self.every_launch.append(launch)

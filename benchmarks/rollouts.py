@@ -56,9 +56,9 @@ def unseen_prompts():
     return list(itertools.islice(tasks.word_problems(0), 10_000, 10_200))
 
 
-def forced(sampler, name, prompts, **options):
+def forced(sampler, name, prompts, least_rows=1, **options):
     """Completions under one strategy. The n-gram drafter forgets what earlier calls showed it."""
-    sampler._speculator.strategy_policy = Always(STRATEGIES[name])
+    sampler._speculator.strategy_policy = Always(STRATEGIES[name], least_rows)
     sampler._speculator.forget_ngrams()
     return sampler.generate(prompts, **{"seed": 0, "temperature": TEMPERATURE} | options)
 
@@ -119,14 +119,8 @@ def tokens_per_pass(drafter, names=tuple(STRATEGIES)[2:]):
     sampler = Sampler.from_pretrained(MODEL, drafter=drafter, max_batch=4)
     found = {}
     for name in names:
-        forced(sampler, name, unseen_prompts()[100:148], max_new_tokens=190)
-        steps = np.hstack(
-            [
-                x.counts
-                for x in sampler._speculator.strategy_policy.every_launch
-                if len(x.counts) == 4
-            ]
-        )
+        forced(sampler, name, unseen_prompts()[100:148], least_rows=4, max_new_tokens=190)
+        steps = np.hstack([x.counts for x in sampler._speculator.strategy_policy.every_launch])
         found[name] = steps[:, steps.all(0)].mean()
     return found
 

@@ -34,6 +34,7 @@ from jdelta.sync.subscriber import Subscriber
 _BUFFER_BYTES = 1 << 30
 _BUFFER_TOKENS = 1 << 17  # Older rollouts came from a policy that has since moved.
 _PASSES = 4  # Over the buffer in one turn. More would only memorise it.
+_FRESH_PASSES = 8  # Nor is a turn longer than so many over what is new since the last.
 _RAMP = 20
 _SHARE_SECONDS = 10.0
 
@@ -109,7 +110,7 @@ class OnlineTrainer:
         self._buffer = ReplayBuffer(config.buffer_tokens)
         self._tables: Params = {}  # The policy's, for the length of a turn.
         self._trainer: DrafterTrainer | None = None
-        self._budget = self._updates = 0
+        self._budget = self._updates = self._fresh_tokens = 0
         self._agreement = 0.0  # With the policy's first choice, on recent batches.
         self._unshared_since: float | None = None
         self._uploads = ThreadPoolExecutor(1, "jdelta-drafter")
@@ -117,6 +118,7 @@ class OnlineTrainer:
     def observe(self, rollouts: Iterable[RecordedSequence]) -> None:
         for rollout in rollouts:
             self._buffer.add(rollout)
+            self._fresh_tokens += len(rollout.tokens)
 
     def catch_up(self) -> None:
         """Takes what another worker has published, if anything."""
@@ -134,7 +136,8 @@ class OnlineTrainer:
         eagle = with_vocab(self.eagle, vocab, self._tables)
         self._trainer = self._trainer or DrafterTrainer(eagle)
         self._trainer.restart_from(eagle)
-        self._budget = -(-_PASSES * self._buffer.size // self._trainer.tokens)
+        tokens = min(_PASSES * self._buffer.size, _FRESH_PASSES * self._fresh_tokens)
+        self._budget, self._fresh_tokens = -(-tokens // self._trainer.tokens), 0
 
     @property
     def has_turn(self) -> bool:

@@ -66,7 +66,8 @@ class StepCosts:
         return bool(self._seconds)
 
     def compilation(self) -> float:
-        return self._compiler.seconds if self._platform.computes_on_host else 0
+        # On the host's cores, compiling and decoding each go at about half their speed.
+        return self._compiler.seconds / 2 if self._platform.computes_on_host else 0
 
     def step(self, program: Program, load: Load) -> float:
         config, (depth, width, nodes) = self._policy.config, program.strategy.shape

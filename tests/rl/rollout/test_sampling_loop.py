@@ -3,13 +3,16 @@
 import dataclasses
 import queue
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from jdelta.drafter import files
+from jdelta.drafter import files, online
 from jdelta.drafter.eagle import EagleConfig
 from jdelta.drafter.online import DrafterSubscriber, OnlineTrainer, plan_drafter, publish_drafter
+from jdelta.engine.engine import Engine
 from jdelta.engine.policy import Policy
 from jdelta.interop import hf
 from jdelta.models.huggingface import HFCheckpoint
@@ -91,6 +94,9 @@ def test_a_rollout_func_finds_its_earlier_turns_and_a_long_run_keeps_its_drafter
 @pytest.mark.slow
 def test_a_sampler_that_is_never_idle_trains_the_drafter_too(tmp_path, monkeypatch):
     monkeypatch.setattr(drafter_turns, "_TRAINING_SHARE", 0.9)
+    monkeypatch.setattr(online, "_SHARE_SECONDS", 0)
+    step = Engine.step  # Slowly, so that the long request outlasts any compilation.
+    monkeypatch.setattr(Engine, "step", lambda engine: time.sleep(0.2) or step(engine))
     checkpoint, url = HFCheckpoint(MODEL), str(tmp_path / "drafters")
     publish(tmp_path / "weights", [{n: np.float32(x) for n, x in hf.read(MODEL).items()}] * 2)
     policy = Policy(checkpoint, "float32", stream=tmp_path / "weights")
@@ -101,21 +107,24 @@ def test_a_sampler_that_is_never_idle_trains_the_drafter_too(tmp_path, monkeypat
     params = dataclasses.replace(requests()[0].params, eos=frozenset())
     loop = SamplingLoop("busy", policy, CONFIG, params, trainer, lambda version: True)
 
-    def generate(ticket, limit, has_turns=False):
-        return Generate((5, 6, 7), [Start(ticket, ticket, 0, limit, ())], has_turns)
+    def generate(ticket, limit):
+        return Generate((5, 6, 7), [Start(ticket, ticket, 0, limit, ())], has_turns=False)
+
+    def order():
+        try:
+            assert answers.get(timeout=100)[0].ticket == 0
+            loop.inbox.put([LoadWeights(1)])
+            wait_for(lambda: trainer.version > 0, "a trained drafter", seconds=100)
+            return len(loop._requests)
+        finally:
+            loop.stop()
 
     answers = queue.SimpleQueue()
-    loop.inbox.put([LoadWeights(0), generate(0, 40), generate(1, 4000, has_turns=True)])
-    thread = threading.Thread(target=loop.run, args=[answers.put])
-    thread.start()
-    try:
-        assert answers.get(timeout=200)[0].ticket == 0
-        loop.inbox.put([LoadWeights(1)])
-        wait_for(lambda: trainer.version > 0, "a trained drafter", seconds=200)
-        assert len(loop._requests) == 1
-    finally:
-        loop.stop()
-        thread.join()
+    loop.inbox.put([LoadWeights(0), generate(0, 40), generate(1, 4000)])
+    with ThreadPoolExecutor(1) as pool:
+        still_going = pool.submit(order)
+        loop.run(answers.put)
+    assert still_going.result() == 1
 
 
 def test_quick_tools_are_waited_for_and_slow_ones_hardly_ever():
