@@ -11,12 +11,11 @@ from benchmarks import job
 from benchmarks.cost import absent, hlo
 from benchmarks.cost.absent import array
 from jdelta.drafter import eagle
-from jdelta.engine import runner
 from jdelta.engine.decode import STEPS, decode, prefill
 from jdelta.engine.forward import ProgramSpec, Weights
+from jdelta.engine.inputs import decode_inputs, empty_slots, prefill_inputs, table_width
 from jdelta.engine.kv_cache import CacheSpec
 from jdelta.engine.platform import ACCELERATOR
-from jdelta.engine.runner import decode_inputs, prefill_inputs
 from jdelta.engine.scheduler import Slot
 from jdelta.models import lora, quantized, sampling, sharding
 from jdelta.models.attention import PagedAttention
@@ -98,7 +97,7 @@ class Model:
         metadata = sampling.stack(
             [sampling.settings(1, None, top_p, self.config.vocab_size)] * rows
         )
-        slots, batch = self._placed((runner.empty_slots(rows), batch._replace(sampling=metadata)))
+        slots, batch = self._placed((empty_slots(rows), batch._replace(sampling=metadata)))
         pool = self.cache_spec.abstract(self.pages, self.states)
         spec = self._spec._replace(recording=recording)
         arguments = spec, strategy, self._weights, pool, slots, self._ngrams, batch
@@ -115,7 +114,7 @@ class Model:
         config = self.config
         queries = array(rows, config.num_kv_heads, config.group, new, config.head_dim, dtype="f4")
         pages = self.cache_spec.abstract(self.pages).layers[0]
-        shapes = (rows, runner.table_width(self.cache_spec)), (rows,), (rows, new)
+        shapes = (rows, table_width(self.cache_spec)), (rows,), (rows, new)
         mask = PagedMask(*(array(*shape, dtype="int32") for shape in shapes))
         mask = mask._replace(firsts=mask.masks if config.kind.window else None)
         program = jax.jit(functools.partial(paged_attention.attend, span=new))

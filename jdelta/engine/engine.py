@@ -12,12 +12,13 @@ from msgspec import Struct
 
 from jdelta.drafter.ngrams import NO_TOKEN
 from jdelta.engine.decode import SEGMENT, STEPS, DecodeOutput
+from jdelta.engine.inputs import device_eos, table_width
 from jdelta.engine.kv_cache import PAGE_SIZE, CacheSpec, bucket
 from jdelta.engine.platform import platform_of
 from jdelta.engine.policy import Policy
 from jdelta.engine.recurrent import SPARE_STATE
 from jdelta.engine.request import Recording, Request, check_logprobs
-from jdelta.engine.runner import Delivery, Launch, Runner, device_eos, table_width
+from jdelta.engine.runner import Delivery, Launch, Runner
 from jdelta.engine.scheduler import Scheduler, Slot
 from jdelta.engine.speculation import Speculator
 from jdelta.engine.strategies import DRAFTERS, PLAIN, Load, Program
