@@ -68,6 +68,11 @@ def load(
     name: str | os.PathLike[str], policy: ModelConfig | None = None
 ) -> tuple[Eagle, dict[str, Any]]:
     """Returns a drafter and its `config.json`, checked against the policy that it is for."""
+    if "/" not in str(name) and not os.path.isdir(str(name)):  # Nor can it be a name on the Hub.
+        raise UsageError(
+            f"there is no drafter {name!r}; give its folder, or 'auto', 'ngram', 'mtp', 'none', or "
+            "in a run 'eagle'"
+        )
     source = ModelFolder(name)
     metadata = _read_metadata(source.folder / _METADATA)
     try:

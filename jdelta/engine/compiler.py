@@ -101,4 +101,7 @@ def _await_threads() -> None:
     """Waits for compilations, since a thread that is in XLA would abort the exit."""
     for thread in threading.enumerate():
         if thread.name == _THREAD:
-            thread.join()
+            thread.join(1)
+            if thread.is_alive():
+                logger.warning("waiting for a compilation to end, which a later run will reuse")
+                thread.join()

@@ -130,6 +130,8 @@ class Sampler:
         max_batch = arguments.whole("max_batch", max_batch, least=1)
         speculate_at = arguments.optional_int("speculate_at", speculate_at, least=0)
         check_cache_gb(cache_gb)
+        if keep_cache not in (None, False, True):
+            raise UsageError(f"keep_cache must be True, False or None, not {keep_cache!r:.80}")
         policy = load_policy(model, revision, dtype, mesh, stream, quantize)
         proposer: Any = drafter
         if drafter == "auto":  # With a stream, the checkpoint's weights may never be downloaded.

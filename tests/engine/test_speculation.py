@@ -20,6 +20,7 @@ from jdelta.engine.speculation import Speculator
 from jdelta.engine.step_costs import StepCosts
 from jdelta.engine.strategies import CHAIN, NGRAM, PLAIN, SHARED_CHAIN, TREE
 from jdelta.engine.switch import SpeculationPolicy
+from jdelta.errors import UsageError
 from jdelta.interop import hf
 from jdelta.models.huggingface import HFCheckpoint
 from tests.drafter.drafters import Oracle, new_drafter, random_drafter, stored, taught
@@ -213,6 +214,12 @@ def test_the_real_switch_compiles_in_the_background_on_a_mesh_with_top_p(
         jax.monitoring.unregister_event_duration_listener(note)
     assert found[0].steps < 150
     assert set(threads) == {"jdelta-compiler"}
+
+
+@pytest.mark.parametrize("drafter", [False, "off", "eagle", ""])
+def test_an_unknown_drafter_gets_the_choices(drafter):
+    with pytest.raises(UsageError, match=r"there is no drafter .* 'ngram', 'mtp', 'none'"):
+        tiny(drafter=drafter)
 
 
 def test_by_default_it_begins_with_the_first_request_that_may_be_long():
