@@ -43,12 +43,12 @@ TAIL = 32  # Live rows.
 FLOPS = 600e12  # In bf16 products: 60% of the peak.
 # As `python -m benchmarks.rollouts` measured them on SmolLM2.
 TOKENS_PER_PASS = {
-    SHARED_CHAIN: 1.9,
-    CHAIN: 2.45,
-    SHARED_TREE: 2.8,
-    TREE: 3.4,
-    WIDE_TREE: 4.0,
-    LARGE_TREE: 4.5,
+    SHARED_CHAIN: 1.77,
+    CHAIN: 2.37,
+    SHARED_TREE: 2.56,
+    TREE: 3.20,
+    WIDE_TREE: 3.84,
+    LARGE_TREE: 4.40,
 }
 TLT_TOKENS_PER_PASS = 6.53
 
