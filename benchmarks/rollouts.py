@@ -19,7 +19,6 @@ from benchmarks import job
 from benchmarks.forcing import Always
 from benchmarks.probes import timed
 from jdelta.cli.recipe import DEFAULT_MODEL as MODEL
-from jdelta.drafter import eagle, files
 from jdelta.engine import prompts as prompting
 from jdelta.engine.engine import Engine
 from jdelta.engine.policy import Policy
@@ -43,6 +42,7 @@ STRATEGIES = {
     "shared chain": SHARED_CHAIN,
     "chain": CHAIN,
     "shared tree": SHARED_TREE,
+    "small tree": SHARED_TREE._replace(checked=8),  # What that becomes in a half-empty batch.
     "tree": TREE,
     "wide": WIDE_TREE,
     "large": LARGE_TREE,
@@ -223,38 +223,6 @@ def one_long_row(drafter):
     return found | {"ratio": found["together"] / (found["short"] + found["long"])}
 
 
-def whole_rollouts(drafter, count=10, warming=3):
-    """Seconds for a prompt's 8 completions of up to 1,024 tokens, with the switch as shipped.
-
-    It is in fp32, so that all sample the same tokens. The first rollouts compile, and are given
-    apart. Whatever is compiled after them counts.
-    """
-    policy, trained = Policy(HFCheckpoint(MODEL), "float32"), files.load(drafter)[0]
-    untrained = eagle.initial(trained.config, trained.vocab, policy.params)
-    drafters = {"none": None, "trained": trained, "untrained": untrained}
-    samplers = {name: Sampler(policy, Speculator(policy, x)) for name, x in drafters.items()}
-    seconds = {name: [] for name in drafters}
-    lengths, same, steps = [], 0, 0
-    for seed in range(warming + count):
-        options = {"n": 8, "max_new_tokens": 1024, "temperature": TEMPERATURE, "seed": seed}
-        done = {}
-        for name, sampler in samplers.items():
-            done[name], spent = timed(sampler.generate, unseen_prompts()[20 + seed], **options)
-            seconds[name].append(round(spent, 2))
-        if seed >= warming:
-            lengths += [len(c.token_ids) for c in done["none"]]
-            steps += sum(c.steps for c in done["trained"])
-            same += sum(len({c.text for c in x}) == 1 for x in zip(*done.values(), strict=True))
-    totals = {name: sum(values[warming:]) for name, values in seconds.items()}
-    return {
-        "seconds": seconds,
-        "speed_up": {name: totals["none"] / total for name, total in totals.items()},
-        "same_completions": f"{same} of {len(lengths)}",
-        "tokens_per_step": sum(lengths) / steps,
-        "length_quartiles": np.percentile(lengths, range(0, 101, 25)).tolist(),
-    }
-
-
 if __name__ == "__main__":
     parts = {
         fn.__name__: fn
@@ -266,7 +234,6 @@ if __name__ == "__main__":
             by_batch_size,
             one_long_row,
             exactness,
-            whole_rollouts,
         )
     }
     parser = argparse.ArgumentParser(description=__doc__)

@@ -46,6 +46,7 @@ TOKENS_PER_PASS = {
     SHARED_CHAIN: 1.77,
     CHAIN: 2.37,
     SHARED_TREE: 2.56,
+    SHARED_TREE._replace(checked=8): 3.1,
     TREE: 3.20,
     WIDE_TREE: 3.84,
     LARGE_TREE: 4.40,
@@ -211,10 +212,8 @@ class _Speculating:
 
 
 def _measured_tokens(strategy, live, rows):
-    """In a batch that is not full, a shared chain's rows move towards a whole chain each."""
-    if strategy != SHARED_CHAIN:
-        return TOKENS_PER_PASS[strategy]
-    ends = SHARED_CHAIN, CHAIN
+    """In a batch that is not full, rows that share move in a line towards a whole tree each."""
+    ends = strategy, strategy._replace(checked=strategy.shape.nodes)
     checked, tokens = [x.checked for x in ends], [TOKENS_PER_PASS[x] for x in ends]
     return np.interp(strategy.checked * rows / live, checked, tokens)
 

@@ -27,8 +27,7 @@ def styled(tmp_path_factory):
 def one_batch_size(monkeypatch):
     """Keeps an engine's batch from shrinking below 8 rows, as each size takes seconds to compile.
 
-    It is for tests that are not about the batch or its launches: on a CPU, a launch that has more
-    empty rows than live ones takes one step. `monkeypatch.undo()` ends it.
+    It is for tests that are not about the batch or its launches. `monkeypatch.undo()` ends it.
     """
     monkeypatch.setattr(engine, "bucket", lambda size, least=8: bucket(size, least))
 

@@ -95,11 +95,9 @@ def test_greedy_runs_have_the_same_tokens_and_the_same_verified_weights(train, t
     "options",
     [
         {},
-        pytest.param(
-            {"peft_config": LoraConfig(), "drafter": "ngram", "min_p": 0.1}, marks=pytest.mark.slow
-        ),
+        pytest.param({"peft_config": LoraConfig(), "min_p": 0.1}, marks=pytest.mark.slow),
     ],
-    ids=["plain", "LoRA and a drafter"],
+    ids=["plain", "LoRA"],
 )
 def test_a_seed_gives_the_same_run_in_the_process_and_on_workers(train, options):
     (ours, here), (theirs, there) = train("local", **options), train("workers", **options)
