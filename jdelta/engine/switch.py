@@ -13,6 +13,7 @@ from jdelta.engine.kv_cache import bucket
 from jdelta.engine.strategies import DRAFTERS, PLAIN, Drafter, Load, Program, Strategy
 
 _MIN_GAIN = 1.05  # The speed-up that a program must promise, to be compiled.
+_MIN_PAID_GAIN = 1.2  # That over plain decoding, where a wrong estimate would waste a compilation.
 _DECAY = 0.97  # The decay of acceptance rates at each launch. The policy and the drafter both move.
 _DISCOUNT = 0.25  # On the price of a program that is compiled in the place of a plain one.
 _PRIOR_MISSES = 2  # Wrong guesses that a drafter starts with.
@@ -153,19 +154,22 @@ class SpeculationPolicy:
     def _earned(self, current: Program, load: Load, price: float) -> Program | None:
         """Returns the program that would have saved the most, if that pays for compiling it.
 
-        Plain decoding would compile one for each batch size, so as many as that come cheaper.
+        Plain decoding would compile one for each batch size. So those are free, and one that takes
+        the place of such a program comes cheaper.
         """
         rate, seconds = self._rate(current, load), STEPS * self._seconds(current, load)
+        least_to_speculate = _MIN_PAID_GAIN * self._rate(Program(load.rows, PLAIN), load)
         better = []
         for program in self._options(load, [x for x in self._sizes if x >= load.rows]):
-            gain = self._rate(program, load) / rate
-            if gain > _MIN_GAIN:
+            own = self._rate(program, load)
+            if own > _MIN_GAIN * rate and (own > least_to_speculate or program.strategy == PLAIN):
                 better.append(program)
-                self._savings[program] = self._savings.get(program, 0) + seconds * (1 - 1 / gain)
+                self._savings[program] = self._savings.get(program, 0) + seconds * (1 - rate / own)
         best = max(better, key=self._savings.__getitem__, default=None)
-        if best and len(self._ready) < len(self._sizes):
-            price = _DISCOUNT * price if best.strategy.drafter else 0
-        return best if best and self._savings[best] >= price else None
+        if best is None or best.strategy == PLAIN:
+            return best
+        discount = _DISCOUNT if len(self._ready) < len(self._sizes) else 1
+        return best if self._savings[best] >= discount * price else None
 
     def _next_needed(self, load: Load) -> Program | None:
         """Returns the first better program for these rows, or for those of the tail to come."""
@@ -198,11 +202,15 @@ class SpeculationPolicy:
         return scale * self._costs.step(program, load.first(program.rows))
 
     def _calibrate(self) -> None:
-        """Scales each estimate by the program's own recent times, or else by the others'."""
-        self._scales = {}
+        """Scales each estimate by the program's own recent times, or else by the others'.
+
+        One whose times are old gets whichever is the better, so that it is not left out for good.
+        """
+        fresh: dict[Program, float] = {}
+        old: dict[Program, float] = {}
         for program, times in self._times.items():
-            fresh = [x for x in times if self._launches - x.launch < _MAX_AGE]
-            if fresh:
-                ratios = [x.seconds / self._costs.step(program, x.load) for x in fresh]
-                self._scales[program] = statistics.median_low(ratios)
-        self._usual_scale = statistics.median(self._scales.values() or [self._usual_scale])
+            recent = [x for x in times if self._launches - x.launch < _MAX_AGE]
+            ratios = [x.seconds / self._costs.step(program, x.load) for x in recent or times]
+            (fresh if recent else old)[program] = statistics.median_low(ratios)
+        self._usual_scale = statistics.median(fresh.values() or [self._usual_scale])
+        self._scales = fresh | {x: min(scale, self._usual_scale) for x, scale in old.items()}

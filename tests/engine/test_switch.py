@@ -117,6 +117,14 @@ def test_a_short_run_on_a_cpu_compiles_no_more_than_plain_decoding_would(rng):
     assert simulation.run(GOOD, [1])[0] < 0.6
 
 
+def test_a_weak_drafter_does_not_keep_a_cpu_from_its_plain_programs(rng):
+    simulation = Simulation("cpu", rng)
+    for _ in range(5):
+        simulation.run({"ngram": 0.15}, TAIL[40:])
+    assert strategies(simulation.ready) == {PLAIN}
+    assert {8, 4} < {x.rows for x in simulation.ready}
+
+
 def test_long_rows_are_speculated_on_at_any_batch_size(rng):
     assert Simulation("gpu", rng).run(GOOD, [1024] * 50, length=100)[0] > 0.9
     simulation = Simulation("gpu", rng)

@@ -61,6 +61,8 @@ from jdelta.store.stream import Stream
 
 FP8_VERSION = "fp8_version"  # In an unquantised version's metadata: its number in the fp8 stream.
 
+_CORES_TO_TRAIN = 8  # The fewest on which a run without an accelerator trains a drafter unasked.
+
 BackendKind = Literal["local", "workers", "vllm"]
 ExampleSets = Mapping[str, Sequence[Example]]
 
@@ -267,8 +269,9 @@ class Setup:
             return plan(args.drafter)
         if args.vllm_servers or args.max_completion_length < AUTO_TOKENS:
             return DrafterPlan()
-        # In this process, training a new one would take time and memory from the trainer.
-        can_train = args.train_drafter and self.backend_kind == "workers"
+        # In this process or on a few cores, training one would take more time than it saves.
+        has_room = jax.default_backend() != "cpu" or (os.cpu_count() or 1) >= _CORES_TO_TRAIN
+        can_train = args.train_drafter and self.backend_kind == "workers" and has_room
         names = [str(saved)] * (keeps_own and saved.exists()) + ["mtp"] + ["eagle"] * can_train
         for name in names:
             with contextlib.suppress(UsageError):  # There is no such head, or `url` has another.

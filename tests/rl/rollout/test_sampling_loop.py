@@ -31,6 +31,17 @@ from tests.sync.streams import publish
 pytestmark = pytest.mark.usefixtures("one_batch_size", "no_figure", "worker_thread")
 
 
+@pytest.fixture(autouse=True)
+def many_cores(monkeypatch):
+    monkeypatch.setattr("jdelta.rl.grpo.setup._CORES_TO_TRAIN", 1)
+
+
+def test_on_a_few_cores_no_drafter_is_trained_unasked(tmp_path, monkeypatch):
+    monkeypatch.setattr("jdelta.rl.grpo.setup._CORES_TO_TRAIN", 10**6)
+    setup = runs.trainer(tmp_path, max_completion_length=1024)._setup
+    assert setup._plan_drafter(str(tmp_path / "drafters"), False, tmp_path / "none").kind == "ngram"
+
+
 @pytest.mark.parametrize(
     ("options", "expected"),
     [
