@@ -30,6 +30,7 @@ from jdelta.engine.strategies import (
     PLAIN,
     SHARED_CHAIN,
     SHARED_TREE,
+    SMALL_TREE,
     TREE,
     WIDE_TREE,
 )
@@ -42,7 +43,7 @@ STRATEGIES = {
     "shared chain": SHARED_CHAIN,
     "chain": CHAIN,
     "shared tree": SHARED_TREE,
-    "small tree": SHARED_TREE._replace(checked=8),  # What that becomes in a half-empty batch.
+    "small tree": SMALL_TREE,
     "tree": TREE,
     "wide": WIDE_TREE,
     "large": LARGE_TREE,

@@ -62,6 +62,7 @@ CHAIN = NGRAM._replace(drafter="eagle")
 SHARED_CHAIN = CHAIN._replace(checked=2)
 TREE = Strategy("eagle", TreeShape(depth=7, width=3, nodes=8), checked=8)
 SHARED_TREE = Strategy("eagle", TreeShape(depth=5, width=2, nodes=8), checked=4)
+SMALL_TREE = SHARED_TREE._replace(checked=8)
 WIDE_TREE = Strategy("eagle", TreeShape(depth=8, width=4, nodes=16), checked=16)
 LARGE_TREE = Strategy("eagle", TreeShape(depth=9, width=4, nodes=32), checked=32)
 
@@ -71,4 +72,4 @@ WITH_NGRAMS = (
     SHARED_TREE._replace(drafter="ngram"),
     WIDE_TREE._replace(drafter="ngram"),
 )
-WITH_EAGLE = (SHARED_CHAIN, CHAIN, SHARED_TREE, TREE, WIDE_TREE, LARGE_TREE)
+WITH_EAGLE = (SHARED_CHAIN, CHAIN, SHARED_TREE, SMALL_TREE, TREE, WIDE_TREE, LARGE_TREE)
