@@ -12,6 +12,7 @@ import jax
 from jdelta.notices import logger
 
 _THREAD = "jdelta-compiler"
+_EXITING = threading.Event()  # After it is set, nothing would wait for a new thread.
 
 
 class Compiler:
@@ -46,7 +47,7 @@ class Compiler:
 
         If it raises and the program is not optional, the program's first call meets that error.
         """
-        if self.is_busy or key in self.ready or key in self.failed:
+        if self.is_busy or key in self.ready or key in self.failed or _EXITING.is_set():
             return
         # Each thread has its own, and they are part of a program's identity.
         precision, device = jax.default_matmul_precision.value, jax.default_device.value
@@ -99,6 +100,7 @@ def abstract(tree: Any) -> Any:
 @atexit.register
 def _await_threads() -> None:
     """Waits for compilations, since a thread that is in XLA would abort the exit."""
+    _EXITING.set()
     for thread in threading.enumerate():
         if thread.name == _THREAD:
             thread.join(1)
