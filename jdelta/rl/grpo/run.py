@@ -352,7 +352,8 @@ def open_run(
     mailbox.check_free()
     folder.open()
 
-    asked, before = setup.args.drafter, folder.last_setting("drafter")
+    asked = setup.args.drafter
+    before = folder.last_setting("drafter", default=asked)
     is_same = asked in ("auto", before) or (asked, before) == ("eagle", "auto")
     keeps_drafter = bool(resumed) and is_same
     with (

@@ -170,10 +170,10 @@ class RunFolder:
     def began(self) -> datetime.datetime:
         return self._record.began
 
-    def last_setting(self, name: str) -> Any:
-        """Returns what a setting was when the run last started, or None if that is not known."""
+    def last_setting(self, name: str, default: Any) -> Any:
+        """Returns what a setting was when the run last started, or `default` with no record."""
         starts = self._record.starts
-        return starts[-1].origins.settings.get(name) if starts else None
+        return starts[-1].origins.settings.get(name) if starts else default
 
     def check_evaluations(self) -> None:
         """Raises if the name is taken. Only a run that evaluates needs it."""
