@@ -41,12 +41,20 @@ class Latch:
         self._closed.release()
 
     def wait(self) -> None:
-        with self._closed:
-            pass
+        """Waits until it is open.
 
-    def wait_for_at_most(self, seconds: float) -> None:
-        """Waits with a limit, on a thread that gets no interrupts."""
-        if self._closed.acquire(timeout=seconds):
+        The system may hand a signal to any thread, and the main one then acts on it only when it
+        next wakes. So it wakes often.
+        """
+        while not self.is_open:
+            self.wait_briefly()
+
+    def wait_briefly(self) -> None:
+        """Waits until it is open, or for a tenth of a second.
+
+        An interrupt may leave the lock held, which delays other waiters by no more than that.
+        """
+        if self._closed.acquire(timeout=0.1):
             self._closed.release()
 
 

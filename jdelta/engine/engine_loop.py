@@ -199,7 +199,7 @@ class EngineLoop:
             elif job.release:
                 job.finish()
                 while not (job.release.is_open or _EXITING.is_open):
-                    job.release.wait_for_at_most(0.1)
+                    job.release.wait_briefly()
             else:
                 self._active[job] = None
                 new.append(job)

@@ -238,7 +238,7 @@ def test_cancelling_abandons_a_long_prefill(sampler, monkeypatch):
 
 
 SCRIPT = """
-import atexit, os, signal, sys, threading, time
+import atexit, signal, sys, threading, time
 
 short = {"max_new_tokens": 2, "eos_token_ids": []}
 atexit.register(lambda: print(len(sampler.generate([5], **short)[0].token_ids)))
@@ -251,7 +251,7 @@ endless, decode = {"max_new_tokens": 3000, "eos_token_ids": []}, runner.decode
 
 def interrupting(*args):
     runner.decode = decode
-    os.kill(os.getpid(), signal.SIGINT)
+    signal.raise_signal(signal.SIGINT)  # On the engine's thread, as the system may deliver it.
     return decode(*args)
 
 signal.signal(signal.SIGINT, signal.default_int_handler)
