@@ -357,7 +357,9 @@ def open_run(
     is_same = asked in ("auto", before) or (asked, before) == ("eagle", "auto")
     keeps_drafter = bool(resumed) and is_same
     with (
-        setup.backend(mailbox, folder, runner, keeps_drafter, reporter.name_devices) as backend,
+        setup.backends.open(
+            mailbox, folder, runner, setup.mesh, keeps_drafter, reporter.name_devices
+        ) as backend,
         setup.running(backend, runner, trainer) as rollouts,
     ):
         hosts.run(Learner.initialize)

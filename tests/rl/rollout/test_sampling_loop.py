@@ -33,13 +33,15 @@ pytestmark = pytest.mark.usefixtures("one_batch_size", "no_figure", "worker_thre
 
 @pytest.fixture(autouse=True)
 def many_cores(monkeypatch):
-    monkeypatch.setattr("jdelta.rl.grpo.setup._CORES_TO_TRAIN", 1)
+    monkeypatch.setattr("jdelta.rl.grpo.backends._CORES_TO_TRAIN", 1)
 
 
 def test_on_a_few_cores_no_drafter_is_trained_unasked(tmp_path, monkeypatch):
-    monkeypatch.setattr("jdelta.rl.grpo.setup._CORES_TO_TRAIN", 10**6)
-    setup = runs.trainer(tmp_path, max_completion_length=1024)._setup
-    assert setup._plan_drafter(str(tmp_path / "drafters"), False, tmp_path / "none").kind == "ngram"
+    monkeypatch.setattr("jdelta.rl.grpo.backends._CORES_TO_TRAIN", 10**6)
+    backends = runs.trainer(tmp_path, max_completion_length=1024)._setup.backends
+    assert (
+        backends.plan_drafter(str(tmp_path / "drafters"), False, tmp_path / "none").kind == "ngram"
+    )
 
 
 @pytest.mark.parametrize(
@@ -56,14 +58,14 @@ def test_on_a_few_cores_no_drafter_is_trained_unasked(tmp_path, monkeypatch):
     ids=str,
 )
 def test_the_default_drafter(tmp_path, options, expected):
-    setup = runs.trainer(tmp_path, **{"max_completion_length": 1024} | options)._setup
-    plan = setup._plan_drafter(str(tmp_path / "drafters"), False, tmp_path / "none")
+    backends = runs.trainer(tmp_path, **{"max_completion_length": 1024} | options)._setup.backends
+    plan = backends.plan_drafter(str(tmp_path / "drafters"), False, tmp_path / "none")
     assert ("mtp" if plan.hf_config.get("jdelta_mtp") else plan.kind) == expected
 
 
 def test_a_drafter_that_a_run_has_trained_is_never_replaced_by_default(tmp_path):
     checkpoint, url = HFCheckpoint(MODEL), str(tmp_path / "drafters")
-    setup = runs.trainer(tmp_path / "run", max_completion_length=1024)._setup
+    backends = runs.trainer(tmp_path / "run", max_completion_length=1024)._setup.backends
     wide = EagleConfig.eagle1(checkpoint.config, checkpoint.config.intermediate_size)
     assert wide != EagleConfig.eagle1(checkpoint.config)
     publish_drafter(url, new_drafter(checkpoint, wide, range(96)))  # As the last release made them.
@@ -71,12 +73,12 @@ def test_a_drafter_that_a_run_has_trained_is_never_replaced_by_default(tmp_path)
         "eagle", url, checkpoint, is_trained=True, keeps_own=True, seed=0, timeout=9
     )
     assert EagleConfig.from_hf(plan.hf_config) == wide
-    assert setup._plan_drafter(url, True, tmp_path / "none") == plan
+    assert backends.plan_drafter(url, True, tmp_path / "none") == plan
     assert DrafterSubscriber(url, wide).newest()[0] == 0
     publish_drafter(f"{url}-3", new_drafter(checkpoint, EagleConfig.eagle3(checkpoint.config, 45)))
-    assert setup._plan_drafter(f"{url}-3", True, tmp_path / "none").kind == "ngram"
+    assert backends.plan_drafter(f"{url}-3", True, tmp_path / "none").kind == "ngram"
     files.save(new_drafter(checkpoint, wide, range(50)), checkpoint.hf_config, tmp_path / "saved")
-    setup._plan_drafter(f"{url}-gone", True, tmp_path / "saved")
+    backends.plan_drafter(f"{url}-gone", True, tmp_path / "saved")
     assert len(DrafterSubscriber(f"{url}-gone", wide).newest()[1].vocab) == 50
 
 
