@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 import jdelta
 from jdelta import cli
 from jdelta.drafter import files
+from jdelta.drafter.online import publish_drafter
 from jdelta.interop import hf
 from jdelta.rl import GRPOConfig, GRPOTrainer, Sampler
 from tests.drafter.drafters import random_drafter
@@ -241,6 +242,19 @@ def test_a_new_run_on_a_used_url_starts_from_its_own_drafter(tmp_path):
         files.save(drafter, config, tmp_path / f"drafter-{scale}")
         train(tmp_path / str(scale), drafter=str(tmp_path / f"drafter-{scale}"), **options)
         assert (hf.read(tmp_path / str(scale) / "drafter")["fc.weight"] == scale).all()
+
+
+@slow
+def test_a_resumed_run_whose_folder_has_no_record_keeps_its_drafter(tmp_path):
+    """The first release wrote no record, so nothing shows that the setting has changed."""
+    options = {"drafter": "eagle", "train_drafter": False, "save_steps": 1}
+    train(tmp_path, max_steps=1, **options)
+    trained = files.load(tmp_path / "drafter")[0]
+    trained.params["fc"] = np.full_like(trained.params["fc"], 2)
+    publish_drafter(str(tmp_path / "drafter-stream"), trained)
+    (tmp_path / "jdelta-run.json").unlink()
+    train(tmp_path, resume=True, max_steps=2, **options)
+    assert (hf.read(tmp_path / "drafter")["fc.weight"] == 2).all()
 
 
 class RewardModel:
