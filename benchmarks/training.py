@@ -6,6 +6,7 @@ The comparison with TRL needs the `compare` extra.
 """
 
 import argparse
+import collections
 import contextlib
 import itertools
 import json
@@ -182,40 +183,55 @@ def word_problems():
     return [{"prompt": prompt} for prompt in itertools.islice(tasks.word_problems(1), 100)]
 
 
-def long_tail(folder, drafter, runs=("off", "trained", "default")):
-    """Whole runs of 10 steps of 8 completions of up to 1,024 tokens. Nothing is left out.
+def long_tail(folder, drafter):
+    """Whole runs of 10 steps of 8 completions of up to 1,024 tokens. Nothing is left out."""
+    runs = {
+        "off": {"drafter": "none"},
+        "trained": {"drafter": drafter},
+        "default": {},
+        "useless": {"drafter": "eagle", "train_drafter": False},
+    }
+    return cold_runs(folder, runs.items(), steps=10)
 
-    Each has a process and an empty compilation cache of its own. In fp32 all sample the same.
+
+def short_runs(folder, drafter):
+    """Those runs' first two steps, which leave speculation no time to repay its compiling."""
+    runs = {"off": {"drafter": "none"}, "default": {}}.items()
+    return cold_runs(folder, [*runs, *reversed(runs)], steps=2)
+
+
+def cold_runs(folder, runs, steps):
+    """Times each run in a process of its own, from an empty compilation cache.
+
+    Runs of one name are added up. In fp32 all sample the same.
     """
-    drafters, found = {"off": "none", "trained": drafter, "default": GRPOConfig.drafter}, {}
-    for name in runs:
-        cache = {"JAX_COMPILATION_CACHE_DIR": str((folder / f"{name}-cache").absolute())}
+    totals = collections.defaultdict(collections.Counter)
+    for index, (name, settings) in enumerate(runs):
+        cache = {"JAX_COMPILATION_CACHE_DIR": str((folder / f"{index}-cache").absolute())}
         spawn = multiprocessing.get_context("spawn")
         with mock.patch.dict(os.environ, cache), ProcessPoolExecutor(1, spawn) as pool:
-            history = pool.submit(train_long_tail, folder / name, drafters[name]).result()
-        found[name] = {key: column(history, key) for key in LONG_TAIL_METRICS}
-        print(name, found[name], file=sys.stderr, flush=True)
-    totals = {
-        name: {key: sum(x[key]) for key in LONG_TAIL_METRICS[:2]} for name, x in found.items()
+            run = pool.submit(train_long_tail, folder / str(index), max_steps=steps, **settings)
+            metrics = {key: column(run.result(), key) for key in LONG_TAIL_METRICS}
+        print(name, metrics, file=sys.stderr, flush=True)
+        totals[name].update({key: sum(metrics[key]) for key in LONG_TAIL_METRICS[:2]})
+    speed_ups = {
+        name: {key: totals["off"][key] / x[key] for key in x} for name, x in totals.items()
     }
-    first = totals[runs[0]]
-    speed_ups = {name: {key: first[key] / x[key] for key in x} for name, x in totals.items()}
-    return found | {"totals": totals, "speed_up": speed_ups}
+    return {"totals": totals, "speed_up": speed_ups}
 
 
-def train_long_tail(folder, drafter):
+def train_long_tail(folder, **settings):
     return train(
         folder,
         word_problems(),
         concludes,
-        drafter=drafter,
         dtype="float32",
-        max_steps=10,
         learning_rate=GRPOConfig.learning_rate,
         per_device_train_batch_size=8,
         gradient_checkpointing=True,
         max_completion_length=1024,
         temperature=0.9,
+        **settings,
     )
 
 
@@ -246,9 +262,8 @@ def acceptance(policy, drafter):
 
 
 if __name__ == "__main__":
-    parts = {
-        fn.__name__: fn for fn in (long_completion, against_trl, repeats, long_tail, moving_policy)
-    }
+    functions = long_completion, against_trl, repeats, long_tail, short_runs, moving_policy
+    parts = {fn.__name__: fn for fn in functions}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=pathlib.Path)
     parser.add_argument("drafter", help="From `jdelta drafter train`.")
