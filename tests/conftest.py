@@ -3,7 +3,9 @@ import gc
 import logging
 import os
 import shutil
+import sys
 import tempfile
+from pathlib import Path
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
@@ -87,6 +89,18 @@ def index_place(request, monkeypatch):
     if request.param == "parts":
         monkeypatch.setattr(index, "INLINE_RECORDS", 0)
     return request.param
+
+
+@pytest.fixture(autouse=True, scope="module")
+def few_compiled_programs():
+    """Drops JAX's programs once they are many.
+
+    On a CPU each takes hundreds of memory maps, and Linux allows a process 65,530.
+    """
+    yield
+    if sys.platform == "linux" and Path("/proc/self/maps").read_bytes().count(b"\n") > 25_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 def pytest_collection_modifyitems(items):
