@@ -49,10 +49,12 @@ def test_a_7b_qwen_on_one_h100():
 
 
 def test_a_7b_qwen_in_fp8_on_one_h100():
-    found = cost("qwen-7b-fp8")
+    """Four of its layers and a small vocabulary have every kind of program."""
+    found = cost("qwen-7b-fp8-shallow")
     publish = found["publish"]
-    assert publish["launches"] == 65
-    assert 12 < publish["bytes_per_weight"] <= 12.7
+    assert publish["launches"] == 10
+    assert 11.5 < publish["bytes_per_weight"] <= 12
+    assert publish["pallas_words"] >= found["weights"]
     assert publish["held"] < 1.15 * found["weights"]  # The embeddings and the head take two bytes.
 
 

@@ -8,7 +8,6 @@ import os
 
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"  # A cached program dumps no machine code.
-os.environ.pop("XLA_FLAGS", None)
 
 # Keep freed memory as a GPU's allocator does, or the host is charged for unmapping each old slab.
 _M_TRIM_THRESHOLD = -1  # From glibc's malloc.h.

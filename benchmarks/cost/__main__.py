@@ -18,6 +18,9 @@ PARTS = {
     "pauses": lambda: model.pauses(QWEN_7B),
     "fp8-pause": lambda: model.fp8_pause(QWEN_7B),
     "qwen-7b-fp8": lambda: model.compiled(QWEN_7B, trainer=(1, 1), sampler=(1, 1), quantize="fp8"),
+    "qwen-7b-fp8-shallow": lambda: model.compiled(
+        QWEN_7B | {"num_hidden_layers": 4, "vocab_size": 8192}, (1, 1), (1, 1), quantize="fp8"
+    ),
     "qwen-7b": lambda: model.compiled(QWEN_7B, trainer=(1, 1), sampler=(1, 1)),
     "llama-70b": lambda: model.compiled(LLAMA_70B, trainer=(4, 2), sampler=(1, 8)),
     "llama-70b-shallow": lambda: model.compiled(
