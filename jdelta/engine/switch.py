@@ -211,6 +211,7 @@ class SpeculationPolicy:
         for program, times in self._times.items():
             recent = [x for x in times if self._launches - x.launch < _MAX_AGE]
             ratios = [x.seconds / self._costs.step(program, x.load) for x in recent or times]
-            (fresh if recent else old)[program] = statistics.median_low(ratios)
+            if all(ratios):  # One that has since been left out has an infinite estimate.
+                (fresh if recent else old)[program] = statistics.median_low(ratios)
         self._usual_scale = statistics.median(fresh.values() or [self._usual_scale])
         self._scales = fresh | {x: min(scale, self._usual_scale) for x, scale in old.items()}

@@ -109,6 +109,18 @@ def test_only_the_first_launch_waits_for_a_compilation(rng, machine):
     assert later < 0.85
 
 
+def test_programs_that_are_left_out_after_they_were_timed_give_way_to_plain_decoding(
+    rng, monkeypatch
+):
+    """Each may fit for one kind of sampling, and then prove too large for another."""
+    simulation, step = Simulation("gpu", rng), Machine.step
+    assert simulation.run(GOOD, [4] * 200)[1][-1].strategy != PLAIN
+    monkeypatch.setattr(
+        Machine, "step", lambda *args: np.inf if args[1].strategy.drafter else step(*args)
+    )
+    assert strategies(simulation.run(GOOD, [4] * 100)[1]) == {PLAIN}
+
+
 def test_a_short_run_on_a_cpu_compiles_no_more_than_plain_decoding_would(rng):
     simulation = Simulation("cpu", rng)
     simulation.run(GOOD, [8] * 40 + [3] * 40)
