@@ -16,6 +16,7 @@ import pathlib
 import re
 import statistics
 import sys
+import tempfile
 import time
 import types
 from concurrent.futures import ProcessPoolExecutor
@@ -205,19 +206,22 @@ def cold_runs(folder, runs, steps):
 
     Runs of one name are added up. In fp32 all sample the same.
     """
-    totals = collections.defaultdict(collections.Counter)
-    for index, (name, settings) in enumerate(runs):
-        cache = {"JAX_COMPILATION_CACHE_DIR": str((folder / f"{index}-cache").absolute())}
-        spawn = multiprocessing.get_context("spawn")
-        with mock.patch.dict(os.environ, cache), ProcessPoolExecutor(1, spawn) as pool:
-            run = pool.submit(train_long_tail, folder / str(index), max_steps=steps, **settings)
+    totals, every_run = collections.defaultdict(collections.Counter), []
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, settings in runs:
+        with (
+            tempfile.TemporaryDirectory(dir=folder.absolute()) as fresh,
+            mock.patch.dict(os.environ, JAX_COMPILATION_CACHE_DIR=f"{fresh}/cache"),
+            ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool,
+        ):
+            run = pool.submit(train_long_tail, f"{fresh}/run", max_steps=steps, **settings)
             metrics = {key: column(run.result(), key) for key in LONG_TAIL_METRICS}
         print(name, metrics, file=sys.stderr, flush=True)
+        every_run.append({"name": name} | metrics)
         totals[name].update({key: sum(metrics[key]) for key in LONG_TAIL_METRICS[:2]})
-    speed_ups = {
-        name: {key: totals["off"][key] / x[key] for key in x} for name, x in totals.items()
-    }
-    return {"totals": totals, "speed_up": speed_ups}
+    off = totals["off"]
+    speed_ups = {name: {key: off[key] / x[key] for key in x} for name, x in totals.items()}
+    return {"runs": every_run, "totals": totals, "speed_up": speed_ups}
 
 
 def train_long_tail(folder, **settings):
