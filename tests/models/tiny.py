@@ -14,8 +14,7 @@ FAMILIES = [
     "qwen3_5_moe_text",
     "qwen3_moe",
 ]
-# For tests that compile much. The other two differ only in their wrappers and sizes, and get a
-# whole run with LoRA.
-ONE_OF_EACH_FAMILY = [name for name in FAMILIES if name not in ("gemma3", "qwen3_5_moe_text")]
+# For tests that compile much. The other two differ only in their wrappers and sizes.
+ONE_OF_EACH_FAMILY = [name for name in FAMILIES if not name.endswith("_text")]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOL_COMMIT = "12fd25f77366fa6b3b4b768ec3050bf629380bac"  # The stored references are of this one.
