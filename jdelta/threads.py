@@ -15,6 +15,7 @@ import os
 import queue
 import threading
 from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
 A = TypeVar("A")
@@ -56,6 +57,14 @@ class Latch:
         """
         if self._closed.acquire(timeout=0.1):
             self._closed.release()
+
+
+def result_of(future: Future[B]) -> B:
+    """Returns a future's result, and acts on any signal that comes while it waits."""
+    done = Latch()
+    future.add_done_callback(lambda _: done.open())
+    done.wait()
+    return future.result()
 
 
 class _Task(Generic[B]):

@@ -80,7 +80,13 @@ class JobFuture(Future[T]):
     def __init__(self, job: Job, result: Callable[[], T]) -> None:
         super().__init__()
         self._job = job
+        self._ended = Latch()
         job.on_finish = lambda: self._resolve(result)
+
+    def result(self, timeout: float | None = None) -> T:
+        if timeout is None:
+            self._ended.wait()  # `Future`'s own wait would miss a Ctrl-C that another thread got.
+        return super().result(timeout)
 
     def _resolve(self, result: Callable[[], T]) -> None:
         with contextlib.suppress(InvalidStateError):  # It has been cancelled.
@@ -97,6 +103,7 @@ class JobFuture(Future[T]):
     def _invoke_callbacks(self) -> None:
         """Runs the done-callbacks. `Future` calls this once, and has no public hook for it."""
         invoke = super()._invoke_callbacks  # type: ignore[misc]
+        self._ended.open()
         if self.cancelled():
             self._job.is_cancelled = True
             self.set_running_or_notify_cancel()  # Only this wakes `wait` and `as_completed`.
@@ -198,7 +205,7 @@ class EngineLoop:
                 break
             elif job.release:
                 job.finish()
-                while not (job.release.is_open or _EXITING.is_open):
+                while not (job.release.is_open or job.is_cancelled or _EXITING.is_open):
                     job.release.wait_briefly()
             else:
                 self._active[job] = None

@@ -3,9 +3,12 @@
 import contextlib
 import itertools
 import os
+import signal
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import Future
 
 import jax
 import pytest
@@ -168,6 +171,21 @@ def test_pools_that_have_no_threads_yet(monkeypatch, rng):
         publish(url, trees)
         assert_sound(url, trees)
     assert at > 5
+
+
+def test_a_wait_ends_on_a_signal_that_another_thread_got():
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    never = Future()
+    try:
+        threading.Timer(0.5, signal.raise_signal, [signal.SIGINT]).start()
+        # A wait that missed the signal would end only with this, and raise then.
+        (late := threading.Timer(20, never.set_result, [None])).start()
+        with pytest.raises(KeyboardInterrupt):
+            threads.result_of(never)
+        assert not never.done()
+    finally:
+        late.cancel()
+        signal.signal(signal.SIGINT, previous)
 
 
 def test_digest_in_a_forked_child():

@@ -16,6 +16,7 @@ from jdelta.errors import UsageError
 from jdelta.rl import user_code
 from jdelta.rl.rollout.episodes import Episode, is_list
 from jdelta.rl.user_code import function_name, own_copy
+from jdelta.threads import result_of
 
 RewardFunction = Callable[..., Sequence[float | None] | Awaitable[Sequence[float | None]]]
 AdvantageFunction = Callable[..., Any]
@@ -88,7 +89,7 @@ class Rewards:
             for index, fn in enumerate(self._functions):
                 if isinstance(scores[index], Future):
                     with self._patience(fn):
-                        scores[index] = _checked(function_name(fn), scores[index].result(), count)
+                        scores[index] = _checked(function_name(fn), result_of(scores[index]), count)
         for name in self._own:
             own = [episode.environment_rewards.get(name) for episode in episodes]
             scores.append(_checked(f"{name}.get_reward", own, count))
@@ -150,7 +151,7 @@ class Advantages:
         episodes = [episode for group in groups for episode in group]
         result = self._function(reward_table(groups), **self._keywords(episodes, self._state))
         if inspect.isawaitable(result):
-            result = user_code.in_shared_loop(result).result().unwrap()
+            result = result_of(user_code.in_shared_loop(result)).unwrap()
         values = np.asarray(result) if hasattr(result, "__array__") else result
         entries = list(values) if is_list(values) else []
         # In groups of one, only the entries' lengths tell a list of groups from one of tokens.

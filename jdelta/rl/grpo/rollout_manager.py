@@ -21,6 +21,7 @@ from jdelta.rl.rollout.episode_runner import ONLY_INSIDE, EpisodeRunner, Rollout
 from jdelta.rl.rollout.episodes import Episode, Example, RolloutBatch
 from jdelta.rl.user_code import SerialExecutor, background_loop, run_together
 from jdelta.sync.report import PublishReport
+from jdelta.threads import result_of
 
 Upload = Future[PublishReport]
 Wait = Callable[[Future[RolloutBatch]], RolloutBatch]
@@ -122,7 +123,7 @@ class RolloutManager:
         n: int,
         at_once: int,
         upload: Upload | None = None,
-        wait: Wait = Future.result,
+        wait: Wait = result_of,
     ) -> Metrics:
         """Runs and scores each set of examples, and returns their metrics under its prefix."""
         results: Metrics = {}

@@ -20,6 +20,7 @@ from jdelta.rl.rollout import chat
 from jdelta.rl.rollout.chat import Schema, ToolCall
 from jdelta.rl.rollout.episodes import Example, ToolUse
 from jdelta.rl.user_code import SerialExecutor, own_copy
+from jdelta.threads import result_of
 
 Tool = Callable[..., Any]
 
@@ -255,9 +256,8 @@ class Environments:
     def _probe(self, factory: Factory | None) -> _EnvironmentKind:
         executor = SerialExecutor()
         with notices.if_slow(self._warnings, _FACTORY):
-            toolbox = (
-                executor.submit(functools.partial(self._make, factory, executor)).result().unwrap()
-            )
+            made = executor.submit(functools.partial(self._make, factory, executor))
+            toolbox = result_of(made).unwrap()
         environment = toolbox.environment
         name = type(environment).__name__
         if factory and not callable(getattr(environment, "reset", None)):
