@@ -31,7 +31,7 @@ from jdelta.interop import hf
 from jdelta.models import sharding
 from jdelta.models.huggingface import HFCheckpoint
 from jdelta.rl import LoraConfig
-from jdelta.rl.grpo import setup
+from jdelta.rl.grpo import backends
 from jdelta.rl.rollout import local, sampling_loop, vllm
 from jdelta.rl.rollout.backend import LiveWeights, TurnRequest
 from tests.drafter.drafters import random_drafter
@@ -256,7 +256,7 @@ def test_where_workers_cannot_sample_the_trainer_does(tmp_path, monkeypatch, obs
     if obstacle == "TPU":
         monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
     else:
-        monkeypatch.setattr(setup, "is_installed", lambda model_type: False)
+        monkeypatch.setattr(backends, "is_installed", lambda model_type: False)
     assert runs.trainer(tmp_path)._setup.backend_kind == "local"
     with pytest.raises(UsageError, match=f"{obstacle}.*; set in_process=True"):
         runs.trainer(tmp_path, workers=2)
