@@ -186,18 +186,14 @@ def word_problems():
 
 def long_tail(folder, drafter):
     """Whole runs of 10 steps of 8 completions of up to 1,024 tokens. Nothing is left out."""
-    runs = {
-        "off": {"drafter": "none"},
-        "trained": {"drafter": drafter},
-        "default": {},
-        "useless": {"drafter": "eagle", "train_drafter": False},
-    }
+    runs = {"off": {"drafter": "none"}, "trained": {"drafter": drafter}, "default": {}}
     return cold_runs(folder, runs.items(), steps=10)
 
 
 def short_runs(folder, drafter):
     """Those runs' first two steps, which leave speculation no time to repay its compiling."""
-    runs = {"off": {"drafter": "none"}, "default": {}}.items()
+    useless = {"drafter": "eagle", "train_drafter": False}
+    runs = {"off": {"drafter": "none"}, "default": {}, "useless": useless}.items()
     return cold_runs(folder, [*runs, *reversed(runs)], steps=2)
 
 
